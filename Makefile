@@ -1,0 +1,43 @@
+# Every target sets up what it needs under .tools and .venv. Only Python and make are required.
+PYTHON ?= python3
+UV := .tools/bin/uv
+BIN := .venv/bin
+READY := .venv/.synced
+
+.PHONY: run test lint format docs install lock
+
+run: $(READY) ## Start the service; pass flags as ARGS="--port 9000"
+	$(BIN)/tensorops serve $(ARGS)
+
+test: $(READY)
+	$(BIN)/pytest -q -n 2 $(ARGS)
+
+lint: $(READY)
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+format: $(READY)
+	$(BIN)/ruff format .
+	$(BIN)/ruff check --fix .
+
+docs: $(READY) ## Write the op reference from the declarations
+	$(BIN)/python docs/generate.py
+
+install: $(READY)
+
+# The lock holds versions and hashes but no addresses, so it installs from any index or mirror.
+lock: | $(UV) ## Lock again after changing pyproject.toml; ARGS=--upgrade takes newer versions
+	$(UV) pip compile --quiet --universal --python-version 3.11 --generate-hashes --all-extras --group dev \
+		--custom-compile-command "make lock" --output-file requirements.lock pyproject.toml $(ARGS)
+
+$(READY): pyproject.toml requirements.lock | $(UV)
+	$(UV) venv --quiet --allow-existing --python .tools/bin/python .venv
+	$(UV) pip sync --quiet --compile-bytecode --python .venv requirements.lock
+	$(UV) pip install --quiet --no-deps --python .venv --editable .
+	touch $@
+
+$(UV):
+	$(PYTHON) -m venv .tools
+	.tools/bin/pip install --quiet uv

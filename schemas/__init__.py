@@ -1,0 +1,1 @@
+"""What crosses the wire: dtypes, tensors, requests, replies, errors and their encodings."""

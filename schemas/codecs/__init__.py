@@ -1,0 +1,35 @@
+"""Body formats. A codec turns bytes into plain lists and maps, and a document that holds arrays into bytes."""
+
+from collections.abc import Callable, Iterator
+from typing import Any, NamedTuple, TypeAlias
+
+from tensorops.schemas.codecs import json, msgpack
+from tensorops.schemas.limits import Limits
+
+Buffer: TypeAlias = bytes | memoryview
+
+Encoded: TypeAlias = bytes | list[Buffer] | Iterator[Buffer]
+"""A small body whole; a large one as parts that are all there, or that are made as they are read."""
+
+
+class Codec(NamedTuple):
+    media_type: str
+    decode: Callable[[Buffer, Limits], Any]
+    encode: Callable[[Any], Encoded]
+    text_bytes: Callable[[Buffer], int]
+    """A quick upper bound on the part of a body that is slow to decode."""
+
+
+JSON = Codec("application/json", json.decode, json.encode, len)
+MSGPACK = Codec("application/msgpack", msgpack.decode, msgpack.encode, msgpack.text_bytes)
+
+BY_MEDIA_TYPE = {
+    "application/json": JSON,
+    "application/msgpack": MSGPACK,
+    "application/x-msgpack": MSGPACK,
+    "application/vnd.msgpack": MSGPACK,
+}
+
+
+def joined(encoded: Encoded) -> bytes:
+    return encoded if isinstance(encoded, bytes) else b"".join(encoded)

@@ -1,0 +1,130 @@
+"""JSON. msgspec reads and writes what it can do exactly, and the standard library reads the rest."""
+
+import codecs
+import json
+import math
+import re
+from collections.abc import Iterator
+from decimal import Decimal
+from typing import Any
+
+import msgspec
+import numpy as np
+
+from tensorops.schemas.dtypes import Array, DType
+from tensorops.schemas.errors import MalformedBody
+from tensorops.schemas.limits import KIB, Limits
+from tensorops.schemas.pauses import collector_paused
+
+_PIECE = 32 * KIB  # elements encoded at a time
+_NEGATIVE_ZERO = re.compile(rb"-0[\s,\]}]")  # Go writes -0.0 so, and msgspec would drop the sign.
+
+
+def decode(body: bytes | memoryview, limits: Limits) -> Any:
+    limits.enforce("max_text_bytes", len(body), "the JSON body has {} bytes", "send tensors as msgpack bin")
+    text = bytes(body)
+    if len(text) <= min(64 * KIB, limits.max_lists):
+        return _parse(text)
+    limits.enforce("max_lists", text.count(b"[") + text.count(b"{"), "the body has {} lists and maps", "send data flat")
+    with collector_paused():
+        return _parse(text)
+
+
+def _parse(text: bytes) -> Any:
+    if not _NEGATIVE_ZERO.search(text):
+        try:
+            return msgspec.json.decode(text)
+        except (ValueError, RecursionError):
+            pass
+    # Slower, but it knows NaN and Infinity, byte-order marks and UTF-16, and gives an error's line and column.
+    try:
+        return json.loads(_to_unicode(text), parse_int=_parse_int, parse_float=_parse_float)
+    except json.JSONDecodeError as error:
+        hint = _hint(error.doc[error.pos : error.pos + 1], text)
+        raise MalformedBody(f"invalid JSON at line {error.lineno}, column {error.colno}: {error.msg}{hint}") from None
+    except RecursionError:
+        raise MalformedBody("the JSON nests too deeply") from None
+
+
+def _to_unicode(text: bytes) -> str:
+    encoding = json.detect_encoding(text)
+    try:
+        return text.decode(encoding)
+    except UnicodeDecodeError as error:
+        name = codecs.lookup(encoding).name.upper().removesuffix("-SIG")
+        raise MalformedBody(f"the body is not valid {name} at byte {error.start}{_hint('', text)}") from None
+
+
+def _hint(found: str, text: bytes) -> str:
+    if not text.strip():
+        return "; the body is empty"
+    if 0x80 <= text[0] <= 0x8F:
+        return "; for msgpack, send Content-Type: application/msgpack"
+    if found and found in "'\u2018\u2019\u201c\u201d":
+        return '; JSON needs straight double quotes (")'
+    return "; JSON has no comments" if found in ("/", "#") else ""
+
+
+def _parse_int(digits: str) -> int | float | Decimal:
+    if len(digits) > 400:
+        return Decimal("Infinity")
+    return -0.0 if digits == "-0" else int(digits)
+
+
+def _parse_float(digits: str) -> float | Decimal:
+    """A number too large for float64 comes back as a Decimal, so that it is refused rather than read as infinity."""
+    value = float(digits)
+    return Decimal(value) if math.isinf(value) else value
+
+
+class _Large(Exception):
+    """The document holds an array that is better encoded in pieces."""
+
+
+def _to_lists(array: Array) -> Any:
+    if array.size > _PIECE:
+        raise _Large
+    if array.size == 0:
+        return []
+    if array.dtype.kind in "biu":
+        return array.tolist()
+    with np.errstate(invalid="ignore"):
+        wide = array.astype(np.float32) if array.dtype == DType.BFLOAT16.numpy else array
+        if np.isfinite(wide).all():
+            return wide.tolist()
+        values = wide.astype(object)
+        values[np.isnan(wide)] = "NaN"
+        values[wide == np.inf] = "Infinity"
+        values[wide == -np.inf] = "-Infinity"
+    return values.tolist()
+
+
+_encode_whole = msgspec.json.Encoder(enc_hook=_to_lists).encode
+
+
+def encode(document: Any) -> bytes | Iterator[bytes]:
+    """Arrays become nested lists. Text takes many times an array's memory, so a large one is encoded lazily."""
+    try:
+        return _encode_whole(document)
+    except _Large:
+        return _pieces(document)
+
+
+def _pieces(document: Any) -> Iterator[bytes]:
+    if isinstance(document, dict) and document:
+        for index, (key, value) in enumerate(document.items()):
+            yield (b"," if index else b"{") + _encode_whole(key) + b":"
+            yield from _pieces(value)
+        yield b"}"
+    elif isinstance(document, np.ndarray) and document.size > _PIECE >= document[0].size:
+        rows = _PIECE // document[0].size
+        for start in range(0, len(document), rows):
+            yield (b"," if start else b"[") + _encode_whole(document[start : start + rows])[1:-1]
+        yield b"]"
+    elif (isinstance(document, list) and document) or (isinstance(document, np.ndarray) and document.size > _PIECE):
+        for index, item in enumerate(document):
+            yield b"," if index else b"["
+            yield from _pieces(item)
+        yield b"]"
+    else:
+        yield _encode_whole(document)

@@ -1,0 +1,152 @@
+"""msgpack. Large tensors are neither copied out of a body nor into one."""
+
+import struct
+from collections.abc import Iterator
+from typing import Any
+
+import msgpack
+import msgspec
+import numpy as np
+
+from tensorops.schemas.dtypes import Array
+from tensorops.schemas.errors import LimitExceeded, MalformedBody
+from tensorops.schemas.limits import KIB, Limits
+from tensorops.schemas.pauses import collector_paused
+from tensorops.schemas.tensors import raw_bytes
+
+_CHEAP_TO_COPY = 16 * KIB
+_NOT_WORTH_SPLITTING = 256
+_HOLD_TENSORS = frozenset({"inputs", "outputs", "nodes", "items", "results"})
+_WIDEST_SPLIT = 2**20
+_VALUES_GLANCED_AT = 512
+
+# The first bytes of each kind of value, from the msgpack specification.
+_BIN = frozenset({0xC4, 0xC5, 0xC6})
+_EXT = frozenset({0xC7, 0xC8, 0xC9, *range(0xD4, 0xD9)})
+_MAP = frozenset({*range(0x80, 0x90), 0xDE, 0xDF})
+_ARRAY = frozenset({*range(0x90, 0xA0), 0xDC, 0xDD})
+_ARRAY32, _MAP32, _BIN32 = 0xDD, 0xDF, 0xC6
+_LENGTH_BYTES = {0xC4: 1, 0xC5: 2, 0xC6: 4, 0xD9: 1, 0xDA: 2, 0xDB: 4}  # of bins and strings
+_PAYLOAD_BYTES = {
+    **{0xA0 + length: length for length in range(32)},  # short strings
+    **dict(zip(range(0xCA, 0xD4), (4, 8, 1, 2, 4, 8, 1, 2, 4, 8), strict=True)),  # floats and integers
+    **{0xDC: 2, 0xDD: 4, 0xDE: 2, 0xDF: 4},  # the counts of arrays and maps
+}
+
+_split_map = msgspec.msgpack.Decoder(dict[Any, msgspec.Raw]).decode
+_split_array = msgspec.msgpack.Decoder(list[msgspec.Raw]).decode
+_view_bin = msgspec.msgpack.Decoder(memoryview).decode
+
+
+def decode(body: bytes | memoryview, limits: Limits) -> Any:
+    """Decode a body. A large bin comes back as a view of it."""
+    try:
+        if len(body) <= min(_CHEAP_TO_COPY, limits.max_text_bytes, limits.max_lists):
+            return msgpack.unpackb(body)
+        with collector_paused():
+            return _Reader(limits).read(memoryview(body))
+    except (msgpack.StackError, RecursionError):
+        raise MalformedBody("the msgpack nests too deeply") from None
+    except (ValueError, TypeError, OverflowError) as error:
+        reason = "a string is not UTF-8" if isinstance(error, UnicodeError) else str(error) or "an unknown type byte"
+        hint = "; for JSON, send Content-Type: application/json" if body[:1] == b"{" else ""
+        raise MalformedBody(f"invalid msgpack: {reason}{hint}") from None
+
+
+def text_bytes(body: bytes | memoryview) -> int:
+    """The body's length, less the bins among its first few hundred values."""
+    position = in_bins = 0
+    for _ in range(_VALUES_GLANCED_AT):
+        if position >= len(body) or body[position] in _EXT:
+            break
+        lead = body[position]
+        width = _LENGTH_BYTES.get(lead, 0)
+        length = int.from_bytes(body[position + 1 : position + 1 + width]) if width else _PAYLOAD_BYTES.get(lead, 0)
+        in_bins += length if lead in _BIN else 0
+        position += 1 + width + length
+    return max(len(body) - in_bins, 0)
+
+
+class _Reader:
+    """Takes a body apart down to its bins, and counts the rest against the limits before decoding it."""
+
+    def __init__(self, limits: Limits) -> None:
+        self.limits = limits
+        self.text_bytes = 0
+        self.lists = 0
+
+    def read(self, value: memoryview, key: object = None, depth: int = 0) -> Any:
+        if value[0] in _BIN:
+            return _view_bin(value)
+        if len(value) > _NOT_WORTH_SPLITTING and depth < 12 and _length(value) <= _WIDEST_SPLIT:
+            if value[0] in _MAP:
+                return {name: self.read(memoryview(raw), name, depth + 1) for name, raw in _split_map(value).items()}
+            if value[0] in _ARRAY and key in _HOLD_TENSORS:
+                return [self.read(memoryview(raw), None, depth + 1) for raw in _split_array(value)]
+        self.text_bytes += len(value)
+        self.limits.enforce(
+            "max_text_bytes", self.text_bytes, "the body has at least {} bytes of text and lists", "send tensors as bin"
+        )
+        return msgpack.unpackb(value, list_hook=self.count, object_hook=self.count)
+
+    def count(self, container: Any) -> Any:
+        self.lists += 1
+        if self.lists > self.limits.max_lists:
+            self.limits.enforce("max_lists", self.lists, "the body has at least {} lists and maps", "send data flat")
+        return container
+
+
+def _length(value: memoryview) -> int:
+    """The length of a map or array in the 32-bit form. The shorter forms count as 0."""
+    return int.from_bytes(value[1:5]) if value[0] in (_ARRAY32, _MAP32) else 0
+
+
+class _Large(Exception):
+    """The document holds an array that should not be copied."""
+
+
+def _small_bin(array: Array) -> bytes:
+    if not isinstance(array, np.ndarray):
+        raise TypeError(f"cannot send a {type(array).__name__}")
+    if array.nbytes > _CHEAP_TO_COPY:
+        raise _Large
+    return array.tobytes()
+
+
+_encode_whole = msgspec.msgpack.Encoder(enc_hook=_small_bin).encode
+
+
+def encode(document: Any) -> bytes | list[bytes | memoryview]:
+    """Arrays become bin. With a large one, the result is a list of parts that refer to the array's own memory."""
+    try:
+        return _encode_whole(document)
+    except _Large:
+        pass
+    parts: list[bytes | memoryview] = []
+    pending = bytearray()
+    for piece in _pieces(document, msgpack.Packer()):
+        if isinstance(piece, memoryview):
+            parts += [bytes(pending), piece]
+            pending.clear()
+        else:
+            pending += piece
+    return [*parts, bytes(pending)] if pending else parts
+
+
+def _pieces(document: Any, packer: msgpack.Packer) -> Iterator[bytes | memoryview]:
+    if isinstance(document, dict):
+        yield packer.pack_map_header(len(document))
+        for key, value in document.items():
+            yield _encode_whole(key)
+            yield from _pieces(value, packer)
+    elif isinstance(document, list | tuple):
+        yield packer.pack_array_header(len(document))
+        for item in document:
+            yield from _pieces(item, packer)
+    elif isinstance(document, np.ndarray) and document.nbytes > _CHEAP_TO_COPY:
+        if document.nbytes >= 2**32:
+            raise LimitExceeded("msgpack cannot hold a tensor of 4 GiB or more; use application/x-npy")
+        yield struct.pack(">BI", _BIN32, document.nbytes)
+        yield raw_bytes(document)
+    else:
+        yield _encode_whole(document)

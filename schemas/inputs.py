@@ -1,0 +1,178 @@
+"""Every form in which a request may write a tensor."""
+
+import binascii
+import math
+import re
+from typing import Annotated, Any, Literal, TypeAlias
+
+import numpy as np
+from pydantic import (
+    AfterValidator,
+    BaseModel,
+    BeforeValidator,
+    ConfigDict,
+    Field,
+    SkipValidation,
+    StrictBool,
+    StrictFloat,
+    StrictInt,
+)
+
+from tensorops.schemas.dtypes import Array, DType
+from tensorops.schemas.errors import InvalidTensor
+from tensorops.schemas.limits import Limits
+from tensorops.schemas.messages import quote, validate
+from tensorops.schemas.tensors import (
+    ANYWHERE,
+    Input,
+    Placement,
+    Scalar,
+    Shape,
+    Tensor,
+    clean_bools,
+    require_addressable,
+    show,
+)
+from tensorops.schemas.values import NON_FINITE, flatten, infer_dtype, to_array
+
+_DEVICE = re.compile(r"cpu|(cuda|ipu):(0|[1-9][0-9]{0,5})")
+
+
+def _device(name: str) -> str:
+    if not _DEVICE.fullmatch(name.lower()):
+        raise ValueError(f"{quote(name)} is not a device; use cpu, cuda:N or ipu:N")
+    return name.lower()
+
+
+def _whole(size: Any) -> Any:
+    return int(size) if type(size) is float and size.is_integer() else size
+
+
+def _non_finite(number: Any) -> Any:
+    return NON_FINITE.get(number, number) if isinstance(number, str) else number
+
+
+Device: TypeAlias = Annotated[str, AfterValidator(_device)]
+Size: TypeAlias = Annotated[int, Field(ge=0, strict=True), BeforeValidator(_whole)]
+Ints: TypeAlias = int | Annotated[list[int], Field(max_length=32, fail_fast=True)]
+BareNumber: TypeAlias = Annotated[StrictBool | StrictInt | StrictFloat, BeforeValidator(_non_finite)]
+Values: TypeAlias = list[Any] | bool | int | float | str
+
+
+class Model(BaseModel):
+    """A part of a request. A mistyped field is refused, never ignored."""
+
+    model_config = ConfigDict(extra="forbid")
+
+
+class InlineTensor(Model):
+    """A tensor with its data in `data` or `b64`. In a dry run, `dtype` and `shape` are enough."""
+
+    dtype: DType | None = None
+    shape: Annotated[list[Size], Field(fail_fast=True)] | None = None
+    data: Annotated[
+        SkipValidation[Values | None],
+        Field(description="Values, flat or nested. In msgpack also bin: little-endian bytes in C order"),
+    ] = None
+    b64: Annotated[str | None, Field(description="Little-endian bytes in C order, in base64")] = None
+    device: Device | None = None
+    tile_set: Literal["compute", "io"] | None = None
+
+
+TensorForm: TypeAlias = InlineTensor | Values
+"""What OpenAPI shows for a tensor. `read_input` does the validating, so that errors can name the operand."""
+
+
+def read_input(document: Any, limits: Limits, *, need_data: bool = True) -> Input:
+    """Read one operand of a request, or of an in-process call."""
+    if type(document) is dict:
+        return _read_inline(document, limits, need_data)
+    if type(document) in (bool, int, float):
+        return Scalar(document)
+    if isinstance(document, Tensor | Scalar):
+        return document
+    if isinstance(document, str):
+        if document not in NON_FINITE:
+            raise InvalidTensor('text is not a tensor; the only text scalars are "NaN", "Infinity" and "-Infinity"')
+        return Scalar(NON_FINITE[document])
+    if isinstance(document, bytes | memoryview):
+        raise InvalidTensor('raw bytes need a description: {"dtype": ..., "shape": ..., "data": <bin>}')
+    array = document if isinstance(document, np.ndarray) else _from_values(document, None, None, limits)
+    _check_shape(array.shape, limits)
+    return Tensor.of(array)
+
+
+def _read_inline(document: dict[Any, Any], limits: Limits, need_data: bool) -> Tensor:
+    if type(document.get("shape")) is list:
+        limits.enforce("max_rank", len(document["shape"]), "the shape has {} axes")
+    form = validate(InlineTensor, document, InvalidTensor)
+    placement = _placement(form)
+    shape = None if form.shape is None else tuple(form.shape)
+    if shape is not None:
+        _check_shape(shape, limits)
+
+    data: Any = form.data
+    if form.b64 is not None:
+        if data is not None:
+            raise InvalidTensor("give either data or b64, not both")
+        data = _from_base64(form.b64, "b64")
+    elif isinstance(data, str) and (data.endswith("=") or (shape and math.prod(shape) != 1)):
+        data = _from_base64(data, "data")  # how Go writes bytes in JSON. One element always ends in padding.
+
+    nil_shape = shape is None and "shape" in document  # how Go writes the empty shape of rank 0
+    if isinstance(data, bytes | memoryview):
+        array = _from_bytes(data, form.dtype, () if nil_shape else shape)
+    elif data is not None:
+        array = _from_values(data, form.dtype, shape, limits)
+        array = array.reshape(()) if nil_shape and array.shape == (1,) else array
+    elif form.dtype is None or (shape is None and not nil_shape):
+        raise InvalidTensor("a tensor needs data; or, in a dry run, dtype and shape")
+    elif shape and 0 in shape:
+        array = np.empty(shape, form.dtype.numpy)
+    elif need_data:
+        raise InvalidTensor("the tensor has no data; add data or b64, or ask for ?dry_run=true")
+    else:
+        return Tensor(form.dtype, shape or (), placement)
+    return Tensor(form.dtype or DType.of(array.dtype), array.shape, placement, array)
+
+
+def _placement(form: InlineTensor) -> Placement:
+    if form.device is None and form.tile_set is None:
+        return ANYWHERE
+    if form.tile_set and form.device and not form.device.startswith("ipu:"):
+        raise InvalidTensor(f"only IPUs have tile sets, and the device is {form.device}; drop tile_set", ("tile_set",))
+    return Placement(form.device, form.tile_set)
+
+
+def _check_shape(shape: Shape, limits: Limits) -> None:
+    limits.enforce("max_rank", len(shape), "the shape has {} axes")
+    require_addressable(shape)
+
+
+def _from_base64(text: str, field: str) -> bytes:
+    try:
+        return binascii.a2b_base64(text.replace("\r", "").replace("\n", ""), strict_mode=True)
+    except ValueError as reason:
+        raise InvalidTensor(f"{field} is not standard, padded base64: {str(reason).lower()}", (field,)) from None
+
+
+def _from_bytes(data: bytes | memoryview, dtype: DType | None, shape: Shape | None) -> Array:
+    if dtype is None or shape is None:
+        raise InvalidTensor("raw bytes need both dtype and shape")
+    expected = math.prod(shape) * dtype.itemsize
+    if len(data) != expected:
+        raise InvalidTensor(f"{dtype} of shape {show(shape)} takes {expected:,} bytes, got {len(data):,}")
+    array = np.frombuffer(data, dtype.numpy).reshape(shape)
+    return clean_bools(array) if dtype is DType.BOOL else array
+
+
+def _from_values(data: Any, dtype: DType | None, shape: Shape | None, limits: Limits) -> Array:
+    values, nesting = flatten(data)
+    _check_shape(nesting, limits)
+    if shape is None:
+        shape = nesting
+    elif len(nesting) <= 1 and len(values) != math.prod(shape):
+        raise InvalidTensor(f"shape {show(shape)} takes {math.prod(shape):,} values, got {len(values):,}")
+    elif len(nesting) > 1 and nesting != (shape if values else shape[: len(nesting)]):
+        raise InvalidTensor(f"the lists nest as {show(nesting)}, not as shape {show(shape)}; a flat list would do too")
+    return to_array(values, dtype or infer_dtype(values)).reshape(shape)

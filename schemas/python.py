@@ -1,0 +1,66 @@
+"""From what a Python caller passes to what a request holds. The in-process interface and the client share it."""
+
+from typing import Any
+
+import numpy as np
+
+from tensorops.schemas.dtypes import Array, DType
+from tensorops.schemas.errors import InvalidTensor
+from tensorops.schemas.tensors import Tensor, raw_bytes
+
+_PLAIN = (bool, int, float, str, bytes, memoryview, type(None))
+
+
+def as_operand(given: Any) -> Any:
+    """An operand as an array, a number, nested lists of numbers, or a map such as `{"data": array, "device": ...}`."""
+    if type(given) is np.ndarray:
+        return given
+    if isinstance(given, dict) and _is_array(given.get("data")):
+        described = _plain({key: value for key, value in given.items() if key != "data"})
+        array = _as_array(given["data"])
+        if not described.keys() & {"dtype", "shape"}:
+            return {**described, **tensor_form(array)}
+    return _as_array(given) if _is_array(given) else _plain(given)
+
+
+def as_attrs(keywords: dict[str, Any]) -> dict[str, Any]:
+    """Keywords as attrs. An array stays one, since a keyword may name an operand; a NumPy integer becomes a number."""
+    return {
+        name: value.item() if isinstance(value, np.integer | np.bool_) else as_operand(value)
+        for name, value in keywords.items()
+    }
+
+
+def tensor_form(array: Array) -> dict[str, Any]:
+    tensor = Tensor.of(array)
+    return {"dtype": tensor.dtype.value, "shape": list(tensor.shape), "data": raw_bytes(tensor.values)}
+
+
+def _is_array(given: Any) -> bool:
+    return not isinstance(given, type) and (hasattr(given, "__array__") or hasattr(given, "__dlpack__"))
+
+
+def _plain(given: Any) -> Any:
+    if type(given) in _PLAIN:
+        return given
+    if isinstance(given, dict):
+        return {key: _plain(value) for key, value in given.items()}
+    if isinstance(given, list | tuple | range):
+        return [_plain(item) for item in given]
+    if isinstance(given, np.dtype) or (isinstance(given, type) and issubclass(given, np.generic)):
+        return DType.of(np.dtype(given)).value
+    if _is_array(given):
+        return _as_array(given).tolist()
+    for kind in (int, float, str):
+        if isinstance(given, kind):
+            return kind(given)
+    raise InvalidTensor(f"a {type(given).__name__} is not a tensor; pass an array, a list or a number")
+
+
+def _as_array(given: Any) -> Array:
+    if hasattr(given, "mask") and isinstance(given, np.ma.MaskedArray):
+        raise InvalidTensor("a masked array would lose its mask; pass its filled() values")
+    try:
+        return np.asarray(given) if hasattr(given, "__array__") else np.from_dlpack(given)
+    except (TypeError, ValueError, RuntimeError, BufferError) as reason:
+        raise InvalidTensor(f"a {type(given).__name__} could not be read as an array: {reason}") from None

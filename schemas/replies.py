@@ -1,0 +1,99 @@
+"""Reply bodies: the models that OpenAPI shows, and the documents that go out."""
+
+import binascii
+from typing import Any
+
+from pydantic import BaseModel
+
+from tensorops.schemas.dtypes import DType
+from tensorops.schemas.inputs import Values
+from tensorops.schemas.tensors import UNKNOWN, Tensor, raw_bytes
+
+
+class TensorReply(BaseModel):
+    """A tensor. `data` is nested lists in JSON and bin in msgpack. A dry run has none, and null for unknown sizes."""
+
+    name: str
+    dtype: DType
+    shape: list[int | None]
+    data: Values | None = None
+    b64: str | None = None
+    device: str
+    tile_set: str | None = None
+
+
+class OutputsReply(BaseModel):
+    outputs: list[TensorReply]
+
+
+class Health(BaseModel):
+    status: str
+
+
+class Problem(BaseModel):
+    """An error, as RFC 9457 problem details."""
+
+    status: int
+    title: str
+    code: str
+    detail: str
+    loc: list[str | int] | None = None
+
+
+class OperandEntry(BaseModel):
+    name: str
+    dtypes: list[DType]
+    optional: bool
+    variadic: bool
+    decides_shape: bool
+
+
+class AttrEntry(BaseModel):
+    name: str
+    type: str
+    required: bool
+    default: Any = None
+
+
+class OpEntry(BaseModel):
+    """One op of the catalogue. `example` is a body for `POST /v1/ops/{name}`."""
+
+    name: str
+    summary: str
+    operands: list[OperandEntry]
+    dtypes: str
+    shape_rule: str
+    attrs: list[AttrEntry]
+    outputs: list[str]
+    notes: list[str]
+    evidence: str
+    example: dict[str, Any]
+
+
+class Catalogue(BaseModel):
+    ops: list[OpEntry]
+
+
+class DeviceEntry(BaseModel):
+    name: str
+    emulated: bool
+    tile_sets: list[str]
+
+
+class Devices(BaseModel):
+    devices: list[DeviceEntry]
+
+
+def tensor_document(name: str, tensor: Tensor, encoding: str | None = None) -> dict[str, Any]:
+    """A `TensorReply` as a plain map. Its data stays an array, for the codec to write without a copy."""
+    shape = [None if size == UNKNOWN else size for size in tensor.shape]
+    document: dict[str, Any] = {"name": name, "dtype": tensor.dtype.value, "shape": shape}
+    if tensor.array is not None and encoding == "b64":
+        document["b64"] = binascii.b2a_base64(raw_bytes(tensor.array), newline=False).decode()
+    elif tensor.array is not None:
+        document["data"] = tensor.array
+    device, tile_set = tensor.placement
+    document["device"] = device or "cpu"
+    if device and tile_set:
+        document["tile_set"] = tile_set
+    return document

@@ -1,0 +1,83 @@
+"""Tensors as the rest of the program sees them, once decoded."""
+
+import math
+from typing import NamedTuple, TypeAlias
+
+import numpy as np
+
+from tensorops.schemas.dtypes import Array, DType
+from tensorops.schemas.errors import LimitExceeded
+
+Shape: TypeAlias = tuple[int, ...]
+Number: TypeAlias = bool | int | float
+
+UNKNOWN = -1
+"""Stands in a shape for a size that depends on data."""
+
+_ADDRESSABLE_ELEMENTS = 2**59  # NumPy refuses a shape past 2^63 bytes even when another axis makes it empty.
+
+
+class Placement(NamedTuple):
+    """Where a tensor lives. A part that is `None` was not stated, and follows the other operands."""
+
+    device: str | None = None
+    tile_set: str | None = None
+
+
+ANYWHERE = Placement()
+
+
+class Tensor(NamedTuple):
+    """A tensor. In a dry run it has no `array`."""
+
+    dtype: DType
+    shape: Shape
+    placement: Placement = ANYWHERE
+    array: Array | None = None
+
+    @classmethod
+    def of(cls, array: Array, placement: Placement = ANYWHERE) -> "Tensor":
+        dtype = DType.of(array.dtype)
+        return cls(dtype, array.shape, placement, array.astype(dtype.numpy, copy=False))
+
+    @property
+    def nbytes(self) -> int:
+        return math.prod(self.shape) * self.dtype.itemsize
+
+    @property
+    def values(self) -> Array:
+        """The array of a tensor that is known to have one."""
+        if self.array is None:
+            raise ValueError("this tensor is only a description")
+        return self.array
+
+
+class Scalar(NamedTuple):
+    """A bare number, which takes its dtype from the op and the operands beside it."""
+
+    value: Number
+
+
+Input: TypeAlias = Tensor | Scalar
+
+
+def show(shape: Shape) -> str:
+    """A shape as messages write it."""
+    return f"[{', '.join('?' if size == UNKNOWN else str(size) for size in shape)}]"
+
+
+def require_addressable(shape: Shape) -> None:
+    if math.prod(size for size in shape if size > 0) > _ADDRESSABLE_ELEMENTS:
+        raise LimitExceeded("the sizes of a shape, leaving out zeros, multiply to more than the fixed limit of 2^59")
+
+
+def clean_bools(array: Array) -> Array:
+    """The array with every true bool as the byte 1. It is copied only if it holds other bytes."""
+    if array.dtype == np.bool_ and array.size and array.view(np.uint8).max() > 1:
+        return np.asarray(array.view(np.uint8) != 0)
+    return array
+
+
+def raw_bytes(array: Array) -> memoryview:
+    """The array's elements in C order, with no copy if it is contiguous."""
+    return np.ascontiguousarray(array).reshape(-1).view(np.uint8).data

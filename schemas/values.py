@@ -1,0 +1,137 @@
+"""Python numbers and nested lists to arrays, refusing any value that would change on the way."""
+
+import math
+import re
+from decimal import Decimal
+from itertools import chain
+from typing import Any
+
+import numpy as np
+
+from tensorops.schemas.dtypes import Array, DType
+from tensorops.schemas.errors import InvalidTensor
+from tensorops.schemas.rounding import integer_to_odd, round_to
+from tensorops.schemas.tensors import Number, Shape
+
+NON_FINITE = {"NaN": math.nan, "Infinity": math.inf, "-Infinity": -math.inf}
+
+_DECIMAL_INTEGER = re.compile(r"-?[0-9]{1,20}")
+_BATCH = 65536  # Long lists convert in batches, so that other threads get the GIL in between.
+_RAGGED = "the lists are ragged; every list at one depth needs the same length"
+
+
+class _Misfit(Exception):
+    """A batch holds a value that does not fit. The argument finishes the sentence "element 3 ..."."""
+
+
+def flatten(values: Any) -> tuple[list[Any], Shape]:
+    """The leaves of nested lists in row-major order, and the shape of the nesting."""
+    level, shape = [values], []
+    while level and type(level[0]) is list:
+        shape.append(len(level[0]))
+        if len(level) == 1:
+            level = level[0]
+        elif set(map(type, level)) == {list} and set(map(len, level)) == {shape[-1]}:
+            level = list(chain.from_iterable(level))
+        else:
+            raise InvalidTensor(_RAGGED)
+    return level, tuple(shape)
+
+
+def infer_dtype(values: list[Any]) -> DType:
+    """The dtype of bare values: bool, int64 or float64."""
+    kinds = set().union(*(map(type, values[start : start + _BATCH]) for start in range(0, len(values), _BATCH)))
+    return DType.BOOL if kinds == {bool} else DType.INT64 if kinds and kinds <= {int, bool} else DType.FLOAT64
+
+
+def to_array(values: list[Any], dtype: DType) -> Array:
+    """A flat array of the values. The error names the first that does not fit by position, never by value."""
+    array = np.empty(len(values), dtype.numpy)
+    for start in range(0, len(values), _BATCH):
+        batch = values[start : start + _BATCH]
+        try:
+            array[start : start + _BATCH] = _convert(batch, dtype)
+        except _Misfit:
+            index, reason = _first_misfit(batch, dtype)
+            raise InvalidTensor(f"element {start + index} {reason}") from None
+    return array
+
+
+def scalar_to_array(value: Number, dtype: DType) -> Array:
+    try:
+        return _convert([value], dtype).reshape(())
+    except _Misfit as misfit:
+        raise InvalidTensor(f"the scalar {misfit}") from None
+
+
+def _first_misfit(batch: list[Any], dtype: DType) -> tuple[int, str]:
+    low, high, reason = 0, len(batch), ""
+    while low < high:
+        middle = (low + high) // 2
+        try:
+            _convert(batch[low : middle + 1], dtype)
+            low = middle + 1
+        except _Misfit as misfit:
+            high, reason = middle, str(misfit)
+    return low, reason
+
+
+def _convert(batch: list[Any], dtype: DType) -> Array:
+    kinds = set(map(type, batch))
+    if list in kinds:
+        raise InvalidTensor(_RAGGED)
+    if type(None) in kinds:
+        raise _Misfit('is null; write a missing float as "NaN"')
+    if Decimal in kinds:  # how the JSON decoder passes on a number too large for float64
+        raise _Misfit(f"is outside the range of {dtype}")
+    if not kinds <= {bool, int, float, str}:
+        raise _Misfit("is not a number or a bool")
+    if dtype is DType.BOOL:
+        if not set(batch) <= {0, 1}:
+            raise _Misfit("is not a bool; use true, false, 1 or 0")
+        return np.array(batch, np.bool_)
+    if bool in kinds:
+        raise _Misfit(f"is a bool, but the dtype is {dtype}; send a number")
+    return _to_floats(batch, kinds, dtype) if dtype.is_float else _to_integers(batch, kinds, dtype)
+
+
+def _to_floats(batch: list[Any], kinds: set[type], dtype: DType) -> Array:
+    try:
+        if str in kinds:
+            batch = [NON_FINITE[value] if type(value) is str else value for value in batch]
+        wide = np.array(batch, np.float64)
+    except KeyError:
+        raise _Misfit('is text; the only text that a float may be is "NaN", "Infinity" or "-Infinity"') from None
+    except OverflowError:
+        raise _Misfit(f"is outside the range of {dtype}") from None
+    if dtype is DType.FLOAT64:
+        return wide
+    if int in kinds and (np.abs(wide) >= 2**53).any():
+        wide = np.array([integer_to_odd(value) if type(value) is int else value for value in batch], np.float64)
+    narrow = round_to(wide, dtype)
+    if (np.isinf(narrow) & ~np.isinf(wide)).any():
+        raise _Misfit(f"is outside the range of {dtype}; use a wider dtype, or an infinity")
+    return narrow
+
+
+def _to_integers(batch: list[Any], kinds: set[type], dtype: DType) -> Array:
+    if kinds != {int}:
+        batch = [value if type(value) is int else _exact_integer(value, dtype) for value in batch]
+    try:
+        return np.array(batch, dtype.numpy)
+    except OverflowError:
+        low, high = dtype.bounds
+        raise _Misfit(f"is outside the range of {dtype}, {low} to {high}; use a wider dtype") from None
+
+
+def _exact_integer(value: float | str, dtype: DType) -> int:
+    if isinstance(value, str):
+        if dtype.bits == 64 and _DECIMAL_INTEGER.fullmatch(value):
+            return int(value)
+        raise _Misfit("is text; only int64 and uint64 may be written as text, in decimal digits")
+    if not value.is_integer():
+        raise _Misfit(f"is not a whole number, but the dtype is {dtype}; round it, or use a float dtype")
+    # From 2^53 on, parsing has rounded neighbouring integers together. Only a short literal such as 1e18 is certain.
+    if dtype.bits == 64 and abs(value) >= 2**53 and Decimal(f"{value:.15g}") != int(value):
+        raise _Misfit("is a float too large to be an exact integer; write it as an integer or a decimal string")
+    return int(value)
