@@ -1,0 +1,59 @@
+"""The one bounded pool that all kernels share."""
+
+import os
+from collections.abc import Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from contextvars import copy_context
+from itertools import pairwise
+from typing import TypeVar
+
+from tensorops.ops.cancellation import checkpoint
+from tensorops.schemas.limits import MIB
+
+Task = TypeVar("Task")
+Result = TypeVar("Result")
+
+PARALLEL_BYTES = 6 * MIB
+"""Under this much memory traffic, waking another thread costs more than it saves."""
+
+
+class Threads:
+    def __init__(self, count: int) -> None:
+        self.count = count
+        self._pool: ThreadPoolExecutor | None = None
+        self._pool_pid = 0
+
+    def spans(self, size: int, traffic: int) -> list[tuple[int, int]]:
+        """`range(size)` cut for `map`. There are more spans than threads, so that a late thread holds nobody up."""
+        parts = 1 if traffic < PARALLEL_BYTES or self.count == 1 else min(4 * self.count, 2 * traffic // PARALLEL_BYTES)
+        return list(pairwise(size * part // parts for part in range(parts + 1)))
+
+    def map(self, work: Callable[[Task], Result], tasks: Sequence[Task]) -> list[Result]:
+        """Do every task. The calling thread works too, so a busy pool slows a call but never blocks it."""
+        if len(tasks) <= 1:
+            return [work(task) for task in tasks]
+        results: dict[int, Result] = {}
+        remaining = iter(range(len(tasks)))  # hands each number to exactly one thread
+
+        def drain() -> None:
+            for number in remaining:
+                checkpoint()
+                results[number] = work(tasks[number])
+
+        # The context carries NumPy's error state, and the flag that says the call is abandoned.
+        helpers = [self._executor().submit(copy_context().run, drain) for _ in range(min(self.count, len(tasks)) - 1)]
+        try:
+            drain()
+        finally:
+            # Every helper must be done with the operands before they can be freed, even if this thread has failed.
+            failures = [helper.exception() for helper in helpers if not helper.cancel()]
+        for failure in failures:
+            if failure is not None:
+                raise failure
+        return [results[number] for number in range(len(tasks))]
+
+    def _executor(self) -> ThreadPoolExecutor:
+        if self._pool is None or self._pool_pid != os.getpid():  # A forked child inherits the pool but no threads.
+            self._pool = ThreadPoolExecutor(self.count - 1, "tensorops-kernel")
+            self._pool_pid = os.getpid()
+        return self._pool

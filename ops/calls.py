@@ -1,0 +1,150 @@
+"""From a validated request to a graph and its inputs."""
+
+from collections.abc import Callable, Mapping, Sequence
+from graphlib import CycleError, TopologicalSorter
+from typing import Any, TypeAlias
+
+from tensorops.ops import catalogue, expression
+from tensorops.ops.graph import Call, Edge, Graph, Name, Node, Output, split_arguments
+from tensorops.ops.op import Op
+from tensorops.schemas.errors import InvalidGraph, InvalidRequest
+from tensorops.schemas.limits import Limits
+from tensorops.schemas.messages import about, listing, quote, suggestion, validate
+from tensorops.schemas.requests import NodeSpec, OpRequest, OutputSpec, RunRequest
+from tensorops.schemas.tensors import Input
+
+Reader: TypeAlias = Callable[[Any], Input]
+"""Turns whatever stands for a tensor in a request into an input."""
+
+_THE_ONE_NODE = 0
+_ITS_RESULTS = (Output(_THE_ONE_NODE),)
+
+
+def op_call(op: Op, request: OpRequest, read: Reader, limits: Limits) -> Call:
+    context = about(op.name)
+    with context:
+        limits.enforce("max_nodes", len(request.inputs), "got {} operands")
+        bound, attrs = split_arguments(op, request.inputs, request.attrs)
+        limits.enforce("max_nodes", len(bound), "got {} operands")
+        inputs: dict[Name, Input] = {}
+        for position, (name, _, given) in enumerate(bound):
+            with about(name, "inputs", name if isinstance(request.inputs, dict) else position):
+                inputs[name] = read(given)
+        specs = _output_specs(request.outputs, limits)
+    node = Node(_THE_ONE_NODE, op, tuple([Edge(name, operand, name) for name, operand, _ in bound]), attrs, context)
+    key = (op.name, repr(attrs) if attrs else None, repr(specs) if specs else None)
+    return Call(Graph((node,), _ITS_RESULTS, key, specs), inputs)
+
+
+def run_call(request: RunRequest, read: Reader, limits: Limits) -> Call:
+    inputs = read_inputs(request.inputs, read, limits)
+    graph, inline = graph_of(request, list(request.inputs), read, limits)
+    return Call(graph, {**inputs, **inline})
+
+
+def read_inputs(given: Mapping[str, Any], read: Reader, limits: Limits) -> dict[Name, Input]:
+    limits.enforce("max_nodes", len(given), "got {} inputs")
+    inputs: dict[Name, Input] = {}
+    for name, document in given.items():
+        with about(f"input {quote(name)}", "inputs", name):
+            inputs[name] = read(document)
+    return inputs
+
+
+def graph_of(request: RunRequest, names: Sequence[str], read: Reader, limits: Limits) -> Call:
+    """The request's graph over inputs of these names, with the tensors that are written inside it."""
+    specs = _output_specs(request.outputs, limits)
+    if (request.expr is None) == (request.nodes is None):
+        raise InvalidRequest("give either expr, or nodes with outputs")
+    if request.expr is not None:
+        graph, literals = expression.parse(request.expr, tuple(names), limits)
+        return Call(graph._replace(key=(graph.key, repr(specs)), by_position=specs) if specs else graph, literals)
+    return _NodeReader(request.nodes or [], names, read, limits).call(specs)
+
+
+def _output_specs(entries: Sequence[Any] | None, limits: Limits) -> tuple[OutputSpec, ...]:
+    if not entries:
+        return ()
+    limits.enforce("max_nodes", len(entries), "got {} outputs")
+    specs = []
+    for position, entry in enumerate(entries):
+        with about(f"outputs[{position}]", "outputs", position):
+            specs.append(validate(OutputSpec, {"name": entry} if isinstance(entry, str) else entry))
+    return tuple(specs)
+
+
+class _NodeReader:
+    def __init__(self, documents: Sequence[Any], input_names: Sequence[str], read: Reader, limits: Limits) -> None:
+        limits.enforce("max_nodes", len(documents), "the graph has {} nodes")
+        self.read, self.limits = read, limits
+        self.names = set(input_names)
+        self.inline: dict[Name, Input] = {}
+        self.specs: list[NodeSpec] = []
+        self.edge_count = 0
+        for position, document in enumerate(documents):
+            with about(f"nodes[{position}]", "nodes", position):
+                spec = validate(NodeSpec, document)
+                if spec.name in self.names:
+                    raise InvalidGraph(f"the name {quote(spec.name)} is taken by an input or another node", ("name",))
+            self.names.add(spec.name)
+            self.specs.append(spec)
+
+    def call(self, wanted: Sequence[OutputSpec]) -> Call:
+        nodes = _in_running_order([self._node(spec, position) for position, spec in enumerate(self.specs)])
+        if not wanted:
+            raise InvalidRequest("a graph of nodes needs outputs: the names of the results to give back", ("outputs",))
+        outputs = []
+        for position, spec in enumerate(wanted):
+            with about(f"outputs[{position}]", "outputs", position):
+                if spec.name is None:
+                    raise InvalidRequest("needs the name of a node")
+                outputs.append(Output(*self._resolve(spec.name), spec.name, spec))
+        described = [
+            (node.name, node.op.name, node.context.loc, node.attrs, [e[::2] + e[3:] for e in node.edges])
+            for node in nodes
+        ]
+        return Call(Graph(nodes, tuple(outputs), repr((described, outputs))), self.inline)
+
+    def _node(self, spec: NodeSpec, position: int) -> Node:
+        with about(f"node {quote(spec.name)}", "nodes", position):
+            op = catalogue.find(spec.op)
+        context = about(f"node {quote(spec.name)} ({op.name})", "nodes", position)
+        with context:
+            self.limits.enforce("max_nodes", len(spec.inputs), "got {} operands")
+            bound, attrs = split_arguments(op, spec.inputs, spec.attrs)
+            self.edge_count += len(bound)
+            self.limits.enforce("max_nodes", self.edge_count // 8, "the graph has as many operands as {} nodes of 8")
+            edges = []
+            for argument, operand, given in bound:
+                with about(argument, "inputs"):
+                    if isinstance(given, str) and (given in self.names or operand.name not in (spec.attrs or ())):
+                        edges.append(Edge(argument, operand, *self._resolve(given)))
+                    else:
+                        edges.append(Edge(argument, operand, len(self.inline)))
+                        self.inline[len(self.inline)] = self.read(given)
+        return Node(spec.name, op, tuple(edges), attrs, context)
+
+    def _resolve(self, reference: str) -> tuple[str, str | None]:
+        if reference in self.names:
+            return reference, None
+        source, _, result = reference.rpartition(".")
+        if source in self.names:
+            return source, result
+        raise InvalidGraph(
+            f"the graph has no input or node named {quote(reference)}{suggestion(reference, self.names)}"
+        )
+
+
+def _in_running_order(nodes: Sequence[Node]) -> tuple[Node, ...]:
+    """The order given where that works, so that the first error reported is the first that a reader meets."""
+    place = {node.name: position for position, node in enumerate(nodes)}
+    needs = {node.name: [edge.source for edge in node.edges if edge.source in place] for node in nodes}
+    if all(place[source] < place[name] for name, sources in needs.items() for source in sources):
+        return tuple(nodes)
+    try:
+        return tuple(nodes[place[name]] for name in TopologicalSorter(needs).static_order())
+    except CycleError as error:
+        cycle = error.args[1][:-1]
+        raise InvalidGraph(
+            f"there is a cycle through {listing(map(quote, cycle))}", ("nodes", place[cycle[0]])
+        ) from None

@@ -1,0 +1,164 @@
+"""Lowerings that more than one dialect is built from."""
+
+from collections.abc import Sequence
+from math import ceil, prod
+
+from tensorops.ops import lowering as prim
+from tensorops.ops.lowering import Axes
+from tensorops.ops.primitives import Elementwise
+from tensorops.ops.shapes import one_axis, replaced, some_axes
+from tensorops.ops.value import Value, constant, elementwise, select
+from tensorops.schemas.dtypes import DType
+from tensorops.schemas.errors import InvalidValue, LimitExceeded, RankMismatch, ShapeMismatch
+from tensorops.schemas.tensors import Number, Shape, show
+
+_MOST_RESULTS = 1024
+
+
+def identity(x: Value) -> Value:
+    return x
+
+
+def add(a: Value, b: Value) -> Value:
+    return a + b
+
+
+def select_rows(condition: Value, x: Value, y: Value) -> Value:
+    """Pick by element if the condition has the values' shape, and else whole rows, one for each of its elements."""
+    rank = max(x.rank, y.rank)
+    if rank and condition.shape not in (x.shape, y.shape):
+        condition = prim.reshape(condition, [condition.size, *[1] * (rank - 1)])
+    return select(condition, x, y)
+
+
+def overflowed(a: Value, b: Value, total: Value) -> Value:
+    """Where `total`, the wrapped sum of two integers, is not their true sum."""
+    return ((a ^ total) & (b ^ total)) < 0 if a.dtype.is_signed else total < a
+
+
+def filled(value: Value, shape: Sequence[int]) -> Value:
+    return prim.broadcast_to(prim.reshape(value, ()), tuple(shape))
+
+
+def with_unit_axes(x: Value, axes: int | Sequence[int]) -> Value:
+    """Insert size-1 axes, at positions counted in the result."""
+    rank = x.rank + (1 if isinstance(axes, int) else len(axes))
+    new, sizes = some_axes(axes, rank), iter(x.shape)
+    return prim.reshape(x, [1 if axis in new else next(sizes) for axis in range(rank)])
+
+
+def without_unit_axes(x: Value, axes: Axes) -> Value:
+    """Drop these size-1 axes, or all that there are."""
+    dropped = [axis for axis in some_axes(axes, x.rank) if axes is not None or x.shape[axis] == 1]
+    if any(x.shape[axis] != 1 for axis in dropped):
+        raise ShapeMismatch(f"only size-1 axes can be dropped, got axes {dropped} of shape {show(x.shape)}")
+    return prim.reshape(x, [size for axis, size in enumerate(x.shape) if axis not in dropped])
+
+
+def tiled(x: Value, counts: Shape) -> Value:
+    """Repeat the whole of each axis. There is one count for each."""
+    for axis, count in enumerate(counts):
+        if count != 1:
+            stretched = prim.broadcast_to(with_unit_axes(x, axis), replaced(x.shape, axis, count, x.shape[axis]))
+            x = prim.reshape(stretched, replaced(x.shape, axis, count * x.shape[axis]))
+    return x
+
+
+def flipped(x: Value, axis: int) -> Value:
+    return prim.slice_axis(x, axis, slice(None, None, -1))
+
+
+def positions(shape: Shape, axis: int) -> Value:
+    """Each element's position along one axis, ready to broadcast to the shape."""
+    return prim.reshape(prim.iota(shape[axis]), [shape[axis], *[1] * (len(shape) - axis - 1)])
+
+
+def in_range(indices: Value, size: int) -> Value:
+    """Indices as int64 in `[0, size)`. Negative ones count from the end; any out of range fails the call."""
+    wide = indices.to(DType.INT64)
+    outside = (wide < (-size if indices.dtype.is_signed else 0)) | (wide >= size)
+    allowed = f"use {-size} to {size - 1}" if size else "it is empty"
+    error = InvalidValue(f"an index is out of range for an axis of size {size}; {allowed}")
+    checked = prim.guard(wide, refuse=outside, error=error)
+    return select(checked < 0, checked + size, checked)
+
+
+def take(x: Value, indices: Value, axis: int) -> Value:
+    axis = one_axis(axis, x.rank)
+    return prim.gather(x, in_range(indices, x.shape[axis]), axis)
+
+
+def flat_positions(shape: Shape, along: Value, axis: int, extent: Shape) -> Value:
+    """Row-major positions in `shape`: `along` on one axis, and on the others every position within `extent`."""
+    flat = along * prod(shape[axis + 1 :])
+    for other in range(len(shape)):
+        if other != axis:
+            flat = flat + positions(extent, other) * prod(shape[other + 1 :])
+    return flat
+
+
+def take_along(x: Value, along: Value, axis: int, extent: Shape | None = None) -> Value:
+    """NumPy's `take_along_axis`, for int64 indices known to be in range."""
+    return prim.gather(prim.reshape(x, [x.size]), flat_positions(x.shape, along, axis, extent or x.shape), 0)
+
+
+def require_equal_ranks(x: Value, indices: Value) -> None:
+    if indices.rank != x.rank:
+        raise RankMismatch(f"the indices need the data's rank, got shapes {show(indices.shape)} and {show(x.shape)}")
+
+
+def count_along(x: Value, axes: Axes) -> int:
+    return prod(x.shape[axis] for axis in some_axes(axes, x.rank))
+
+
+def mean(x: Value, axes: Axes, keepdims: bool) -> Value:
+    """The mean of floats, rounded once."""
+    wide = prim.widened(x)
+    return (prim.reduce("add", wide, axes, keepdims=keepdims) / count_along(x, axes)).to(x.dtype)
+
+
+def sigmoid(x: Value) -> Value:
+    wide = prim.widened(x)
+    small = prim.exp(-abs(wide))  # never overflows, so the far tails keep their digits
+    return (select(wide < 0, small, constant(1, wide.dtype)) / (1 + small)).to(x.dtype)
+
+
+def _below_peak(x: Value, axis: int) -> Value:
+    wide = prim.widened(x)
+    return wide - prim.reduce("maximum", wide, axis, keepdims=True)
+
+
+def softmax(x: Value, axis: int) -> Value:
+    weights = prim.exp(_below_peak(x, axis))
+    return (weights / prim.reduce("add", weights, axis, keepdims=True)).to(x.dtype)
+
+
+def log_softmax(x: Value, axis: int) -> Value:
+    shifted = _below_peak(x, axis)
+    return (shifted - prim.log(prim.reduce("add", prim.exp(shifted), axis, keepdims=True))).to(x.dtype)
+
+
+def power(base: Value, exponent: Value) -> Value:
+    """Operands of one dtype. As in NumPy, an integer may not be raised to a negative power."""
+    if exponent.dtype.is_signed:
+        error = InvalidValue("integers cannot be raised to negative powers; cast the base to a float first")
+        exponent = prim.guard(exponent, refuse=exponent < 0, error=error)
+    return elementwise(Elementwise.POWER, base, exponent)
+
+
+def count_of_steps(start: Number, stop: Number, step: Number) -> int:
+    """How many values a range has."""
+    if step == 0:
+        raise InvalidValue("the step cannot be 0")
+    try:
+        is_exact = float not in map(type, (start, stop, step))
+        return max(int(-((start - stop) // step)) if is_exact else ceil((stop - start) / step), 0)
+    except (OverflowError, ValueError):
+        raise InvalidValue("a range needs finite ends and a step that gets there") from None
+
+
+def result_count(count: int) -> int:
+    """The number of results that an op splits a tensor into, bounded before any is made."""
+    if count > _MOST_RESULTS:
+        raise LimitExceeded(f"would give {count:,} results, over the fixed limit of {_MOST_RESULTS:,}")
+    return count

@@ -1,0 +1,6 @@
+"""Plain ops: NumPy 2's results, under the names, operands and attrs of the Python array API standard."""
+
+from tensorops.ops.dialects.numpy import elementwise, manipulation, searching, statistics
+from tensorops.ops.dialects.numpy.promotion import dialect
+
+__all__ = ["dialect", "elementwise", "manipulation", "searching", "statistics"]

@@ -1,0 +1,162 @@
+"""Searching, sorting and indexing."""
+
+from collections.abc import Callable
+from typing import Annotated, Literal, TypeAlias
+
+from pydantic import Field
+
+from tensorops.ops import lowering as prim
+from tensorops.ops.dialects import composites
+from tensorops.ops.dialects.composites import flipped
+from tensorops.ops.dialects.numpy.promotion import dialect, promoted_exactly, promoted_in_place
+from tensorops.ops.op import Operand, indices
+from tensorops.ops.rules import rank_of
+from tensorops.ops.shapes import one_axis
+from tensorops.ops.value import Value, constant
+from tensorops.schemas.dtypes import DType
+from tensorops.schemas.errors import InvalidValue, ShapeMismatch
+from tensorops.schemas.messages import clip
+from tensorops.schemas.tensors import show
+
+X = [Operand("x")]
+
+
+def _flat(x: Value) -> Value:
+    return prim.reshape(x, [x.size])
+
+
+@dialect.op("argwhere", X)
+def argwhere(x: Value) -> Value:
+    """The coordinates of the elements that are not zero, as int64 `[count, rank]` in row-major order."""
+    return prim.nonzero(x)
+
+
+@dialect.op("nonzero", X, shape=[rank_of("x", at_least=1)], outputs=None)
+def nonzero(x: Value) -> list[Value]:
+    """The coordinates of the elements that are not zero: one int64 vector for each axis."""
+    coordinates = prim.nonzero(x, axis_first=True)
+    return [prim.slice_axis(coordinates, 0, axis) for axis in range(x.rank)]
+
+
+def _position_of(how: Literal["argmax", "argmin"]) -> Callable[..., Value]:
+    def lower(x: Value, *, axis: int | None = None, keepdims: bool = False) -> Value:
+        if axis is not None:
+            return prim.arg_reduce(how, x, axis, keepdims=keepdims)
+        return prim.reshape(prim.arg_reduce(how, _flat(x), 0), [1] * x.rank if keepdims else [])
+
+    return lower
+
+
+dialect.add("argmax", X, _position_of("argmax"), "The first position of the largest element, or of a NaN.")
+dialect.add("argmin", X, _position_of("argmin"), "The first position of the smallest element, or of a NaN.")
+
+
+@dialect.op("sort", X)
+def sort(x: Value, *, axis: int = -1, descending: bool = False, stable: bool = True) -> Value:
+    """Sort along an axis. It is always stable, and NaN counts as largest."""
+    return flipped(prim.sort(flipped(x, axis), axis), axis) if descending else prim.sort(x, axis)
+
+
+@dialect.op("argsort", X)
+def argsort(x: Value, *, axis: int = -1, descending: bool = False, stable: bool = True) -> Value:
+    """The positions that sort along an axis. It is always stable, and NaN counts as largest."""
+    if not descending:
+        return prim.argsort(x, axis)
+    from_the_end = flipped(prim.argsort(flipped(x, axis), axis), axis)
+    return x.shape[axis] - 1 - from_the_end
+
+
+@dialect.op("top_k", X, outputs=["values", "indices"], example={"inputs": [[3, 9, 1, 9]], "attrs": {"k": 3}})
+def top_k(x: Value, *, k: Annotated[int, Field(lt=2**63)], axis: int = -1) -> tuple[Value, Value]:
+    """The k largest along an axis, and their positions: descending, the lowest position first on ties, NaN largest."""
+    found = prim.top_k(x, k, axis)
+    return composites.take_along(x, found, one_axis(axis, x.rank)), found
+
+
+@dialect.op(
+    "searchsorted",
+    [Operand("x1"), Operand("x2"), indices("sorter", optional=True)],
+    shape=[rank_of("x1", exactly=1), rank_of("sorter", exactly=1)],
+    example={"inputs": [[1, 3, 5], [0, 3, 6]]},
+)
+def searchsorted(x1: Value, x2: Value, sorter: Value | None, *, side: Literal["left", "right"] = "left") -> Value:
+    """Where each of x2 would go in x1, which is ascending, or is so in the order that sorter gives."""
+    if sorter is not None and sorter.shape != x1.shape:
+        raise ShapeMismatch(f"sorter needs the shape of x1, {show(x1.shape)}, got {show(sorter.shape)}")
+    return prim.searchsorted(x1 if sorter is None else composites.take(x1, sorter, 0), x2, side)
+
+
+@dialect.op("isin", [Operand("x1"), Operand("x2")], dtype=promoted_exactly, example={"inputs": [[1, 2, 3], [3, 1]]})
+def isin(x1: Value, x2: Value, *, invert: bool = False) -> Value:
+    """Whether each element of x1 equals some element of x2. NaN equals nothing."""
+    if x2.size == 0:
+        return composites.filled(constant(invert, DType.BOOL), x1.shape)
+    ordered = prim.sort(_flat(x2.to(x1.dtype)), 0)
+    nearest = prim.gather(ordered, prim.minimum(prim.searchsorted(ordered, x1, "left"), x2.size - 1), 0)
+    found = nearest.eq(x1)
+    if x1.dtype is not x2.dtype:  # Between int64 and uint64, equal bits are equal values only below 2^63.
+        found = found & (x1.to(DType.INT64) >= 0)
+    return ~found if invert else found
+
+
+@dialect.op("take", [Operand("x"), indices("indices")], example={"inputs": [[10, 20, 30], [2, 0]]})
+def take(x: Value, index: Value, *, axis: int | None = None) -> Value:
+    """The slices at these indices along an axis, or with no axis the elements of the flattened x.
+
+    Negative indices count from the end. One out of range is `invalid_value`.
+    """
+    return composites.take(_flat(x), index, 0) if axis is None else composites.take(x, index, axis)
+
+
+@dialect.op("take_along_axis", [Operand("x"), indices("indices")], example={"inputs": [[[1, 2], [3, 4]], [[1], [0]]]})
+def take_along_axis(x: Value, index: Value, *, axis: int = -1) -> Value:
+    """The elements at these indices along an axis. The other axes broadcast. One out of range is `invalid_value`."""
+    composites.require_equal_ranks(x, index)
+    axis = one_axis(axis, x.rank)
+    return composites.take_along(x, composites.in_range(index, x.shape[axis]), axis)
+
+
+@dialect.op(
+    "scatter_add",
+    [Operand("x"), indices("indices"), Operand("updates")],
+    dtype=promoted_in_place,
+    example={"inputs": [[0, 0, 0], [2, 0, 2], [1, 10, 100]]},
+)
+def scatter_add(x: Value, index: Value, updates: Value, *, axis: int = 0) -> Value:
+    """x with updates added at the indices along an axis. Duplicates all count, in order.
+
+    Indices of the rank of x name single elements, as in `take_along_axis`; any others name whole slices,
+    as in `take`. The updates broadcast to what is named. An index out of range is `invalid_value`.
+    """
+    axis = one_axis(axis, x.rank)
+    along, wide = composites.in_range(index, x.shape[axis]), x.to(updates.dtype)
+    if index.rank != x.rank or x.rank == 1:
+        return prim.scatter_add(wide, along, updates, axis).to(x.dtype)
+    flat = composites.flat_positions(x.shape, along, axis, x.shape)
+    return prim.reshape(prim.scatter_add(_flat(wide), flat, updates, 0), x.shape).to(x.dtype)
+
+
+Subscript: TypeAlias = int | tuple[int | None, int | None, int | None] | Literal["..."] | None
+
+
+@dialect.op("getitem", X, example={"inputs": [[[1, 2], [3, 4]]], "attrs": {"key": ["...", [None, None, -1]]}})
+def getitem(x: Value, *, key: Annotated[list[Subscript], Field(max_length=65)]) -> Value:
+    """Basic indexing, as `x[...]` in an expression.
+
+    Each entry of key is an integer, a `[start, stop, step]`, `"..."`, or null for a new axis.
+    """
+    named = sum(part is not None and part != "..." for part in key)
+    if named > x.rank or key.count("...") > 1:
+        raise ShapeMismatch(f"too many indices for shape {show(x.shape)}; give one for each axis, and one ... at most")
+    axis, skipped = 0, x.rank - named
+    for part in key:
+        if part == "...":
+            axis += skipped
+        elif isinstance(part, int):
+            if not -x.shape[axis] <= part < x.shape[axis]:
+                raise InvalidValue(f"index {clip(part)} is out of range for an axis of size {x.shape[axis]}")
+            x = prim.slice_axis(x, axis, part)
+        else:
+            x = composites.with_unit_axes(x, axis) if part is None else prim.slice_axis(x, axis, slice(*part))
+            axis += 1
+    return x

@@ -1,0 +1,6 @@
+"""ONNX operators, with the rules of opset 26. Attrs that ONNX types as integers for flags are bools here too."""
+
+from tensorops.ops.dialects.onnx import activations, elementwise, reductions, tensors
+from tensorops.ops.dialects.onnx.common import dialect
+
+__all__ = ["activations", "dialect", "elementwise", "reductions", "tensors"]

@@ -1,0 +1,134 @@
+"""Reductions, running sums and products of matrices."""
+
+from collections.abc import Callable
+from typing import Literal, TypeAlias
+
+from tensorops.ops import lowering as prim
+from tensorops.ops.dialects import composites
+from tensorops.ops.dialects.composites import flipped
+from tensorops.ops.dialects.onnx.common import INDEX, INT64, WIDE_NUMBERS, dialect, ints
+from tensorops.ops.lowering import Axes
+from tensorops.ops.op import Operand, known
+from tensorops.ops.rules import one_element, rank_of
+from tensorops.ops.shapes import one_axis, replaced
+from tensorops.ops.value import Value, constant, select
+from tensorops.schemas.dtypes import NUMERIC, Array, DType, DTypes, dtypes
+
+Formula: TypeAlias = Callable[[Value, Axes], Value]
+"""Reduces along axes, keeping them."""
+
+
+def _reduction(name: str, formula: Formula, summary: str, allowed: DTypes = WIDE_NUMBERS) -> None:
+    def lower(data: Value, axes: Array | None, *, keepdims: bool = True, noop_with_empty_axes: bool = False) -> Value:
+        along = (ints(axes) if axes is not None else []) or ([] if noop_with_empty_axes else list(range(data.rank)))
+        result = formula(prim.widened(data), along).to(data.dtype)
+        return result if keepdims else composites.without_unit_axes(result, along)
+
+    operands = [Operand("data", allowed), known("axes", INT64, optional=True)]
+    dialect.add(name, operands, lower, summary, example={"inputs": [[[1.0, 2.0], [3.0, 4.0]], [1]]})
+
+
+def _by(how: prim.Reduction) -> Formula:
+    return lambda x, axes: prim.reduce(how, x, axes, keepdims=True)
+
+
+_sum = _by("add")
+
+
+def _real(x: Value) -> Value:
+    return x if x.dtype.is_float else x.to(DType.FLOAT64)
+
+
+def _mean(x: Value, axes: Axes) -> Value:
+    return composites.mean(_real(x), axes, True)
+
+
+def _norm(x: Value, axes: Axes) -> Value:
+    real = _real(x)
+    return prim.sqrt(_sum(real * real, axes))
+
+
+def _log_sum_exp(x: Value, axes: Axes) -> Value:
+    real = _real(x)
+    peak = _by("maximum")(real, axes)
+    shift = select(prim.isinf(peak), 0, peak)
+    return prim.log(_sum(prim.exp(real - shift), axes)) + shift
+
+
+ORDERED = WIDE_NUMBERS | dtypes("bool int8 uint8")
+
+_reduction("ReduceSum", _sum, "The sum.")
+_reduction("ReduceProd", _by("multiply"), "The product.")
+_reduction("ReduceMax", _by("maximum"), "The largest element, or the dtype's lowest value if there is none.", ORDERED)
+_reduction("ReduceMin", _by("minimum"), "The smallest element, or the dtype's highest value if there is none.", ORDERED)
+_reduction("ReduceMean", _mean, "The mean. For integers it is truncated.")
+_reduction("ReduceL1", lambda x, axes: _sum(abs(x), axes), "The sum of the magnitudes.")
+_reduction("ReduceL2", _norm, "The square root of the sum of the squares.")
+_reduction("ReduceSumSquare", lambda x, axes: _sum(x * x, axes), "The sum of the squares.")
+_reduction("ReduceLogSum", lambda x, axes: prim.log(_real(_sum(x, axes))), "The logarithm of the sum.")
+_reduction("ReduceLogSumExp", _log_sum_exp, "The logarithm of the sum of the exponentials, without overflow.")
+
+
+def _position_of(how: Literal["argmax", "argmin"]) -> Callable[..., Value]:
+    def lower(data: Value, *, axis: int = 0, keepdims: bool = True, select_last_index: bool = False) -> Value:
+        found = prim.arg_reduce(how, flipped(data, axis) if select_last_index else data, axis, keepdims=keepdims)
+        return data.shape[axis] - 1 - found if select_last_index else found
+
+    return lower
+
+
+dialect.add("ArgMax", [Operand("data", NUMERIC)], _position_of("argmax"), "The position of the largest element.")
+dialect.add("ArgMin", [Operand("data", NUMERIC)], _position_of("argmin"), "The position of the smallest element.")
+
+
+@dialect.op(
+    "CumSum",
+    [Operand("x", WIDE_NUMBERS), known("axis", INDEX)],
+    shape=[one_element("axis")],
+    example={"inputs": [[1, 2, 3], 0]},
+)
+def cum_sum(x: Value, axis: Array, *, exclusive: bool = False, reverse: bool = False) -> Value:
+    """Running sums along an axis. An exclusive sum leaves out the element itself."""
+    along = one_axis(axis.item(), x.rank)
+    x = flipped(x, along) if reverse else x
+    if exclusive and x.size:
+        zeros = composites.filled(constant(0, x.dtype), replaced(x.shape, along, 1))
+        x = prim.concat([zeros, prim.slice_axis(x, along, slice(-1))], along)
+    running = prim.scan("add", x, along)
+    return flipped(running, along) if reverse else running
+
+
+dialect.add(
+    "MatMul",
+    [Operand("A", WIDE_NUMBERS), Operand("B", WIDE_NUMBERS)],
+    prim.matmul,
+    "The matrix product, as in NumPy.",
+)
+
+
+@dialect.op(
+    "Gemm",
+    [Operand("A", WIDE_NUMBERS), Operand("B", WIDE_NUMBERS), Operand("C", WIDE_NUMBERS, optional=True)],
+    shape=[rank_of("A", exactly=2), rank_of("B", exactly=2)],
+)
+def gemm(
+    a: Value,
+    b: Value,
+    c: Value | None,
+    *,
+    alpha: float = 1.0,
+    beta: float = 1.0,
+    transA: bool = False,
+    transB: bool = False,
+) -> Value:
+    """alpha * A B + beta * C, with A and B transposed if asked. C broadcasts to the product."""
+    left, right = (
+        prim.widened(prim.transpose(x, (1, 0) if swap else (0, 1))) for x, swap in ((a, transA), (b, transB))
+    )
+    scale = prim.widened if a.dtype.is_float or (alpha, beta) == (1, 1) else _real
+    result = scale(prim.matmul(left, right))
+    result = result if alpha == 1 else result * alpha
+    if c is not None and beta:
+        addend = prim.broadcast_to(scale(c), result.shape)
+        result = result + (addend if beta == 1 else addend * beta)
+    return result.to(a.dtype)

@@ -1,0 +1,311 @@
+"""Making, reshaping, cutting and indexing tensors."""
+
+from itertools import accumulate, pairwise
+from math import prod
+from typing import Annotated, Literal
+
+from pydantic import Field
+
+from tensorops.ops import lowering as prim
+from tensorops.ops.dialects import composites
+from tensorops.ops.dialects.onnx.common import INDEX, INT64, RUN_ON_ONNXRUNTIME, dialect, ints
+from tensorops.ops.op import Operand, condition, indices, known
+from tensorops.ops.rules import one_element, rank_of
+from tensorops.ops.shapes import broadcast_shapes, one_axis, replaced, sizes_of, some_axes
+from tensorops.ops.value import Value, constant, select
+from tensorops.schemas.dtypes import Array, DType, dtypes
+from tensorops.schemas.errors import DTypeMismatch, InvalidRequest, InvalidValue, ShapeMismatch
+from tensorops.schemas.inputs import Ints
+from tensorops.schemas.tensors import show
+from tensorops.schemas.values import to_array
+
+DATA = Operand("data")
+MATRIX = [[1, 2, 3], [4, 5, 6]]
+
+dialect.add("Identity", [Operand("input")], composites.identity, "The input, unchanged.")
+
+
+@dialect.op("Constant", [Operand("value", optional=True)], example={"inputs": [], "attrs": {"value_ints": [1, 2]}})
+def constant_(
+    value: Value | None,
+    *,
+    value_float: float | None = None,
+    value_floats: Annotated[list[float], Field(fail_fast=True)] | None = None,
+    value_int: int | None = None,
+    value_ints: Annotated[list[int], Field(fail_fast=True)] | None = None,
+) -> Value:
+    """A tensor given as `value`, or float32 or int64 values given by one of the attrs."""
+    forms = [
+        (value_float, DType.FLOAT32),
+        (value_floats, DType.FLOAT32),
+        (value_int, DType.INT64),
+        (value_ints, DType.INT64),
+    ]
+    given = [(data, dtype) for data, dtype in forms if data is not None]
+    if len(given) + (value is not None) != 1:
+        raise InvalidRequest("needs exactly one of value, value_float, value_floats, value_int and value_ints")
+    if value is not None:
+        return value
+    ((data, dtype),) = given
+    return constant(to_array(data, dtype) if isinstance(data, list) else to_array([data], dtype).reshape(()), dtype)
+
+
+@dialect.op(
+    "ConstantOfShape",
+    [known("input", INT64), Operand("value", optional=True)],
+    shape=[one_element("value")],
+    example={"inputs": [[2, 3]], "attrs": {"value": 7}},
+)
+def constant_of_shape(shape: Array, value: Value | None) -> Value:
+    """A tensor of the shape that the input holds, filled with value, or with float32 zeros."""
+    return composites.filled(constant(0, DType.FLOAT32) if value is None else value, sizes_of(ints(shape)))
+
+
+RANGE = dtypes("int16 int32 int64 float32 float64")
+
+
+@dialect.op(
+    "Range",
+    [known("start", RANGE), known("limit", RANGE), known("delta", RANGE)],
+    shape=[one_element("start", "limit", "delta")],
+    example={"inputs": [1, 10, 3]},
+)
+def range_(start: Array, limit: Array, delta: Array) -> Value:
+    """start, start + delta and so on, up to but without limit."""
+    dtype = DType.of(start.dtype)
+    if not start.dtype == limit.dtype == delta.dtype:
+        got = f"{start.dtype}, {limit.dtype} and {delta.dtype}"
+        raise DTypeMismatch(f"start, limit and delta need the same dtype, got {got}; cast them to one dtype first")
+    count = composites.count_of_steps(start.item(), limit.item(), delta.item())
+    return prim.iota(count).to(dtype) * constant(delta.item(), dtype) + constant(start.item(), dtype)
+
+
+@dialect.op("Shape", [DATA])
+def shape_(data: Value, *, start: int = 0, end: int | None = None) -> Value:
+    """The sizes of the axes from start up to end, as int64."""
+    return constant(list(data.shape[start:end]), DType.INT64)
+
+
+@dialect.op("Size", [DATA])
+def size_(data: Value) -> Value:
+    """The number of elements, as an int64 scalar."""
+    return constant(data.size, DType.INT64)
+
+
+@dialect.op("Reshape", [DATA, known("shape", INT64)], example={"inputs": [MATRIX, [3, -1]]})
+def reshape(data: Value, shape: Array, *, allowzero: bool = False) -> Value:
+    """The same elements in another shape. One size may be -1. Unless allowzero is set, 0 keeps an axis's size."""
+    sizes = ints(shape)
+    kept = [] if allowzero else data.shape
+    return prim.reshape(
+        data, [kept[axis] if size == 0 and axis < len(kept) else size for axis, size in enumerate(sizes)]
+    )
+
+
+@dialect.op("Flatten", [Operand("input")])
+def flatten(x: Value, *, axis: int = 1) -> Value:
+    """A matrix whose rows are the axes before `axis`, and whose columns are the rest."""
+    cut = axis if axis == x.rank else one_axis(axis, x.rank)
+    return prim.reshape(x, [prod(x.shape[:cut]), prod(x.shape[cut:])])
+
+
+@dialect.op("Squeeze", [DATA, known("axes", INT64, optional=True)], example={"inputs": [[[1, 2]], [0]]})
+def squeeze(data: Value, axes: Array | None) -> Value:
+    """Drop these size-1 axes, or all that there are."""
+    return composites.without_unit_axes(data, None if axes is None else ints(axes))
+
+
+@dialect.op("Unsqueeze", [DATA, known("axes", INT64)], example={"inputs": [[1, 2], [0]]})
+def unsqueeze(data: Value, axes: Array) -> Value:
+    """Insert size-1 axes, at positions counted in the result."""
+    return composites.with_unit_axes(data, ints(axes))
+
+
+@dialect.op("Transpose", [DATA])
+def transpose(data: Value, *, perm: Ints | None = None) -> Value:
+    """Put the axes in this order, or reverse them."""
+    return prim.transpose(data, range(data.rank)[::-1] if perm is None else some_axes(perm, data.rank))
+
+
+@dialect.op("Expand", [Operand("input"), known("shape", INT64)], example={"inputs": [[1, 2], [2, 1]]})
+def expand(x: Value, shape: Array) -> Value:
+    """Broadcast the input against a shape. Either may stretch."""
+    return prim.broadcast_to(x, broadcast_shapes(x.shape, sizes_of(ints(shape))))
+
+
+@dialect.op("Tile", [Operand("input"), known("repeats", INT64)], example={"inputs": [MATRIX, [1, 2]]})
+def tile(x: Value, repeats: Array) -> Value:
+    """Repeat the whole tensor along each axis."""
+    if repeats.size != x.rank:
+        raise ShapeMismatch(f"repeats needs one count for each of {x.rank} axes, got {repeats.size}")
+    return composites.tiled(x, sizes_of(ints(repeats)))
+
+
+@dialect.op("Concat", [Operand("inputs", variadic=True)], example={"attrs": {"axis": 0}})
+def concat(*inputs: Value, axis: int) -> Value:
+    """Join along an axis."""
+    return prim.concat(inputs, axis)
+
+
+@dialect.op(
+    "Split",
+    [Operand("input"), known("split", INT64, optional=True)],
+    outputs=None,
+    example={"inputs": [[1, 2, 3], [1, 2]]},
+)
+def split(
+    x: Value, lengths: Array | None, *, axis: int = 0, num_outputs: Annotated[int, Field(ge=1)] | None = None
+) -> list[Value]:
+    """Cut along an axis, into the lengths in split, or into num_outputs parts of which the last may be shorter."""
+    size = x.shape[one_axis(axis, x.rank)]
+    if lengths is not None and num_outputs is None:
+        ends = [*accumulate(sizes_of(ints(lengths, composites.result_count(lengths.size))), initial=0)]
+        if ends[-1] != size:
+            raise ShapeMismatch(f"split must add up to the axis's size, {size}, got {ends[-1]}")
+    elif lengths is None and num_outputs is not None:
+        ends = [part * -(-size // num_outputs) for part in range(composites.result_count(num_outputs) + 1)]
+    else:
+        raise InvalidRequest("needs either the operand split or the attr num_outputs")
+    return [prim.slice_axis(x, axis, slice(start, end)) for start, end in pairwise(ends)]
+
+
+@dialect.op(
+    "Slice",
+    [
+        DATA,
+        known("starts", INDEX),
+        known("ends", INDEX),
+        *(known(name, INDEX, optional=True) for name in ("axes", "steps")),
+    ],
+    example={"inputs": [MATRIX, [0, 1], [2, 3]]},
+)
+def slice_(data: Value, starts: Array, ends: Array, axes: Array | None, steps: Array | None) -> Value:
+    """Slice along some axes. Negative positions count from the end, and all are then clamped to the axis."""
+    count = len(ints(starts))
+    along = some_axes(range(count) if axes is None else ints(axes), data.rank)
+    columns = (along, ints(starts), ints(ends), [1] * count if steps is None else ints(steps))
+    if any(len(column) != count for column in columns):
+        raise ShapeMismatch("starts, ends, axes and steps need equal lengths")
+    for axis, start, end, step in zip(*columns, strict=True):
+        # Going backwards from before the first element, ONNX starts at it, where Python gives nothing.
+        data = prim.slice_axis(data, axis, slice(max(start, -data.shape[axis]), end, step))
+    return data
+
+
+@dialect.op(
+    "Pad",
+    [DATA, known("pads", INT64), Operand("constant_value", optional=True), known("axes", INDEX, optional=True)],
+    shape=[one_element("constant_value")],
+    aliases={"value": "constant_value"},
+    example={"inputs": [MATRIX, [0, 1, 0, 2]]},
+)
+def pad(
+    data: Value,
+    pads: Array,
+    fill: Value | None,
+    axes: Array | None,
+    *,
+    mode: Literal["constant", "reflect", "edge", "wrap"] = "constant",
+) -> Value:
+    """Lengthen each axis: pads holds every amount to go before, then every one after. Negative ones remove."""
+    along, amounts = some_axes(None if axes is None else ints(axes), data.rank), ints(pads)
+    if len(amounts) != 2 * len(along):
+        raise ShapeMismatch(f"pads needs two numbers for each of {len(along)} axes, got {len(amounts)}")
+    for axis, before, after in zip(along, amounts, amounts[len(along) :], strict=False):
+        start, end = max(-before, 0), data.shape[axis] + min(after, 0)
+        if start > end:
+            raise ShapeMismatch(f"pads removes more than the {data.shape[axis]} elements of axis {axis}")
+        data, before, after = prim.slice_axis(data, axis, slice(start, end)), max(before, 0), max(after, 0)
+        if before + after and mode == "constant":
+            value = constant(0, data.dtype) if fill is None else fill
+            lead, trail = (composites.filled(value, replaced(data.shape, axis, size)) for size in (before, after))
+            data = prim.concat([lead, data, trail], axis)
+        elif before + after:
+            data = prim.gather(data, _padding_sources(mode, data.shape[axis], before, after), axis)
+    return data
+
+
+def _padding_sources(mode: str, size: int, before: int, after: int) -> Value:
+    if size == 0:
+        raise ShapeMismatch(f"an empty axis has nothing to pad with in mode {mode}")
+    position = prim.iota(before + size + after) - before
+    if mode == "wrap":
+        return position % size
+    if mode == "edge" or size == 1:
+        return prim.minimum(prim.maximum(position, 0), size - 1)
+    phase = position % (2 * size - 2)
+    return select(phase < size, phase, 2 * size - 2 - phase)
+
+
+@dialect.op("Gather", [DATA, indices("indices", INDEX)], example={"inputs": [MATRIX, [1, 0]]})
+def gather(data: Value, index: Value, *, axis: int = 0) -> Value:
+    """The slices at these indices along an axis. One out of range is `invalid_value`."""
+    return composites.take(data, index, axis)
+
+
+@dialect.op("GatherElements", [DATA, indices("indices", INDEX)], example={"inputs": [MATRIX, [[1, 0, 1]]]})
+def gather_elements(data: Value, index: Value, *, axis: int = 0) -> Value:
+    """The elements at these indices along an axis, in the indices' shape. One out of range is `invalid_value`."""
+    composites.require_equal_ranks(data, index)
+    axis = one_axis(axis, data.rank)
+    if any(own > size for own, size in zip(replaced(index.shape, axis), replaced(data.shape, axis), strict=True)):
+        raise ShapeMismatch(
+            f"indices may exceed data only on axis {axis}, got {show(index.shape)} and {show(data.shape)}"
+        )
+    return composites.take_along(data, composites.in_range(index, data.shape[axis]), axis, index.shape)
+
+
+@dialect.op(
+    "GatherND",
+    [DATA, indices("indices", INT64)],
+    shape=[rank_of("data", at_least=1), rank_of("indices", at_least=1)],
+    example={"inputs": [MATRIX, [[0, 2], [1, 0]]]},
+)
+def gather_nd(data: Value, index: Value, *, batch_dims: Annotated[int, Field(ge=0, lt=32)] = 0) -> Value:
+    """The slices at the coordinates on the last axis, within each batch. One out of range is `invalid_value`."""
+    named = batch_dims + index.shape[-1]
+    if (
+        batch_dims >= index.rank
+        or not batch_dims < named <= data.rank
+        or index.shape[:batch_dims] != data.shape[:batch_dims]
+    ):
+        raise ShapeMismatch(
+            f"indices and data need {batch_dims} equal leading axes, and then coordinates for one or more of data's "
+            f"other axes, got {show(index.shape)} and {show(data.shape)}"
+        )
+    flat = constant(0, DType.INT64)
+    for axis, size in enumerate(data.shape[:named]):
+        if axis < batch_dims:
+            flat = flat * size + composites.positions(index.shape[:-1], axis)
+        else:
+            flat = flat * size + composites.in_range(prim.slice_axis(index, -1, axis - batch_dims), size)
+    return prim.gather(prim.reshape(data, [prod(data.shape[:named]), *data.shape[named:]]), flat, 0)
+
+
+@dialect.op(
+    "NonZero",
+    [Operand("X")],
+    evidence=RUN_ON_ONNXRUNTIME,
+    notes=[
+        "onnxruntime has kernels only for bool, uint8, int32, int64, float16 and float32.",
+        "For a scalar, onnxruntime gives shape [1, count].",
+    ],
+)
+def non_zero(x: Value) -> Value:
+    """The coordinates of the elements that are not zero, as int64 `[rank, count]` in row-major order."""
+    return prim.nonzero(x, axis_first=True)
+
+
+@dialect.op(
+    "Compress",
+    [Operand("input"), condition("condition")],
+    shape=[rank_of("input", at_least=1), rank_of("condition", exactly=1)],
+    example={"inputs": [MATRIX, [False, True]], "attrs": {"axis": 0}},
+)
+def compress(x: Value, mask: Value, *, axis: int | None = None) -> Value:
+    """The slices along an axis where the condition is true, or with no axis the elements of the flattened input."""
+    x = prim.reshape(x, [x.size]) if axis is None else x
+    size = x.shape[one_axis(axis or 0, x.rank)]
+    error = InvalidValue(f"condition is true past the end of an axis of size {size}")
+    mask = prim.guard(mask, refuse=prim.slice_axis(mask, 0, slice(size, None)), error=error)
+    return prim.gather(x, prim.slice_axis(prim.nonzero(mask, axis_first=True), 0, 0), axis or 0)

@@ -1,0 +1,154 @@
+"""Check, plan and run. Every route, and the in-process interface, comes through here."""
+
+import contextlib
+import threading
+from collections.abc import Callable, Hashable, Sequence
+from typing import NamedTuple
+
+from cachetools import LRUCache
+
+from tensorops.ops.backends import Backend, Executable
+from tensorops.ops.backends.cpu import CpuBackend
+from tensorops.ops.backends.cpu.kernels import Kernels
+from tensorops.ops.backends.cpu.threads import Threads
+from tensorops.ops.backends.reference import ReferenceBackend
+from tensorops.ops.check import Oracle, Result, check
+from tensorops.ops.devices import Devices
+from tensorops.ops.graph import Call, Name
+from tensorops.ops.oracles import Ahead, Guessing, NotWithoutRunning, Running
+from tensorops.ops.plan import Plan, make_plan
+from tensorops.ops.settings import EngineSettings
+from tensorops.schemas.dtypes import Array
+from tensorops.schemas.errors import (
+    InvalidRequest,
+    InvalidValue,
+    LimitExceeded,
+    OutputMismatch,
+    ShapeMismatch,
+    TensorOpsError,
+)
+from tensorops.schemas.limits import MIB
+from tensorops.schemas.requests import OutputSpec
+from tensorops.schemas.tensors import UNKNOWN, Scalar, Tensor
+
+_PLAN_CACHE_BYTES = 32 * MIB
+_GUESSES = (1, 2, 5040, 10080)  # sizes that broadcast with anything, and that divide evenly in many ways
+_MAY_DEPEND_ON_THE_GUESS = (ShapeMismatch, InvalidValue, LimitExceeded, OutputMismatch)
+
+
+class NamedTensor(NamedTuple):
+    name: str
+    tensor: Tensor
+    spec: OutputSpec | None = None
+
+
+class Prepared(NamedTuple):
+    """A call that has passed its checks."""
+
+    results: Sequence[Result]
+    plan: Plan
+    executable: Executable
+
+
+class Engine:
+    def __init__(self, settings: EngineSettings, on_compiled: Callable[[str], None] = lambda outcome: None) -> None:
+        self.limits = settings
+        self.devices = Devices(settings.ipus)
+        self.backend: Backend = (
+            CpuBackend(Threads(settings.kernel_threads), Kernels(settings.cache_dir, settings.max_kernels, on_compiled))
+            if settings.backend == "cpu"
+            else ReferenceBackend()
+        )
+        self._plans: LRUCache[Hashable, tuple[Prepared, int]] = LRUCache(_PLAN_CACHE_BYTES, lambda entry: entry[1])
+        self._lock = threading.Lock()
+
+    def run(self, call: Call) -> list[NamedTensor]:
+        return self.execute(call, self.prepare(call))
+
+    def cached(self, call: Call) -> Prepared | None:
+        """What `prepare` gave an earlier call with the same graph, dtypes, shapes and placement."""
+        key = _key(call)
+        with self._lock:
+            entry = self._plans.get(key)
+        return entry and entry[0]
+
+    def prepare(self, call: Call) -> Prepared | None:
+        """Check and plan. `None` means that some shapes depend on data, so planning has to go with running."""
+        if prepared := self.cached(call):
+            return prepared
+        oracle = Ahead(_arrays(call), self.backend, self.limits)
+        try:
+            prepared = self._prepare(call, oracle)
+        except NotWithoutRunning:
+            with contextlib.suppress(NotWithoutRunning, *_MAY_DEPEND_ON_THE_GUESS):
+                self._check(call, Guessing(_arrays(call), self.backend, self.limits, _GUESSES[0]))
+            return None
+        key = _key(call)
+        weight = 4 * len(repr(key)) + prepared.plan.own_bytes
+        if not oracle.read_an_input and weight <= _PLAN_CACHE_BYTES // 4:
+            with self._lock:
+                self._plans[key] = (prepared, weight)
+        return prepared
+
+    def execute(self, call: Call, prepared: Prepared | None) -> list[NamedTensor]:
+        arrays = _arrays(call)
+        results, _, executable = prepared or self._prepare(call, Running(arrays, self.backend, self.limits))
+        outputs = []
+        for result, array in zip(results, executable(arrays), strict=True):
+            if UNKNOWN in result.value.shape:
+                result.verify(array.shape)
+            tensor = Tensor(result.value.dtype, array.shape, result.placement, array)
+            outputs.append(NamedTensor(result.name, tensor, result.spec))
+        return outputs
+
+    def describe(self, call: Call) -> list[NamedTensor]:
+        """A dry run: the outputs without data, or the error that running would give short of reading values."""
+        if prepared := self.prepare(call):
+            return _described([prepared.results])
+        # Sizes that differ from one guess to another depend on data.
+        outcomes: list[Sequence[Result]] = []
+        errors: list[TensorOpsError] = []
+        for guess in _GUESSES:
+            try:
+                results = self._check(call, Guessing(_arrays(call), self.backend, self.limits, guess))
+                if not outcomes:
+                    make_plan([result.value for result in results], self.limits)
+                outcomes.append(results)
+            except NotWithoutRunning:
+                raise InvalidRequest("a shape depends on values that a dry run does not compute") from None
+            except _MAY_DEPEND_ON_THE_GUESS as error:
+                errors.append(error)
+        if not outcomes:
+            raise errors[0]
+        return _described(outcomes)
+
+    def _check(self, call: Call, oracle: Oracle) -> list[Result]:
+        return check(call, self.devices, self.limits, oracle)
+
+    def _prepare(self, call: Call, oracle: Oracle) -> Prepared:
+        results = self._check(call, oracle)
+        nodes = call.graph.nodes
+        with nodes[0].context if len(nodes) == 1 else contextlib.nullcontext():
+            plan = make_plan([result.value for result in results], self.limits)
+        return Prepared(results, plan, self.backend.compile(plan))
+
+
+def _key(call: Call) -> Hashable:
+    # repr keeps apart what Python takes for equal: 1, 1.0 and True, or 0.0 and -0.0.
+    described = [repr(given.value) if type(given) is Scalar else given[:3] for given in call.inputs.values()]
+    return (call.graph.key, *call.inputs, *described)
+
+
+def _arrays(call: Call) -> dict[Name, Array]:
+    return {
+        name: given.array for name, given in call.inputs.items() if type(given) is Tensor and given.array is not None
+    }
+
+
+def _described(outcomes: Sequence[Sequence[Result]]) -> list[NamedTensor]:
+    outputs = []
+    for first, *others in zip(*outcomes, strict=False):
+        shapes = [each.value.shape for each in (*others, first)]
+        shape = tuple(sizes[0] if len(set(sizes)) == 1 else UNKNOWN for sizes in zip(*shapes, strict=False))
+        outputs.append(NamedTensor(first.name, Tensor(first.value.dtype, shape, first.placement), first.spec))
+    return outputs

@@ -1,0 +1,276 @@
+"""Expressions. They are parsed as Python, held to a short list of syntax, and never evaluated."""
+
+import ast
+import math
+import operator
+from collections.abc import Callable, Sequence
+from functools import lru_cache
+from typing import Any, NamedTuple
+
+from tensorops.ops import catalogue
+from tensorops.ops.graph import Call, Edge, Graph, Name, Node, Output, split_arguments
+from tensorops.ops.op import Op
+from tensorops.schemas.errors import InvalidGraph, InvalidRequest, LimitExceeded
+from tensorops.schemas.inputs import read_input
+from tensorops.schemas.limits import KIB, Limits
+from tensorops.schemas.messages import about, clip, quote, suggestion
+from tensorops.schemas.tensors import Input, Number, Scalar
+
+_LONGEST = 64 * KIB
+_LONGEST_CACHED = KIB
+
+
+def _bounded_power(base: Number, exponent: Number) -> Any:
+    math.pow(base, exponent)  # raises rather than give a huge integer or a complex number
+    return base**exponent
+
+
+def _bounded_shift(value: int, count: int) -> int:
+    math.ldexp(1, count)  # raises rather than give a huge integer
+    return value << count
+
+
+_OPERATORS: dict[type[ast.AST], tuple[str, Callable[..., Any] | None]] = {
+    ast.Add: ("add", operator.add),
+    ast.Sub: ("subtract", operator.sub),
+    ast.Mult: ("multiply", operator.mul),
+    ast.Div: ("divide", operator.truediv),
+    ast.FloorDiv: ("floor_divide", operator.floordiv),
+    ast.Mod: ("remainder", operator.mod),
+    ast.Pow: ("pow", _bounded_power),
+    ast.MatMult: ("matmul", None),
+    ast.BitAnd: ("bitwise_and", operator.and_),
+    ast.BitOr: ("bitwise_or", operator.or_),
+    ast.BitXor: ("bitwise_xor", operator.xor),
+    ast.LShift: ("bitwise_left_shift", _bounded_shift),
+    ast.RShift: ("bitwise_right_shift", operator.rshift),
+    ast.USub: ("negative", operator.neg),
+    ast.UAdd: ("positive", operator.pos),
+    ast.Invert: ("bitwise_invert", lambda value: not value if isinstance(value, bool) else ~value),
+    ast.Eq: ("equal", None),
+    ast.NotEq: ("not_equal", None),
+    ast.Lt: ("less", None),
+    ast.LtE: ("less_equal", None),
+    ast.Gt: ("greater", None),
+    ast.GtE: ("greater_equal", None),
+}
+_CONSTANTS: dict[str, Number] = {"inf": math.inf, "nan": math.nan}
+_INSTEAD: dict[type[ast.AST], str] = {
+    ast.BoolOp: "; use & and |, with each comparison in parentheses",
+    ast.Not: "; use ~ or logical_not",
+    ast.IfExp: "; use where(condition, x, y)",
+    ast.In: "; use isin",
+}
+_ALLOWED = "; an expression has inputs, numbers, operators, comparisons, basic slices and op calls"
+
+
+class _Term(NamedTuple):
+    source: Name
+    result: str | None = None
+
+
+def parse(text: str, inputs: tuple[str, ...], limits: Limits) -> Call:
+    """The graph of an expression over inputs of these names, with the literals in it."""
+    if len(text) > _LONGEST:
+        raise LimitExceeded(f"expr has {len(text):,} characters, over the fixed limit of {_LONGEST:,}; use nodes")
+    is_short = len(text) + sum(map(len, inputs)) <= _LONGEST_CACHED
+    call = (_parse_cached if is_short else _parse)(text, inputs)
+    limits.enforce("max_nodes", len(call.graph.nodes), "expr has {} operations")
+    return call
+
+
+def _parse(text: str, inputs: tuple[str, ...]) -> Call:
+    try:
+        parser = _Parser(text, inputs)
+        root = parser.tree.body
+        if isinstance(root, ast.Tuple) and root.elts:
+            outputs = [Output(*parser.term(part), f"output_{index}") for index, part in enumerate(root.elts)]
+        else:
+            outputs = [Output(*parser.term(root))]
+    except (RecursionError, MemoryError):
+        raise InvalidGraph("expr nests too deeply; use nodes", ("expr",)) from None
+    return Call(Graph(tuple(parser.nodes), tuple(outputs), ("expr", text)), parser.literals)
+
+
+_parse_cached = lru_cache(256)(_parse)
+
+
+class _Parser:
+    def __init__(self, text: str, inputs: Sequence[str]) -> None:
+        source = text.lstrip()
+        self.indent = len(text) - len(source) if "\n" not in text[: len(text) - len(source)] else 0
+        try:
+            self.tree = ast.parse(source, "expr", "eval")
+        except SyntaxError as error:
+            place = self._place(error.lineno or 1, max((error.offset or len(source) + 1) - 1, 0))
+            raise InvalidGraph(f"expr, {place}: {clip(error.msg)}", ("expr",)) from None
+        except ValueError:
+            raise InvalidGraph("expr holds a character that is not text", ("expr",)) from None
+        self.inputs = inputs
+        self.nodes: list[Node] = []
+        self.literals: dict[Name, Input] = {}
+        self._seen: dict[str, _Term] = {}  # What is written twice is computed once.
+
+    def term(self, tree: ast.expr) -> _Term:
+        match tree:
+            case ast.Name(id=name) if name in self.inputs:
+                return _Term(name)
+            case ast.Name(id=name) if name not in _CONSTANTS:
+                raise self._refusal(tree, f"there is no input named {quote(name)}{suggestion(name, self.inputs)}")
+            case ast.Name() | ast.Constant(value=bool() | int() | float()) | ast.List() | ast.Tuple():
+                return self._literal_term(tree)
+            case ast.BinOp():
+                return self._binary_chain(tree)
+            case ast.UnaryOp(op=symbol, operand=operand):
+                return self._operator(symbol, tree, self.term(operand))
+            case ast.Compare():
+                return self._comparisons(tree)
+            case ast.Subscript(value=value, slice=key):
+                parts = key.elts if isinstance(key, ast.Tuple) else [key]
+                attrs = {"key": [self._subscript(part) for part in parts]}
+                return self._node(catalogue.find("getitem"), tree, [self.term(value)], attrs)
+            case ast.Attribute(value=ast.Call() as call, attr=result):
+                return self._call(call)._replace(result=result)
+            case ast.Call():
+                return self._call(tree)
+        raise self._not_allowed(tree, tree)
+
+    def _binary_chain(self, tree: ast.BinOp) -> _Term:
+        """`a + b + c + ...` nests as deep as it is long, so it is walked without recursion."""
+        chain = [tree]
+        while isinstance(chain[-1].left, ast.BinOp):
+            chain.append(chain[-1].left)
+        term = self.term(chain[-1].left)
+        for link in reversed(chain):
+            term = self._operator(link.op, link, term, self.term(link.right))
+        return term
+
+    def _comparisons(self, tree: ast.Compare) -> _Term:
+        terms = [self.term(part) for part in (tree.left, *tree.comparators)]
+        result, *others = (self._operator(symbol, tree, *terms[i : i + 2]) for i, symbol in enumerate(tree.ops))
+        for other in others:
+            result = self._node(catalogue.find("logical_and"), tree, [result, other], {})
+        return result
+
+    def _operator(self, symbol: ast.AST, tree: ast.expr, *terms: _Term) -> _Term:
+        if type(symbol) not in _OPERATORS:
+            raise self._not_allowed(tree, symbol)
+        name, on_scalars = _OPERATORS[type(symbol)]
+        return self._node(catalogue.find(name), tree, terms, {}, on_scalars)
+
+    def _call(self, tree: ast.Call) -> _Term:
+        keywords = {keyword.arg or "": keyword.value for keyword in tree.keywords}
+        if "" in keywords or len(keywords) < len(tree.keywords):
+            raise self._refusal(tree, "give each keyword once, by its name")
+        match tree.func:
+            case ast.Name(id=name):
+                pass
+            case ast.Attribute(value=ast.Name(id=dialect), attr=member) if dialect not in self.inputs:
+                name = f"{'numpy' if dialect == 'np' else dialect}.{member}"
+            case _:
+                raise self._refusal(tree, "only ops can be called, as in sum(x) or tosa.select(c, x, y)")
+        if "version" in keywords:
+            name += f"@{self._literal(keywords.pop('version'))}"
+        with self._context(tree):
+            op = catalogue.find(name)
+
+        # Positions past the operands are attrs, as in top_k(x, 20). A list stands for a variadic operand's parts.
+        positional = tree.args
+        if op.operands and op.operands[-1].variadic:
+            is_listed = (
+                bool(positional)
+                and isinstance(positional[0], ast.List | ast.Tuple)
+                and self._holds_terms(positional[0])
+            )
+            operands, rest = (positional[0].elts, positional[1:]) if is_listed else (positional, [])  # type: ignore[attr-defined]
+        else:
+            count = len(op.operands) if op.attr_names else len(positional)
+            operands, rest = positional[:count], positional[count:]
+        if len(rest) > len(op.attr_names) or keywords.keys() & set(op.attr_names[: len(rest)]):
+            operands, rest = positional, []
+        attrs = {
+            name: self._operand(value) if op.aliases.get(name, name) in op.by_name else self._literal(value)
+            for name, value in {**dict(zip(op.attr_names, rest, strict=False)), **keywords}.items()
+        }
+        return self._node(op, tree, [self._operand(operand) for operand in operands], attrs)
+
+    def _holds_terms(self, tree: ast.List | ast.Tuple) -> bool:
+        return any(not isinstance(part, ast.Constant | ast.UnaryOp) for part in tree.elts) or any(
+            isinstance(inner, ast.Name) and inner.id in self.inputs for inner in ast.walk(tree)
+        )
+
+    def _operand(self, tree: ast.expr) -> _Term | None:
+        return None if isinstance(tree, ast.Constant) and tree.value is None else self.term(tree)
+
+    def _node(
+        self,
+        op: Op,
+        tree: ast.expr,
+        terms: Sequence[_Term | None],
+        given: dict[str, Any],
+        on_scalars: Callable[..., Any] | None = None,
+    ) -> _Term:
+        context = self._context(tree, op.name)
+        with context:
+            bound, attrs = split_arguments(op, terms, given)
+            if any(term is None for _, _, term in bound):
+                raise InvalidRequest("None may stand only for an optional operand")
+        edges = tuple(Edge(argument, operand, *term) for argument, operand, term in bound)
+        identity = repr((op.name, on_scalars is None, [(name, term) for name, _, term in bound], attrs))
+        if identity not in self._seen:
+            self._seen[identity] = _Term(len(self._seen))
+            self.nodes.append(Node(self._seen[identity].source, op, edges, attrs, context, on_scalars))
+        return self._seen[identity]
+
+    def _literal_term(self, tree: ast.expr) -> _Term:
+        value = self._literal(tree)
+        if repr(value) not in self._seen:
+            with self._context(tree):
+                literal = read_input(value, Limits()) if isinstance(value, list) else Scalar(value)
+            self.literals[len(self._seen)] = literal
+            self._seen[repr(value)] = _Term(len(self._seen))
+        return self._seen[repr(value)]
+
+    def _literal(self, tree: ast.expr) -> Any:
+        match tree:
+            case ast.Constant(value=int(value)) if value.bit_length() > 1024:
+                raise self._refusal(tree, "the number is too large for any dtype")
+            case ast.Constant(value=float(value)) if math.isinf(value):
+                raise self._refusal(tree, "the number is too large for any dtype; for an infinity, write inf")
+            case ast.Constant(value=bool() | int() | float() | str() | None as value):
+                return value
+            case ast.Name(id=name) if name not in self.inputs:
+                return _CONSTANTS.get(name, name)  # so that dtype=float32 needs no quotes
+            case ast.UnaryOp(op=ast.USub() | ast.UAdd() as sign, operand=operand):
+                if isinstance(value := self._literal(operand), int | float):
+                    return -value if isinstance(sign, ast.USub) else value
+            case ast.List(elts=parts) | ast.Tuple(elts=parts):
+                return [self._literal(part) for part in parts]
+        raise self._refusal(tree, "only a literal can stand here: a number, a string, None, or a list of them")
+
+    def _subscript(self, tree: ast.expr) -> Any:
+        if isinstance(tree, ast.Constant) and tree.value is ...:
+            return "..."
+        bounds = [tree.lower, tree.upper, tree.step] if isinstance(tree, ast.Slice) else [tree]
+        is_literal = not any(isinstance(inner, ast.Name | ast.Call) for inner in ast.walk(tree))
+        values = [bound and self._literal(bound) for bound in bounds] if is_literal else [""]
+        if not all(value is None or type(value) is int for value in values):
+            raise self._refusal(
+                tree, "a subscript holds integers, slices, ... and None; to index by a tensor, use take"
+            )
+        return values if isinstance(tree, ast.Slice) else values[0]
+
+    def _place(self, line: int, offset: int) -> str:
+        return f"column {self.indent + offset + 1}" if line == 1 else f"line {line}, column {offset + 1}"
+
+    def _context(self, tree: ast.expr, op_name: str = "") -> about:
+        place = self._place(tree.lineno, tree.col_offset)
+        return about(f"expr, {place}" + (f" ({op_name})" if op_name else ""), "expr")
+
+    def _refusal(self, tree: ast.expr, reason: str) -> Exception:
+        return self._context(tree).applied_to(InvalidGraph(reason))
+
+    def _not_allowed(self, tree: ast.expr, syntax: ast.AST) -> Exception:
+        return self._refusal(
+            tree, f"{type(syntax).__name__} syntax is not allowed{_INSTEAD.get(type(syntax), _ALLOWED)}"
+        )

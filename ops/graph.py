@@ -1,0 +1,87 @@
+"""What is to be computed, without the data. A single op is a graph of one node."""
+
+from collections.abc import Callable, Hashable, Mapping, Sequence
+from typing import Any, NamedTuple, TypeAlias
+
+from tensorops.ops.op import Op, Operand, Role
+from tensorops.schemas.errors import InvalidRequest
+from tensorops.schemas.messages import about, quote, validate
+from tensorops.schemas.requests import OutputSpec
+from tensorops.schemas.tensors import Input
+
+Name: TypeAlias = str | int
+"""An input or a node. What the caller did not name has a number, which no name of theirs can collide with."""
+
+
+class Edge(NamedTuple):
+    """Where one argument of a node comes from."""
+
+    argument: str
+    operand: Operand
+    source: Name
+    result: str | None = None
+    """Which of the source's results, if it has several."""
+
+
+class Node(NamedTuple):
+    name: Name
+    op: Op
+    edges: tuple[Edge, ...]
+    attrs: Mapping[str, Any]
+    context: about
+    """How errors point to this node."""
+    on_scalars: Callable[..., Any] | None = None
+    """For an operator in an expression, Python's own, so that `1 - alpha` is still a bare scalar."""
+
+
+class Output(NamedTuple):
+    """A result to give back; or, where a source with several has none picked, all of them."""
+
+    source: Name
+    result: str | None = None
+    name: str | None = None
+    spec: OutputSpec | None = None
+
+
+class Graph(NamedTuple):
+    nodes: tuple[Node, ...]
+    """Each after those it uses."""
+    outputs: tuple[Output, ...]
+    key: Hashable
+    """Equal only for graphs that compute, and report errors, alike."""
+    by_position: tuple[OutputSpec, ...] = ()
+    """What the caller said about the first few results."""
+
+    @property
+    def reads_values(self) -> bool:
+        """Whether checking it means looking at an operand's data."""
+        return any(edge.operand.role is Role.CONSTANT for node in self.nodes for edge in node.edges)
+
+
+class Call(NamedTuple):
+    graph: Graph
+    inputs: Mapping[Name, Input]
+
+
+def split_arguments(
+    op: Op, inputs: Sequence[Any] | Mapping[str, Any], attrs: Mapping[str, Any] | None
+) -> tuple[list[tuple[str, Operand, Any]], dict[str, Any]]:
+    """Bind operands and validate attrs. An operand may be given as an attr, as in `clip` with `{"min": 0}`."""
+    if isinstance(inputs, Mapping):
+        named = {op.aliases.get(name, name): value for name, value in inputs.items()}
+        if len(named) < len(inputs):
+            raise InvalidRequest("an operand is given twice, under two of its names", ("inputs",))
+    else:
+        named = op.name_operands(inputs)
+    proper: dict[str, Any] = {}
+    for given, value in (attrs or {}).items():
+        name = op.aliases.get(given, given)
+        target = named if name in op.by_name else proper
+        if target.get(name) is not None:
+            raise InvalidRequest(f"{quote(name)} is given twice", ("attrs", name))
+        target[name] = value
+    bound = op.bind(named)
+    if not proper and not op.attr_names:
+        return bound, proper
+    with about("", "attrs"):
+        return bound, vars(validate(op.attrs, proper, noun="attr"))

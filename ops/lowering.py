@@ -1,0 +1,171 @@
+"""What a lowering is written in: one function for each primitive that is not an operator of `Value`.
+
+These check what the shapes alone decide. Axes may be negative.
+"""
+
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import Literal, TypeAlias
+
+from tensorops.ops.primitives import Elementwise, Structural
+from tensorops.ops.shapes import broadcast_shapes, one_axis, replaced, some_axes, try_broadcast, with_free_axis_filled
+from tensorops.ops.value import Value, elementwise
+from tensorops.schemas.dtypes import DType
+from tensorops.schemas.errors import InvalidValue, RankMismatch, ShapeMismatch, TensorOpsError
+from tensorops.schemas.messages import listing
+from tensorops.schemas.tensors import UNKNOWN, Shape, show
+
+Axes: TypeAlias = int | Sequence[int] | None
+Reduction: TypeAlias = Literal["add", "multiply", "maximum", "minimum"]
+Scan: TypeAlias = Literal["add", "multiply"]
+
+
+def function(primitive: Elementwise) -> Callable[..., Value]:
+    return partial(elementwise, primitive)
+
+
+maximum = function(Elementwise.MAXIMUM)
+minimum = function(Elementwise.MINIMUM)
+sqrt = function(Elementwise.SQRT)
+exp = function(Elementwise.EXP)
+expm1 = function(Elementwise.EXPM1)
+log = function(Elementwise.LOG)
+tanh = function(Elementwise.TANH)
+erf = function(Elementwise.ERF)
+isnan = function(Elementwise.ISNAN)
+isinf = function(Elementwise.ISINF)
+
+
+def guard(x: Value, *, refuse: Value, error: TensorOpsError) -> Value:
+    """`x`, unless some element of `refuse` is true: then the call fails with `error`."""
+    return Value(Structural.GUARD, (x, reduce("maximum", refuse)), x.dtype, x.shape, {"error": error})
+
+
+def reshape(x: Value, shape: Sequence[int]) -> Value:
+    """The same elements in another shape, in which one size may be -1."""
+    target = with_free_axis_filled(shape, x.shape)
+    return x if target == x.shape else Value(Structural.RESHAPE, (x,), x.dtype, target, {"shape": target})
+
+
+def transpose(x: Value, axes: Sequence[int]) -> Value:
+    order = some_axes(axes, x.rank)
+    if len(order) != x.rank:
+        raise ShapeMismatch(f"a permutation must name all {x.rank} axes, got {len(order)}")
+    if order == tuple(range(x.rank)):
+        return x
+    return Value(Structural.TRANSPOSE, (x,), x.dtype, tuple(x.shape[axis] for axis in order), {"axes": order})
+
+
+def broadcast_to(x: Value, shape: Shape) -> Value:
+    if try_broadcast(x.shape, shape) != shape:
+        raise ShapeMismatch(f"shape {show(x.shape)} does not broadcast to {show(shape)}; only size-1 axes stretch")
+    return x if shape == x.shape else Value(Structural.BROADCAST, (x,), x.dtype, shape, {"shape": shape})
+
+
+def slice_axis(x: Value, axis: int, index: slice | int) -> Value:
+    """Python's slicing along one axis. An integer, which must be in range, drops the axis."""
+    axis = one_axis(axis, x.rank)
+    if isinstance(index, slice) and index.step == 0:
+        raise InvalidValue("a slice's step cannot be 0")
+    sizes = [len(range(*index.indices(x.shape[axis])))] if isinstance(index, slice) else []
+    key = (*[slice(None)] * axis, index, ...)
+    return Value(Structural.SLICE, (x,), x.dtype, replaced(x.shape, axis, *sizes), {"key": key})
+
+
+def iota(size: int) -> Value:
+    """0, 1, ... as int64."""
+    return Value(Structural.IOTA, (), DType.INT64, (size,), {"size": size})
+
+
+def concat(parts: Sequence[Value], axis: int) -> Value:
+    first = parts[0]
+    axis = one_axis(axis, first.rank)
+    if any(part.rank != first.rank or replaced(part.shape, axis) != replaced(first.shape, axis) for part in parts):
+        shapes = listing(show(part.shape) for part in parts)
+        raise ShapeMismatch(f"the shapes must be equal on every axis but {axis}, got {shapes}")
+    shape = replaced(first.shape, axis, sum(part.shape[axis] for part in parts))
+    return Value(Structural.CONCAT, tuple(parts), first.dtype, shape, {"axis": axis})
+
+
+def gather(x: Value, indices: Value, axis: int) -> Value:
+    """NumPy's `take`. The int64 indices must be known to lie in `[0, size)`."""
+    axis = one_axis(axis, x.rank)
+    return Value(Structural.GATHER, (x, indices), x.dtype, replaced(x.shape, axis, *indices.shape), {"axis": axis})
+
+
+def scatter_add(x: Value, indices: Value, updates: Value, axis: int) -> Value:
+    """`x` with `updates` added, in order, at the places that `gather` would read."""
+    axis = one_axis(axis, x.rank)
+    updates = broadcast_to(updates, replaced(x.shape, axis, *indices.shape))
+    return Value(Structural.SCATTER_ADD, (x, indices, updates), x.dtype, x.shape, {"axis": axis})
+
+
+def nonzero(x: Value, *, axis_first: bool = False) -> Value:
+    """The coordinates of what is not zero, in row-major order: `[count, rank]`, or else `[rank, count]`."""
+    shape = (x.rank, UNKNOWN) if axis_first else (UNKNOWN, x.rank)
+    return Value(Structural.NONZERO, (x.to(DType.BOOL),), DType.INT64, shape, {"axis_first": axis_first})
+
+
+def reduce(how: Reduction, x: Value, axes: Axes = None, *, keepdims: bool = False) -> Value:
+    """Combine along axes. Nothing combines to the identity: 0, 1, or the dtype's lowest or highest value."""
+    along = tuple(sorted(some_axes(axes, x.rank)))
+    wide = widened(x)
+    shape = tuple(1 if axis in along else size for axis, size in enumerate(x.shape))
+    result = Value(Structural.REDUCE, (wide,), wide.dtype, shape, {"how": how, "axes": along}).to(x.dtype)
+    return result if keepdims else reshape(result, [size for axis, size in enumerate(shape) if axis not in along])
+
+
+def arg_reduce(how: Literal["argmax", "argmin"], x: Value, axis: int, *, keepdims: bool = False) -> Value:
+    """The first position of the extreme, or of a NaN."""
+    axis = one_axis(axis, x.rank)
+    if x.shape[axis] == 0:
+        raise ShapeMismatch(f"axis {axis} of shape {show(x.shape)} is empty, so there is no position to give")
+    shape = replaced(x.shape, axis, 1)
+    result = Value(Structural.ARG_REDUCE, (widened(x),), DType.INT64, shape, {"how": how, "axis": axis})
+    return result if keepdims else reshape(result, replaced(shape, axis))
+
+
+def scan(how: Scan, x: Value, axis: int) -> Value:
+    """Running sums or products, rounded at every step."""
+    return Value(Structural.SCAN, (x,), x.dtype, x.shape, {"how": how, "axis": one_axis(axis, x.rank)})
+
+
+def sort(x: Value, axis: int) -> Value:
+    """Ascending and stable, with NaN last."""
+    wide = widened(x)
+    return Value(Structural.SORT, (wide,), wide.dtype, x.shape, {"axis": one_axis(axis, x.rank)}).to(x.dtype)
+
+
+def argsort(x: Value, axis: int) -> Value:
+    return Value(Structural.ARGSORT, (widened(x),), DType.INT64, x.shape, {"axis": one_axis(axis, x.rank)})
+
+
+def top_k(x: Value, k: int, axis: int) -> Value:
+    """The positions of the `k` largest, descending, the lowest position first on ties. NaN is largest."""
+    axis = one_axis(axis, x.rank)
+    if not 0 <= k <= x.shape[axis]:
+        raise ShapeMismatch(f"k must be between 0 and the size of axis {axis}, which is {x.shape[axis]}; got {k}")
+    return Value(Structural.TOP_K, (widened(x),), DType.INT64, replaced(x.shape, axis, k), {"k": k, "axis": axis})
+
+
+def searchsorted(ordered: Value, values: Value, side: Literal["left", "right"]) -> Value:
+    operands = (widened(ordered), widened(values))
+    return Value(Structural.SEARCHSORTED, operands, DType.INT64, values.shape, {"side": side})
+
+
+def matmul(a: Value, b: Value) -> Value:
+    """NumPy's `matmul`: leading axes broadcast, and a vector stands for one row or one column."""
+    if not a.rank or not b.rank:
+        raise RankMismatch("a matrix product needs operands of rank 1 or more; to scale, multiply")
+    inner = b.shape[-2] if b.rank > 1 else b.shape[0]
+    if a.shape[-1] != inner:
+        shapes = f"{show(a.shape)} and {show(b.shape)}"
+        raise ShapeMismatch(f"the inner sizes must be equal, got {a.shape[-1]} and {inner} in shapes {shapes}")
+    shape = (*broadcast_shapes(a.shape[:-2], b.shape[:-2]), *a.shape[-2:-1], *(b.shape[-1:] if b.rank > 1 else ()))
+    operands = (widened(a), widened(b))
+    return Value(Structural.MATMUL, operands, operands[0].dtype, shape).to(a.dtype)
+
+
+def widened(x: Value) -> Value:
+    """float16 and bfloat16 as float32, in which a many-step computation keeps its accuracy."""
+    return x.to(DType.FLOAT32) if x.dtype.is_half else x

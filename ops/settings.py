@@ -1,0 +1,29 @@
+"""The settings that computing needs. Each is also a `TENSOROPS_*` variable."""
+
+import os
+from pathlib import Path
+from typing import Annotated, Literal
+
+from pydantic import Field
+from pydantic_settings import BaseSettings, SettingsConfigDict
+
+from tensorops.ops.machine import usable_cores
+from tensorops.schemas.limits import Limits
+
+
+def _default_cache_dir() -> Path:
+    return Path(os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")) / "tensorops"  # noqa: PTH111
+
+
+class EngineSettings(BaseSettings, Limits):
+    model_config = SettingsConfigDict(env_prefix="TENSOROPS_", env_ignore_empty=True)
+
+    backend: Annotated[Literal["cpu", "reference"], Field(description="`reference` is plain NumPy")] = "cpu"
+    threads: Annotated[int | None, Field(gt=0, description="Kernel threads; by default, a share of the cores")] = None
+    ipus: Annotated[int, Field(ge=0, le=1024, description="Virtual IPUs")] = 4
+    cache_dir: Path = Field(default_factory=_default_cache_dir, description="Where compiled kernels are kept")
+    max_kernels: Annotated[int, Field(ge=0, description="Fused kernels that one process loads")] = 1024
+
+    @property
+    def kernel_threads(self) -> int:
+        return self.threads or usable_cores()
