@@ -1,0 +1,162 @@
+"""The two ways to drive a conversation: blocking, and with asyncio."""
+
+import asyncio
+import os
+import time
+from collections.abc import AsyncIterator, Iterator
+from typing import Any, Self, TypeVar
+
+import httpx
+import numpy as np
+
+from tensorops.client.conversation import Conversation, Received, Send, Sleep
+from tensorops.client.routes import Routes
+from tensorops.schemas import buffers
+from tensorops.schemas.codecs import Buffer
+from tensorops.schemas.limits import KIB
+
+Result = TypeVar("Result")
+
+_SLICE = 256 * KIB  # httpx copies what it sends, and a copy this small stays in the cache
+
+
+class _Configured(Routes):
+    _http_class: Any
+
+    def __init__(
+        self,
+        url: str = "http://127.0.0.1:8000",
+        *,
+        api_key: str | None = None,
+        timeout: float | None = 90,
+        retries: int = 3,
+        transport: Any = None,
+    ) -> None:
+        """`api_key` defaults to `TENSOROPS_API_KEY`. `timeout` is in seconds, for each wait on the network.
+
+        A request that meets an overloaded or unreachable service is tried again up to `retries` times.
+        `transport` is an httpx transport, for a Unix socket or TLS options.
+        """
+        super().__init__(retries)
+        key = api_key or os.environ.get("TENSOROPS_API_KEY")
+        headers = {"accept-encoding": "identity", **({"authorization": f"Bearer {key}"} if key else {})}
+        base_url = url if "://" in url else f"http://{url}"
+        self._http = self._http_class(base_url=base_url, headers=headers, timeout=timeout, transport=transport)
+
+    def _stream(self, send: Send, pieces: Any) -> Any:
+        length = sum(map(len, send.parts))
+        headers = {**send.headers, **({"content-length": str(length)} if length else {})}
+        content = pieces if length > _SLICE else b"".join(send.parts)
+        return self._http.stream(send.method, send.path, content=content, headers=headers, params=send.params)
+
+
+class Client(_Configured):
+    """A pool of connections to one service. It may be shared between threads."""
+
+    _http_class = httpx.Client
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()
+
+    def close(self) -> None:
+        self._http.close()
+
+    def _drive(self, conversation: Conversation[Result]) -> Result:
+        outcome: Any = None
+        while True:
+            try:
+                wanted = conversation.send(outcome)
+            except StopIteration as end:
+                return end.value  # type: ignore[no-any-return]
+            if isinstance(wanted, Sleep):
+                time.sleep(wanted.seconds)
+            else:
+                outcome = self._send(wanted)
+
+    def _send(self, send: Send) -> Received | httpx.TransportError:
+        try:
+            with self._stream(send, _slices(send.parts)) as response:
+                body = _Body(response)
+                for chunk in response.iter_bytes():
+                    body.add(chunk)
+                return body.received()
+        except httpx.TransportError as error:
+            return error
+
+
+class AsyncClient(_Configured):
+    """`Client` for asyncio: the same methods, to be awaited."""
+
+    _http_class = httpx.AsyncClient
+
+    async def __aenter__(self) -> Self:
+        return self
+
+    async def __aexit__(self, *exception: object) -> None:
+        await self.aclose()
+
+    async def aclose(self) -> None:
+        await self._http.aclose()
+
+    async def _drive(self, conversation: Conversation[Result]) -> Result:
+        outcome: Any = None
+        while True:
+            try:
+                wanted = conversation.send(outcome)
+            except StopIteration as end:
+                return end.value  # type: ignore[no-any-return]
+            outcome = await (asyncio.sleep(wanted.seconds) if isinstance(wanted, Sleep) else self._send(wanted))
+
+    async def _send(self, send: Send) -> Received | httpx.TransportError:
+        async def slices() -> AsyncIterator[Buffer]:
+            for piece in _slices(send.parts):
+                yield piece
+
+        try:
+            async with self._stream(send, slices()) as response:
+                body = _Body(response)
+                async for chunk in response.aiter_bytes():
+                    body.add(chunk)
+                return body.received()
+        except httpx.TransportError as error:
+            return error
+
+
+def _slices(parts: list[Buffer]) -> Iterator[Buffer]:
+    for part in parts:
+        for start in range(0, len(part), _SLICE):
+            yield bytes(part[start : start + _SLICE])
+
+
+class _Body:
+    """A reply, gathered into the writable memory that its tensors will then be views of."""
+
+    def __init__(self, response: httpx.Response) -> None:
+        self._response = response
+        is_sized = "content-length" in response.headers and "content-encoding" not in response.headers
+        self._size = int(response.headers["content-length"]) if is_sized else None
+        self._memory: Any = bytearray() if self._size is None else None
+        self._filled = 0
+
+    def add(self, chunk: bytes) -> None:
+        if self._memory is None:
+            self._memory = self._allocate(chunk)
+        self._memory[self._filled : self._filled + len(chunk)] = chunk
+        self._filled += len(chunk)
+
+    def received(self) -> Received:
+        body = memoryview(self._memory if self._filled else b"")[: self._filled]
+        return Received(self._response.status_code, self._response.headers, body)
+
+    def _allocate(self, first: bytes) -> memoryview:
+        """Placed so that the first large tensor is aligned, which spares copying it again."""
+        assert self._size is not None
+        marker = first.find(_LARGE_DATA, 0, 1024)
+        padding = -(marker + len(_LARGE_DATA) + 4) % 64 if marker >= 0 else 0
+        return buffers.empty((padding + self._size,), np.dtype(np.uint8)).data[padding:]
+
+
+_LARGE_DATA = b"\xa4data\xc6"  # in msgpack, the key "data" and the start of a bin with a 4-byte length

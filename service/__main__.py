@@ -1,0 +1,3 @@
+from tensorops.service.cli import main
+
+raise SystemExit(main())

@@ -1,0 +1,67 @@
+"""Admission: a memory budget, and a bounded queue for the threads that keep large work off the event loop."""
+
+import asyncio
+import threading
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from contextvars import copy_context
+from typing import Any, TypeVar
+
+from tensorops.ops import cancellation
+from tensorops.schemas.errors import Overloaded
+from tensorops.service.metrics import Metrics
+from tensorops.service.settings import Settings
+
+Result = TypeVar("Result")
+
+
+class Admission:
+    """Used only from the event loop."""
+
+    def __init__(self, settings: Settings, metrics: Metrics) -> None:
+        self._budget, self._metrics = settings.memory_budget, metrics
+        threads = max(settings.kernel_threads, 2)  # so that one long call never holds up all the others
+        self._pool = ThreadPoolExecutor(threads, "tensorops-call")
+        self._places = threads + settings.max_queue
+        self._reserved = self._admitted = 0
+        metrics.budget_bytes.set(self._budget)
+
+    def reserve(self, nbytes: int, held: int) -> None:
+        """Add to the `held` bytes of one request. A request that is alone always gets what it needs."""
+        if self._reserved + nbytes > self._budget and self._reserved > held:
+            raise Overloaded(
+                f"calls in progress hold the memory budget of {self._budget:,} bytes "
+                "(TENSOROPS_MEMORY_BUDGET_BYTES); try again shortly"
+            )
+        self.release(-nbytes)
+
+    def release(self, nbytes: int) -> None:
+        self._reserved -= nbytes
+        self._metrics.reserved_bytes.set(self._reserved)
+
+    def submit(self, work: Callable[[], Result], abandoned: threading.Event) -> "asyncio.Future[Result]":
+        """Queue work for a thread. Once `abandoned` is set, it is skipped, or stops at its next checkpoint."""
+        if self._admitted >= self._places:
+            raise Overloaded("the queue of large calls is full (TENSOROPS_MAX_QUEUE); try again shortly")
+
+        def run() -> Result:
+            cancellation.abandoned.set(abandoned)
+            cancellation.checkpoint()
+            return work()
+
+        future = asyncio.get_running_loop().run_in_executor(self._pool, copy_context().run, run)
+        self._count(+1)
+        future.add_done_callback(self._finished)
+        return future
+
+    def close(self) -> None:
+        self._pool.shutdown(wait=False, cancel_futures=True)
+
+    def _finished(self, future: "asyncio.Future[Any]") -> None:
+        if not future.cancelled():
+            future.exception()  # Abandoned work has nobody else to look at its outcome.
+        self._count(-1)
+
+    def _count(self, change: int) -> None:
+        self._admitted += change
+        self._metrics.queued.set(self._admitted)

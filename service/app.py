@@ -1,0 +1,71 @@
+"""The application factory."""
+
+from typing import Any
+
+from fastapi import Depends, FastAPI, Request, Response
+from fastapi.exceptions import RequestValidationError
+from fastapi.routing import APIRoute
+from starlette.exceptions import HTTPException
+from starlette.middleware.errors import ServerErrorMiddleware
+from starlette.types import ASGIApp
+
+import tensorops
+from tensorops.schemas.errors import InvalidRequest, MethodNotAllowed, NotFound
+from tensorops.schemas.messages import clip, quote
+from tensorops.service.http.exchange import Exchange
+from tensorops.service.http.gate import Gate, refusal
+from tensorops.service.routes import catalogue, compute, documenting, operating
+from tensorops.service.routes.common import known_parameters_only
+from tensorops.service.settings import Settings
+from tensorops.service.state import Service
+
+
+class _Api(FastAPI):
+    def build_middleware_stack(self) -> ASGIApp:
+        """Without the outermost layer, which would answer any exception with a plain 500 before the gate saw it."""
+        stack = super().build_middleware_stack()
+        return stack.app if isinstance(stack, ServerErrorMiddleware) else stack
+
+    def openapi(self) -> dict[str, Any]:
+        if self.openapi_schema is None:
+            description = super().openapi()
+            components = description.setdefault("components", {})
+            components.setdefault("schemas", {}).update(documenting.components())
+            components["securitySchemes"] = {"key": {"type": "http", "scheme": "bearer"}}
+            description["security"] = [{}, {"key": []}]
+        return super().openapi()
+
+
+def create_app(settings: Settings | None = None) -> Gate:
+    service = Service(settings or Settings())
+    api = _Api(
+        title="tensorops",
+        summary="Exact, fast tensor ops over HTTP, with no model to deploy.",
+        version=tensorops.__version__,
+        redoc_url=None,
+        redirect_slashes=False,
+        lifespan=lambda _: service.running(),
+        responses=documenting.refusals(),
+        exception_handlers={HTTPException: _refuse, RequestValidationError: _refuse},
+        generate_unique_id_function=lambda route: route.name,
+    )
+    for module in (compute, catalogue):
+        api.include_router(module.router, dependencies=[Depends(known_parameters_only)])
+    api.include_router(operating.router)
+    return Gate(api, service, direct=[route for route in compute.router.routes if isinstance(route, APIRoute)])
+
+
+async def _refuse(request: Request, error: Exception) -> Response:
+    """FastAPI's and Starlette's own refusals, in our form. Their defaults would echo the input."""
+    path, headers = request.scope["path"], {}
+    if isinstance(error, RequestValidationError):
+        first = error.errors()[0]
+        error = InvalidRequest(f"the parameter {quote(first['loc'][-1])}: {first['msg']}")
+    elif isinstance(error, HTTPException) and error.status_code == 405:
+        headers = dict(error.headers or {})
+        error = MethodNotAllowed(f"{quote(path)} does not take {clip(request.method)}; /docs lists the routes")
+    elif isinstance(error, HTTPException):
+        error = NotFound(f"there is no route {quote(path)}; /docs lists the routes")
+    reply = refusal(Exchange.of(request), error, path)
+    reply.headers.update(headers)
+    return reply

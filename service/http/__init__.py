@@ -1,0 +1,1 @@
+"""What every route needs of HTTP: reading a body, sending a reply, and deciding who gets in."""

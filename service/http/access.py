@@ -1,0 +1,51 @@
+"""Who gets in: callers with a key; or, where there are no keys, anyone but a web page from elsewhere."""
+
+import hashlib
+import hmac
+
+from tensorops.schemas.errors import Forbidden, Unauthorized
+from tensorops.service.http.exchange import Exchange
+from tensorops.service.settings import Settings, is_loopback
+
+_OPEN_PATHS = frozenset(
+    {"/", "/healthz", "/readyz", "/metrics", "/docs", "/openapi.json", "/v2/health/live", "/v2/health/ready"}
+)
+
+
+class Access:
+    def __init__(self, settings: Settings) -> None:
+        self._digests = [hashlib.sha256(key.get_secret_value().encode()).digest() for key in settings.api_keys]
+        self._is_loopback_only = not (settings.no_auth or settings.uds)
+        self._known_host = b""
+
+    def check(self, exchange: Exchange, method: str, path: str) -> None:
+        if not self._digests:
+            self._refuse_other_sites(exchange, method)
+        elif path not in _OPEN_PATHS:
+            self._require_key(exchange)
+
+    def _require_key(self, exchange: Exchange) -> None:
+        scheme, _, key = exchange.headers.get(b"authorization", b"").partition(b" ")
+        if scheme.lower() != b"bearer":
+            raise Unauthorized("this route needs a key; send the header Authorization: Bearer KEY")
+        # Digests have one length, and all are compared, so the time taken tells nothing about any key.
+        offered = hashlib.sha256(key.strip()).digest()
+        if not sum(hmac.compare_digest(offered, digest) for digest in self._digests):
+            raise Unauthorized("the key is not one of TENSOROPS_API_KEYS")
+
+    def _refuse_other_sites(self, exchange: Exchange, method: str) -> None:
+        headers = exchange.headers
+        host = headers.get(b"host", b"")
+        if self._is_loopback_only and host and host != self._known_host:
+            name = host.decode("latin-1")
+            # A page's own host name can be made to resolve to 127.0.0.1, but it still shows here.
+            if not is_loopback(name if name.endswith("]") else name.rsplit(":", 1)[0]):
+                raise Forbidden(
+                    "with no keys, the service answers only to localhost or a loopback address; "
+                    "behind a proxy, set TENSOROPS_API_KEYS or pass --no-auth"
+                )
+            self._known_host = host
+        site, origin = headers.get(b"sec-fetch-site"), headers.get(b"origin")
+        is_foreign = site not in (b"same-origin", b"none") if site else origin and origin.partition(b"://")[2] != host
+        if is_foreign and (origin or method != "GET"):  # A link from another site may still be followed.
+            raise Forbidden("with no keys, the service does not answer web pages from another origin")

@@ -1,0 +1,131 @@
+"""Reading a request's body. Limits are counted as it arrives, and a large one is written to memory once."""
+
+import asyncio
+import zlib
+from collections.abc import AsyncIterator, Iterator
+
+import numpy as np
+from starlette.requests import ClientDisconnect
+
+from tensorops.schemas import buffers
+from tensorops.schemas.errors import MalformedBody, Timeout, UnsupportedMediaType
+from tensorops.schemas.limits import KIB, MIB
+from tensorops.schemas.messages import quote
+from tensorops.service.http.exchange import Exchange
+
+SMALL_BODY = 64 * KIB
+"""A body up to this size takes nothing from the memory budget."""
+
+_WINDOW_BITS = {b"gzip": 31, b"x-gzip": 31, b"deflate": 15}
+_REMEDIES = {"max_text_bytes": "send tensors as msgpack bin", "max_body_bytes": "use resident tensors or a job"}
+
+
+async def read_body(exchange: Exchange, limit: str = "max_body_bytes") -> bytes | memoryview:
+    """The whole body, decompressed. `limit` names a setting that bounds it, as `max_body_bytes` always does."""
+    settings, connection = exchange.service.settings, exchange.connection
+    limit = min(limit, "max_body_bytes", key=lambda name: getattr(settings, name))
+    length = _plain_length(exchange, limit)
+    body: bytes | memoryview
+    if length is not None and length <= SMALL_BODY and connection and connection.has_whole_body:
+        body = (await exchange.receive()).get("body", b"")
+        exchange.service.metrics.received_bytes.inc(length)
+    elif length is not None and length > SMALL_BODY:
+        exchange.reserve(length)
+        body = buffers.empty((length,), np.dtype(np.uint8)).data
+        await _fill(exchange, body, limit)
+    else:
+        grown = bytearray()
+        async for chunk in stream_body(exchange, limit):
+            grown += chunk
+            if len(grown) > SMALL_BODY:
+                exchange.reserve(len(chunk))
+        body = memoryview(grown)
+    exchange.finished("read")
+    return body
+
+
+async def stream_body(exchange: Exchange, limit: str) -> AsyncIterator[bytes]:
+    """The body in pieces, decompressed, within the setting that `limit` names."""
+    _plain_length(exchange, limit)
+    settings, total, received = exchange.service.settings, 0, 0
+    inflater = _inflater(exchange)
+    more = True
+    while more:
+        try:
+            async with asyncio.timeout(settings.read_timeout):
+                message = await exchange.receive()
+        except TimeoutError:
+            raise _stalled(exchange) from None
+        if message["type"] == "http.disconnect":
+            raise ClientDisconnect
+        chunk, more = message.get("body", b""), message.get("more_body", False)
+        exchange.service.metrics.received_bytes.inc(len(chunk))
+        received += len(chunk)
+        for piece in inflater.feed(chunk, is_last=not more) if inflater else [chunk]:
+            total += len(piece)
+            settings.enforce(limit, max(total, received), "the body has at least {} bytes", _REMEDIES.get(limit, ""))
+            yield piece
+            if inflater:
+                await asyncio.sleep(0)  # A small chunk can expand for a long time.
+
+
+async def _fill(exchange: Exchange, buffer: memoryview, limit: str) -> None:
+    if exchange.connection and exchange.connection.can_read_directly:
+        try:
+            await exchange.connection.read_into(buffer, exchange.service.settings.read_timeout)
+        except TimeoutError:
+            raise _stalled(exchange) from None
+        except ConnectionError:
+            raise ClientDisconnect from None
+        exchange.service.metrics.received_bytes.inc(len(buffer))
+        return
+    filled = 0
+    async for chunk in stream_body(exchange, limit):
+        buffer[filled : filled + len(chunk)] = chunk
+        filled += len(chunk)
+    if filled < len(buffer):  # The rest of a reused buffer holds some other caller's data.
+        raise MalformedBody("the body is shorter than its Content-Length")
+
+
+def _plain_length(exchange: Exchange, limit: str) -> int | None:
+    """The body's length, where the headers tell it. One that is over the limit is refused unread."""
+    declared = exchange.headers.get(b"content-length", b"")
+    if not declared.isdigit():
+        return None
+    exchange.service.settings.enforce(limit, int(declared), "the body has {} bytes", _REMEDIES.get(limit, ""))
+    return None if exchange.headers.get(b"content-encoding", b"identity") != b"identity" else int(declared)
+
+
+def _stalled(exchange: Exchange) -> Timeout:
+    return Timeout(f"the upload stalled for {exchange.service.settings.read_timeout:g} s (TENSOROPS_READ_TIMEOUT)")
+
+
+class _Inflater:
+    def __init__(self, window_bits: int) -> None:
+        self._window_bits = window_bits
+        self._stream = zlib.decompressobj(window_bits)
+
+    def feed(self, chunk: bytes, *, is_last: bool) -> Iterator[bytes]:
+        piece = b""
+        while chunk or (len(piece) == MIB and not self._stream.eof):
+            if self._stream.eof:  # gzip members may follow one another
+                self._stream = zlib.decompressobj(self._window_bits)
+            try:
+                piece = self._stream.decompress(chunk, MIB)
+            except zlib.error as error:
+                raise MalformedBody(f"the body does not match its Content-Encoding: {error}") from None
+            chunk = self._stream.unused_data if self._stream.eof else self._stream.unconsumed_tail
+            yield piece
+        if is_last and not self._stream.eof:
+            raise MalformedBody("the compressed body is cut short")
+
+
+def _inflater(exchange: Exchange) -> _Inflater | None:
+    encoding = exchange.headers.get(b"content-encoding", b"").lower()
+    if encoding in (b"", b"identity"):
+        return None
+    if encoding not in _WINDOW_BITS:
+        raise UnsupportedMediaType(
+            f"Content-Encoding {quote(encoding.decode('latin-1'))} is not read; use gzip or deflate"
+        )
+    return _Inflater(_WINDOW_BITS[encoding])

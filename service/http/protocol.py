@@ -1,0 +1,139 @@
+"""uvicorn's HTTP/1.1 protocol, with what ASGI has no way to say.
+
+It times out a request whose headers never finish, and offers the application a `Connection`, through
+which a large body goes from the socket straight into its final buffer.
+"""
+
+import asyncio
+from typing import Any, cast
+
+import httptools
+from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol, RequestResponseCycle
+
+EXTENSION = "tensorops.connection"
+
+
+class Protocol(HttpToolsProtocol):
+    header_timeout = 30.0
+
+    def connection_made(self, transport: asyncio.Transport) -> None:  # type: ignore[override]
+        super().connection_made(transport)
+        self._waiting_since: float | None = self.loop.time()
+        self._watchdog = self.loop.call_later(self.header_timeout, self._watch)
+        self.lost: asyncio.Future[None] = self.loop.create_future()
+
+    def connection_lost(self, exc: Exception | None) -> None:
+        self._watchdog.cancel()
+        self.lost.set_result(None)
+        super().connection_lost(exc)
+
+    def on_headers_complete(self) -> None:
+        self._waiting_since = None
+        super().on_headers_complete()
+        self.scope["extensions"] = {EXTENSION: cast(Any, Connection(self, self.cycle))}
+
+    def on_response_complete(self) -> None:
+        self._waiting_since = None if self.pipeline else self.loop.time()
+        super().on_response_complete()
+
+    def _watch(self) -> None:
+        """One timer for a connection's whole life costs less than one for each request."""
+        waited = 0 if self._waiting_since is None else self.loop.time() - self._waiting_since
+        if waited >= self.header_timeout:
+            self.transport.abort()
+        else:
+            self._watchdog = self.loop.call_later(self.header_timeout - waited, self._watch)
+
+
+class Connection:
+    """One request's hold on its connection."""
+
+    __slots__ = ("_cycle", "_protocol")
+
+    def __init__(self, protocol: Protocol, cycle: RequestResponseCycle) -> None:
+        self._protocol, self._cycle = protocol, cycle
+
+    @property
+    def is_draining(self) -> bool:
+        return bool(self._protocol.server_state.lame_duck)
+
+    @property
+    def lost(self) -> "asyncio.Future[None]":
+        return self._protocol.lost
+
+    @property
+    def has_whole_body(self) -> bool:
+        return not self._cycle.more_body
+
+    @property
+    def can_read_directly(self) -> bool:
+        return self._cycle.more_body and self._protocol.scheme == "http"
+
+    def abort(self) -> None:
+        self._protocol.transport.abort()
+
+    async def read_into(self, buffer: memoryview, stall: float) -> None:
+        """Fill a buffer as long as the Content-Length with the body, of which the application has had nothing yet.
+
+        Raises `TimeoutError` if nothing arrives for `stall` seconds, and `ConnectionError` if the peer leaves.
+        """
+        protocol, cycle = self._protocol, self._cycle
+        if cycle.disconnected:
+            raise ConnectionError
+        if cycle.waiting_for_100_continue:
+            protocol.transport.write(b"HTTP/1.1 100 Continue\r\n\r\n")
+            cycle.waiting_for_100_continue = False
+        arrived, cycle.body = cycle.body, bytearray()
+        buffer[: len(arrived)] = arrived
+        filler = _Filler(protocol, buffer[len(arrived) :])
+        _hand_over(protocol, filler)
+        try:
+            while not filler.finished.done():
+                before = len(filler.rest)
+                await asyncio.wait([filler.finished], timeout=stall)
+                if len(filler.rest) == before:
+                    raise ConnectionError if filler.finished.done() else TimeoutError
+            if filler.rest:
+                raise ConnectionError
+        finally:
+            if not filler.finished.done():  # The parser has lost its place, so this connection is spent.
+                cycle.keep_alive = False
+                _hand_over(protocol, protocol)
+                protocol.flow.pause_reading()
+
+
+class _Filler(asyncio.BufferedProtocol):
+    """Stands in for the HTTP protocol until the body is complete. It never reads past the body's end."""
+
+    def __init__(self, protocol: Protocol, rest: memoryview) -> None:
+        self.protocol, self.rest = protocol, rest
+        self.finished: asyncio.Future[None] = protocol.loop.create_future()
+
+    def get_buffer(self, sizehint: int) -> memoryview:
+        return self.rest
+
+    def buffer_updated(self, nbytes: int) -> None:
+        self.rest = self.rest[nbytes:]
+        if not self.rest:
+            protocol = self.protocol
+            protocol.cycle.more_body = False
+            protocol.parser = httptools.HttpRequestParser(protocol)  # The old one still expects this body.
+            protocol.parser.set_dangerous_leniencies(lenient_data_after_close=True)
+            _hand_over(protocol, protocol)
+            self.finished.set_result(None)
+
+    def connection_lost(self, exc: Exception | None) -> None:
+        self.protocol.connection_lost(exc)
+        self.finished.set_result(None)
+
+    def pause_writing(self) -> None:
+        self.protocol.pause_writing()
+
+    def resume_writing(self) -> None:
+        self.protocol.resume_writing()
+
+
+def _hand_over(protocol: Protocol, reader: asyncio.BaseProtocol) -> None:
+    protocol.flow.pause_reading()  # uvloop chooses how to read when reading starts
+    protocol.transport.set_protocol(reader)
+    protocol.flow.resume_reading()

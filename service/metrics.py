@@ -1,0 +1,70 @@
+"""Prometheus metrics. Every label comes from a closed set, never from a caller's text."""
+
+import os
+from functools import cache
+from pathlib import Path
+
+from prometheus_client import (
+    CollectorRegistry,
+    Counter,
+    Gauge,
+    Histogram,
+    disable_created_metrics,
+    generate_latest,
+    multiprocess,
+)
+from prometheus_client.registry import Collector
+
+SHARED_FOLDER = "PROMETHEUS_MULTIPROC_DIR"
+"""With several workers, each writes its figures to this variable's folder, and a scrape adds them up."""
+
+_SECONDS = (0.0001, 0.0005, 0.001, 0.005, 0.025, 0.1, 0.5, 2.5, 10, 60)
+
+disable_created_metrics()  # type: ignore[no-untyped-call]
+
+
+class Metrics:
+    def __init__(self) -> None:
+        self._registry = CollectorRegistry()
+        self._sampled = CollectorRegistry()
+        # Finding a labelled child costs more than updating it, so each is looked up once.
+        self.requests = cache(self._counter("requests", "Requests answered", "op", "status").labels)
+        self.errors = cache(self._counter("errors", "Refusals, by error code", "code").labels)
+        self.request_seconds = self._histogram("request_seconds", "From a call's headers to the end of its reply")
+        self.stage_seconds = cache(self._histogram("stage_seconds", "Time in each stage of a call", "stage").labels)
+        self.received_bytes = self._counter("received_bytes", "Bytes of request bodies, before decompression")
+        self.sent_bytes = self._counter("sent_bytes", "Bytes of reply bodies")
+        self.compiles = self._counter("kernel_compiles", "Kernels sent to the compiler", "outcome")
+        self.queued = self._gauge("queued_calls", "Large calls that are running or waiting for a thread")
+        self.reserved_bytes = self._gauge("memory_reserved_bytes", "The part of the memory budget that is in use")
+        self.budget_bytes = self._gauge("memory_budget_bytes", "Memory that calls in progress may take")
+
+    def sample(self, collector: Collector) -> None:
+        """Add figures that are read at each scrape from state that all workers share."""
+        self._sampled.register(collector)
+
+    def render(self) -> bytes:
+        registry = self._registry
+        if folder := os.environ.get(SHARED_FOLDER):
+            _forget_dead_workers(Path(folder))
+            multiprocess.MultiProcessCollector(registry := CollectorRegistry())  # type: ignore[no-untyped-call]
+        return generate_latest(registry) + generate_latest(self._sampled)
+
+    def _counter(self, name: str, meaning: str, *labels: str) -> Counter:
+        return Counter(name, meaning, labels, "tensorops", registry=self._registry)
+
+    def _histogram(self, name: str, meaning: str, *labels: str) -> Histogram:
+        return Histogram(name, meaning, labels, "tensorops", registry=self._registry, buckets=_SECONDS)
+
+    def _gauge(self, name: str, meaning: str) -> Gauge:
+        return Gauge(name, meaning, (), "tensorops", registry=self._registry, multiprocess_mode="livesum")
+
+
+def _forget_dead_workers(folder: Path) -> None:
+    """A killed worker's gauges would otherwise stay at their last values."""
+    for file in folder.glob("gauge_livesum_*.db"):
+        pid = int(file.stem.rpartition("_")[2])
+        try:
+            os.kill(pid, 0)
+        except ProcessLookupError:
+            file.unlink(missing_ok=True)

@@ -1,0 +1,36 @@
+"""What the ordinary routes share."""
+
+from collections.abc import Mapping
+from typing import Annotated, Any
+
+from fastapi import Depends, Request
+from pydantic import BaseModel
+
+from tensorops.schemas.errors import InvalidRequest
+from tensorops.schemas.messages import listing, quote, suggestion
+from tensorops.service.http import formats
+from tensorops.service.http.exchange import Exchange
+from tensorops.service.http.reply import Reply
+
+
+async def _exchange(request: Request) -> Exchange:
+    return Exchange.of(request)
+
+
+CurrentExchange = Annotated[Exchange, Depends(_exchange)]
+
+
+async def known_parameters_only(request: Request) -> None:
+    """A mistyped `?dryrun=true` must not run the call."""
+    known = [parameter.alias for parameter in request.scope["route"].dependant.query_params]
+    for name in request.query_params:
+        if name not in known:
+            hint = suggestion(name, known) or f"; this route has {listing(known)}"
+            raise InvalidRequest(f"unknown query parameter {quote(name)}{hint}")
+
+
+def answer(exchange: Exchange, document: Any, status: int = 200, headers: Mapping[str, str] | None = None) -> Reply:
+    """A reply in JSON or msgpack, whichever the caller wants."""
+    codec = formats.reply_codec(exchange)
+    plain = document.model_dump(mode="json") if isinstance(document, BaseModel) else document
+    return Reply(codec.encode(plain), codec.media_type, status, headers)

@@ -1,0 +1,39 @@
+"""Probes and metrics. They need no key."""
+
+import asyncio
+
+from fastapi import APIRouter, Response
+from fastapi.responses import PlainTextResponse
+from prometheus_client.exposition import CONTENT_TYPE_PLAIN_0_0_4
+
+from tensorops.schemas.errors import Unavailable
+from tensorops.schemas.replies import Health
+from tensorops.service.http.reply import Reply
+from tensorops.service.routes.common import CurrentExchange, answer
+from tensorops.service.routes.documenting import gives
+
+router = APIRouter(tags=["Operating"])
+
+
+@router.head("/healthz", include_in_schema=False)
+@router.get("/healthz", responses=gives(Health))
+async def healthz(exchange: CurrentExchange) -> Response:
+    """The process is alive."""
+    return answer(exchange, {"status": "ok"})
+
+
+@router.head("/readyz", include_in_schema=False)
+@router.get("/readyz", responses=gives(Health))
+async def readyz(exchange: CurrentExchange) -> Response:
+    """The kernels are warm, the stores are reachable, and the service is not shutting down. Otherwise 503."""
+    if exchange.connection and exchange.connection.is_draining:
+        raise Unavailable("the service is shutting down")
+    if not exchange.service.warm.is_set():
+        raise Unavailable("the kernels are being compiled; calls are answered meanwhile, more slowly")
+    return answer(exchange, {"status": "ready"})
+
+
+@router.get("/metrics", response_class=PlainTextResponse)
+async def metrics(exchange: CurrentExchange) -> Response:
+    """Prometheus metrics, added up over all workers."""
+    return Reply(await asyncio.to_thread(exchange.service.metrics.render), CONTENT_TYPE_PLAIN_0_0_4)

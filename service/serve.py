@@ -1,0 +1,59 @@
+"""Running the application under uvicorn."""
+
+import contextlib
+import gc
+import os
+import ssl
+import tempfile
+from functools import partial
+
+import uvicorn
+from starlette.types import ASGIApp
+
+from tensorops.service import logs
+from tensorops.service.http.protocol import Protocol
+from tensorops.service.settings import Settings
+
+
+def serve(settings: Settings) -> None:
+    with contextlib.ExitStack() as stack:
+        if settings.workers > 1:
+            # Empty at every launch, or counts would carry over. Workers read the variable as they start.
+            os.environ["PROMETHEUS_MULTIPROC_DIR"] = stack.enter_context(
+                tempfile.TemporaryDirectory(prefix="tensorops-")
+            )
+            os.environ.setdefault("OPENBLAS_NUM_THREADS", str(settings.kernel_threads))
+        password = settings.ssl_keyfile_password
+        uvicorn.run(
+            partial(_application, settings),
+            factory=True,
+            host=settings.host,
+            port=settings.port,
+            uds=str(settings.uds) if settings.uds else None,
+            workers=settings.workers,
+            http=Protocol,
+            ws="none",
+            lifespan="on",
+            proxy_headers=False,
+            server_header=False,
+            access_log=False,
+            log_config=logs.configuration(settings.log_level),
+            timeout_keep_alive=max(int(settings.read_timeout), 1),
+            timeout_lame_duck=settings.drain_delay,
+            timeout_graceful_shutdown=settings.drain_timeout,
+            timeout_worker_healthcheck=30,
+            ssl_certfile=settings.ssl_certfile,
+            ssl_keyfile=settings.ssl_keyfile,
+            ssl_keyfile_password=password.get_secret_value() if password else None,
+            ssl_ca_certs=settings.ssl_ca_certs,
+            ssl_cert_reqs=ssl.CERT_REQUIRED if settings.ssl_ca_certs else ssl.CERT_NONE,
+        )
+
+
+def _application(settings: Settings) -> ASGIApp:
+    from tensorops.service.app import create_app  # only a worker needs it
+
+    Protocol.header_timeout = settings.read_timeout
+    application = create_app(settings)
+    gc.freeze()  # What exists by now lives on, so full collections need not walk it.
+    return application
