@@ -1,0 +1,156 @@
+"""The tuned back end against the reference, byte for byte."""
+
+import itertools
+import threading
+
+import numpy as np
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from support.engines import arrays, call_of, compile_for, engine_with, graph_of, run
+from support.tensors import assert_close, assert_same_bits, edges, moderate, random_bits, strided, unaligned
+from tensorops.ops.backends import reference as reference_backend
+from tensorops.ops.backends.cpu import SMALL, specs
+from tensorops.ops.backends.cpu.threads import PARALLEL_BYTES
+from tensorops.ops.primitives import LEAVES, Elementwise, Structural
+from tensorops.schemas.dtypes import DType
+
+dtypes = st.sampled_from(list(DType))
+seeds = st.integers(0, 2**32).map(np.random.default_rng)
+layouts = st.sampled_from([np.asarray, np.asarray, unaligned, strided])
+
+
+@st.composite
+def shapes(draw):
+    """Short and long axes in any order, with sizes about each point where the back end changes its ways."""
+    size = draw(st.sampled_from([1, SMALL, 4 * SMALL, 2**16, 2**17, PARALLEL_BYTES // 16, PARALLEL_BYTES // 4]))
+    others = draw(st.lists(st.sampled_from([1, 2, 3, 5, 8, 33, 70]), max_size=3))
+    return tuple(draw(st.permutations([max(size // int(np.prod(others)) + draw(st.integers(-2, 5)), 0), *others])))
+
+
+@st.composite
+def operands(draw, shape, dtype):
+    stretched = [size if draw(st.integers(0, 3)) else 1 for size in shape]
+    own = draw(st.sampled_from([shape, stretched, stretched[draw(st.integers(0, len(shape))) :]]))
+    return draw(layouts)(random_bits(draw(seeds), dtype, own))
+
+
+@settings(max_examples=150)
+@given(st.data(), shapes(), dtypes, st.one_of(st.just(DType.BOOL), dtypes))
+def test_select(tuned, reference, data, shape, dtype, mask_dtype):
+    inputs = [data.draw(operands(shape, each)) for each in (mask_dtype, dtype, dtype)]
+    assert_same_bits(run(tuned, "where", *inputs), run(reference, "where", *inputs))
+
+
+@settings(max_examples=150)
+@given(st.data(), shapes(), dtypes, st.one_of(st.none(), dtypes))
+def test_add(tuned, reference, data, shape, dtype, other):
+    inputs = [data.draw(operands(shape, each)) for each in (dtype, other or dtype)]
+    assert_same_bits(run(tuned, "add", *inputs), run(reference, "add", *inputs))
+
+
+@settings(max_examples=100)
+@given(
+    shapes(), dtypes, st.sampled_from([0, 0.001, 0.5, 1]), layouts, seeds, st.sampled_from(["argwhere", "onnx.NonZero"])
+)
+def test_coordinates(tuned, reference, shape, dtype, density, layout, rng, op):
+    mask = layout((rng.random(shape) < density).astype(dtype.numpy))
+    assert_same_bits(run(tuned, op, mask), run(reference, op, mask))
+
+
+@settings(max_examples=80)
+@given(st.data(), shapes(), dtypes, seeds, layouts, st.sampled_from(["sum", "max", "min", "any", "count_nonzero"]))
+def test_reductions(tuned, reference, data, shape, dtype, rng, layout, op):
+    x = layout(moderate(rng, dtype, [max(size, 1) for size in shape]))
+    axis = data.draw(st.lists(st.sampled_from(range(x.ndim)), unique=True))
+    assert_same_bits(run(tuned, op, x, axis=axis), run(reference, op, x, axis=axis))  # Quarters add up exactly.
+
+
+def test_a_float_sum_is_accurate_and_the_same_on_any_number_of_threads(tuned):
+    x = np.random.default_rng(0).random((2**19, 5), np.float32)
+    for axis in (None, 1):
+        assert_same_bits(run(tuned, "sum", x, axis=axis), run(engine_with(threads=1), "sum", x, axis=axis))
+        assert_close(run(tuned, "sum", x, axis=axis), x.sum(axis, np.float64).astype(np.float32))
+
+
+def test_any_non_zero_byte_is_true(tuned):
+    bytes_ = np.random.default_rng(0).choice(np.array([0, 1, 2, 128, 255], np.uint8), 10_001)
+    x = np.arange(bytes_.size)
+    assert_same_bits(run(tuned, "where", bytes_.view(bool), x, -1), np.where(bytes_ != 0, x, -1))
+    assert_same_bits(run(tuned, "argwhere", bytes_.view(bool)), np.argwhere(bytes_))
+
+
+def test_concurrent_callers_share_the_pool_without_mixing_results(tuned):
+    wrong = []
+
+    def work(number):
+        x = np.full(PARALLEL_BYTES // 4, number, np.int32)
+        wrong.extend(number for _ in range(10) if not (run(tuned, "add", x, x) == 2 * number).all())
+
+    threads = [threading.Thread(target=work, args=(number,)) for number in range(6)]
+    for thread in threads:
+        thread.start()
+    for thread in threads:
+        thread.join()
+    assert not wrong
+
+
+def test_the_reference_has_every_primitive():
+    assert set(reference_backend.structural.FUNCTIONS) == set(Structural) - LEAVES
+    assert all(
+        callable(reference_backend.elementwise.function(each, DType.FLOAT32, DType.FLOAT32)) for each in Elementwise
+    )
+
+
+def _selected_by_case(terms):
+    """One fused formula that holds every term, so that one compile covers many primitives."""
+    expr = terms[0]
+    for number, term in enumerate(terms[1:], 1):
+        expr = f"where(case == {number}, {term}, {expr})"
+    return expr
+
+
+def _on_every_pair_of_edges(engine, dtype, terms):
+    values = np.concatenate([edges(dtype), random_bits(np.random.default_rng(0), dtype, 47)])
+    case, x, y = (grid.ravel() for grid in np.meshgrid(np.arange(len(terms), dtype=np.uint8), values, values))
+    return graph_of(engine, expr=_selected_by_case(terms), inputs={"case": case, "x": x, "y": y})
+
+
+def test_compiled_primitives_give_the_reference_s_bits_on_every_dtype(reference):
+    engine, calls = engine_with(), []
+    for dtype in DType:
+        terms = ["x + y", "maximum(x, y)", "minimum(x, y)", "abs(x)"]
+        terms += [
+            f"astype({test}, {dtype})" for test in ("x == y", "x != y", "x < y", "x <= y", "isnan(x)", "isinf(x)")
+        ]
+        terms += [] if dtype is DType.BOOL else ["x - y", "-x"]
+        if dtype.is_float:  # Of two NaNs, a product may keep either, so one is taken out.
+            terms += ["x * where(isnan(x), 1, y)", "x / y", "sqrt(x)", "floor(x)", "ceil(x)", "trunc(x)", "round(x)"]
+        else:
+            terms += ["x * y", "x & y", "x | y", "x ^ y", "~x"] + ["x << y", "x >> y"] * dtype.is_integer
+        calls.append(_on_every_pair_of_edges(engine, dtype, terms))
+    formulas = compile_for(engine, calls)
+    assert {each.primitive for formula in formulas for each in formula.instructions} == specs.EXACT
+    for call in calls:
+        assert_same_bits(*arrays(engine, call), *arrays(reference, call))
+
+
+def test_compiled_casts_give_the_reference_s_bits_between_all_dtypes(reference):
+    engine, rng = engine_with(), np.random.default_rng(0)
+    inputs = {f"x_{dtype}": random_bits(rng, dtype, 60_000) for dtype in DType}
+    inputs["case"] = rng.integers(0, len(DType), 60_000, np.uint8)
+    expressions = [_selected_by_case([f"astype(x_{source}, {target})" for source in DType]) for target in DType]
+    calls = [graph_of(engine, expr=expr, inputs=inputs) for expr in expressions]
+    compile_for(engine, calls)
+    for call in calls:
+        assert_same_bits(*arrays(engine, call), *arrays(reference, call))
+
+
+@pytest.mark.parametrize("dtype", [DType.FLOAT16, DType.BFLOAT16])
+def test_every_16_bit_float_adds_with_one_rounding(tuned, dtype):
+    x = np.arange(2**16, dtype=np.uint16).view(dtype.numpy)
+    for y in itertools.islice(edges(dtype), 0, None, 3):
+        with np.errstate(all="ignore"):
+            expected, is_number = x + y, ~np.isnan(x + y)
+        assert_same_bits(arrays(tuned, call_of(tuned, "add", x, np.asarray(y)))[0][is_number], expected[is_number])

@@ -1,0 +1,134 @@
+"""Starting the service, in this process or in its own, and talking to it."""
+
+import contextlib
+import os
+import signal
+import socket
+import subprocess
+import sys
+import threading
+import time
+
+import httpx
+import msgpack
+import uvicorn
+
+from tensorops.service.app import create_app
+from tensorops.service.settings import Settings
+
+MSGPACK = {"content-type": "application/msgpack"}
+
+
+@contextlib.contextmanager
+def in_process(**settings):
+    """An httpx client of the application, on a thread of this process and under uvicorn's stock protocol."""
+    port = free_port()
+    server = uvicorn.Server(uvicorn.Config(create_app(Settings(**settings)), port=port, ws="none", log_config=None))
+    thread = threading.Thread(target=server.run, daemon=True)
+    thread.start()
+    try:
+        wait_for(lambda: server.started)
+        with httpx.Client(base_url=f"http://127.0.0.1:{port}", timeout=60) as client:
+            yield client
+    finally:
+        server.should_exit = True
+        thread.join()
+
+
+def post_msgpack(http, path, document, **headers):
+    return http.post(path, content=msgpack.packb(document), headers={**MSGPACK, **headers})
+
+
+def refusal(response, code=None):
+    """The detail of a well-formed error reply."""
+    assert response.headers["content-type"] == "application/problem+json", response.content[:300]
+    problem = response.json()
+    assert problem["status"] == response.status_code != 500, problem
+    assert problem["title"]
+    assert code in (None, problem["code"]), problem
+    return problem["detail"]
+
+
+def free_port():
+    with socket.create_server(("127.0.0.1", 0)) as listener:
+        return listener.getsockname()[1]
+
+
+def wait_for(condition, seconds=60):
+    """The first true value of a condition that must come about."""
+    deadline = time.monotonic() + seconds
+    while not (value := condition()):
+        assert time.monotonic() < deadline, "timed out"
+        time.sleep(0.02)
+    return value
+
+
+class Process:
+    """A command in a process group of its own, with its output in a file."""
+
+    def __init__(self, command, log, env=None, **options):
+        self.command, self.log, self.options = [str(part) for part in command], log, options
+        self.env = {**os.environ, **(env or {})}
+
+    def start(self):
+        with self.log.open("ab") as log:
+            self.process = subprocess.Popen(
+                self.command, env=self.env, stdout=log, stderr=log, start_new_session=True, **self.options
+            )
+        return self
+
+    def kill(self):
+        with contextlib.suppress(ProcessLookupError):
+            os.killpg(self.process.pid, signal.SIGKILL)
+        self.process.wait()
+
+    def __enter__(self):
+        try:
+            return self.start()
+        except BaseException:
+            self.kill()
+            raise
+
+    def __exit__(self, *exception):
+        self.kill()
+
+
+def tensorops_command(*arguments):
+    return [sys.executable, "-P", "-m", "tensorops.service", *map(str, arguments)]
+
+
+def variables(settings):
+    return {f"TENSOROPS_{name.upper()}": str(value) for name, value in settings.items()}
+
+
+class Server(Process):
+    """`tensorops serve` on a free loopback port. Keywords are settings."""
+
+    def __init__(self, folder, *flags, **settings):
+        folder.mkdir(exist_ok=True)
+        self.port, self.data_dir = free_port(), settings.pop("data_dir", folder / "data")
+        self.url = f"http://127.0.0.1:{self.port}"
+        command = tensorops_command("serve", "--port", self.port, "--data-dir", self.data_dir, *flags)
+        super().__init__(command, folder / "server.log", {"TMPDIR": str(folder), **variables(settings)})
+
+    def start(self, until="/readyz"):
+        super().start()
+        self.http = httpx.Client(base_url=self.url, timeout=60)
+        wait_for(lambda: self._answers(until))
+        return self
+
+    def kill(self):
+        super().kill()
+        self.http.close()
+
+    def connect(self):
+        return socket.create_connection(("127.0.0.1", self.port), timeout=30)
+
+    def metric(self, sample):
+        lines = self.http.get("/metrics").text.splitlines()
+        return sum(float(line.rpartition(" ")[2]) for line in lines if line.startswith(f"tensorops_{sample}"))
+
+    def _answers(self, path):
+        assert self.process.poll() is None, self.log.read_text()
+        with contextlib.suppress(httpx.TransportError):
+            return self.http.get(path).is_success
