@@ -97,7 +97,7 @@ class Gate:
 
 
 def refusal(exchange: Exchange, error: Exception, path: str) -> Reply:
-    """The reply for any exception. One that is not ours is a bug: it is logged, and its text is kept from the caller."""
+    """The reply for any exception. One that is not ours is a bug: it is logged, and kept from the caller."""
     if isinstance(error, MemoryError):
         error = Overloaded("the machine is out of memory; try again shortly, or send less")
     elif not isinstance(error, TensorOpsError):
