@@ -3,7 +3,7 @@
 import asyncio
 import os
 import time
-from collections.abc import AsyncIterator, Iterator
+from collections.abc import AsyncIterator, Callable, Iterator
 from typing import Any, Self, TypeVar
 
 import httpx
@@ -31,13 +31,16 @@ class _Configured(Routes):
         timeout: float | None = 90,
         retries: int = 3,
         transport: Any = None,
+        on_progress: Callable[[int, int | None], None] | None = None,
     ) -> None:
         """`api_key` defaults to `TENSOROPS_API_KEY`. `timeout` is in seconds, for each wait on the network.
 
         A request that meets an overloaded or unreachable service is tried again up to `retries` times.
-        `transport` is an httpx transport, for a Unix socket or TLS options.
+        `transport` is an httpx transport, for a Unix socket or TLS options. `on_progress` is told,
+        as a large body is sent or received, how many bytes have gone and how many there are.
         """
         super().__init__(retries)
+        self._report = on_progress or (lambda done, total: None)
         key = api_key or os.environ.get("TENSOROPS_API_KEY")
         headers = {"accept-encoding": "identity", **({"authorization": f"Bearer {key}"} if key else {})}
         base_url = url if "://" in url else f"http://{url}"
@@ -48,6 +51,13 @@ class _Configured(Routes):
         headers = {**send.headers, **({"content-length": str(length)} if length else {})}
         content = pieces if length > _SLICE else b"".join(send.parts)
         return self._http.stream(send.method, send.path, content=content, headers=headers, params=send.params)
+
+    def _slices(self, parts: list[Buffer]) -> Iterator[bytes]:
+        sent, total = 0, sum(map(len, parts))
+        for part in parts:
+            for start in range(0, len(part), _SLICE):
+                yield (piece := bytes(part[start : start + _SLICE]))
+                self._report(sent := sent + len(piece), total)
 
 
 class Client(_Configured):
@@ -78,8 +88,8 @@ class Client(_Configured):
 
     def _send(self, send: Send) -> Received | httpx.TransportError:
         try:
-            with self._stream(send, _slices(send.parts)) as response:
-                body = _Body(response)
+            with self._stream(send, self._slices(send.parts)) as response:
+                body = _Body(response, self._report)
                 for chunk in response.iter_bytes():
                     body.add(chunk)
                 return body.received()
@@ -112,12 +122,12 @@ class AsyncClient(_Configured):
 
     async def _send(self, send: Send) -> Received | httpx.TransportError:
         async def slices() -> AsyncIterator[Buffer]:
-            for piece in _slices(send.parts):
+            for piece in self._slices(send.parts):
                 yield piece
 
         try:
             async with self._stream(send, slices()) as response:
-                body = _Body(response)
+                body = _Body(response, self._report)
                 async for chunk in response.aiter_bytes():
                     body.add(chunk)
                 return body.received()
@@ -125,17 +135,11 @@ class AsyncClient(_Configured):
             return error
 
 
-def _slices(parts: list[Buffer]) -> Iterator[Buffer]:
-    for part in parts:
-        for start in range(0, len(part), _SLICE):
-            yield bytes(part[start : start + _SLICE])
-
-
 class _Body:
     """A reply, gathered into the writable memory that its tensors will then be views of."""
 
-    def __init__(self, response: httpx.Response) -> None:
-        self._response = response
+    def __init__(self, response: httpx.Response, report: Callable[[int, int | None], None]) -> None:
+        self._response, self._report = response, report
         is_sized = "content-length" in response.headers and "content-encoding" not in response.headers
         self._size = int(response.headers["content-length"]) if is_sized else None
         self._memory: Any = bytearray() if self._size is None else None
@@ -146,6 +150,8 @@ class _Body:
             self._memory = self._allocate(chunk)
         self._memory[self._filled : self._filled + len(chunk)] = chunk
         self._filled += len(chunk)
+        if self._filled > _SLICE:
+            self._report(self._filled, self._size)
 
     def received(self) -> Received:
         body = memoryview(self._memory if self._filled else b"")[: self._filled]

@@ -1,17 +1,19 @@
 """From a caller's arrays to request bodies, and from replies back to arrays."""
 
+import binascii
 import sys
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 
 from tensorops.client.conversation import Received
-from tensorops.schemas.codecs import BY_MEDIA_TYPE, JSON, MSGPACK, Buffer
+from tensorops.schemas.codecs import BY_MEDIA_TYPE, JSON, MSGPACK, Buffer, safetensors
 from tensorops.schemas.dtypes import Array, DType
 from tensorops.schemas.errors import InvalidTensor
 from tensorops.schemas.limits import Limits
-from tensorops.schemas.python import as_attrs, as_operand, tensor_form
+from tensorops.schemas.python import as_attrs, as_operand, as_operands, tensor_form
+from tensorops.schemas.tensors import Tensor
 
 _TRUSTING = Limits(max_text_bytes=sys.maxsize, max_lists=sys.maxsize)
 
@@ -20,12 +22,31 @@ def operand(given: Any) -> Any:
     return _on_the_wire(as_operand(given))
 
 
-def operands(named: Mapping[str, Any]) -> dict[str, Any]:
-    return {name: operand(given) for name, given in named.items()}
+def operands(inputs: Sequence[Any] | Mapping[str, Any]) -> Any:
+    return as_operands(inputs, operand)
 
 
-def attrs(keywords: dict[str, Any]) -> dict[str, Any]:
-    return {name: _on_the_wire(value) for name, value in as_attrs(keywords).items()}
+def attrs(keywords: Mapping[str, Any] | None) -> dict[str, Any]:
+    return {name: _on_the_wire(value) for name, value in as_attrs(keywords or {}).items()}
+
+
+def computation(document: Mapping[str, Any]) -> dict[str, Any]:
+    """A request body, a node or a job's item, with arrays wherever tensors may stand. What is `None` is left out."""
+    converters: dict[str, Callable[[Any], Any]] = {
+        "inputs": operands,
+        "attrs": attrs,
+        "nodes": lambda nodes: [computation(node) for node in nodes],
+    }
+    return {field: converters.get(field, as_operand)(value) for field, value in document.items() if value is not None}
+
+
+def one_tensor(given: Any) -> tuple[list[Buffer], str]:
+    """A body that is one tensor, and its type. An array goes as a file, which the service streams to disk."""
+    value = as_operand(given)
+    if not isinstance(value, np.ndarray):
+        return encode(_on_the_wire(value)), MSGPACK.media_type
+    array = np.asarray(Tensor.of(value).values, order="C")
+    return list(safetensors.encode({"tensor": array})), safetensors.MEDIA_TYPE
 
 
 def _on_the_wire(value: Any) -> Any:
@@ -48,12 +69,23 @@ def decode(reply: Received) -> Any:
     return codec.decode(reply.body, _TRUSTING) if reply.body else None
 
 
-def array(tensor: Mapping[str, Any]) -> Array:
-    flat = np.frombuffer(tensor["data"], DType(tensor["dtype"]).numpy)
-    return (flat if flat.flags.writeable and flat.flags.aligned else flat.copy()).reshape(tensor["shape"])
+def only_array(reply: Received) -> Array:
+    """The array of a safetensors reply."""
+    (array,) = safetensors.decode(reply.body, _TRUSTING).values()
+    return _usable(array)
 
 
-def results(reply: Mapping[str, Any]) -> Any:
-    outputs = reply["outputs"]
-    arrays = tuple(map(array, outputs))
-    return arrays[0] if [output["name"] for output in outputs] == ["output"] else arrays
+def outputs(reply: Mapping[str, Any]) -> dict[str, Any]:
+    """By name, each output's array; or its description, if it was stored or this was a dry run."""
+    return {
+        output["name"]: _array_in(output) if output.keys() & {"data", "b64"} else output for output in reply["outputs"]
+    }
+
+
+def _array_in(tensor: Mapping[str, Any]) -> Array:
+    data = tensor["data"] if "data" in tensor else binascii.a2b_base64(tensor["b64"])
+    return _usable(np.frombuffer(data, DType(tensor["dtype"]).numpy).reshape(tensor["shape"]))
+
+
+def _usable(array: Array) -> Array:
+    return array if array.flags.writeable and array.flags.aligned else array.copy()

@@ -1,53 +1,107 @@
-"""Every route of the service, as a conversation."""
+"""Every route of the service, as a conversation.
 
-import random
-from collections.abc import Mapping
-from typing import Any
-from urllib.parse import quote
+Wherever a tensor may stand, a caller may give an array, anything with `__array__` or DLPack, nested
+lists, a number, or a map as in a request: `{"ref": "name"}`, or `{"data": array, "device": "ipu:0"}`.
+"""
 
-import httpx
+import time
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any, TypeAlias
 
 from tensorops.client import documents
-from tensorops.client.conversation import Conversation, Received, Send, Sleep, route
-from tensorops.schemas.codecs import MSGPACK, Buffer
-from tensorops.schemas.errors import TensorOpsError, Unavailable
+from tensorops.client.conversation import Conversation, Received, Send, route
+from tensorops.client.exchanges import Exchanges, once, path
+from tensorops.schemas.codecs import safetensors
+from tensorops.schemas.dtypes import Array
+from tensorops.schemas.errors import NotReady, TensorOpsError
+from tensorops.schemas.python import as_results
 
-_WORTH_RETRYING = (429, 502, 503)
-_LONGEST_PAUSE = 30
+Document: TypeAlias = dict[str, Any]
+Inputs: TypeAlias = Sequence[Any] | Mapping[str, Any]
+Outputs: TypeAlias = Sequence[str | Mapping[str, Any]] | None
+
+_AS_FILE = {"accept": safetensors.MEDIA_TYPE}
+_LONG_POLL = 5
 
 
-class Routes:
-    def __init__(self, retries: int) -> None:
-        self._retries = retries
+class Routes(Exchanges):
+    # Running
 
     @route
     def call(self, op: str, /, *inputs: Any, **attrs: Any) -> Conversation[Any]:
         """Run one op on operands given by position, with attrs as keywords.
 
-        An operand is an array, nested lists, a number, or a tensor written as in a request. The result is
-        a writable array, or a tuple of them for an op with several.
+        The result is a writable array, or a tuple of them for an op with several. For an add in place
+        on a `ref`, it is the tensor's description, with its new `version`.
         """
-        body = {"inputs": [documents.operand(given) for given in inputs], "attrs": documents.attrs(attrs)}
-        return documents.results((yield from self._ask("POST", _path("ops", op), body)))
+        return as_results((yield from self._compute(path("ops", op), {"inputs": inputs, "attrs": attrs})))
 
     @route
     def evaluate(self, expr: str, /, **inputs: Any) -> Conversation[Any]:
         """Compute an expression over the named inputs. The result is an array, or a tuple if there are several."""
-        body = {"expr": expr, "inputs": documents.operands(inputs)}
-        return documents.results((yield from self._ask("POST", "/v1/run", body)))
+        return as_results((yield from self._compute("/v1/run", {"expr": expr, "inputs": inputs})))
 
     @route
-    def ops(self) -> Conversation[list[dict[str, Any]]]:
-        """The catalogue: every op's operands, rules and attrs, and an example."""
+    def run_op(
+        self,
+        op: str,
+        inputs: Inputs,
+        attrs: Mapping[str, Any] | None = None,
+        *,
+        outputs: Outputs = None,
+        dry_run: bool = False,
+        if_version: int | None = None,
+        idempotency_key: str | None = None,
+    ) -> Conversation[Document]:
+        """`call` with every option. By name, each output's array, or its description if it has no data."""
+        body = {"inputs": inputs, "attrs": attrs, "outputs": outputs}
+        return (yield from self._compute(path("ops", op), body, dry_run, idempotency_key, if_version))
+
+    @route
+    def run(
+        self,
+        inputs: Mapping[str, Any],
+        *,
+        expr: str | None = None,
+        nodes: Sequence[Mapping[str, Any]] | None = None,
+        outputs: Outputs = None,
+        dry_run: bool = False,
+        if_version: int | None = None,
+        idempotency_key: str | None = None,
+    ) -> Conversation[Document]:
+        """Run an expression, or nodes with outputs. The result is as from `run_op`."""
+        body = {"inputs": inputs, "expr": expr, "nodes": nodes, "outputs": outputs}
+        return (yield from self._compute("/v1/run", body, dry_run, idempotency_key, if_version))
+
+    def _compute(
+        self,
+        target: str,
+        request: Document,
+        dry_run: bool = False,
+        key: str | None = None,
+        if_version: int | None = None,
+    ) -> Conversation[Document]:
+        body = documents.computation(request)
+        inputs = body["inputs"].values() if isinstance(body["inputs"], dict) else body["inputs"]
+        # A key makes the service hash the body, so a call that cannot change anything goes without.
+        entries = (*inputs, *body.get("attrs", {}).values(), *body.get("outputs", ()))
+        may_write = key or any(isinstance(entry, dict) and entry.keys() & {"ref", "store"} for entry in entries)
+        headers = once(key, if_version) if may_write else {}
+        return documents.outputs((yield from self._ask("POST", target, body, headers, dry_run=dry_run or None)))
+
+    # The catalogue and the service
+
+    @route
+    def list_ops(self) -> Conversation[list[Document]]:
+        """Every op's operands, rules and attrs, and an example."""
         return list((yield from self._ask("GET", "/v1/ops"))["ops"])
 
     @route
-    def op(self, name: str) -> Conversation[dict[str, Any]]:
-        """One entry of the catalogue."""
-        return dict((yield from self._ask("GET", _path("ops", name))))
+    def get_op(self, name: str) -> Conversation[Document]:
+        return dict((yield from self._ask("GET", path("ops", name))))
 
     @route
-    def devices(self) -> Conversation[list[dict[str, Any]]]:
+    def list_devices(self) -> Conversation[list[Document]]:
         return list((yield from self._ask("GET", "/v1/devices"))["devices"])
 
     @route
@@ -55,47 +109,154 @@ class Routes:
         outcome = yield Send("GET", "/readyz", [], {}, {})
         return isinstance(outcome, Received) and outcome.status == 200
 
-    def _ask(self, method: str, path: str, body: Any = None, **params: Any) -> Conversation[Any]:
-        return documents.decode((yield from self._exchange(method, path, documents.encode(body), {}, params)))
+    # Programs
 
-    def _exchange(
-        self, method: str, path: str, parts: list[Buffer], headers: Mapping[str, str], params: Mapping[str, Any]
-    ) -> Conversation[Received]:
-        """Send until the service answers. A refusal is raised as the error that the service had."""
-        headers = {"accept": MSGPACK.media_type, **({"content-type": MSGPACK.media_type} if parts else {}), **headers}
-        send = Send(method, path, parts, headers, {name: value for name, value in params.items() if value is not None})
-        attempt = 0
-        while _is_passing(outcome := (yield send)) and attempt < self._retries:
-            yield Sleep(_pause(outcome, attempt))
-            attempt += 1
-        if not isinstance(outcome, Received):
-            raise Unavailable(f"no answer from {outcome.request.url}: {outcome or type(outcome).__name__}") from outcome
-        if outcome.status >= 300:
-            raise _error_in(outcome)
-        return outcome
+    @route
+    def put_program(self, name: str, program: Mapping[str, Any] | bytes) -> Conversation[Document]:
+        """Store a definition, such as `{"expr": "x + y"}`, or the bytes of an ONNX model. Gives its inputs and outputs."""
+        if isinstance(program, bytes):
+            reply = yield from self._exchange(
+                "PUT", path("programs", name), [program], {"content-type": "application/x-onnx"}, {}
+            )
+            return dict(documents.decode(reply))
+        return dict((yield from self._ask("PUT", path("programs", name), documents.computation(program))))
 
+    @route
+    def get_program(self, name: str) -> Conversation[Document]:
+        return dict((yield from self._ask("GET", path("programs", name))))
 
-def _path(collection: str, name: str, *rest: str) -> str:
-    # Dots are escaped too, or a name such as ".." would be taken for a step in the path.
-    segment = quote(name, safe="@") if name.strip(".") else name.replace(".", "%2E")
-    return "/".join(("/v1", collection, segment, *rest))
+    @route
+    def list_programs(self) -> Conversation[list[Document]]:
+        return (yield from self._pages("/v1/programs", "programs"))
 
+    @route
+    def delete_program(self, name: str) -> Conversation[None]:
+        yield from self._ask("DELETE", path("programs", name))
 
-def _is_passing(outcome: Received | httpx.TransportError) -> bool:
-    """Whether trying again may help. After a read timeout the service is probably still at work on the call."""
-    if isinstance(outcome, Received):
-        return outcome.status in _WORTH_RETRYING
-    return isinstance(outcome, httpx.NetworkError | httpx.RemoteProtocolError | httpx.ConnectTimeout)
+    @route
+    def run_program(
+        self,
+        name: str,
+        inputs: Inputs,
+        *,
+        outputs: Outputs = None,
+        dry_run: bool = False,
+        idempotency_key: str | None = None,
+    ) -> Conversation[Document]:
+        """The result is as from `run_op`."""
+        key = idempotency_key or once()["idempotency-key"]  # The program itself may store its outputs.
+        return (
+            yield from self._compute(
+                path("programs", name, "run"), {"inputs": inputs, "outputs": outputs}, dry_run, key
+            )
+        )
 
+    # Resident tensors
 
-def _pause(outcome: Received | httpx.TransportError, attempt: int) -> float:
-    asked = outcome.headers.get("retry-after", "") if isinstance(outcome, Received) else ""
-    least = int(asked) if asked.isdecimal() else 0
-    return float(min(least + random.uniform(0.5, 1) * 0.1 * 2 ** min(attempt, 5), _LONGEST_PAUSE))
+    @route
+    def put_tensor(
+        self,
+        name: str,
+        tensor: Any,
+        *,
+        device: str | None = None,
+        tile_set: str | None = None,
+        ttl: float | None = None,
+        if_version: int | None = None,
+        if_absent: bool = False,
+    ) -> Conversation[Document]:
+        """Keep a tensor under a name, for `ttl` seconds or for good. Gives its description, with its `version`."""
+        parts, media_type = documents.one_tensor(tensor)
+        headers = {
+            "content-type": media_type,
+            **once(None, if_version),
+            **({"if-none-match": "*"} if if_absent else {}),
+        }
+        params = {"device": device, "tile_set": tile_set, "ttl": ttl}
+        return dict(documents.decode((yield from self._exchange("PUT", path("tensors", name), parts, headers, params))))
 
+    @route
+    def get_tensor(self, name: str, slice: str | None = None) -> Conversation[Array]:
+        """A resident tensor, or a slice of it such as `"1:3,:"`."""
+        return documents.only_array(
+            (yield from self._exchange("GET", path("tensors", name), [], _AS_FILE, {"slice": slice}))
+        )
 
-def _error_in(reply: Received) -> TensorOpsError:
-    if reply.headers.get("content-type") == "application/problem+json":
-        return TensorOpsError.from_problem(documents.decode(reply))
-    kind = Unavailable if reply.status in (*_WORTH_RETRYING, 504) else TensorOpsError
-    return kind(f"got HTTP status {reply.status} from something other than a tensorops service")
+    @route
+    def get_tensor_and_version(self, name: str) -> Conversation[tuple[Array, int]]:
+        """For a later change with `if_version`."""
+        reply = yield from self._exchange("GET", path("tensors", name), [], _AS_FILE, {})
+        return documents.only_array(reply), int(reply.headers["etag"].strip('"'))
+
+    @route
+    def swap_tensor(
+        self, name: str, replacement: Any, *, if_version: int | None = None, idempotency_key: str | None = None
+    ) -> Conversation[Array]:
+        """Replace the value, with a tensor or a scalar to fill it with, and give the old one."""
+        parts, media_type = documents.one_tensor(replacement)
+        headers = {"content-type": media_type, **_AS_FILE, **once(idempotency_key, if_version)}
+        return documents.only_array(
+            (yield from self._exchange("POST", path("tensors", name, "swap"), parts, headers, {}))
+        )
+
+    @route
+    def list_tensors(self) -> Conversation[list[Document]]:
+        return (yield from self._pages("/v1/tensors", "tensors"))
+
+    @route
+    def delete_tensor(self, name: str, *, if_version: int | None = None) -> Conversation[None]:
+        yield from self._ask("DELETE", path("tensors", name), headers=once(None, if_version))
+
+    # Jobs
+
+    @route
+    def submit_job(
+        self, items: Iterable[Mapping[str, Any]], *, idempotency_key: str | None = None
+    ) -> Conversation[Document]:
+        """Each item is `{"op", "inputs", ...}` or `{"expr", "inputs", ...}`. Gives the job, with its `id`."""
+        body = {"items": [documents.computation(item) for item in items]}
+        return dict((yield from self._ask("POST", "/v1/jobs", body, once(idempotency_key))))
+
+    @route
+    def get_job(self, job_id: str, *, wait: float | None = None) -> Conversation[Document]:
+        """A job's state and progress: at once, or as soon as it ends within `wait` seconds."""
+        return dict((yield from self._ask("GET", path("jobs", job_id), wait=wait)))
+
+    @route
+    def wait_for_job(self, job_id: str, timeout: float = float("inf")) -> Conversation[Document]:
+        """The job once it has ended, in whatever state. Raises `NotReady` after `timeout` seconds."""
+        deadline = time.monotonic() + timeout
+        while True:
+            left = max(deadline - time.monotonic(), 0)
+            job: Document = yield from self._ask("GET", path("jobs", job_id), wait=round(min(left, _LONG_POLL), 3))
+            if job["finished_at"] is not None:
+                return job
+            if left <= _LONG_POLL:
+                raise NotReady(f"the job is still {job['state']} after {timeout:g} s")
+
+    @route
+    def list_jobs(self) -> Conversation[list[Document]]:
+        """Newest first."""
+        return (yield from self._pages("/v1/jobs", "jobs"))
+
+    @route
+    def get_job_result(self, job_id: str, index: int) -> Conversation[Document]:
+        """One item's outputs by name, as from `run_op`. If the item failed, its error is raised."""
+        return documents.outputs((yield from self._ask("GET", path("jobs", job_id, "results", str(index)))))
+
+    @route
+    def list_job_results(self, job_id: str) -> Conversation[list[Document | TensorOpsError]]:
+        """For every item, its outputs by name, or else its error: `NotReady` if it has not run."""
+        entries = yield from self._pages(path("jobs", job_id, "results"), "results")
+        return [
+            TensorOpsError.from_problem(entry["error"]) if "error" in entry else documents.outputs(entry)
+            for entry in entries
+        ]
+
+    @route
+    def cancel_job(self, job_id: str) -> Conversation[Document]:
+        return dict((yield from self._ask("POST", path("jobs", job_id, "cancel"))))
+
+    @route
+    def delete_job(self, job_id: str) -> Conversation[None]:
+        yield from self._ask("DELETE", path("jobs", job_id))

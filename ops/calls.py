@@ -10,7 +10,7 @@ from tensorops.ops.op import Op
 from tensorops.schemas.errors import InvalidGraph, InvalidRequest
 from tensorops.schemas.limits import Limits
 from tensorops.schemas.messages import about, listing, quote, suggestion, validate
-from tensorops.schemas.requests import NodeSpec, OpRequest, OutputSpec, RunRequest
+from tensorops.schemas.requests import GraphSpec, NodeSpec, OpRequest, OutputSpec, RunRequest
 from tensorops.schemas.tensors import Input
 
 Reader: TypeAlias = Callable[[Any], Input]
@@ -30,7 +30,7 @@ def op_call(op: Op, request: OpRequest, read: Reader, limits: Limits) -> Call:
         for position, (name, _, given) in enumerate(bound):
             with about(name, "inputs", name if isinstance(request.inputs, dict) else position):
                 inputs[name] = read(given)
-        specs = _output_specs(request.outputs, limits)
+        specs = output_specs(request.outputs, limits)
     node = Node(_THE_ONE_NODE, op, tuple([Edge(name, operand, name) for name, operand, _ in bound]), attrs, context)
     key = (op.name, repr(attrs) if attrs else None, repr(specs) if specs else None)
     return Call(Graph((node,), _ITS_RESULTS, key, specs), inputs)
@@ -51,9 +51,9 @@ def read_inputs(given: Mapping[str, Any], read: Reader, limits: Limits) -> dict[
     return inputs
 
 
-def graph_of(request: RunRequest, names: Sequence[str], read: Reader, limits: Limits) -> Call:
+def graph_of(request: GraphSpec, names: Sequence[str], read: Reader, limits: Limits) -> Call:
     """The request's graph over inputs of these names, with the tensors that are written inside it."""
-    specs = _output_specs(request.outputs, limits)
+    specs = output_specs(request.outputs, limits)
     if (request.expr is None) == (request.nodes is None):
         raise InvalidRequest("give either expr, or nodes with outputs")
     if request.expr is not None:
@@ -62,7 +62,7 @@ def graph_of(request: RunRequest, names: Sequence[str], read: Reader, limits: Li
     return _NodeReader(request.nodes or [], names, read, limits).call(specs)
 
 
-def _output_specs(entries: Sequence[Any] | None, limits: Limits) -> tuple[OutputSpec, ...]:
+def output_specs(entries: Sequence[Any] | None, limits: Limits) -> tuple[OutputSpec, ...]:
     if not entries:
         return ()
     limits.enforce("max_nodes", len(entries), "got {} outputs")

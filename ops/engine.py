@@ -15,12 +15,11 @@ from tensorops.ops.backends.reference import ReferenceBackend
 from tensorops.ops.check import Oracle, Result, check
 from tensorops.ops.devices import Devices
 from tensorops.ops.graph import Call, Name
-from tensorops.ops.oracles import Ahead, Guessing, NotWithoutRunning, Running
+from tensorops.ops.oracles import Ahead, Guessing, NeedsData, NotWithoutRunning, Running
 from tensorops.ops.plan import Plan, make_plan
 from tensorops.ops.settings import EngineSettings
 from tensorops.schemas.dtypes import Array
 from tensorops.schemas.errors import (
-    InvalidRequest,
     InvalidValue,
     LimitExceeded,
     OutputMismatch,
@@ -33,7 +32,7 @@ from tensorops.schemas.tensors import UNKNOWN, Scalar, Tensor
 
 _PLAN_CACHE_BYTES = 32 * MIB
 _GUESSES = (1, 2, 5040, 10080)  # sizes that broadcast with anything, and that divide evenly in many ways
-_MAY_DEPEND_ON_THE_GUESS = (ShapeMismatch, InvalidValue, LimitExceeded, OutputMismatch)
+MAY_DEPEND_ON_SIZES = (ShapeMismatch, InvalidValue, LimitExceeded, OutputMismatch)
 
 
 class NamedTensor(NamedTuple):
@@ -80,7 +79,7 @@ class Engine:
         try:
             prepared = self._prepare(call, oracle)
         except NotWithoutRunning:
-            with contextlib.suppress(NotWithoutRunning, *_MAY_DEPEND_ON_THE_GUESS):
+            with contextlib.suppress(NotWithoutRunning, *MAY_DEPEND_ON_SIZES):
                 self._check(call, Guessing(_arrays(call), self.backend, self.limits, _GUESSES[0]))
             return None
         key = _key(call)
@@ -115,8 +114,8 @@ class Engine:
                     make_plan([result.value for result in results], self.limits)
                 outcomes.append(results)
             except NotWithoutRunning:
-                raise InvalidRequest("a shape depends on values that a dry run does not compute") from None
-            except _MAY_DEPEND_ON_THE_GUESS as error:
+                raise NeedsData("a shape depends on values that a dry run does not compute") from None
+            except MAY_DEPEND_ON_SIZES as error:
                 errors.append(error)
         if not outcomes:
             raise errors[0]

@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 from tensorops.ops import catalogue
 from tensorops.ops.graph import Call, Edge, Graph, Name, Node, Output, split_arguments
 from tensorops.ops.op import Op
+from tensorops.schemas.dtypes import DType
 from tensorops.schemas.errors import InvalidGraph, InvalidRequest, LimitExceeded
 from tensorops.schemas.inputs import read_input
 from tensorops.schemas.limits import KIB, Limits
@@ -77,6 +78,19 @@ def parse(text: str, inputs: tuple[str, ...], limits: Limits) -> Call:
     call = (_parse_cached if is_short else _parse)(text, inputs)
     limits.enforce("max_nodes", len(call.graph.nodes), "expr has {} operations")
     return call
+
+
+def free_names(text: str) -> list[str]:
+    """The names that an expression uses as inputs, in the order written."""
+    try:
+        tree = ast.parse(text[:_LONGEST].lstrip(), "expr", "eval")
+    except (SyntaxError, ValueError, RecursionError, MemoryError):
+        return []  # `parse` says what is wrong
+    calls = [node for node in ast.walk(tree) if isinstance(node, ast.Call)]
+    callees = {part for call in calls for part in ast.walk(call.func)}
+    names = [node for node in ast.walk(tree) if isinstance(node, ast.Name) and node not in callees]
+    names.sort(key=lambda node: (node.lineno, node.col_offset))
+    return list(dict.fromkeys(node.id for node in names if node.id not in (*_CONSTANTS, *DType)))
 
 
 def _parse(text: str, inputs: tuple[str, ...]) -> Call:

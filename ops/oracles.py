@@ -19,6 +19,10 @@ class NotWithoutRunning(Exception):
     """The rest of the graph can be checked only after a part of it has run."""
 
 
+class NeedsData(InvalidTensor):
+    """A dry run cannot tell a shape from the descriptions that it has."""
+
+
 class Ahead:
     """Reads inputs, and does trivial arithmetic such as assembling a shape, but runs nothing more."""
 
@@ -44,7 +48,7 @@ class Ahead:
         if "name" not in leaf.params:
             raise NotWithoutRunning
         if leaf.params["name"] not in self.arrays:
-            raise InvalidTensor("its values decide the result's shape, so even a dry run needs its data")
+            raise NeedsData("its values decide the result's shape, so even a dry run needs its data")
         self.read_an_input = True
         return self.arrays[leaf.params["name"]]
 

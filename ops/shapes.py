@@ -61,7 +61,7 @@ def with_free_axis_filled(target: Sequence[int], source: Shape) -> Shape:
     """A reshape's target, with its -1 worked out."""
     known = sizes_of([size for size in target if size != -1])
     free = len(target) - len(known)
-    size: int = prod(source)
+    size = int(prod(source))
     if free == 0 and prod(known) == size:
         return known
     if free == 1 and prod(known) and size % prod(known) == 0:

@@ -35,6 +35,7 @@ from tensorops.schemas.tensors import (
 )
 from tensorops.schemas.values import NON_FINITE, flatten, infer_dtype, to_array
 
+_STORED_NAME = re.compile(r"[A-Za-z0-9][A-Za-z0-9_.-]{0,127}")
 _DEVICE = re.compile(r"cpu|(cuda|ipu):(0|[1-9][0-9]{0,5})")
 
 
@@ -42,6 +43,12 @@ def _device(name: str) -> str:
     if not _DEVICE.fullmatch(name.lower()):
         raise ValueError(f"{quote(name)} is not a device; use cpu, cuda:N or ipu:N")
     return name.lower()
+
+
+def _stored_name(name: str) -> str:
+    if not _STORED_NAME.fullmatch(name):
+        raise ValueError(f"{quote(name)} is not a name; use 1 to 128 of A-Za-z0-9_.-, starting with a letter or digit")
+    return name
 
 
 def _whole(size: Any) -> Any:
@@ -53,6 +60,8 @@ def _non_finite(number: Any) -> Any:
 
 
 Device: TypeAlias = Annotated[str, AfterValidator(_device)]
+TileSet: TypeAlias = Literal["compute", "io"]
+StoredName: TypeAlias = Annotated[str, AfterValidator(_stored_name)]
 Size: TypeAlias = Annotated[int, Field(ge=0, strict=True), BeforeValidator(_whole)]
 Ints: TypeAlias = int | Annotated[list[int], Field(max_length=32, fail_fast=True)]
 BareNumber: TypeAlias = Annotated[StrictBool | StrictInt | StrictFloat, BeforeValidator(_non_finite)]
@@ -76,16 +85,32 @@ class InlineTensor(Model):
     ] = None
     b64: Annotated[str | None, Field(description="Little-endian bytes in C order, in base64")] = None
     device: Device | None = None
-    tile_set: Literal["compute", "io"] | None = None
+    tile_set: TileSet | None = None
+    name: Annotated[str | None, Field(description="Ignored, so that a reply's tensor can be sent back as it is")] = None
+    version: Annotated[int | None, Field(description="Ignored, likewise")] = None
 
 
-TensorForm: TypeAlias = InlineTensor | Values
+class ResidentRef(Model):
+    """A resident tensor. Whatever else is stated about it is checked."""
+
+    ref: StoredName
+    dtype: DType | None = None
+    shape: Annotated[list[Size], Field(max_length=32, fail_fast=True)] | None = None
+    device: Device | None = None
+    tile_set: TileSet | None = None
+    name: str | None = None
+    version: int | None = None
+
+
+TensorForm: TypeAlias = InlineTensor | ResidentRef | Values
 """What OpenAPI shows for a tensor. `read_input` does the validating, so that errors can name the operand."""
 
 
 def read_input(document: Any, limits: Limits, *, need_data: bool = True) -> Input:
     """Read one operand of a request, or of an in-process call."""
-    if type(document) is dict:
+    if type(document) is dict and b"nd" in document:
+        document = _from_msgpack_numpy(document, limits)
+    elif type(document) is dict:
         return _read_inline(document, limits, need_data)
     if type(document) in (bool, int, float):
         return Scalar(document)
@@ -98,7 +123,7 @@ def read_input(document: Any, limits: Limits, *, need_data: bool = True) -> Inpu
     if isinstance(document, bytes | memoryview):
         raise InvalidTensor('raw bytes need a description: {"dtype": ..., "shape": ..., "data": <bin>}')
     array = document if isinstance(document, np.ndarray) else _from_values(document, None, None, limits)
-    _check_shape(array.shape, limits)
+    check_shape(array.shape, limits)
     return Tensor.of(array)
 
 
@@ -106,10 +131,10 @@ def _read_inline(document: dict[Any, Any], limits: Limits, need_data: bool) -> T
     if type(document.get("shape")) is list:
         limits.enforce("max_rank", len(document["shape"]), "the shape has {} axes")
     form = validate(InlineTensor, document, InvalidTensor)
-    placement = _placement(form)
+    placement = placement_of(form.device, form.tile_set)
     shape = None if form.shape is None else tuple(form.shape)
     if shape is not None:
-        _check_shape(shape, limits)
+        check_shape(shape, limits)
 
     data: Any = form.data
     if form.b64 is not None:
@@ -136,15 +161,15 @@ def _read_inline(document: dict[Any, Any], limits: Limits, need_data: bool) -> T
     return Tensor(form.dtype or DType.of(array.dtype), array.shape, placement, array)
 
 
-def _placement(form: InlineTensor) -> Placement:
-    if form.device is None and form.tile_set is None:
+def placement_of(device: str | None, tile_set: str | None) -> Placement:
+    if device is None and tile_set is None:
         return ANYWHERE
-    if form.tile_set and form.device and not form.device.startswith("ipu:"):
-        raise InvalidTensor(f"only IPUs have tile sets, and the device is {form.device}; drop tile_set", ("tile_set",))
-    return Placement(form.device, form.tile_set)
+    if tile_set and device and not device.startswith("ipu:"):
+        raise InvalidTensor(f"only IPUs have tile sets, and the device is {device}; drop tile_set", ("tile_set",))
+    return Placement(device, tile_set)
 
 
-def _check_shape(shape: Shape, limits: Limits) -> None:
+def check_shape(shape: Shape, limits: Limits) -> None:
     limits.enforce("max_rank", len(shape), "the shape has {} axes")
     require_addressable(shape)
 
@@ -166,9 +191,22 @@ def _from_bytes(data: bytes | memoryview, dtype: DType | None, shape: Shape | No
     return clean_bools(array) if dtype is DType.BOOL else array
 
 
+def _from_msgpack_numpy(document: dict[Any, Any], limits: Limits) -> Array:
+    """msgpack-numpy's map. Its own decoder would unpickle an object array; here only plain dtypes are read."""
+    spelling, data = document.get(b"type"), document.get(b"data")
+    spelling = spelling.decode("latin-1") if isinstance(spelling, bytes) else spelling
+    if document.get(b"kind") or not isinstance(spelling, str) or not re.fullmatch(r"[<>|=]([biuf][1248]|V2)", spelling):
+        raise InvalidTensor("a msgpack-numpy array must hold bools or real numbers; object arrays are never read")
+    if not isinstance(data, bytes | memoryview) or not document.keys() <= {b"nd", b"type", b"kind", b"shape", b"data"}:
+        raise InvalidTensor("a msgpack-numpy map holds nd, type, kind, shape and data, which is bin")
+    dtype = DType.of(np.dtype("V2")) if spelling.endswith("V2") else f"<{spelling[1:]}".replace("<b1", "bool")
+    tensor = _read_inline({"dtype": dtype, "shape": document.get(b"shape", []), "data": data}, limits, need_data=True)
+    return tensor.values.byteswap() if spelling[0] == ">" else tensor.values
+
+
 def _from_values(data: Any, dtype: DType | None, shape: Shape | None, limits: Limits) -> Array:
     values, nesting = flatten(data)
-    _check_shape(nesting, limits)
+    check_shape(nesting, limits)
     if shape is None:
         shape = nesting
     elif len(nesting) <= 1 and len(values) != math.prod(shape):

@@ -1,5 +1,6 @@
 """From what a Python caller passes to what a request holds. The in-process interface and the client share it."""
 
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -23,7 +24,18 @@ def as_operand(given: Any) -> Any:
     return _as_array(given) if _is_array(given) else _plain(given)
 
 
-def as_attrs(keywords: dict[str, Any]) -> dict[str, Any]:
+def as_operands(inputs: Sequence[Any] | Mapping[str, Any], convert: Callable[[Any], Any] = as_operand) -> Any:
+    if isinstance(inputs, Mapping):
+        return {name: convert(given) for name, given in inputs.items()}
+    return [convert(given) for given in inputs]
+
+
+def as_results(by_name: dict[str, Any]) -> Any:
+    """A single result by itself, and several as a tuple."""
+    return by_name["output"] if len(by_name) == 1 and "output" in by_name else tuple(by_name.values())
+
+
+def as_attrs(keywords: Mapping[str, Any]) -> dict[str, Any]:
     """Keywords as attrs. An array stays one, since a keyword may name an operand; a NumPy integer becomes a number."""
     return {
         name: value.item() if isinstance(value, np.integer | np.bool_) else as_operand(value)

@@ -1,9 +1,10 @@
 """Reply bodies: the models that OpenAPI shows, and the documents that go out."""
 
 import binascii
-from typing import Any
+from datetime import datetime
+from typing import Annotated, Any
 
-from pydantic import BaseModel
+from pydantic import BaseModel, Field
 
 from tensorops.schemas.dtypes import DType
 from tensorops.schemas.inputs import Values
@@ -20,6 +21,9 @@ class TensorReply(BaseModel):
     b64: str | None = None
     device: str
     tile_set: str | None = None
+    ref: Annotated[str | None, Field(description="In place of data, the resident tensor that holds it")] = None
+    version: int | None = None
+    uri: Annotated[str | None, Field(description="In place of data, where a job wrote it")] = None
 
 
 class OutputsReply(BaseModel):
@@ -82,6 +86,50 @@ class DeviceEntry(BaseModel):
 
 class Devices(BaseModel):
     devices: list[DeviceEntry]
+
+
+class ResidentEntry(BaseModel):
+    """A resident tensor, without its data."""
+
+    name: str
+    dtype: DType
+    shape: list[int]
+    device: str
+    tile_set: str | None = None
+    version: int
+    bytes: int
+    expires_at: datetime | None = None
+
+
+class ResidentPage(BaseModel):
+    """Resident tensors in order of name. `next`, if not null, is the `after` that gives the next page."""
+
+    tensors: list[ResidentEntry]
+    next: str | None
+
+
+class Port(BaseModel):
+    """An input or output of a program. What is not known until it runs is null."""
+
+    name: str
+    dtype: DType | None
+    shape: list[int | None] | None
+    optional: bool = False
+
+
+class ProgramEntry(BaseModel):
+    """A stored program's inputs and outputs."""
+
+    name: str
+    inputs: list[Port]
+    outputs: list[Port]
+
+
+class ProgramPage(BaseModel):
+    """Stored programs in order of name. `next`, if not null, is the `after` that gives the next page."""
+
+    programs: list[ProgramEntry]
+    next: str | None
 
 
 def tensor_document(name: str, tensor: Tensor, encoding: str | None = None) -> dict[str, Any]:

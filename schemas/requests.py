@@ -1,11 +1,11 @@
 """Request bodies. The tensors and nodes inside them are validated one by one, where their names are known."""
 
-from typing import Annotated, Any, Literal, TypeAlias
+from typing import Annotated, Any, Literal, Self, TypeAlias
 
-from pydantic import AfterValidator, Field, SkipValidation
+from pydantic import AfterValidator, Field, SkipValidation, model_validator
 
 from tensorops.schemas.dtypes import DType
-from tensorops.schemas.inputs import Model, Size, TensorForm
+from tensorops.schemas.inputs import Device, Model, Size, StoredName, TensorForm, TileSet
 
 
 def _named(entries: Any) -> Any:
@@ -26,12 +26,29 @@ def _listed_or_named(entries: Any) -> Any:
     return entries if type(entries) is list else _named(entries)
 
 
+listed = AfterValidator(_listed)
+
+TimeToLive: TypeAlias = Annotated[float, Field(gt=0, le=10**9)]
+
+
 class OutputSpec(Model):
     """What the caller says about one output. A declared dtype or shape is checked; a null size matches any."""
 
     name: str | None = None
     dtype: DType | None = None
     shape: Annotated[list[Size | None], Field(max_length=32, fail_fast=True)] | None = None
+    store: Annotated[StoredName | None, Field(description="Keep the result resident under this name")] = None
+    ttl: Annotated[TimeToLive | None, Field(description="Seconds for which a stored result is kept")] = None
+    uri: Annotated[str | None, Field(description="In a job, a .npy file or Zarr array to write the result to")] = None
+    overwrite: Annotated[bool, Field(description="Whether the result may replace what is at `uri`")] = False
+
+    @model_validator(mode="after")
+    def _one_destination(self) -> Self:
+        if self.store and self.uri is not None:
+            raise ValueError("give store or uri, not both")
+        if (self.ttl and not self.store) or (self.overwrite and self.uri is None):
+            raise ValueError("ttl goes only with store, and overwrite only with uri")
+        return self
 
 
 Operands: TypeAlias = Annotated[
@@ -39,7 +56,7 @@ Operands: TypeAlias = Annotated[
 ]
 NamedInputs: TypeAlias = Annotated[SkipValidation[dict[str, TensorForm]], AfterValidator(_named)]
 Attrs: TypeAlias = Annotated[SkipValidation[dict[str, Any]], AfterValidator(_named)]
-Outputs: TypeAlias = Annotated[SkipValidation[list[OutputSpec | str]], AfterValidator(_listed)]
+Outputs: TypeAlias = Annotated[SkipValidation[list[OutputSpec | str]], listed]
 Encoding: TypeAlias = Annotated[Literal["b64"] | None, Field(description="`b64` puts the reply's data in base64")]
 
 
@@ -55,17 +72,45 @@ class OpRequest(Model):
 class NodeSpec(Model):
     """One op in a graph. Among its inputs a string is a name, and anything else a tensor."""
 
-    name: Annotated[str, Field(min_length=1, max_length=256)]
+    name: Annotated[str, Field(min_length=1, max_length=1024)]
     op: str
     inputs: Operands = Field(default_factory=list)
     attrs: Attrs | None = None
 
 
-class RunRequest(Model):
+class GraphSpec(Model):
+    expr: str | None = None
+    nodes: Annotated[SkipValidation[list[NodeSpec]], listed] | None = None
+    outputs: Outputs | None = None
+    encoding: Encoding = None
+
+
+class RunRequest(GraphSpec):
     """A computation over named inputs: either `expr`, or `nodes` with `outputs`."""
 
     inputs: NamedInputs = Field(default_factory=dict)
-    expr: str | None = None
-    nodes: Annotated[SkipValidation[list[NodeSpec]], AfterValidator(_listed)] | None = None
+
+
+class DeclaredInput(Model):
+    """What a program requires of one input. Any part may be left out, and a null size matches any."""
+
+    dtype: DType | None = None
+    shape: Annotated[list[Size | None], Field(max_length=32, fail_fast=True)] | None = None
+    device: Device | None = None
+    tile_set: TileSet | None = None
+
+
+class ProgramDefinition(GraphSpec):
+    """A body for `/v1/run` whose inputs are declared, or only listed by name. An input that has data is a default."""
+
+    inputs: Annotated[
+        SkipValidation[list[str] | dict[str, DeclaredInput | TensorForm | None]], AfterValidator(_listed_or_named)
+    ] = Field(default_factory=dict)
+
+
+class ProgramRequest(Model):
+    """A program's inputs, as a list or by name. Entries of `outputs` go by position."""
+
+    inputs: Operands = Field(default_factory=list)
     outputs: Outputs | None = None
     encoding: Encoding = None

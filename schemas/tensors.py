@@ -1,6 +1,7 @@
 """Tensors as the rest of the program sees them, once decoded."""
 
 import math
+from collections.abc import Iterator
 from typing import NamedTuple, TypeAlias
 
 import numpy as np
@@ -34,6 +35,8 @@ class Tensor(NamedTuple):
     shape: Shape
     placement: Placement = ANYWHERE
     array: Array | None = None
+    origin: object = None
+    """For a tensor that a request only pointed to, what it pointed to."""
 
     @classmethod
     def of(cls, array: Array, placement: Placement = ANYWHERE) -> "Tensor":
@@ -76,6 +79,13 @@ def clean_bools(array: Array) -> Array:
     if array.dtype == np.bool_ and array.size and array.view(np.uint8).max() > 1:
         return np.asarray(array.view(np.uint8) != 0)
     return array
+
+
+def raw_pieces(array: Array) -> Iterator[memoryview]:
+    """As `raw_bytes`, in pieces of a few megabytes, so that an array of any size and strides takes little memory."""
+    bits = array.view(f"u{array.itemsize}")
+    for piece in np.nditer(bits, ["external_loop", "buffered", "zerosize_ok"], order="C", buffersize=2**19):
+        yield raw_bytes(np.array(piece))
 
 
 def raw_bytes(array: Array) -> memoryview:

@@ -55,7 +55,7 @@ class Admission:
         return future
 
     def close(self) -> None:
-        self._pool.shutdown(wait=False, cancel_futures=True)
+        self._pool.shutdown(cancel_futures=True)
 
     def _finished(self, future: "asyncio.Future[Any]") -> None:
         if not future.cancelled():

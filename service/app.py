@@ -14,10 +14,12 @@ from tensorops.schemas.errors import InvalidRequest, MethodNotAllowed, NotFound
 from tensorops.schemas.messages import clip, quote
 from tensorops.service.http.exchange import Exchange
 from tensorops.service.http.gate import Gate, refusal
-from tensorops.service.routes import catalogue, compute, documenting, operating
+from tensorops.service.routes import catalogue, compute, documenting, inference, operating, programs, tensors
 from tensorops.service.routes.common import known_parameters_only
 from tensorops.service.settings import Settings
 from tensorops.service.state import Service
+
+_DIRECT = (compute.run_op, compute.run_graph, programs.run_program, inference.infer, inference.infer_version)
 
 
 class _Api(FastAPI):
@@ -49,10 +51,11 @@ def create_app(settings: Settings | None = None) -> Gate:
         exception_handlers={HTTPException: _refuse, RequestValidationError: _refuse},
         generate_unique_id_function=lambda route: route.name,
     )
-    for module in (compute, catalogue):
+    for module in (compute, catalogue, programs, tensors, inference):
         api.include_router(module.router, dependencies=[Depends(known_parameters_only)])
     api.include_router(operating.router)
-    return Gate(api, service, direct=[route for route in compute.router.routes if isinstance(route, APIRoute)])
+    routes = [route for module in (compute, programs, inference) for route in module.router.routes]
+    return Gate(api, service, [route for route in routes if isinstance(route, APIRoute) and route.endpoint in _DIRECT])
 
 
 async def _refuse(request: Request, error: Exception) -> Response:
@@ -60,7 +63,7 @@ async def _refuse(request: Request, error: Exception) -> Response:
     path, headers = request.scope["path"], {}
     if isinstance(error, RequestValidationError):
         first = error.errors()[0]
-        error = InvalidRequest(f"the parameter {quote(first['loc'][-1])}: {first['msg']}")
+        error = InvalidRequest(f"the parameter {quote(first['loc'][-1])}: {first['msg'].removeprefix('Value error, ')}")
     elif isinstance(error, HTTPException) and error.status_code == 405:
         headers = dict(error.headers or {})
         error = MethodNotAllowed(f"{quote(path)} does not take {clip(request.method)}; /docs lists the routes")

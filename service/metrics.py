@@ -1,8 +1,11 @@
 """Prometheus metrics. Every label comes from a closed set, never from a caller's text."""
 
+import contextlib
 import os
+from collections.abc import Callable, Iterable
 from functools import cache
 from pathlib import Path
+from typing import NamedTuple
 
 from prometheus_client import (
     CollectorRegistry,
@@ -13,7 +16,9 @@ from prometheus_client import (
     generate_latest,
     multiprocess,
 )
-from prometheus_client.registry import Collector
+from prometheus_client.core import GaugeMetricFamily
+
+from tensorops.schemas.errors import Unavailable
 
 SHARED_FOLDER = "PROMETHEUS_MULTIPROC_DIR"
 """With several workers, each writes its figures to this variable's folder, and a scrape adds them up."""
@@ -23,10 +28,17 @@ _SECONDS = (0.0001, 0.0005, 0.001, 0.005, 0.025, 0.1, 0.5, 2.5, 10, 60)
 disable_created_metrics()  # type: ignore[no-untyped-call]
 
 
+class Sample(NamedTuple):
+    name: str
+    meaning: str
+    value: float
+    labels: tuple[tuple[str, str], ...] = ()
+
+
 class Metrics:
     def __init__(self) -> None:
         self._registry = CollectorRegistry()
-        self._sampled = CollectorRegistry()
+        self._samplers: list[Callable[[], Iterable[Sample]]] = []
         # Finding a labelled child costs more than updating it, so each is looked up once.
         self.requests = cache(self._counter("requests", "Requests answered", "op", "status").labels)
         self.errors = cache(self._counter("errors", "Refusals, by error code", "code").labels)
@@ -39,16 +51,25 @@ class Metrics:
         self.reserved_bytes = self._gauge("memory_reserved_bytes", "The part of the memory budget that is in use")
         self.budget_bytes = self._gauge("memory_budget_bytes", "Memory that calls in progress may take")
 
-    def sample(self, collector: Collector) -> None:
-        """Add figures that are read at each scrape from state that all workers share."""
-        self._sampled.register(collector)
+    def sample(self, read: Callable[[], Iterable[Sample]]) -> None:
+        """Add gauges that are read at each scrape, from state that all workers share."""
+        self._samplers.append(read)
 
     def render(self) -> bytes:
         registry = self._registry
         if folder := os.environ.get(SHARED_FOLDER):
             _forget_dead_workers(Path(folder))
             multiprocess.MultiProcessCollector(registry := CollectorRegistry())  # type: ignore[no-untyped-call]
-        return generate_latest(registry) + generate_latest(self._sampled)
+        return generate_latest(registry) + generate_latest(self)
+
+    def collect(self) -> Iterable[GaugeMetricFamily]:
+        families: dict[str, GaugeMetricFamily] = {}
+        for read in self._samplers:
+            with contextlib.suppress(Unavailable):  # A store that is down must not take the other metrics with it.
+                for name, meaning, value, labels in read():
+                    family = families.setdefault(name, GaugeMetricFamily(f"tensorops_{name}", meaning))
+                    family.add_sample(family.name, dict(labels), value)
+        return families.values()
 
     def _counter(self, name: str, meaning: str, *labels: str) -> Counter:
         return Counter(name, meaning, labels, "tensorops", registry=self._registry)

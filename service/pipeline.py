@@ -8,16 +8,20 @@ from functools import partial
 from typing import Any, NamedTuple, TypeAlias, TypeVar
 
 from tensorops.ops.calls import Reader
-from tensorops.ops.engine import NamedTensor
+from tensorops.ops.engine import NamedTensor, Prepared
 from tensorops.ops.graph import Call
-from tensorops.schemas.codecs import BY_MEDIA_TYPE, JSON
-from tensorops.schemas.inputs import read_input
+from tensorops.schemas.codecs import BY_MEDIA_TYPE, JSON, Buffer
+from tensorops.schemas.errors import InvalidRequest
 from tensorops.schemas.limits import KIB, MIB, Limits
 from tensorops.schemas.replies import tensor_document
-from tensorops.service.http import formats
+from tensorops.service import residents
+from tensorops.service.http import formats, outputs, uploads
 from tensorops.service.http.exchange import Exchange
+from tensorops.service.http.idempotency import once_for
 from tensorops.service.http.intake import SMALL_BODY, read_body
 from tensorops.service.http.reply import Reply
+from tensorops.service.store.changes import Answer, Change, Draft, recorded
+from tensorops.service.store.tensors import Resident
 
 Parsed = TypeVar("Parsed")
 
@@ -31,6 +35,7 @@ _BYTES_PER_TEXT_BYTE = 24  # what Python's lists and floats take, at worst
 class Asked(NamedTuple):
     call: Call
     encoding: str | None
+    may_update: bool = False
 
 
 Builder: TypeAlias = Callable[[Any, Reader, Limits], Asked]
@@ -38,53 +43,116 @@ Builder: TypeAlias = Callable[[Any, Reader, Limits], Asked]
 
 
 async def compute(exchange: Exchange, build: Builder, *, dry_run: bool) -> Reply:
-    limits = exchange.service.settings
-    read = partial(read_input, limits=limits, need_data=not dry_run)
-    call, encoding = await decode(exchange, lambda document: build(document, read, limits))
-    encode = partial(encode_outputs, formats.reply_type(exchange), encoding)
+    service = exchange.service
+    body = await receive(exchange, uploads.MEDIA_TYPE)
+    once = None if dry_run else await once_for(exchange, body)
+    if once and (earlier := recorded(service.tensors, once)):
+        return reply_of(earlier)
+
+    read = residents.Reading(service.tensors, service.settings, need_data=not dry_run)
+    call, encoding, may_update = await decode(exchange, body, lambda document: build(document, read, service.settings))
+    updated = residents.updated_by(call, may_update=may_update) if read.residents else None
+    specs = residents.specs_of(call)
+    if any(spec.uri is not None for spec in specs):
+        raise InvalidRequest("a uri can be written only in a job; POST the call to /v1/jobs", ("outputs",))
+    media_type = formats.reply_type(exchange, *outputs.FILE_TYPES)
+
+    def encode(results: Sequence[NamedTensor]) -> Reply:
+        tensors = [tensor_document(name, tensor, encoding) for name, tensor, _ in results]
+        return Reply(*outputs.encode(media_type, {"outputs": tensors}, tensors))
+
     if dry_run:
-        return encode(await exchange.offload(partial(exchange.service.engine.describe, call)))
-    return await run(exchange, call, encode)
+        return encode(await exchange.offload(partial(service.engine.describe, call)))
+    names = frozenset([updated] if updated else [spec.store for spec in specs if spec.store])
+    if not names:
+        return await run(exchange, call, encode)
+
+    conditions = conditions_of(exchange)
+    if any(conditions) and len(names) > 1:
+        raise InvalidRequest("If-Match and If-None-Match need a call that writes one tensor, not several")
+
+    def apply(draft: Draft) -> Answer:
+        for name in names if any(conditions) else ():
+            conditions.require(name, draft.describe(name))
+        return _stored_answer(residents.apply_call(service.engine, call, names, updated, draft), media_type, encoding)
+
+    await _prepare(exchange, call)
+    return reply_of(await service.committer.submit(Change(names, apply, once)))
 
 
-async def decode(exchange: Exchange, parse: Callable[[Any], Parsed]) -> Parsed:
-    """Read a JSON or msgpack body, and give it to `parse`."""
-    limits, codec = exchange.service.settings, BY_MEDIA_TYPE[formats.body_type(exchange)]
-    body = await read_body(exchange, "max_text_bytes" if codec is JSON else "max_body_bytes")
+async def receive(exchange: Exchange, *other_types: str) -> Buffer:
+    """Read a body that is JSON, msgpack or one of the other types."""
+    is_text = formats.body_type(exchange, *other_types) == JSON.media_type
+    return await read_body(exchange, "max_text_bytes" if is_text else "max_body_bytes")
 
-    def finish(document: Any) -> Parsed:
-        parsed = parse(document)
-        exchange.finished("decode")
-        return parsed
 
+async def decode(exchange: Exchange, body: Buffer, parse: Callable[[Any], Parsed]) -> Parsed:
+    """Decode what `receive` read, and give it to `parse`."""
+    limits, codec = exchange.service.settings, BY_MEDIA_TYPE.get(formats.body_type(exchange, uploads.MEDIA_TYPE))
+    if codec is None:
+        exchange.reserve(len(body))
+        content_type = exchange.header(b"content-type")
+        return await decoding(exchange, len(body), len(body), lambda: parse(uploads.decode(body, content_type, limits)))
     text = len(body) if len(body) <= _QUICK_TEXT else codec.text_bytes(body)
-    if text <= _QUICK_TEXT and len(body) <= _QUICK_BINARY:
-        return finish(codec.decode(body, limits))
-    exchange.reserve(_BYTES_PER_TEXT_BYTE * min(text, limits.max_text_bytes))
-    return await exchange.offload(lambda: finish(codec.decode(body, limits)))
+    return await decoding(exchange, len(body), text, lambda: parse(codec.decode(body, limits)))
+
+
+async def decoding(exchange: Exchange, body_bytes: int, text_bytes: int, work: Callable[[], Parsed]) -> Parsed:
+    """Do the work of decoding a body, of which some is text, wherever its size calls for."""
+    if text_bytes <= _QUICK_TEXT and body_bytes <= _QUICK_BINARY:
+        parsed = work()
+    else:
+        exchange.reserve(_BYTES_PER_TEXT_BYTE * min(text_bytes, exchange.service.settings.max_text_bytes))
+        parsed = await exchange.offload(work)
+    exchange.finished("decode")
+    return parsed
 
 
 async def run(exchange: Exchange, call: Call, encode: Callable[[list[NamedTensor]], Reply]) -> Reply:
+    """Run a call that changes nothing."""
+    prepared = await _prepare(exchange, call)
+
+    def finish() -> Reply:
+        results = exchange.service.engine.execute(call, prepared)
+        exchange.finished("run")
+        reply = encode(results)
+        exchange.finished("encode")
+        return reply
+
+    return finish() if prepared and prepared.plan.work <= _QUICK_WORK else await exchange.offload(finish)
+
+
+def conditions_of(exchange: Exchange) -> residents.Conditions:
+    return residents.Conditions(exchange.header(b"if-match"), exchange.header(b"if-none-match"))
+
+
+def reply_of(answer: Answer) -> Reply:
+    return Reply(answer.content, None, answer.status, answer.headers)
+
+
+async def _prepare(exchange: Exchange, call: Call) -> Prepared | None:
+    """Check and plan, and take the memory that running will need."""
     engine = exchange.service.engine
     prepared = engine.cached(call)
     if prepared is None:
         is_quick = len(call.graph.nodes) <= _QUICK_NODES and not call.graph.reads_values
         prepared = engine.prepare(call) if is_quick else await exchange.offload(partial(engine.prepare, call))
-    exchange.finished("plan")
-
-    def finish() -> Reply:
-        outputs = engine.execute(call, prepared)
-        exchange.finished("run")
-        reply = encode(outputs)
-        exchange.finished("encode")
-        return reply
-
     needed = prepared.plan.most_bytes if prepared else engine.limits.max_result_bytes
     if needed > SMALL_BODY:
         exchange.reserve(needed)
-    return finish() if prepared and prepared.plan.work <= _QUICK_WORK else await exchange.offload(finish)
+    exchange.finished("plan")
+    return prepared
 
 
-def encode_outputs(media_type: str, encoding: str | None, outputs: Sequence[NamedTensor]) -> Reply:
-    document = {"outputs": [tensor_document(name, tensor, encoding) for name, tensor, _ in outputs]}
-    return Reply(BY_MEDIA_TYPE[media_type].encode(document), media_type)
+def _stored_answer(
+    results: Sequence[tuple[NamedTensor, Resident | None]], media_type: str, encoding: str | None
+) -> Answer:
+    tensors = [
+        {**tensor_document(name, tensor._replace(array=None)), "ref": kept.name, "version": kept.version}
+        if kept
+        else tensor_document(name, tensor, encoding)
+        for (name, tensor, _), kept in results
+    ]
+    content, media_type = outputs.encode(media_type, {"outputs": tensors}, tensors)
+    etags = [kept.etag for _, kept in results if kept]
+    return Answer(200, {"content-type": media_type, **({"etag": etags[0]} if len(etags) == 1 else {})}, content)

@@ -1,15 +1,20 @@
 """The service's settings. Each is also a `TENSOROPS_*` variable."""
 
+import io
 import ipaddress
+import json
 import os
 from pathlib import Path
-from typing import Annotated, Any, Literal, Self
+from typing import Annotated, Any, Literal
 
-from pydantic import BeforeValidator, Field, SecretStr, model_validator
+from dotenv.parser import parse_stream
+from pydantic import BeforeValidator, Field, SecretStr
 from pydantic_settings import NoDecode
 
 from tensorops.ops.machine import usable_cores, usable_memory
 from tensorops.ops.settings import EngineSettings
+from tensorops.schemas.limits import GIB
+from tensorops.schemas.messages import clip, quote, suggestion
 
 
 def _comma_separated(text: Any) -> Any:
@@ -41,6 +46,29 @@ class Settings(EngineSettings):
 
     data_dir: Path = Field(default_factory=_default_data_dir, description="Where programs, tensors and jobs are kept")
 
+    sync: bool = Field(True, description="Sync every change to disk before acknowledging it")
+    max_resident_bytes: int = Field(64 * GIB, ge=0, description="The quota for resident tensors")
+    max_upload_bytes: int = Field(16 * GIB, gt=0, description="A .npy or safetensors file PUT as a resident tensor")
+
+    allow_root: Annotated[list[str], NoDecode, COMMA_SEPARATED] = Field(
+        [], description="Comma-separated folders or `s3://` prefixes under which jobs may read and write"
+    )
+    database_url: SecretStr | None = Field(
+        None, description="A PostgreSQL database for the job queue, in place of SQLite"
+    )
+    object_store: str | None = Field(
+        None, description="A shared folder or `s3://` prefix for jobs' payloads and results"
+    )
+    dask_scheduler: str | None = Field(None, description="A Dask scheduler on which large items' chunks run")
+    run_jobs: bool = Field(True, description="Whether `serve` runs jobs, as well as accepting them")
+    max_job_items: int = Field(100_000, gt=0, description="Items in a job")
+    max_queued_items: int = Field(1_000_000, gt=0, description="Unfinished items in all jobs")
+    job_memory_bytes: int = Field(GIB, gt=0, description="Memory for an item that reads or writes a `ref` or `uri`")
+    job_attempts: int = Field(5, gt=0, description="Times that an item may stop its worker before it fails")
+    job_lease: Seconds = Field(10, description="Seconds of silence after which a worker's items are taken over")
+    job_retention: Seconds = Field(7 * 86400, description="Seconds for which a finished job is kept")
+    job_retention_bytes: int = Field(16 * GIB, ge=0, description="Finished jobs' results; past this, the oldest go")
+
     memory_budget_bytes: int | None = Field(
         None,
         gt=0,
@@ -55,14 +83,9 @@ class Settings(EngineSettings):
 
     log_level: Literal["debug", "info", "warning", "error"] = Field("info", description="`debug` logs every request")
 
-    @model_validator(mode="after")
-    def _guarded(self) -> Self:
-        if not (self.api_keys or self.no_auth or self.uds or is_loopback(self.host)):
-            raise ValueError(
-                f"refusing to listen on {self.host!r} with no keys; "
-                "set TENSOROPS_API_KEYS, or pass --no-auth if something else guards the service"
-            )
-        return self
+    @property
+    def is_guarded(self) -> bool:
+        return bool(self.api_keys or self.no_auth or self.uds or is_loopback(self.host))
 
     @property
     def kernel_threads(self) -> int:
@@ -78,3 +101,34 @@ def is_loopback(host: str) -> bool:
         return ipaddress.ip_address(host.strip("[]")).is_loopback
     except ValueError:
         return host.lower() == "localhost"
+
+
+def mistyped(variable: str) -> str | None:
+    """For what looks like a slip for one of our variables, words that say so."""
+    known = [f"TENSOROPS_{name.upper()}" for name in Settings.model_fields]
+    if not variable.upper().startswith("TENSOROPS_") or variable.upper() in (*known, "TENSOROPS_URL"):
+        return None
+    # The prefix is left out of the comparison, or every name would look like every other.
+    hint = suggestion(variable[len("TENSOROPS_") :], (name.upper() for name in Settings.model_fields))
+    return f"{clip(variable)}, which is not a setting of the service{hint}" if hint else None
+
+
+def read_settings_file(path: Path) -> dict[str, Any]:
+    """Lines of `TENSOROPS_NAME=value`, as a shell, systemd or Compose would read them, in any Unicode encoding."""
+    content = path.read_bytes()
+    found = {}
+    for binding in parse_stream(io.StringIO(content.decode(json.detect_encoding(content), errors="replace"), None)):
+        leading = binding.original.string[: -len(binding.original.string.lstrip()) or None]
+        place = f"{path}, line {binding.original.line + leading.count(chr(10))}"
+        if binding.error or (binding.key and binding.value is None):
+            raise ValueError(f"{place}: expected TENSOROPS_NAME=value")
+        name = (binding.key or "").lower().removeprefix("tensorops_")
+        if name in found:
+            raise ValueError(f"{place}: {binding.key} is set twice")
+        if name and name not in Settings.model_fields:
+            raise ValueError(
+                f"{place}: there is no setting {quote(binding.key)}{suggestion(name, Settings.model_fields)}"
+            )
+        if binding.value:
+            found[name] = binding.value
+    return found

@@ -1,14 +1,26 @@
 """What one worker process holds for as long as it serves."""
 
 import asyncio
+import contextlib
+import logging
 import threading
-from collections.abc import AsyncIterator
-from contextlib import asynccontextmanager
+from collections.abc import AsyncIterator, Iterator
+from itertools import count
 
 from tensorops.ops.engine import Engine
+from tensorops.schemas.errors import TensorOpsError
 from tensorops.service.admission import Admission
-from tensorops.service.metrics import Metrics
+from tensorops.service.metrics import Metrics, Sample
 from tensorops.service.settings import Settings
+from tensorops.service.store.changes import Committer
+from tensorops.service.store.database import Database
+from tensorops.service.store.programs import Programs
+from tensorops.service.store.tensors import Tensors
+
+log = logging.getLogger("tensorops.store")
+
+_TIDY_SECONDS = 1
+_TIDIES_PER_SWEEP = 600
 
 
 class Service:
@@ -17,17 +29,53 @@ class Service:
         self.metrics = Metrics()
         self.engine = Engine(settings, on_compiled=lambda outcome: self.metrics.compiles.labels(outcome).inc())
         self.admission = Admission(settings, self.metrics)
+        self.database = Database(settings.data_dir, sync=settings.sync)
+        self.programs = Programs(self.database, self.engine)
+        self.tensors = Tensors(self.database, settings.max_resident_bytes)
+        self.committer = Committer(self.tensors)
+        self.metrics.sample(self._resident_samples)
         self.warm = threading.Event()
+        self._stopping = threading.Event()
 
-    @asynccontextmanager
+    @contextlib.asynccontextmanager
     async def running(self) -> AsyncIterator[None]:
         threading.Thread(target=self._warm_up, name="tensorops-warm-up", daemon=True).start()
+        tidier = threading.Thread(target=self._keep_tidy, name="tensorops-tidy", daemon=True)
+        tidier.start()
         await asyncio.to_thread(self.warm.wait, 0.5)  # With a warm cache, the first probe then already says ready.
         try:
             yield
         finally:
-            self.admission.close()
+            self._stopping.set()
+            await self.committer.close()
+            await asyncio.to_thread(tidier.join)
+            await asyncio.to_thread(self.admission.close)
+            self.database.close()
+
+    def require_stores(self) -> None:
+        """Raise `Unavailable` if a store cannot be reached. It blocks."""
+        self.tensors.require_reachable()
 
     def _warm_up(self) -> None:
         self.engine.backend.warm_up()
         self.warm.set()
+
+    def _keep_tidy(self) -> None:
+        for turn in count():
+            try:
+                self.tensors.expire()
+                self.tensors.files.forget_removed()
+                if turn % _TIDIES_PER_SWEEP == 0:
+                    self.tensors.sweep()
+            except TensorOpsError as error:
+                log.warning("tidying the data folder failed: %s", error)
+            if self._stopping.wait(_TIDY_SECONDS):
+                return
+
+    def _resident_samples(self) -> Iterator[Sample]:
+        totals = self.tensors.totals()
+        yield Sample("resident_tensors", "Resident tensors", totals["tensors"])
+        yield Sample(
+            "resident_bytes", "Bytes of resident tensors, and of replies kept for idempotency", totals["bytes"]
+        )
+        yield Sample("resident_quota_bytes", "The most that those may take", self.tensors.quota)

@@ -18,7 +18,7 @@ Result = TypeVar("Result")
 
 class Exchange:
     def __init__(self, service: Service, scope: Scope, receive: Receive) -> None:
-        self.service, self.receive = service, receive
+        self.service, self.scope, self.receive = service, scope, receive
         self.headers: dict[bytes, bytes] = dict(scope["headers"])
         self.connection: Connection | None = scope.get("extensions", {}).get(EXTENSION)
         self.request_id = b""
@@ -56,6 +56,7 @@ class Exchange:
             self._work.add_done_callback(lambda _: self.close())
         elif self._reserved:
             self.service.admission.release(self._reserved)
+        self.scope.pop("tensorops", None)  # Without this cycle, the request's memory is freed at once.
 
     async def offload(self, work: Callable[[], Result]) -> Result:
         """Do work on a thread, within the deadline, and only for as long as the caller waits."""

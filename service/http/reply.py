@@ -6,7 +6,7 @@ from collections.abc import AsyncIterator, Mapping
 from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 
-from tensorops.schemas.codecs import JSON, Buffer, Encoded, joined
+from tensorops.schemas.codecs import JSON, Buffer, Encoded
 from tensorops.schemas.errors import TensorOpsError, Timeout, Unauthorized
 from tensorops.schemas.limits import KIB, MIB
 from tensorops.service.http.exchange import Exchange
@@ -71,4 +71,7 @@ def problem(error: TensorOpsError, path: str) -> Reply:
         headers["www-authenticate"] = "Bearer"
     if isinstance(error, Timeout):
         headers["connection"] = "close"
-    return Reply(joined(JSON.encode(error.to_problem())), "application/problem+json", error.status, headers)
+    if path.partition("/")[2].partition("/")[0] == "v2":  # The Open Inference Protocol has an error form of its own.
+        status = 400 if error.status in (409, 413, 415, 422) else error.status
+        return Reply(JSON.encode({"error": error.detail, "code": error.code}), JSON.media_type, status, headers)
+    return Reply(JSON.encode(error.to_problem()), "application/problem+json", error.status, headers)

@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from typing import Annotated, Any
 
-from fastapi import Depends, Request
+from fastapi import Depends, Query, Request
 from pydantic import BaseModel
 
 from tensorops.schemas.errors import InvalidRequest
@@ -18,6 +18,8 @@ async def _exchange(request: Request) -> Exchange:
 
 
 CurrentExchange = Annotated[Exchange, Depends(_exchange)]
+After = Annotated[str, Query(description="The `next` of the page before")]
+PageSize = Annotated[int, Query(ge=1, le=1000)]
 
 
 async def known_parameters_only(request: Request) -> None:

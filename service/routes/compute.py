@@ -10,11 +10,12 @@ from tensorops.schemas.limits import Limits
 from tensorops.schemas.messages import validate
 from tensorops.schemas.replies import OutputsReply
 from tensorops.schemas.requests import OpRequest, RunRequest
+from tensorops.service.http import outputs, uploads
 from tensorops.service.http.exchange import Exchange
 from tensorops.service.pipeline import Asked, compute
 from tensorops.service.routes.documenting import gives, takes
 
-router = APIRouter(tags=["Running"], responses=gives(OutputsReply))
+router = APIRouter(tags=["Running"], responses=gives(OutputsReply, *outputs.FILE_TYPES))
 
 OpName = Annotated[str, Path(openapi_examples={"tflite.select": {"value": "tflite.select"}})]
 DryRun = Annotated[bool, Query(description="Only check the call, and describe its outputs. Tensors need no data")]
@@ -40,7 +41,7 @@ _RUN_EXAMPLES = {
 }
 
 
-@router.post("/v1/ops/{op}", openapi_extra=takes(OpRequest, _OP_EXAMPLES))
+@router.post("/v1/ops/{op}", openapi_extra=takes(OpRequest, _OP_EXAMPLES, uploads.MEDIA_TYPE))
 async def run_op(request: Request, op: OpName, dry_run: DryRun = False) -> Response:
     """Run one op and return its outputs. `GET /v1/ops/{op}` has an example body for each op."""
     exchange = Exchange.of(request)
@@ -50,12 +51,12 @@ async def run_op(request: Request, op: OpName, dry_run: DryRun = False) -> Respo
 
     def build(document: Any, read: Reader, limits: Limits) -> Asked:
         body = validate(OpRequest, document)
-        return Asked(op_call(found, body, read, limits), body.encoding)
+        return Asked(op_call(found, body, read, limits), body.encoding, may_update=True)
 
     return await compute(exchange, build, dry_run=dry_run)
 
 
-@router.post("/v1/run", openapi_extra=takes(RunRequest, _RUN_EXAMPLES))
+@router.post("/v1/run", openapi_extra=takes(RunRequest, _RUN_EXAMPLES, uploads.MEDIA_TYPE))
 async def run_graph(request: Request, dry_run: DryRun = False) -> Response:
     """Run an expression or a graph of ops. All of it is checked before any of it runs."""
     exchange = Exchange.of(request)

@@ -30,6 +30,7 @@ async def readyz(exchange: CurrentExchange) -> Response:
         raise Unavailable("the service is shutting down")
     if not exchange.service.warm.is_set():
         raise Unavailable("the kernels are being compiled; calls are answered meanwhile, more slowly")
+    await asyncio.to_thread(exchange.service.require_stores)
     return answer(exchange, {"status": "ready"})
 
 

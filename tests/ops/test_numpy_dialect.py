@@ -91,16 +91,16 @@ def test_where_clip_and_add_in_place_on_every_pair_of_dtypes():
     def in_place(x, y):
         return np.add(x, y, out=x.copy())
 
-    def isin_exactly(x, y):
-        return np.array([value in y.tolist() for value in x.tolist()])
+    def isin(x, y):
+        """By its definition. `np.isin` errs on 64-bit integers that round to one float."""
+        return (x[:, None] == y).any(axis=1)
 
     for left, right in itertools.product(NATIVE, NATIVE):
         x, y = np.broadcast_arrays(edges(left)[:, None], edges(right))
         agree("where", edges(right), x, y)
         agree("add_", x, y, oracle=in_place)
         agree("clip", x, y, y[:, ::-1], compare=assert_close)
-        exactly = left.is_integer and right.is_integer  # NumPy compares int64 with uint64 as floats
-        agree("isin", edges(left), edges(right), oracle=isin_exactly if exactly else None)
+        agree("isin", edges(left), edges(right), oracle=isin)
     agree("clip", edges(DType.UINT8), -5, 300)
     agree("clip", edges(DType.UINT8), None, 7)
 

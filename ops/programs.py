@@ -1,0 +1,137 @@
+"""A program: a graph with declared inputs, defined once and called many times."""
+
+import contextlib
+from collections.abc import Sequence
+from functools import partial
+from typing import Any
+
+from tensorops.ops import expression
+from tensorops.ops.calls import Reader, graph_of, output_specs
+from tensorops.ops.engine import MAY_DEPEND_ON_SIZES, Engine
+from tensorops.ops.graph import Call, Name
+from tensorops.ops.oracles import NeedsData
+from tensorops.schemas.errors import (
+    ArityMismatch,
+    DTypeMismatch,
+    InvalidRequest,
+    InvalidTensor,
+    PlacementMismatch,
+    RankMismatch,
+    ShapeMismatch,
+)
+from tensorops.schemas.inputs import placement_of, read_input
+from tensorops.schemas.limits import Limits
+from tensorops.schemas.messages import about, listing, quote, suggestion, validate
+from tensorops.schemas.replies import Port
+from tensorops.schemas.requests import DeclaredInput, ProgramDefinition, ProgramRequest
+from tensorops.schemas.tensors import UNKNOWN, Input, Placement, Scalar, Shape, Tensor, show
+
+
+class Program:
+    def __init__(self, document: Any, limits: Limits) -> None:
+        definition = validate(ProgramDefinition, document)
+        read = partial(read_input, limits=limits)
+        self.encoding = definition.encoding
+        self.declared: dict[str, DeclaredInput] = {}
+        self.defaults: dict[Name, Input] = {}
+        for name, given in _inputs_of(definition, limits).items():
+            with about(f"input {quote(name)}", "inputs", name):
+                if given is None or (type(given) is dict and not given.keys() & {"data", "b64", b"nd"}):
+                    self.declared[name] = validate(DeclaredInput, given or {}, InvalidTensor)
+                else:
+                    default = self.defaults[name] = read(given)
+                    self.declared[name] = DeclaredInput(dtype=default.dtype if isinstance(default, Tensor) else None)
+        self.graph, self._inline = graph_of(definition, list(self.declared), read, limits)
+
+    def call(self, request: ProgramRequest, read: Reader, limits: Limits) -> Call:
+        given = request.inputs if isinstance(request.inputs, dict) else self._named(request.inputs)
+        if unknown := [name for name in given if name not in self.declared]:
+            hint = suggestion(unknown[0], self.declared) or f"; it takes {listing(map(quote, self.declared))}"
+            raise ArityMismatch(f"the program has no input {quote(unknown[0])}{hint}", ("inputs",))
+        if missing := [name for name in self.declared if name not in given and name not in self.defaults]:
+            raise ArityMismatch(f"the program also needs {listing(map(quote, missing))}", ("inputs",))
+        inputs = {**self._inline, **self.defaults}
+        for name, document in given.items():
+            with about(f"input {quote(name)}", "inputs", name):
+                inputs[name] = _as_declared(document, self.declared[name], read)
+        specs = output_specs(request.outputs, limits)
+        graph = self.graph._replace(key=(self.graph.key, repr(specs)), by_position=specs) if specs else self.graph
+        return Call(graph, inputs)
+
+    def inputs(self) -> list[Port]:
+        return [
+            Port(name=name, dtype=declared.dtype, shape=declared.shape, optional=name in self.defaults)
+            for name, declared in self.declared.items()
+        ]
+
+    def outputs(self, engine: Engine) -> list[Port]:
+        """Check the program as far as its declarations allow, and describe what it gives."""
+        inputs = {**self._inline, **self.defaults}
+        for name, declared in self.declared.items():
+            engine.devices.require(declared.device)
+            if declared.dtype is not None and declared.shape is not None:
+                placement = placement_of(declared.device, declared.tile_set)
+                inputs[name] = Tensor(declared.dtype, _with_unknowns(declared.shape), placement)
+        if inputs.keys() >= self.declared.keys():
+            has_free_sizes = any(None in (declared.shape or ()) for declared in self.declared.values())
+            with contextlib.suppress(NeedsData, *(MAY_DEPEND_ON_SIZES if has_free_sizes else ())):
+                return [
+                    Port(
+                        name=name,
+                        dtype=tensor.dtype,
+                        shape=[None if size == UNKNOWN else size for size in tensor.shape],
+                    )
+                    for name, tensor, _ in engine.describe(Call(self.graph, inputs))
+                ]
+        ops = {node.name: node.op for node in self.graph.nodes}
+        ports = []
+        for source, result, label, spec in self.graph.outputs:
+            parts = ["output"] if result or source not in ops else ops[source].outputs or ["output_0"]
+            names = [(label or part) if part == "output" else f"{label}.{part}" if label else part for part in parts]
+            ports += [Port(name=each, dtype=spec and spec.dtype, shape=spec and spec.shape) for each in names]
+        return ports
+
+    def _named(self, given: Sequence[Any]) -> dict[str, Any]:
+        order = sorted(self.declared, key=lambda name: name in self.defaults)
+        if len(given) > len(order):
+            raise ArityMismatch(f"the program takes {listing(map(quote, order))}, got {len(given)} inputs", ("inputs",))
+        return dict(zip(order, given, strict=False))
+
+
+def _inputs_of(definition: ProgramDefinition, limits: Limits) -> dict[str, Any]:
+    inputs: Any = definition.inputs
+    if "inputs" not in definition.model_fields_set and definition.expr is not None:
+        inputs = expression.free_names(definition.expr)
+    limits.enforce("max_nodes", len(inputs), "got {} inputs")
+    if isinstance(inputs, list) and (not all(type(name) is str for name in inputs) or len(set(inputs)) < len(inputs)):
+        raise InvalidRequest(
+            "as a list, inputs holds distinct names; to declare dtypes and shapes, use a map", ("inputs",)
+        )
+    return dict.fromkeys(inputs) if isinstance(inputs, list) else dict(inputs)
+
+
+def _with_unknowns(shape: Sequence[int | None]) -> Shape:
+    return tuple(UNKNOWN if size is None else size for size in shape)
+
+
+def _as_declared(document: Any, declared: DeclaredInput, read: Reader) -> Input:
+    """Bare values take the declared dtype. Anything that states its own must agree."""
+    is_bare = type(document) in (list, bool, int, float, str)
+    given = read({"dtype": declared.dtype, "data": document} if is_bare and declared.dtype else document)
+    if isinstance(given, Scalar) and not declared.shape:
+        return given
+    tensor = given if isinstance(given, Tensor) else read({"data": given.value})
+    assert isinstance(tensor, Tensor)
+    if declared.dtype not in (None, tensor.dtype):
+        raise DTypeMismatch(f"the program takes {declared.dtype}, got {tensor.dtype}; cast it first")
+    wanted = tensor.shape if declared.shape is None else _with_unknowns(declared.shape)
+    if len(wanted) != len(tensor.shape) or any(
+        size not in (UNKNOWN, own) for size, own in zip(wanted, tensor.shape, strict=True)
+    ):
+        error = ShapeMismatch if len(wanted) == len(tensor.shape) else RankMismatch
+        raise error(f"the program takes shape {show(wanted)}, got {show(tensor.shape)}")
+    places = list(zip((declared.device, declared.tile_set), tensor.placement, strict=True))
+    for required, stated in places:
+        if required and stated and required != stated:
+            raise PlacementMismatch(f"the program takes it on {required}, got {stated}; nothing moves implicitly")
+    return tensor._replace(placement=Placement(*(required or stated for required, stated in places)))

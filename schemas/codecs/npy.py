@@ -1,0 +1,57 @@
+"""NumPy's .npy files. Only the header is parsed, and only plain dtypes are let in, so nothing is ever unpickled."""
+
+import io
+import warnings
+from collections.abc import Iterator
+
+import numpy as np
+
+from tensorops.schemas.codecs.layout import Layout, after
+from tensorops.schemas.dtypes import Array, DType
+from tensorops.schemas.errors import DTypeUnsupported, InvalidTensor, MalformedBody
+from tensorops.schemas.inputs import check_shape
+from tensorops.schemas.limits import Limits
+from tensorops.schemas.tensors import Shape
+
+MEDIA_TYPE = "application/x-npy"
+MAGIC = b"\x93NUMPY"
+LONGEST_HEADER = 10_012  # NumPy's own limit, with the magic, version and length before it
+
+
+def read_layout(head: bytes | memoryview, limits: Limits) -> Layout:
+    """From the first `LONGEST_HEADER` bytes of a file, or all of a shorter one."""
+    if head[: len(MAGIC)] != MAGIC:
+        hint = "; it is a zip file, so take one array out of the .npz" if head[:2] == b"PK" else ""
+        raise MalformedBody(f"this is not a .npy file{hint}")
+    stream = io.BytesIO(head[:LONGEST_HEADER])
+    try:
+        major, _ = np.lib.format.read_magic(stream)
+        read = {1: np.lib.format.read_array_header_1_0, **dict.fromkeys((2, 3), np.lib.format.read_array_header_2_0)}
+        with warnings.catch_warnings(action="ignore"):
+            shape, fortran_order, stored = read[major](stream)
+    except Exception:  # NumPy lets through whatever tokenising and evaluating the header raise.
+        raise MalformedBody("the .npy header is damaged or cut short") from None
+    if stored.hasobject:
+        raise InvalidTensor("the .npy file holds Python objects, which are never read; save numbers or bools")
+    if any(type(size) is not int or size < 0 for size in shape):
+        raise InvalidTensor("the .npy header's shape must hold sizes of 0 or more")
+    DType.of(stored)
+    check_shape(shape, limits)
+    return Layout(stored, shape, stream.tell(), fortran_order)
+
+
+def decode(body: bytes | memoryview, limits: Limits) -> Array:
+    layout = read_layout(body, limits)
+    return layout.array(memoryview(body)[layout.offset :])
+
+
+def header(dtype: DType, shape: Shape) -> bytes:
+    if dtype is DType.BFLOAT16:
+        raise DTypeUnsupported(".npy has no bfloat16; use safetensors, or cast to float32")
+    stream = io.BytesIO()
+    np.lib.format.write_array_header_1_0(stream, {"descr": dtype.numpy.str, "fortran_order": False, "shape": shape})
+    return stream.getvalue()
+
+
+def encode(array: Array) -> list[bytes | memoryview] | Iterator[bytes | memoryview]:
+    return after(header(DType.of(array.dtype), array.shape), array)

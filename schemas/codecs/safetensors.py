@@ -1,0 +1,74 @@
+"""safetensors: an 8-byte length, a JSON header, then the tensors' little-endian bytes, with no gaps."""
+
+from collections.abc import Iterator, Mapping
+from typing import Annotated
+
+import msgspec
+
+from tensorops.schemas.codecs.layout import Layout, after
+from tensorops.schemas.dtypes import Array, DType
+from tensorops.schemas.errors import InvalidRequest, InvalidTensor, MalformedBody
+from tensorops.schemas.inputs import check_shape
+from tensorops.schemas.limits import MIB, Limits
+from tensorops.schemas.messages import about, quote
+
+MEDIA_TYPE = "application/x-safetensors"
+LONGEST_HEADER = MIB
+
+_METADATA = "__metadata__"
+_NAMES = {dtype: f"{dtype.numpy.kind.upper()}{dtype.bits}" for dtype in DType} | {
+    DType.BOOL: "BOOL",
+    DType.BFLOAT16: "BF16",
+}
+_DTYPES = {name: dtype for dtype, name in _NAMES.items()}
+
+
+class _Entry(msgspec.Struct):
+    dtype: str
+    shape: list[Annotated[int, msgspec.Meta(ge=0)]]
+    data_offsets: tuple[int, int]
+
+
+def read_layouts(head: bytes | memoryview, limits: Limits) -> dict[str, Layout]:
+    """From the first `LONGEST_HEADER` bytes of a file, or all of a shorter one. In the order in which they lie."""
+    start = 8 + int.from_bytes(head[:8], "little")
+    if start > min(len(head), LONGEST_HEADER):
+        raise MalformedBody("this is not a safetensors file, or its header is cut short or over 1 MiB")
+    try:
+        fields = msgspec.json.decode(head[8:start], type=dict[str, msgspec.Raw])
+        entries = {name: msgspec.json.decode(raw, type=_Entry) for name, raw in fields.items() if name != _METADATA}
+    except (ValueError, RecursionError):
+        raise MalformedBody("the safetensors header is damaged") from None
+    layouts, position = {}, 0
+    for name, entry in sorted(entries.items(), key=lambda item: item[1].data_offsets):
+        with about(f"tensor {quote(name)}"):
+            if entry.dtype not in _DTYPES:
+                raise InvalidTensor(f"the dtype {quote(entry.dtype)} is not supported; use one of {', '.join(_DTYPES)}")
+            check_shape(tuple(entry.shape), limits)
+            layout = layouts[name] = Layout(_DTYPES[entry.dtype].numpy, tuple(entry.shape), start + position)
+            if entry.data_offsets != (position, position := position + layout.nbytes):
+                raise InvalidTensor("its data_offsets do not fit its dtype and shape, or leave a gap or an overlap")
+    return layouts
+
+
+def decode(body: bytes | memoryview, limits: Limits) -> dict[str, Array]:
+    layouts, view = read_layouts(body, limits), memoryview(body)
+    if layouts:
+        last = list(layouts.values())[-1]
+        last.require_length(max(len(body) - last.offset, 0))
+    return {name: layout.array(view[layout.offset : layout.offset + layout.nbytes]) for name, layout in layouts.items()}
+
+
+def encode(arrays: Mapping[str, Array]) -> list[bytes | memoryview] | Iterator[bytes | memoryview]:
+    if _METADATA in arrays:
+        raise InvalidRequest(f"safetensors keeps the name {_METADATA} for itself")
+    # The widest items go first, so that every tensor is aligned.
+    ordered = dict(sorted(arrays.items(), key=lambda item: -item[1].itemsize))
+    entries, position = {}, 0
+    for name, array in ordered.items():
+        entries[name] = _Entry(
+            _NAMES[DType.of(array.dtype)], list(array.shape), (position, position := position + array.nbytes)
+        )
+    text = msgspec.json.encode({name: entries[name] for name in arrays})
+    text += b" " * (-len(text) % 8)
+    return after(len(text).to_bytes(8, "little") + text, *ordered.values())

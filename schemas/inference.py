@@ -1,0 +1,128 @@
+"""The Open Inference Protocol's infer bodies, with Triton's binary tensor extension."""
+
+from collections.abc import Iterable
+from typing import Annotated, Any, NamedTuple
+
+from pydantic import Field, SkipValidation
+
+from tensorops.schemas.codecs import JSON, Buffer, Encoded, joined
+from tensorops.schemas.dtypes import DType
+from tensorops.schemas.errors import InvalidRequest, InvalidTensor, MalformedBody
+from tensorops.schemas.inputs import Model, Size
+from tensorops.schemas.limits import Limits
+from tensorops.schemas.messages import about, listing, quote, validate
+from tensorops.schemas.requests import Attrs, listed
+from tensorops.schemas.tensors import Tensor, raw_bytes
+
+HEADER_LENGTH = "inference-header-content-length"
+
+DATATYPES = {dtype: dtype.upper().replace("BFLOAT", "BF").replace("FLOAT", "FP") for dtype in DType}
+
+_RESERVED = frozenset(
+    {"sequence_id", "sequence_start", "sequence_end", "priority", "timeout", "headers", "binary_data_output"}
+)
+
+
+class InferInput(Model):
+    """`parameters` may hold `binary_data_size`, `device` and `tile_set`."""
+
+    name: str
+    datatype: str
+    shape: Annotated[list[Size], Field(max_length=64, fail_fast=True)] | None
+    data: SkipValidation[list[Any] | None] = None
+    parameters: Attrs | None = None
+
+
+class InferOutput(Model):
+    """`parameters` may hold `binary_data`."""
+
+    name: str
+    parameters: Attrs | None = None
+
+
+class InferRequest(Model):
+    """An op's attrs go in `parameters`. A list may be written there as JSON text."""
+
+    id: str | None = None
+    inputs: Annotated[SkipValidation[list[InferInput]], listed]
+    outputs: Annotated[SkipValidation[list[InferOutput]], listed] | None = None
+    parameters: Attrs | None = None
+
+
+class Inference(NamedTuple):
+    """A request in our own terms."""
+
+    id: str | None
+    inputs: list[tuple[str, dict[str, Any]]]
+    attrs: dict[str, Any]
+    binary_by_output: dict[str, bool]
+    """The outputs asked for, and whether each is wanted as bytes. If it is empty, all are wanted."""
+    binary_by_default: bool
+
+
+def decode(body: Buffer, header_length: int, limits: Limits) -> Inference:
+    """The body is `header_length` bytes of JSON, and then the inputs' bytes in order."""
+    view = memoryview(body)
+    request = validate(InferRequest, JSON.decode(view[:header_length], limits))
+    limits.enforce("max_nodes", max(len(request.inputs), len(request.outputs or ())), "got {} inputs or outputs")
+    inputs, position = [], header_length
+    for index, document in enumerate(request.inputs):
+        with about(f"inputs[{index}]", "inputs", index):
+            given = validate(InferInput, document)
+            parameters = dict(_only(given.parameters, "binary_data_size", "device", "tile_set"))
+            data, size = given.data, parameters.pop("binary_data_size", None)
+            if size is not None:
+                if data is not None or type(size) is not int or not 0 <= size <= len(view) - position:
+                    raise InvalidTensor(
+                        "binary_data_size must count bytes that the body holds, and stands in place of data"
+                    )
+                data, position = view[position : position + size], position + size  # type: ignore[assignment]
+        inputs.append((given.name, {"dtype": given.datatype, "shape": given.shape or [], "data": data, **parameters}))
+    if position != len(view):
+        raise MalformedBody(f"{len(view) - position:,} bytes at the end of the body belong to no input")
+
+    parameters = request.parameters or {}
+    by_default = bool(parameters.get("binary_data_output"))
+    outputs = [validate(InferOutput, document) for document in request.outputs or ()]
+    binary = {
+        output.name: bool(_only(output.parameters, "binary_data").get("binary_data", by_default)) for output in outputs
+    }
+    attrs = {
+        name: JSON.decode(value.encode(errors="replace"), limits)
+        if isinstance(value, str) and value.startswith("[")
+        else value
+        for name, value in parameters.items()
+        if name not in _RESERVED and not name.startswith("triton_")
+    }
+    return Inference(request.id, inputs, attrs, binary, by_default)
+
+
+def encode(
+    model: dict[str, str], request: Inference, results: Iterable[tuple[str, Tensor]]
+) -> tuple[Encoded, int | None]:
+    """The reply, and the length of its JSON if bytes follow that."""
+    by_name = dict(results)
+    entries, payloads = [], []
+    for name, is_binary in (request.binary_by_output or dict.fromkeys(by_name, request.binary_by_default)).items():
+        if name not in by_name:
+            raise InvalidRequest(f"there is no output {quote(name)}; there are {listing(map(quote, by_name))}")
+        tensor = by_name[name]
+        entry: dict[str, Any] = {"name": name, "datatype": DATATYPES[tensor.dtype], "shape": tensor.shape}
+        if is_binary or tensor.dtype is DType.BFLOAT16:  # The protocol has no JSON form for BF16.
+            entry["parameters"] = {"binary_data_size": tensor.nbytes}
+            payloads.append(raw_bytes(tensor.values))
+        else:
+            entry["data"] = tensor.values.reshape(-1)
+        entries.append(entry)
+    text = JSON.encode({**model, **({} if request.id is None else {"id": request.id}), "outputs": entries})
+    if not payloads:
+        return text, None
+    header = joined(text)
+    return [header, *payloads], len(header)
+
+
+def _only(parameters: dict[str, Any] | None, *known: str) -> dict[str, Any]:
+    for name in parameters or {}:
+        if name not in known:
+            raise InvalidRequest(f"the parameter {quote(name)} is not supported; here there may be {listing(known)}")
+    return parameters or {}

@@ -1,0 +1,177 @@
+"""Tensors as they are named on a command line, and the files that results go to."""
+
+import re
+import sys
+import zipfile
+import zlib
+from collections.abc import Iterable, Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from tensorops.schemas.codecs import JSON, Buffer, npy, safetensors
+from tensorops.schemas.dtypes import Array, DType
+from tensorops.schemas.errors import InvalidRequest, InvalidTensor, MalformedBody, NotFound
+from tensorops.schemas.inputs import read_input
+from tensorops.schemas.limits import Limits
+from tensorops.schemas.messages import about, listing, quote
+from tensorops.schemas.tensors import Scalar
+from tensorops.service.cli import spreadsheets
+from tensorops.service.cli.display import as_reply, printable
+from tensorops.service.store.files import read_or_map
+
+_OWN_FILES = Limits(max_text_bytes=sys.maxsize, max_lists=sys.maxsize)
+_LITERAL = re.compile(r"\s*([\[{]|[-+]?\.?[0-9][-+.0-9eE]*$|(true|false|-?inf|-?infinity|nan)$)", re.IGNORECASE)
+_WORDS = {"true": True, "false": False}
+
+
+def read_operands(arguments: Sequence[str]) -> list[Any] | dict[str, Any]:
+    """By name if they are written `name=tensor`, and else by position."""
+    named = [re.fullmatch(r"(\w+)=(.*)", text, re.DOTALL) for text in arguments if not _is_file(text)]
+    if not any(named):
+        return [read_tensor(text) for text in arguments]
+    operands = {match[1]: read_tensor(match[2]) for match in named if match}
+    if len(operands) < len(arguments):
+        raise InvalidRequest("name every operand, each once, or none of them")
+    return operands
+
+
+def read_attrs(arguments: Sequence[str]) -> dict[str, Any]:
+    if not all("=" in text for text in arguments):
+        raise InvalidRequest("write an attr as name=value, such as --attr axis=0")
+    pairs = (text.split("=", 1) for text in arguments)
+    return {name: _literal(value) if _LITERAL.match(value) or value == "null" else value for name, value in pairs}
+
+
+def read_tensor(argument: str) -> Any:
+    """A file, `file.npz:key`, `file.csv:dtype`, `ref:name`, or a literal such as `0.5` or `[1, 2]`."""
+    if not _is_file(argument):
+        if _LITERAL.match(argument):
+            with about(quote(argument)):
+                return _literal(argument)
+        if argument.startswith("ref:"):
+            return {"ref": argument[4:]}
+    name, _, suffix = (argument, "", "") if _is_file(argument) or ":" not in argument else argument.rpartition(":")
+    with about(printable(name)):
+        return _read_file(Path(name), suffix)
+
+
+def read_json(path: Path) -> Any:
+    with about(printable(path)):
+        return JSON.decode(path.read_bytes(), _OWN_FILES)
+
+
+def _is_file(text: str) -> bool:
+    try:
+        return Path(text).exists()
+    except OSError:  # too long for a file's name
+        return False
+
+
+def _literal(text: str) -> Any:
+    if text.lstrip()[:1] in ("[", "{") or text == "null":
+        return JSON.decode(text.encode(errors="replace"), _OWN_FILES)
+    return _WORDS[text.lower()] if text.lower() in _WORDS else spreadsheets.number(text)
+
+
+def _read_file(path: Path, suffix: str) -> Any:
+    if not path.exists():
+        raise NotFound("there is no such file")
+    content = read_or_map(path) if path.is_file() else path.read_bytes()  # a pipe cannot be mapped
+    if content[:6] == npy.MAGIC or path.suffix.lower() == ".npy":
+        if suffix:
+            raise InvalidRequest(f"a .npy file has one array and its own dtype, so it takes no {quote(':' + suffix)}")
+        return npy.decode(content, _OWN_FILES)
+    if content[:4] == b"PK\x03\x04":
+        return _from_npz(path, suffix)
+    if content[8:9] == b"{" and content[6:8] == b"\0\0":
+        arrays = safetensors.decode(content, _OWN_FILES)
+        return arrays[_chosen(list(arrays), suffix)]
+    if path.suffix.lower() == ".json" or bytes(content[:64]).lstrip(b"\xef\xbb\xbf\xff\xfe\0 \t\r\n")[:1] in (
+        b"[",
+        b"{",
+    ):
+        return _from_document(JSON.decode(content, _OWN_FILES), suffix)
+    return _from_document(spreadsheets.read(bytes(content)), suffix)
+
+
+def _from_npz(path: Path, key: str) -> Array:
+    try:
+        with zipfile.ZipFile(path) as archive:
+            names = [name.removesuffix(".npy") for name in archive.namelist() if name.endswith(".npy")]
+            if not names:
+                raise MalformedBody("this zip file holds no .npy arrays; from a spreadsheet, save as CSV")
+            return npy.decode(archive.read(f"{_chosen(names, key)}.npy"), _OWN_FILES)
+    except (zipfile.BadZipFile, zlib.error, EOFError):
+        raise MalformedBody("the .npz file is damaged") from None
+
+
+def _from_document(document: Any, suffix: str) -> Any:
+    if type(document) is dict and type(document.get("outputs")) is list:  # a reply, or the output of --json
+        by_name = {str(output.get("name")): output for output in document["outputs"] if type(output) is dict}
+        document = by_name[_chosen(list(by_name), suffix)]
+    elif suffix and (type(document) is dict or DType._missing_(suffix) is None):
+        raise InvalidRequest(f"{quote(suffix)} is not a dtype, or the file states its own")
+    elif suffix:
+        document = {"dtype": suffix, "data": document}
+    if type(document) is dict and "ref" in document:
+        return document
+    given = read_input(document, _OWN_FILES)
+    if isinstance(given, Scalar):
+        return given.value
+    device, tile_set = given.placement
+    return (
+        {"data": given.array, "device": device, "tile_set": tile_set}
+        if tile_set or device not in (None, "cpu")
+        else given.array
+    )
+
+
+def _chosen(names: Sequence[str], wanted: str) -> str:
+    if wanted in names or (not wanted and len(names) == 1):
+        return wanted or names[0]
+    raise InvalidRequest(f"the file holds {listing(map(quote, names))}; pick one by adding :NAME after the file's name")
+
+
+def write_outputs(path: Path, outputs: Mapping[str, Any]) -> None:
+    """In the format that the suffix names. The file appears whole or not at all, so it may be one of the inputs."""
+    suffix = path.suffix.lower()
+    if suffix not in (".npy", ".npz", ".safetensors", ".json", ".csv"):
+        raise InvalidRequest(
+            f"cannot tell the format of {printable(path)}; use .npy, .npz, .safetensors, .json or .csv"
+        )
+    if suffix != ".json" and not all(isinstance(output, np.ndarray) for output in outputs.values()):
+        raise InvalidRequest("a stored result has no data to write; fetch it with `tensorops tensors get`")
+    if suffix in (".npy", ".csv") and len(outputs) != 1:
+        raise InvalidRequest(f"a {suffix} file cannot hold {listing(map(quote, outputs))}; use .npz or .safetensors")
+    if not path.parent.is_dir():
+        raise NotFound(f"there is no folder {printable(path.parent)}")
+    partial = path.with_name(f".{path.name}.partial")
+    try:
+        if suffix == ".npz":
+            with zipfile.ZipFile(partial, "w") as archive:
+                for name, array in outputs.items():
+                    with archive.open(f"{name}.npy", "w", force_zip64=True) as member:
+                        member.writelines(npy.encode(array))
+        else:
+            with partial.open("wb") as file:
+                file.writelines(_encoded(suffix, outputs))
+        partial.replace(path)
+    finally:
+        partial.unlink(missing_ok=True)
+
+
+def _encoded(suffix: str, outputs: Mapping[str, Any]) -> Iterable[Buffer]:
+    if suffix == ".safetensors":
+        return safetensors.encode(outputs)
+    if suffix == ".json":
+        text = JSON.encode(as_reply(outputs))
+        return [text] if isinstance(text, bytes) else text
+    (array,) = outputs.values()
+    if suffix == ".npy":
+        return npy.encode(array)
+    if array.ndim > 2:
+        raise InvalidTensor(f"CSV has rows and columns, but the result has {array.ndim} axes; use .npy")
+    rows = array if array.ndim == 2 else array.reshape(-1, 1)
+    return (",".join(map(str, row.tolist())).lower().encode() + b"\n" for row in rows)

@@ -1,0 +1,38 @@
+"""The Idempotency-Key header."""
+
+import asyncio
+import hashlib
+
+from tensorops.schemas.codecs import Buffer
+from tensorops.schemas.errors import InvalidRequest
+from tensorops.schemas.limits import KIB
+from tensorops.service.http.exchange import Exchange
+from tensorops.service.store.changes import Once
+
+
+class Fingerprint:
+    """A digest of a request that has a key: its method, target and body. Without a key it does nothing."""
+
+    def __init__(self, exchange: Exchange) -> None:
+        self._key, scope = exchange.header(b"idempotency-key"), exchange.scope
+        if len(self._key) > 255:
+            raise InvalidRequest("an Idempotency-Key may have 255 characters at most")
+        self._digest = hashlib.sha256(ascii((scope["method"], scope["path"], scope["query_string"])).encode())
+
+    def add(self, piece: Buffer) -> None:
+        if self._key:
+            self._digest.update(piece)
+
+    def once(self) -> Once | None:
+        return Once(self._key, self._digest.digest()) if self._key else None
+
+
+async def once_for(exchange: Exchange, body: Buffer) -> Once | None:
+    if b"idempotency-key" not in exchange.headers:
+        return None
+    fingerprint = Fingerprint(exchange)
+    if len(body) > 256 * KIB:
+        await asyncio.to_thread(fingerprint.add, body)
+    else:
+        fingerprint.add(body)
+    return fingerprint.once()

@@ -1,0 +1,129 @@
+"""Resident tensors within a call: `ref` among its inputs, and `store` or an add in place among its effects."""
+
+import time
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+from tensorops.ops.engine import Engine, NamedTensor
+from tensorops.ops.graph import Call
+from tensorops.schemas.errors import (
+    DTypeMismatch,
+    InvalidGraph,
+    InvalidRequest,
+    PlacementMismatch,
+    ShapeMismatch,
+    VersionMismatch,
+)
+from tensorops.schemas.inputs import ResidentRef, read_input
+from tensorops.schemas.limits import Limits
+from tensorops.schemas.messages import quote, validate
+from tensorops.schemas.requests import OutputSpec
+from tensorops.schemas.tensors import Input, Tensor, show
+from tensorops.service.store.changes import Draft
+from tensorops.service.store.tensors import Resident, Tensors
+
+
+class Reading:
+    """Reads one request's inputs. A name that it mentions twice means one version."""
+
+    def __init__(self, tensors: Tensors, limits: Limits, *, need_data: bool = True) -> None:
+        self._tensors, self._limits, self._need_data = tensors, limits, need_data
+        self.residents: dict[str, Resident] = {}
+
+    def __call__(self, document: Any) -> Input:
+        if type(document) is dict and "uri" in document:
+            raise InvalidRequest("a uri can be read only in a job; POST the call to /v1/jobs", ("uri",))
+        if type(document) is not dict or "ref" not in document:
+            return read_input(document, self._limits, need_data=self._need_data)
+        ref = validate(ResidentRef, document)
+        if ref.ref not in self.residents:
+            self.residents[ref.ref] = self._tensors.get(ref.ref)
+        return _as_stated(self.residents[ref.ref], ref)
+
+
+def _as_stated(resident: Resident, ref: ResidentRef) -> Tensor:
+    tensor, name = resident.tensor, quote(ref.ref)
+    if ref.version not in (None, resident.version):
+        raise VersionMismatch(f"{name} is at version {resident.version}, not {ref.version}")
+    if ref.dtype not in (None, tensor.dtype):
+        raise DTypeMismatch(f"{name} is {tensor.dtype}, not {ref.dtype}")
+    if ref.shape is not None and tuple(ref.shape) != tensor.shape:
+        raise ShapeMismatch(f"{name} has shape {show(tensor.shape)}, not {show(tuple(ref.shape))}")
+    device, tile_set = tensor.placement
+    if ref.device not in (None, device or "cpu") or ref.tile_set not in (None, tile_set):
+        place = " ".join(filter(None, (device or "cpu", tile_set)))
+        raise PlacementMismatch(f"{name} is on {place}; nothing moves implicitly, so use to_device")
+    return tensor._replace(origin=ref)
+
+
+class Conditions(NamedTuple):
+    """A request's If-Match and If-None-Match."""
+
+    match: str = ""
+    none_match: str = ""
+
+    def require(self, name: str, current: Resident | None) -> None:
+        if self.match and not _matches(self.match, current):
+            found = f"is at version {current.version}" if current else "does not exist"
+            raise VersionMismatch(f"If-Match does not hold: {quote(name)} {found}")
+        if current and self.is_unchanged(current):
+            raise VersionMismatch(f"If-None-Match does not hold: {quote(name)} exists, at version {current.version}")
+
+    def is_unchanged(self, current: Resident) -> bool:
+        return _matches(self.none_match.replace("W/", ""), current)
+
+
+def _matches(header: str, current: Resident | None) -> bool:
+    return current is not None and any(tag.strip(' \t"') in ("*", str(current.version)) for tag in header.split(","))
+
+
+def updated_by(call: Call, *, may_update: bool) -> str | None:
+    """The resident tensor that a call adds into, which only a single op called directly may do."""
+    for node in call.graph.nodes:
+        target = call.inputs.get(node.edges[0].source) if node.op.updates else None
+        if isinstance(target, Tensor) and isinstance(target.origin, ResidentRef):
+            if not may_update:
+                remedy = "in a graph or a job, an add in place cannot take a ref; use add, with store on the output"
+                raise node.context.applied_to(InvalidGraph(remedy))
+            if any(spec.store for spec in call.graph.by_position):
+                raise node.context.applied_to(InvalidRequest("already updates its ref, so the output takes no store"))
+            return target.origin.ref
+    return None
+
+
+def specs_of(call: Call) -> list[OutputSpec]:
+    return [*call.graph.by_position, *(output.spec for output in call.graph.outputs if output.spec)]
+
+
+def apply_call(
+    engine: Engine, call: Call, names: frozenset[str], updated: str | None, draft: Draft
+) -> list[tuple[NamedTensor, Resident | None]]:
+    """Run a call that writes these names. What it reads of them is read again, now that nobody else can write."""
+
+    def current(given: Input) -> Input:
+        ref = given.origin if isinstance(given, Tensor) else None
+        return _as_stated(draft.get(ref.ref), ref) if isinstance(ref, ResidentRef) and ref.ref in names else given
+
+    outputs = engine.run(call._replace(inputs={name: current(given) for name, given in call.inputs.items()}))
+    if updated is None:
+        return list(zip(outputs, store_outputs(outputs, draft.put), strict=True))
+    (output,), before = outputs, draft.get(updated)
+    output = output._replace(tensor=output.tensor._replace(placement=before.tensor.placement))
+    return [(output, draft.put(updated, output.tensor, before.expires))]
+
+
+def store_outputs(
+    outputs: Sequence[NamedTensor], put: Callable[[str, Tensor, float | None], Resident]
+) -> list[Resident | None]:
+    require_distinct_stores(outputs)
+    return [put(spec.store, tensor, expiry(spec.ttl)) if spec and spec.store else None for _, tensor, spec in outputs]
+
+
+def require_distinct_stores(outputs: Sequence[NamedTensor]) -> None:
+    names = [output.spec.store for output in outputs if output.spec and output.spec.store]
+    if len(set(names)) < len(names):
+        raise InvalidRequest("two outputs would be stored under one name; give each its own", ("outputs",))
+
+
+def expiry(ttl: float | None) -> float | None:
+    return None if ttl is None else time.time() + ttl

@@ -1,0 +1,195 @@
+"""The Open Inference Protocol. Every op and stored program is a model of the same name."""
+
+import asyncio
+import zlib
+from collections.abc import Iterable
+from typing import Any
+
+from fastapi import APIRouter, Request, Response
+
+import tensorops
+from tensorops.ops import catalogue
+from tensorops.ops.calls import op_call
+from tensorops.ops.engine import NamedTensor
+from tensorops.ops.graph import Call
+from tensorops.ops.op import Op
+from tensorops.ops.programs import Program
+from tensorops.schemas import inference
+from tensorops.schemas.codecs import JSON, Encoded
+from tensorops.schemas.dtypes import DType
+from tensorops.schemas.errors import InvalidRequest, MalformedBody, NotFound
+from tensorops.schemas.limits import MIB
+from tensorops.schemas.messages import quote
+from tensorops.schemas.replies import Port
+from tensorops.schemas.requests import OpRequest, ProgramRequest
+from tensorops.service import pipeline, residents
+from tensorops.service.http.exchange import Exchange
+from tensorops.service.http.intake import read_body
+from tensorops.service.http.reply import Reply
+from tensorops.service.routes import operating
+from tensorops.service.routes.common import CurrentExchange
+from tensorops.service.routes.documenting import takes
+from tensorops.service.routes.programs import program_named
+from tensorops.service.state import Service
+
+router = APIRouter(prefix="/v2", tags=["Open Inference Protocol"])
+
+_UNVERSIONED = "1"  # what Triton calls a model's first version
+_WINDOW_BITS = {b"gzip": 31, b"deflate": 15}
+_LARGEST_COMPRESSED = 32 * MIB  # tritonclient refuses to expand more
+_EXAMPLES = {
+    "For the model add": {
+        "inputs": [{"name": name, "datatype": "FP32", "shape": [2], "data": [1, 2]} for name in ("x1", "x2")]
+    }
+}
+
+router.get("/health/live", name="v2_live")(operating.healthz)
+router.get("/health/ready", name="v2_ready")(operating.readyz)
+
+
+@router.post(
+    "/models/{model}/infer", openapi_extra=takes(inference.InferRequest, _EXAMPLES, "application/octet-stream")
+)
+async def infer(request: Request, model: str) -> Response:
+    """Run an op or a stored program."""
+    return await infer_version(request, model, _UNVERSIONED)
+
+
+@router.post("/models/{model}/versions/{version}/infer", openapi_extra=takes(inference.InferRequest, _EXAMPLES))
+async def infer_version(request: Request, model: str, version: str) -> Response:
+    """Run a version of an op: version `1.1` of `tosa.select` is `tosa.select@1.1`."""
+    exchange = Exchange.of(request)
+    exchange.op = "unknown"
+    op, limits = _op_named(exchange.service, model, version), exchange.service.settings
+    exchange.op = op.name if op else "program"
+    target = op or await program_named(exchange, model)
+
+    stated = exchange.header(inference.HEADER_LENGTH.encode())
+    body = await read_body(exchange, "max_body_bytes" if stated else "max_text_bytes")
+    if stated and not (stated.isascii() and stated.isdigit() and len(stated) < 20 and 0 < int(stated) <= len(body)):
+        raise MalformedBody("Inference-Header-Content-Length must be the length of the JSON that starts the body")
+    text_bytes = int(stated) if stated else len(body)
+
+    def parse() -> tuple[inference.Inference, Call]:
+        asked = inference.decode(body, text_bytes, limits)
+        return asked, _call_of(target, asked, exchange.service)
+
+    asked, call = await pipeline.decoding(exchange, len(body), text_bytes, parse)
+
+    def encode(results: list[NamedTensor]) -> Reply:
+        named = {"model_name": model, "model_version": version}
+        content, length = inference.encode(named, asked, (result[:2] for result in results))
+        headers = {} if length is None else {inference.HEADER_LENGTH: str(length)}
+        # Some clients list every encoding unasked. Only one that names a single encoding has asked for it.
+        wanted = exchange.headers.get(b"accept-encoding", b"")
+        if (
+            wanted in _WINDOW_BITS
+            and sum(result.tensor.nbytes for result in results) * (1 if length else 24) < _LARGEST_COMPRESSED
+        ):
+            content, headers["content-encoding"] = _compressed(content, _WINDOW_BITS[wanted]), wanted.decode()
+        return Reply(content, JSON.media_type if length is None else "application/octet-stream", headers=headers)
+
+    return await pipeline.run(exchange, call, encode)
+
+
+@router.get("")
+async def server_metadata() -> dict[str, Any]:
+    """The server's name, version and extensions."""
+    return {"name": "tensorops", "version": tensorops.__version__, "extensions": ["binary_tensor_data", "parameters"]}
+
+
+@router.get("/models/{model}/ready", name="model_ready")
+@router.get("/models/{model}/versions/{version}/ready", name="model_version_ready")
+async def model_ready(exchange: CurrentExchange, model: str) -> dict[str, Any]:
+    """200 for any model that exists."""
+    _op_named(exchange.service, model, _version_in(exchange))
+    return {"name": model, "ready": True}
+
+
+@router.get("/models/{model}", name="model_metadata")
+@router.get("/models/{model}/versions/{version}", name="model_version_metadata")
+async def model_metadata(exchange: CurrentExchange, model: str) -> dict[str, Any]:
+    """A model's inputs and outputs. The protocol cannot say "any", so an op shows one dtype and rank that it takes."""
+    service = exchange.service
+    op = _op_named(service, model, _version_in(exchange))
+    if op is None:
+        entry = service.programs.entry(model)
+        versions, inputs, outputs = [_UNVERSIONED], entry.inputs, entry.outputs
+    else:
+        versions = [_version_of(other) for other in catalogue.versions(op)]
+        inputs, outputs = _ports_of_example(op, service)
+    return {
+        "name": model,
+        "versions": versions,
+        "platform": "tensorops",
+        "inputs": _ports(inputs),
+        "outputs": _ports(outputs),
+    }
+
+
+@router.post("/repository/index")
+async def repository_index(exchange: CurrentExchange) -> list[dict[str, str]]:
+    """Every op and stored program."""
+    programs = await asyncio.to_thread(exchange.service.programs.page, "", -1)
+    models = [(op.unversioned_name, _version_of(op)) for op in catalogue.OPS.values()]
+    models += [(program.name, _UNVERSIONED) for program in programs]
+    return [{"name": name, "version": version, "state": "READY"} for name, version in models]
+
+
+def _version_in(exchange: Exchange) -> str:
+    return str(exchange.scope["path_params"].get("version", _UNVERSIONED))
+
+
+def _version_of(op: Op) -> str:
+    return op.name.partition("@")[2] or _UNVERSIONED
+
+
+def _op_named(service: Service, model: str, version: str) -> Op | None:
+    """The op, or `None` for a stored program. A program comes first, so a new op can never hide one."""
+    if model not in catalogue.OPS and service.programs.exists(model):
+        if version != _UNVERSIONED:
+            raise NotFound(f"the program {quote(model)} has only version {_UNVERSIONED}")
+        return None
+    return catalogue.find(model if version == _UNVERSIONED else f"{model}@{version}")
+
+
+def _call_of(target: Op | Program, asked: inference.Inference, service: Service) -> Call:
+    limits, read = service.settings, residents.Reading(service.tensors, service.settings)
+    named = dict(asked.inputs)
+    if len(named) < len(asked.inputs):
+        raise InvalidRequest("two inputs have one name")
+    # Inputs go by name where any has a name that the model knows, and else by position, as INPUT0 and INPUT1 do.
+    known = target.declared if isinstance(target, Program) else {*target.by_name, *target.aliases}
+    inputs: Any = named if any(name in known for name in named) else list(named.values())
+    if isinstance(target, Op):
+        return op_call(target, OpRequest(inputs=inputs, attrs=asked.attrs), read, limits)
+    if asked.attrs:
+        raise InvalidRequest(f"a program takes no parameters, got {quote(next(iter(asked.attrs)))}")
+    call = target.call(ProgramRequest(inputs=inputs), read, limits)
+    if any(spec.store or spec.uri for spec in residents.specs_of(call)):
+        raise InvalidRequest("this program stores its outputs, so it can be run only under /v1")
+    return call
+
+
+def _ports_of_example(op: Op, service: Service) -> tuple[list[Port], list[Port]]:
+    read = residents.Reading(service.tensors, service.settings)
+    call = op_call(op, OpRequest(**catalogue.describe(op).example), read, service.settings)
+    inputs = [(str(name), getattr(given, "dtype", DType.INT64)) for name, given in call.inputs.items()]
+    outputs = [(name, tensor.dtype) for name, tensor, _ in service.engine.describe(call)]
+    return tuple([Port(name=name, dtype=dtype, shape=None) for name, dtype in ports] for ports in (inputs, outputs))  # type: ignore[return-value]
+
+
+def _ports(ports: Iterable[Port]) -> list[dict[str, Any]]:
+    return [
+        {
+            "name": port.name,
+            "datatype": inference.DATATYPES[port.dtype or DType.FLOAT32],
+            "shape": [-1] if port.shape is None else [-1 if size is None else size for size in port.shape],
+        }
+        for port in ports
+    ]
+
+
+def _compressed(content: Encoded, window_bits: int) -> bytes:
+    stream = zlib.compressobj(1, wbits=window_bits)
+    return b"".join([*map(stream.compress, [content] if isinstance(content, bytes) else content), stream.flush()])

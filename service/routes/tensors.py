@@ -1,0 +1,145 @@
+"""Resident tensors."""
+
+import asyncio
+from contextlib import ExitStack
+from typing import Annotated, Any, Literal
+
+from fastapi import APIRouter, Query, Response
+
+from tensorops.ops.subscripts import sliced
+from tensorops.schemas.errors import InvalidTensor
+from tensorops.schemas.inputs import Device, InlineTensor, StoredName, TileSet, placement_of
+from tensorops.schemas.replies import ResidentEntry, ResidentPage, TensorReply, tensor_document
+from tensorops.schemas.requests import TimeToLive
+from tensorops.schemas.tensors import Placement, Scalar, Tensor
+from tensorops.service import pipeline
+from tensorops.service.http import formats, outputs
+from tensorops.service.http.exchange import Exchange
+from tensorops.service.http.idempotency import once_for
+from tensorops.service.http.intake import SMALL_BODY
+from tensorops.service.http.reply import Reply
+from tensorops.service.residents import expiry
+from tensorops.service.routes.common import After, CurrentExchange, PageSize, answer
+from tensorops.service.routes.documenting import gives, takes
+from tensorops.service.store.changes import Answer, Change, Draft
+from tensorops.service.store.tensors import Resident
+from tensorops.service.tensor_uploads import filled_like, receive_tensor
+
+router = APIRouter(prefix="/v1/tensors", tags=["Resident tensors"])
+
+_BODY = takes(InlineTensor, {"A vector": {"dtype": "float32", "data": [0, 0, 0]}}, *outputs.FILE_TYPES)
+_ONE_TENSOR = gives(TensorReply, *outputs.FILE_TYPES)
+
+Encoding = Annotated[Literal["b64"] | None, Query(description="`b64` puts the data in base64")]
+
+
+@router.get("", responses=gives(ResidentPage))
+async def list_tensors(exchange: CurrentExchange, after: After = "", limit: PageSize = 1000) -> Response:
+    """Resident tensors, without their data."""
+    found = exchange.service.tensors.page(after, limit + 1)
+    following = found[limit - 1].name if len(found) > limit else None
+    return answer(exchange, {"tensors": [resident.entry() for resident in found[:limit]], "next": following})
+
+
+@router.put("/{name}", openapi_extra=_BODY, responses=gives(ResidentEntry))
+async def put_tensor(
+    exchange: CurrentExchange,
+    name: StoredName,
+    ttl: Annotated[TimeToLive | None, Query(description="Seconds for which it is kept")] = None,
+    device: Annotated[Device | None, Query(description="For a body that cannot state one")] = None,
+    tile_set: TileSet | None = None,
+) -> Response:
+    """Keep a tensor under a name. A .npy or safetensors body is streamed to disk."""
+    codec, conditions = formats.reply_codec(exchange), pipeline.conditions_of(exchange)
+    with ExitStack() as files:
+        given, file, once = await receive_tensor(exchange, name, files)
+        tensor = _placed(exchange, filled_like(None, given), Placement(device, tile_set))
+
+        def apply(draft: Draft) -> Answer:
+            conditions.require(name, draft.describe(name))
+            kept = draft.put(name, tensor, expiry(ttl), file)
+            return Answer(200, {"content-type": codec.media_type, "etag": kept.etag}, codec.encode(kept.entry()))
+
+        return pipeline.reply_of(await exchange.service.committer.submit(Change(frozenset([name]), apply, once)))
+
+
+@router.head("/{name}", include_in_schema=False)
+@router.get("/{name}", responses=_ONE_TENSOR)
+async def get_tensor(
+    exchange: CurrentExchange,
+    name: StoredName,
+    part: Annotated[str | None, Query(alias="slice", max_length=1024, description="As in NumPy: `1:3,:`")] = None,
+    encoding: Encoding = None,
+) -> Response:
+    """A resident tensor, or a slice of it. The ETag is its version."""
+    resident, conditions = exchange.service.tensors.get(name), pipeline.conditions_of(exchange)
+    conditions._replace(none_match="").require(name, resident)
+    if conditions.is_unchanged(resident):
+        return Reply(b"", None, 304, {"etag": resident.etag})
+    tensor = (
+        resident.tensor if part is None else Tensor.of(sliced(resident.tensor.values, part), resident.tensor.placement)
+    )
+    media_type = formats.reply_type(exchange, *outputs.FILE_TYPES)
+    if encoding or not (tensor.values.flags.c_contiguous or media_type in outputs.FILE_TYPES):
+        _reserve_copy(exchange, tensor)
+    reading = resident._replace(tensor=tensor)
+    if tensor.nbytes <= SMALL_BODY:
+        return pipeline.reply_of(_tensor_answer(reading, resident.etag, media_type, encoding))
+    return pipeline.reply_of(await asyncio.to_thread(_tensor_answer, reading, resident.etag, media_type, encoding))
+
+
+@router.delete("/{name}", status_code=204)
+async def delete_tensor(exchange: CurrentExchange, name: StoredName) -> Response:
+    """Delete a resident tensor. Its versions are never used again."""
+    conditions = pipeline.conditions_of(exchange)
+
+    def apply(draft: Draft) -> Answer:
+        conditions.require(name, draft.describe(name))
+        draft.delete(name)
+        return Answer(204, {}, b"")
+
+    change = Change(frozenset([name]), apply, await once_for(exchange, b""))
+    return pipeline.reply_of(await exchange.service.committer.submit(change))
+
+
+@router.post("/{name}/swap", openapi_extra=_BODY, responses=_ONE_TENSOR)
+async def swap_tensor(exchange: CurrentExchange, name: StoredName, encoding: Encoding = None) -> Response:
+    """Replace the value and return the old one, in one step. A scalar fills the tensor. The ETag is the new version."""
+    media_type, conditions = formats.reply_type(exchange, *outputs.FILE_TYPES), pipeline.conditions_of(exchange)
+    with ExitStack() as files:
+        current = exchange.service.tensors.describe(name)
+        given, file, once = await receive_tensor(exchange, name, files, current and current.tensor.dtype)
+        if current and (encoding or isinstance(given, Scalar)):
+            _reserve_copy(exchange, current.tensor)
+
+        def apply(draft: Draft) -> Answer:
+            conditions.require(name, draft.describe(name))
+            old = draft.get(name)
+            tensor = filled_like(old.tensor, given)
+            tensor = _placed(exchange, tensor, Placement() if any(tensor.placement) else old.tensor.placement)
+            return _tensor_answer(old, draft.put(name, tensor, old.expires, file).etag, media_type, encoding)
+
+        return pipeline.reply_of(await exchange.service.committer.submit(Change(frozenset([name]), apply, once)))
+
+
+def _placed(exchange: Exchange, tensor: Tensor, fallback: Placement) -> Tensor:
+    if any(own and other and own != other for own, other in zip(tensor.placement, fallback, strict=True)):
+        raise InvalidTensor("the body and the query state different placements")
+    placement = placement_of(tensor.placement.device or fallback.device, tensor.placement.tile_set or fallback.tile_set)
+    exchange.service.engine.devices.require(placement.device)
+    return tensor._replace(placement=placement)
+
+
+def _reserve_copy(exchange: Exchange, tensor: Tensor) -> None:
+    remedy = "accept application/x-npy, which streams"
+    exchange.service.settings.enforce("max_result_bytes", tensor.nbytes, "this would copy {} bytes into memory", remedy)
+    exchange.reserve(tensor.nbytes)
+
+
+def _tensor_answer(resident: Resident, etag: str, media_type: str, encoding: str | None) -> Answer:
+    document: dict[str, Any] = {
+        **tensor_document(resident.name, resident.tensor, encoding),
+        "version": resident.version,
+    }
+    content, media_type = outputs.encode(media_type, document, [document])
+    return Answer(200, {"content-type": media_type, "etag": etag}, content)

@@ -1,0 +1,6 @@
+"""What the service keeps in its data folder: programs and resident tensors. Every worker sees the same.
+
+store.db    SQLite: programs, each tensor's current version, and replies kept for idempotency keys
+files/      one immutable file of raw little-endian bytes for each of those versions, and for each large reply
+locks/      empty files, whose locks put the writers of a name in order
+"""

@@ -1,0 +1,127 @@
+"""The data folder's SQLite database."""
+
+import errno
+import fcntl
+import sqlite3
+import threading
+from collections.abc import Iterable, Iterator
+from contextlib import ExitStack, contextmanager
+from pathlib import Path
+from typing import Any
+
+from tensorops.schemas.errors import StorageFull, Unavailable
+
+# Each script takes the format one version further, and `PRAGMA user_version` counts those applied.
+# A released script never changes: append another.
+MIGRATIONS = [
+    """
+    CREATE TABLE programs (
+        name TEXT PRIMARY KEY,
+        revision TEXT NOT NULL,
+        entry TEXT NOT NULL,       -- its inputs and outputs, as JSON
+        definition BLOB NOT NULL   -- the body of its PUT, as msgpack
+    );
+    CREATE TABLE tensors (
+        name TEXT PRIMARY KEY,
+        version INTEGER NOT NULL,
+        dtype TEXT NOT NULL,
+        shape TEXT NOT NULL,       -- as JSON
+        device TEXT,
+        tile_set TEXT,
+        bytes INTEGER NOT NULL,
+        expires REAL,              -- Unix time
+        file TEXT NOT NULL UNIQUE
+    );
+    CREATE INDEX tensors_by_expiry ON tensors (expires) WHERE expires IS NOT NULL;
+    CREATE TABLE replies (
+        key TEXT PRIMARY KEY,
+        fingerprint BLOB NOT NULL, -- SHA-256 of the request
+        status INTEGER NOT NULL,
+        headers TEXT NOT NULL,     -- as JSON
+        body BLOB,                 -- or else in a file
+        file TEXT,
+        bytes INTEGER NOT NULL,    -- what counts toward the quota
+        expires REAL NOT NULL
+    );
+    CREATE INDEX replies_by_expiry ON replies (expires);
+    CREATE INDEX replies_by_file ON replies (file) WHERE file IS NOT NULL;
+
+    CREATE TABLE totals (tensors INTEGER NOT NULL, bytes INTEGER NOT NULL, retired_version INTEGER NOT NULL);
+    INSERT INTO totals VALUES (0, 0, 0);
+    CREATE TRIGGER tensor_added AFTER INSERT ON tensors
+        BEGIN UPDATE totals SET tensors = tensors + 1, bytes = bytes + new.bytes; END;
+    CREATE TRIGGER tensor_removed AFTER DELETE ON tensors
+        BEGIN UPDATE totals SET tensors = tensors - 1, bytes = bytes - old.bytes; END;
+    CREATE TRIGGER reply_added AFTER INSERT ON replies BEGIN UPDATE totals SET bytes = bytes + new.bytes; END;
+    CREATE TRIGGER reply_removed AFTER DELETE ON replies BEGIN UPDATE totals SET bytes = bytes - old.bytes; END;
+    """
+]
+
+
+class Database:
+    def __init__(self, folder: Path, *, sync: bool) -> None:
+        self.folder, self.sync = folder, sync
+        self._local = threading.local()
+        self._connections: list[sqlite3.Connection] = []
+        with storage_errors():
+            folder.mkdir(mode=0o700, parents=True, exist_ok=True)
+            (folder / "locks").mkdir(exist_ok=True)
+            with self.locked(["format"]):
+                self._migrate()
+
+    def query(self, sql: str, *parameters: Any) -> list[sqlite3.Row]:
+        """Read. In WAL mode this never waits for a writer, so the event loop may do it."""
+        with storage_errors():
+            return self._connection().execute(sql, parameters).fetchall()
+
+    @contextmanager
+    def transaction(self) -> Iterator[sqlite3.Connection]:
+        # SQLite makes a second writer poll, with growing sleeps. Waiting on a lock wakes it at once.
+        with storage_errors(), self.locked(["commit"]), self._connection() as connection:
+            connection.execute("BEGIN IMMEDIATE")
+            yield connection
+
+    @contextmanager
+    def locked(self, locks: Iterable[str]) -> Iterator[None]:
+        """Hold these locks against other threads and processes. They die with their holder."""
+        with ExitStack() as held:
+            for lock in sorted(set(locks)):
+                fcntl.flock(held.enter_context((self.folder / "locks" / lock).open("ab", buffering=0)), fcntl.LOCK_EX)
+            yield
+
+    def close(self) -> None:
+        while self._connections:
+            self._connections.pop().close()
+
+    def _connection(self) -> sqlite3.Connection:
+        if not hasattr(self._local, "connection"):
+            connection = sqlite3.connect(self.folder / "store.db", 30, isolation_level=None, check_same_thread=False)
+            self._connections.append(connection)
+            connection.row_factory = sqlite3.Row
+            connection.execute(f"PRAGMA synchronous = {'FULL' if self.sync else 'NORMAL'}")
+            self._local.connection = connection
+        return self._local.connection  # type: ignore[no-any-return]
+
+    def _migrate(self) -> None:
+        connection = self._connection()
+        (found,) = connection.execute("PRAGMA user_version").fetchone()
+        if found > len(MIGRATIONS):
+            self.close()
+            raise Unavailable(
+                f"the data folder has format {found}, from a newer tensorops; this one reads up to {len(MIGRATIONS)}"
+            )
+        connection.execute("PRAGMA journal_mode = WAL")
+        for version, script in enumerate(MIGRATIONS[found:], found + 1):
+            connection.executescript(f"BEGIN; {script}; PRAGMA user_version = {version}; COMMIT;")
+
+
+@contextmanager
+def storage_errors() -> Iterator[None]:
+    """A failure of the disk or the database, as the error that a caller should get."""
+    try:
+        yield
+    except (OSError, sqlite3.OperationalError) as error:
+        is_full = getattr(error, "errno", None) in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
+        if is_full or getattr(error, "sqlite_errorcode", None) == sqlite3.SQLITE_FULL:
+            raise StorageFull("the disk under the data folder is full; nothing was changed") from error
+        raise Unavailable(f"the data folder cannot be used: {getattr(error, 'strerror', None) or error}") from error

@@ -1,0 +1,82 @@
+"""Stored programs."""
+
+import secrets
+import sys
+import threading
+from typing import Any
+
+from cachetools import LRUCache
+
+from tensorops.ops.engine import Engine
+from tensorops.ops.programs import Program
+from tensorops.schemas.codecs import MSGPACK, joined
+from tensorops.schemas.errors import InvalidRequest, NotFound
+from tensorops.schemas.limits import MIB, Limits
+from tensorops.schemas.messages import quote
+from tensorops.schemas.replies import ProgramEntry
+from tensorops.service.store.database import Database
+
+_CACHE_BYTES = 512 * MIB
+
+# A program that was accepted stays readable, whatever the limits have been set to since.
+_AS_STORED = Limits(max_text_bytes=sys.maxsize, max_lists=sys.maxsize, max_nodes=sys.maxsize)
+
+
+class Programs:
+    def __init__(self, database: Database, engine: Engine) -> None:
+        self._database, self._engine = database, engine
+        self._loaded: LRUCache[str, tuple[Program, int]] = LRUCache(_CACHE_BYTES, lambda entry: entry[1])
+        self._lock = threading.Lock()
+
+    def put(self, name: str, definition: Any) -> ProgramEntry:
+        program = Program(definition, self._engine.limits)
+        entry = ProgramEntry(name=name, inputs=program.inputs(), outputs=program.outputs(self._engine))
+        try:
+            stored = joined(MSGPACK.encode(definition))
+        except (OverflowError, TypeError, UnicodeError):
+            raise InvalidRequest(
+                "a program cannot hold an integer beyond 64 bits, or text that is not Unicode"
+            ) from None
+        with self._database.transaction() as connection:
+            row = (name, secrets.token_hex(16), entry.model_dump_json(), stored)
+            connection.execute("INSERT OR REPLACE INTO programs VALUES (?, ?, ?, ?)", row)
+        return entry
+
+    def delete(self, name: str) -> None:
+        with self._database.transaction() as connection:
+            if not connection.execute("DELETE FROM programs WHERE name = ?", (name,)).rowcount:
+                raise _missing(name)
+
+    def exists(self, name: str) -> bool:
+        return bool(self._database.query("SELECT 1 FROM programs WHERE name = ?", name))
+
+    def entry(self, name: str) -> ProgramEntry:
+        return ProgramEntry.model_validate_json(self._columns(name, "entry")[0])
+
+    def page(self, after: str, limit: int) -> list[ProgramEntry]:
+        rows = self._database.query("SELECT entry FROM programs WHERE name > ? ORDER BY name LIMIT ?", after, limit)
+        return [ProgramEntry.model_validate_json(row["entry"]) for row in rows]
+
+    def loaded(self, name: str) -> Program | None:
+        """The program, if this worker has already parsed its current revision."""
+        (revision,) = self._columns(name, "revision")
+        with self._lock:
+            entry = self._loaded.get(revision)
+        return entry[0] if entry else None
+
+    def load(self, name: str) -> Program:
+        revision, stored = self._columns(name, "revision, definition")
+        program = Program(MSGPACK.decode(stored, _AS_STORED), _AS_STORED)
+        weight = min(len(stored) + 4096 * (len(program.graph.nodes) + 64), _CACHE_BYTES)
+        with self._lock:
+            self._loaded[revision] = (program, weight)
+        return program
+
+    def _columns(self, name: str, columns: str) -> tuple[Any, ...]:
+        if not (rows := self._database.query(f"SELECT {columns} FROM programs WHERE name = ?", name)):
+            raise _missing(name)
+        return tuple(rows[0])
+
+
+def _missing(name: str) -> NotFound:
+    return NotFound(f"there is no program {quote(name)}; PUT it first")

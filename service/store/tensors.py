@@ -1,0 +1,133 @@
+"""Reading resident tensors, and tidying up after them. `changes` does the writing."""
+
+import json
+import sqlite3
+import time
+from datetime import UTC, datetime
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from tensorops.schemas.dtypes import DType
+from tensorops.schemas.errors import NotFound, StorageFull, Unavailable
+from tensorops.schemas.messages import quote
+from tensorops.schemas.replies import tensor_document
+from tensorops.schemas.tensors import Placement, Tensor
+from tensorops.service.store.database import Database, storage_errors
+from tensorops.service.store.files import Files
+
+_LIVE = "(expires IS NULL OR expires > ?)"
+
+
+class Resident(NamedTuple):
+    """One version of a resident tensor. It never changes, so a reader keeps the version it began with."""
+
+    name: str
+    version: int
+    tensor: Tensor
+    expires: float | None
+
+    @property
+    def etag(self) -> str:
+        return f'"{self.version}"'
+
+    def entry(self) -> dict[str, Any]:
+        """A `ResidentEntry` as a plain map."""
+        described = tensor_document(self.name, self.tensor._replace(array=None))
+        expiry = {"expires_at": datetime.fromtimestamp(self.expires, UTC).isoformat()} if self.expires else {}
+        return {**described, "version": self.version, "bytes": self.tensor.nbytes, **expiry}
+
+
+def missing(name: str) -> NotFound:
+    return NotFound(f"there is no resident tensor {quote(name)}; PUT it first")
+
+
+class Tensors:
+    def __init__(self, database: Database, quota: int) -> None:
+        self.database, self.quota = database, quota
+        self.files = Files(database.folder / "files")
+
+    def find(self, name: str) -> Resident | None:
+        vanished = None
+        while rows := self.database.query(f"SELECT * FROM tensors WHERE name = ? AND {_LIVE}", name, time.time()):
+            resident, file = _described(rows[0]), rows[0]["file"]
+            with storage_errors():
+                try:
+                    content = self.files.content(file)
+                except FileNotFoundError:
+                    if file != vanished:  # Replaced since the query: look again.
+                        vanished = file
+                        continue
+                    content = None
+            if content is None or len(content) != resident.tensor.nbytes:
+                raise Unavailable(f"the file of the resident tensor {quote(name)} is damaged; PUT or DELETE it")
+            array = np.frombuffer(content, resident.tensor.dtype.numpy).reshape(resident.tensor.shape)
+            return resident._replace(tensor=resident.tensor._replace(array=array))
+        return None
+
+    def get(self, name: str) -> Resident:
+        if (resident := self.find(name)) is None:
+            raise missing(name)
+        return resident
+
+    def describe(self, name: str) -> Resident | None:
+        """As `find`, without the data."""
+        rows = self.database.query(f"SELECT * FROM tensors WHERE name = ? AND {_LIVE}", name, time.time())
+        return _described(rows[0]) if rows else None
+
+    def page(self, after: str, limit: int) -> list[Resident]:
+        sql = f"SELECT * FROM tensors WHERE name > ? AND {_LIVE} ORDER BY name LIMIT ?"
+        return [_described(row) for row in self.database.query(sql, after, time.time(), limit)]
+
+    def totals(self) -> sqlite3.Row:
+        return self.database.query("SELECT * FROM totals")[0]
+
+    def require_reachable(self) -> None:
+        with storage_errors():
+            self.files.folder.stat()
+        self.totals()
+
+    def require_room(self, name: str, nbytes: int) -> None:
+        """Refuse an upload before it starts. The commit checks again."""
+        replaced = self.describe(name)
+        growth = nbytes - (replaced.tensor.nbytes if replaced else 0)
+        if growth > 0 and self.totals()["bytes"] + growth > self.quota:
+            self.expire()
+            self.enforce_quota(self.totals()["bytes"] + growth)
+
+    def enforce_quota(self, total: int) -> None:
+        if total > self.quota:
+            raise StorageFull(
+                f"resident tensors would take {total:,} bytes, over the quota of {self.quota:,} "
+                "(TENSOROPS_MAX_RESIDENT_BYTES); nothing was changed"
+            )
+
+    def expire(self) -> None:
+        """Drop tensors and recorded replies whose time is up."""
+        now = time.time()
+        due = "SELECT 1 FROM tensors WHERE expires <= ?1 UNION ALL SELECT 1 FROM replies WHERE expires <= ?1 LIMIT 1"
+        if not self.database.query(due, now):
+            return
+        with self.database.transaction() as connection:
+            tensors = connection.execute("DELETE FROM tensors WHERE expires <= ? RETURNING *", (now,)).fetchall()
+            retire(connection, max((row["version"] for row in tensors), default=0))
+            replies = connection.execute("DELETE FROM replies WHERE expires <= ? RETURNING file", (now,)).fetchall()
+        for row in (*tensors, *replies):
+            if row["file"]:
+                self.files.remove(row["file"])
+
+    def sweep(self) -> None:
+        files = "SELECT file FROM (SELECT file FROM tensors UNION ALL SELECT file FROM replies WHERE file IS NOT NULL)"
+        with storage_errors():
+            in_use = {row["file"] for row in self.database.query(files)}
+            self.files.sweep(in_use, lambda file: bool(self.database.query(f"{files} WHERE file = ?", file)))
+
+
+def retire(connection: sqlite3.Connection, version: int) -> None:
+    """Record a deleted tensor's version. A new tensor starts above it, so no ETag is ever used again."""
+    connection.execute("UPDATE totals SET retired_version = max(retired_version, ?)", (version,))
+
+
+def _described(row: sqlite3.Row) -> Resident:
+    tensor = Tensor(DType(row["dtype"]), tuple(json.loads(row["shape"])), Placement(row["device"], row["tile_set"]))
+    return Resident(row["name"], row["version"], tensor, row["expires"])

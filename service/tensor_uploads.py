@@ -1,0 +1,130 @@
+"""Receiving the one tensor in the body of a PUT or a swap. A file is streamed to disk, whatever its size."""
+
+import asyncio
+from collections.abc import AsyncIterator, Iterator
+from contextlib import ExitStack
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from tensorops.ops.tiling import Tiling
+from tensorops.schemas.codecs import npy, safetensors
+from tensorops.schemas.codecs.layout import Layout
+from tensorops.schemas.dtypes import Array, DType
+from tensorops.schemas.errors import InvalidTensor
+from tensorops.schemas.limits import MIB, Limits
+from tensorops.schemas.tensors import Input, Scalar, Tensor, clean_bools, raw_bytes
+from tensorops.schemas.values import infer_dtype, scalar_to_array
+from tensorops.service import pipeline
+from tensorops.service.http import formats, outputs
+from tensorops.service.http.exchange import Exchange
+from tensorops.service.http.idempotency import Fingerprint, once_for
+from tensorops.service.http.intake import stream_body
+from tensorops.service.residents import Reading
+from tensorops.service.store.changes import Once
+from tensorops.service.store.files import NewFile, read_or_map
+
+_BATCH = 4 * MIB
+
+
+class Upload(NamedTuple):
+    given: Input
+    file: NewFile | None
+    """Holds the tensor's bytes, if they are on disk already."""
+    once: Once | None
+
+
+async def receive_tensor(exchange: Exchange, name: str, files: ExitStack, bare_dtype: DType | None = None) -> Upload:
+    """`files` closes any file that this makes. Bare lists take `bare_dtype`, if there is one."""
+    media_type = formats.body_type(exchange, *outputs.FILE_TYPES)
+    if media_type in outputs.FILE_TYPES:
+        return await _stream_to_disk(exchange, name, media_type, files)
+    body = await pipeline.receive(exchange)
+    read = Reading(exchange.service.tensors, exchange.service.settings)
+
+    def parse(document: Any) -> Input:
+        return read({"dtype": bare_dtype, "data": document} if type(document) is list else document)
+
+    return Upload(await pipeline.decode(exchange, body, parse), None, await once_for(exchange, body))
+
+
+def filled_like(model: Tensor | None, given: Input) -> Tensor:
+    """A bare scalar, repeated to the model's shape in the model's dtype. A tensor is itself."""
+    if not isinstance(given, Scalar):
+        return given
+    value = scalar_to_array(given.value, model.dtype if model else infer_dtype([given.value]))
+    return Tensor.of(np.full(model.shape if model else (), value, value.dtype))
+
+
+async def _stream_to_disk(exchange: Exchange, name: str, media_type: str, files: ExitStack) -> Upload:
+    service, fingerprint = exchange.service, Fingerprint(exchange)
+    exchange.reserve(2 * _BATCH)
+    batches = _in_batches(stream_body(exchange, "max_upload_bytes"))
+    head = await anext(batches)
+    layout = await asyncio.to_thread(_layout_in, head, media_type, service.settings)
+    file: NewFile | None = None
+
+    def write(batch: bytearray, skip: int = 0) -> NewFile:
+        nonlocal file
+        if file is None:
+            service.tensors.require_room(name, layout.nbytes)
+            file = files.enter_context(service.tensors.files.create(layout.nbytes))
+        fingerprint.add(memoryview(batch))
+        if file.size + len(batch) - skip > layout.nbytes:
+            raise InvalidTensor(f"more than the {layout.nbytes:,} bytes that the header describes follow it")
+        file.write([memoryview(batch)[skip:]])
+        return file
+
+    written = await asyncio.to_thread(write, head, layout.offset)
+    async for batch in batches:
+        await asyncio.to_thread(write, batch)
+    layout.require_length(written.size)
+
+    def finish() -> Upload:
+        clean, stored = written, layout.view(read_or_map(written.path))
+        if not _is_clean(stored):
+            clean = files.enter_context(service.tensors.files.create(layout.nbytes))
+            clean.write(_cleaned(stored))
+            stored = np.frombuffer(read_or_map(clean.path), layout.dtype.numpy).reshape(layout.shape)
+        if service.settings.sync:
+            clean.sync()  # now, so that the commit does not hold the name's lock while gigabytes are written
+        return Upload(Tensor.of(stored), clean, fingerprint.once())
+
+    return await asyncio.to_thread(finish)
+
+
+async def _in_batches(chunks: AsyncIterator[bytes]) -> AsyncIterator[bytearray]:
+    batch = bytearray()
+    async for chunk in chunks:
+        batch += chunk
+        if len(batch) >= _BATCH:
+            yield batch
+            batch = bytearray()
+    yield batch
+
+
+def _layout_in(head: bytearray, media_type: str, limits: Limits) -> Layout:
+    if media_type == npy.MEDIA_TYPE:
+        layout = npy.read_layout(memoryview(head), limits)
+    elif len(layouts := safetensors.read_layouts(memoryview(head), limits)) == 1:
+        (layout,) = layouts.values()
+    else:
+        raise InvalidTensor(f"the safetensors file holds {len(layouts)} tensors; send one at a time")
+    if len(head) < _BATCH:  # This is the whole file.
+        layout.require_length(len(head) - layout.offset)
+    limits.enforce("max_upload_bytes", layout.nbytes, "the header describes {} bytes")
+    return layout
+
+
+def _is_clean(stored: Array) -> bool:
+    has_odd_bools = stored.dtype == np.bool_ and stored.view(np.uint8).max(initial=0) > 1
+    return stored.dtype.isnative and stored.flags.c_contiguous and not has_odd_bools
+
+
+def _cleaned(stored: Array) -> Iterator[memoryview]:
+    """The array's bytes as the store keeps them: little-endian, in C order, with bools of 0 and 1."""
+    if stored.size:
+        stored = np.atleast_1d(stored)
+        tiling = Tiling.of(stored.shape, _BATCH)
+        for number in range(tiling.total):
+            yield raw_bytes(clean_bools(Tensor.of(stored[tiling.tile(number)]).values))
