@@ -4,13 +4,16 @@ UV := .tools/bin/uv
 BIN := .venv/bin
 READY := .venv/.synced
 
-.PHONY: run test lint format docs install lock
+.PHONY: run test test-slow lint format docs install lock
 
 run: $(READY) ## Start the service; pass flags as ARGS="--port 9000"
 	$(BIN)/tensorops serve $(ARGS)
 
 test: $(READY)
-	$(BIN)/pytest -q -n 2 $(ARGS)
+	$(BIN)/pytest -q -n 2 -m "not slow" $(ARGS)
+
+test-slow: $(READY) ## Crash and recovery tests
+	$(BIN)/pytest -q -m "slow and not servers" $(ARGS)
 
 lint: $(READY)
 	$(BIN)/ruff check .

@@ -1,7 +1,6 @@
 """From a caller's arrays to request bodies, and from replies back to arrays."""
 
 import binascii
-import sys
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
@@ -11,11 +10,9 @@ from tensorops.client.conversation import Received
 from tensorops.schemas.codecs import BY_MEDIA_TYPE, JSON, MSGPACK, Buffer, safetensors
 from tensorops.schemas.dtypes import Array, DType
 from tensorops.schemas.errors import InvalidTensor
-from tensorops.schemas.limits import Limits
+from tensorops.schemas.limits import TRUSTED
 from tensorops.schemas.python import as_attrs, as_operand, as_operands, tensor_form
 from tensorops.schemas.tensors import Tensor
-
-_TRUSTING = Limits(max_text_bytes=sys.maxsize, max_lists=sys.maxsize)
 
 
 def operand(given: Any) -> Any:
@@ -66,12 +63,12 @@ def encode(document: Any) -> list[Buffer]:
 
 def decode(reply: Received) -> Any:
     codec = BY_MEDIA_TYPE.get(reply.headers.get("content-type", ""), JSON)
-    return codec.decode(reply.body, _TRUSTING) if reply.body else None
+    return codec.decode(reply.body, TRUSTED) if reply.body else None
 
 
 def only_array(reply: Received) -> Array:
     """The array of a safetensors reply."""
-    (array,) = safetensors.decode(reply.body, _TRUSTING).values()
+    (array,) = safetensors.decode(reply.body, TRUSTED).values()
     return _usable(array)
 
 

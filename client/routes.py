@@ -113,7 +113,7 @@ class Routes(Exchanges):
 
     @route
     def put_program(self, name: str, program: Mapping[str, Any] | bytes) -> Conversation[Document]:
-        """Store a definition, such as `{"expr": "x + y"}`, or the bytes of an ONNX model. Gives its inputs and outputs."""
+        """Store a definition such as `{"expr": "x + y"}`, or an ONNX model's bytes. Gives its inputs and outputs."""
         if isinstance(program, bytes):
             reply = yield from self._exchange(
                 "PUT", path("programs", name), [program], {"content-type": "application/x-onnx"}, {}

@@ -76,10 +76,13 @@ class _Importer:
         ]
 
     def _has_our_rules(self, op_type: str) -> bool:
-        """A later opset will do if it has not changed this operator, which only a newer `onnx` package can tell."""
-        if _OPSETS[-1] < self.opset <= onnx.defs.onnx_opset_version():
-            return onnx.defs.get_schema(op_type, self.opset).since_version <= _OPSETS[-1]
-        return self.opset in _OPSETS
+        """Another opset will do if it defines this operator as the nearest of ours does."""
+        nearest = min(max(self.opset, _OPSETS[0]), _OPSETS[-1])
+        if self.opset == nearest:
+            return True
+        if not (0 < self.opset <= onnx.defs.onnx_opset_version() and onnx.defs.has(op_type, self.opset)):
+            return False
+        return len({onnx.defs.get_schema(op_type, opset).since_version for opset in (self.opset, nearest)}) == 1
 
     def _attribute(self, attribute: onnx.AttributeProto) -> Any:
         kinds = onnx.AttributeProto

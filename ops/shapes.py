@@ -61,11 +61,11 @@ def with_free_axis_filled(target: Sequence[int], source: Shape) -> Shape:
     """A reshape's target, with its -1 worked out."""
     known = sizes_of([size for size in target if size != -1])
     free = len(target) - len(known)
-    size = int(prod(source))
-    if free == 0 and prod(known) == size:
+    size, per_free = prod(source), prod(known)
+    if free == 0 and per_free == size:
         return known
-    if free == 1 and prod(known) and size % prod(known) == 0:
-        return tuple(size // prod(known) if given == -1 else given for given in target)
+    if free == 1 and per_free > 0 and size % per_free == 0:
+        return tuple(size // per_free if given == -1 else given for given in target)
     raise ShapeMismatch(
         f"shape {show(source)} has {size:,} elements and cannot become {clip(list(target))}; "
         "the sizes must multiply to the same, and one of them may be -1"

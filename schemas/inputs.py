@@ -102,7 +102,18 @@ class ResidentRef(Model):
     version: int | None = None
 
 
-TensorForm: TypeAlias = InlineTensor | ResidentRef | Values
+class Location(Model):
+    """In a job, a .npy file or Zarr array under an allowed root. A stated dtype or shape is checked."""
+
+    uri: str
+    dtype: DType | None = None
+    shape: Annotated[list[Size], Field(max_length=32, fail_fast=True)] | None = None
+    device: Device | None = None
+    tile_set: TileSet | None = None
+    name: str | None = None
+
+
+TensorForm: TypeAlias = InlineTensor | ResidentRef | Location | Values
 """What OpenAPI shows for a tensor. `read_input` does the validating, so that errors can name the operand."""
 
 

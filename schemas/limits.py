@@ -1,5 +1,6 @@
 """The size limits, and the one way to refuse what is over them."""
 
+import sys
 from typing import Annotated
 
 from pydantic import BaseModel, Field
@@ -26,3 +27,7 @@ class Limits(BaseModel):
                 f"{what.format(shown)}, over the limit of {limit:,} (TENSOROPS_{setting.upper()})"
                 + (f"; {remedy}" if remedy else "")
             )
+
+
+TRUSTED = Limits(max_text_bytes=sys.maxsize, max_lists=sys.maxsize, max_nodes=sys.maxsize)
+"""For what does not come from a caller: the service's replies, a user's own files, and what was accepted earlier."""

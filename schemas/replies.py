@@ -2,7 +2,7 @@
 
 import binascii
 from datetime import datetime
-from typing import Annotated, Any
+from typing import Annotated, Any, Literal
 
 from pydantic import BaseModel, Field
 
@@ -130,6 +130,46 @@ class ProgramPage(BaseModel):
 
     programs: list[ProgramEntry]
     next: str | None
+
+
+class Progress(BaseModel):
+    """`done` counts the items that succeeded. `fraction` also moves within a large item."""
+
+    done: int
+    failed: int
+    total: int
+    fraction: float
+
+
+class Job(BaseModel):
+    """A job's state and progress."""
+
+    id: str
+    state: Literal["queued", "running", "succeeded", "failed", "cancelled"]
+    progress: Progress
+    created_at: datetime
+    started_at: datetime | None
+    finished_at: datetime | None
+
+
+class JobPage(BaseModel):
+    """Jobs, newest first. `next`, if not null, is the `after` that gives the next page."""
+
+    jobs: list[Job]
+    next: str | None
+
+
+class ItemResult(BaseModel):
+    index: int
+    outputs: list[TensorReply] | None = None
+    error: Problem | None = None
+
+
+class ResultPage(BaseModel):
+    """Items in order. One that has not run has the error `not_ready`."""
+
+    results: list[ItemResult]
+    next: int | None
 
 
 def tensor_document(name: str, tensor: Tensor, encoding: str | None = None) -> dict[str, Any]:

@@ -114,3 +114,15 @@ class ProgramRequest(Model):
     inputs: Operands = Field(default_factory=list)
     outputs: Outputs | None = None
     encoding: Encoding = None
+
+
+class OpItem(OpRequest):
+    """An op's body, with the op's name."""
+
+    op: str
+
+
+class JobRequest(Model):
+    """Independent calls. If any fails its checks, the whole submission is refused."""
+
+    items: Annotated[SkipValidation[list[OpItem | RunRequest]], listed]

@@ -14,7 +14,7 @@ from tensorops.schemas.errors import (
     ShapeMismatch,
     VersionMismatch,
 )
-from tensorops.schemas.inputs import ResidentRef, read_input
+from tensorops.schemas.inputs import Location, ResidentRef, read_input
 from tensorops.schemas.limits import Limits
 from tensorops.schemas.messages import quote, validate
 from tensorops.schemas.requests import OutputSpec
@@ -38,22 +38,27 @@ class Reading:
         ref = validate(ResidentRef, document)
         if ref.ref not in self.residents:
             self.residents[ref.ref] = self._tensors.get(ref.ref)
-        return _as_stated(self.residents[ref.ref], ref)
+        return as_stated(self.residents[ref.ref], ref)
 
 
-def _as_stated(resident: Resident, ref: ResidentRef) -> Tensor:
+def as_stated(resident: Resident, ref: ResidentRef) -> Tensor:
+    """The resident tensor, held to whatever else the reference says of it."""
     tensor, name = resident.tensor, quote(ref.ref)
     if ref.version not in (None, resident.version):
         raise VersionMismatch(f"{name} is at version {resident.version}, not {ref.version}")
-    if ref.dtype not in (None, tensor.dtype):
-        raise DTypeMismatch(f"{name} is {tensor.dtype}, not {ref.dtype}")
-    if ref.shape is not None and tuple(ref.shape) != tensor.shape:
-        raise ShapeMismatch(f"{name} has shape {show(tensor.shape)}, not {show(tuple(ref.shape))}")
+    require_as_described(name, tensor, ref)
     device, tile_set = tensor.placement
     if ref.device not in (None, device or "cpu") or ref.tile_set not in (None, tile_set):
         place = " ".join(filter(None, (device or "cpu", tile_set)))
         raise PlacementMismatch(f"{name} is on {place}; nothing moves implicitly, so use to_device")
     return tensor._replace(origin=ref)
+
+
+def require_as_described(name: str, tensor: Tensor, described: ResidentRef | Location) -> None:
+    if described.dtype not in (None, tensor.dtype):
+        raise DTypeMismatch(f"{name} is {tensor.dtype}, not {described.dtype}")
+    if described.shape is not None and tuple(described.shape) != tensor.shape:
+        raise ShapeMismatch(f"{name} has shape {show(tensor.shape)}, not {show(tuple(described.shape))}")
 
 
 class Conditions(NamedTuple):
@@ -102,7 +107,7 @@ def apply_call(
 
     def current(given: Input) -> Input:
         ref = given.origin if isinstance(given, Tensor) else None
-        return _as_stated(draft.get(ref.ref), ref) if isinstance(ref, ResidentRef) and ref.ref in names else given
+        return as_stated(draft.get(ref.ref), ref) if isinstance(ref, ResidentRef) and ref.ref in names else given
 
     outputs = engine.run(call._replace(inputs={name: current(given) for name, given in call.inputs.items()}))
     if updated is None:

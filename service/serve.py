@@ -5,17 +5,22 @@ import gc
 import os
 import ssl
 import tempfile
-from functools import partial
 
 import uvicorn
 from starlette.types import ASGIApp
 
 from tensorops.service import logs
 from tensorops.service.http.protocol import Protocol
+from tensorops.service.jobs.extras import require_extras
 from tensorops.service.settings import Settings
+from tensorops.service.store.database import Database
 
 
 def serve(settings: Settings) -> None:
+    # Found out here, these end the program with a message. In a worker they would end only that, again and again.
+    require_extras(settings)
+    Database(settings.data_dir, sync=settings.sync).close()
+    os.environ.update(settings.as_variables())
     with contextlib.ExitStack() as stack:
         if settings.workers > 1:
             # Empty at every launch, or counts would carry over. Workers read the variable as they start.
@@ -25,7 +30,7 @@ def serve(settings: Settings) -> None:
             os.environ.setdefault("OPENBLAS_NUM_THREADS", str(settings.kernel_threads))
         password = settings.ssl_keyfile_password
         uvicorn.run(
-            partial(_application, settings),
+            f"{__name__}:application",
             factory=True,
             host=settings.host,
             port=settings.port,
@@ -50,10 +55,11 @@ def serve(settings: Settings) -> None:
         )
 
 
-def _application(settings: Settings) -> ASGIApp:
+def application() -> ASGIApp:
     from tensorops.service.app import create_app  # only a worker needs it
 
+    settings = Settings()
     Protocol.header_timeout = settings.read_timeout
-    application = create_app(settings)
+    app = create_app(settings)
     gc.freeze()  # What exists by now lives on, so full collections need not walk it.
-    return application
+    return app

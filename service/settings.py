@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Annotated, Any, Literal
 
 from dotenv.parser import parse_stream
-from pydantic import BeforeValidator, Field, SecretStr
+from pydantic import AfterValidator, BeforeValidator, Field, SecretStr
 from pydantic_settings import NoDecode
 
 from tensorops.ops.machine import usable_cores, usable_memory
@@ -18,7 +18,20 @@ from tensorops.schemas.messages import clip, quote, suggestion
 
 
 def _comma_separated(text: Any) -> Any:
-    return [part.strip() for part in text.split(",") if part.strip()] if isinstance(text, str) else text
+    """Or a JSON list, for entries that hold commas."""
+    if not isinstance(text, str):
+        return text
+    return (
+        json.loads(text)
+        if text.startswith(('["', "[]"))
+        else [part.strip() for part in text.split(",") if part.strip()]
+    )
+
+
+def _database_url(url: SecretStr) -> SecretStr:
+    if not url.get_secret_value().startswith(("postgresql://", "postgres://", "postgresql+psycopg://", "sqlite:///")):
+        raise ValueError("expected postgresql://USER:PASSWORD@HOST/DATABASE")
+    return url
 
 
 def _default_data_dir() -> Path:
@@ -53,7 +66,7 @@ class Settings(EngineSettings):
     allow_root: Annotated[list[str], NoDecode, COMMA_SEPARATED] = Field(
         [], description="Comma-separated folders or `s3://` prefixes under which jobs may read and write"
     )
-    database_url: SecretStr | None = Field(
+    database_url: Annotated[SecretStr, AfterValidator(_database_url)] | None = Field(
         None, description="A PostgreSQL database for the job queue, in place of SQLite"
     )
     object_store: str | None = Field(
@@ -83,9 +96,27 @@ class Settings(EngineSettings):
 
     log_level: Literal["debug", "info", "warning", "error"] = Field("info", description="`debug` logs every request")
 
+    def as_variables(self) -> dict[str, str]:
+        """What was set, for a child process to read."""
+
+        def plain(value: Any) -> str:
+            return value.get_secret_value() if isinstance(value, SecretStr) else str(value)
+
+        return {
+            f"TENSOROPS_{name.upper()}": json.dumps(list(map(plain, value)))
+            if isinstance(value, list)
+            else plain(value)
+            for name, value in self
+            if name in self.model_fields_set and value is not None
+        }
+
     @property
     def is_guarded(self) -> bool:
         return bool(self.api_keys or self.no_auth or self.uds or is_loopback(self.host))
+
+    @property
+    def job_database(self) -> Path:
+        return self.data_dir / "jobs.db"
 
     @property
     def kernel_threads(self) -> int:

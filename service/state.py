@@ -10,6 +10,7 @@ from itertools import count
 from tensorops.ops.engine import Engine
 from tensorops.schemas.errors import TensorOpsError
 from tensorops.service.admission import Admission
+from tensorops.service.jobs.supervisor import Supervisor
 from tensorops.service.metrics import Metrics, Sample
 from tensorops.service.settings import Settings
 from tensorops.service.store.changes import Committer
@@ -33,7 +34,9 @@ class Service:
         self.programs = Programs(self.database, self.engine)
         self.tensors = Tensors(self.database, settings.max_resident_bytes)
         self.committer = Committer(self.tensors)
+        self.jobs = Supervisor(settings, self.engine, self.tensors)
         self.metrics.sample(self._resident_samples)
+        self.metrics.sample(self.jobs.samples)
         self.warm = threading.Event()
         self._stopping = threading.Event()
 
@@ -42,6 +45,7 @@ class Service:
         threading.Thread(target=self._warm_up, name="tensorops-warm-up", daemon=True).start()
         tidier = threading.Thread(target=self._keep_tidy, name="tensorops-tidy", daemon=True)
         tidier.start()
+        self.jobs.start()
         await asyncio.to_thread(self.warm.wait, 0.5)  # With a warm cache, the first probe then already says ready.
         try:
             yield
@@ -50,11 +54,13 @@ class Service:
             await self.committer.close()
             await asyncio.to_thread(tidier.join)
             await asyncio.to_thread(self.admission.close)
+            await asyncio.to_thread(self.jobs.stop)
             self.database.close()
 
     def require_stores(self) -> None:
         """Raise `Unavailable` if a store cannot be reached. It blocks."""
         self.tensors.require_reachable()
+        self.jobs.require_reachable()
 
     def _warm_up(self) -> None:
         self.engine.backend.warm_up()

@@ -9,7 +9,7 @@ import msgspec
 import numpy as np
 
 from tensorops.schemas.dtypes import Array
-from tensorops.schemas.errors import LimitExceeded, MalformedBody
+from tensorops.schemas.errors import InvalidRequest, LimitExceeded, MalformedBody
 from tensorops.schemas.limits import KIB, Limits
 from tensorops.schemas.pauses import collector_paused
 from tensorops.schemas.tensors import raw_bytes
@@ -131,6 +131,15 @@ def encode(document: Any) -> bytes | list[bytes | memoryview]:
         else:
             pending += piece
     return [*parts, bytes(pending)] if pending else parts
+
+
+def encode_to_keep(document: Any) -> bytes:
+    """A caller's document, whole, to be decoded again later."""
+    try:
+        encoded = encode(document)
+    except (OverflowError, TypeError, UnicodeError):
+        raise InvalidRequest("an integer beyond 64 bits, or text that is not Unicode, cannot be stored") from None
+    return encoded if isinstance(encoded, bytes) else b"".join(encoded)
 
 
 def _pieces(document: Any, packer: msgpack.Packer) -> Iterator[bytes | memoryview]:

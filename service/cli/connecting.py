@@ -3,7 +3,7 @@
 import argparse
 import os
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from typing import TYPE_CHECKING, Any
 
@@ -37,7 +37,8 @@ def connected(options: argparse.Namespace) -> Iterator["Client"]:
     from tensorops.service.cli.display import progress_bar
 
     with ExitStack() as stack:
-        started, bars = time.monotonic(), []
+        started = time.monotonic()
+        bars: list[Callable[[float, float | None], None]] = []
 
         def on_progress(done: int, total: int | None) -> None:
             if not bars and time.monotonic() - started > _PATIENCE:

@@ -1,7 +1,6 @@
 """Tensors as they are named on a command line, and the files that results go to."""
 
 import re
-import sys
 import zipfile
 import zlib
 from collections.abc import Iterable, Mapping, Sequence
@@ -14,14 +13,13 @@ from tensorops.schemas.codecs import JSON, Buffer, npy, safetensors
 from tensorops.schemas.dtypes import Array, DType
 from tensorops.schemas.errors import InvalidRequest, InvalidTensor, MalformedBody, NotFound
 from tensorops.schemas.inputs import read_input
-from tensorops.schemas.limits import Limits
+from tensorops.schemas.limits import TRUSTED
 from tensorops.schemas.messages import about, listing, quote
 from tensorops.schemas.tensors import Scalar
 from tensorops.service.cli import spreadsheets
 from tensorops.service.cli.display import as_reply, printable
 from tensorops.service.store.files import read_or_map
 
-_OWN_FILES = Limits(max_text_bytes=sys.maxsize, max_lists=sys.maxsize)
 _LITERAL = re.compile(r"\s*([\[{]|[-+]?\.?[0-9][-+.0-9eE]*$|(true|false|-?inf|-?infinity|nan)$)", re.IGNORECASE)
 _WORDS = {"true": True, "false": False}
 
@@ -59,7 +57,7 @@ def read_tensor(argument: str) -> Any:
 
 def read_json(path: Path) -> Any:
     with about(printable(path)):
-        return JSON.decode(path.read_bytes(), _OWN_FILES)
+        return JSON.decode(path.read_bytes(), TRUSTED)
 
 
 def _is_file(text: str) -> bool:
@@ -71,7 +69,7 @@ def _is_file(text: str) -> bool:
 
 def _literal(text: str) -> Any:
     if text.lstrip()[:1] in ("[", "{") or text == "null":
-        return JSON.decode(text.encode(errors="replace"), _OWN_FILES)
+        return JSON.decode(text.encode(errors="replace"), TRUSTED)
     return _WORDS[text.lower()] if text.lower() in _WORDS else spreadsheets.number(text)
 
 
@@ -82,17 +80,17 @@ def _read_file(path: Path, suffix: str) -> Any:
     if content[:6] == npy.MAGIC or path.suffix.lower() == ".npy":
         if suffix:
             raise InvalidRequest(f"a .npy file has one array and its own dtype, so it takes no {quote(':' + suffix)}")
-        return npy.decode(content, _OWN_FILES)
+        return npy.decode(content, TRUSTED)
     if content[:4] == b"PK\x03\x04":
         return _from_npz(path, suffix)
     if content[8:9] == b"{" and content[6:8] == b"\0\0":
-        arrays = safetensors.decode(content, _OWN_FILES)
+        arrays = safetensors.decode(content, TRUSTED)
         return arrays[_chosen(list(arrays), suffix)]
     if path.suffix.lower() == ".json" or bytes(content[:64]).lstrip(b"\xef\xbb\xbf\xff\xfe\0 \t\r\n")[:1] in (
         b"[",
         b"{",
     ):
-        return _from_document(JSON.decode(content, _OWN_FILES), suffix)
+        return _from_document(JSON.decode(content, TRUSTED), suffix)
     return _from_document(spreadsheets.read(bytes(content)), suffix)
 
 
@@ -102,7 +100,7 @@ def _from_npz(path: Path, key: str) -> Array:
             names = [name.removesuffix(".npy") for name in archive.namelist() if name.endswith(".npy")]
             if not names:
                 raise MalformedBody("this zip file holds no .npy arrays; from a spreadsheet, save as CSV")
-            return npy.decode(archive.read(f"{_chosen(names, key)}.npy"), _OWN_FILES)
+            return npy.decode(archive.read(f"{_chosen(names, key)}.npy"), TRUSTED)
     except (zipfile.BadZipFile, zlib.error, EOFError):
         raise MalformedBody("the .npz file is damaged") from None
 
@@ -117,7 +115,7 @@ def _from_document(document: Any, suffix: str) -> Any:
         document = {"dtype": suffix, "data": document}
     if type(document) is dict and "ref" in document:
         return document
-    given = read_input(document, _OWN_FILES)
+    given = read_input(document, TRUSTED)
     if isinstance(given, Scalar):
         return given.value
     device, tile_set = given.placement

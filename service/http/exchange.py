@@ -38,6 +38,11 @@ class Exchange:
         exchange: Exchange = request.scope["tensorops"]
         return exchange
 
+    @property
+    def is_ending(self) -> bool:
+        """Whether the caller has left, or the server is shutting down."""
+        return bool(self.connection and (self.connection.lost.done() or self.connection.is_draining))
+
     def header(self, name: bytes) -> str:
         return self.headers.get(name, b"").decode("latin-1")
 

@@ -15,6 +15,7 @@ EXTENSION = "tensorops.connection"
 
 class Protocol(HttpToolsProtocol):
     header_timeout = 30.0
+    is_shutting_down = False
 
     def connection_made(self, transport: asyncio.Transport) -> None:  # type: ignore[override]
         super().connection_made(transport)
@@ -36,6 +37,10 @@ class Protocol(HttpToolsProtocol):
         self._waiting_since = None if self.pipeline else self.loop.time()
         super().on_response_complete()
 
+    def shutdown(self) -> None:
+        self.is_shutting_down = True
+        super().shutdown()
+
     def _watch(self) -> None:
         """One timer for a connection's whole life costs less than one for each request."""
         waited = 0 if self._waiting_since is None else self.loop.time() - self._waiting_since
@@ -55,7 +60,7 @@ class Connection:
 
     @property
     def is_draining(self) -> bool:
-        return bool(self._protocol.server_state.lame_duck)
+        return bool(self._protocol.server_state.lame_duck or self._protocol.is_shutting_down)
 
     @property
     def lost(self) -> "asyncio.Future[None]":

@@ -46,6 +46,9 @@ MIGRATIONS = [
     CREATE INDEX replies_by_expiry ON replies (expires);
     CREATE INDEX replies_by_file ON replies (file) WHERE file IS NOT NULL;
 
+    CREATE TABLE folder (identity TEXT NOT NULL);
+    INSERT INTO folder VALUES (lower(hex(randomblob(16))));
+
     CREATE TABLE totals (tensors INTEGER NOT NULL, bytes INTEGER NOT NULL, retired_version INTEGER NOT NULL);
     INSERT INTO totals VALUES (0, 0, 0);
     CREATE TRIGGER tensor_added AFTER INSERT ON tensors
@@ -68,6 +71,8 @@ class Database:
             (folder / "locks").mkdir(exist_ok=True)
             with self.locked(["format"]):
                 self._migrate()
+        self.identity: str = self.query("SELECT identity FROM folder")[0][0]
+        """Tells this data folder from every other."""
 
     def query(self, sql: str, *parameters: Any) -> list[sqlite3.Row]:
         """Read. In WAL mode this never waits for a writer, so the event loop may do it."""
@@ -123,5 +128,5 @@ def storage_errors() -> Iterator[None]:
     except (OSError, sqlite3.OperationalError) as error:
         is_full = getattr(error, "errno", None) in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
         if is_full or getattr(error, "sqlite_errorcode", None) == sqlite3.SQLITE_FULL:
-            raise StorageFull("the disk under the data folder is full; nothing was changed") from error
-        raise Unavailable(f"the data folder cannot be used: {getattr(error, 'strerror', None) or error}") from error
+            raise StorageFull("the disk is full; nothing was changed") from error
+        raise Unavailable(f"storage cannot be used: {getattr(error, 'strerror', None) or error}") from error

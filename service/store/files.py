@@ -50,7 +50,8 @@ class NewFile:
                     rest = rest[self._file.write(rest) :]
 
     def sync(self) -> None:
-        os.fsync(self._file.fileno())
+        with storage_errors():
+            os.fsync(self._file.fileno())
 
     def close(self) -> None:
         if not self.kept:
@@ -80,11 +81,7 @@ class Files:
         """Make new files, and their names, survive a power cut."""
         for file in files:
             file.sync()
-        folder = os.open(self.folder, os.O_RDONLY)
-        try:
-            os.fsync(folder)
-        finally:
-            os.close(folder)
+        sync(self.folder)
 
     def content(self, name: str) -> Buffer:
         """A file's bytes, which stay readable after it is removed."""
@@ -117,6 +114,14 @@ class Files:
                     fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
                     if not is_in_use(path.name):  # Its writer may have committed since `in_use` was read.
                         path.unlink()
+
+
+def sync(path: Path) -> None:
+    descriptor = os.open(path, os.O_RDONLY)
+    try:
+        os.fsync(descriptor)
+    finally:
+        os.close(descriptor)
 
 
 def read_or_map(path: Path) -> Buffer:

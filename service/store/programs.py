@@ -1,7 +1,6 @@
 """Stored programs."""
 
 import secrets
-import sys
 import threading
 from typing import Any
 
@@ -9,17 +8,14 @@ from cachetools import LRUCache
 
 from tensorops.ops.engine import Engine
 from tensorops.ops.programs import Program
-from tensorops.schemas.codecs import MSGPACK, joined
-from tensorops.schemas.errors import InvalidRequest, NotFound
-from tensorops.schemas.limits import MIB, Limits
+from tensorops.schemas.codecs import msgpack
+from tensorops.schemas.errors import NotFound
+from tensorops.schemas.limits import MIB, TRUSTED
 from tensorops.schemas.messages import quote
 from tensorops.schemas.replies import ProgramEntry
 from tensorops.service.store.database import Database
 
 _CACHE_BYTES = 512 * MIB
-
-# A program that was accepted stays readable, whatever the limits have been set to since.
-_AS_STORED = Limits(max_text_bytes=sys.maxsize, max_lists=sys.maxsize, max_nodes=sys.maxsize)
 
 
 class Programs:
@@ -31,12 +27,7 @@ class Programs:
     def put(self, name: str, definition: Any) -> ProgramEntry:
         program = Program(definition, self._engine.limits)
         entry = ProgramEntry(name=name, inputs=program.inputs(), outputs=program.outputs(self._engine))
-        try:
-            stored = joined(MSGPACK.encode(definition))
-        except (OverflowError, TypeError, UnicodeError):
-            raise InvalidRequest(
-                "a program cannot hold an integer beyond 64 bits, or text that is not Unicode"
-            ) from None
+        stored = msgpack.encode_to_keep(definition)
         with self._database.transaction() as connection:
             row = (name, secrets.token_hex(16), entry.model_dump_json(), stored)
             connection.execute("INSERT OR REPLACE INTO programs VALUES (?, ?, ?, ?)", row)
@@ -66,7 +57,7 @@ class Programs:
 
     def load(self, name: str) -> Program:
         revision, stored = self._columns(name, "revision, definition")
-        program = Program(MSGPACK.decode(stored, _AS_STORED), _AS_STORED)
+        program = Program(msgpack.decode(stored, TRUSTED), TRUSTED)
         weight = min(len(stored) + 4096 * (len(program.graph.nodes) + 64), _CACHE_BYTES)
         with self._lock:
             self._loaded[revision] = (program, weight)

@@ -1,6 +1,7 @@
 """Making awkward arrays, and comparing results."""
 
 import base64
+import io
 import json
 from pathlib import Path
 
@@ -110,3 +111,8 @@ def assert_close(actual, expected, scale=0.0):
     tiny = float(ml_dtypes.finfo(actual.dtype).tiny)
     with np.errstate(all="ignore"):
         np.testing.assert_allclose(actual.astype(float), expected.astype(float), tolerance, tolerance * scale + tiny)
+
+
+def npy_bytes(array):
+    np.save(file := io.BytesIO(), array)
+    return file.getvalue()

@@ -20,9 +20,15 @@ def reduce(chain: Chain, *arrays: Array, how: str, axes: tuple[int, ...]) -> Arr
     combine = getattr(np, how)
     accumulator = np.float64 if dtype.is_float and how == "add" else dtype.numpy
 
+    def partial_of(tile: Tile) -> Array:
+        part = chain.compute(stages, arrays, tile)
+        return part if all(part.shape[axis] == 1 for axis in axes) else structural.reduce(part, how=how, axes=axes)
+
     def total_of(tiles: list[Tile]) -> Array:
-        parts = (structural.reduce(chain.compute(stages, arrays, tile), how=how, axes=axes) for tile in tiles)
-        total = next(parts).astype(accumulator, copy=False) if len(tiles) > 1 else next(parts)
+        parts = map(partial_of, tiles)
+        total = next(parts).astype(accumulator if len(tiles) > 1 else dtype.numpy)
+        if how == "add" and dtype.is_float:
+            total += 0  # A sum starts from +0.0, so it is never -0.0.
         for part in parts:
             combine(total, part, out=total)
         return total

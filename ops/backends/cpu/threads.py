@@ -1,6 +1,7 @@
 """The one bounded pool that all kernels share."""
 
 import os
+from collections import deque
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextvars import copy_context
@@ -28,7 +29,7 @@ class Threads:
         parts = 1 if traffic < PARALLEL_BYTES or self.count == 1 else min(4 * self.count, 2 * traffic // PARALLEL_BYTES)
         return list(pairwise(size * part // parts for part in range(parts + 1)))
 
-    def map(self, work: Callable[[Task], Result], tasks: Sequence[Task]) -> list[Result]:
+    def map(self, work: Callable[[Task], Result], tasks: Sequence[Task], at_once: int | None = None) -> list[Result]:
         """Do every task. The calling thread works too, so a busy pool slows a call but never blocks it."""
         if len(tasks) <= 1:
             return [work(task) for task in tasks]
@@ -36,12 +37,16 @@ class Threads:
         remaining = iter(range(len(tasks)))  # hands each number to exactly one thread
 
         def drain() -> None:
-            for number in remaining:
-                checkpoint()
-                results[number] = work(tasks[number])
+            try:
+                for number in remaining:
+                    checkpoint()
+                    results[number] = work(tasks[number])
+            finally:
+                deque(remaining, maxlen=0)  # After a failure, the other threads start nothing more.
 
         # The context carries NumPy's error state, and the flag that says the call is abandoned.
-        helpers = [self._executor().submit(copy_context().run, drain) for _ in range(min(self.count, len(tasks)) - 1)]
+        wanted = min(self.count, len(tasks), at_once or self.count) - 1
+        helpers = [self._executor().submit(copy_context().run, drain) for _ in range(wanted)]
         try:
             drain()
         finally:

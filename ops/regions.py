@@ -1,0 +1,162 @@
+"""Computing one box of a value from boxes of its operands, so that a tensor larger than memory can go by in pieces."""
+
+from collections import defaultdict
+from collections.abc import Callable, Container, Sequence
+from dataclasses import replace
+from typing import NamedTuple, TypeAlias
+
+import numpy as np
+
+from tensorops.ops import lowering as prim
+from tensorops.ops.primitives import LEAVES, Elementwise, Structural
+from tensorops.ops.value import Value, constant, in_dependency_order
+from tensorops.schemas.tensors import Shape
+
+Box: TypeAlias = tuple[range, ...]
+"""Consecutive positions on each axis."""
+
+_ALONG_ONE_AXIS = frozenset(
+    {Structural.ARG_REDUCE, Structural.SCAN, Structural.SORT, Structural.ARGSORT, Structural.TOP_K}
+)
+
+
+def whole(shape: Shape) -> Box:
+    return tuple(map(range, shape))
+
+
+def shape_of(box: Box) -> Shape:
+    return tuple(map(len, box))
+
+
+def index_of(box: Box, within: Box | None = None) -> tuple[slice, ...]:
+    """The box as a NumPy index into the whole tensor, or into a larger box of it."""
+    origins = [0] * len(box) if within is None else [span.start for span in within]
+    return tuple(slice(span.start - origin, span.stop - origin) for span, origin in zip(box, origins, strict=True))
+
+
+class Cut(NamedTuple):
+    values: list[Value]
+    reads: list[tuple[Value, Box]]
+    """The boxes of given values that are needed. Each is the input whose name is its position here."""
+    uncut: set[Structural]
+    """Primitives that had to be computed whole for the sake of a part."""
+
+
+def cut(values: Sequence[Value], box: Box, given: Container[Value]) -> Cut:
+    """The same box of each value, in terms of boxes of the given ones."""
+    order = in_dependency_order(values, given)
+    wanted: defaultdict[Value, set[Box]] = defaultdict(set, {value: {box} for value in values})
+    recipes: dict[tuple[Value, Box], _Recipe] = {}
+    for value in reversed(order):
+        for part in wanted[value]:
+            recipes[value, part] = _recipe(value, part)
+            for operand, needed in recipes[value, part].needs:
+                wanted[operand].add(needed)
+
+    reads = [(value, part) for value, parts in wanted.items() if value in given for part in parts]
+    built = {
+        (value, part): Value(Structural.INPUT, (), value.dtype, shape_of(part), {"name": number})
+        for number, (value, part) in enumerate(reads)
+    }
+    for key, recipe in reversed(recipes.items()):
+        built[key] = recipe.build(*(built[need] for need in recipe.needs))
+    uncut = {Structural(value.primitive) for (value, _), recipe in recipes.items() if recipe.is_uncut}
+    return Cut([built[value, box] for value in values], reads, uncut)
+
+
+class _Recipe(NamedTuple):
+    needs: list[tuple[Value, Box]]
+    build: Callable[..., Value]
+    is_uncut: bool = False
+
+
+def _recipe(value: Value, box: Box) -> _Recipe:
+    primitive, operands, shape = value.primitive, value.operands, shape_of(box)
+
+    def rebuilt(*parts: Value) -> Value:
+        return replace(value, operands=parts, shape=shape)
+
+    if 0 in shape:
+        return _Recipe([], lambda: constant(np.empty(shape, value.dtype.numpy), value.dtype))
+    if isinstance(primitive, Elementwise):
+        return _Recipe([(operand, _under_broadcast(box, operand.shape)) for operand in operands], rebuilt)
+    if primitive is Structural.BROADCAST:
+        return _Recipe([(operands[0], _under_broadcast(box, operands[0].shape))], lambda x: prim.broadcast_to(x, shape))
+    if primitive is Structural.GUARD:
+        return _Recipe([(operands[0], box), (operands[1], ())], rebuilt)
+    if primitive is Structural.TRANSPOSE:
+        axes = value.params["axes"]
+        return _Recipe([(operands[0], tuple(box[axes.index(axis)] for axis in range(value.rank)))], rebuilt)
+    if primitive is Structural.IOTA:
+        return _Recipe([], lambda: prim.iota(shape[0]) + box[0].start)
+    if primitive is Structural.SLICE:
+        return _slice(value, box)
+    if primitive is Structural.CONCAT:
+        return _concat(value, box)
+    if primitive is Structural.RESHAPE:
+        return _reshape(value, box)
+    if primitive in _ALONG_ONE_AXIS:
+        axis = value.params["axis"]
+        needed, made = ((*box[:axis], range(each.shape[axis]), *box[axis + 1 :]) for each in (operands[0], value))
+        return _Recipe(
+            [(operands[0], needed)],
+            lambda x: _narrow(replace(value, operands=(x,), shape=shape_of(made)), box, made),
+            made != box,
+        )
+    needs = [(operand, whole(operand.shape)) for operand in operands]
+    return _Recipe(
+        needs, lambda *parts: _narrow(replace(value, operands=parts), box, whole(value.shape)), primitive not in LEAVES
+    )
+
+
+def _under_broadcast(box: Box, shape: Shape) -> Box:
+    return tuple(
+        range(1) if size == 1 else span for span, size in zip(box[len(box) - len(shape) :], shape, strict=True)
+    )
+
+
+def _narrow(x: Value, box: Box, held: Box) -> Value:
+    """From `x`, which holds one box, a smaller one."""
+    for axis, (part, size) in enumerate(zip(index_of(box, held), x.shape, strict=True)):
+        x = x if part == slice(0, size) else prim.slice_axis(x, axis, part)
+    return x
+
+
+def _slice(value: Value, box: Box) -> _Recipe:
+    (x,), (*before, index, _) = value.operands, value.params["key"]
+    axis = len(before)
+    picked = range(x.shape[axis])[index]
+    if isinstance(picked, int):
+        return _Recipe(
+            [(x, (*box[:axis], range(picked, picked + 1), *box[axis:]))], lambda part: prim.slice_axis(part, axis, 0)
+        )
+    picked = picked[box[axis].start : box[axis].stop]
+    covering = range(min(picked[0], picked[-1]), max(picked[0], picked[-1]) + 1)
+    return _Recipe(
+        [(x, (*box[:axis], covering, *box[axis + 1 :]))],
+        lambda part: prim.slice_axis(part, axis, slice(None, None, picked.step)),
+    )
+
+
+def _concat(value: Value, box: Box) -> _Recipe:
+    axis, start, needs = value.params["axis"], 0, []
+    for part in value.operands:
+        span = range(max(box[axis].start - start, 0), min(box[axis].stop - start, part.shape[axis]))
+        needs += [(part, (*box[:axis], span, *box[axis + 1 :]))] if span else []
+        start += part.shape[axis]
+    return _Recipe(needs, lambda *parts: prim.concat(parts, axis) if len(parts) > 1 else parts[0])
+
+
+def _reshape(value: Value, box: Box) -> _Recipe:
+    """Leaving size-1 axes aside, the axes that both shapes begin with can be cut. The rest are taken whole."""
+    (x,) = value.operands
+    needed, made = list(whole(x.shape)), list(whole(value.shape))
+    before, after = ([axis for axis, size in enumerate(each.shape) if size != 1] for each in (x, value))
+    for source, target in zip(before, after, strict=False):
+        if x.shape[source] != value.shape[target]:
+            break
+        needed[source] = made[target] = box[target]
+    held = tuple(made)
+    return _Recipe(
+        [(x, tuple(needed))], lambda part: _narrow(prim.reshape(part, shape_of(held)), box, held), held != box
+    )

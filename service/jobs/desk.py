@@ -1,0 +1,149 @@
+"""What the routes do with jobs. Every method blocks, so it runs on a thread."""
+
+import contextlib
+import time
+from typing import Any
+
+import numpy as np
+
+from tensorops.ops.cancellation import checkpoint
+from tensorops.ops.engine import Engine
+from tensorops.schemas.codecs import msgpack
+from tensorops.schemas.dtypes import DType
+from tensorops.schemas.errors import InvalidRequest, NotFound, NotReady, TensorOpsError
+from tensorops.schemas.limits import MIB, TRUSTED
+from tensorops.schemas.messages import about, quote, validate
+from tensorops.schemas.replies import Job
+from tensorops.schemas.requests import JobRequest
+from tensorops.service.jobs.blobs import Blobs
+from tensorops.service.jobs.items import Checker
+from tensorops.service.jobs.places import Place, own_storage
+from tensorops.service.jobs.queue.connecting import Connections
+from tensorops.service.jobs.queue.leases import Leases
+from tensorops.service.jobs.queue.ledger import UNFINISHED, Ledger, NewItem, created_at, new_id
+from tensorops.service.jobs.snapshots import Snapshots
+from tensorops.service.settings import Settings
+from tensorops.service.store.changes import Once
+from tensorops.service.store.tensors import Tensors
+
+_PAGE_BYTES = 16 * MIB
+_ORPHAN_AGE = 3600  # seconds; no submission takes so long between writing its blobs and its row
+
+
+class Desk:
+    def __init__(self, settings: Settings, engine: Engine, tensors: Tensors) -> None:
+        self.settings, self.tensors = settings, tensors
+        self.checker = Checker(settings, engine)
+        self.blobs = Blobs(settings)
+        with tensors.database.locked(["queue"]):  # Two processes cannot both switch a new SQLite file to WAL.
+            self.connections = Connections(settings)
+        self.ledger = Ledger(self.connections)
+
+    def leases(self, worker: str) -> Leases:
+        return Leases(self.connections, worker, self.tensors.database.identity, self.settings.job_lease)
+
+    def submit(self, document: Any, once: Once | None) -> Job:
+        """Check every item, and answer once the job is on disk."""
+        documents = validate(JobRequest, document).items
+        if not documents:
+            raise InvalidRequest("a job needs at least one item", ("items",))
+        self.settings.enforce("max_job_items", len(documents), "the job has {} items", "split it")
+        self.ledger.require_room(len(documents), self.settings.max_queued_items)
+        snapshots, written, checked, stores = Snapshots(self.tensors), set[Place](), [], False
+        for index, given in enumerate(documents):
+            checkpoint()
+            with about(f"items[{index}]", "items", index):
+                item = self.checker.check(given, snapshots.take)
+                for destination in item.destinations.values():
+                    destination.require_free()
+                    if destination.place in written:
+                        raise InvalidRequest(f"another item also writes {quote(destination.uri)}", ("outputs",))
+                    written.add(destination.place)
+                checked.append((item.is_small, msgpack.encode_to_keep(given)))
+            stores |= bool(item.stores)
+
+        job_id = new_id()
+        try:
+            refs = snapshots.save(self.blobs, job_id)
+            new = [
+                NewItem(is_small and len(payload) <= MIB, self.blobs.keep(self.blobs.item(job_id, index), [payload]))
+                for index, (is_small, payload) in enumerate(checked)
+            ]
+            checkpoint()
+        except Exception:
+            self._discard(job_id)
+            raise
+        # Resident tensors belong to one data folder, so only that folder's workers can store them.
+        is_tied = stores or (refs and not self.blobs.is_shared)
+        job = self.ledger.add(job_id, new, refs, self.tensors.database.identity if is_tied else None, once)
+        if job.id != job_id:
+            self._discard(job_id)
+        return job
+
+    def results(self, job_id: str, start: int, limit: int) -> tuple[list[dict[str, Any]], int]:
+        """From `start` on, each item's index with its outputs or its error; and the number of items in the job."""
+        job = self.ledger.get(job_id)
+        rows = self.ledger.results(job_id, start, limit, _PAGE_BYTES) if 0 <= start < job.progress.total else []
+        return [{"index": row.position, **self._result(job_id, row)} for row in rows], job.progress.total
+
+    def result(self, job_id: str, index: int) -> list[dict[str, Any]]:
+        """One item's outputs. Its error is raised."""
+        entries, total = self.results(job_id, index, 1)
+        if not entries:
+            raise NotFound(f"the job has no such item; its indices go from 0 to {total - 1}")
+        if "error" in entries[0]:
+            raise TensorOpsError.from_problem(entries[0]["error"])
+        return list(entries[0]["outputs"])
+
+    def cancel(self, job_id: str) -> Job:
+        self.ledger.cancel(job_id)
+        return self.ledger.get(job_id)
+
+    def delete(self, job_id: str) -> None:
+        self.ledger.get(job_id)
+        self.ledger.remove(job_id)
+        self._discard(job_id)
+
+    def tidy(self) -> None:
+        """Remove jobs and idempotency keys that are past keeping."""
+        for job_id in self.ledger.expired(self.settings.job_retention, self.settings.job_retention_bytes):
+            self.ledger.remove(job_id)
+            self._discard(job_id)
+        self.ledger.forget_keys()
+
+    def sweep(self) -> None:
+        """Remove blobs that nothing needs."""
+        with own_storage():
+            found = self.blobs.root.listing()
+        states = self.ledger.states()
+        for job_id in found:
+            if job_id in states and states[job_id] not in UNFINISHED:
+                self.blobs.remove(job_id, "items", "refs", "work")
+            elif job_id not in states and (created_at(job_id) or time.time()) < time.time() - _ORPHAN_AGE:
+                self.blobs.remove(job_id)
+
+    def require_reachable(self) -> None:
+        self.ledger.backlog()
+        if not self.blobs.root.is_local:
+            with own_storage():
+                self.blobs.root.fs.ls(self.blobs.root.url.split("/")[2])
+
+    def _result(self, job_id: str, row: Any) -> dict[str, Any]:
+        if row.state not in ("succeeded", "failed"):
+            reason = (
+                "was cancelled, so it has no result"
+                if row.state == "cancelled"
+                else f"is {row.state}; wait for the job"
+            )
+            return {"error": NotReady(f"item {row.position} {reason}").to_problem()}
+        document = msgpack.decode(
+            self.blobs.fetch(self.blobs.result(job_id, row.position, row.token), row.result), TRUSTED
+        )
+        for output in document.get("outputs", ()):
+            if "data" in output:
+                output["data"] = np.frombuffer(output["data"], DType(output["dtype"]).numpy).reshape(output["shape"])
+        return dict(document)
+
+    def _discard(self, job_id: str) -> None:
+        with contextlib.suppress(TensorOpsError):  # The next sweep tries again.
+            self.blobs.remove(job_id)

@@ -1,0 +1,175 @@
+"""One item of a job: its checks, which run at submission and again in the worker, and its running."""
+
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, NamedTuple
+
+from tensorops.ops import catalogue
+from tensorops.ops.calls import op_call, run_call
+from tensorops.ops.check import Result, check
+from tensorops.ops.engine import Engine, NamedTensor, Prepared
+from tensorops.ops.graph import Call
+from tensorops.ops.oracles import Ahead, NotWithoutRunning
+from tensorops.ops.primitives import Structural
+from tensorops.ops.regions import whole
+from tensorops.ops.value import Value, in_dependency_order
+from tensorops.schemas.dtypes import DType
+from tensorops.schemas.errors import InvalidRequest, LimitExceeded
+from tensorops.schemas.inputs import Location, ResidentRef, placement_of, read_input
+from tensorops.schemas.limits import KIB, MIB
+from tensorops.schemas.messages import validate
+from tensorops.schemas.requests import OpItem, OutputSpec, RunRequest
+from tensorops.schemas.tensors import Input, Tensor
+from tensorops.service import residents
+from tensorops.service.jobs.places import Roots
+from tensorops.service.jobs.streaming.destinations import Destination
+from tensorops.service.jobs.streaming.sources import InMemory, Source, open_source
+from tensorops.service.jobs.streaming.stages import CannotStream, Stage, divide
+from tensorops.service.settings import Settings
+from tensorops.service.store.tensors import Resident
+
+_READ_AT_ONCE = 64 * KIB  # so that a small tensor can decide a shape
+_SMALL_WORK = 2**18
+
+
+class Streamed(NamedTuple):
+    results: Sequence[Result]
+    inputs: Mapping[Value, Source]
+    stages: Sequence[Stage]
+
+
+class Item(NamedTuple):
+    """An item that has passed its checks."""
+
+    call: Call
+    encoding: str | None
+    sources: Mapping[int, Source]
+    """For each input that was only pointed to, by the identity of its `origin`."""
+    how: Streamed | Prepared | None
+    destinations: Mapping[str, Destination]
+    """By the `uri` that an output names."""
+    stores: frozenset[str]
+
+    @property
+    def is_small(self) -> bool:
+        """Whether it is over so soon, and changes so little, that it can be run in a batch."""
+        is_quick = isinstance(self.how, Prepared) and self.how.plan.work <= _SMALL_WORK
+        return is_quick and not (self.sources or self.destinations or self.stores)
+
+
+class Checker:
+    def __init__(self, settings: Settings, engine: Engine) -> None:
+        self.settings, self.engine = settings, engine
+        self._roots = Roots(settings.allow_root)
+
+    def check(self, document: Any, resident: Callable[[str], tuple[Resident, Source]]) -> Item:
+        limits, sources = self.settings, {}
+
+        def read(given: Any) -> Input:
+            if type(given) is not dict or not given.keys() & {"ref", "uri"}:
+                return read_input(given, limits)
+            if "ref" in given:
+                ref = validate(ResidentRef, given)
+                found, source = resident(ref.ref)
+                tensor = residents.as_stated(found, ref)
+            else:
+                location = validate(Location, given)
+                source = open_source(location.uri, self._roots, limits)
+                tensor = Tensor(
+                    source.dtype, source.shape, placement_of(location.device, location.tile_set), None, location
+                )
+                residents.require_as_described("it", tensor, location)
+            sources[id(tensor.origin)] = source
+            return tensor._replace(array=source.read(whole(tensor.shape)) if tensor.nbytes <= _READ_AT_ONCE else None)
+
+        request: OpItem | RunRequest
+        if type(document) is dict and "op" in document:
+            request = validate(OpItem, document)
+            call = op_call(catalogue.find(request.op), request, read, limits)
+        else:
+            request = validate(RunRequest, document)
+            call = run_call(request, read, limits)
+        if sources:
+            residents.updated_by(call, may_update=False)
+        specs = residents.specs_of(call)
+        if not (sources or specs):
+            return Item(call, request.encoding, sources, self.engine.prepare(call), {}, frozenset())
+
+        how = self._decide(call, sources, specs)
+        described = how.results if how else None
+        outputs = (
+            [(each.spec, each.value.dtype) for each in described]
+            if described
+            else [(spec, DType.INT64) for spec in specs]
+        )
+        places = [(spec, dtype) for spec, dtype in outputs if spec and spec.uri is not None]
+        destinations = {
+            spec.uri or "": Destination.of(spec.uri or "", spec.overwrite, dtype, self._roots) for spec, dtype in places
+        }
+        stores = [spec.store for spec, _ in outputs if spec and spec.store]
+        if len({each.place for each in destinations.values()}) < len(places) or len(set(stores)) < len(stores):
+            raise InvalidRequest("two outputs would go to one place; give each its own", ("outputs",))
+        return Item(call, request.encoding, sources, how, destinations, frozenset(stores))
+
+    def in_memory(self, item: Item) -> list[NamedTensor]:
+        """Run an item that does not stream."""
+        assert not isinstance(item.how, Streamed)
+        inputs = dict(item.call.inputs)
+        for name, given in inputs.items():
+            if isinstance(given, Tensor) and given.array is None:
+                inputs[name] = given._replace(array=item.sources[id(given.origin)].read(whole(given.shape)))
+        return self.engine.execute(item.call._replace(inputs=inputs), item.how)
+
+    def _decide(
+        self, call: Call, sources: Mapping[int, Source], specs: Sequence[OutputSpec]
+    ) -> Streamed | Prepared | None:
+        """Stream what is large and can. Anything else must fit in memory."""
+        unread = sum(
+            given.nbytes for given in call.inputs.values() if isinstance(given, Tensor) and given.array is None
+        )
+        if not unread and all(spec.uri is None for spec in specs):
+            return self.engine.prepare(call)
+        try:
+            streamed = self._streamed(call, sources)
+            return streamed or self.engine.prepare(call)
+        except CannotStream as error:
+            reason = error.detail
+        refusal = f"the item cannot stream, because {reason}"
+        try:
+            prepared = self.engine.prepare(call)
+        except LimitExceeded as error:
+            raise LimitExceeded(f"{refusal}; and in one piece, {error.detail.partition(';')[0]}") from None
+        needed = unread + (prepared.plan.most_bytes if prepared else 0)
+        self.settings.enforce("job_memory_bytes", needed, f"{refusal}; and in one piece it takes {{}} bytes")
+        return prepared
+
+    def _streamed(self, call: Call, sources: Mapping[int, Source]) -> Streamed | None:
+        """`None` for what is too small to be worth it."""
+        engine, memory = self.engine, self.settings.job_memory_bytes
+        arrays = {
+            name: given.array
+            for name, given in call.inputs.items()
+            if isinstance(given, Tensor) and given.array is not None
+        }
+        try:
+            results = check(call, engine.devices, engine.limits, Ahead(arrays, engine.backend, engine.limits))
+        except NotWithoutRunning:
+            raise CannotStream("a later step's shape depends on data") from None
+        values = in_dependency_order(result.value for result in results)
+        if max((value.nbytes for value in values), default=0) <= min(
+            memory // 64, 16 * MIB, engine.limits.max_result_bytes // 64
+        ):
+            return None
+        inputs: dict[Value, Source] = {}
+        for leaf in (value for value in values if value.primitive is Structural.INPUT):
+            given = call.inputs[name := leaf.params["name"]]
+            inputs[leaf] = InMemory(arrays[name]) if name in arrays else sources[id(getattr(given, "origin", None))]
+        stages = divide(
+            [result.value for result in results], {leaf: source.grain for leaf, source in inputs.items()}, memory
+        )
+        returned = sum(result.value.nbytes for result in results if not (result.spec and result.spec.uri is not None))
+        require_returnable(returned, self.settings)
+        return Streamed(results, inputs, stages)
+
+
+def require_returnable(nbytes: int, settings: Settings) -> None:
+    settings.enforce("max_result_bytes", nbytes, "the outputs that have no uri take {} bytes", "give them one")

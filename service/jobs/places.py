@@ -1,0 +1,159 @@
+"""Files and objects, local or in S3, and which of them a job may touch."""
+
+import contextlib
+import os
+from collections.abc import Iterable, Iterator, Sequence
+from pathlib import Path
+from typing import Any, NamedTuple
+from urllib.parse import unquote
+
+import fsspec
+
+from tensorops.schemas.codecs import Buffer
+from tensorops.schemas.errors import Forbidden, NotFound, TensorOpsError, Unavailable
+from tensorops.schemas.messages import quote
+from tensorops.service.store.database import storage_errors
+from tensorops.service.store.files import sync
+
+_S3 = "s3://"
+
+
+class Place(NamedTuple):
+    url: str
+    """An absolute path, or `s3://bucket/key`."""
+
+    @classmethod
+    def of(cls, text: str) -> "Place":
+        """From a path or URL. A path's symbolic links are followed."""
+        if text.startswith(_S3):
+            return cls(text.rstrip("/"))
+        path = unquote(text.removeprefix("file://").removeprefix("localhost")) if text.startswith("file://") else text
+        return cls(os.path.realpath(path))
+
+    @property
+    def is_local(self) -> bool:
+        return not self.url.startswith(_S3)
+
+    @property
+    def fs(self) -> Any:
+        # Other processes write here too, so a listing must never come from a cache.
+        return fsspec.filesystem("file") if self.is_local else fsspec.filesystem("s3", use_listings_cache=False)
+
+    def __truediv__(self, name: str) -> "Place":
+        return Place(f"{self.url.rstrip('/')}/{name}")
+
+    def read(self, start: int | None = None, end: int | None = None) -> bytes:
+        return bytes(self.fs.cat_file(self.url, start, end))
+
+    def write(self, pieces: Iterable[Buffer]) -> None:
+        """Write a file, which appears whole or not at all, and survives a power cut."""
+        if not self.is_local:
+            file = self.fs.open(self.url, "wb", autocommit=False)
+            try:
+                with file:
+                    for piece in pieces:
+                        file.write(piece)
+            except BaseException:
+                file.discard()
+                raise
+            file.commit()
+            return
+        path = Path(self.url)
+        make_folder(path.parent)
+        partial = path.with_name(f".{os.urandom(8).hex()}.partial")
+        try:
+            write_synced(partial, pieces)
+            partial.replace(path)
+        finally:
+            partial.unlink(missing_ok=True)
+        sync(path.parent)
+
+    def listing(self) -> dict[str, int]:
+        """The size of each entry of a folder, by name."""
+        try:
+            return {entry["name"].rpartition("/")[2]: entry["size"] for entry in self.fs.ls(self.url, detail=True)}
+        except FileNotFoundError:
+            return {}
+
+    def remove(self) -> None:
+        """Remove a file, or a folder and all in it. The name is never taken for a pattern."""
+        with contextlib.suppress(FileNotFoundError):
+            if self.is_local:
+                self.fs.rm(self.url, recursive=True)
+            else:
+                for key in self.fs.find(self.url):
+                    self.fs.rm_file(key)
+
+
+def write_synced(path: Path, pieces: Iterable[Buffer]) -> None:
+    with path.open("xb") as file:
+        file.writelines(pieces)
+        file.flush()
+        os.fsync(file.fileno())
+
+
+def make_folder(folder: Path) -> None:
+    if not folder.is_dir():
+        make_folder(folder.parent)
+        folder.mkdir(exist_ok=True)
+        sync(folder.parent)
+
+
+@contextlib.contextmanager
+def own_storage() -> Iterator[None]:
+    """Failures of our own folder or object store, as errors that pass: the work is tried again."""
+    try:
+        with storage_errors():
+            yield
+    except Exception as error:
+        if type(error).__module__.partition(".")[0] in ("botocore", "aiobotocore", "aiohttp"):
+            raise Unavailable(f"the object store cannot be reached ({type(error).__name__})") from error
+        raise
+
+
+@contextlib.contextmanager
+def users_storage(uri: str) -> Iterator[None]:
+    """As `own_storage`, but what is missing or off limits is the caller's error."""
+    with own_storage():
+        try:
+            yield
+        except (FileNotFoundError, NotADirectoryError, IsADirectoryError):
+            raise NotFound(f"there is no .npy file or Zarr array at {quote(uri)}, or no folder for one") from None
+        except PermissionError:
+            raise Forbidden(f"the service has no permission for {quote(uri)}") from None
+
+
+class Roots:
+    def __init__(self, roots: Sequence[str]) -> None:
+        self._roots = [Place.of(root) for root in roots]
+
+    def resolve(self, uri: str) -> Place:
+        """Where a caller's `uri` leads, which must be under a root. A relative path starts from the first root."""
+        if not self._roots:
+            raise Forbidden("no uri is allowed, because the service was started without --allow-root")
+        is_path = "://" not in uri or uri.startswith("file://")
+        is_plain = uri.isprintable() and len(uri) <= 1024 and all(len(part.encode()) <= 200 for part in uri.split("/"))
+        if not is_plain or "%00" in uri or not (is_path or uri.startswith(_S3)):
+            raise self._refusal(uri)
+        place = Place.of(uri if "://" in uri or uri.startswith("/") else (self._roots[0] / uri).url)
+        # Some S3 servers resolve dots, and fsspec gives a meaning to the other marks.
+        is_odd = not place.is_local and (
+            {"", ".", ".."} & set(place.url[len(_S3) :].split("/"))
+            or any(mark in place.url for mark in ("?", "*", "[", "::", "\\"))
+        )
+        if is_odd or not self._hold(place):
+            raise self._refusal(uri)
+        return place
+
+    def require_no_way_out(self, folder: Place, uri: str) -> None:
+        """A Zarr array is a tree of files, any of which could be a link."""
+        for parent, folders, files in os.walk(folder.url) if folder.is_local else ():
+            for path in (Path(parent, name) for name in (*folders, *files)):
+                if path.is_symlink() and (path.is_dir() or not self._hold(Place.of(str(path)))):
+                    raise self._refusal(uri)
+
+    def _hold(self, place: Place) -> bool:
+        return any(f"{place.url}/".startswith((root / "").url) for root in self._roots)
+
+    def _refusal(self, uri: str) -> TensorOpsError:
+        return Forbidden(f"{quote(uri)} is not a plain path under a root that --allow-root names")

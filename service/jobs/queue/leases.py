@@ -1,0 +1,153 @@
+"""Taking items and reporting on them.
+
+A worker holds items under a lease that it keeps renewing. If the lease runs out, anyone may take the
+items again, with a higher token; whatever the earlier holder then reports is ignored.
+"""
+
+import time
+from collections.abc import Mapping, Sequence
+from itertools import takewhile
+from typing import Any, NamedTuple
+
+import sqlalchemy as sql
+
+from tensorops.service.jobs.queue.connecting import Connections
+from tensorops.service.jobs.queue.tables import items, jobs
+
+_BATCH = 256
+
+
+class Leased(NamedTuple):
+    position: int
+    token: int
+    attempts: int
+    payload: bytes | None
+
+
+class Lease(NamedTuple):
+    job: str
+    refs: Mapping[str, Any]
+    items: Sequence[Leased]
+
+
+class Outcome(NamedTuple):
+    position: int
+    succeeded: bool
+    result: bytes | None
+    result_bytes: int
+
+
+class Leases:
+    def __init__(self, connections: Connections, worker: str, folder: str, seconds: float) -> None:
+        self._connections, self._worker, self._seconds = connections, worker, seconds
+        self._runnable = (jobs.c.finished.is_(None), sql.or_(jobs.c.folder.is_(None), jobs.c.folder == folder))
+
+    def any_unfinished(self) -> bool:
+        with self._connections.reading() as connection:
+            return connection.execute(sql.select(jobs.c.id).where(*self._runnable).limit(1)).first() is not None
+
+    def recover(self, *, own: bool = False) -> None:
+        """Queue again the items whose lease has run out; and with `own`, those that this worker held before it died."""
+        lost = (
+            items.c.state == "running",
+            sql.or_(items.c.lease_end < time.time(), items.c.worker == self._worker if own else sql.false()),
+        )
+        with self._connections.reading() as connection:
+            found = connection.execute(sql.select(items.c.job).where(*lost).limit(1)).first()
+        if found:
+            with self._connections.writing() as connection:
+                connection.execute(items.update().where(*lost).values(state="queued"))
+
+    def take(self) -> Lease | None:
+        """The next items of the job whose turn it is: a run of small ones, or a single other."""
+        has_queued = sql.exists().where(items.c.state == "queued", items.c.job == jobs.c.id)
+        next_job = (
+            sql.select(jobs.c.id, jobs.c.refs)
+            .where(*self._runnable, has_queued)
+            .order_by(jobs.c.served, jobs.c.id)
+            .limit(1)
+        )
+        with self._connections.reading() as connection:
+            if connection.execute(next_job).first() is None:
+                return None
+        with self._connections.writing() as connection:
+            if (job := connection.execute(next_job.with_for_update(skip_locked=True)).first()) is None:
+                return None
+            queued = (items.c.state == "queued", items.c.job == job.id)
+            columns = (items.c.position, items.c.is_small, items.c.attempts)
+            candidates = connection.execute(
+                sql.select(*columns).where(*queued).order_by(items.c.position).limit(_BATCH)
+            ).all()
+            # An item whose worker died goes alone from then on, so that the blame falls on the right one.
+            batch = list(takewhile(lambda item: item.is_small and not item.attempts, candidates)) or candidates[:1]
+            now = time.time()
+            taken = connection.execute(
+                items.update()
+                .where(*queued, items.c.position.in_([item.position for item in batch]))
+                .values(
+                    state="running",
+                    token=items.c.token + 1,
+                    attempts=items.c.attempts + 1,
+                    worker=self._worker,
+                    lease_end=now + self._seconds,
+                )
+                .returning(items.c.position, items.c.token, items.c.attempts, items.c.payload)
+            ).all()
+            started = sql.func.coalesce(jobs.c.started, now)
+            connection.execute(
+                jobs.update().where(jobs.c.id == job.id).values(state="running", served=now, started=started)
+            )
+        return Lease(job.id, job.refs, sorted(Leased(*row) for row in taken)) if taken else None
+
+    def renew(self, lease: Lease, fraction: float) -> bool:
+        """Whether the lease still holds. An item that is further on than ever is forgiven its earlier tries."""
+        is_further = items.c.fraction < fraction
+        changes = {
+            "lease_end": time.time() + self._seconds,
+            "attempts": sql.case((is_further, 1), else_=items.c.attempts),
+            "fraction": sql.case((is_further, fraction), else_=items.c.fraction),
+        }
+        with self._connections.writing() as connection:
+            return bool(connection.execute(items.update().where(*self._held(lease)).values(changes)).rowcount)
+
+    def release(self, lease: Lease) -> None:
+        """Give back what is unfinished, without blame."""
+        with self._connections.writing() as connection:
+            connection.execute(
+                items.update().where(*self._held(lease)).values(state="queued", attempts=items.c.attempts - 1)
+            )
+
+    def finish(self, lease: Lease, outcomes: Sequence[Outcome]) -> set[int]:
+        """Record the outcomes of the items that are still held, and give their positions."""
+        with self._connections.writing() as connection:
+            job = connection.execute(sql.select(jobs).where(jobs.c.id == lease.job).with_for_update()).first()
+            held = set(connection.scalars(sql.select(items.c.position).where(*self._held(lease)).with_for_update()))
+            counted = [outcome for outcome in outcomes if outcome.position in held]
+            if job is None or not counted:
+                return set()
+            rows = [
+                {
+                    "at": position,
+                    "state": "succeeded" if succeeded else "failed",
+                    "result": result,
+                    "result_bytes": size,
+                    "payload": None,
+                }
+                for position, succeeded, result, size in counted
+            ]
+            connection.execute(
+                items.update().where(items.c.job == lease.job, items.c.position == sql.bindparam("at")), rows
+            )
+            done = job.done + sum(outcome.succeeded for outcome in counted)
+            failed = job.failed + sum(not outcome.succeeded for outcome in counted)
+            changes: dict[str, Any] = {"done": done, "failed": failed}
+            changes["result_bytes"] = job.result_bytes + sum(outcome.result_bytes for outcome in counted)
+            if done + failed == job.total:
+                changes |= {"state": "failed" if failed else "succeeded", "finished": time.time()}
+            connection.execute(jobs.update().where(jobs.c.id == lease.job).values(changes))
+        return {outcome.position for outcome in counted}
+
+    def _held(self, lease: Lease) -> tuple[sql.ColumnElement[bool], ...]:
+        tokens = sql.tuple_(items.c.position, items.c.token).in_([item[:2] for item in lease.items])
+        span = items.c.position.between(lease.items[0].position, lease.items[-1].position)  # lets the index narrow it
+        return (items.c.job == lease.job, span, items.c.state == "running", tokens)

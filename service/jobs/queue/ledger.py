@@ -1,0 +1,172 @@
+"""Adding, reading and removing jobs."""
+
+import secrets
+import time
+from collections.abc import Sequence
+from datetime import UTC, datetime
+from typing import Any, NamedTuple
+
+import sqlalchemy as sql
+
+from tensorops.schemas.errors import NotFound, Overloaded
+from tensorops.schemas.messages import quote
+from tensorops.schemas.replies import Job, Progress
+from tensorops.service.jobs.queue.connecting import Connections
+from tensorops.service.jobs.queue.tables import items, jobs, keys
+from tensorops.service.store.changes import KEY_LIFETIME, Once
+
+UNFINISHED = ("queued", "running")
+
+_IN_PROGRESS = (
+    sql.select(sql.func.coalesce(sql.func.sum(items.c.fraction), 0))
+    .where(items.c.state == "running", items.c.job == jobs.c.id)
+    .scalar_subquery()
+)
+_JOBS = sql.select(*(column for column in jobs.c if column.name != "refs"), _IN_PROGRESS.label("in_progress"))
+_BACKLOG = sql.select(
+    sql.func.coalesce(sql.func.sum(jobs.c.total - jobs.c.done - jobs.c.failed), 0), sql.func.min(jobs.c.created)
+).where(jobs.c.finished.is_(None))
+
+
+class NewItem(NamedTuple):
+    is_small: bool
+    payload: bytes | None
+
+
+def new_id() -> str:
+    """Ids sort by time, and tell their age."""
+    return f"{time.time_ns() // 1000:014x}{secrets.token_hex(6)}"
+
+
+def created_at(job_id: str) -> float | None:
+    return int(job_id[:14], 16) / 1e6 if len(job_id) == 26 and set(job_id) <= set("0123456789abcdef") else None
+
+
+class Ledger:
+    def __init__(self, connections: Connections) -> None:
+        self._connections = connections
+
+    def add(
+        self, job_id: str, new: Sequence[NewItem], refs: dict[str, Any], folder: str | None, once: Once | None
+    ) -> Job:
+        """Queue a job. If its key has been used meanwhile, give that job instead."""
+        now = time.time()
+        try:
+            with self._connections.writing() as connection:
+                row = {
+                    "id": job_id,
+                    "state": "queued",
+                    "total": len(new),
+                    "refs": refs,
+                    "folder": folder,
+                    "created": now,
+                }
+                connection.execute(jobs.insert(), row)
+                job = _described(connection.execute(_JOBS.where(jobs.c.id == job_id)).one())
+                if once:
+                    reply = job.model_dump(mode="json")
+                    connection.execute(keys.insert(), {**once._asdict(), "reply": reply, "expires": now + KEY_LIFETIME})
+                rows = [{"job": job_id, "position": position, **item._asdict()} for position, item in enumerate(new)]
+                connection.execute(items.insert(), rows)
+        except sql.exc.IntegrityError:
+            if once and (earlier := self.recorded(once)):
+                return earlier
+            raise
+        return job
+
+    def recorded(self, once: Once) -> Job | None:
+        with self._connections.reading() as connection:
+            row = connection.execute(keys.select().where(keys.c.key == once.key)).first()
+        if row is None:
+            return None
+        once.require_same(row.fingerprint)
+        return Job.model_validate(row.reply)
+
+    def backlog(self) -> tuple[int, float | None]:
+        """How many items are unfinished, and when the oldest was submitted."""
+        with self._connections.reading() as connection:
+            count, oldest = connection.execute(_BACKLOG).one()
+        return int(count), oldest
+
+    def require_room(self, count: int, most: int) -> None:
+        waiting, _ = self.backlog()
+        if waiting and waiting + count > most:
+            raise Overloaded(
+                f"{waiting:,} items are waiting, and {most:,} may (TENSOROPS_MAX_QUEUED_ITEMS); try again later"
+            )
+
+    def outcomes(self) -> Sequence[Any]:
+        """For each state, the number of jobs and of their succeeded and failed items."""
+        sums = (sql.func.count(), sql.func.sum(jobs.c.done), sql.func.sum(jobs.c.failed))
+        with self._connections.reading() as connection:
+            return connection.execute(sql.select(jobs.c.state, *sums).group_by(jobs.c.state)).all()
+
+    def get(self, job_id: str) -> Job:
+        with self._connections.reading() as connection:
+            row = created_at(job_id) and connection.execute(_JOBS.where(jobs.c.id == job_id)).first()
+        if not row:
+            raise NotFound(f"there is no job {quote(job_id)}; it may have been deleted, or have expired")
+        return _described(row)
+
+    def page(self, after: str, limit: int) -> list[Job]:
+        query = _JOBS.where(jobs.c.id < after) if created_at(after) else _JOBS
+        with self._connections.reading() as connection:
+            return [_described(row) for row in connection.execute(query.order_by(jobs.c.id.desc()).limit(limit))]
+
+    def results(self, job_id: str, start: int, limit: int, most_bytes: int) -> Sequence[Any]:
+        """Items from `start` on: at least one, and no more than fit in `most_bytes`."""
+        of_job = (items.c.job == job_id, items.c.position >= start)
+        with self._connections.reading() as connection:
+            sizes = connection.scalars(
+                sql.select(items.c.result_bytes).where(*of_job).order_by(items.c.position).limit(limit)
+            )
+            total = count = 0
+            for size in sizes.all():
+                if count and (total + size) > most_bytes:
+                    break
+                total, count = total + size, count + 1
+            columns = (items.c.position, items.c.state, items.c.token, items.c.result, items.c.result_bytes)
+            return connection.execute(sql.select(*columns).where(*of_job).order_by(items.c.position).limit(count)).all()
+
+    def cancel(self, job_id: str) -> None:
+        """Finished items keep their results. Workers find their leases gone, and stop."""
+        self.get(job_id)
+        with self._connections.writing() as connection:
+            unfinished = jobs.update().where(jobs.c.id == job_id, jobs.c.finished.is_(None))
+            if connection.execute(unfinished.values(state="cancelled", finished=time.time())).rowcount:
+                left = items.update().where(items.c.job == job_id, items.c.state.in_(UNFINISHED))
+                connection.execute(left.values(state="cancelled", payload=None))
+
+    def remove(self, job_id: str) -> None:
+        with self._connections.writing() as connection:
+            connection.execute(jobs.delete().where(jobs.c.id == job_id))
+            connection.execute(items.delete().where(items.c.job == job_id))
+
+    def expired(self, retention: float, most_bytes: int) -> list[str]:
+        """Finished jobs that are too old, or for whose results there is no more room. The newest always has room."""
+        finished = sql.select(jobs.c.id, jobs.c.finished, jobs.c.result_bytes).where(jobs.c.finished.is_not(None))
+        due, total = [], 0
+        with self._connections.reading() as connection:
+            for rank, (job_id, ended, size) in enumerate(connection.execute(finished.order_by(jobs.c.finished.desc()))):
+                total += size
+                due += [job_id] if ended < time.time() - retention or (rank and total > most_bytes) else []
+        return due
+
+    def forget_keys(self) -> None:
+        with self._connections.writing() as connection:
+            connection.execute(keys.delete().where(keys.c.expires < time.time()))
+
+    def states(self) -> dict[str, str]:
+        with self._connections.reading() as connection:
+            return {row.id: row.state for row in connection.execute(sql.select(jobs.c.id, jobs.c.state))}
+
+
+def _described(row: Any) -> Job:
+    created, started, finished = (
+        None if at is None else datetime.fromtimestamp(at, UTC) for at in (row.created, row.started, row.finished)
+    )
+    fraction = (row.done + row.failed + row.in_progress) / row.total
+    progress = Progress(done=row.done, failed=row.failed, total=row.total, fraction=fraction)
+    return Job(
+        id=row.id, state=row.state, progress=progress, created_at=created, started_at=started, finished_at=finished
+    )

@@ -1,0 +1,51 @@
+"""The queue's tables. A change here needs a migration. Times are Unix seconds."""
+
+from sqlalchemy import JSON, BigInteger, Boolean, Column, Double, Index, Integer, LargeBinary, MetaData, String, Table
+
+metadata = MetaData()
+
+jobs = Table(
+    "tensorops_jobs",
+    metadata,
+    Column("id", String(32), primary_key=True),
+    Column("state", String(16), nullable=False),
+    Column("total", Integer, nullable=False),
+    Column("done", Integer, nullable=False, default=0),
+    Column("failed", Integer, nullable=False, default=0),
+    Column("result_bytes", BigInteger, nullable=False, default=0),
+    Column("refs", JSON, nullable=False),  # by name, the description of each resident tensor that it reads
+    Column("folder", String(32)),  # the data folder whose workers alone can run it, if any
+    Column("created", Double, nullable=False),
+    Column("started", Double),
+    Column("served", Double, nullable=False, default=0),  # when a worker last took items: jobs take turns
+    Column("finished", Double),
+    Index("tensorops_jobs_by_finish", "finished"),
+)
+
+items = Table(
+    "tensorops_items",
+    metadata,
+    Column("job", String(32), primary_key=True),
+    Column("position", Integer, primary_key=True),
+    Column("state", String(16), nullable=False, default="queued"),
+    Column("is_small", Boolean, nullable=False),
+    Column("token", Integer, nullable=False, default=0),  # rises with every lease, and fences off earlier holders
+    Column("attempts", Integer, nullable=False, default=0),  # leases since it last made progress
+    Column("worker", String(64)),
+    Column("lease_end", Double),
+    Column("fraction", Double, nullable=False, default=0),
+    Column("result_bytes", BigInteger, nullable=False, default=0),
+    Column("payload", LargeBinary),  # or else a blob
+    Column("result", LargeBinary),  # or else a blob
+    Index("tensorops_items_by_state", "state", "job", "position"),
+)
+
+keys = Table(
+    "tensorops_keys",
+    metadata,
+    Column("key", String(255), primary_key=True),
+    Column("fingerprint", LargeBinary, nullable=False),
+    Column("reply", JSON, nullable=False),
+    Column("expires", Double, nullable=False),
+    Index("tensorops_keys_by_expiry", "expires"),
+)

@@ -1,0 +1,256 @@
+"""Tensors that are read a box at a time."""
+
+import bisect
+import itertools
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import cached_property, partial, reduce
+from pathlib import Path
+from typing import Any, Protocol
+
+import numpy as np
+
+from tensorops.ops.regions import Box, index_of, shape_of
+from tensorops.schemas.codecs import npy
+from tensorops.schemas.codecs.layout import Layout
+from tensorops.schemas.dtypes import Array, DType
+from tensorops.schemas.errors import InvalidTensor, MalformedBody
+from tensorops.schemas.inputs import check_shape
+from tensorops.schemas.limits import KIB, MIB, Limits
+from tensorops.schemas.messages import about, quote
+from tensorops.schemas.tensors import Shape, Tensor, clean_bools
+from tensorops.service.jobs.places import Place, Roots, own_storage, users_storage
+from tensorops.service.store.files import read_or_map
+
+_SHORTEST_REQUEST = 64 * KIB  # Below this, a remote read spends its time on the round trip.
+_LONGEST_DETOUR = 16 * MIB
+_REQUESTS_AT_ONCE = 32 * MIB
+
+ZARR_METADATA = ("zarr.json", ".zarray")
+
+
+class Source(Protocol):
+    @property
+    def dtype(self) -> DType: ...
+
+    @property
+    def shape(self) -> Shape: ...
+
+    @property
+    def grain(self) -> Shape | None:
+        """The shape of the blocks that it can only be read in, if any."""
+
+    @property
+    def stamp(self) -> str:
+        """Changes if the contents may have, so that chunks made from other contents are not used."""
+
+    def read(self, box: Box) -> Array: ...
+
+
+@dataclass(frozen=True)
+class InMemory:
+    """A tensor written in the item itself."""
+
+    array: Array
+    grain = None
+    stamp = ""
+
+    @property
+    def dtype(self) -> DType:
+        return DType.of(self.array.dtype)
+
+    @property
+    def shape(self) -> Shape:
+        return self.array.shape
+
+    def read(self, box: Box) -> Array:
+        return self.array[index_of(box) or ...]
+
+
+@dataclass(frozen=True)
+class Raw:
+    """Elements that lie one after another in a file. A local file is mapped, so reading it takes no memory of ours."""
+
+    place: Place
+    layout: Layout
+    stamp: str = ""
+    uri: str | None = None
+    """How the caller named it, if it is theirs."""
+    grain = None
+
+    @property
+    def dtype(self) -> DType:
+        return self.layout.dtype
+
+    @property
+    def shape(self) -> Shape:
+        return self.layout.shape
+
+    def read(self, box: Box) -> Array:
+        layout = self.layout
+        with own_storage() if self.uri is None else users_storage(self.uri):
+            if self.place.is_local:
+                payload = memoryview(read_or_map(Path(self.place.url)))[layout.offset : layout.offset + layout.nbytes]
+                layout.require_length(len(payload))
+                part = layout.view(payload)[index_of(box) or ...]
+            elif layout.fortran_order:
+                part = self._fetch(box[::-1], layout.shape[::-1]).T
+            else:
+                part = self._fetch(box or (range(1),), layout.shape or (1,)).reshape(shape_of(box))
+        return _native(part)
+
+    def _fetch(self, box: Box, shape: Shape) -> Array:
+        """One request for each position on the leading axes, covering the box on one axis and all of the later ones."""
+        stored, out = self.layout.stored, np.empty(shape_of(box), self.layout.stored)
+        steps = [math.prod(shape[axis + 1 :]) * stored.itemsize for axis in range(len(shape))]
+        axis = max((axis for axis, span in enumerate(box) if len(span) < shape[axis]), default=0)
+        while (
+            axis
+            and len(box[axis]) * steps[axis] < _SHORTEST_REQUEST
+            and len(box[axis - 1]) * steps[axis - 1] <= _LONGEST_DETOUR
+        ):
+            axis -= 1
+        length = len(box[axis]) * steps[axis]
+        positions = itertools.product(*box[:axis]) if out.size else iter(())
+        while batch := list(itertools.islice(positions, min(max(_REQUESTS_AT_ONCE // max(length, 1), 1), 64))):
+            starts = [
+                self.layout.offset + sum(map(int.__mul__, (*position, box[axis].start), steps)) for position in batch
+            ]
+            runs = self.place.fs.cat_ranges([self.place.url] * len(batch), starts, [start + length for start in starts])
+            for position, run in zip(batch, runs, strict=True):
+                if isinstance(run, Exception):
+                    raise run
+                if len(run) != length:
+                    raise InvalidTensor("the file was cut short while it was being read")
+                covering = np.frombuffer(run, stored).reshape(len(box[axis]), *shape[axis + 1 :])
+                target = tuple(at - span.start for at, span in zip(position, box, strict=False))
+                out[target] = covering[(slice(None), *index_of(box[axis + 1 :]))]
+        return out
+
+
+@dataclass(frozen=True)
+class Zarr:
+    array: Any
+    uri: str
+    stamp: str
+
+    @property
+    def dtype(self) -> DType:
+        return DType.of(self.array.dtype)
+
+    @property
+    def shape(self) -> Shape:
+        return tuple(self.array.shape)
+
+    @property
+    def grain(self) -> Shape:
+        return tuple(self.array.chunks)
+
+    def read(self, box: Box) -> Array:
+        with users_storage(self.uri):
+            try:
+                return _native(np.asarray(self.array[index_of(box)]))
+            except (ValueError, RuntimeError, EOFError):
+                raise InvalidTensor(f"a chunk of the Zarr array {quote(self.uri)} is damaged") from None
+
+
+@dataclass(frozen=True)
+class Chunks:
+    """A stage's result: a grid of boxes, each in the files that one or more tasks wrote."""
+
+    dtype: DType
+    edges: Sequence[Sequence[int]]
+    """For each axis, where the boxes start, and where the last one ends."""
+    files: Sequence[Sequence[Place]]
+    """For each box in row-major order, the files of its partial results."""
+    bytes_before: int = 0
+    """For each element of a box, what the values that come before this one in a file take."""
+    how: str = "add"
+    grain = None
+    stamp = ""
+
+    @cached_property
+    def shape(self) -> Shape:
+        return tuple(edges[-1] for edges in self.edges)
+
+    def read(self, box: Box) -> Array:
+        out = np.empty(shape_of(box), self.dtype.numpy)
+        touched = [
+            range(bisect.bisect_right(edges, span.start) - 1, bisect.bisect_left(edges, span.stop))
+            for edges, span in zip(self.edges, box, strict=True)
+        ]
+        for cell in itertools.product(*touched) if out.size else ():
+            held = tuple(range(edges[n], edges[n + 1]) for edges, n in zip(self.edges, cell, strict=True))
+            common = tuple(range(max(a.start, b.start), min(a.stop, b.stop)) for a, b in zip(held, box, strict=True))
+            if 0 not in shape_of(common):
+                number = np.ravel_multi_index(cell, [len(edges) - 1 for edges in self.edges]) if cell else 0
+                out[index_of(common, box)] = self._combined(self.files[int(number)], held, common)
+        return out
+
+    def _combined(self, files: Sequence[Place], held: Box, wanted: Box) -> Array:
+        layout = Layout(self.dtype.numpy, shape_of(held), self.bytes_before * math.prod(shape_of(held)))
+        within = tuple(range(part.start, part.stop) for part in index_of(wanted, held))
+        with np.errstate(all="ignore"):
+            return reduce(partial(combined, self.how), (Raw(file, layout).read(within) for file in files))
+
+
+def combined(how: str, total: Array, part: Array) -> Array:
+    """Two partial results of a reduction. Floats are added up in float64."""
+    return np.asarray(
+        getattr(np, how)(total, part, dtype=np.float64 if how == "add" and part.dtype.kind == "f" else None)
+    )
+
+
+def open_source(uri: str, roots: Roots, limits: Limits) -> Source:
+    place = roots.resolve(uri)
+    with users_storage(uri), about(quote(uri)):
+        info = place.fs.info(place.url)
+        if info["type"] == "directory":
+            roots.require_no_way_out(place, uri)
+            return _open_zarr(place, uri, limits)
+        if info["type"] != "file":
+            raise InvalidTensor("this is not an ordinary file")
+        try:
+            layout = npy.read_layout(
+                place.read(0, min(npy.LONGEST_HEADER, info["size"])) if info["size"] else b"", limits
+            )
+        except MalformedBody as error:
+            raise InvalidTensor(error.detail) from None
+        layout.require_length(info["size"] - layout.offset)
+        return Raw(place, layout, _stamp(info), uri)
+
+
+def _open_zarr(place: Place, uri: str, limits: Limits) -> Zarr:
+    import zarr
+
+    try:
+        array = zarr.open_array(zarr_store(place, read_only=True), mode="r")
+        dtype = np.dtype(array.dtype)
+    except (ValueError, TypeError, KeyError, FileNotFoundError):
+        raise InvalidTensor("this folder is not a Zarr array; for a group, name one array inside it") from None
+    DType.of(dtype)
+    check_shape(tuple(array.shape), limits)
+    # Format 2 may name any codec of numcodecs, and one of those unpickles.
+    codecs = [*(getattr(array.metadata, "filters", None) or ()), getattr(array.metadata, "compressor", None)]
+    if any(getattr(codec, "codec_id", "") == "pickle" for codec in codecs):
+        raise InvalidTensor("the Zarr array holds pickled data, which is never read")
+    limits.enforce("max_result_bytes", math.prod(array.chunks) * dtype.itemsize, "one chunk of it takes {} bytes")
+    files = place.fs.find(place.url, detail=True)
+    return Zarr(array, uri, repr(sorted((name, _stamp(info)) for name, info in files.items())))
+
+
+def zarr_store(place: Place, *, read_only: bool = False) -> Any:
+    from zarr.storage import FsspecStore, LocalStore
+
+    if place.is_local:
+        return LocalStore(place.url, read_only=read_only)
+    return FsspecStore.from_url(place.url, read_only=read_only)
+
+
+def _stamp(info: dict[str, Any]) -> str:
+    return repr([info.get(field) for field in ("size", "mtime", "ETag")])
+
+
+def _native(array: Array) -> Array:
+    return clean_bools(Tensor.of(array).values)

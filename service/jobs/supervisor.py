@@ -1,0 +1,143 @@
+"""Jobs within `tensorops serve`.
+
+Items run in a process of their own, so they cannot hold the server's GIL or take it down with them.
+That process exists only while there is work, and a service that never gets a job never loads the queue's code.
+"""
+
+import contextlib
+import fcntl
+import logging
+import os
+import subprocess
+import sys
+import threading
+import time
+from collections.abc import Iterator
+from itertools import count
+from typing import TYPE_CHECKING
+
+from tensorops.ops.engine import Engine
+from tensorops.schemas.errors import TensorOpsError
+from tensorops.service.jobs.extras import require_extras
+from tensorops.service.metrics import Sample
+from tensorops.service.settings import Settings
+from tensorops.service.store.tensors import Tensors
+
+if TYPE_CHECKING:
+    from tensorops.service.jobs.desk import Desk
+
+log = logging.getLogger("tensorops.jobs")
+
+_TURN = 0.5
+_TURNS_PER_TIDY = 10
+_TURNS_PER_SWEEP = 600
+_STATES = ("queued", "running", "succeeded", "failed", "cancelled")
+
+
+class Supervisor:
+    def __init__(self, settings: Settings, engine: Engine, tensors: Tensors) -> None:
+        require_extras(settings)
+        self._settings, self._engine, self._tensors = settings, engine, tensors
+        self._desk: Desk | None = None
+        self._opening = threading.Lock()
+        self._wake = threading.Event()
+        self._is_stopping = False
+        self._worker: subprocess.Popen[bytes] | None = None
+        self._thread = threading.Thread(target=self._supervise, name="tensorops-jobs", daemon=True)
+
+    def desk(self) -> "Desk":
+        """Opens the queue if need be. It blocks."""
+        with self._opening:
+            if self._desk is None:
+                from tensorops.service.jobs.desk import Desk
+
+                self._desk = Desk(self._settings, self._engine, self._tensors)
+            return self._desk
+
+    def start(self) -> None:
+        self._thread.start()
+
+    def nudge(self) -> None:
+        """There may be work."""
+        self._wake.set()
+
+    def stop(self) -> None:
+        self._is_stopping = True
+        self._wake.set()
+        self._thread.join()
+        if self._desk:
+            self._desk.connections.close()
+
+    def require_reachable(self) -> None:
+        if self._is_in_use:
+            self.desk().require_reachable()
+
+    def samples(self) -> Iterator[Sample]:
+        waiting, oldest = self.desk().ledger.backlog() if self._is_in_use else (0, None)
+        outcomes = {row[0]: row[1:] for row in self.desk().ledger.outcomes()} if self._is_in_use else {}
+        yield Sample("job_items_waiting", "Items that are queued or running", waiting)
+        yield Sample(
+            "job_oldest_seconds", "The age of the oldest unfinished job", time.time() - oldest if oldest else 0
+        )
+        for state in _STATES:
+            yield Sample("jobs", "Jobs that are kept, by state", outcomes.get(state, [0])[0], (("state", state),))
+        for column, outcome in enumerate(("succeeded", "failed"), 1):
+            total = sum(counts[column] for counts in outcomes.values())
+            yield Sample("job_items", "Finished items of the jobs that are kept", total, (("outcome", outcome),))
+
+    @property
+    def _is_in_use(self) -> bool:
+        return bool(self._desk or self._settings.database_url or self._settings.job_database.exists())
+
+    def _supervise(self) -> None:
+        """Of the server processes that share a data folder, the one that holds the lock does this."""
+        with (self._settings.data_dir / "locks" / "jobs").open("ab") as lock:
+            turns = count()
+            while not self._is_stopping:
+                try:
+                    if self._is_in_use and _try_to_lock(lock.fileno()):
+                        self._take_turn(next(turns))
+                except TensorOpsError as error:
+                    log.warning("jobs wait: %s", error.detail)
+                except Exception:
+                    log.exception("internal error")
+                self._wake.wait(_TURN)
+                self._wake.clear()
+            self._end_worker()
+
+    def _take_turn(self, turn: int) -> None:
+        desk = self.desk()
+        if self._worker and self._worker.poll() is not None:
+            if self._worker.returncode:
+                log.warning("the job worker stopped with status %d", self._worker.returncode)
+            self._end_worker()
+        name = (
+            self._tensors.database.identity
+        )  # always the same, so a new worker takes back the last one's items at once
+        if self._settings.run_jobs and not self._worker and desk.leases(name).any_unfinished():
+            self._start_worker(name)
+        if turn % _TURNS_PER_TIDY == 0:
+            desk.tidy()
+        if turn % _TURNS_PER_SWEEP == 0:
+            desk.sweep()
+
+    def _start_worker(self, name: str) -> None:
+        command = [sys.executable, "-P", "-m", f"{__package__}.worker", name]
+        variables = {**os.environ, **self._settings.as_variables(), "TENSOROPS_WORKERS": "1"}  # It has all the cores.
+        self._worker = subprocess.Popen(command, stdin=subprocess.PIPE, env=variables)
+
+    def _end_worker(self) -> None:
+        if worker := self._worker:
+            self._worker = None
+            with worker:  # Closing its input ends it, if it has not handed back its items by then.
+                worker.terminate()
+                with contextlib.suppress(subprocess.TimeoutExpired):
+                    worker.wait(3)
+
+
+def _try_to_lock(descriptor: int) -> bool:
+    try:
+        fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+    except BlockingIOError:
+        return False
+    return True

@@ -1,0 +1,96 @@
+"""Leases, fencing, retries and retention."""
+
+from contextlib import closing
+
+import numpy as np
+import pytest
+from alembic.autogenerate import compare_metadata
+from alembic.migration import MigrationContext
+
+from support.jobs import Bench
+from support.servers import wait_for
+from tensorops import errors
+from tensorops.service.jobs import extras
+from tensorops.service.jobs.queue.leases import Outcome
+from tensorops.service.jobs.queue.tables import metadata
+from tensorops.service.settings import Settings
+
+ADD = {"op": "add", "inputs": [[1], 2]}
+
+
+def test_the_migrations_make_the_tables_that_the_code_uses(bench):
+    with bench.desk.connections.reading() as connection:
+        assert not compare_metadata(
+            MigrationContext.configure(connection, opts={"version_table": "tensorops_version"}), metadata
+        )
+
+
+def test_a_silent_worker_s_items_are_taken_over_and_its_late_report_is_ignored(tmp_path):
+    with closing(Bench(tmp_path, "silent", job_lease=0.05)) as silent, closing(Bench(tmp_path, "other")) as other:
+        job, stale = silent.submit(ADD), silent.leases.take()
+        assert other.leases.take() is None
+        fresh = wait_for(lambda: other.leases.recover() or other.leases.take())
+        assert not silent.leases.renew(stale, 0.5)
+        assert not silent.leases.finish(stale, [Outcome(0, False, b"wrong", 5)])
+        other.worker._serve(fresh)
+        assert other.desk.result(job, 0)[0]["data"].tolist() == [3]
+
+
+def test_an_item_that_keeps_stopping_its_worker_fails_alone(bench):
+    job = bench.submit(ADD, ADD, ADD)
+    while lease := bench.leases.take():
+        if any(item.position == 1 and item.attempts <= bench.settings.job_attempts for item in lease.items):
+            bench.leases.recover(own=True)  # as the next worker does when this one has died
+        else:
+            bench.worker._serve(lease)
+    assert bench.desk.ledger.get(job).progress.model_dump() == {"done": 2, "failed": 1, "total": 3, "fraction": 1}
+    with pytest.raises(errors.LimitExceeded, match="TENSOROPS_JOB_ATTEMPTS"):
+        bench.desk.result(job, 1)
+
+
+def test_an_attempt_that_dies_after_its_effects_does_not_repeat_or_trip_on_them(bench, monkeypatch):
+    job = bench.submit({"expr": "x, x", "inputs": {"x": [1]}, "outputs": [{"store": "kept"}, {"uri": "out.npy"}]})
+    with monkeypatch.context() as patched, pytest.raises(ZeroDivisionError):  # noqa: PT012
+        patched.setattr(bench.leases, "finish", lambda *_: 1 / 0)
+        bench.work()
+    bench.leases.recover(own=True)
+    bench.work()
+    assert bench.desk.result(job, 0)[0]["version"] == bench.desk.tensors.get("kept").version == 1
+    assert np.load(bench.root / "out.npy").tolist() == [1]
+
+
+def test_jobs_take_turns(bench):
+    first, second = bench.submit(*[ADD] * 600), bench.submit(ADD)
+    assert [bench.leases.take().job for _ in range(3)] == [first, second, first]
+
+
+def test_a_job_that_stores_waits_for_a_worker_of_its_own_folder(tmp_path):
+    url = f"sqlite:///{tmp_path}/shared.db"
+    with (
+        closing(Bench(tmp_path, database_url=url)) as here,
+        closing(Bench(tmp_path, database_url=url, data_dir=tmp_path / "b")) as there,
+    ):
+        large = here.submit({"expr": "arange(100000)"})
+        here.submit({**ADD, "outputs": [{"store": "kept"}]})
+        there.work()
+        assert here.desk.result(large, 0)[0]["data"][-1] == 99999
+        assert here.leases.take() is not None
+
+
+def test_retention_by_age_and_by_bytes(tmp_path):
+    with closing(Bench(tmp_path, job_retention_bytes=2_000_000)) as bench:
+        jobs = [bench.submit({"expr": "arange(100000)"}) for _ in range(3)]
+        bench.work()
+        waiting = bench.submit(ADD)
+        bench.desk.tidy()
+        assert set(bench.desk.ledger.states()) == {*jobs[1:], waiting}
+        bench.settings.job_retention = 1e-6
+        bench.desk.tidy()
+        assert set(bench.desk.ledger.states()) == {waiting}
+        assert not list((tmp_path / "data/jobs").iterdir())
+
+
+def test_a_missing_extra_says_what_to_install(monkeypatch):
+    monkeypatch.setattr(extras.importlib.util, "find_spec", lambda name: None)
+    with pytest.raises(errors.Unavailable, match=r"pip install .*\[postgres,s3,dask\]"):
+        extras.require_extras(Settings(database_url="postgresql://db", allow_root=["s3://b"], dask_scheduler="tcp://s"))

@@ -1,0 +1,140 @@
+"""Whatever is killed in the middle of a job, it ends with the bytes of an undisturbed run."""
+
+import io
+import json
+import os
+import signal
+from contextlib import ExitStack
+
+import numpy as np
+import pytest
+
+from support import backing
+from support.jobs import RASTER, slow_input, slow_item, wait_until_under_way
+from support.servers import Process, Server, tensorops_command, variables, wait_for
+from support.tensors import assert_same_bits, npy_bytes
+from tensorops import errors, ops
+from tensorops.client import Client
+
+pytestmark = pytest.mark.slow
+
+CHUNKED = {"job_memory_bytes": 2**24, "job_lease": 2}
+SMALL = [{"op": "add", "inputs": [[number], 1]} for number in range(600)]
+
+
+@pytest.fixture(scope="module")
+def data(tmp_path_factory):
+    """A root with the slow item's input, and the two outputs that an undisturbed run of it gives."""
+    root = tmp_path_factory.mktemp("root")
+    x, expected = slow_input()
+    np.save(root / "x.npy", x)
+    with Server(root / "server", "--allow-root", root, **CHUNKED) as server, Client(server.url) as client:
+        job = client.submit_job([slow_item("x.npy", "calm.npy")])["id"]
+        assert client.wait_for_job(job, 120)["state"] == "succeeded"
+        assert_same_bits(np.load(root / "calm.npy"), expected)
+        return root, expected, client.get_job_result(job, 0)["output_1"]
+
+
+def assert_undisturbed(client, job, written, data):
+    ended = client.wait_for_job(job, 180)
+    first, *rest = client.list_job_results(job)
+    assert ended["state"] == "succeeded", first
+    assert_same_bits(np.load(written()), data[1])
+    assert_same_bits(first["output_1"], data[2])
+    assert [result["output"].item() for result in rest] == list(range(1, len(rest) + 1))
+
+
+def test_killing_the_worker_and_then_the_server(tmp_path, data):
+    root = data[0]
+    with Server(tmp_path, "--allow-root", root, **CHUNKED) as server, Client(server.url) as client:
+        job = client.submit_job([slow_item("x.npy", "killed.npy"), *SMALL])["id"]
+        reached = wait_until_under_way(client, job, 0.05 / 601)
+        entries = map(json.loads, server.log.read_text().splitlines())
+        os.kill(next(entry["pid"] for entry in entries if entry["message"] == "running jobs"), signal.SIGKILL)
+        wait_for(lambda: server.log.read_text().count("running jobs") == 2)
+        wait_until_under_way(client, job, reached + 0.1 / 601)
+        server.process.kill()  # The server alone: its worker must notice and go too.
+        server.process.wait()
+        server.http.close()
+        assert not (root / "killed.npy").exists()
+        server.start()
+        assert_undisturbed(client, job, lambda: root / "killed.npy", data)
+
+
+@pytest.fixture(scope="module")
+def s3(tmp_path_factory, data):
+    with backing.s3(tmp_path_factory.mktemp("s3")) as fs:
+        fs.put_file(str(data[0] / "x.npy"), "bucket/in/x.npy")
+        yield fs
+
+
+@pytest.mark.servers
+def test_replicas_share_postgresql_and_s3_through_a_dead_worker_and_a_restart(tmp_path, data, s3):
+    with ExitStack() as stack:
+        postgres = stack.enter_context(backing.Postgres(tmp_path / "postgres.log"))
+        shared = {
+            "database_url": postgres.url,
+            "object_store": "s3://bucket/jobs",
+            "allow_root": "s3://bucket/in",
+            **CHUNKED,
+        }
+        first, second = (stack.enter_context(Server(tmp_path / name, run_jobs=False, **shared)) for name in "ab")
+        submitter, reader = (stack.enter_context(Client(server.url)) for server in (first, second))
+        command = tensorops_command("worker", "--data-dir", tmp_path / "workers")
+        doomed = stack.enter_context(Process(command, tmp_path / "doomed.log", variables(shared)))
+
+        job = submitter.submit_job([slow_item("x.npy", "s3://bucket/in/out.npy"), *SMALL])["id"]
+        reached = wait_until_under_way(reader, job, 0.05 / 601)
+        doomed.kill()
+        first.kill()
+        for name in ("one", "two"):
+            stack.enter_context(Process(command, tmp_path / f"{name}.log", variables(shared)))
+        wait_until_under_way(reader, job, reached + 0.1 / 601)
+        postgres.kill()
+        assert second.http.get("/readyz").status_code == second.http.get(f"/v1/jobs/{job}").status_code == 503
+        assert reader.call("add", 1, 2) == 3
+        postgres.start()
+        assert_undisturbed(reader, job, lambda: io.BytesIO(s3.cat_file("bucket/in/out.npy")), data)
+        reader.delete_job(job)
+        assert not s3.find("bucket/jobs")
+
+
+@pytest.mark.servers
+def test_killing_a_dask_worker(tmp_path, data):
+    root = data[0]
+    with (
+        backing.dask_cluster(tmp_path) as (address, workers),
+        Server(tmp_path, "--allow-root", root, "--dask-scheduler", address, **CHUNKED) as server,
+        Client(server.url) as client,
+    ):
+        job = client.submit_job([slow_item("x.npy", "dask.npy")])["id"]
+        wait_until_under_way(client, job)
+        workers[0].kill()
+        assert_undisturbed(client, job, lambda: root / "dask.npy", data)
+        assert "Receive client connection" in (tmp_path / "scheduler.log").read_text()
+
+
+@pytest.mark.servers
+def test_npy_and_zarr_in_s3(tmp_path, s3):
+    stack = np.random.default_rng(0).integers(0, 65536, (6, 300, 400), np.uint16)
+    s3.pipe_file("bucket/in/stack.npy", npy_bytes(np.asfortranarray(stack.astype(">u2"))))
+    with (
+        Server(tmp_path, "--allow-root", "s3://bucket/in", job_memory_bytes=2**22) as server,
+        Client(server.url) as client,
+    ):
+
+        def run(expr, uri, *outputs):
+            job = client.submit_job([{"expr": expr, "inputs": {"stack": {"uri": uri}}, "outputs": outputs}])["id"]
+            client.wait_for_job(job, 120)
+            return client.get_job_result(job, 0)["output"]
+
+        run("stack[:2] * 0", "stack.npy", {"uri": "s3://bucket/in/copy.zarr"})
+        with pytest.raises(errors.Conflict):
+            run("stack", "stack.npy", {"uri": "copy.zarr"})
+        run("stack", "stack.npy", {"uri": "copy.zarr", "overwrite": True})
+        assert_same_bits(run(RASTER, "s3://bucket/in/copy.zarr"), ops.evaluate(RASTER, stack=stack))
+        for outside in ("s3://bucket/inner/x.npy", "s3://bucket/in/../jobs/x.npy", "../x.npy", "s3://other/in/x.npy"):
+            with pytest.raises(errors.Forbidden):
+                run("stack", outside)
+        with pytest.raises(errors.NotFound):
+            run("stack", "nothing.npy")

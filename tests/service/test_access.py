@@ -1,0 +1,69 @@
+"""Keys, and what stands in for them on loopback."""
+
+import subprocess
+
+import pytest
+
+from support.servers import Server, in_process, refusal, tensorops_command
+
+ADD = {"inputs": [1, 2]}
+OPEN = {"/", "/healthz", "/readyz", "/metrics", "/v2/health/live", "/v2/health/ready"}
+
+
+def test_every_route_that_computes_or_stores_needs_a_key_which_is_never_logged(tmp_path):
+    with Server(tmp_path, api_keys="first-secret, second-secret", log_level="debug") as server:
+        http = server.http
+        for path, methods in http.get("/openapi.json").json()["paths"].items():
+            for method in methods:
+                for headers in ({}, {"authorization": "Bearer wrong-secret"}, {"authorization": "Basic first-secret"}):
+                    response = http.request(method, path.replace("{", "").replace("}", ""), headers=headers)
+                    assert response.status_code == (200 if path in OPEN else 401), path
+        assert http.get("/v1/ops").headers["www-authenticate"] == "Bearer"
+        assert http.get("/docs").is_success
+        for key in ("Bearer first-secret", "bearer second-secret"):
+            assert http.post(
+                "/v1/ops/add", json=ADD, headers={"authorization": key, "host": "elsewhere.test"}
+            ).is_success
+        assert "secret" not in server.log.read_text() + http.get("/metrics").text
+
+
+def test_with_no_keys_it_refuses_to_listen_beyond_loopback(tmp_path):
+    ended = subprocess.run(
+        tensorops_command("serve", "--host", "0.0.0.0", "--data-dir", tmp_path),
+        capture_output=True,
+        text=True,
+        timeout=60,
+    )
+    assert ended.returncode == 2
+    assert "TENSOROPS_API_KEYS" in ended.stderr
+
+
+@pytest.mark.parametrize(
+    "headers",
+    [
+        {"host": "rebound.test"},
+        {"host": "127.0.0.1.rebound.test:8000"},
+        {"origin": "http://other.test"},
+        {"origin": "null"},
+        {"sec-fetch-site": "same-site"},
+    ],
+)
+def test_with_no_keys_a_page_from_elsewhere_cannot_drive_it(http, headers):
+    refusal(http.post("/v1/ops/add", json=ADD, headers=headers), "forbidden")
+
+
+def test_its_own_pages_and_other_loopback_names_can(http):
+    for headers in (
+        {"origin": str(http.base_url).rstrip("/")},
+        {"host": "localhost:1"},
+        {"host": "[::1]:1"},
+        {"sec-fetch-site": "same-origin"},
+    ):
+        assert http.post("/v1/ops/add", json=ADD, headers=headers).is_success
+    assert http.get("/docs", headers={"sec-fetch-site": "cross-site"}).is_success
+
+
+def test_no_auth_takes_any_host_name_but_still_no_foreign_page(tmp_path):
+    with in_process(data_dir=tmp_path, no_auth=True) as http:
+        assert http.post("/v1/ops/add", json=ADD, headers={"host": "tensorops.internal"}).is_success
+        refusal(http.post("/v1/ops/add", json=ADD, headers={"origin": "http://other.test"}), "forbidden")

@@ -1,0 +1,102 @@
+"""The real tritonclient against a running server."""
+
+import asyncio
+import json
+
+import numpy as np
+import pytest
+import tritonclient.http as triton
+import tritonclient.http.aio as triton_aio
+from tritonclient.utils import InferenceServerException, np_to_triton_dtype
+
+from support.tensors import assert_same_bits, edges
+from tensorops.schemas.dtypes import DType
+
+MASK, X = np.array([[True], [False]]), np.array([[1, 2], [3, 4]], np.float32)
+
+
+@pytest.fixture
+def stub(server):
+    with triton.InferenceServerClient(f"127.0.0.1:{server.port}") as client:
+        yield client
+
+
+def inputs(binary=True, **arrays):
+    return [
+        triton.InferInput(name, list(array.shape), np_to_triton_dtype(array.dtype)).set_data_from_numpy(array, binary)
+        for name, array in arrays.items()
+    ]
+
+
+def test_health_and_metadata(stub, client):
+    client.put_program("scale", {"inputs": {"x": {"dtype": "float16", "shape": [None, 2]}}, "expr": "x * 2"})
+    assert stub.is_server_live()
+    assert stub.is_server_ready()
+    assert "binary_tensor_data" in stub.get_server_metadata()["extensions"]
+    assert [
+        stub.is_model_ready(*model) for model in (["where"], ["scale"], ["tosa.select", "1.1"], ["nope"], ["add", "7"])
+    ] == [True] * 3 + [False] * 2
+    assert stub.get_model_metadata("scale")["inputs"] == [{"name": "x", "datatype": "FP16", "shape": [-1, 2]}]
+    assert stub.get_model_metadata("tosa.select")["versions"] == ["1", "1.1"]
+    for model in (index := stub.get_model_repository_index()):
+        assert stub.get_model_metadata(model["name"], model["version"])["outputs"]
+    assert {"scale", "onnx.Where"} <= {model["name"] for model in index}
+    assert_same_bits(stub.infer("scale", inputs(x=X.astype("f2"))).as_numpy("output"), 2 * X.astype("f2"))
+
+
+@pytest.mark.parametrize("binary", [True, False])
+def test_every_dtype_in_and_out(stub, binary):
+    for dtype in set(DType) - (set() if binary else {DType.BFLOAT16}):
+        x = np.append(edges(dtype)[edges(dtype) == edges(dtype)], np.array([np.nan] * dtype.is_float, dtype.numpy))
+        result = stub.infer(
+            "onnx.Identity", inputs(binary, input=x), outputs=[triton.InferRequestedOutput("output", binary)]
+        )
+        assert_same_bits(result.as_numpy("output"), x)
+    for shape in ((), (0, 2)):
+        assert stub.infer("abs", inputs(binary, x=np.ones(shape, "i1"))).as_numpy("output").shape == shape
+
+
+def test_versions_parameters_positions_and_compression(stub):
+    wide = X.astype(np.int64)
+    result = stub.infer(
+        "tosa.select", inputs(INPUT0=MASK, INPUT1=wide, INPUT2=-wide), model_version="1.1", request_id="r1", priority=1
+    )
+    assert (result.as_numpy("output").tolist(), result.get_response()["id"]) == ([[1, 2], [-3, -4]], "r1")
+    result = stub.infer("top_k", inputs(x=X), parameters={"k": 1}, outputs=[triton.InferRequestedOutput("indices")])
+    assert (result.as_numpy("indices").tolist(), result.as_numpy("values")) == ([[1], [1]], None)
+    for shape, algorithm in (([4, 1], "gzip"), ("[4, 1]", "deflate")):
+        options = {"request_compression_algorithm": algorithm, "response_compression_algorithm": algorithm}
+        assert stub.infer("reshape", inputs(x=X), parameters={"shape": shape}, **options).as_numpy("output").shape == (
+            4,
+            1,
+        )
+
+
+def test_errors_have_the_protocol_s_form(stub):
+    for model, status, said in (("tosa.select", "400", "need the same dtype"), ("tosa.selekt", "404", "did you mean")):
+        with pytest.raises(InferenceServerException, match=said) as refused:
+            stub.infer(model, inputs(cond=MASK, then_val=X, else_val=X.astype("f2")))
+        assert refused.value.status() == status
+
+
+@pytest.mark.parametrize(
+    ("size", "payload", "stated"),
+    [(4, b"123", None), (4, b"12345", None), (-1, b"", None), (4, b"1234", "0"), (4, b"1234", "9999")],
+)
+def test_broken_framing(server, size, payload, stated):
+    head = json.dumps(
+        {"inputs": [{"name": "x", "datatype": "INT32", "shape": [1], "parameters": {"binary_data_size": size}}]}
+    )
+    headers = {"inference-header-content-length": stated or str(len(head))}
+    response = server.http.post("/v2/models/abs/infer", content=head.encode() + payload, headers=headers)
+    assert (response.status_code, type(response.json()["error"])) == (400, str)
+
+
+@pytest.mark.filterwarnings("ignore:Sending a large body directly")  # aiohttp, about tritonclient
+def test_the_asyncio_client(server):
+    async def infer():
+        async with triton_aio.InferenceServerClient(f"127.0.0.1:{server.port}") as stub:
+            return (await stub.infer("add", inputs(x1=large, x2=large))).as_numpy("output")
+
+    large = np.arange(2**20, dtype=np.float32)
+    assert_same_bits(asyncio.run(infer()), 2 * large)

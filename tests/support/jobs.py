@@ -1,0 +1,68 @@
+"""Running jobs without a server, and the raster job that the recovery tests interrupt."""
+
+import threading
+
+import numpy as np
+
+from support.servers import wait_for
+from tensorops import ops
+from tensorops.service.jobs.worker import Worker
+from tensorops.service.settings import Settings
+
+TIGHT = 2**21  # a job memory so small that modest tensors stream in many chunks
+RASTER = "nanmean(where(stack < 60000, astype(stack, float32), nan), axis=0)"
+SLOW = "sin(" * 12 + "astype(x, float64)" + ")" * 12
+
+
+class Bench:
+    """A desk and a worker in this process."""
+
+    def __init__(self, folder, name="worker", **settings):
+        self.root = folder / "root"
+        self.root.mkdir(exist_ok=True)
+        self.settings = Settings(
+            **{
+                "data_dir": folder / "data",
+                "allow_root": [str(self.root)],
+                "job_memory_bytes": TIGHT,
+                "sync": False,
+                **settings,
+            }
+        )
+        self.worker = Worker(self.settings, name, threading.Event())
+        self.desk, self.leases = self.worker._desk, self.worker._leases
+
+    def submit(self, *items):
+        return self.desk.submit({"items": list(items)}, None).id
+
+    def work(self):
+        while lease := self.leases.take():
+            self.worker._serve(lease)
+
+    def run(self, item):
+        job = self.submit(item)
+        self.work()
+        return self.desk.result(job, 0)
+
+    def saved(self, name, array):
+        np.save(self.root / name, array)
+        return {"uri": name}
+
+    def close(self):
+        self.desk.connections.close()
+        self.desk.tensors.database.close()
+
+
+def slow_item(uri_in, uri_out):
+    return {"expr": f"{SLOW}, sum({SLOW}, axis=0)", "inputs": {"x": {"uri": uri_in}}, "outputs": [{"uri": uri_out}]}
+
+
+def slow_input():
+    x = np.random.default_rng(0).integers(0, 60000, (8, 400, 1000), np.uint16)
+    return x, ops.evaluate(SLOW, x=x)
+
+
+def wait_until_under_way(client, job, fraction=0.05):
+    seen = wait_for(lambda: (now := client.get_job(job))["progress"]["fraction"] >= fraction and now)
+    assert seen["state"] == "running", "the job ended before it could be interrupted"
+    return seen["progress"]["fraction"]
