@@ -4,7 +4,7 @@ UV := .tools/bin/uv
 BIN := .venv/bin
 READY := .venv/.synced
 
-.PHONY: run test test-slow lint format docs install lock
+.PHONY: run test test-slow fuzz soak overload lint format docs install lock
 
 run: $(READY) ## Start the service; pass flags as ARGS="--port 9000"
 	$(BIN)/tensorops serve $(ARGS)
@@ -14,6 +14,17 @@ test: $(READY)
 
 test-slow: $(READY) ## Crash and recovery tests
 	$(BIN)/pytest -q -m "slow and not servers" $(ARGS)
+
+RUNS ?= 1000000
+fuzz: $(READY) ## Coverage-guided fuzzing of each parser, RUNS inputs in all
+	$(UV) pip install --quiet --python .venv atheris
+	$(BIN)/python tests/fuzz/fuzz.py $(RUNS)
+
+soak: $(READY) ## Ten minutes of mixed load on loopback, with workers being killed
+	PYTHONPATH=tests $(BIN)/python tests/load/soak.py $(ARGS)
+
+overload: $(READY) ## /healthz and memory under hostile bodies, and under twice the load that can be served
+	PYTHONPATH=tests $(BIN)/python tests/load/overload.py
 
 lint: $(READY)
 	$(BIN)/ruff check .

@@ -49,6 +49,11 @@ class InferRequest(Model):
     parameters: Attrs | None = None
 
 
+class InferError(Model):
+    error: str
+    code: str
+
+
 class Inference(NamedTuple):
     """A request in our own terms."""
 

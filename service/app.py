@@ -12,6 +12,7 @@ from starlette.types import ASGIApp
 import tensorops
 from tensorops.schemas.errors import InvalidRequest, MethodNotAllowed, NotFound
 from tensorops.schemas.messages import clip, quote
+from tensorops.schemas.replies import Problem
 from tensorops.service.http.exchange import Exchange
 from tensorops.service.http.gate import Gate, refusal
 from tensorops.service.routes import catalogue, compute, documenting, inference, jobs, operating, programs, tensors
@@ -45,9 +46,10 @@ def create_app(settings: Settings | None = None) -> Gate:
         summary="Exact, fast tensor ops over HTTP, with no model to deploy.",
         version=tensorops.__version__,
         redoc_url=None,
+        telemetry={"tracing": False, "metrics": False, "logs": False},  # The gate traces every route alike.
         redirect_slashes=False,
         lifespan=lambda _: service.running(),
-        responses=documenting.refusals(),
+        responses=documenting.refusals(Problem, "application/problem+json"),
         exception_handlers={HTTPException: _refuse, RequestValidationError: _refuse},
         generate_unique_id_function=lambda route: route.name,
     )

@@ -47,6 +47,11 @@ class Metrics:
         self.received_bytes = self._counter("received_bytes", "Bytes of request bodies, before decompression")
         self.sent_bytes = self._counter("sent_bytes", "Bytes of reply bodies")
         self.compiles = self._counter("kernel_compiles", "Kernels sent to the compiler", "outcome")
+        # A series that appears only with its first event hides that event from `rate` and `increase`.
+        for code in ("internal", "overloaded", "unavailable", "storage_full"):
+            self.errors(code)
+        for outcome in ("compiled", "failed"):
+            self.compiles.labels(outcome)
         self.queued = self._gauge("queued_calls", "Large calls that are running or waiting for a thread")
         self.reserved_bytes = self._gauge("memory_reserved_bytes", "The part of the memory budget that is in use")
         self.budget_bytes = self._gauge("memory_budget_bytes", "Memory that calls in progress may take")

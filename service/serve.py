@@ -10,8 +10,8 @@ import uvicorn
 from starlette.types import ASGIApp
 
 from tensorops.service import logs
+from tensorops.service.extras import require_extras
 from tensorops.service.http.protocol import Protocol
-from tensorops.service.jobs.extras import require_extras
 from tensorops.service.settings import Settings
 from tensorops.service.store.database import Database
 

@@ -94,6 +94,7 @@ class Settings(EngineSettings):
     drain_delay: int = Field(0, ge=0, description="Seconds to go on serving after SIGTERM, with /readyz failing")
     drain_timeout: int = Field(25, gt=0, description="Seconds that calls in progress then get to finish")
 
+    otlp_endpoint: str | None = Field(None, description="Send OpenTelemetry traces to this OTLP/HTTP collector")
     log_level: Literal["debug", "info", "warning", "error"] = Field("info", description="`debug` logs every request")
 
     def as_variables(self) -> dict[str, str]:

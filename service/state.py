@@ -10,6 +10,7 @@ from itertools import count
 from tensorops.ops.engine import Engine
 from tensorops.schemas.errors import TensorOpsError
 from tensorops.service.admission import Admission
+from tensorops.service.extras import require_extras
 from tensorops.service.jobs.supervisor import Supervisor
 from tensorops.service.metrics import Metrics, Sample
 from tensorops.service.settings import Settings
@@ -17,6 +18,7 @@ from tensorops.service.store.changes import Committer
 from tensorops.service.store.database import Database
 from tensorops.service.store.programs import Programs
 from tensorops.service.store.tensors import Tensors
+from tensorops.service.tracing import tracer_for
 
 log = logging.getLogger("tensorops.store")
 
@@ -26,9 +28,11 @@ _TIDIES_PER_SWEEP = 600
 
 class Service:
     def __init__(self, settings: Settings) -> None:
+        require_extras(settings)
         self.settings = settings
         self.metrics = Metrics()
         self.engine = Engine(settings, on_compiled=lambda outcome: self.metrics.compiles.labels(outcome).inc())
+        self.tracer = tracer_for(settings)
         self.admission = Admission(settings, self.metrics)
         self.database = Database(settings.data_dir, sync=settings.sync)
         self.programs = Programs(self.database, self.engine)
@@ -56,6 +60,8 @@ class Service:
             await asyncio.to_thread(self.admission.close)
             await asyncio.to_thread(self.jobs.stop)
             self.database.close()
+            if self.tracer:
+                await asyncio.to_thread(self.tracer.close)
 
     def require_stores(self) -> None:
         """Raise `Unavailable` if a store cannot be reached. It blocks."""

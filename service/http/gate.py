@@ -79,12 +79,15 @@ class Gate:
 
     def _record(self, exchange: Exchange, scope: Scope, status: int, sent: int) -> None:
         metrics, seconds = self.service.metrics, perf_counter() - exchange.started
-        metrics.requests(exchange.op or getattr(scope.get("route"), "name", "other"), status).inc()
+        label = exchange.op or getattr(scope.get("route"), "name", "other")
+        metrics.requests(label, status).inc()
         metrics.sent_bytes.inc(sent)
         if exchange.op:
             metrics.request_seconds.observe(seconds)
         for stage, spent in exchange.stages:
             metrics.stage_seconds(stage).observe(spent)
+        if self.service.tracer:
+            self.service.tracer.record(exchange, label, status)
         level = logging.DEBUG if status < 400 else logging.INFO
         if log.isEnabledFor(level):
             fields = {"method": scope["method"], "path": scope["path"][:256], "status": status, "code": exchange.code}

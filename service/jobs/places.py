@@ -43,7 +43,7 @@ class Place(NamedTuple):
         return Place(f"{self.url.rstrip('/')}/{name}")
 
     def read(self, start: int | None = None, end: int | None = None) -> bytes:
-        return bytes(self.fs.cat_file(self.url, start, end))
+        return bytes(self.fs.cat_file(self.url, start=start, end=end))
 
     def write(self, pieces: Iterable[Buffer]) -> None:
         """Write a file, which appears whole or not at all, and survives a power cut."""

@@ -18,7 +18,6 @@ from typing import TYPE_CHECKING
 
 from tensorops.ops.engine import Engine
 from tensorops.schemas.errors import TensorOpsError
-from tensorops.service.jobs.extras import require_extras
 from tensorops.service.metrics import Sample
 from tensorops.service.settings import Settings
 from tensorops.service.store.tensors import Tensors
@@ -36,7 +35,6 @@ _STATES = ("queued", "running", "succeeded", "failed", "cancelled")
 
 class Supervisor:
     def __init__(self, settings: Settings, engine: Engine, tensors: Tensors) -> None:
-        require_extras(settings)
         self._settings, self._engine, self._tensors = settings, engine, tensors
         self._desk: Desk | None = None
         self._opening = threading.Lock()

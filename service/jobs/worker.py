@@ -20,10 +20,10 @@ from tensorops.schemas.codecs import Buffer, msgpack
 from tensorops.schemas.errors import LimitExceeded, StorageFull, TensorOpsError, Unavailable
 from tensorops.schemas.limits import TRUSTED
 from tensorops.service import logs
+from tensorops.service.extras import require_extras
 from tensorops.service.jobs import snapshots
 from tensorops.service.jobs.desk import Desk
 from tensorops.service.jobs.effects import Attempt, Runner
-from tensorops.service.jobs.extras import require_extras
 from tensorops.service.jobs.places import own_storage
 from tensorops.service.jobs.queue.leases import Lease, Leased, Leases, Outcome
 from tensorops.service.jobs.streaming.running import DaskExecutor, LocalExecutor

@@ -6,8 +6,6 @@ from typing import Any
 from pydantic import BaseModel
 from pydantic.json_schema import models_json_schema
 
-from tensorops.schemas.replies import Problem
-
 _REFERENCE = "#/components/schemas/{model}"
 _BINARY = {"schema": {"type": "string", "format": "binary"}}
 
@@ -32,8 +30,8 @@ def gives(model: type[BaseModel], *binary_types: str, status: int = 200) -> dict
     return {status: {"description": model.__doc__ or "Done.", "content": _content(model, *binary_types)}}
 
 
-def refusals() -> dict[int | str, dict[str, Any]]:
-    content = {"application/problem+json": _content(Problem)["application/json"]}
+def refusals(model: type[BaseModel], media_type: str) -> dict[int | str, dict[str, Any]]:
+    content = {media_type: _content(model)["application/json"]}
     return {
         "4XX": {"description": "Refused.", "content": content},
         "5XX": {"description": "Failed.", "content": content},

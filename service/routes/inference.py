@@ -28,11 +28,13 @@ from tensorops.service.http.intake import read_body
 from tensorops.service.http.reply import Reply
 from tensorops.service.routes import operating
 from tensorops.service.routes.common import CurrentExchange
-from tensorops.service.routes.documenting import takes
+from tensorops.service.routes.documenting import refusals, takes
 from tensorops.service.routes.programs import program_named
 from tensorops.service.state import Service
 
-router = APIRouter(prefix="/v2", tags=["Open Inference Protocol"])
+router = APIRouter(
+    prefix="/v2", tags=["Open Inference Protocol"], responses=refusals(inference.InferError, JSON.media_type)
+)
 
 _UNVERSIONED = "1"  # what Triton calls a model's first version
 _WINDOW_BITS = {b"gzip": 31, b"deflate": 15}
@@ -100,18 +102,18 @@ async def server_metadata() -> dict[str, Any]:
 
 @router.get("/models/{model}/ready", name="model_ready")
 @router.get("/models/{model}/versions/{version}/ready", name="model_version_ready")
-async def model_ready(exchange: CurrentExchange, model: str) -> dict[str, Any]:
+async def model_ready(exchange: CurrentExchange, model: str, version: str = _UNVERSIONED) -> dict[str, Any]:
     """200 for any model that exists."""
-    _op_named(exchange.service, model, _version_in(exchange))
+    _op_named(exchange.service, model, version)
     return {"name": model, "ready": True}
 
 
 @router.get("/models/{model}", name="model_metadata")
 @router.get("/models/{model}/versions/{version}", name="model_version_metadata")
-async def model_metadata(exchange: CurrentExchange, model: str) -> dict[str, Any]:
+async def model_metadata(exchange: CurrentExchange, model: str, version: str = _UNVERSIONED) -> dict[str, Any]:
     """A model's inputs and outputs. The protocol cannot say "any", so an op shows one dtype and rank that it takes."""
     service = exchange.service
-    op = _op_named(service, model, _version_in(exchange))
+    op = _op_named(service, model, version)
     if op is None:
         entry = service.programs.entry(model)
         versions, inputs, outputs = [_UNVERSIONED], entry.inputs, entry.outputs
@@ -134,10 +136,6 @@ async def repository_index(exchange: CurrentExchange) -> list[dict[str, str]]:
     models = [(op.unversioned_name, _version_of(op)) for op in catalogue.OPS.values()]
     models += [(program.name, _UNVERSIONED) for program in programs]
     return [{"name": name, "version": version, "state": "READY"} for name, version in models]
-
-
-def _version_in(exchange: Exchange) -> str:
-    return str(exchange.scope["path_params"].get("version", _UNVERSIONED))
 
 
 def _version_of(op: Op) -> str:

@@ -10,7 +10,7 @@ from alembic.migration import MigrationContext
 from support.jobs import Bench
 from support.servers import wait_for
 from tensorops import errors
-from tensorops.service.jobs import extras
+from tensorops.service import extras
 from tensorops.service.jobs.queue.leases import Outcome
 from tensorops.service.jobs.queue.tables import metadata
 from tensorops.service.settings import Settings

@@ -206,6 +206,6 @@ def test_a_unix_socket_and_tls(tmp_path):
         ),
     ]:
         command = tensorops_command("serve", "--data-dir", tmp_path, *flags)
-        with Process(command, tmp_path / "log"), Client(url, transport=transport) as client:
-            wait_for(client.is_ready)
+        with Process(command, log := tmp_path / f"{flags[0]}.log"), Client(url, transport=transport) as client:
+            wait_for(lambda: "running on" in log.read_text())
             assert (client.call("add", x, x) == 2 * x).all()

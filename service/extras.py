@@ -5,7 +5,7 @@ import importlib.util
 from tensorops.schemas.errors import Unavailable
 from tensorops.service.settings import Settings
 
-_MODULES = {"postgres": "psycopg", "s3": "s3fs", "dask": "distributed"}
+_MODULES = {"postgres": "psycopg", "s3": "s3fs", "dask": "distributed", "otel": "opentelemetry.sdk"}
 
 
 def require_extras(settings: Settings) -> None:
@@ -14,6 +14,7 @@ def require_extras(settings: Settings) -> None:
         "postgres": settings.database_url and settings.database_url.get_secret_value().startswith("postgres"),
         "s3": any(place.startswith("s3://") for place in (*settings.allow_root, settings.object_store or "")),
         "dask": settings.dask_scheduler,
+        "otel": settings.otlp_endpoint,
     }
     missing = ",".join(
         extra for extra, is_wanted in wanted.items() if is_wanted and not importlib.util.find_spec(_MODULES[extra])

@@ -1,0 +1,19 @@
+# From the top of the repository: docker build -f deploy/Dockerfile -t tensorops .
+# It runs with a read-only root, and writes only to /data and /tmp.
+FROM python:3.11-slim AS build
+COPY . /source
+RUN /source/deploy/install.sh /opt/tensorops
+
+FROM python:3.11-slim
+RUN useradd --uid 10001 --no-create-home tensorops && install -d -o tensorops /data
+COPY --from=build /opt/tensorops /opt/tensorops
+ENV PATH=/opt/tensorops/bin:$PATH \
+    TENSOROPS_HOST=0.0.0.0 \
+    TENSOROPS_DATA_DIR=/data \
+    TENSOROPS_CACHE_DIR=/opt/tensorops/kernels
+USER 10001
+VOLUME /data
+EXPOSE 8000
+HEALTHCHECK --start-period=60s CMD ["python", "-c", "import urllib.request as u; u.urlopen('http://127.0.0.1:8000/readyz')"]
+ENTRYPOINT ["tensorops"]
+CMD ["serve"]

@@ -1,0 +1,40 @@
+# Prometheus rules for a scrape job named tensorops. deploy/runbook.md says what to do about each.
+groups:
+  - name: tensorops
+    rules:
+      - alert: TensoropsDown
+        expr: up{job="tensorops"} == 0
+        for: 2m
+        labels: { severity: page }
+        annotations: { summary: "{{ $labels.instance }} cannot be scraped" }
+      - alert: TensoropsInternalErrors
+        expr: increase(tensorops_errors_total{code="internal"}[10m]) > 0
+        labels: { severity: ticket }
+        annotations: { summary: "{{ $labels.instance }} has hit a bug" }
+      - alert: TensoropsOverloaded
+        expr: sum(rate(tensorops_errors_total{code="overloaded"}[5m])) / sum(rate(tensorops_requests_total[5m])) > 0.05
+        for: 10m
+        labels: { severity: page }
+        annotations: { summary: "Over 5% of requests are turned away" }
+      - alert: TensoropsStoreUnavailable
+        expr: rate(tensorops_errors_total{code="unavailable"}[2m]) > 0
+        for: 5m
+        labels: { severity: page }
+        annotations: { summary: "{{ $labels.instance }} cannot reach one of its stores" }
+      - alert: TensoropsSlow
+        expr: histogram_quantile(0.99, sum by (le) (rate(tensorops_request_seconds_bucket[5m]))) > 2.5
+        for: 15m
+        labels: { severity: ticket }
+        annotations: { summary: "1% of calls take over 2.5 s" }
+      - alert: TensoropsStorageFilling
+        expr: tensorops_resident_bytes / tensorops_resident_quota_bytes > 0.9 or increase(tensorops_errors_total{code="storage_full"}[10m]) > 0
+        labels: { severity: page }
+        annotations: { summary: "{{ $labels.instance }} is running out of room for resident tensors" }
+      - alert: TensoropsJobsStuck
+        expr: max(tensorops_job_oldest_seconds) > 3600 and max(changes(tensorops_job_items_waiting[1h])) == 0
+        labels: { severity: ticket }
+        annotations: { summary: "No item has finished for an hour" }
+      - alert: TensoropsCompilerFailing
+        expr: tensorops_kernel_compiles_total{outcome="failed"} > 0
+        labels: { severity: ticket }
+        annotations: { summary: "{{ $labels.instance }} is running some work at NumPy's speed" }

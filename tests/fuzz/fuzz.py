@@ -1,0 +1,151 @@
+"""Fuzzes each parser with atheris: `fuzz.py RUNS [TARGET...]`. Only our own errors may come out, and nothing may hang.
+
+An input that fails is saved in the current folder, and `fuzz.py --target TARGET FILE` runs it again.
+"""
+
+import contextlib
+import io
+import json
+import os
+import subprocess
+import sys
+import tempfile
+import warnings
+from functools import partial
+from pathlib import Path
+
+import atheris
+import msgpack
+import msgpack_numpy
+import numpy as np
+
+with atheris.instrument_imports(include=["tensorops"], enable_loader_override=False), contextlib.redirect_stderr(None):
+    from tensorops.ops import catalogue
+    from tensorops.ops.calls import op_call, run_call
+    from tensorops.ops.engine import Engine
+    from tensorops.ops.settings import EngineSettings
+    from tensorops.schemas import inference
+    from tensorops.schemas.codecs import JSON, MSGPACK, joined, npy, safetensors
+    from tensorops.schemas.errors import TensorOpsError
+    from tensorops.schemas.inputs import read_input
+    from tensorops.schemas.messages import validate
+    from tensorops.schemas.replies import tensor_document
+    from tensorops.schemas.requests import OpItem, OpRequest, RunRequest
+    from tensorops.service.cli import spreadsheets
+    from tensorops.service.http import uploads
+
+LIMITS = EngineSettings(backend="reference", max_result_bytes=2**20)
+ENGINE = Engine(LIMITS)
+X = np.arange(6, dtype=np.int16).reshape(2, 3)
+read = partial(read_input, limits=LIMITS)
+
+
+def answer(document):
+    if type(document) is dict and "op" in document:
+        request = validate(OpItem, document)
+        call = op_call(catalogue.find(request.op), request, read, LIMITS)
+    else:
+        call = run_call(validate(RunRequest, document), read, LIMITS)
+    joined(JSON.encode([tensor_document(name, tensor) for name, tensor, _ in ENGINE.run(call)]))
+
+
+def in_msgpack(data):
+    MSGPACK.text_bytes(data)
+    # A long key and a bin in front take the body down the path for large ones.
+    padded = b"\x82\xa1p\xc5\x50\x00" + bytes(0x5000) + b"\xa5items\x91" + data
+    answer(MSGPACK.decode(data, LIMITS) if len(data) % 2 else MSGPACK.decode(padded, LIMITS).get("items", [0])[0])
+
+
+def in_v2(data):
+    asked = inference.decode(data[1:], min(data[0], len(data) - 1) if data else 0, LIMITS)
+    call = op_call(catalogue.find("abs"), OpRequest(inputs=dict(asked.inputs), attrs=asked.attrs), read, LIMITS)
+    joined(inference.encode({}, asked, (result[:2] for result in ENGINE.run(call)))[0])
+
+
+def examples():
+    yield from ({"op": name, **catalogue.describe(op).example} for name, op in catalogue.OPS.items())
+    nodes = [
+        {"name": "t", "op": "top_k", "inputs": ["x"], "attrs": {"k": 1}},
+        {"name": "s", "op": "add", "inputs": ["t.values", 1]},
+    ]
+    yield {
+        "inputs": {"x": {"dtype": "u8", "shape": [1], "b64": "AQ==", "device": "ipu:0"}},
+        "nodes": nodes,
+        "outputs": [{"name": "s", "shape": [1]}],
+    }
+    yield {"inputs": {"x": {"dtype": "int64", "data": ["12", 2.0]}, "y": ["NaN", -0.0, 1e300]}, "expr": "x, y"}
+
+
+def v2_example():
+    head = json.dumps(
+        {"inputs": [{"name": "x", "datatype": "INT16", "shape": [2, 3], "parameters": {"binary_data_size": 12}}]}
+    )
+    return bytes([len(head)]) + head.encode() + X.tobytes()
+
+
+EXPRESSIONS = [
+    "where(x > 0, x + y * -1.5, inf)[::-1, ..., None]",
+    "top_k(astype(x, dtype='bf16'), 2, axis=-1).indices << 3",
+    "tosa.select(x < 2 <= y, x, 0, version='1.1'), concat([x, y], 1) @ arange(6)",
+    "sum(reshape(argwhere(x), (-1, 2)) // 0, axis=[0], keepdims=True) ** 2 % nan",
+]
+PART = b'--b\r\nContent-Disposition: form-data; name="%s"\r\n\r\n%s\r\n'
+FORM = PART % (b"x", joined(npy.encode(X))) + PART % (b"spec", b'{"expr": "x"}') + b"--b--\r\n"
+
+TARGETS = {
+    "json": (
+        lambda data: answer(JSON.decode(data, LIMITS)),
+        lambda: [json.dumps(each).encode() for each in examples()],
+    ),
+    "msgpack": (
+        in_msgpack,
+        lambda: [
+            *map(msgpack.packb, examples()),
+            msgpack.packb({"op": "abs", "inputs": [X]}, default=msgpack_numpy.encode),
+        ],
+    ),
+    "expr": (
+        lambda data: answer({"expr": data.decode(errors="replace"), "inputs": {"x": X, "y": X}}),
+        lambda: map(str.encode, EXPRESSIONS),
+    ),
+    "npy": (partial(npy.decode, limits=LIMITS), lambda: [joined(npy.encode(X))]),
+    "safetensors": (
+        partial(safetensors.decode, limits=LIMITS),
+        lambda: [joined(safetensors.encode({"a": X, "b": X > 1}))],
+    ),
+    "v2": (in_v2, lambda: [v2_example()]),
+    "multipart": (lambda data: answer(uploads.decode(data, "multipart/form-data; boundary=b", LIMITS)), lambda: [FORM]),
+    "csv": (spreadsheets.read, lambda: [b'a;b\r\n1,5;"2"\r\nnan;-3e2\r\n', b"1,2\ntrue,4.5\n"]),
+}
+
+
+def fuzz(name, arguments):
+    def one(data):
+        with contextlib.suppress(TensorOpsError), contextlib.redirect_stderr(io.StringIO()):
+            TARGETS[name][0](data)
+
+    warnings.simplefilter("ignore")
+    atheris.Setup([sys.argv[0], *arguments], one)
+    atheris.Fuzz()
+
+
+def main(runs, names):
+    for name in names:
+        with tempfile.TemporaryDirectory() as corpus:
+            for number, seed in enumerate(TARGETS[name][1]()):
+                Path(corpus, str(number)).write_bytes(seed)
+            flags = [f"-atheris_runs={runs // len(names)}", "-seed=1", "-timeout=30", "-max_len=1024", corpus]
+            command = [sys.executable, __file__, "--target", name, *flags]
+            ended = subprocess.run(
+                command, capture_output=True, text=True, errors="replace", env={**os.environ, "PYTHONHASHSEED": "0"}
+            )
+        if ended.returncode:
+            sys.exit(f"{name} failed:\n{ended.stdout[-3000:]}\n{ended.stderr[-1500:]}")
+        print(f"{name}: {runs // len(names):,} inputs, no failure", flush=True)
+
+
+if __name__ == "__main__":
+    if sys.argv[1] == "--target":
+        fuzz(sys.argv[2], sys.argv[3:])
+    else:
+        main(int(sys.argv[1]), sys.argv[2:] or list(TARGETS))

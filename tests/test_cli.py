@@ -1,0 +1,177 @@
+"""The command line, and the files that it reads."""
+
+import json
+import subprocess
+import sys
+
+import numpy as np
+import pytest
+import safetensors.numpy
+
+from support.servers import free_port
+from support.tensors import assert_same_bits
+from tensorops import errors
+from tensorops.ops.machine import usable_cores, usable_memory
+from tensorops.service.cli import main, spreadsheets
+from tensorops.service.settings import read_settings_file
+
+X = np.array([[1.5, -2], [3, 4]], np.float32)
+
+
+@pytest.fixture
+def run(tmp_path, monkeypatch, capsys):
+    monkeypatch.chdir(tmp_path)
+    np.save("x.npy", X)
+
+    def command(*arguments, exits=0):
+        assert main(list(map(str, arguments))) == exits, capsys.readouterr()
+        out, err = capsys.readouterr()
+        return err if exits else out
+
+    return command
+
+
+@pytest.fixture(params=["in process", "over HTTP"])
+def where(request):
+    return [] if request.param == "in process" else ["--url", request.getfixturevalue("server").url]
+
+
+def test_call_and_eval(run, where):
+    assert (
+        run("call", "tflite.select", "[true, false]", "x.npy", "0", *where)
+        == "output: float32 [2, 2]\n 1.5  -2.0\n 0.0   0.0\n"
+    )
+    assert json.loads(run("call", "sum", "x=x.npy", "-a", "axis=0", "--json", *where))["outputs"][0]["data"] == [4.5, 2]
+    run("eval", "where(x > 0, x, a)", "x=x.npy", "a=-1", "-o", "x.npy", *where)
+    assert np.load("x.npy").tolist() == [[1.5, -1], [3, 4]]
+    assert "dtype_mismatch: onnx.Add" in run("call", "onnx.Add", "x.npy", "[1]", *where, exits=1)
+    assert "tosa.select@1.1" in run("ops", "tosa", *where)
+    assert json.loads(run("ops", "where", "--json", *where))["name"] == "numpy.where"
+
+
+@pytest.mark.parametrize("name", ["out.npy", "out.npz", "out.safetensors", "out.json", "out.csv"])
+def test_what_it_writes_it_reads(run, name):
+    run("call", "positive", "x.npy", "-o", name)
+    run("call", "positive", f"{name}:float32" if "csv" in name else name, "-o", "back.npy")
+    assert_same_bits(np.load("back.npy"), X)
+
+
+def test_files_of_several_arrays(run):
+    np.savez_compressed("two.npz", a=X, b=-X)
+    safetensors.numpy.save_file({"a": X, "b": -X}, "two.safetensors")
+    for file in ("two.npz", "two.safetensors"):
+        assert "'a' and 'b'" in run("call", "abs", file, exits=1)
+        assert json.loads(run("call", "add", f"{file}:a", f"{file}:b", "--json"))["outputs"][0]["data"] == [
+            [0, 0],
+            [0, 0],
+        ]
+    assert ".npz" in run("call", "top_k", "x.npy", "-a", "k=1", "-o", "top.npy", exits=1)
+    assert "no such file" in run("call", "abs", "missing.npy", exits=1)
+
+
+def test_tensors_programs_and_jobs(run, server, monkeypatch, tmp_path):
+    monkeypatch.setenv("TENSOROPS_URL", server.url)
+    run("tensors", "put", "cli", "x.npy")
+    assert "in cli, version" in run("call", "add_", "ref:cli", "1")
+    assert "float32" in run("tensors", "list")
+    assert run("tensors", "get", "cli", "--slice", "1,:") == "cli: float32 [2]\n4.0  5.0\n"
+    assert '"data":[[2.5,-1.0]' in (run("tensors", "swap", "cli", "0", "--json"))
+    run("tensors", "delete", "cli")
+    assert "not_found" in run("tensors", "get", "cli", exits=1)
+
+    (tmp_path / "twice.json").write_text('{"expr": "x + x"}', encoding="utf-16")
+    run("programs", "put", "twice", "twice.json")
+    assert "twice" in run("programs", "list")
+    assert run("programs", "run", "twice", "[4]").endswith("8\n")
+    run("programs", "delete", "twice")
+
+    (tmp_path / "job.json").write_text('[{"op": "add", "inputs": [1, 2]}, {"op": "take", "inputs": [[1], 7]}]')
+    job = run("jobs", "submit", "job.json").strip()
+    run("jobs", "watch", job, exits=1)
+    assert "item 1: invalid_value" in run("jobs", "results", job, exits=1)
+    assert run("jobs", "results", job, 0).endswith("3\n")
+    assert "failed" in run("jobs", "cancel", job)
+    assert job in run("jobs", "list")
+    run("jobs", "delete", job)
+    assert "unavailable" in run("jobs", "list", "--url", f"http://127.0.0.1:{free_port()}", exits=3)
+
+
+def test_help_imports_nothing_heavy():
+    command = [sys.executable, "-P", "-X", "importtime", "-m", "tensorops.service", "--help"]
+    imported = subprocess.run(command, capture_output=True, text=True, check=True).stderr.split()
+    assert "argparse" in imported
+    assert not {"numpy", "pydantic", "httpx"} & set(imported)
+
+
+@pytest.mark.parametrize(
+    "content",
+    [
+        b"1.5,-2\n3,4",
+        b"\xef\xbb\xbfa,b\r\n\r\n 1.5 , -2 \r\n3,4\r\n,\r\n",
+        b'"1.5","-2"\r"3","4"\r',
+        b"Weights; as of today\n\nleft;right\n1,5;-2\n3;4\n",
+        b"sep=|\n1.5|-2|\n3|4|\n",
+        "1.5\t\u22122\n3\t4\n".encode("utf-16"),
+        b"# from savetxt\n1.500e+00 -2.000e+00\n3.000e+00  4.000e+00\n",
+        "größe,höhe\n1.5,-2\n3,4\n".encode("cp1252"),
+    ],
+)
+def test_csv_as_people_save_it(content):
+    assert spreadsheets.read(content) == X.tolist()
+
+
+@pytest.mark.parametrize(
+    ("content", "said"),
+    [
+        (b"1,234;2\n3;4", "line 1, column 1: the comma in '1,234' could mark"),
+        (b"1,5;2\n1.234;4", "line 2, column 1: .* has a point"),
+        (b"1,2\n,4", "line 2, column 1: the cell is empty"),
+        (b"1,2\n3,4,5", "line 2 has 3 values"),
+        (b"1,2\n3,$4", "line 2, column 2"),
+        (b"$1,$2\n3,4", "line 1, column 1"),
+        (b",a,b\n0,1,2\n1,3,4", "may be an index"),
+        (b"a,b\n", "no numbers"),
+    ],
+)
+def test_csv_that_could_mean_two_things(content, said):
+    with pytest.raises(errors.InvalidTensor, match=said):
+        spreadsheets.read(content)
+
+
+def test_settings_files(tmp_path, capsys):
+    path = tmp_path / "settings"
+    for encoding in ("utf-8", "utf-8-sig", "utf-16"):
+        path.write_bytes('# ours\r\nexport TENSOROPS_PORT = "9000"\r\n\r\ntensorops_ipus=2 # two\r\n'.encode(encoding))
+        assert read_settings_file(path) == {"port": "9000", "ipus": "2"}
+    for text, said in [
+        ("\n\nTENSOROPS_PROT=1", "line 3: there is no setting 'TENSOROPS_PROT'; did you mean port"),
+        ("TENSOROPS_DATABASE_URL=hunter2", "TENSOROPS_DATABASE_URL"),
+    ]:
+        path.write_text(text)
+        with pytest.raises(SystemExit, match="2"):
+            main(["serve", "--settings", str(path)])
+        assert said in (message := capsys.readouterr().err)
+        assert "hunter2" not in message
+
+
+@pytest.mark.parametrize(
+    "files",
+    [
+        {
+            "proc/self/cgroup": "0::/a/b",
+            "sys/fs/cgroup/a/b/cpu.max": "max 100000",
+            "sys/fs/cgroup/a/cpu.max": "150000 100000",
+            "sys/fs/cgroup/a/b/memory.max": "4096",
+        },
+        {
+            "sys/fs/cgroup/cpu/cpu.cfs_quota_us": "50000",
+            "sys/fs/cgroup/cpu/cpu.cfs_period_us": "100000",
+            "sys/fs/cgroup/memory/memory.limit_in_bytes": "4096",
+        },
+    ],
+)
+def test_a_container_s_quotas_bound_the_defaults(tmp_path, files):
+    for name, content in files.items():
+        (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
+        (tmp_path / name).write_text(content)
+    assert (usable_cores(tmp_path), usable_memory(tmp_path)) == (1, 4096)

@@ -1,0 +1,113 @@
+"""What can be checked of deploy/ without a Docker engine or a cluster."""
+
+import json
+import os
+import re
+import subprocess
+import threading
+from http.server import BaseHTTPRequestHandler, HTTPServer
+from pathlib import Path
+
+import httpx
+import pytest
+import yaml
+from opentelemetry.proto.collector.trace.v1.trace_service_pb2 import ExportTraceServiceRequest
+
+from support.backing import is_listening, program
+from support.servers import Process, free_port, in_process, wait_for
+from tensorops.service.settings import Settings
+
+DEPLOY = Path(__file__).parent.parent / "deploy"
+RULES = yaml.safe_load((DEPLOY / "monitoring/alerts.yaml").read_text())["groups"][0]["rules"]
+PANELS = json.loads((DEPLOY / "monitoring/dashboard.json").read_text())["panels"]
+QUERIES = [rule["expr"] for rule in RULES] + [target["expr"] for panel in PANELS for target in panel["targets"]]
+
+
+def output_of(*command, **variables):
+    return subprocess.run(
+        command, env={**os.environ, **variables}, check=True, stdout=subprocess.PIPE, text=True
+    ).stdout
+
+
+def test_every_metric_that_a_rule_or_panel_names_exists(server):
+    server.http.post("/v1/ops/add", json={"inputs": [1, 2]})
+    exposed = {re.split("[ {]", line)[0] for line in server.http.get("/metrics").text.splitlines()}
+    assert set(re.findall(r"tensorops_\w+", " ".join(QUERIES))) <= exposed
+
+
+def test_every_alert_is_in_the_runbook():
+    assert {rule["alert"] for rule in RULES} == set(
+        re.findall(r"`(Tensorops\w+)`", (DEPLOY / "runbook.md").read_text())
+    )
+
+
+def test_every_variable_is_a_setting():
+    text = "".join(path.read_text() for path in DEPLOY.rglob("*") if path.is_file())
+    assert {name.lower() for name in re.findall(r"TENSOROPS_(\w+)", text)} <= Settings.model_fields.keys()
+
+
+def test_traces_reach_a_collector_under_the_caller_s_trace(tmp_path):
+    spans = []
+
+    class Collector(BaseHTTPRequestHandler):
+        def do_POST(self):
+            request = ExportTraceServiceRequest.FromString(self.rfile.read(int(self.headers["content-length"])))
+            spans.extend(request.resource_spans[0].scope_spans[0].spans)
+            self.send_response(200)
+            self.end_headers()
+
+    with HTTPServer(("127.0.0.1", 0), Collector) as collector:
+        threading.Thread(target=collector.handle_request, daemon=True).start()
+        with in_process(data_dir=tmp_path, otlp_endpoint=f"http://127.0.0.1:{collector.server_port}") as http:
+            http.post("/v1/ops/add", json={"inputs": [1, 2]}, headers={"traceparent": f"00-{'ab' * 16}-{'cd' * 8}-01"})
+    assert [span.name for span in spans] == ["read", "decode", "plan", "run", "encode", "numpy.add"]
+    assert {span.trace_id.hex() for span in spans} == {"ab" * 16}
+
+
+@pytest.mark.slow
+@pytest.mark.servers
+class TestWithTheRealTools:
+    @pytest.mark.parametrize("name", ["single", "cluster"])
+    def test_compose_files_render(self, name):
+        secrets = dict.fromkeys(["TENSOROPS_API_KEYS", "POSTGRES_PASSWORD", "S3_SECRET"], "example")
+        rendered = output_of(program("docker-compose"), "-f", DEPLOY / f"compose/{name}.yaml", "config", **secrets)
+        ours = [service for service in yaml.safe_load(rendered)["services"].values() if service["image"] == "tensorops"]
+        assert ours
+        assert all(service["read_only"] for service in ours)
+
+    def test_the_kustomization_renders(self):
+        objects = {
+            each["kind"]: each
+            for each in yaml.safe_load_all(output_of(program("kubectl"), "kustomize", DEPLOY / "kubernetes"))
+        }
+        assert {"HorizontalPodAutoscaler", "PodDisruptionBudget"} <= objects.keys()
+        (stateless,), (resident,) = (
+            objects[kind]["spec"]["template"]["spec"]["containers"] for kind in ("Deployment", "StatefulSet")
+        )
+        assert resident == stateless
+        assert resident["image"].startswith("tensorops:")
+
+    def test_prometheus_scrapes_the_service_and_runs_every_query(self, server, tmp_path):
+        output_of(program("promtool"), "check", "rules", DEPLOY / "monitoring/alerts.yaml")
+        job = {
+            "job_name": "tensorops",
+            "scrape_interval": "1s",
+            "static_configs": [{"targets": [f"127.0.0.1:{server.port}"]}],
+        }
+        (tmp_path / "config.yaml").write_text(yaml.dump({"scrape_configs": [job]}))
+        server.http.post("/v1/ops/negative", json={"inputs": [1]})
+        port = free_port()
+        command = [program("prometheus"), "--config.file=config.yaml", f"--web.listen-address=127.0.0.1:{port}"]
+
+        def query(text):
+            return httpx.get(
+                f"http://127.0.0.1:{port}/api/v1/query", params={"query": text.replace("$__rate_interval", "1m")}
+            )
+
+        with Process(command, tmp_path / "log", cwd=tmp_path):
+            wait_for(lambda: is_listening(port) and query("up").is_success)
+            (series,) = wait_for(
+                lambda: query('tensorops_requests_total{op="numpy.negative"}').json()["data"]["result"]
+            )
+            assert series["value"][1] == "1"
+            assert all(query(text).json()["status"] == "success" for text in QUERIES)

@@ -1,0 +1,88 @@
+"""Everything in examples/, and every snippet in the README and the manual, against a running service.
+
+A page's `sh` and `python` blocks run in order, in one empty folder. Blocks that start a server or install
+something are marked `console`, and the tests of those things cover them.
+"""
+
+import os
+import re
+import runpy
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+from support.backing import program
+from support.servers import Server
+from tensorops.service.settings import Settings
+
+TOP = Path(__file__).parent.parent
+PAGES = [TOP / "README.md", *sorted((TOP / "docs").glob("*.md"))]
+BLOCK = re.compile(r"^```(sh|python)\n(.*?)^```", re.MULTILINE | re.DOTALL)
+
+
+@pytest.fixture(scope="module")
+def service(tmp_path_factory):
+    with Server(tmp_path_factory.mktemp("examples"), "--allow-root", tmp_path_factory.getbasetemp()) as server:
+        yield server
+
+
+@pytest.fixture
+def run(service, tmp_path):
+    variables = {
+        **os.environ,
+        "TENSOROPS_URL": service.url,
+        "PATH": f"{Path(sys.executable).parent}:{os.environ['PATH']}",
+    }
+
+    def command(*arguments):
+        ended = subprocess.run(arguments, cwd=tmp_path, env=variables, capture_output=True, text=True, timeout=200)
+        assert ended.returncode == 0, (arguments, ended.stdout, ended.stderr)
+        return ended.stdout
+
+    return command
+
+
+@pytest.mark.parametrize(
+    ("name", "said"), [("logits", "got 1,600"), ("image_blend", "(720, 1280, 3)"), ("raster_job", "succeeded")]
+)
+def test_python_examples(run, tmp_path, name, said):
+    assert said in run("python", TOP / f"examples/{name}.py", tmp_path)
+
+
+@pytest.mark.slow
+def test_the_curl_example(run):
+    assert '"data":[0,0,0,0,1,2]' in run(TOP / "examples/curl.sh")
+
+
+@pytest.mark.slow
+@pytest.mark.servers
+def test_the_node_example(run, tmp_path):
+    shutil.copytree(TOP / "examples/node", tmp_path, dirs_exist_ok=True)
+    run(program("npm"), "install", "--no-audit", "--no-fund")
+    assert run(program("node"), "select.mjs") == '{"shape":[2,2],"values":[1.5,-1,3,-1]}\n'
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("page", [page for page in PAGES if BLOCK.search(page.read_text())], ids=lambda page: page.name)
+def test_snippets(run, service, page):
+    for language, code in BLOCK.findall(page.read_text()):
+        code = re.sub(r"(localhost|127\.0\.0\.1):8000", f"127.0.0.1:{service.port}", code).replace(".venv/bin/", "")
+        strict = 'curl() { command curl --silent --show-error --fail-with-body "$@"; }\n'
+        printed = run("bash", "-ec", strict + code) if language == "sh" else run("python", "-c", code)
+        for shown in re.findall(r"^# (\{.*\})$", code, re.MULTILINE):  # a reply, as a comment under its command
+            assert shown in printed
+
+
+def test_the_op_reference_is_up_to_date():
+    assert runpy.run_path(TOP / "docs/generate.py")["page"]() == (TOP / "docs/ops.md").read_text(), "run `make docs`"
+
+
+def test_the_manual_has_every_setting_and_no_dead_link():
+    operating = (TOP / "docs/operating.md").read_text()
+    assert not [name for name in Settings.model_fields if f"`{name.upper()}`" not in operating]
+    for page in PAGES:
+        for target in re.findall(r"\]\((?!http)([^)#]+)", page.read_text()):
+            assert (page.parent / target).exists(), (page.name, target)
