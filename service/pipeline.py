@@ -3,7 +3,9 @@
 Each stage stays on the event loop while it is small, since a hop to a thread would cost more than it does.
 """
 
-from collections.abc import Callable, Sequence
+import gc
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from functools import partial
 from typing import Any, NamedTuple, TypeAlias, TypeVar
 
@@ -103,7 +105,7 @@ async def decoding(exchange: Exchange, body_bytes: int, text_bytes: int, work: C
         parsed = work()
     else:
         exchange.reserve(_BYTES_PER_TEXT_BYTE * min(text_bytes, exchange.service.settings.max_text_bytes))
-        parsed = await exchange.offload(work)
+        parsed = await exchange.offload(_collector_paused()(work))
     exchange.finished("decode")
     return parsed
 
@@ -120,6 +122,16 @@ async def run(exchange: Exchange, call: Call, encode: Callable[[list[NamedTensor
         return reply
 
     return finish() if prepared and prepared.plan.work <= _QUICK_WORK else await exchange.offload(finish)
+
+
+@contextmanager
+def _collector_paused() -> Iterator[None]:
+    """Millions of new lists would set off collections that hold the GIL for longer than decoding them does."""
+    gc.disable()
+    try:
+        yield
+    finally:
+        gc.enable()
 
 
 def conditions_of(exchange: Exchange) -> residents.Conditions:

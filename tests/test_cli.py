@@ -130,6 +130,8 @@ def test_csv_as_people_save_it(content):
         (b"1,2\n3,$4", "line 2, column 2"),
         (b"$1,$2\n3,4", "line 1, column 1"),
         (b",a,b\n0,1,2\n1,3,4", "may be an index"),
+        (b"1,2\n#DIV/0!,4", "line 2, column 1"),
+        (b"1,north\n3,south", "line 1, column 2"),
         (b"a,b\n", "no numbers"),
     ],
 )

@@ -14,7 +14,7 @@ import numpy as np
 from tensorops.schemas.dtypes import Array, DType
 from tensorops.schemas.errors import MalformedBody
 from tensorops.schemas.limits import KIB, Limits
-from tensorops.schemas.pauses import collector_paused
+from tensorops.schemas.values import NON_FINITE
 
 _PIECE = 32 * KIB  # elements encoded at a time
 _NEGATIVE_ZERO = re.compile(rb"-0[\s,\]}]")  # Go writes -0.0 so, and msgspec would drop the sign.
@@ -23,11 +23,10 @@ _NEGATIVE_ZERO = re.compile(rb"-0[\s,\]}]")  # Go writes -0.0 so, and msgspec wo
 def decode(body: bytes | memoryview, limits: Limits) -> Any:
     limits.enforce("max_text_bytes", len(body), "the JSON body has {} bytes", "send tensors as msgpack bin")
     text = bytes(body)
-    if len(text) <= min(64 * KIB, limits.max_lists):
-        return _parse(text)
-    limits.enforce("max_lists", text.count(b"[") + text.count(b"{"), "the body has {} lists and maps", "send data flat")
-    with collector_paused():
-        return _parse(text)
+    if len(text) > limits.max_lists:
+        lists = text.count(b"[") + text.count(b"{")
+        limits.enforce("max_lists", lists, "the body has {} lists and maps", "send data flat")
+    return _parse(text)
 
 
 def _parse(text: bytes) -> Any:
@@ -38,7 +37,9 @@ def _parse(text: bytes) -> Any:
             pass
     # Slower, but it knows NaN and Infinity, byte-order marks and UTF-16, and gives an error's line and column.
     try:
-        return json.loads(_to_unicode(text), parse_int=_parse_int, parse_float=_parse_float)
+        return json.loads(
+            _to_unicode(text), parse_int=_parse_int, parse_float=_parse_float, parse_constant=_parse_constant
+        )
     except json.JSONDecodeError as error:
         hint = _hint(error.doc[error.pos : error.pos + 1], text)
         raise MalformedBody(f"invalid JSON at line {error.lineno}, column {error.colno}: {error.msg}{hint}") from None
@@ -63,6 +64,11 @@ def _hint(found: str, text: bytes) -> str:
     if found and found in "'\u2018\u2019\u201c\u201d":
         return '; JSON needs straight double quotes (")'
     return "; JSON has no comments" if found in ("/", "#") else ""
+
+
+def _parse_constant(token: str) -> float:
+    """The default does the same, but in C, where millions of them would keep other threads from the GIL."""
+    return NON_FINITE[token]
 
 
 def _parse_int(digits: str) -> int | float | Decimal:

@@ -10,13 +10,15 @@ import numpy as np
 
 from tensorops.schemas.dtypes import Array
 from tensorops.schemas.errors import InvalidRequest, LimitExceeded, MalformedBody
-from tensorops.schemas.limits import KIB, Limits
-from tensorops.schemas.pauses import collector_paused
+from tensorops.schemas.limits import KIB, MIB, Limits
 from tensorops.schemas.tensors import raw_bytes
 
 _CHEAP_TO_COPY = 16 * KIB
 _NOT_WORTH_SPLITTING = 256
 _HOLD_TENSORS = frozenset({"inputs", "outputs", "nodes", "items", "results"})
+_AT_A_TIME = 64 * KIB
+_CROWDED = 16 * MIB
+_NEGATIVE = {number: number for number in range(-32, 0)}
 _WIDEST_SPLIT = 2**20
 _VALUES_GLANCED_AT = 512
 
@@ -43,11 +45,10 @@ def decode(body: bytes | memoryview, limits: Limits) -> Any:
     try:
         if len(body) <= min(_CHEAP_TO_COPY, limits.max_text_bytes, limits.max_lists):
             return msgpack.unpackb(body)
-        with collector_paused():
-            return _Reader(limits).read(memoryview(body))
+        return _Reader(limits).read(memoryview(body))
     except (msgpack.StackError, RecursionError):
         raise MalformedBody("the msgpack nests too deeply") from None
-    except (ValueError, TypeError, OverflowError) as error:
+    except (ValueError, TypeError, OverflowError, msgpack.UnpackException) as error:
         reason = "a string is not UTF-8" if isinstance(error, UnicodeError) else str(error) or "an unknown type byte"
         hint = "; for JSON, send Content-Type: application/json" if body[:1] == b"{" else ""
         raise MalformedBody(f"invalid msgpack: {reason}{hint}") from None
@@ -87,13 +88,45 @@ class _Reader:
         self.limits.enforce(
             "max_text_bytes", self.text_bytes, "the body has at least {} bytes of text and lists", "send tensors as bin"
         )
-        return msgpack.unpackb(value, list_hook=self.count, object_hook=self.count)
+        options = {"list_hook": self.count, "object_hook": self.count, "ext_hook": _refuse_extension}
+        if len(value) <= _AT_A_TIME:
+            return msgpack.unpackb(value, **options)
+        unpacker = msgpack.Unpacker(_Pieces(value), read_size=_AT_A_TIME, max_buffer_size=len(value), **options)
+        document = unpacker.unpack()
+        if unpacker.tell() < len(value):
+            raise ValueError("there are bytes after the end")
+        return document
 
     def count(self, container: Any) -> Any:
         self.lists += 1
         if self.lists > self.limits.max_lists:
             self.limits.enforce("max_lists", self.lists, "the body has at least {} lists and maps", "send data flat")
+        if self.text_bytes > _CROWDED and type(container) is list and len(container) > _NOT_WORTH_SPLITTING:
+            _share_small_integers(container)
         return container
+
+
+class _Pieces:
+    """Feeds the unpacker through a Python function, at each call of which another thread can take the GIL."""
+
+    def __init__(self, value: memoryview) -> None:
+        self._rest = value
+
+    def read(self, size: int) -> bytes:
+        piece, self._rest = self._rest[:size], self._rest[size:]
+        return bytes(piece)
+
+
+def _refuse_extension(code: int, data: bytes) -> None:
+    raise InvalidRequest(f"msgpack extension {code} is not read; send plain maps, lists, numbers and bin")
+
+
+def _share_small_integers(values: list[Any]) -> None:
+    """One byte can hold -32, for which Python makes an object of 32 bytes each time."""
+    for start in range(0, len(values), _AT_A_TIME):
+        batch = values[start : start + _AT_A_TIME]
+        if set(map(type, batch)) == {int}:
+            values[start : start + _AT_A_TIME] = map(_NEGATIVE.get, batch, batch)
 
 
 def _length(value: memoryview) -> int:

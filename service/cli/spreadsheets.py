@@ -12,6 +12,7 @@ from tensorops.schemas.errors import InvalidTensor
 from tensorops.schemas.messages import about, quote
 from tensorops.schemas.tensors import Number
 
+_COMMENT = re.compile(r"\s*#(?![A-Z/0]+[!?]|N/A|##)")  # but not a spreadsheet's error, such as #DIV/0!
 _INTEGER = re.compile(r"[-+]?[0-9]{1,40}")
 _FLOAT = re.compile(r"[-+]?(([0-9]+\.?[0-9]*|\.[0-9]+)(e[-+]?[0-9]+)?|inf|infinity|nan)")
 _WITH_COMMA = re.compile(r"[-+]?[0-9]*,[0-9]+(e[-+]?[0-9]+)?")
@@ -77,7 +78,7 @@ def _text(content: bytes) -> str:
 
 
 def _rows(text: str) -> list[_Row]:
-    lines = ["" if line.lstrip().startswith("#") else line for line in text.split("\n")]
+    lines = ["" if _COMMENT.match(line) else line for line in text.split("\n")]
     if stated := re.fullmatch(r'"?sep=(.)"?', lines[0].strip(" "), re.IGNORECASE):  # Excel's way to name the delimiter
         lines[0] = ""
     # Only lines of values count, since a title may hold any punctuation.
@@ -86,7 +87,7 @@ def _rows(text: str) -> list[_Row]:
         for line in lines[:1000]
         if not re.search(r"[a-z]{2}", re.sub("nan|inf(inity)?|true|false", "", line.lower()))
     )
-    unquoted = re.sub(r'"[^"]*"', "", sample)
+    unquoted = re.sub(r'"[^"]*"', "", sample or "".join(lines[:1000]))
     delimiter = stated[1] if stated else next((mark for mark in "\t;|," if mark in unquoted), " ")
     source = "\n".join(line.strip(" ") for line in lines)
     reader = csv.reader(io.StringIO(source), delimiter=delimiter, skipinitialspace=True)

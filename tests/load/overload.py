@@ -53,7 +53,7 @@ WORST = {
         lambda: json_list(b'{"op":"abs","inputs":[1]}', 100_000, b'{"items":[', b"]}"),
     ),
     "sorting 32 Mi bytes": ("ops/argsort", MSGPACK, lambda: msgpack.packb({"inputs": [wire(np.zeros(SIZE, np.int8))]})),
-    "a result of 1 GiB": ("run", MSGPACK, lambda: msgpack.packb({"expr": "arange(134217728)"})),
+    "a result of 1,000 MiB": ("run", MSGPACK, lambda: msgpack.packb({"expr": "full(131072000, 1)"})),
     "a graph of 1,000 nodes": (
         "run",
         MSGPACK,
