@@ -1,0 +1,1 @@
+"""What every suite is written with: rows, interleaved timing, processes and their memory."""
