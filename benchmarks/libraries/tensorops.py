@@ -1,0 +1,28 @@
+"""tensorops in process, through its public functions. Every call is checked, and returns a new result."""
+
+from functools import partial
+
+from benchmarks.harness.prepared import Prepared
+from benchmarks.workloads import Workload
+from tensorops import ops
+from tensorops.ops.backends.cpu.kernels import HOT_USES, HOT_WORK
+from tensorops.ops.local import _engine
+
+
+def cold(workload: Workload) -> Prepared:
+    """With the common kernels loaded, as in a server that is ready, but the workload not yet seen."""
+    _engine().backend.warm_up()
+    arrays = workload.arrays()
+    if workload.op:
+        return Prepared(partial(ops.call, workload.op, *arrays.values()))
+    return Prepared(partial(ops.evaluate, workload.expr, **arrays))
+
+
+def hot(workload: Workload) -> Prepared:
+    """Called until it has earned kernels of its own, and those compiled."""
+    prepared = cold(workload)
+    size = max(array.size for array in workload.arrays().values())
+    for _ in range(HOT_USES + HOT_WORK // size):
+        prepared.call()
+    _engine().backend.warm_up()
+    return prepared
