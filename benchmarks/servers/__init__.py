@@ -1,0 +1,1 @@
+"""Starting each server on loopback, and the one client that drives them all."""

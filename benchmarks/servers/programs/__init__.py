@@ -1,0 +1,1 @@
+"""What the peers run to serve `where`. The harness starts these, and never imports them."""
