@@ -4,7 +4,7 @@ UV := .tools/bin/uv
 BIN := .venv/bin
 READY := .venv/.synced
 
-.PHONY: run test test-slow fuzz soak overload lint format docs install lock
+.PHONY: run test test-slow fuzz soak overload bench lint format docs install lock
 
 run: $(READY) ## Start the service; pass flags as ARGS="--port 9000"
 	$(BIN)/tensorops serve $(ARGS)
@@ -25,6 +25,9 @@ soak: $(READY) ## Ten minutes of mixed load on loopback, with workers being kill
 
 overload: $(READY) ## /healthz and memory under hostile bodies, and under twice the load that can be served
 	PYTHONPATH=tests $(BIN)/python tests/load/overload.py
+
+bench: $(READY) ## Measure against the peers; ARGS="kernels --only where --quick" narrows it
+	$(BIN)/python -m benchmarks $(ARGS)
 
 lint: $(READY)
 	$(BIN)/ruff check .
