@@ -39,8 +39,8 @@ class Process:
         return self
 
     def __exit__(self, *exception: object) -> None:
-        # SIGTERM comes first so that Triton can remove its shared memory.
-        self.signal(signal.SIGTERM)
+        # The leader alone is asked first: Triton removes its shared memory only if it stops its child itself.
+        self.popen.terminate()
         self.signal(signal.SIGCONT)
         with contextlib.suppress(subprocess.TimeoutExpired):
             self.popen.wait(_PATIENCE)

@@ -103,7 +103,6 @@ def triton(run: Run) -> Server:
         f"--http-port={port}",
         "--allow-grpc=false",
         "--allow-metrics=false",
-        "--exit-timeout-secs=1",
     ]
     variables = {
         "LD_LIBRARY_PATH": f"{sysconfig.get_config_var('LIBDIR')}:{packages / 'nvidia_pytriton.libs'}",
