@@ -1,19 +1,28 @@
 """The in-process interface."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from functools import cache
+from itertools import islice
 from typing import Any
+
+import numpy as np
 
 from tensorops.ops import catalogue
 from tensorops.ops.calls import op_call, run_call
-from tensorops.ops.engine import Engine
+from tensorops.ops.engine import Engine, Prepared
 from tensorops.ops.graph import Call
 from tensorops.ops.settings import EngineSettings
 from tensorops.schemas.dtypes import Array
 from tensorops.schemas.inputs import read_input
+from tensorops.schemas.limits import KIB
 from tensorops.schemas.python import as_attrs, as_operands, as_results
 from tensorops.schemas.requests import OpRequest, RunRequest
-from tensorops.schemas.tensors import Input, clean_bools
+from tensorops.schemas.tensors import Input, Tensor, clean_bools
+
+_LARGEST_KEPT = 128 * KIB
+_MOST_KEPT = 256
+
+_built: dict[Hashable, tuple[Call, Prepared | None]] = {}
 
 
 def call(op: str, /, *inputs: Any, **attrs: Any) -> Any:
@@ -31,12 +40,18 @@ def evaluate(expr: str, /, **inputs: Any) -> Any:
 
 
 def run_op(op: str, inputs: Sequence[Any] | Mapping[str, Any], attrs: Mapping[str, Any]) -> dict[str, Array]:
-    request = OpRequest(inputs=as_operands(inputs), attrs=as_attrs(attrs) if attrs else None)
-    return _run(op_call(catalogue.find(op), request, _read, _engine().limits))
+    def build() -> Call:
+        request = OpRequest(inputs=as_operands(inputs), attrs=as_attrs(attrs) if attrs else None)
+        return op_call(catalogue.find(op), request, _read, _engine().limits)
+
+    return _run(build) if attrs or isinstance(inputs, Mapping) else _run(build, ("op", op), inputs)
 
 
 def run_expr(expr: str, inputs: Mapping[str, Any]) -> dict[str, Array]:
-    return _run(run_call(RunRequest(expr=expr, inputs=as_operands(inputs)), _read, _engine().limits))
+    def build() -> Call:
+        return run_call(RunRequest(expr=expr, inputs=as_operands(inputs)), _read, _engine().limits)
+
+    return _run(build, ("expr", expr, *inputs), list(inputs.values()))
 
 
 @cache
@@ -48,5 +63,22 @@ def _read(document: Any) -> Input:
     return read_input(document, _engine().limits)
 
 
-def _run(call: Call) -> dict[str, Array]:
-    return {output.name: clean_bools(output.tensor.values) for output in _engine().run(call)}
+def _run(build: Callable[[], Call], what: Hashable = None, given: Sequence[Any] = ()) -> dict[str, Array]:
+    """A call on arrays alone is decided by `what` it computes and their dtypes and shapes, so it is built only once."""
+    engine = _engine()
+    is_plain = what and all(type(array) is np.ndarray and array.dtype.isnative for array in given)
+    key = (what, *[(array.dtype, array.shape) for array in given]) if is_plain else None
+    if known := _built.get(key):
+        (graph, described), prepared = known
+        inputs = dict(described)
+        for (name, tensor), array in zip(described.items(), given, strict=False):
+            inputs[name] = Tensor(tensor.dtype, array.shape, array=array)  # type: ignore[union-attr]
+        call = Call(graph, inputs)
+    else:
+        prepared = engine.prepare(call := build())
+        if key and prepared and engine.cached(call) and prepared.plan.own_bytes <= _LARGEST_KEPT:
+            if len(_built) >= _MOST_KEPT:
+                _built.clear()
+            emptied = {name: each._replace(array=None) for name, each in islice(call.inputs.items(), len(given))}  # type: ignore[call-arg]
+            _built[key] = (call._replace(inputs={**call.inputs, **emptied}), prepared)
+    return {output.name: clean_bools(output.tensor.values) for output in engine.execute(call, prepared)}

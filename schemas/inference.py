@@ -9,12 +9,14 @@ from tensorops.schemas.codecs import JSON, Buffer, Encoded, joined
 from tensorops.schemas.dtypes import DType
 from tensorops.schemas.errors import InvalidRequest, InvalidTensor, MalformedBody
 from tensorops.schemas.inputs import Model, Size
-from tensorops.schemas.limits import Limits
+from tensorops.schemas.limits import KIB, Limits
 from tensorops.schemas.messages import about, listing, quote, validate
 from tensorops.schemas.requests import Attrs, listed
 from tensorops.schemas.tensors import Tensor, raw_bytes
 
 HEADER_LENGTH = "inference-header-content-length"
+
+_CHEAP_TO_COPY = 16 * KIB
 
 DATATYPES = {dtype: dtype.upper().replace("BFLOAT", "BF").replace("FLOAT", "FP") for dtype in DType}
 
@@ -123,7 +125,8 @@ def encode(
     if not payloads:
         return text, None
     header = joined(text)
-    return [header, *payloads], len(header)
+    parts: list[Buffer] = [header, *payloads]
+    return b"".join(parts) if sum(map(len, parts)) <= _CHEAP_TO_COPY else parts, len(header)
 
 
 def _only(parameters: dict[str, Any] | None, *known: str) -> dict[str, Any]:

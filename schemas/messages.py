@@ -64,7 +64,7 @@ def validate(
     model: type[Model], document: Any, refusal: type[TensorOpsError] = InvalidRequest, *, noun: str = "field"
 ) -> Model:
     """Validate with pydantic, and turn its first complaint into one of our errors. Input is never echoed."""
-    known = model.model_fields
+    known = model.__pydantic_fields__
     if type(document) is dict and not document.keys() <= known.keys():
         # Caught here because pydantic would build an error for each of a million unknown keys.
         name = next(key for key in document if key not in known)

@@ -74,9 +74,15 @@ def require_addressable(shape: Shape) -> None:
         raise LimitExceeded("the sizes of a shape, leaving out zeros, multiply to more than the fixed limit of 2^59")
 
 
+def _has_odd_bytes(bools: Array) -> bool:
+    if bools.size <= 1024:  # NumPy takes longer to start a reduction than this takes to finish.
+        return bool(bools.tobytes().translate(None, b"\0\1"))
+    return bool(bools.view(np.uint8).max() > 1)
+
+
 def clean_bools(array: Array) -> Array:
     """The array with every true bool as the byte 1. It is copied only if it holds other bytes."""
-    if array.dtype == np.bool_ and array.size and array.view(np.uint8).max() > 1:
+    if array.dtype.kind == "b" and _has_odd_bytes(array):
         return np.asarray(array.view(np.uint8) != 0)
     return array
 

@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import threading
 from collections.abc import Callable, Iterable
 from functools import cache
 from pathlib import Path
@@ -23,6 +24,7 @@ from tensorops.schemas.errors import Unavailable
 SHARED_FOLDER = "PROMETHEUS_MULTIPROC_DIR"
 """With several workers, each writes its figures to this variable's folder, and a scrape adds them up."""
 
+_STAGES = ("read", "queue", "decode", "plan", "run", "encode")
 _SECONDS = (0.0001, 0.0005, 0.001, 0.005, 0.025, 0.1, 0.5, 2.5, 10, 60)
 
 disable_created_metrics()  # type: ignore[no-untyped-call]
@@ -35,6 +37,19 @@ class Sample(NamedTuple):
     labels: tuple[tuple[str, str], ...] = ()
 
 
+class Tally:
+    """A counter that the event loop adds to without a lock. What it has gathered is passed on once a second."""
+
+    def __init__(self, counter: Counter) -> None:
+        self._counter = counter
+        self.total = self._passed_on = 0.0
+
+    def flush(self) -> None:
+        total = self.total
+        self._counter.inc(total - self._passed_on)
+        self._passed_on = total
+
+
 class Metrics:
     def __init__(self) -> None:
         self._registry = CollectorRegistry()
@@ -43,9 +58,11 @@ class Metrics:
         self.requests = cache(self._counter("requests", "Requests answered", "op", "status").labels)
         self.errors = cache(self._counter("errors", "Refusals, by error code", "code").labels)
         self.request_seconds = self._histogram("request_seconds", "From a call's headers to the end of its reply")
-        self.stage_seconds = cache(self._histogram("stage_seconds", "Time in each stage of a call", "stage").labels)
-        self.received_bytes = self._counter("received_bytes", "Bytes of request bodies, before decompression")
-        self.sent_bytes = self._counter("sent_bytes", "Bytes of reply bodies")
+        stage_seconds = self._counter("stage_seconds", "Time spent in each stage of a call", "stage")
+        self.stage_seconds = {stage: Tally(stage_seconds.labels(stage)) for stage in _STAGES}
+        self.received_bytes = Tally(self._counter("received_bytes", "Bytes of request bodies, before decompression"))
+        self.sent_bytes = Tally(self._counter("sent_bytes", "Bytes of reply bodies"))
+        self._flushing = threading.Lock()
         self.compiles = self._counter("kernel_compiles", "Kernels sent to the compiler", "outcome")
         # A series that appears only with its first event hides that event from `rate` and `increase`.
         for code in ("internal", "overloaded", "unavailable", "storage_full"):
@@ -60,7 +77,13 @@ class Metrics:
         """Add gauges that are read at each scrape, from state that all workers share."""
         self._samplers.append(read)
 
+    def flush(self) -> None:
+        with self._flushing:
+            for tally in (*self.stage_seconds.values(), self.received_bytes, self.sent_bytes):
+                tally.flush()
+
     def render(self) -> bytes:
+        self.flush()
         registry = self._registry
         if folder := os.environ.get(SHARED_FOLDER):
             _forget_dead_workers(Path(folder))

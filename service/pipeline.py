@@ -4,7 +4,7 @@ Each stage stays on the event loop while it is small, since a hop to a thread wo
 """
 
 import gc
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import partial
 from typing import Any, NamedTuple, TypeAlias, TypeVar
@@ -12,17 +12,18 @@ from typing import Any, NamedTuple, TypeAlias, TypeVar
 from tensorops.ops.calls import Reader
 from tensorops.ops.engine import NamedTensor, Prepared
 from tensorops.ops.graph import Call
-from tensorops.schemas.codecs import BY_MEDIA_TYPE, JSON, Buffer
+from tensorops.schemas.codecs import BY_MEDIA_TYPE, JSON, MSGPACK, Buffer, msgpack
 from tensorops.schemas.errors import InvalidRequest
 from tensorops.schemas.limits import KIB, MIB, Limits
 from tensorops.schemas.replies import tensor_document
-from tensorops.service import residents
+from tensorops.service import envelopes, residents
+from tensorops.service.envelopes import Encode, Known
 from tensorops.service.http import formats, outputs, uploads
 from tensorops.service.http.exchange import Exchange
 from tensorops.service.http.idempotency import once_for
 from tensorops.service.http.intake import SMALL_BODY, read_body
 from tensorops.service.http.reply import Reply
-from tensorops.service.store.changes import Answer, Change, Draft, recorded
+from tensorops.service.store.changes import Answer, Change, Draft, Once, recorded
 from tensorops.service.store.tensors import Resident
 
 Parsed = TypeVar("Parsed")
@@ -44,12 +45,16 @@ Builder: TypeAlias = Callable[[Any, Reader, Limits], Asked]
 """Makes a call of a decoded body."""
 
 
-async def compute(exchange: Exchange, build: Builder, *, dry_run: bool) -> Reply:
-    service = exchange.service
+async def compute(exchange: Exchange, build: Builder, *, dry_run: bool, builds: Hashable = None) -> Reply:
+    """`builds` stands for what `build` does. If it is given, envelopes are remembered under it."""
+    service, headers = exchange.service, exchange.headers
     body = await receive(exchange, uploads.MEDIA_TYPE)
-    once = None if dry_run else await once_for(exchange, body)
+    once = await once_for(exchange, body) if b"idempotency-key" in headers and not dry_run else None
     if once and (earlier := recorded(service.tensors, once)):
         return reply_of(earlier)
+    key = (builds, headers.get(b"content-type"), headers.get(b"accept"))
+    if not dry_run and (known := recall(exchange, key, body)):
+        return await run(exchange, *known)
 
     read = residents.Reading(service.tensors, service.settings, need_data=not dry_run)
     call, encoding, may_update = await decode(exchange, body, lambda document: build(document, read, service.settings))
@@ -58,27 +63,50 @@ async def compute(exchange: Exchange, build: Builder, *, dry_run: bool) -> Reply
     if any(spec.uri is not None for spec in specs):
         raise InvalidRequest("a uri can be written only in a job; POST the call to /v1/jobs", ("outputs",))
     media_type = formats.reply_type(exchange, *outputs.FILE_TYPES)
-
-    def encode(results: Sequence[NamedTensor]) -> Reply:
-        tensors = [tensor_document(name, tensor, encoding) for name, tensor, _ in results]
-        return Reply(*outputs.encode(media_type, {"outputs": tensors}, tensors))
-
+    encode = partial(_outputs_reply, media_type, encoding)
     if dry_run:
         return encode(await exchange.offload(partial(service.engine.describe, call)))
-    names = frozenset([updated] if updated else [spec.store for spec in specs if spec.store])
-    if not names:
-        return await run(exchange, call, encode)
 
-    conditions = conditions_of(exchange)
+    seen_before = service.engine.cached(call)
+    prepared = seen_before or await prepare(exchange, call)
+    if names := frozenset([updated] if updated else [spec.store for spec in specs if spec.store]):
+        _reserve_for(exchange, prepared)
+        return await _write(exchange, call, names, updated, once, partial(_stored_answer, media_type, encoding))
+    if seen_before and builds and not read.residents and _has_short_envelope(exchange, body):
+        in_views = build(msgpack.decode(body, service.settings, all_bins_as_views=True), read, service.settings).call
+        service.envelopes.remember(key, body, Known(in_views, seen_before, encode))
+    return await run(exchange, call, prepared, encode)
+
+
+def recall(exchange: Exchange, key: Hashable, body: Buffer) -> Known | None:
+    known = exchange.service.envelopes.recall(key, body) if len(body) <= _QUICK_BINARY else None
+    if known:
+        exchange.finished("decode")
+    return known
+
+
+def _has_short_envelope(exchange: Exchange, body: Buffer) -> bool:
+    is_msgpack = BY_MEDIA_TYPE.get(formats.body_type(exchange, uploads.MEDIA_TYPE)) is MSGPACK
+    return is_msgpack and len(body) <= _QUICK_BINARY and msgpack.text_bytes(body) < min(len(body), envelopes.LONGEST)
+
+
+async def _write(
+    exchange: Exchange,
+    call: Call,
+    names: frozenset[str],
+    updated: str | None,
+    once: Once | None,
+    encode: Callable[[Sequence[tuple[NamedTensor, Resident | None]]], Answer],
+) -> Reply:
+    service, conditions = exchange.service, conditions_of(exchange)
     if any(conditions) and len(names) > 1:
         raise InvalidRequest("If-Match and If-None-Match need a call that writes one tensor, not several")
 
     def apply(draft: Draft) -> Answer:
         for name in names if any(conditions) else ():
             conditions.require(name, draft.describe(name))
-        return _stored_answer(residents.apply_call(service.engine, call, names, updated, draft), media_type, encoding)
+        return encode(residents.apply_call(service.engine, call, names, updated, draft))
 
-    await _prepare(exchange, call)
     return reply_of(await service.committer.submit(Change(names, apply, once)))
 
 
@@ -110,9 +138,17 @@ async def decoding(exchange: Exchange, body_bytes: int, text_bytes: int, work: C
     return parsed
 
 
-async def run(exchange: Exchange, call: Call, encode: Callable[[list[NamedTensor]], Reply]) -> Reply:
+async def prepare(exchange: Exchange, call: Call) -> Prepared | None:
+    engine = exchange.service.engine
+    is_quick = len(call.graph.nodes) <= _QUICK_NODES and not call.graph.reads_values
+    prepared = engine.prepare(call) if is_quick else await exchange.offload(partial(engine.prepare, call))
+    exchange.finished("plan")
+    return prepared
+
+
+async def run(exchange: Exchange, call: Call, prepared: Prepared | None, encode: Encode) -> Reply:
     """Run a call that changes nothing."""
-    prepared = await _prepare(exchange, call)
+    _reserve_for(exchange, prepared)
 
     def finish() -> Reply:
         results = exchange.service.engine.execute(call, prepared)
@@ -142,22 +178,19 @@ def reply_of(answer: Answer) -> Reply:
     return Reply(answer.content, None, answer.status, answer.headers)
 
 
-async def _prepare(exchange: Exchange, call: Call) -> Prepared | None:
-    """Check and plan, and take the memory that running will need."""
-    engine = exchange.service.engine
-    prepared = engine.cached(call)
-    if prepared is None:
-        is_quick = len(call.graph.nodes) <= _QUICK_NODES and not call.graph.reads_values
-        prepared = engine.prepare(call) if is_quick else await exchange.offload(partial(engine.prepare, call))
-    needed = prepared.plan.most_bytes if prepared else engine.limits.max_result_bytes
+def _reserve_for(exchange: Exchange, prepared: Prepared | None) -> None:
+    needed = prepared.plan.most_bytes if prepared else exchange.service.settings.max_result_bytes
     if needed > SMALL_BODY:
         exchange.reserve(needed)
-    exchange.finished("plan")
-    return prepared
+
+
+def _outputs_reply(media_type: str, encoding: str | None, results: Sequence[NamedTensor]) -> Reply:
+    tensors = [tensor_document(name, tensor, encoding) for name, tensor, _ in results]
+    return Reply(*outputs.encode(media_type, {"outputs": tensors}, tensors))
 
 
 def _stored_answer(
-    results: Sequence[tuple[NamedTensor, Resident | None]], media_type: str, encoding: str | None
+    media_type: str, encoding: str | None, results: Sequence[tuple[NamedTensor, Resident | None]]
 ) -> Answer:
     tensors = [
         {**tensor_document(name, tensor._replace(array=None)), "ref": kept.name, "version": kept.version}

@@ -10,6 +10,7 @@ from itertools import count
 from tensorops.ops.engine import Engine
 from tensorops.schemas.errors import TensorOpsError
 from tensorops.service.admission import Admission
+from tensorops.service.envelopes import Envelopes
 from tensorops.service.extras import require_extras
 from tensorops.service.jobs.supervisor import Supervisor
 from tensorops.service.metrics import Metrics, Sample
@@ -34,6 +35,7 @@ class Service:
         self.engine = Engine(settings, on_compiled=lambda outcome: self.metrics.compiles.labels(outcome).inc())
         self.tracer = tracer_for(settings)
         self.admission = Admission(settings, self.metrics)
+        self.envelopes = Envelopes()
         self.database = Database(settings.data_dir, sync=settings.sync)
         self.programs = Programs(self.database, self.engine)
         self.tensors = Tensors(self.database, settings.max_resident_bytes)
@@ -74,6 +76,7 @@ class Service:
 
     def _keep_tidy(self) -> None:
         for turn in count():
+            self.metrics.flush()
             try:
                 self.tensors.expire()
                 self.tensors.files.forget_removed()

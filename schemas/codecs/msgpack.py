@@ -40,12 +40,14 @@ _split_array = msgspec.msgpack.Decoder(list[msgspec.Raw]).decode
 _view_bin = msgspec.msgpack.Decoder(memoryview).decode
 
 
-def decode(body: bytes | memoryview, limits: Limits) -> Any:
-    """Decode a body. A large bin comes back as a view of it."""
+def decode(body: bytes | memoryview, limits: Limits, *, all_bins_as_views: bool = False) -> Any:
+    """Decode a body. A large bin comes back as a view of it; for a small one, that is slower than a copy."""
     try:
+        if all_bins_as_views:
+            return _Reader(limits, 0).read(memoryview(body))
         if len(body) <= min(_CHEAP_TO_COPY, limits.max_text_bytes, limits.max_lists):
             return msgpack.unpackb(body)
-        return _Reader(limits).read(memoryview(body))
+        return _Reader(limits, _NOT_WORTH_SPLITTING).read(memoryview(body))
     except (msgpack.StackError, RecursionError):
         raise MalformedBody("the msgpack nests too deeply") from None
     except (ValueError, TypeError, OverflowError, msgpack.UnpackException) as error:
@@ -71,15 +73,15 @@ def text_bytes(body: bytes | memoryview) -> int:
 class _Reader:
     """Takes a body apart down to its bins, and counts the rest against the limits before decoding it."""
 
-    def __init__(self, limits: Limits) -> None:
-        self.limits = limits
+    def __init__(self, limits: Limits, unsplit: int) -> None:
+        self.limits, self.unsplit = limits, unsplit
         self.text_bytes = 0
         self.lists = 0
 
     def read(self, value: memoryview, key: object = None, depth: int = 0) -> Any:
         if value[0] in _BIN:
             return _view_bin(value)
-        if len(value) > _NOT_WORTH_SPLITTING and depth < 12 and _length(value) <= _WIDEST_SPLIT:
+        if len(value) > self.unsplit and depth < 12 and _length(value) <= _WIDEST_SPLIT:
             if value[0] in _MAP:
                 return {name: self.read(memoryview(raw), name, depth + 1) for name, raw in _split_map(value).items()}
             if value[0] in _ARRAY and key in _HOLD_TENSORS:

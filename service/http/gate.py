@@ -81,22 +81,18 @@ class Gate:
         metrics, seconds = self.service.metrics, perf_counter() - exchange.started
         label = exchange.op or getattr(scope.get("route"), "name", "other")
         metrics.requests(label, status).inc()
-        metrics.sent_bytes.inc(sent)
+        metrics.sent_bytes.total += sent
         if exchange.op:
             metrics.request_seconds.observe(seconds)
         for stage, spent in exchange.stages:
-            metrics.stage_seconds(stage).observe(spent)
+            metrics.stage_seconds[stage].total += spent
         if self.service.tracer:
             self.service.tracer.record(exchange, label, status)
         level = logging.DEBUG if status < 400 else logging.INFO
         if log.isEnabledFor(level):
             fields = {"method": scope["method"], "path": scope["path"][:256], "status": status, "code": exchange.code}
             fields |= {"request_id": exchange.request_id.decode(), "seconds": round(seconds, 6)}
-            log.log(
-                level,
-                "request",
-                extra=fields,
-            )
+            log.log(level, "request", extra=fields)
 
 
 def refusal(exchange: Exchange, error: Exception, path: str) -> Reply:

@@ -28,7 +28,7 @@ async def read_body(exchange: Exchange, limit: str = "max_body_bytes") -> bytes 
     body: bytes | memoryview
     if length is not None and length <= SMALL_BODY and connection and connection.has_whole_body:
         body = (await exchange.receive()).get("body", b"")
-        exchange.service.metrics.received_bytes.inc(length)
+        exchange.service.metrics.received_bytes.total += length
     elif length is not None and length > SMALL_BODY:
         exchange.reserve(length)
         body = buffers.empty((length,), np.dtype(np.uint8)).data
@@ -59,7 +59,7 @@ async def stream_body(exchange: Exchange, limit: str) -> AsyncIterator[bytes]:
         if message["type"] == "http.disconnect":
             raise ClientDisconnect
         chunk, more = message.get("body", b""), message.get("more_body", False)
-        exchange.service.metrics.received_bytes.inc(len(chunk))
+        exchange.service.metrics.received_bytes.total += len(chunk)
         received += len(chunk)
         for piece in inflater.feed(chunk, is_last=not more) if inflater else [chunk]:
             total += len(piece)
@@ -77,7 +77,7 @@ async def _fill(exchange: Exchange, buffer: memoryview, limit: str) -> None:
             raise _stalled(exchange) from None
         except ConnectionError:
             raise ClientDisconnect from None
-        exchange.service.metrics.received_bytes.inc(len(buffer))
+        exchange.service.metrics.received_bytes.total += len(buffer)
         return
     filled = 0
     async for chunk in stream_body(exchange, limit):

@@ -53,7 +53,7 @@ async def run_op(request: Request, op: OpName, dry_run: DryRun = False) -> Respo
         body = validate(OpRequest, document)
         return Asked(op_call(found, body, read, limits), body.encoding, may_update=True)
 
-    return await compute(exchange, build, dry_run=dry_run)
+    return await compute(exchange, build, dry_run=dry_run, builds=found)
 
 
 @router.post("/v1/run", openapi_extra=takes(RunRequest, _RUN_EXAMPLES, uploads.MEDIA_TYPE))
@@ -66,4 +66,4 @@ async def run_graph(request: Request, dry_run: DryRun = False) -> Response:
         body = validate(RunRequest, document)
         return Asked(run_call(body, read, limits), body.encoding)
 
-    return await compute(exchange, build, dry_run=dry_run)
+    return await compute(exchange, build, dry_run=dry_run, builds="graph")

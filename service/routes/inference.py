@@ -3,6 +3,7 @@
 import asyncio
 import zlib
 from collections.abc import Iterable
+from functools import partial
 from typing import Any
 
 from fastapi import APIRouter, Request, Response
@@ -23,6 +24,7 @@ from tensorops.schemas.messages import quote
 from tensorops.schemas.replies import Port
 from tensorops.schemas.requests import OpRequest, ProgramRequest
 from tensorops.service import pipeline, residents
+from tensorops.service.envelopes import Known
 from tensorops.service.http.exchange import Exchange
 from tensorops.service.http.intake import read_body
 from tensorops.service.http.reply import Reply
@@ -39,6 +41,7 @@ router = APIRouter(
 _UNVERSIONED = "1"  # what Triton calls a model's first version
 _WINDOW_BITS = {b"gzip": 31, b"deflate": 15}
 _LARGEST_COMPRESSED = 32 * MIB  # tritonclient refuses to expand more
+_TEXT_PER_BYTE = 12  # at most, for a float16
 _EXAMPLES = {
     "For the model add": {
         "inputs": [{"name": name, "datatype": "FP32", "shape": [2], "data": [1, 2]} for name in ("x1", "x2")]
@@ -72,26 +75,21 @@ async def infer_version(request: Request, model: str, version: str) -> Response:
         raise MalformedBody("Inference-Header-Content-Length must be the length of the JSON that starts the body")
     text_bytes = int(stated) if stated else len(body)
 
+    # Some clients list every encoding unasked. Only one that names a single encoding has asked for it.
+    key = (target, model, version, text_bytes, wanted := exchange.headers.get(b"accept-encoding", b""))
+    if known := pipeline.recall(exchange, key, body):
+        return await pipeline.run(exchange, *known)
+
     def parse() -> tuple[inference.Inference, Call]:
         asked = inference.decode(body, text_bytes, limits)
-        return asked, _call_of(target, asked, exchange.service)
+        return asked._replace(inputs=[]), _call_of(target, asked, exchange.service)
 
     asked, call = await pipeline.decoding(exchange, len(body), text_bytes, parse)
-
-    def encode(results: list[NamedTensor]) -> Reply:
-        named = {"model_name": model, "model_version": version}
-        content, length = inference.encode(named, asked, (result[:2] for result in results))
-        headers = {} if length is None else {inference.HEADER_LENGTH: str(length)}
-        # Some clients list every encoding unasked. Only one that names a single encoding has asked for it.
-        wanted = exchange.headers.get(b"accept-encoding", b"")
-        if (
-            wanted in _WINDOW_BITS
-            and sum(result.tensor.nbytes for result in results) * (1 if length else 24) < _LARGEST_COMPRESSED
-        ):
-            content, headers["content-encoding"] = _compressed(content, _WINDOW_BITS[wanted]), wanted.decode()
-        return Reply(content, JSON.media_type if length is None else "application/octet-stream", headers=headers)
-
-    return await pipeline.run(exchange, call, encode)
+    encode = partial(_reply, {"model_name": model, "model_version": version}, asked, wanted)
+    seen_before = exchange.service.engine.cached(call)
+    if seen_before and op and stated and asked.id is None:
+        exchange.service.envelopes.remember(key, body, Known(call, seen_before, encode))
+    return await pipeline.run(exchange, call, seen_before or await pipeline.prepare(exchange, call), encode)
 
 
 @router.get("")
@@ -186,6 +184,16 @@ def _ports(ports: Iterable[Port]) -> list[dict[str, Any]]:
         }
         for port in ports
     ]
+
+
+def _reply(model: dict[str, str], asked: inference.Inference, encoding: bytes, results: list[NamedTensor]) -> Reply:
+    content, length = inference.encode(model, asked, [result[:2] for result in results])
+    headers = {} if length is None else {inference.HEADER_LENGTH: str(length)}
+    if encoding in _WINDOW_BITS:
+        most_bytes = sum(result.tensor.nbytes for result in results) * (1 if length else _TEXT_PER_BYTE)
+        if most_bytes < _LARGEST_COMPRESSED:
+            content, headers["content-encoding"] = _compressed(content, _WINDOW_BITS[encoding]), encoding.decode()
+    return Reply(content, JSON.media_type if length is None else "application/octet-stream", headers=headers)
 
 
 def _compressed(content: Encoded, window_bits: int) -> bytes:

@@ -96,7 +96,7 @@ def test_replicas_share_postgresql_and_s3_through_a_dead_worker_and_a_restart(tm
         postgres.start()
         assert_undisturbed(reader, job, lambda: io.BytesIO(s3.cat_file("bucket/in/out.npy")), data)
         reader.delete_job(job)
-        assert not s3.find("bucket/jobs")
+        assert not s3.du("bucket/jobs")
 
 
 @pytest.mark.servers

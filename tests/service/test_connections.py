@@ -178,7 +178,8 @@ def test_metrics_add_up_over_workers_and_logs_are_json(tmp_path):
             server.http.post(f"/v1/ops/{os.urandom(4).hex()}")
         wait_for(lambda: server.metric('requests_total{op="numpy.add",status="200"}') == 40)
         assert server.metric('requests_total{op="unknown",status="404"}') == 40
-        assert server.metric('stage_seconds_count{stage="run"}') == 40
+        wait_for(lambda: server.metric("received_bytes_total") == 40 * len(msgpack.packb({"inputs": [1, 2]})))
+        assert server.metric('stage_seconds_total{stage="run"}') > 0
 
         forged = server.http.get('/x%0A{"level": "forged"}', headers={"x-request-id": "mine-1"})
         assert forged.headers["x-request-id"] == "mine-1"

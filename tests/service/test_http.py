@@ -247,3 +247,28 @@ def test_each_limit_names_its_setting(tmp_path):
         ]:
             assert f"TENSOROPS_{setting}" in refusal(response, "limit_exceeded")
         assert post_msgpack(http, "/v1/ops/argwhere", {"inputs": [wire(np.zeros(20_000, bool))]}).is_success
+
+
+@pytest.mark.parametrize("size", [3, 50_000])
+def test_a_remembered_envelope_never_stands_for_another_call(http, size):
+    """These bodies all have one length, and each is sent often enough to be remembered."""
+    rng = np.random.default_rng(0)
+    for dtype, fill, device in [("int32", 1, "ipu:0"), ("int32", 2, "ipu:0"), ("int16", 1, "ipu:1")] * 4:
+        bytes_, x = rng.integers(0, 3, size, np.uint8), rng.integers(0, 99, size * 4 // np.dtype(dtype).itemsize, dtype)
+        inputs = {"c": {**wire(bytes_), "dtype": "bool"}, "x": wire(x, device=device), "fill": fill}
+        reply = post_msgpack(http, "/v1/run", {"expr": f"where(c, x[:{size}], fill), c", "inputs": inputs})
+        picked, mask = msgpack.unpackb(reply.content)["outputs"]
+        assert picked["device"] == device
+        assert_same_bits(array_of(picked), np.where(bytes_, x[:size], fill))
+        assert_same_bits(array_of(mask), bytes_ != 0)
+        assert post_msgpack(http, "/v1/run", {"expr": "x", "inputs": inputs}, accept="application/json").json()
+
+
+def test_a_remembered_envelope_still_checks_values_and_shapes_that_come_from_data(http):
+    for shape in ([2, 3], [2, 3], [2, 3], [3, 2]):
+        reply = post_msgpack(http, "/v1/ops/onnx.Reshape", {"inputs": [wire(X), wire(np.array(shape))]})
+        assert msgpack.unpackb(reply.content)["outputs"][0]["shape"] == shape
+    statuses = [
+        post_msgpack(http, "/v1/ops/take", {"inputs": [wire(X), wire(np.array(n))]}).status_code for n in range(8)
+    ]
+    assert statuses == [200] * 6 + [422] * 2

@@ -72,6 +72,11 @@ def test_versions_parameters_positions_and_compression(stub):
         )
 
 
+def test_the_same_call_on_other_data(stub):
+    for number in range(4):
+        assert_same_bits(stub.infer("add", inputs(x1=X, x2=X * number)).as_numpy("output"), X * (number + 1))
+
+
 def test_errors_have_the_protocol_s_form(stub):
     for model, status, said in (("tosa.select", "400", "need the same dtype"), ("tosa.selekt", "404", "did you mean")):
         with pytest.raises(InferenceServerException, match=said) as refused:

@@ -12,12 +12,16 @@ from tensorops.ops.backends.cpu.specs import LONGEST_FORMULA
 from tensorops.ops.backends.cpu.threads import Threads
 from tensorops.ops.tiling import Tiling
 from tensorops.schemas.dtypes import Array
+from tensorops.schemas.limits import MIB
 from tensorops.schemas.tensors import Shape
 
 _TILE_BYTES = 8192  # of the widest operand; a few of these fit in the L1 cache
 _SLOT_BYTES = _TILE_BYTES + 320  # room for a vector store to overrun, and no two slots on one cache set
 _MOST_OPERANDS = 2 * LONGEST_FORMULA + 2
 _DIRECT = -1
+
+STREAMED_BYTES = 12 * MIB
+"""From this size on, a result is written past the caches."""
 
 _local = threading.local()
 
@@ -42,11 +46,12 @@ def launch(loop: Kernel, walk: Kernel, *operands: Array, out: Array, threads: Th
     """Fill `out`, which is contiguous. The operands broadcast to it, and are never expanded in memory."""
     arrays = (out, *operands)
     addresses = pack(*map(address, arrays))
-    if all(operand.size == out.size and operand.flags.c_contiguous for operand in operands):
+    streams = out.nbytes >= STREAMED_BYTES
+    if not streams and all(operand.size == out.size and operand.flags.c_contiguous for operand in operands):
         kernel, frame, size = loop, addresses, out.size
     else:
         layout = _layout(out.shape, tuple((array.itemsize, array.shape, array.strides) for array in arrays))
-        kernel, frame, size = walk, pack(loop.address, len(arrays)) + addresses + layout.frame, layout.tiles
+        kernel, frame, size = walk, pack(loop.address, streams, len(arrays)) + addresses + layout.frame, layout.tiles
     if threads is None:
         kernel.call(frame, 0, size, scratch())
     else:

@@ -2,6 +2,8 @@
 
 from functools import partial
 
+import numpy as np
+
 from tensorops.ops.backends import Executable, StepFunction, link
 from tensorops.ops.backends.reference import elementwise, structural
 from tensorops.ops.plan import Plan, Step
@@ -24,5 +26,5 @@ def implement(step: Step, limits: Limits) -> StepFunction:
         return partial(structural.FUNCTIONS[Structural(primitive)], **params, **extra)
     evaluate = elementwise.evaluator(step.formula)
     if primitive is Structural.REDUCE:
-        return lambda *operands: structural.reduce(evaluate(*operands), **params)
+        return lambda *operands: structural.reduce(np.asarray(evaluate(*operands)), **params)
     return evaluate

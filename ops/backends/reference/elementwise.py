@@ -28,6 +28,9 @@ def evaluator(formula: Formula) -> Function:
         for index, (primitive, dtype, used) in enumerate(formula.instructions)
     ]
 
+    if len(program) == 1 and program[0][1] == tuple(range(len(formula.inputs))):
+        return program[0][0]
+
     def evaluate(*operands: Array) -> Array:
         registers = dict(enumerate(operands))
         for target, (apply, used, finished) in enumerate(program, len(operands)):

@@ -3,6 +3,9 @@
 An operand that is contiguous within a tile is passed as it is. Any other is first laid out in a slot
 of scratch memory, small enough to stay in the L1 cache; a scalar or a repeated row is laid out only
 once. So each formula needs one compiled loop, whatever the shapes.
+
+A result too large for the caches goes through a slot too, and from there straight to memory. An ordinary
+store would first read the line that it is about to overwrite.
 """
 
 from typing import Any
@@ -10,9 +13,12 @@ from typing import Any
 import numpy as np
 
 from tensorops.ops.backends.cpu.compiler.intrinsics import (
+    LINE_BYTES,
     VECTOR_BYTES,
     address_of,
     call_loop,
+    copy_past_the_cache,
+    fence,
     inlined,
     pointer,
     store_repeated,
@@ -48,16 +54,28 @@ def lay_out(kind: Any, itemsize: int, slot: int, address: int, offsets: int, row
                 pointer(slot, kind)[row * run + i] = pointer(start + i * step, kind)[0]
 
 
+@inlined
+def stream_out(target: int, slot: int, nbytes: int) -> None:
+    head = min(-target % LINE_BYTES, nbytes)
+    tail = nbytes - (nbytes - head) % LINE_BYTES
+    for at in range(head):
+        pointer(target, np.uint8)[at] = pointer(slot, np.uint8)[at]
+    for at in range(head, tail, LINE_BYTES):
+        copy_past_the_cache(target + at, slot + at)
+    for at in range(tail, nbytes):
+        pointer(target, np.uint8)[at] = pointer(slot, np.uint8)[at]
+
+
 def walk(frame: Any, start: int, stop: int, scratch: int) -> None:
     """The frame holds, in order:
 
-    - the loop's address, the number of arrays, and each one's address, the result's first;
+    - the loop's address, whether to stream the result, the number of arrays, and their addresses, the result's first;
     - the rank, the tiling's `split` and `chunk`, the size of a slot, and the shape;
     - for each array: its item size, the index of its row offsets or -1 if it needs none, and its strides;
     - the row offsets.
     """
-    loop, count = frame[0], frame[1]
-    at = 2 + count
+    loop, streams, count = frame[0], frame[1], frame[2]
+    at = 3 + count
     rank, split, chunk, slot_bytes = frame[at], frame[at + 1], frame[at + 2], frame[at + 3]
     shape_at = at + 4
     records_at = shape_at + rank
@@ -79,7 +97,7 @@ def walk(frame: Any, start: int, stop: int, scratch: int) -> None:
         run = size if split == rank - 1 else frame[shape_at + rank - 1]
         for k in range(count):
             record = records_at + k * (rank + 2)
-            address = frame[2 + k] + first * frame[record + 2 + split]
+            address = frame[3 + k] + first * frame[record + 2 + split]
             rest = tile // pieces
             for axis in range(split - 1, -1, -1):
                 address += rest % frame[shape_at + axis] * frame[record + 2 + axis]
@@ -99,4 +117,10 @@ def walk(frame: Any, start: int, stop: int, scratch: int) -> None:
                     lay_out(np.uint32, 4, slot, address, own, size // run, run, step)
                 else:
                     lay_out(np.uint64, 8, slot, address, own, size // run, run, step)
+        target = arguments[0]
+        if streams:
+            arguments[0] = scratch + slot_bytes
         call_loop(loop, arguments, size)
+        if streams:
+            stream_out(target, scratch + slot_bytes, size * frame[records_at])
+    fence()
