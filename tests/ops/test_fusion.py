@@ -73,6 +73,23 @@ def test_warming_up_changes_no_bit_of_an_inexact_graph(tuned, reference, ending)
         assert_close(cold, *arrays(reference, call), scale=1)
 
 
+@pytest.mark.parametrize("shape", [(9, 2**15 + 1), (2, 3, 5, 13_109)])
+def test_warming_up_changes_no_bit_of_a_reduction_over_large_layers(tuned, reference, shape):
+    hot, rng = engine_with(), np.random.default_rng(0)
+    inputs = {"x": rng.normal(size=shape).astype("f4"), "y": rng.normal(size=shape[-1]).astype("f4")[::-1]}
+    axes = list(range(len(shape) // 2))
+    expr = f"sum(x * y, {axes}), prod(x, {axes}), max(x - y, {axes}), count_nonzero(x > y, {axes}), all(x > -2, {axes})"
+    call = graph_of(hot, expr=expr, inputs=inputs)
+    hot.backend.warm_up()
+    for _ in range(40):
+        hot.run(call)
+    hot.backend.warm_up()
+    assert len(hot.backend.kernels) >= len(specs.COMMON) + 5
+    for compiled, cold, expected in zip(*(arrays(engine, call) for engine in (hot, tuned, reference)), strict=True):
+        assert_same_bits(compiled, cold)
+        assert_close(compiled, expected, scale=4)
+
+
 @settings(max_examples=100)
 @given(graphs(EXACT_FORMS, random_bits))
 def test_many_more_graphs_agree_unfused(tuned, reference, request_):

@@ -6,7 +6,7 @@ from tensorops.ops.backends import Executable, StepFunction, link, reference
 from tensorops.ops.backends.cpu.chains import Chain
 from tensorops.ops.backends.cpu.coordinates import coordinates
 from tensorops.ops.backends.cpu.kernels import Kernels
-from tensorops.ops.backends.cpu.reductions import reduce
+from tensorops.ops.backends.cpu.reductions import Reduction
 from tensorops.ops.backends.cpu.specs import COMMON
 from tensorops.ops.backends.cpu.threads import Threads
 from tensorops.ops.plan import Plan, Step
@@ -35,4 +35,4 @@ class CpuBackend:
         if step.formula is None or step.mapped.size < SMALL:
             return reference.implement(step, limits)
         chain = Chain(step, self.kernels, self.threads)
-        return partial(reduce, chain, **params) if primitive is Structural.REDUCE else chain
+        return Reduction(step, chain) if primitive is Structural.REDUCE else chain

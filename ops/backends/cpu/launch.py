@@ -3,12 +3,13 @@
 import struct
 import threading
 from functools import lru_cache, reduce
+from math import prod
 from typing import NamedTuple
 
 import numpy as np
 
 from tensorops.ops.backends.cpu.kernels import Kernel
-from tensorops.ops.backends.cpu.specs import LONGEST_FORMULA
+from tensorops.ops.backends.cpu.specs import LONGEST_FORMULA, Route
 from tensorops.ops.backends.cpu.threads import Threads
 from tensorops.ops.tiling import Tiling
 from tensorops.schemas.dtypes import Array
@@ -43,15 +44,20 @@ def scratch() -> int:
 
 
 def launch(loop: Kernel, walk: Kernel, *operands: Array, out: Array, threads: Threads | None = None) -> None:
-    """Fill `out`, which is contiguous. The operands broadcast to it, and are never expanded in memory."""
+    """Fill `out`, which is contiguous. The operands broadcast to it, and are never expanded in memory.
+
+    On one thread, `out` may also be stretched along leading axes and be one of the operands: a running total.
+    """
     arrays = (out, *operands)
     addresses = pack(*map(address, arrays))
-    streams = out.nbytes >= STREAMED_BYTES
-    if not streams and all(operand.size == out.size and operand.flags.c_contiguous for operand in operands):
+    route = (
+        Route.COPIED if not out.flags.c_contiguous else Route.STREAMED if out.nbytes >= STREAMED_BYTES else Route.DIRECT
+    )
+    if route is Route.DIRECT and all(operand.size == out.size and operand.flags.c_contiguous for operand in operands):
         kernel, frame, size = loop, addresses, out.size
     else:
         layout = _layout(out.shape, tuple((array.itemsize, array.shape, array.strides) for array in arrays))
-        kernel, frame, size = walk, pack(loop.address, streams, len(arrays)) + addresses + layout.frame, layout.tiles
+        kernel, frame, size = walk, pack(loop.address, route, len(arrays)) + addresses + layout.frame, layout.tiles
     if threads is None:
         kernel.call(frame, 0, size, scratch())
     else:
@@ -68,7 +74,10 @@ class _Layout(NamedTuple):
 def _layout(shape: Shape, arrays: tuple[tuple[int, Shape, Shape], ...]) -> _Layout:
     """The part of the `walk` kernel's frame that depends on shapes and strides alone. `walk` describes it."""
     shape, strides = _merge_axes(shape, [_stretched(own, steps, len(shape)) for _, own, steps in arrays])
-    tiling = Tiling.of(shape, _TILE_BYTES // max(itemsize for itemsize, _, _ in arrays))
+    distinct = prod(
+        size for size, step in zip(shape, strides[0], strict=True) if step
+    )  # No tile may hold a total twice.
+    tiling = Tiling.of(shape, min(_TILE_BYTES // max(itemsize for itemsize, _, _ in arrays), distinct))
     records: list[int] = []
     row_offsets: list[int] = []
     for (itemsize, _, _), steps in zip(arrays, strides, strict=True):

@@ -27,6 +27,7 @@ class Threads:
     def spans(self, size: int, traffic: int) -> list[tuple[int, int]]:
         """`range(size)` cut for `map`. There are more spans than threads, so that a late thread holds nobody up."""
         parts = 1 if traffic < PARALLEL_BYTES or self.count == 1 else min(4 * self.count, 2 * traffic // PARALLEL_BYTES)
+        parts = max(min(parts, size), 1)
         return list(pairwise(size * part // parts for part in range(parts + 1)))
 
     def map(self, work: Callable[[Task], Result], tasks: Sequence[Task], at_once: int | None = None) -> list[Result]:

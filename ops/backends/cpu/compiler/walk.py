@@ -23,6 +23,9 @@ from tensorops.ops.backends.cpu.compiler.intrinsics import (
     pointer,
     store_repeated,
 )
+from tensorops.ops.backends.cpu.specs import Route
+
+_DIRECT, _STREAMED = int(Route.DIRECT), int(Route.STREAMED)
 
 
 @inlined
@@ -69,12 +72,12 @@ def stream_out(target: int, slot: int, nbytes: int) -> None:
 def walk(frame: Any, start: int, stop: int, scratch: int) -> None:
     """The frame holds, in order:
 
-    - the loop's address, whether to stream the result, the number of arrays, and their addresses, the result's first;
+    - the loop's address, the result's `Route`, the number of arrays, and their addresses, the result's first;
     - the rank, the tiling's `split` and `chunk`, the size of a slot, and the shape;
     - for each array: its item size, the index of its row offsets or -1 if it needs none, and its strides;
     - the row offsets.
     """
-    loop, streams, count = frame[0], frame[1], frame[2]
+    loop, route, count = frame[0], frame[1], frame[2]
     at = 3 + count
     rank, split, chunk, slot_bytes = frame[at], frame[at + 1], frame[at + 2], frame[at + 3]
     shape_at = at + 4
@@ -118,9 +121,12 @@ def walk(frame: Any, start: int, stop: int, scratch: int) -> None:
                 else:
                     lay_out(np.uint64, 8, slot, address, own, size // run, run, step)
         target = arguments[0]
-        if streams:
+        if route != _DIRECT:
             arguments[0] = scratch + slot_bytes
         call_loop(loop, arguments, size)
-        if streams:
+        if route == _STREAMED:
             stream_out(target, scratch + slot_bytes, size * frame[records_at])
+        elif route != _DIRECT:
+            for at in range(size * frame[records_at]):
+                pointer(target, np.uint8)[at] = pointer(scratch + slot_bytes, np.uint8)[at]
     fence()
