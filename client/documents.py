@@ -47,6 +47,8 @@ def one_tensor(given: Any) -> tuple[list[Buffer], str]:
 
 
 def _on_the_wire(value: Any) -> Any:
+    if type(value) is list and value and isinstance(value[0], np.ndarray | dict):
+        return [_on_the_wire(part) for part in value]
     form = tensor_form(value) if isinstance(value, np.ndarray) else value
     if isinstance(form, dict) and isinstance(form.get("data"), memoryview):
         return {**form, "data": np.frombuffer(form["data"], np.uint8)}  # The codec sends an array without copying it.

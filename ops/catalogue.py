@@ -20,6 +20,20 @@ _BY_SPELLING = {
     spelling: op for name, op in OPS.items() for spelling in (name, name.lower(), name.removeprefix("numpy."))
 }
 
+# NumPy's older names, for which the array API standard has others.
+_STANDARD_NAMES = {
+    "absolute": "abs",
+    "concatenate": "concat",
+    "cumprod": "cumulative_prod",
+    "cumsum": "cumulative_sum",
+    "dot": "matmul",
+    "invert": "bitwise_invert",
+    "mod": "remainder",
+    "power": "pow",
+    "rint": "round",
+    "transpose": "permute_dims",
+}
+
 
 def find(name: str) -> Op:
     """An op by its name in any letter case. A name without a dialect is NumPy's."""
@@ -28,7 +42,8 @@ def find(name: str) -> Op:
         return op
     if "@" in name and (base := _BY_SPELLING.get(name.partition("@")[0].lower())):
         raise UnknownOp(f"there is no op {quote(name)}; its versions are {listing(op.name for op in versions(base))}")
-    elsewhere = [known for known in OPS if known.lower().endswith(f".{name.lower()}")]
+    elsewhere = [_STANDARD_NAMES[name]] if name in _STANDARD_NAMES else []
+    elsewhere += [known for known in OPS if known.lower().endswith(f".{name.lower()}")]
     nearest = f"; did you mean {listing(elsewhere, 'or')}?" if elsewhere else ""
     plain = (known.removeprefix("numpy.") if "." not in name else known for known in OPS)
     raise UnknownOp(f"there is no op {quote(name)}{nearest or suggestion(name, plain) or '; GET /v1/ops lists them'}")

@@ -31,7 +31,7 @@ from tensorops.schemas.requests import OutputSpec
 from tensorops.schemas.tensors import UNKNOWN, Scalar, Tensor
 
 _PLAN_CACHE_BYTES = 32 * MIB
-_GUESSES = (1, 2, 5040, 10080)  # sizes that broadcast with anything, and that divide evenly in many ways
+_GUESSES = (1, 2, 5040, 10080, 0, 5040 * 2**20)  # one that broadcasts, some that divide in many ways, and the extremes
 MAY_DEPEND_ON_SIZES = (ShapeMismatch, InvalidValue, LimitExceeded, OutputMismatch)
 
 
@@ -118,7 +118,8 @@ class Engine:
             except MAY_DEPEND_ON_SIZES as error:
                 errors.append(error)
         if not outcomes:
-            raise errors[0]
+            supposing = "; a dry run can only suppose the sizes that depend on data, so the real call may still pass"
+            raise type(errors[0])(errors[0].detail + supposing, errors[0].loc)
         return _described(outcomes)
 
     def _check(self, call: Call, oracle: Oracle) -> list[Result]:

@@ -11,11 +11,10 @@ from pydantic import BaseModel, create_model
 
 from tensorops.schemas.dtypes import ANY, BOOL, INTEGERS, DType, DTypes
 from tensorops.schemas.errors import ArityMismatch
-from tensorops.schemas.inputs import Model
+from tensorops.schemas.inputs import Model, is_list_of_tensors
 from tensorops.schemas.messages import listing, quote, suggestion
 from tensorops.schemas.tensors import Number, Placement, Shape
 
-Given = TypeVar("Given")
 Lowering = TypeVar("Lowering", bound=Callable[..., Any])
 
 
@@ -125,11 +124,14 @@ class Op:
     def by_name(self) -> dict[str, Operand]:
         return {operand.name: operand for operand in self.operands}
 
-    def name_operands(self, given: Sequence[Given]) -> dict[str, Any]:
+    def name_operands(self, given: Sequence[Any]) -> dict[str, Any]:
         """Operands given by position, as if given by name."""
         if self.operands and self.operands[-1].variadic:
             fixed = len(self.operands) - 1
-            return dict(zip(self.by_name, [*given[:fixed], list(given[fixed:])], strict=False))
+            parts = list(given[fixed:])
+            if len(parts) == 1 and is_list_of_tensors(parts[0]):
+                parts = parts[0]
+            return dict(zip(self.by_name, [*given[:fixed], parts], strict=False))
         if len(given) > len(self.operands):
             raise ArityMismatch(f"takes {self._arity()}, got {len(given)}")
         return dict(zip(self.by_name, given, strict=False))

@@ -3,13 +3,14 @@
 import contextlib
 from collections.abc import Sequence
 from functools import partial
-from typing import Any
+from typing import Any, TypeGuard
 
 from tensorops.ops import expression
 from tensorops.ops.calls import Reader, graph_of, output_specs
 from tensorops.ops.engine import MAY_DEPEND_ON_SIZES, Engine
 from tensorops.ops.graph import Call, Name
 from tensorops.ops.oracles import NeedsData
+from tensorops.schemas.dtypes import DType
 from tensorops.schemas.errors import (
     ArityMismatch,
     DTypeMismatch,
@@ -19,7 +20,7 @@ from tensorops.schemas.errors import (
     RankMismatch,
     ShapeMismatch,
 )
-from tensorops.schemas.inputs import placement_of, read_input
+from tensorops.schemas.inputs import ResidentRef, placement_of, read_input
 from tensorops.schemas.limits import Limits
 from tensorops.schemas.messages import about, listing, quote, suggestion, validate
 from tensorops.schemas.replies import Port
@@ -30,17 +31,19 @@ from tensorops.schemas.tensors import UNKNOWN, Input, Placement, Scalar, Shape, 
 class Program:
     def __init__(self, document: Any, limits: Limits) -> None:
         definition = validate(ProgramDefinition, document)
-        read = partial(read_input, limits=limits)
+        read = partial(_read_or_defer, limits=limits)
         self.encoding = definition.encoding
         self.declared: dict[str, DeclaredInput] = {}
         self.defaults: dict[Name, Input] = {}
         for name, given in _inputs_of(definition, limits).items():
             with about(f"input {quote(name)}", "inputs", name):
-                if given is None or (type(given) is dict and not given.keys() & {"data", "b64", b"nd"}):
+                if given is None or (type(given) is dict and not given.keys() & {"data", "b64", "ref", b"nd"}):
                     self.declared[name] = validate(DeclaredInput, given or {}, InvalidTensor)
                 else:
                     default = self.defaults[name] = read(given)
-                    self.declared[name] = DeclaredInput(dtype=default.dtype if isinstance(default, Tensor) else None)
+                    self.declared[name] = DeclaredInput(
+                        dtype=default.dtype if isinstance(default, Tensor) and not _is_deferred(default) else None
+                    )
         self.graph, self._inline = graph_of(definition, list(self.declared), read, limits)
 
     def call(self, request: ProgramRequest, read: Reader, limits: Limits) -> Call:
@@ -50,11 +53,15 @@ class Program:
             raise ArityMismatch(f"the program has no input {quote(unknown[0])}{hint}", ("inputs",))
         if missing := [name for name in self.declared if name not in given and name not in self.defaults]:
             raise ArityMismatch(f"the program also needs {listing(map(quote, missing))}", ("inputs",))
-        inputs = {**self._inline, **self.defaults}
+        own = {name: value for name, value in {**self._inline, **self.defaults}.items() if name not in given}
+        inputs = {name: read(value.origin) if _is_deferred(value) else value for name, value in own.items()}
         for name, document in given.items():
             with about(f"input {quote(name)}", "inputs", name):
                 inputs[name] = _as_declared(document, self.declared[name], read)
         specs = output_specs(request.outputs, limits)
+        own_specs = (*self.graph.by_position, *(output.spec for output in self.graph.outputs if output.spec))
+        if specs and any(spec.model_fields_set - {"name"} for spec in own_specs):
+            raise InvalidRequest("this program declares or stores its outputs itself, so a call cannot", ("outputs",))
         graph = self.graph._replace(key=(self.graph.key, repr(specs)), by_position=specs) if specs else self.graph
         return Call(graph, inputs)
 
@@ -72,7 +79,7 @@ class Program:
             if declared.dtype is not None and declared.shape is not None:
                 placement = placement_of(declared.device, declared.tile_set)
                 inputs[name] = Tensor(declared.dtype, _with_unknowns(declared.shape), placement)
-        if inputs.keys() >= self.declared.keys():
+        if inputs.keys() >= self.declared.keys() and not any(map(_is_deferred, inputs.values())):
             has_free_sizes = any(None in (declared.shape or ()) for declared in self.declared.values())
             with contextlib.suppress(NeedsData, *(MAY_DEPEND_ON_SIZES if has_free_sizes else ())):
                 return [
@@ -92,10 +99,24 @@ class Program:
         return ports
 
     def _named(self, given: Sequence[Any]) -> dict[str, Any]:
-        order = sorted(self.declared, key=lambda name: name in self.defaults)
-        if len(given) > len(order):
-            raise ArityMismatch(f"the program takes {listing(map(quote, order))}, got {len(given)} inputs", ("inputs",))
+        required = [name for name in self.declared if name not in self.defaults]
+        order = required if len(given) <= len(required) else list(self.declared)
+        if len(given) > len(required) and len(given) != len(order):
+            names = listing(map(quote, order))
+            raise ArityMismatch(f"the program takes {names}, or only those without defaults; got {len(given)} inputs")
         return dict(zip(order, given, strict=False))
+
+
+def _read_or_defer(document: Any, limits: Limits) -> Input:
+    """A `ref` is read at each call. Until then a stand-in holds it."""
+    if type(document) is dict and "ref" in document:
+        validate(ResidentRef, document)
+        return Tensor(DType.BOOL, (), origin=document)
+    return read_input(document, limits)
+
+
+def _is_deferred(given: Input) -> TypeGuard[Tensor]:
+    return isinstance(given, Tensor) and given.origin is not None
 
 
 def _inputs_of(definition: ProgramDefinition, limits: Limits) -> dict[str, Any]:

@@ -1,5 +1,6 @@
 """The Open Inference Protocol's infer bodies, with Triton's binary tensor extension."""
 
+import re
 from collections.abc import Iterable
 from typing import Annotated, Any, NamedTuple
 
@@ -111,9 +112,10 @@ def encode(
     by_name = dict(results)
     entries, payloads = [], []
     for name, is_binary in (request.binary_by_output or dict.fromkeys(by_name, request.binary_by_default)).items():
-        if name not in by_name:
+        own_name = name if name in by_name else dict(enumerate(by_name)).get(position_in(name, "output"))
+        if own_name is None:
             raise InvalidRequest(f"there is no output {quote(name)}; there are {listing(map(quote, by_name))}")
-        tensor = by_name[name]
+        tensor = by_name[own_name]
         entry: dict[str, Any] = {"name": name, "datatype": DATATYPES[tensor.dtype], "shape": tensor.shape}
         if is_binary or tensor.dtype is DType.BFLOAT16:  # The protocol has no JSON form for BF16.
             entry["parameters"] = {"binary_data_size": tensor.nbytes}
@@ -127,6 +129,12 @@ def encode(
     header = joined(text)
     parts: list[Buffer] = [header, *payloads]
     return b"".join(parts) if sum(map(len, parts)) <= _CHEAP_TO_COPY else parts, len(header)
+
+
+def position_in(name: str, kind: str) -> int:
+    """The 2 of `INPUT2`, `input__2` or a variadic operand's `arrays[2]`; or -1."""
+    found = re.fullmatch(rf"{kind}_*([0-9]{{1,4}})|\w+\[([0-9]{{1,4}})\]", name, re.IGNORECASE)
+    return int(found[1] or found[2]) if found else -1
 
 
 def _only(parameters: dict[str, Any] | None, *known: str) -> dict[str, Any]:

@@ -133,9 +133,15 @@ def read_input(document: Any, limits: Limits, *, need_data: bool = True) -> Inpu
         return Scalar(NON_FINITE[document])
     if isinstance(document, bytes | memoryview):
         raise InvalidTensor('raw bytes need a description: {"dtype": ..., "shape": ..., "data": <bin>}')
+    if is_list_of_tensors(document):
+        raise InvalidTensor("this is a list of tensors, where one is wanted; join them first, with stack")
     array = document if isinstance(document, np.ndarray) else _from_values(document, None, None, limits)
     check_shape(array.shape, limits)
     return Tensor.of(array)
+
+
+def is_list_of_tensors(document: Any) -> bool:
+    return type(document) is list and bool(document) and isinstance(document[0], dict | np.ndarray)
 
 
 def _read_inline(document: dict[Any, Any], limits: Limits, need_data: bool) -> Tensor:

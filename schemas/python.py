@@ -16,6 +16,8 @@ def as_operand(given: Any) -> Any:
     """An operand as an array, a number, nested lists of numbers, or a map such as `{"data": array, "device": ...}`."""
     if type(given) is np.ndarray:
         return given
+    if isinstance(given, list | tuple) and any(isinstance(part, dict) or _has_axes(part) for part in given[:1]):
+        return [as_operand(part) for part in given]  # the parts of a variadic operand
     if isinstance(given, dict) and _is_array(given.get("data")):
         described = _plain({key: value for key, value in given.items() if key != "data"})
         array = _as_array(given["data"])
@@ -36,11 +38,15 @@ def as_results(by_name: dict[str, Any]) -> Any:
 
 
 def as_attrs(keywords: Mapping[str, Any]) -> dict[str, Any]:
-    """Keywords as attrs. An array stays one, since a keyword may name an operand; a NumPy integer becomes a number."""
-    return {
-        name: value.item() if isinstance(value, np.integer | np.bool_) else as_operand(value)
-        for name, value in keywords.items()
-    }
+    """Keywords as attrs. An array stays one, since a keyword may name an operand, unless it could be a shape."""
+
+    def is_plain(value: Any) -> bool:
+        is_shape = (
+            isinstance(value, np.ndarray) and value.dtype == np.int64 and value.ndim == 1 and 0 < value.size <= 32
+        )
+        return is_shape or isinstance(value, np.integer | np.bool_ | np.float64)
+
+    return {name: value.tolist() if is_plain(value) else as_operand(value) for name, value in keywords.items()}
 
 
 def tensor_form(array: Array) -> dict[str, Any]:
@@ -52,6 +58,10 @@ def _is_array(given: Any) -> bool:
     return not isinstance(given, type) and (hasattr(given, "__array__") or hasattr(given, "__dlpack__"))
 
 
+def _has_axes(given: Any) -> bool:
+    return _is_array(given) and getattr(given, "ndim", 1) > 0
+
+
 def _plain(given: Any) -> Any:
     if type(given) in _PLAIN:
         return given
@@ -59,7 +69,7 @@ def _plain(given: Any) -> Any:
         return {key: _plain(value) for key, value in given.items()}
     if isinstance(given, list | tuple | range):
         return [_plain(item) for item in given]
-    if isinstance(given, np.dtype) or (isinstance(given, type) and issubclass(given, np.generic)):
+    if isinstance(given, np.dtype) or (isinstance(given, type) and issubclass(given, np.generic | int | float)):
         return DType.of(np.dtype(given)).value
     if _is_array(given):
         return _as_array(given).tolist()

@@ -6,6 +6,7 @@ from decimal import Decimal
 from itertools import chain
 from typing import Any
 
+import msgspec
 import numpy as np
 
 from tensorops.schemas.dtypes import Array, DType
@@ -17,6 +18,7 @@ NON_FINITE = {"NaN": math.nan, "Infinity": math.inf, "-Infinity": -math.inf}
 
 _DECIMAL_INTEGER = re.compile(r"-?[0-9]{1,20}")
 _BATCH = 65536  # Long lists convert in batches, so that other threads get the GIL in between.
+_PACKED_FLOAT, _PACKED_BOOL = np.dtype([("tag", "u1"), ("value", ">f8")]), np.dtype([("tag", "u1")])
 _RAGGED = "the lists are ragged; every list at one depth needs the same length"
 
 
@@ -77,6 +79,8 @@ def _first_misfit(batch: list[Any], dtype: DType) -> tuple[int, str]:
 
 
 def _convert(batch: list[Any], dtype: DType) -> Array:
+    if (uniform := _if_uniform(batch, dtype)) is not None:
+        return _narrowed(uniform, dtype) if dtype.is_float else uniform
     kinds = set(map(type, batch))
     if list in kinds:
         raise InvalidTensor(_RAGGED)
@@ -95,6 +99,27 @@ def _convert(batch: list[Any], dtype: DType) -> Array:
     return _to_floats(batch, kinds, dtype) if dtype.is_float else _to_integers(batch, kinds, dtype)
 
 
+def _if_uniform(batch: list[Any], dtype: DType) -> Array | None:
+    """A long run of nothing but floats for a float dtype, or of bools for bool.
+
+    Packed as msgpack, each is a tag and a fixed number of bytes, which NumPy can check and read in bulk.
+    That is several times as quick as looking at each element's type from Python.
+    """
+    if len(batch) < 256 or type(batch[0]) is not (float if dtype.is_float else bool) or dtype.is_integer:
+        return None
+    try:
+        packed = msgspec.msgpack.encode(batch)
+    except (OverflowError, TypeError, RecursionError):
+        return None
+    start, record = 3 if len(batch) < 2**16 else 5, _PACKED_FLOAT if dtype.is_float else _PACKED_BOOL
+    if len(packed) != start + len(batch) * record.itemsize:
+        return None
+    records = np.frombuffer(packed, record, offset=start)
+    if dtype.is_float:
+        return records["value"].astype(np.float64) if (records["tag"] == 0xCB).all() else None
+    return np.asarray(records["tag"] == 0xC3) if (records["tag"] | 1 == 0xC3).all() else None
+
+
 def _to_floats(batch: list[Any], kinds: set[type], dtype: DType) -> Array:
     try:
         if str in kinds:
@@ -104,10 +129,12 @@ def _to_floats(batch: list[Any], kinds: set[type], dtype: DType) -> Array:
         raise _Misfit('is text; the only text that a float may be is "NaN", "Infinity" or "-Infinity"') from None
     except OverflowError:
         raise _Misfit(f"is outside the range of {dtype}") from None
-    if dtype is DType.FLOAT64:
-        return wide
-    if int in kinds and (np.abs(wide) >= 2**53).any():
+    if dtype is not DType.FLOAT64 and int in kinds and (np.abs(wide) >= 2**53).any():
         wide = np.array([integer_to_odd(value) if type(value) is int else value for value in batch], np.float64)
+    return _narrowed(wide, dtype)
+
+
+def _narrowed(wide: Array, dtype: DType) -> Array:
     narrow = round_to(wide, dtype)
     if (np.isinf(narrow) & ~np.isinf(wide)).any():
         raise _Misfit(f"is outside the range of {dtype}; use a wider dtype, or an infinity")

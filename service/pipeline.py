@@ -60,6 +60,7 @@ async def compute(exchange: Exchange, build: Builder, *, dry_run: bool, builds: 
     call, encoding, may_update = await decode(exchange, body, lambda document: build(document, read, service.settings))
     updated = residents.updated_by(call, may_update=may_update) if read.residents else None
     specs = residents.specs_of(call)
+    residents.require_distinct_stores(specs)
     if any(spec.uri is not None for spec in specs):
         raise InvalidRequest("a uri can be written only in a job; POST the call to /v1/jobs", ("outputs",))
     media_type = formats.reply_type(exchange, *outputs.FILE_TYPES)

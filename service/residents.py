@@ -18,7 +18,7 @@ from tensorops.schemas.inputs import Location, ResidentRef, read_input
 from tensorops.schemas.limits import Limits
 from tensorops.schemas.messages import quote, validate
 from tensorops.schemas.requests import OutputSpec
-from tensorops.schemas.tensors import Input, Tensor, show
+from tensorops.schemas.tensors import Input, Placement, Tensor, show
 from tensorops.service.store.changes import Draft
 from tensorops.service.store.tensors import Resident, Tensors
 
@@ -51,7 +51,7 @@ def as_stated(resident: Resident, ref: ResidentRef) -> Tensor:
     if ref.device not in (None, device or "cpu") or ref.tile_set not in (None, tile_set):
         place = " ".join(filter(None, (device or "cpu", tile_set)))
         raise PlacementMismatch(f"{name} is on {place}; nothing moves implicitly, so use to_device")
-    return tensor._replace(origin=ref)
+    return tensor._replace(placement=Placement(device or ref.device, tile_set), origin=ref)
 
 
 def require_as_described(name: str, tensor: Tensor, described: ResidentRef | Location) -> None:
@@ -120,12 +120,20 @@ def apply_call(
 def store_outputs(
     outputs: Sequence[NamedTensor], put: Callable[[str, Tensor, float | None], Resident]
 ) -> list[Resident | None]:
-    require_distinct_stores(outputs)
-    return [put(spec.store, tensor, expiry(spec.ttl)) if spec and spec.store else None for _, tensor, spec in outputs]
+    require_distinct_stores([output.spec for output in outputs if output.spec])
+    return [
+        put(spec.store, _settled(tensor), expiry(spec.ttl)) if spec and spec.store else None
+        for _, tensor, spec in outputs
+    ]
 
 
-def require_distinct_stores(outputs: Sequence[NamedTensor]) -> None:
-    names = [output.spec.store for output in outputs if output.spec and output.spec.store]
+def _settled(result: Tensor) -> Tensor:
+    """Outside its graph, a result is where it was computed, and no longer follows other operands."""
+    return result if result.placement.device else result._replace(placement=Placement("cpu"))
+
+
+def require_distinct_stores(specs: Sequence[OutputSpec]) -> None:
+    names = [spec.store for spec in specs if spec.store]
     if len(set(names)) < len(names):
         raise InvalidRequest("two outputs would be stored under one name; give each its own", ("outputs",))
 

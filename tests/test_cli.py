@@ -44,6 +44,7 @@ def test_call_and_eval(run, where):
     assert json.loads(run("call", "sum", "x=x.npy", "-a", "axis=0", "--json", *where))["outputs"][0]["data"] == [4.5, 2]
     run("eval", "where(x > 0, x, a)", "x=x.npy", "a=-1", "-o", "x.npy", *where)
     assert np.load("x.npy").tolist() == [[1.5, -1], [3, 4]]
+    assert run("call", "maximum", "--json", "-inf", "-1e3", *where).count("-1000.0") == 1
     assert "dtype_mismatch: onnx.Add" in run("call", "onnx.Add", "x.npy", "[1]", *where, exits=1)
     assert "tosa.select@1.1" in run("ops", "tosa", *where)
     assert json.loads(run("ops", "where", "--json", *where))["name"] == "numpy.where"
@@ -132,6 +133,9 @@ def test_csv_as_people_save_it(content):
         (b",a,b\n0,1,2\n1,3,4", "may be an index"),
         (b"1,2\n#DIV/0!,4", "line 2, column 1"),
         (b"1,north\n3,south", "line 1, column 2"),
+        (b"a\n1\n\n3\n", "line 3, column 1: the cell is empty"),
+        (b"1,2\n,\n3,4", "line 2, column 1: the cell is empty"),
+        (b"#N/A,#N/A\n3,4", "line 1, column 1"),
         (b"a,b\n", "no numbers"),
     ],
 )

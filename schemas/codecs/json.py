@@ -16,25 +16,33 @@ from tensorops.schemas.errors import MalformedBody
 from tensorops.schemas.limits import KIB, Limits
 from tensorops.schemas.values import NON_FINITE
 
+_GLANCE = 128 * KIB  # bytes scanned at a time
 _PIECE = 32 * KIB  # elements encoded at a time
+_ESCAPE = re.compile(r"\\(?:ud[89ab]..\\ud[c-f]..|(?P<lone>ud[89a-f])|.)", re.IGNORECASE)
 _NEGATIVE_ZERO = re.compile(rb"-0[\s,\]}]")  # Go writes -0.0 so, and msgspec would drop the sign.
 
 
 def decode(body: bytes | memoryview, limits: Limits) -> Any:
     limits.enforce("max_text_bytes", len(body), "the JSON body has {} bytes", "send tensors as msgpack bin")
-    text = bytes(body)
-    if len(text) > limits.max_lists:
-        lists = text.count(b"[") + text.count(b"{")
-        limits.enforce("max_lists", lists, "the body has {} lists and maps", "send data flat")
-    return _parse(text)
+    if len(body) <= min(_GLANCE, limits.max_lists):
+        return _parse(body, _NEGATIVE_ZERO.search(body) is not None)
+    lists, has_negative_zero = 0, False
+    for start in range(0, len(body), _GLANCE):  # NumPy scans several times as fast as `re` and `bytes.count`.
+        piece = np.frombuffer(body, np.uint8)[start : start + _GLANCE + 2]
+        lists += int(np.count_nonzero(piece[:_GLANCE] | 0x20 == ord("{")))  # and "["
+        is_candidate = (piece[:-2] == ord("-")) & (piece[1:-1] == ord("0")) & (piece[2:] != ord("."))
+        has_negative_zero |= bool(is_candidate.any() and _NEGATIVE_ZERO.search(piece.data))
+    limits.enforce("max_lists", lists, "the body has {} lists and maps", "send data flat")
+    return _parse(body, has_negative_zero)
 
 
-def _parse(text: bytes) -> Any:
-    if not _NEGATIVE_ZERO.search(text):
+def _parse(body: bytes | memoryview, has_negative_zero: bool) -> Any:
+    if not has_negative_zero:
         try:
-            return msgspec.json.decode(text)
+            return msgspec.json.decode(body)
         except (ValueError, RecursionError):
             pass
+    text = bytes(body)
     # Slower, but it knows NaN and Infinity, byte-order marks and UTF-16, and gives an error's line and column.
     try:
         return json.loads(
@@ -50,10 +58,14 @@ def _parse(text: bytes) -> Any:
 def _to_unicode(text: bytes) -> str:
     encoding = json.detect_encoding(text)
     try:
-        return text.decode(encoding)
+        decoded = text.decode(encoding)
     except UnicodeDecodeError as error:
         name = codecs.lookup(encoding).name.upper().removesuffix("-SIG")
         raise MalformedBody(f"the body is not valid {name} at byte {error.start}{_hint('', text)}") from None
+    for escape in _ESCAPE.finditer(decoded) if "\\u" in decoded else ():
+        if escape["lone"]:
+            raise json.JSONDecodeError("half of a surrogate pair", decoded, escape.start())
+    return decoded
 
 
 def _hint(found: str, text: bytes) -> str:

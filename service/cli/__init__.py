@@ -7,6 +7,7 @@ success, 1 if the work was refused or failed, 2 for a wrong command line and 3 i
 import argparse
 import json
 import os
+import re
 import sys
 from collections.abc import Sequence
 
@@ -20,7 +21,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
     commands = parser.add_subparsers(title="commands", metavar="COMMAND", required=True)
     for module in (serving, computing, stored, jobs):
         module.add_to(commands)
-    options = parser.parse_args(arguments)
+    options = _parse(parser, arguments)
 
     from tensorops.schemas.errors import InvalidRequest, TensorOpsError
 
@@ -37,3 +38,14 @@ def main(arguments: Sequence[str] | None = None) -> int:
             print(json.dumps(error.to_problem()))
         print(f"tensorops: {error.code}: {error.detail}", file=sys.stderr)
         return 3 if error.status == 503 else 1
+
+
+def _parse(parser: argparse.ArgumentParser, arguments: Sequence[str] | None) -> argparse.Namespace:
+    """argparse leaves over any tensors that follow an option, and takes `-inf` or `-1e3` for one."""
+    options, rest = parser.parse_known_args(arguments)
+    tensors = getattr(options, "operands", getattr(options, "inputs", None))
+    if rest and (tensors is None or any(re.match(r"-(?!inf|\.?[0-9])", word, re.IGNORECASE) for word in rest)):
+        parser.error(f"unrecognized arguments: {' '.join(rest)}")
+    if tensors is not None:
+        tensors += rest
+    return options

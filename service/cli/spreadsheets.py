@@ -17,7 +17,7 @@ _INTEGER = re.compile(r"[-+]?[0-9]{1,40}")
 _FLOAT = re.compile(r"[-+]?(([0-9]+\.?[0-9]*|\.[0-9]+)(e[-+]?[0-9]+)?|inf|infinity|nan)")
 _WITH_COMMA = re.compile(r"[-+]?[0-9]*,[0-9]+(e[-+]?[0-9]+)?")
 _IN_THOUSANDS = re.compile(r"[-+]?[1-9][0-9]{0,2},[0-9]{3}")
-_HAS_A_VALUE = re.compile(r"[^a-z]*[0-9][^a-z]*|.*[0-9]e[-+]?[0-9]+|[-+]?(inf|infinity|nan)|true|false")
+_HAS_A_VALUE = re.compile(r"[^a-z]*[0-9][^a-z]*|.*[0-9]e[-+]?[0-9]+|[-+]?(inf|infinity|nan)|true|false|#.*|n/a")
 
 
 class _Row(NamedTuple):
@@ -78,7 +78,8 @@ def _text(content: bytes) -> str:
 
 
 def _rows(text: str) -> list[_Row]:
-    lines = ["" if _COMMENT.match(line) else line for line in text.split("\n")]
+    comments = {number for number, line in enumerate(text.split("\n"), 1) if _COMMENT.match(line)}
+    lines = ["" if number in comments else line for number, line in enumerate(text.split("\n"), 1)]
     if stated := re.fullmatch(r'"?sep=(.)"?', lines[0].strip(" "), re.IGNORECASE):  # Excel's way to name the delimiter
         lines[0] = ""
     # Only lines of values count, since a title may hold any punctuation.
@@ -95,7 +96,8 @@ def _rows(text: str) -> list[_Row]:
         rows = [_Row(reader.line_num, [cell.strip().lower() for cell in cells]) for cells in reader]
     except csv.Error as reason:
         raise InvalidTensor(f"line {reader.line_num} is not CSV: {reason}") from None
-    return [row for row in rows if any(row.cells)]
+    last = max((number for number, row in enumerate(rows) if any(row.cells)), default=-1)
+    return [row for row in rows[: last + 1] if row.line not in comments]
 
 
 def _data_rows(rows: list[_Row]) -> list[_Row]:
@@ -110,4 +112,9 @@ def _data_rows(rows: list[_Row]) -> list[_Row]:
     first, last = min(used), max(used)
     if len(header) > last > first and not header[first] and all(header[first + 1 : last + 1]):
         raise InvalidTensor(f"column {first + 1} has no header, so it may be an index; remove it, or give it a header")
-    return [_Row(line, cells[first : last + 1]) for line, cells in rows]
+    # A blank line means nothing, but in a single column, where it is how an empty cell is written.
+    return [
+        _Row(line, cells[first : last + 1] or [""])
+        for line, cells in rows
+        if len(cells) > 1 or any(cells) or first == last
+    ]

@@ -3,6 +3,8 @@
 import asyncio
 import hashlib
 
+from python_multipart.multipart import parse_options_header
+
 from tensorops.schemas.codecs import Buffer
 from tensorops.schemas.errors import InvalidRequest
 from tensorops.schemas.limits import KIB
@@ -31,6 +33,8 @@ async def once_for(exchange: Exchange, body: Buffer) -> Once | None:
     if b"idempotency-key" not in exchange.headers:
         return None
     fingerprint = Fingerprint(exchange)
+    if boundary := parse_options_header(exchange.header(b"content-type"))[1].get(b"boundary"):
+        body = await asyncio.to_thread(lambda: bytes(body).replace(boundary, b""))  # It is drawn anew for each try.
     if len(body) > 256 * KIB:
         await asyncio.to_thread(fingerprint.add, body)
     else:

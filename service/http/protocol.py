@@ -101,6 +101,7 @@ class Connection:
             if filler.rest:
                 raise ConnectionError
         finally:
+            filler.rest = memoryview(b"")  # uvloop keeps the filler, and even an empty view would pin the buffer.
             if not filler.finished.done():  # The parser has lost its place, so this connection is spent.
                 cycle.keep_alive = False
                 _hand_over(protocol, protocol)

@@ -54,13 +54,13 @@ class Desk:
             checkpoint()
             with about(f"items[{index}]", "items", index):
                 item = self.checker.check(given, snapshots.take)
-                for destination in item.destinations.values():
+                for destination in item.destinations:
                     destination.require_free()
                     if destination.place in written:
-                        raise InvalidRequest(f"another item also writes {quote(destination.uri)}", ("outputs",))
+                        raise InvalidRequest(f"another output also goes to {quote(destination.uri)}", ("outputs",))
                     written.add(destination.place)
                 checked.append((item.is_small, msgpack.encode_to_keep(given)))
-            stores |= bool(item.stores)
+            stores |= item.stores
 
         job_id = new_id()
         try:

@@ -13,10 +13,10 @@ from tensorops.ops.primitives import Structural
 from tensorops.ops.regions import whole
 from tensorops.ops.value import Value, in_dependency_order
 from tensorops.schemas.dtypes import DType
-from tensorops.schemas.errors import InvalidRequest, LimitExceeded
+from tensorops.schemas.errors import DTypeUnsupported, LimitExceeded
 from tensorops.schemas.inputs import Location, ResidentRef, placement_of, read_input
 from tensorops.schemas.limits import KIB, MIB
-from tensorops.schemas.messages import validate
+from tensorops.schemas.messages import quote, validate
 from tensorops.schemas.requests import OpItem, OutputSpec, RunRequest
 from tensorops.schemas.tensors import Input, Tensor
 from tensorops.service import residents
@@ -45,9 +45,9 @@ class Item(NamedTuple):
     sources: Mapping[int, Source]
     """For each input that was only pointed to, by the identity of its `origin`."""
     how: Streamed | Prepared | None
-    destinations: Mapping[str, Destination]
-    """By the `uri` that an output names."""
-    stores: frozenset[str]
+    destinations: Sequence[Destination] = ()
+    stores: bool = False
+    replaces_an_input: bool = False
 
     @property
     def is_small(self) -> bool:
@@ -59,7 +59,7 @@ class Item(NamedTuple):
 class Checker:
     def __init__(self, settings: Settings, engine: Engine) -> None:
         self.settings, self.engine = settings, engine
-        self._roots = Roots(settings.allow_root)
+        self.roots = Roots(settings.allow_root)
 
     def check(self, document: Any, resident: Callable[[str], tuple[Resident, Source]]) -> Item:
         limits, sources = self.settings, {}
@@ -73,7 +73,7 @@ class Checker:
                 tensor = residents.as_stated(found, ref)
             else:
                 location = validate(Location, given)
-                source = open_source(location.uri, self._roots, limits)
+                source = open_source(location.uri, self.roots, limits)
                 tensor = Tensor(
                     source.dtype, source.shape, placement_of(location.device, location.tile_set), None, location
                 )
@@ -92,23 +92,27 @@ class Checker:
             residents.updated_by(call, may_update=False)
         specs = residents.specs_of(call)
         if not (sources or specs):
-            return Item(call, request.encoding, sources, self.engine.prepare(call), {}, frozenset())
+            return Item(call, request.encoding, sources, self.engine.prepare(call))
 
         how = self._decide(call, sources, specs)
-        described = how.results if how else None
-        outputs = (
-            [(each.spec, each.value.dtype) for each in described]
-            if described
-            else [(spec, DType.INT64) for spec in specs]
-        )
-        places = [(spec, dtype) for spec, dtype in outputs if spec and spec.uri is not None]
-        destinations = {
-            spec.uri or "": Destination.of(spec.uri or "", spec.overwrite, dtype, self._roots) for spec, dtype in places
+        for result in how.results if how else ():
+            if result.spec and result.spec.uri is not None and result.value.dtype is DType.BFLOAT16:
+                raise DTypeUnsupported(
+                    f"neither .npy nor Zarr has bfloat16; cast what goes to {quote(result.spec.uri)}"
+                )
+        # An entry of `outputs` that names a node with several results speaks for each of them.
+        specs = [result.spec for result in how.results if result.spec] if how else specs
+        residents.require_distinct_stores(specs)
+        destinations = [Destination.of(spec.uri, spec.overwrite, self.roots) for spec in specs if spec.uri is not None]
+        places = {
+            self.roots.resolve(given.origin.uri)
+            for given in call.inputs.values()
+            if isinstance(given, Tensor) and isinstance(given.origin, Location)
         }
-        stores = [spec.store for spec, _ in outputs if spec and spec.store]
-        if len({each.place for each in destinations.values()}) < len(places) or len(set(stores)) < len(stores):
-            raise InvalidRequest("two outputs would go to one place; give each its own", ("outputs",))
-        return Item(call, request.encoding, sources, how, destinations, frozenset(stores))
+        replaces_an_input = any(destination.place in places for destination in destinations)
+        return Item(
+            call, request.encoding, sources, how, destinations, any(spec.store for spec in specs), replaces_an_input
+        )
 
     def in_memory(self, item: Item) -> list[NamedTensor]:
         """Run an item that does not stream."""

@@ -1,6 +1,7 @@
 """Files and objects, local or in S3, and which of them a job may touch."""
 
 import contextlib
+import errno
 import os
 from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
@@ -16,6 +17,7 @@ from tensorops.service.store.database import storage_errors
 from tensorops.service.store.files import sync
 
 _S3 = "s3://"
+_LASTING = (errno.EEXIST, errno.EINVAL, errno.ELOOP, errno.ENAMETOOLONG, errno.ENOTEMPTY, errno.ENOTSUP, errno.EROFS)
 
 
 class Place(NamedTuple):
@@ -119,8 +121,11 @@ def users_storage(uri: str) -> Iterator[None]:
             yield
         except (FileNotFoundError, NotADirectoryError, IsADirectoryError):
             raise NotFound(f"there is no .npy file or Zarr array at {quote(uri)}, or no folder for one") from None
-        except PermissionError:
-            raise Forbidden(f"the service has no permission for {quote(uri)}") from None
+        except OSError as error:
+            if isinstance(error, PermissionError) or error.errno in _LASTING:
+                reason = os.strerror(error.errno or errno.EACCES).lower()
+                raise Forbidden(f"the service cannot use {quote(uri)}: {reason}") from None
+            raise
 
 
 class Roots:

@@ -24,6 +24,7 @@ from tensorops.service.extras import require_extras
 from tensorops.service.jobs import snapshots
 from tensorops.service.jobs.desk import Desk
 from tensorops.service.jobs.effects import Attempt, Runner
+from tensorops.service.jobs.items import Item
 from tensorops.service.jobs.places import own_storage
 from tensorops.service.jobs.queue.leases import Lease, Leased, Leases, Outcome
 from tensorops.service.jobs.streaming.running import DaskExecutor, LocalExecutor
@@ -157,13 +158,15 @@ class Worker:
         self._settings.enforce(
             "job_attempts", leased.attempts, "the item's worker stopped each time, and this would be try {}"
         )
-        payload = blobs.fetch(blobs.item(lease.job, leased.position), leased.payload)
-        item = self._desk.checker.check(
-            msgpack.decode(payload, TRUSTED), partial(snapshots.restore, blobs, lease.job, lease.refs)
-        )
+
+        def check() -> Item:
+            payload = blobs.fetch(blobs.item(lease.job, leased.position), leased.payload)
+            restore = partial(snapshots.restore, blobs, lease.job, lease.refs)
+            return self._desk.checker.check(msgpack.decode(payload, TRUSTED), restore)
+
         work = blobs.work(lease.job, leased.position)
         return self._runner.run(
-            item,
+            check,
             Attempt(f"{lease.job}-{leased.position}", leased.token, work, heartbeat.report, heartbeat.require_lease),
         )
 

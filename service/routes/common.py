@@ -31,6 +31,15 @@ async def known_parameters_only(request: Request) -> None:
             raise InvalidRequest(f"unknown query parameter {quote(name)}{hint}")
 
 
+async def unconditional(exchange: CurrentExchange) -> None:
+    """A precondition that a route cannot honour must not be ignored."""
+    if exchange.headers.keys() & {b"if-match", b"if-none-match"}:
+        raise InvalidRequest("this route takes no If-Match or If-None-Match; only resident tensors have versions")
+
+
+UNCONDITIONAL = [Depends(unconditional)]
+
+
 def answer(exchange: Exchange, document: Any, status: int = 200, headers: Mapping[str, str] | None = None) -> Reply:
     """A reply in JSON or msgpack, whichever the caller wants."""
     codec = formats.reply_codec(exchange)

@@ -151,17 +151,20 @@ def _op_named(service: Service, model: str, version: str) -> Op | None:
 
 def _call_of(target: Op | Program, asked: inference.Inference, service: Service) -> Call:
     limits, read = service.settings, residents.Reading(service.tensors, service.settings)
-    named = dict(asked.inputs)
-    if len(named) < len(asked.inputs):
+    known = list(target.declared if isinstance(target, Program) else target.by_name)
+    by_folded = {name.lower(): name for name in known}
+    inputs: Any = {name if name in known else by_folded.get(name.lower(), name): given for name, given in asked.inputs}
+    if len(inputs) < len(asked.inputs):
         raise InvalidRequest("two inputs have one name")
-    # Inputs go by name where any has a name that the model knows, and else by position, as INPUT0 and INPUT1 do.
-    known = target.declared if isinstance(target, Program) else {*target.by_name, *target.aliases}
-    inputs: Any = named if any(name in known for name in named) else list(named.values())
+    numbered = {inference.position_in(name, "input"): given for name, given in asked.inputs}
+    if not inputs.keys() <= set(known) and numbered.keys() == set(range(len(inputs))):
+        inputs = [numbered[position] for position in range(len(inputs))]
     if isinstance(target, Op):
         return op_call(target, OpRequest(inputs=inputs, attrs=asked.attrs), read, limits)
     if asked.attrs:
         raise InvalidRequest(f"a program takes no parameters, got {quote(next(iter(asked.attrs)))}")
     call = target.call(ProgramRequest(inputs=inputs), read, limits)
+    residents.updated_by(call, may_update=False)
     if any(spec.store or spec.uri for spec in residents.specs_of(call)):
         raise InvalidRequest("this program stores its outputs, so it can be run only under /v1")
     return call

@@ -12,8 +12,9 @@ from tensorops.service import pipeline
 from tensorops.service.http import formats, outputs
 from tensorops.service.http.idempotency import once_for
 from tensorops.service.http.reply import Reply
-from tensorops.service.routes.common import After, CurrentExchange, PageSize, answer
+from tensorops.service.routes.common import UNCONDITIONAL, After, CurrentExchange, PageSize, answer
 from tensorops.service.routes.documenting import gives, takes
+from tensorops.service.store.changes import recorded
 
 router = APIRouter(prefix="/v1/jobs", tags=["Jobs"])
 
@@ -23,12 +24,20 @@ _EXAMPLES = {
 _LONGEST_POLL = 0.25
 
 
-@router.post("", status_code=202, openapi_extra=takes(JobRequest, _EXAMPLES), responses=gives(Job, status=202))
+@router.post(
+    "",
+    status_code=202,
+    dependencies=UNCONDITIONAL,
+    openapi_extra=takes(JobRequest, _EXAMPLES),
+    responses=gives(Job, status=202),
+)
 async def submit_job(exchange: CurrentExchange) -> Response:
     """Check every item, and accept the job once it is on disk."""
     jobs = exchange.service.jobs
     body = await pipeline.receive(exchange)
     once = await once_for(exchange, body)
+    if once:
+        recorded(exchange.service.tensors, once)  # raises if the key was used for a change to a resident tensor
     job = await asyncio.to_thread(lambda: jobs.desk().ledger.recorded(once)) if once else None
     if job is None:
         document = await pipeline.decode(exchange, body, lambda document: document)

@@ -15,7 +15,7 @@ from tensorops.schemas.requests import ProgramDefinition, ProgramRequest
 from tensorops.service import pipeline
 from tensorops.service.http import formats, outputs, uploads
 from tensorops.service.http.exchange import Exchange
-from tensorops.service.routes.common import After, CurrentExchange, PageSize, answer
+from tensorops.service.routes.common import UNCONDITIONAL, After, CurrentExchange, PageSize, answer
 from tensorops.service.routes.compute import DryRun
 from tensorops.service.routes.documenting import gives, takes
 
@@ -36,7 +36,12 @@ async def list_programs(exchange: CurrentExchange, after: After = "", limit: Pag
     return answer(exchange, ProgramPage(programs=found[:limit], next=found[limit - 1].name if found[limit:] else None))
 
 
-@router.put("/{name}", openapi_extra=takes(ProgramDefinition, _DEFINITIONS, _ONNX), responses=gives(ProgramEntry))
+@router.put(
+    "/{name}",
+    dependencies=UNCONDITIONAL,
+    openapi_extra=takes(ProgramDefinition, _DEFINITIONS, _ONNX),
+    responses=gives(ProgramEntry),
+)
 async def put_program(exchange: CurrentExchange, name: StoredName) -> Response:
     """Keep a graph, an expression or an ONNX model under a name. It is checked as far as its declarations allow."""
     body = await pipeline.receive(exchange, _ONNX)
@@ -54,7 +59,7 @@ async def get_program(exchange: CurrentExchange, name: StoredName) -> Response:
     return answer(exchange, exchange.service.programs.entry(name))
 
 
-@router.delete("/{name}", status_code=204)
+@router.delete("/{name}", status_code=204, dependencies=UNCONDITIONAL)
 async def delete_program(exchange: CurrentExchange, name: StoredName) -> Response:
     """Delete a program."""
     await asyncio.to_thread(exchange.service.programs.delete, name)

@@ -47,7 +47,9 @@ def test_the_client_and_the_in_process_interface_take_the_same_things(client, gi
         assert_same_bits(caller.call("sum", given, axis=np.int64(0), dtype=np.float64), X.sum(0, float))
         assert_same_bits(caller.call("clip", given, max=np.array([2, 2, 2], "f4")), X.clip(max=2))
         assert [part.shape for part in caller.call("top_k", given, k=2)] == [(2, 2), (2, 2)]
-        for unreadable in (object(), np.ma.masked_array([1], [True]), np.array(["a"])):
+        assert_same_bits(caller.call("concat", [given, X]), np.concat([X, X]))
+        assert_same_bits(caller.call("full", shape=np.array([2]), fill_value=np.float64(1), dtype=float), np.ones(2))
+        for unreadable in (object(), [X, X], np.ma.masked_array([1], [True]), np.array(["a"])):
             with pytest.raises(errors.InvalidTensor):
                 caller.call("abs", unreadable)
 

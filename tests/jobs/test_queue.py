@@ -59,6 +59,26 @@ def test_an_attempt_that_dies_after_its_effects_does_not_repeat_or_trip_on_them(
     assert np.load(bench.root / "out.npy").tolist() == [1]
 
 
+@pytest.mark.parametrize("size", [3, 500_000])
+def test_an_output_that_replaces_its_own_input_is_applied_once(bench, monkeypatch, size):
+    outputs = [{"uri": "x.npy", "overwrite": True}, {"store": "doubled"}]
+    job = bench.submit(
+        {
+            "expr": "x + 0.5, x * 2, max(x)",
+            "inputs": {"x": bench.saved("x.npy", np.ones(size, int))},
+            "outputs": outputs,
+        }
+    )
+    with monkeypatch.context() as patched, pytest.raises(ZeroDivisionError):  # noqa: PT012
+        patched.setattr(bench.leases, "finish", lambda *_: 1 / 0)
+        bench.work()
+    bench.leases.recover(own=True)
+    bench.work()
+    assert bench.desk.result(job, 0)[2]["data"] == 1
+    assert (np.load(bench.root / "x.npy") == 1.5).all()
+    assert (bench.desk.tensors.get("doubled").tensor.array == 2).all()
+
+
 def test_jobs_take_turns(bench):
     first, second = bench.submit(*[ADD] * 600), bench.submit(ADD)
     assert [bench.leases.take().job for _ in range(3)] == [first, second, first]

@@ -192,6 +192,15 @@ class TestPlaces:
         bench.run(write(4, overwrite=True))
         assert bench.run({"op": "abs", "inputs": [{"uri": name}]})[0]["data"].tolist() == [4]
 
+    def test_a_path_that_can_never_work_is_refused_and_not_waited_for(self, bench):
+        (bench.root / "loop").symlink_to(bench.root / "loop")
+        for request in (
+            {"inputs": [{"uri": "loop"}]},
+            {"inputs": [bench.saved("x.npy", [1])], "outputs": [{"uri": "x.npy/y.npy"}]},
+        ):
+            with pytest.raises((errors.NotFound, errors.Forbidden)):
+                bench.submit({"op": "abs", **request})
+
     def test_a_folder_of_other_things_is_never_replaced(self, bench):
         (bench.root / "mine.zarr/notes").mkdir(parents=True)
         with pytest.raises(errors.Conflict, match="never replaced"):

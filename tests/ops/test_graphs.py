@@ -100,6 +100,8 @@ def test_placement_is_checked_at_each_node(http):
         ("argwhere(x > 0) + 1", [None, 1], [[1], [3]]),
         ("sum(argwhere(x > 0), axis=0)", [1], [2]),
         ("take(x, argwhere(x > 0)[:, 0])[:5]", [None], [1, 3]),
+        ("argwhere(x > 0)[:1]", [None, 1], [[0]]),
+        ("argwhere(x > 0)[20000:]", [None, 1], []),
         ("argwhere(argwhere(x > 0)[:, 0])", [None, 1], [[1]]),
     ],
 )

@@ -105,6 +105,25 @@ def test_sizes_are_exact_and_bounded(shape):
         read({"dtype": "int8", "shape": shape, "data": b"1234"})
 
 
+@pytest.mark.parametrize("count", [300, 70_000])
+def test_long_lists_are_read_as_exactly_as_short_ones(count):
+    for dtype, usual, odd in [
+        ("f32", 0.5, 7),
+        ("f32", 0.5, "NaN"),
+        ("f64", 0.1, 2**63),
+        ("bool", True, 0),
+        ("bool", False, True),
+    ]:
+        alone = [read({"dtype": dtype, "data": [value]}) for value in (usual, odd)]
+        assert_same_bits(
+            read({"dtype": dtype, "data": [usual] * count + [odd]}), np.concat([*[alone[0]] * count, alone[1]])
+        )
+    for dtype, usual, odd in [("f16", 0.5, 1e9), ("f32", 0.5, "12345678"), ("f32", 0.5, 10**400), ("bool", True, None)]:
+        with pytest.raises(errors.InvalidTensor, match=f"element {count} "):
+            read({"dtype": dtype, "data": [usual] * count + [odd]})
+    assert np.signbit(from_text(f"[{'1.5, ' * count}-0]")[-1])
+
+
 def test_json_numbers_keep_their_meaning():
     assert_same_bits(
         from_text('{"dtype": "f32", "data": [NaN, -Infinity, -0, 0]}'), np.array([np.nan, -np.inf, -0.0, 0], "f4")

@@ -89,7 +89,8 @@ def test_an_output_can_be_sent_back_as_it_is(http):
         ({"inputs": [{"uri": "x.npy"}, 1]}, "invalid_request", "only in a job"),
         ({**ADD, "outputs": [{"shape": [3]}]}, "output_mismatch", "[3]"),
         ({**ADD, "outputs": [{}, {}]}, "output_mismatch", "2 entries"),
-        ({"inputs": [[1], [2]], "\ud800" * 10_000: 1}, "invalid_request", "\\ud800"),
+        ({**ADD, "\n" * 10_000: 1}, "invalid_request", "\\n"),
+        ({**ADD, "outputs": [{"name": "\U0001f600\ud800"}]}, "malformed_body", "column 60: half of a surrogate pair"),
     ],
 )
 def test_refusals(http, body, code, said):

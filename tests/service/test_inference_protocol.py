@@ -72,6 +72,18 @@ def test_versions_parameters_positions_and_compression(stub):
         )
 
 
+def test_inputs_bind_by_name_never_by_the_order_sent(stub):
+    for names in (("INPUT1", "INPUT0"), ("b", "a")):
+        result = stub.infer(
+            "onnx.Sub",
+            inputs(**dict(zip(names, (X, 3 * X), strict=True))),
+            outputs=[triton.InferRequestedOutput("OUTPUT0")],
+        )
+        assert_same_bits(result.as_numpy("OUTPUT0"), 2 * X)
+    with pytest.raises(InferenceServerException, match="no operand 'left'"):
+        stub.infer("onnx.Sub", inputs(left=X, right=X))
+
+
 def test_the_same_call_on_other_data(stub):
     for number in range(4):
         assert_same_bits(stub.infer("add", inputs(x1=X, x2=X * number)).as_numpy("output"), X * (number + 1))

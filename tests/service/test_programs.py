@@ -68,6 +68,22 @@ def test_a_call_is_held_to_the_declarations(http, inputs, code):
     refusal(run(http, "blend", inputs), code)
 
 
+def test_a_full_list_of_inputs_goes_in_the_order_declared(http):
+    http.put("/v1/programs/less", json={"inputs": {"a": 2, "x": None}, "expr": "a - x"})
+    assert [run(http, "less", inputs).json()["outputs"][0]["data"] for inputs in ([10, 1], [1])] == [9, 1]
+
+
+def test_a_program_reads_its_refs_anew_and_keeps_its_stores(http):
+    definition = {"inputs": {"x": None, "w": {"ref": "weights"}}, "expr": "x * w", "outputs": [{"store": "weighted"}]}
+    http.put("/v1/programs/weigh", json=definition)
+    for weight in (2, 3):
+        http.put("/v1/tensors/weights", json=[weight])
+        run(http, "weigh", [10])
+        assert http.get("/v1/tensors/weighted").json()["data"] == [10 * weight]
+    refusal(http.post("/v1/programs/weigh/run", json={"inputs": [1], "outputs": [{"name": "y"}]}), "invalid_request")
+    refusal(http.put("/v1/programs/weigh", json=BLEND, headers={"if-none-match": "*"}), "invalid_request")
+
+
 def test_a_broken_definition_is_refused_and_replaces_nothing(http):
     http.put("/v1/programs/blend", json=BLEND)
     for definition, code in [

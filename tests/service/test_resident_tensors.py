@@ -97,6 +97,19 @@ def test_refs_and_stores_keep_their_placement(http, name):
     refusal(put(http, name, {"data": 1, "device": "ipu:9"}), "device_unavailable")
 
 
+def test_a_stored_result_is_on_the_cpu_that_computed_it(http, name):
+    for _ in range(2):  # Each upload has another boundary, and is still the same request.
+        spec = f'{{"outputs": [{{"store": "{name}"}}]}}'
+        assert http.post(
+            "/v1/ops/abs", files={"x": (None, "[1]"), "spec": (None, spec)}, headers={"idempotency-key": name}
+        ).is_success
+    refusal(add_into(http, name, {"data": 1, "device": "ipu:1"}), "placement_mismatch")
+    refusal(
+        http.post("/v1/jobs", json={"items": [{"op": "abs", "inputs": [1]}]}, headers={"idempotency-key": name}),
+        "conflict",
+    )
+
+
 def test_add_in_place(http, name):
     first = put(http, name, {"dtype": "int32", "data": [[0, 0], [0, 0]]}).json()["version"]
     response = add_into(http, name, {"dtype": "int32", "data": [1, 2]}, "popxl.add_")

@@ -7,24 +7,16 @@ so it appears whole or not at all. S3 cannot move a folder; there a Zarr array's
 import os
 import shutil
 from collections.abc import Callable, Iterator
-from itertools import chain
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from tensorops.ops.cancellation import checkpoint
-from tensorops.ops.regions import Box, index_of, whole
-from tensorops.ops.tiling import Tiling
+from tensorops.ops.regions import index_of
 from tensorops.schemas.codecs import Buffer, npy
-from tensorops.schemas.dtypes import DType
-from tensorops.schemas.errors import Conflict, DTypeUnsupported
-from tensorops.schemas.limits import MIB
+from tensorops.schemas.errors import Conflict
 from tensorops.schemas.messages import quote
-from tensorops.schemas.tensors import raw_bytes
 from tensorops.service.jobs.places import Place, Roots, make_folder, users_storage, write_synced
-from tensorops.service.jobs.streaming.sources import ZARR_METADATA, Source, zarr_store
+from tensorops.service.jobs.streaming.sources import ZARR_METADATA, Source, pieces_of, raw_pieces_of, zarr_store
 from tensorops.service.store.files import sync
-
-_PIECE_BYTES = 16 * MIB
 
 
 class Destination(NamedTuple):
@@ -33,9 +25,7 @@ class Destination(NamedTuple):
     overwrite: bool
 
     @classmethod
-    def of(cls, uri: str, overwrite: bool, dtype: DType, roots: Roots) -> "Destination":
-        if dtype is DType.BFLOAT16:
-            raise DTypeUnsupported(f"neither .npy nor Zarr has bfloat16, so cast what goes to {quote(uri)} to float32")
+    def of(cls, uri: str, overwrite: bool, roots: Roots) -> "Destination":
         return cls(uri, roots.resolve(uri), overwrite)
 
     @property
@@ -46,6 +36,8 @@ class Destination(NamedTuple):
         """Nothing may be there; or, to be overwritten, only a file or a Zarr array, as suits the name."""
         fs, url = self.place.fs, self.place.url
         with users_storage(self.uri):
+            if self.place.is_local and not next(above for above in Path(url).parents if above.exists()).is_dir():
+                raise NotADirectoryError
             if self.is_zarr:
                 is_ours = any(fs.isfile((self.place / name).url) for name in ZARR_METADATA)
                 # In S3, chunks without metadata are what an attempt that was killed has left.
@@ -125,30 +117,20 @@ class Destination(NamedTuple):
         return self.place.listing().keys() == {"c"}
 
 
-def _pieces(source: Source) -> Iterator[Box]:
-    """Boxes that cover the source in row-major order."""
-    if not source.shape:
-        yield ()
-    elif 0 not in source.shape:
-        tiling = Tiling.of(source.shape, _PIECE_BYTES // source.dtype.itemsize)
-        for tile in map(tiling.tile, range(tiling.total)):
-            checkpoint()
-            yield (*(range(part.start, part.stop) for part in tile), *whole(source.shape[len(tile) :]))
-
-
 def _npy_pieces(source: Source, at_end: Callable[[], None]) -> Iterator[Buffer]:
-    yield from chain([npy.header(source.dtype, source.shape)], (raw_bytes(source.read(box)) for box in _pieces(source)))
+    yield npy.header(source.dtype, source.shape)
+    yield from raw_pieces_of(source)
     at_end()
 
 
 def _write_zarr(source: Source, store: Any, after_each: Callable[[], None] = lambda: None) -> None:
     import zarr
 
-    chunks = next((tuple(map(len, box)) for box in _pieces(source)), tuple(max(size, 1) for size in source.shape))
+    chunks = next((tuple(map(len, box)) for box in pieces_of(source)), tuple(max(size, 1) for size in source.shape))
     # A chunk that equals the fill value would be left out, and -0.0 equals 0.
     array = zarr.create_array(
         store, shape=source.shape, dtype=source.dtype.numpy, chunks=chunks, config={"write_empty_chunks": True}
     )
-    for box in _pieces(source):
+    for box in pieces_of(source):
         array[index_of(box)] = source.read(box)
         after_each()

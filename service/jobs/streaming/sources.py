@@ -3,7 +3,7 @@
 import bisect
 import itertools
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property, partial, reduce
 from pathlib import Path
@@ -11,7 +11,9 @@ from typing import Any, Protocol
 
 import numpy as np
 
-from tensorops.ops.regions import Box, index_of, shape_of
+from tensorops.ops.cancellation import checkpoint
+from tensorops.ops.regions import Box, index_of, shape_of, whole
+from tensorops.ops.tiling import Tiling
 from tensorops.schemas.codecs import npy
 from tensorops.schemas.codecs.layout import Layout
 from tensorops.schemas.dtypes import Array, DType
@@ -19,10 +21,11 @@ from tensorops.schemas.errors import InvalidTensor, MalformedBody
 from tensorops.schemas.inputs import check_shape
 from tensorops.schemas.limits import KIB, MIB, Limits
 from tensorops.schemas.messages import about, quote
-from tensorops.schemas.tensors import Shape, Tensor, clean_bools
+from tensorops.schemas.tensors import Shape, Tensor, clean_bools, raw_bytes
 from tensorops.service.jobs.places import Place, Roots, own_storage, users_storage
 from tensorops.service.store.files import read_or_map
 
+_PIECE_BYTES = 16 * MIB
 _SHORTEST_REQUEST = 64 * KIB  # Below this, a remote read spends its time on the round trip.
 _LONGEST_DETOUR = 16 * MIB
 _REQUESTS_AT_ONCE = 32 * MIB
@@ -200,6 +203,21 @@ def combined(how: str, total: Array, part: Array) -> Array:
     return np.asarray(
         getattr(np, how)(total, part, dtype=np.float64 if how == "add" and part.dtype.kind == "f" else None)
     )
+
+
+def pieces_of(source: Source) -> Iterator[Box]:
+    """Boxes that cover the source in row-major order."""
+    if not source.shape:
+        yield ()
+    elif 0 not in source.shape:
+        tiling = Tiling.of(source.shape, _PIECE_BYTES // source.dtype.itemsize)
+        for tile in map(tiling.tile, range(tiling.total)):
+            checkpoint()
+            yield (*(range(part.start, part.stop) for part in tile), *whole(source.shape[len(tile) :]))
+
+
+def raw_pieces_of(source: Source) -> Iterator[memoryview]:
+    return (raw_bytes(source.read(box)) for box in pieces_of(source))
 
 
 def open_source(uri: str, roots: Roots, limits: Limits) -> Source:
