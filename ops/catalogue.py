@@ -7,6 +7,7 @@ from typing import Any
 
 from pydantic import TypeAdapter
 
+from tensorops.ops import departures
 from tensorops.ops.dialects import DIALECTS
 from tensorops.ops.op import Op, Operand, Role
 from tensorops.schemas.dtypes import DType, in_order
@@ -82,7 +83,7 @@ def describe(op: Op) -> OpEntry:
             for name, field in op.attrs.model_fields.items()
         ],
         outputs=["output_0", "output_1", "..."] if op.outputs is None else list(op.outputs),
-        notes=list(op.notes),
+        notes=[*op.notes, *(departure.text for departure in departures.of(op.name))],
         evidence=op.evidence,
         example={"inputs": _example_inputs(op), **op.example},
     )

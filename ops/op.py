@@ -181,6 +181,12 @@ class Dialect:
         self.defaults = defaults
         self.ops: list[Op] = []
 
+    def with_defaults(self, **defaults: Any) -> "Dialect":
+        """Another way to declare this dialect's ops, for those that share other defaults."""
+        twin = Dialect(self.name, **{**self.defaults, **defaults})
+        twin.ops = self.ops
+        return twin
+
     def op(self, name: str, operands: Sequence[Operand], **declaration: Any) -> Callable[[Lowering], Lowering]:
         """Declare an op whose lowering, and whose summary as its docstring, is the decorated function."""
 

@@ -8,11 +8,12 @@ from tensorops.ops.lowering import Axes
 from tensorops.ops.primitives import Elementwise
 from tensorops.ops.shapes import one_axis, replaced, some_axes
 from tensorops.ops.value import Value, constant, elementwise, select
-from tensorops.schemas.dtypes import DType
+from tensorops.schemas.dtypes import Array, DType
 from tensorops.schemas.errors import InvalidValue, LimitExceeded, RankMismatch, ShapeMismatch
 from tensorops.schemas.tensors import Number, Shape, show
 
 _MOST_RESULTS = 1024
+_MOST_AXES = 32
 
 
 def identity(x: Value) -> Value:
@@ -34,6 +35,38 @@ def select_rows(condition: Value, x: Value, y: Value) -> Value:
 def overflowed(a: Value, b: Value, total: Value) -> Value:
     """Where `total`, the wrapped sum of two integers, is not their true sum."""
     return ((a ^ total) & (b ^ total)) < 0 if a.dtype.is_signed else total < a
+
+
+def truncated_quotient(a: Value, b: Value) -> Value:
+    """Integer division that rounds toward zero."""
+    return (a - elementwise(Elementwise.FMOD, a, b)) // b
+
+
+def reciprocal_root(x: Value) -> Value:
+    return (1 / prim.sqrt(prim.widened(x))).to(x.dtype)
+
+
+def clamped(x: Value, low: Number | None, high: Number | None) -> Value:
+    """Replace what lies beyond a bound. Everything else keeps its bits, NaN and -0.0 included."""
+    x = x if low is None else select(x < low, low, x)
+    return x if high is None else select(x > high, high, x)
+
+
+def vector(name: str, operand: Array) -> list[int]:
+    """A constant operand that holds one number for each axis."""
+    if operand.ndim != 1 or operand.size > _MOST_AXES:
+        raise ShapeMismatch(
+            f"{name} must be a vector of at most {_MOST_AXES} integers, got shape {show(operand.shape)}"
+        )
+    return [int(number) for number in operand]
+
+
+def permuted(x: Value, axes: int | Sequence[int] | None) -> Value:
+    """A transpose in which no axis is counted from the end. `None` reverses the axes."""
+    order = range(x.rank)[::-1] if axes is None else [axes] if isinstance(axes, int) else axes
+    if any(axis < 0 for axis in order):
+        raise ShapeMismatch("a permutation cannot hold a negative axis; count from the front")
+    return prim.transpose(x, order)
 
 
 def filled(value: Value, shape: Sequence[int]) -> Value:

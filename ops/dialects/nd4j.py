@@ -3,11 +3,12 @@
 from math import prod
 
 from tensorops.ops import lowering as prim
-from tensorops.ops.dialects.composites import select_rows
-from tensorops.ops.op import Dialect, Operand, condition
-from tensorops.ops.rules import Arguments, all_same, equal_values, leading_dtype, shape_of_values
+from tensorops.ops.dialects import composites
+from tensorops.ops.op import Dialect, Operand, condition, known
+from tensorops.ops.rules import Arguments, all_same, broadcast, equal_values, leading_dtype, shape_of_values
+from tensorops.ops.shapes import sizes_of
 from tensorops.ops.value import Value
-from tensorops.schemas.dtypes import ANY, NUMERIC, DType
+from tensorops.schemas.dtypes import ANY, NUMERIC, Array, DType
 from tensorops.schemas.errors import ShapeMismatch
 from tensorops.schemas.tensors import show
 
@@ -33,16 +34,47 @@ def element_or_row_mask(arguments: Arguments) -> None:
     all_or_none=True,
     dtype=cast_to_x,
     shape=[equal_values, element_or_row_mask],
-    notes=[
-        "With the condition alone, shape [0, rank] stands for ND4J's empty array.",
-        "ND4J itself picks elements through double, or through int64 when y is not a float, which truncates a float x.",
-        "ND4J itself skips its shape checks when x is empty.",
-        "A later ND4J allows bool values, and tries broadcasting before the row mask.",
-    ],
+    notes=["With the condition alone, shape [0, rank] stands for ND4J's empty array."],
 )
 def where(mask: Value, x: Value | None, y: Value | None) -> Value:
     """Pick elements or rows from x where the condition is not zero, and else from y.
 
     With the condition alone, give the coordinates of its true elements as int64 `[count, rank]`.
     """
-    return prim.nonzero(mask) if x is None or y is None else select_rows(mask, x, y)
+    return prim.nonzero(mask) if x is None or y is None else composites.select_rows(mask, x, y)
+
+
+dialect.add(
+    "add",
+    [Operand("x", NUMERIC), Operand("y", NUMERIC)],
+    composites.add,
+    "Add elementwise. Integers wrap.",
+    shape=[broadcast],
+)
+
+INPUT = Operand("input")
+MATRIX = [[1, 2, 3], [4, 5, 6]]
+
+
+@dialect.op("cast", [INPUT], example={"attrs": {"dtype": "int32"}})
+def cast(x: Value, *, dtype: DType) -> Value:
+    """Cast. Floats round to nearest even, or toward zero into an integer; integers wrap."""
+    return x.to(dtype)
+
+
+@dialect.op("reshape", [INPUT, known("shape")], example={"inputs": [MATRIX, [3, -1]]})
+def reshape(x: Value, shape: Array) -> Value:
+    """The same elements, in row-major order, in another shape. One size may be -1."""
+    return prim.reshape(x, composites.vector("shape", shape))
+
+
+@dialect.op("broadcast_to", [INPUT, known("shape")], example={"inputs": [MATRIX, [2, 2, 3]]})
+def broadcast_to(x: Value, shape: Array) -> Value:
+    """Stretch size-1 and missing axes to a shape."""
+    return prim.broadcast_to(x, sizes_of(composites.vector("shape", shape)))
+
+
+@dialect.op("permute", [INPUT, known("axes", optional=True)], example={"inputs": [MATRIX, [1, 0]]})
+def permute(x: Value, axes: Array | None) -> Value:
+    """Put the axes in this order, or reverse them."""
+    return composites.permuted(x, None if axes is None else composites.vector("axes", axes))

@@ -4,12 +4,14 @@ from typing import Annotated
 
 from pydantic import Field
 
+from tensorops.ops import lowering as prim
 from tensorops.ops.dialects import composites
 from tensorops.ops.op import Dialect, Operand, condition
 from tensorops.ops.rules import all_same, broadcast, broadcast_to_first
 from tensorops.ops.value import Value, select
 from tensorops.schemas.dtypes import ANY, NUMERIC, DType
-from tensorops.schemas.errors import PlacementMismatch
+from tensorops.schemas.errors import DTypeUnsupported, PlacementMismatch, ShapeMismatch
+from tensorops.schemas.inputs import Ints
 from tensorops.schemas.tensors import Placement
 
 dialect = Dialect("popxl", dtype=all_same, evidence="Read from PopXL's source, not run.")
@@ -17,8 +19,6 @@ dialect = Dialect("popxl", dtype=all_same, evidence="Read from PopXL's source, n
 VALUES = ANY - {DType.BFLOAT16}
 NUMBERS = NUMERIC - {DType.BFLOAT16}
 
-EMPTY_AXES = "PopXL itself refuses size-0 axes, although it documents NumPy's rules."
-ADD_KERNELS = "PopXL's device kernels cover only int32, uint32, float16 and float32."
 
 dialect.add(
     "where",
@@ -26,7 +26,6 @@ dialect.add(
     select,
     "Pick from lhs where the condition is not zero, and else from rhs.",
     shape=[broadcast],
-    notes=[EMPTY_AXES, "PopXL's device kernels cover only bool, int32, uint32, float16 and float32."],
 )
 
 dialect.add(
@@ -35,7 +34,6 @@ dialect.add(
     composites.add,
     "Add elementwise. Integers wrap.",
     shape=[broadcast],
-    notes=[EMPTY_AXES, ADD_KERNELS],
 )
 
 dialect.add(
@@ -45,8 +43,33 @@ dialect.add(
     "Add rhs into lhs. Integers wrap. A resident lhs is updated; otherwise the sum is returned.",
     shape=[broadcast_to_first],
     updates=True,
-    notes=[EMPTY_AXES, "PopXL itself never checks that the sum fits lhs.", ADD_KERNELS],
 )
+
+
+T = [Operand("t", VALUES)]
+
+
+@dialect.op("cast", T, example={"attrs": {"data_type": "int32"}})
+def cast(t: Value, *, data_type: DType) -> Value:
+    """Cast to any dtype but bfloat16. Floats round to nearest even, or toward zero into an integer; integers wrap."""
+    if data_type not in VALUES:
+        raise DTypeUnsupported(f"data_type may not be {data_type}; use float32")
+    return t.to(data_type)
+
+
+@dialect.op("reshape", T, example={"attrs": {"shape": [1, -1]}})
+def reshape(t: Value, *, shape: Ints) -> Value:
+    """The same elements in another shape. One size may be -1, and none may be 0."""
+    sizes = [shape] if isinstance(shape, int) else shape
+    if 0 in sizes:
+        raise ShapeMismatch("no size in shape may be 0; use a positive size, or -1")
+    return prim.reshape(t, sizes)
+
+
+@dialect.op("transpose", T)
+def transpose(t: Value, *, permutation: Ints | None = None) -> Value:
+    """Put the axes in this order, or reverse them."""
+    return composites.permuted(t, permutation)
 
 
 def _on_an_ipu(placement: Placement) -> Placement:

@@ -1,13 +1,14 @@
 """Activation functions. 16-bit floats are computed in float32 and rounded once."""
 
 import functools
+import inspect
 import math
 from collections.abc import Callable
 from typing import Any, Literal
 
 from tensorops.ops import lowering as prim
 from tensorops.ops.dialects import composites
-from tensorops.ops.dialects.onnx.common import WIDE_NUMBERS, dialect
+from tensorops.ops.dialects.onnx.common import WIDE_NUMBERS, dialect, on_onnxruntime
 from tensorops.ops.op import Operand
 from tensorops.ops.primitives import Elementwise
 from tensorops.ops.rules import broadcast_to_first
@@ -18,7 +19,9 @@ from tensorops.schemas.dtypes import FLOATS, NUMERIC, SIGNED, DType, DTypes, dty
 
 def activation(name: str, operand: str = "X", allowed: DTypes = FLOATS) -> Callable[[Callable[..., Value]], Any]:
     def declare(formula: Callable[..., Value]) -> Any:
-        @dialect.op(name, [Operand(operand, allowed)])
+        is_elementwise = "axis" not in inspect.signature(formula).parameters
+
+        @(on_onnxruntime if is_elementwise else dialect).op(name, [Operand(operand, allowed)])
         @functools.wraps(formula)
         def lower(x: Value, **attrs: Any) -> Value:
             return formula(prim.widened(x), **attrs).to(x.dtype)
@@ -44,7 +47,7 @@ def leaky_relu(x: Value, *, alpha: float = 0.01) -> Value:
     return select(x < 0, alpha * x, x)
 
 
-@dialect.op("PRelu", [Operand("X", WIDE_NUMBERS), Operand("slope", WIDE_NUMBERS)], shape=[broadcast_to_first])
+@on_onnxruntime.op("PRelu", [Operand("X", WIDE_NUMBERS), Operand("slope", WIDE_NUMBERS)], shape=[broadcast_to_first])
 def prelu(x: Value, slope: Value) -> Value:
     """X where it is not negative, and else slope * X."""
     return select(x < 0, slope * x, x)

@@ -12,7 +12,9 @@ from tensorops.schemas.tensors import show
 
 dialect = Dialect("onnx", dtype=all_same, evidence="Checked against the node tests of onnx 1.21.0.")
 
-RUN_ON_ONNXRUNTIME = "Checked by running onnxruntime 1.32.0, and against the node tests of onnx 1.21.0."
+on_onnxruntime = dialect.with_defaults(
+    evidence="Checked by running onnxruntime 1.32.0, and against the node tests of onnx 1.21.0."
+)
 
 INT64 = dtypes("int64")
 INDEX = dtypes("int32 int64")

@@ -6,7 +6,7 @@ from typing import Literal
 
 from tensorops.ops import lowering as prim
 from tensorops.ops.dialects import composites
-from tensorops.ops.dialects.onnx.common import INDEX, RUN_ON_ONNXRUNTIME, DataType, dialect
+from tensorops.ops.dialects.onnx.common import INDEX, DataType, on_onnxruntime
 from tensorops.ops.op import Operand, condition
 from tensorops.ops.primitives import Elementwise
 from tensorops.ops.rules import Arguments, as_given, broadcast, leading_dtype, one_element
@@ -14,37 +14,31 @@ from tensorops.ops.value import Value, elementwise, select
 from tensorops.schemas.dtypes import ANY, BOOL, FLOATS, INTEGERS, NUMERIC, SIGNED, DType, DTypes
 from tensorops.schemas.errors import InvalidValue
 
-dialect.add(
+on_onnxruntime.add(
     "Where",
     [condition("condition"), Operand("X"), Operand("Y")],
     select,
     "Pick from X where the condition is true, and else from Y.",
     shape=[broadcast],
-    evidence=RUN_ON_ONNXRUNTIME,
-    notes=[
-        "onnxruntime turns a -0.0 picked from X into +0.0.",
-        "onnxruntime drops the payloads of float16 NaNs.",
-        "onnxruntime has no kernel for bool, int16, uint16, uint64 or bfloat16.",
-    ],
 )
 
-dialect.add(
+on_onnxruntime.add(
     "Add",
     [Operand("A", NUMERIC), Operand("B", NUMERIC)],
     composites.add,
     "Add elementwise. Integers wrap.",
     shape=[broadcast],
-    evidence=RUN_ON_ONNXRUNTIME,
-    notes=["onnxruntime has no kernel for bfloat16."],
 )
 
 
 def _unary(name: str, operand: str, dtypes: DTypes, lower: Elementwise | Callable[..., Value], summary: str) -> None:
-    dialect.add(name, [Operand(operand, dtypes)], prim.function(lower) if isinstance(lower, str) else lower, summary)
+    on_onnxruntime.add(
+        name, [Operand(operand, dtypes)], prim.function(lower) if isinstance(lower, str) else lower, summary
+    )
 
 
 def _binary(name: str, dtypes: DTypes, lower: Callable[..., Value], summary: str) -> None:
-    dialect.add(name, [Operand("A", dtypes), Operand("B", dtypes)], lower, summary, shape=[broadcast])
+    on_onnxruntime.add(name, [Operand("A", dtypes), Operand("B", dtypes)], lower, summary, shape=[broadcast])
 
 
 def _nonzero_divisor(b: Value) -> Value:
@@ -52,13 +46,12 @@ def _nonzero_divisor(b: Value) -> Value:
 
 
 def _divide(a: Value, b: Value) -> Value:
-    if a.dtype.is_float:
-        return a / b
-    b = _nonzero_divisor(b)
-    return (a - elementwise(Elementwise.FMOD, a, b)) // b
+    return a / b if a.dtype.is_float else composites.truncated_quotient(a, _nonzero_divisor(b))
 
 
-@dialect.op("Mod", [Operand("A", NUMERIC), Operand("B", NUMERIC)], shape=[broadcast], example={"inputs": [[7, -7], 3]})
+@on_onnxruntime.op(
+    "Mod", [Operand("A", NUMERIC), Operand("B", NUMERIC)], shape=[broadcast], example={"inputs": [[7, -7], 3]}
+)
 def modulo(a: Value, b: Value, *, fmod: bool = False) -> Value:
     """The remainder, with the sign of B, or of A if fmod is set. An integer divisor of 0 is `invalid_value`."""
     if a.dtype.is_float and not fmod:
@@ -103,7 +96,7 @@ for _name, _word in (("sin", "sine"), ("cos", "cosine"), ("tan", "tangent")):
         _unary(_primitive.capitalize(), "input", FLOATS, _primitive, f"The {_summary}{_word}.")
 
 
-@dialect.op("IsInf", [Operand("X", FLOATS)])
+@on_onnxruntime.op("IsInf", [Operand("X", FLOATS)])
 def is_inf(x: Value, *, detect_negative: bool = True, detect_positive: bool = True) -> Value:
     """Whether an element is an infinity of a sign that is looked for."""
     return prim.isinf(x) & ((x < 0) & detect_negative | (x > 0) & detect_positive)
@@ -116,14 +109,16 @@ def exponent_of_its_own(values: Arguments) -> list[DType]:
     return [leading_dtype(values), leading_dtype(values) if takes_base else exponent.dtype]
 
 
-@dialect.op("Pow", [Operand("X", FLOATS | INDEX), Operand("Y", NUMERIC)], dtype=exponent_of_its_own, shape=[broadcast])
+@on_onnxruntime.op(
+    "Pow", [Operand("X", FLOATS | INDEX), Operand("Y", NUMERIC)], dtype=exponent_of_its_own, shape=[broadcast]
+)
 def power(x: Value, y: Value) -> Value:
     """Raise X to the power Y. Between integers, a negative exponent is `invalid_value`."""
     common = x.dtype if x.dtype is y.dtype else DType.FLOAT64 if x.dtype.is_float or y.dtype.is_float else DType.INT64
     return composites.power(x.to(common), y.to(common)).to(x.dtype)
 
 
-@dialect.op(
+@on_onnxruntime.op(
     "BitShift",
     [Operand("X", INTEGERS - SIGNED), Operand("Y", INTEGERS - SIGNED)],
     shape=[broadcast],
@@ -135,7 +130,7 @@ def bit_shift(x: Value, y: Value, *, direction: Literal["LEFT", "RIGHT"]) -> Val
 
 
 def _variadic(name: str, dtypes: DTypes, lower: Callable[..., Value], summary: str) -> None:
-    dialect.add(name, [Operand("data_0", dtypes, variadic=True)], lower, summary, shape=[broadcast])
+    on_onnxruntime.add(name, [Operand("data_0", dtypes, variadic=True)], lower, summary, shape=[broadcast])
 
 
 def _mean(*data: Value) -> Value:
@@ -148,7 +143,7 @@ _variadic("Sum", FLOATS, lambda *data: reduce(composites.add, data), "The sum of
 _variadic("Mean", FLOATS, _mean, "The mean of the operands.")
 
 
-@dialect.op(
+@on_onnxruntime.op(
     "Clip",
     [Operand("input", NUMERIC), Operand("min", NUMERIC, optional=True), Operand("max", NUMERIC, optional=True)],
     shape=[one_element("min", "max")],
@@ -164,13 +159,13 @@ RoundMode = Literal["up", "down", "nearest"]
 ONLY_FOR_FLOAT8 = "saturate and round_mode concern only 8-bit floats, which are not supported, so they have no effect."
 
 
-@dialect.op("Cast", [Operand("input")], notes=[ONLY_FOR_FLOAT8], example={"attrs": {"to": "int32"}})
+@on_onnxruntime.op("Cast", [Operand("input")], notes=[ONLY_FOR_FLOAT8], example={"attrs": {"to": "int32"}})
 def cast(x: Value, *, to: DataType, saturate: bool = True, round_mode: RoundMode = "up") -> Value:
     """Cast to the dtype that `to` names, or numbers as ONNX does."""
     return x.to(to)
 
 
-@dialect.op("CastLike", [Operand("input"), Operand("target_type")], dtype=as_given, notes=[ONLY_FOR_FLOAT8])
+@on_onnxruntime.op("CastLike", [Operand("input"), Operand("target_type")], dtype=as_given, notes=[ONLY_FOR_FLOAT8])
 def cast_like(x: Value, target_type: Value, *, saturate: bool = True, round_mode: RoundMode = "up") -> Value:
     """Cast to the dtype of target_type."""
     return x.to(target_type.dtype)

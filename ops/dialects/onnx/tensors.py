@@ -8,7 +8,7 @@ from pydantic import Field
 
 from tensorops.ops import lowering as prim
 from tensorops.ops.dialects import composites
-from tensorops.ops.dialects.onnx.common import INDEX, INT64, RUN_ON_ONNXRUNTIME, dialect, ints
+from tensorops.ops.dialects.onnx.common import INDEX, INT64, dialect, ints, on_onnxruntime
 from tensorops.ops.op import Operand, condition, indices, known
 from tensorops.ops.rules import one_element, rank_of
 from tensorops.ops.shapes import broadcast_shapes, one_axis, replaced, sizes_of, some_axes
@@ -282,15 +282,7 @@ def gather_nd(data: Value, index: Value, *, batch_dims: Annotated[int, Field(ge=
     return prim.gather(prim.reshape(data, [prod(data.shape[:named]), *data.shape[named:]]), flat, 0)
 
 
-@dialect.op(
-    "NonZero",
-    [Operand("X")],
-    evidence=RUN_ON_ONNXRUNTIME,
-    notes=[
-        "onnxruntime has kernels only for bool, uint8, int32, int64, float16 and float32.",
-        "For a scalar, onnxruntime gives shape [1, count].",
-    ],
-)
+@on_onnxruntime.op("NonZero", [Operand("X")])
 def non_zero(x: Value) -> Value:
     """The coordinates of the elements that are not zero, as int64 `[rank, count]` in row-major order."""
     return prim.nonzero(x, axis_first=True)

@@ -1,24 +1,14 @@
-"""TensorFlow Lite, now LiteRT."""
+"""The selects, and the coordinates of true elements."""
 
 from tensorops.ops import lowering as prim
 from tensorops.ops.dialects import composites
-from tensorops.ops.op import Dialect, Operand, condition
-from tensorops.ops.rules import (
-    Arguments,
-    all_same,
-    broadcast,
-    equal_values,
-    rank_at_most,
-    rank_of,
-    shape_of_values,
-    stated,
-)
+from tensorops.ops.dialects.tflite.common import broadcast_up_to_rank_8, dialect
+from tensorops.ops.op import Operand, condition
+from tensorops.ops.rules import Arguments, equal_values, rank_of, shape_of_values
 from tensorops.ops.value import Value, select
 from tensorops.schemas.dtypes import dtypes
 from tensorops.schemas.errors import ShapeMismatch
 from tensorops.schemas.tensors import show
-
-dialect = Dialect("tflite", dtype=all_same, evidence="Checked by running ai-edge-litert 2.4.1.")
 
 
 def element_or_row_mask(arguments: Arguments) -> None:
@@ -38,16 +28,7 @@ def element_row_or_scalar_mask(arguments: Arguments) -> None:
         element_or_row_mask(arguments)
 
 
-def broadcast_up_to_rank_8(arguments: Arguments) -> None:
-    """Shapes broadcast as in NumPy. Rank 8 at most, unless all shapes are equal."""
-    if len({argument.shape for argument in stated(arguments)}) > 1:
-        rank_at_most(8)(arguments)
-        broadcast(arguments)
-
-
 SELECTABLE = dtypes("bool uint8 int16 int32 int64 float32")
-ADDABLE = dtypes("int16 int32 int64 float16 float32")
-SELECT_NOTE = "LiteRT itself also takes complex64, and one-element operands of different ranks."
 
 dialect.add(
     "select",
@@ -55,7 +36,6 @@ dialect.add(
     composites.select_rows,
     "Pick elements or rows from x where the condition is true, and else from y.",
     shape=[equal_values, element_or_row_mask],
-    notes=[SELECT_NOTE],
     evidence="Read from an earlier TFLite's source. Checked by running ai-edge-litert 2.4.1 where they agree.",
 )
 
@@ -66,7 +46,6 @@ dialect.add(
     "Pick elements or rows from x where the condition is true, and else from y. "
     "This version takes every dtype, and a scalar condition.",
     shape=[equal_values, element_row_or_scalar_mask],
-    notes=[SELECT_NOTE],
 )
 
 dialect.add(
@@ -86,17 +65,3 @@ dialect.add(
 def where(mask: Value) -> Value:
     """The coordinates of the elements that are not zero, as int64 `[count, rank]`."""
     return prim.nonzero(mask)
-
-
-dialect.add(
-    "add",
-    [Operand("x", ADDABLE), Operand("y", ADDABLE)],
-    composites.add,
-    "Add elementwise. Integers wrap.",
-    shape=[broadcast_up_to_rank_8],
-    notes=[
-        "LiteRT's built-in kernels clamp infinities to the largest finite value.",
-        "XNNPACK, LiteRT's default, keeps infinities but flushes float32 subnormals to zero.",
-        "In LiteRT, int8 and uint8 need quantisation data.",
-    ],
-)

@@ -1,0 +1,115 @@
+"""ai-edge-litert 2.4.1, as run on x86-64."""
+
+import numpy as np
+
+from tensorops.ops.departures.departure import (
+    Departure,
+    Seen,
+    accepted,
+    accepted_floats,
+    has_empty_operand,
+    is_subnormal,
+    named,
+    refused_for,
+)
+from tensorops.schemas.messages import listing
+
+FUSED = named("tflite", "add sub mul div")
+
+
+def _taken_as_quantised(ops: str, names: str) -> Departure:
+    text = f"LiteRT also runs {listing(names.split())}, but as quantised values, which mean nothing without a scale."
+    return Departure(named("tflite", ops), text, refused_for(names))
+
+
+def _repeats_an_axis(seen: Seen) -> bool:
+    order, rank = seen.attrs.get("perm", ()), len(seen.operands[0].shape)
+    return seen.code == "shape_mismatch" and rank > 0 and len({axis % rank for axis in order}) < len(order)
+
+
+def _has_one_element_each(seen: Seen) -> bool:
+    return seen.code == "shape_mismatch" and all(set(operand.shape) <= {1} for operand in seen.operands)
+
+
+def _overshoots_int16(seen: Seen) -> np.ndarray:
+    x, y = (
+        (values.astype(np.float64) - seen.attrs.get(f"{name}_zero_point", 0)) * seen.attrs[f"{name}_scale"]
+        for name, values in (("x", seen.x), ("y", seen.y))
+    )
+    return np.asarray(abs(x + y) / seen.attrs["output_scale"] > 2**15 - 2**8 - 1)
+
+
+DEPARTURES = [
+    Departure(
+        FUSED,
+        "LiteRT's built-in kernels clamp infinities to the largest finite value.",
+        accepted_floats,
+        at=lambda seen: np.isinf(seen.result),
+    ),
+    Departure(
+        FUSED,
+        "XNNPACK, LiteRT's default, keeps infinities but flushes float32 subnormals to zero.",
+        accepted("float32"),
+        at=lambda seen: is_subnormal(seen.x) | is_subnormal(seen.y) | is_subnormal(seen.result),
+        kernels="xnnpack",
+    ),
+    Departure(
+        ["tflite.add"],
+        "In LiteRT, int8 and uint8 need quantisation data, which tflite.quantized_add takes.",
+        refused_for("int8 uint8"),
+    ),
+    _taken_as_quantised("mul", "int8 uint8"),
+    _taken_as_quantised("div relu relu6", "int8 int16 uint8"),
+    _taken_as_quantised("tanh relu_n1_to_1", "int8 uint8"),
+    _taken_as_quantised("exp", "int8 int16"),
+    _taken_as_quantised("not_equal", "int16"),
+    Departure(
+        ["tflite.mul"],
+        "For uint32, LiteRT wraps RELU_N1_TO_1's lower bound, so that every result is 1.",
+        lambda seen: accepted("uint32")(seen) and seen.attrs.get("fused_activation_function") == "RELU_N1_TO_1",
+        at=lambda seen: seen.result == 0,
+    ),
+    Departure(
+        ["tflite.pow"],
+        "LiteRT raises int32 by way of float64, so a power that overflows does not wrap.",
+        accepted("int32"),
+        at=lambda seen: abs(seen.x.astype(np.float64) ** seen.y) >= 2**31,
+    ),
+    Departure(
+        ["tflite.quantized_add"],
+        "LiteRT's optimised 8-bit kernels narrow the sum to int16 first, so one far out of range may saturate "
+        "at the wrong end.",
+        accepted("int8 uint8"),
+        at=_overshoots_int16,
+        kernels="builtin",
+    ),
+    Departure(
+        ["tflite.quantized_add"],
+        "XNNPACK, LiteRT's default, rounds in another way, so an 8-bit result may differ by 1.",
+        accepted("int8 uint8"),
+        at=lambda seen: np.ones(seen.result.shape, bool),
+        kernels="xnnpack",
+    ),
+    Departure(
+        named("tflite", "select select@2.4"),
+        "LiteRT itself also takes complex64, and one-element operands of different ranks.",
+        _has_one_element_each,
+    ),
+    Departure(
+        ["tflite.transpose"],
+        "LiteRT does not write the result for a scalar.",
+        lambda seen: seen.code is None and not seen.operands[0].shape,
+        at=lambda seen: True,
+    ),
+    Departure(
+        named("tflite", "maximum minimum"),
+        "LiteRT does not look at the dtype of empty operands.",
+        lambda seen: seen.code == "dtype_unsupported" and has_empty_operand(seen),
+    ),
+    Departure(
+        ["tflite.reshape"],
+        "LiteRT allows a -1 beside a 0, although any size would then fit.",
+        lambda seen: seen.code == "shape_mismatch" and {-1, 0} <= set(seen.attrs.get("shape", ())),
+    ),
+    Departure(["tflite.transpose"], "LiteRT does not check that no axis repeats.", _repeats_an_axis),
+]

@@ -1,0 +1,30 @@
+"""What the TFLite declarations share."""
+
+from typing import Literal, TypeAlias
+
+from tensorops.ops.op import Dialect, Operand
+from tensorops.ops.rules import Arguments, all_same, broadcast, rank_at_most, stated
+from tensorops.schemas.dtypes import dtypes
+
+dialect = Dialect("tflite", dtype=all_same, evidence="Checked by running ai-edge-litert 2.4.1.")
+
+MOST_AXES = 8
+Activation: TypeAlias = Literal["NONE", "RELU", "RELU_N1_TO_1", "RELU6"]
+RANGES: dict[str, tuple[int | None, int | None]] = {
+    "NONE": (None, None),
+    "RELU": (0, None),
+    "RELU_N1_TO_1": (-1, 1),
+    "RELU6": (0, 6),
+}
+"""What each fused activation limits a result to."""
+
+
+def broadcast_up_to_rank_8(arguments: Arguments) -> None:
+    """Shapes broadcast as in NumPy. Rank 8 at most, unless all shapes are equal."""
+    if len({argument.shape for argument in stated(arguments)}) > 1:
+        rank_at_most(MOST_AXES)(arguments)
+        broadcast(arguments)
+
+
+def pair(allowed: str) -> list[Operand]:
+    return [Operand("x", dtypes(allowed)), Operand("y", dtypes(allowed))]
