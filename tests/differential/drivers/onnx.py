@@ -1,0 +1,39 @@
+"""onnxruntime, on a model of one node, with its graph optimisations off."""
+
+import ctypes
+
+import numpy as np
+import onnx
+import onnxruntime
+from onnx import helper
+
+OPSET = 24
+
+
+def code_of(dtype):
+    return helper.np_dtype_to_tensor_dtype(np.dtype(dtype))
+
+
+def model_of(name, inputs, attrs):
+    attrs = {key: code_of(value) if key == "to" else value for key, value in attrs.items()}
+    names = [f"input{index}" for index in range(len(inputs))]
+    described = [
+        helper.make_tensor_value_info(each, code_of(x.dtype), x.shape) for each, x in zip(names, inputs, strict=True)
+    ]
+    node = helper.make_node(name, names, ["output"], **attrs)
+    graph = helper.make_graph([node], name, described, [onnx.ValueInfoProto(name="output")])
+    return helper.make_model(graph, opset_imports=[helper.make_opsetid("", OPSET)], ir_version=11).SerializeToString()
+
+
+def run(name, inputs, attrs):
+    options = onnxruntime.SessionOptions()
+    options.intra_op_num_threads, options.log_severity_level = 1, 4
+    options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
+    session = onnxruntime.InferenceSession(model_of(name, inputs, attrs), options, ["CPUExecutionProvider"])
+    # By way of raw memory, since its NumPy interface has no bfloat16.
+    wrap = onnxruntime.OrtValue.ortvalue_from_numpy_with_onnx_type
+    feeds = {f"input{index}": wrap(x, code_of(x.dtype)) for index, x in enumerate(inputs)}
+    (result,) = session.run_with_ort_values(None, feeds)
+    dtype = helper.tensor_dtype_to_np_dtype(result.element_type())
+    size = int(np.prod(result.shape())) * dtype.itemsize
+    return np.frombuffer(ctypes.string_at(result.data_ptr(), size) if size else b"", dtype).reshape(result.shape())
