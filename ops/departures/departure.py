@@ -3,7 +3,6 @@
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple, TypeAlias
 
-import ml_dtypes
 import numpy as np
 
 from tensorops.schemas.dtypes import Array, DType, dtypes
@@ -29,7 +28,8 @@ class Seen(NamedTuple):
 
     @property
     def has_values(self) -> bool:
-        return all(operand.array is not None for operand in self.operands)
+        tensors = [each for each in (*self.operands, self.outcome) if isinstance(each, Tensor)]
+        return all(tensor.array is not None for tensor in tensors)
 
     @property
     def x(self) -> Array:
@@ -97,7 +97,11 @@ def has_empty_operand(seen: Seen) -> bool:
 
 
 def is_subnormal(x: Array) -> Array:
-    return np.asarray((x != 0) & (abs(x) < ml_dtypes.finfo(x.dtype).tiny))
+    return np.asarray((x != 0) & (abs(x) < np.finfo(x.dtype).tiny))
+
+
+def lowest_over_minus_one(seen: Seen) -> Array:
+    return np.asarray((seen.x == seen.dtype.bounds[0]) & (seen.y == -1))
 
 
 def nan_results(seen: Seen) -> Array:

@@ -9,9 +9,11 @@ from tensorops.ops.departures.departure import (
     accepted_floats,
     has_empty_operand,
     is_subnormal,
+    lowest_over_minus_one,
     named,
     refused_for,
 )
+from tensorops.schemas.dtypes import dtypes
 from tensorops.schemas.messages import listing
 
 FUSED = named("tflite", "add sub mul div")
@@ -68,6 +70,30 @@ DEPARTURES = [
         "For uint32, LiteRT wraps RELU_N1_TO_1's lower bound, so that every result is 1.",
         lambda seen: accepted("uint32")(seen) and seen.attrs.get("fused_activation_function") == "RELU_N1_TO_1",
         at=lambda seen: seen.result == 0,
+    ),
+    Departure(
+        named("tflite", "div floor_div"),
+        "In LiteRT, the lowest integer over -1 may saturate rather than wrap.",
+        accepted("int8 int16 int32"),
+        at=lowest_over_minus_one,
+    ),
+    Departure(
+        ["tflite.floor_mod"],
+        "LiteRT dies of SIGFPE on the lowest int32 or int64 modulo -1.",
+        accepted("int32 int64"),
+        given=lowest_over_minus_one,
+    ),
+    Departure(
+        named("tflite", "add mul maximum minimum"),
+        "LiteRT's optimised kernels for float32 add and mul, and for int8 maximum and minimum, "
+        "broadcast some operands past rank 8.",
+        lambda seen: seen.code == "rank_exceeded" and seen.dtype in dtypes("float32 int8"),
+        kernels="builtin",
+    ),
+    Departure(
+        ["tflite.pow"],
+        "LiteRT allows a rank past 8 when y has one element.",
+        lambda seen: seen.code == "rank_exceeded" and set(seen.operands[1].shape) <= {1},
     ),
     Departure(
         ["tflite.pow"],

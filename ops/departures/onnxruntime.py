@@ -4,14 +4,17 @@ import numpy as np
 
 from tensorops.ops.departures.departure import (
     Departure,
+    Seen,
     accepted,
     accepted_floats,
+    lowest_over_minus_one,
     named,
     nan_results,
     zero_results,
 )
-from tensorops.schemas.dtypes import dtypes
+from tensorops.schemas.dtypes import Array, DType, dtypes
 from tensorops.schemas.messages import listing
+from tensorops.schemas.tensors import Tensor
 
 POWERS = dtypes("int32 int64 float16 float32 float64")
 
@@ -23,6 +26,12 @@ def _no_kernel(ops: str, names: str) -> Departure:
         f"onnxruntime has no kernel for {listing(names.split(), 'or')}.",
         lambda seen: seen.code is None and seen.dtype in missing,
     )
+
+
+def _beyond_the_result_dtype(seen: Seen) -> Array:
+    low, high = DType.of(seen.result.dtype).bounds
+    whole = np.trunc(seen.x.astype(np.float64))
+    return np.asarray(~((whole >= low) & (whole < float(high + 1))))
 
 
 DEPARTURES = [
@@ -81,6 +90,18 @@ DEPARTURES = [
         lambda seen: seen.code == "invalid_value",
     ),
     Departure(
+        ["onnx.Div"],
+        "onnxruntime dies of SIGFPE on the lowest int32 or int64 over -1.",
+        accepted("int32 int64"),
+        given=lowest_over_minus_one,
+    ),
+    Departure(
+        named("onnx", "Cast CastLike"),
+        "For a NaN, or a float beyond an integer dtype's range, onnxruntime's result may be another.",
+        lambda seen: accepted_floats(seen) and isinstance(seen.outcome, Tensor) and seen.outcome.dtype.is_integer,
+        at=_beyond_the_result_dtype,
+    ),
+    Departure(
         ["onnx.Clip"],
         "onnxruntime ignores a bound that is NaN.",
         accepted_floats,
@@ -90,7 +111,7 @@ DEPARTURES = [
         ["onnx.Sum"],
         "onnxruntime adds float16 in float32, and rounds once.",
         lambda seen: accepted("float16")(seen) and len(seen.operands) > 2,
-        at=lambda seen: sum(each.values.astype(np.float32) for each in seen.operands).astype(np.float16) != seen.result,
+        at=lambda seen: np.float16(sum(each.values.astype(np.float32) for each in seen.operands)) != seen.result,
     ),
     Departure(
         ["onnx.Gelu"],

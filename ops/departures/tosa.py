@@ -3,6 +3,7 @@
 import numpy as np
 
 from tensorops.ops.departures.departure import Departure, accepted, named, nan_results
+from tensorops.schemas.dtypes import DType
 
 DEPARTURES = [
     Departure(
@@ -21,6 +22,6 @@ DEPARTURES = [
     Departure(
         ["tosa.mul"],
         "The TOSA reference model ignores shift unless the operands are int32.",
-        lambda seen: seen.code == "invalid_value",
+        lambda seen: seen.code == "unpredictable_result" and seen.dtype is not DType.INT32,
     ),
 ]

@@ -56,7 +56,12 @@ INPUT = Operand("input")
 MATRIX = [[1, 2, 3], [4, 5, 6]]
 
 
-@dialect.op("cast", [INPUT], example={"attrs": {"dtype": "int32"}})
+@dialect.op(
+    "cast",
+    [INPUT],
+    evidence="Read from libnd4j's source, not run. Its rounding is taken to be that of C++.",
+    example={"attrs": {"dtype": "int32"}},
+)
 def cast(x: Value, *, dtype: DType) -> Value:
     """Cast. Floats round to nearest even, or toward zero into an integer; integers wrap."""
     return x.to(dtype)

@@ -49,7 +49,12 @@ dialect.add(
 T = [Operand("t", VALUES)]
 
 
-@dialect.op("cast", T, example={"attrs": {"data_type": "int32"}})
+@dialect.op(
+    "cast",
+    T,
+    evidence="Read from PopXL's source, not run. Its rounding is taken to be that of C++.",
+    example={"attrs": {"data_type": "int32"}},
+)
 def cast(t: Value, *, data_type: DType) -> Value:
     """Cast to any dtype but bfloat16. Floats round to nearest even, or toward zero into an integer; integers wrap."""
     if data_type not in VALUES:

@@ -43,7 +43,7 @@ def quantized_add(
     output_zero_point: int = 0,
     fused_activation_function: Activation = "NONE",
 ) -> Value:
-    """ADD on tensors whose elements stand for scale * (element - zero_point), bit for bit as LiteRT's reference kernels.
+    """ADD where an element stands for scale * (element - zero_point), bit for bit as LiteRT's reference kernels.
 
     Scales are rounded to float32. int16 has zero points of 0. The result saturates.
     """

@@ -13,7 +13,7 @@ from tensorops.ops.primitives import Elementwise
 from tensorops.ops.rules import rank_of
 from tensorops.ops.value import Value, constant, elementwise, select
 from tensorops.schemas.dtypes import BOOL, SIGNED, DType, DTypes, dtypes
-from tensorops.schemas.errors import InvalidValue, ShapeMismatch
+from tensorops.schemas.errors import InvalidValue, ShapeMismatch, UnpredictableResult
 from tensorops.schemas.inputs import BareNumber
 from tensorops.schemas.messages import about
 from tensorops.schemas.values import scalar_to_array
@@ -84,7 +84,7 @@ def mul(a: Value, b: Value, *, shift: Annotated[int, Field(ge=0, le=63)] = 0) ->
     if not shift:
         return a.to(DType.INT32) * b.to(DType.INT32) if a.dtype in (DType.INT8, DType.INT16) else a * b
     if a.dtype is not DType.INT32:
-        raise InvalidValue(f"shift must be 0 unless the operands are int32, got {a.dtype}")
+        raise UnpredictableResult(f"TOSA defines a shift other than 0 only for int32, got {a.dtype}")
     product = (((a.to(DType.INT64) * b.to(DType.INT64)) >> (shift - 1)) + 1) >> 1
     overflows = product.ne(product.to(DType.INT32).to(DType.INT64))
     return defined(product, unless=overflows, what="the product overflows int32", remedy="shift further").to(a.dtype)
@@ -119,7 +119,10 @@ def _count(count: Value) -> Value:
 
 @dialect.op("arithmetic_right_shift", _pair(SIGNED), shape=ELEMENTWISE)
 def arithmetic_right_shift(x: Value, count: Value, *, round: bool = False) -> Value:
-    """Shift right, copying the sign; with round, half rounds up. A count outside the width is `unpredictable_result`."""
+    """Shift right, copying the sign; with round, half rounds up.
+
+    A count outside the width is `unpredictable_result`.
+    """
     count = _count(count)
     return (x >> count) + select(count > 0, (x >> (count - 1)) & 1, 0) if round else x >> count
 
@@ -178,7 +181,7 @@ def table(x: Value, entries: Value) -> Value:
     slope = following - base
     steep = (slope < -(2**15)) | (slope >= 2**15)
     slope = defined(slope, unless=steep, what="a step in the table overflows int16", remedy="use a smoother table")
-    return (base << 7) + slope * (position & 127).to(DType.INT32)
+    return composites.add(base << 7, slope * (position & 127).to(DType.INT32))
 
 
 def _negatable(x: Value) -> Value:
