@@ -204,6 +204,12 @@ class UnpredictableResult(Unprocessable):
     code = "unpredictable_result"
 
 
+class Untranslatable(Unprocessable):
+    """The call is valid, but no graph in the target dialect gives the same result for all values."""
+
+    code = "untranslatable"
+
+
 class Overloaded(TensorOpsError):
     """The service has no room for the request now. Try again later."""
 

@@ -1,0 +1,294 @@
+"""Which ops of different dialects are forms of one op, and how their attrs correspond."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple
+
+from tensorops.ops import catalogue
+from tensorops.ops.comparing import meanings
+from tensorops.ops.comparing.meanings import Meaning, always, by_kind, float_to_integer, for_floats, for_integers
+from tensorops.ops.departures import Seen
+from tensorops.ops.op import Op, Operand
+from tensorops.schemas.comparing import ComparableOp
+from tensorops.schemas.errors import UnknownOp
+
+
+class Form(NamedTuple):
+    """One dialect's op in a family."""
+
+    op: Op
+    meaning: Meaning | None
+    names: Mapping[str, str]
+    """Its own names for the family's attrs. Some are operands to it."""
+    preset: Mapping[str, Any]
+    """Attrs without which it would be another op."""
+    is_in_place: bool
+
+    @property
+    def tensors(self) -> list[Operand]:
+        return [operand for operand in self.op.operands if operand.name not in self.names.values()]
+
+    def own_name(self, attr: str) -> str | None:
+        name = self.names.get(attr, attr)
+        return name if attr in self.names or name in self.op.attr_names else None
+
+
+class Family(NamedTuple):
+    name: str
+    forms: Sequence[Form]
+    usual: str = "follows its own definition"
+    """What a form does where it has no meaning of its own."""
+
+    def form_of(self, op: Op) -> Form | None:
+        return next((form for form in self.forms if form.op is op), None)
+
+    def meaning(self, form: Form, seen: Seen) -> str:
+        said = (form.meaning and form.meaning(seen)) or self.usual
+        shared = {each for each in form.op.attr_names if all(other.own_name(each) for other in self.forms)}
+        special = [
+            name
+            for name, field in form.op.attrs.model_fields.items()
+            if name not in {*shared, *form.names.values()} and seen.attrs[name] != form.preset.get(name, field.default)
+        ]
+        return f"{said} and applies its attr {special[0]}" if special else said
+
+
+def form(name: str, meaning: Meaning | None = None, *, preset: Mapping[str, Any] | None = None, **names: str) -> Form:
+    op = catalogue.OPS[name]
+    return Form(op, meaning, names, preset or {}, op.updates)
+
+
+def _family(*members: Form | str, **more: str) -> Family:
+    """Named after its first form. A string holds the names of forms that need nothing said about them."""
+    forms = [
+        each for member in members for each in (map(form, member.split()) if isinstance(member, str) else [member])
+    ]
+    order = [op.dialect for op in catalogue.OPS.values()]
+    return Family(
+        forms[0].op.name.partition(".")[2].lower(), sorted(forms, key=lambda f: order.index(f.op.dialect)), **more
+    )
+
+
+SELECT = _family(
+    "numpy.where onnx.Where tosa.select tosa.select@1.1",
+    form("tflite.select", meanings.picks_rows),
+    form("tflite.select@2.4", meanings.picks_rows),
+    "tflite.select_v2 popxl.where",
+    form("nd4j.where", meanings.picks_rows),
+    usual="broadcasts the condition against the last axes, so that a vector picks columns",
+)
+COORDINATES = _family(
+    "numpy.argwhere tflite.where nd4j.where",
+    form("onnx.NonZero", always("gives a row for each axis")),
+    usual="gives a row for each true element",
+)
+ADD = _family(
+    "numpy.add numpy.add_ onnx.Add tflite.add nd4j.add popxl.add popxl.add_",
+    form("tosa.add", meanings.undefined_overflow),
+    usual="adds, wrapping on integer overflow",
+)
+
+_TRUNCATES = "rounds an integer quotient toward zero and refuses a divisor of 0"
+_NO_ZERO_DIVISOR = "refuses an integer divisor of 0"
+_COUNT_UNDEFINED = always("leaves a count outside the width undefined")
+_KEEP_NO_AXES = {"keepdims": False}
+
+_ARITHMETIC = [
+    _family("numpy.subtract onnx.Sub tflite.sub", form("tosa.sub", meanings.undefined_overflow), usual="wraps"),
+    _family("numpy.multiply onnx.Mul tosa.mul tflite.mul", usual="multiplies"),
+    _family(
+        "numpy.divide",
+        form("onnx.Div", for_integers(_TRUNCATES)),
+        form("tflite.div", for_integers(_TRUNCATES)),
+        form("tosa.intdiv", always("rounds toward zero and leaves a divisor of 0, and overflow, undefined")),
+        usual="gives the true quotient as a float",
+    ),
+    _family(
+        "numpy.floor_divide",
+        form("tflite.floor_div", by_kind("floors a float64 quotient and refuses a divisor of 0", _NO_ZERO_DIVISOR)),
+        usual="floors the exact quotient and allows a divisor of 0",
+    ),
+    _family(
+        "numpy.remainder",
+        form("onnx.Mod", for_integers(_NO_ZERO_DIVISOR)),
+        form("tflite.floor_mod", by_kind("gives a zero remainder the sign of x", _NO_ZERO_DIVISOR)),
+        usual="gives every remainder the sign of the divisor, which may be 0",
+    ),
+    _family(
+        "numpy.pow onnx.Pow tflite.pow",
+        form("tosa.pow", always("leaves a negative base, 0 to the power 0 or less, NaN and infinities undefined")),
+        usual="follows C's pow",
+    ),
+    *(
+        _family(
+            f"numpy.{name} onnx.{name[:3].title()}",
+            form(f"tosa.{name}", for_floats("gives NaN if either is, and settles a tie of zeros by position")),
+            form(f"tflite.{name}", for_floats("gives y if either is NaN, and on a tie of zeros")),
+            usual="gives NaN if either is",
+        )
+        for name in ("maximum", "minimum")
+    ),
+    _family(
+        "numpy.negative onnx.Neg tflite.neg",
+        form("tosa.negate", for_integers("saturates the lowest int8 or int16, and leaves wider overflow undefined")),
+        usual="leaves the lowest integer as it is",
+    ),
+    _family(
+        "numpy.abs onnx.Abs tflite.abs",
+        form("tosa.abs", meanings.undefined_overflow),
+        usual="leaves the lowest integer as it is",
+    ),
+    _family("numpy.round onnx.Round", form("tflite.round", always("rounds -0.5 to +0.0")), usual="rounds -0.5 to -0.0"),
+    _family(
+        form("numpy.clip", min="min", max="max"),
+        form("onnx.Clip", min="min", max="max"),
+        form("tosa.clamp", for_floats("settles a tie of zeros by position"), min="min_val", max="max_val"),
+        usual="takes the maximum and then the minimum",
+    ),
+    _family("onnx.Relu", form("tflite.relu", always("keeps -0.0")), usual="takes the maximum with +0.0"),
+    _family(
+        form("numpy.astype", dtype="dtype"),
+        form("onnx.Cast", dtype="to"),
+        form("tosa.cast", float_to_integer("rounds to the nearest even integer and saturates"), dtype="out_dtype"),
+        form("tflite.cast", float_to_integer("rounds toward zero and saturates"), dtype="out_data_type"),
+        form("nd4j.cast", dtype="dtype"),
+        form("popxl.cast", dtype="data_type"),
+        usual="rounds a float toward zero and does not saturate",
+    ),
+    _family(
+        "numpy.bitwise_left_shift",
+        form("onnx.BitShift", preset={"direction": "LEFT"}),
+        form("tosa.logical_left_shift", _COUNT_UNDEFINED),
+        usual="gives 0 for a count outside the width",
+    ),
+    _family(
+        "numpy.bitwise_right_shift",
+        form("onnx.BitShift", preset={"direction": "RIGHT"}),
+        form("tosa.arithmetic_right_shift", _COUNT_UNDEFINED),
+        usual="gives 0 or -1 for a count outside the width",
+    ),
+]
+
+_ALIKE = [
+    "numpy.sign onnx.Sign tflite.sign",
+    "numpy.square tflite.square",
+    "numpy.reciprocal onnx.Reciprocal tosa.reciprocal",
+    "numpy.sqrt onnx.Sqrt tflite.sqrt",
+    "tosa.rsqrt tflite.rsqrt",
+    "numpy.sigmoid onnx.Sigmoid tosa.sigmoid tflite.logistic",
+    "numpy.erf onnx.Erf tosa.erf",
+    *(f"numpy.{f} onnx.{f.title()} tosa.{f} tflite.{f}" for f in ("exp", "log", "sin", "cos", "tanh", "floor", "ceil")),
+    *(
+        f"numpy.{f} onnx.{f.title()}"
+        for f in ("tan", "asin", "acos", "atan", "sinh", "cosh", "asinh", "acosh", "atanh")
+    ),
+    "numpy.isnan onnx.IsNaN",
+    "numpy.isinf onnx.IsInf",
+    "numpy.equal onnx.Equal tosa.equal tflite.equal",
+    "numpy.not_equal tflite.not_equal",
+    "numpy.less onnx.Less tflite.less",
+    "numpy.less_equal onnx.LessOrEqual tflite.less_equal",
+    "numpy.greater onnx.Greater tosa.greater tflite.greater",
+    "numpy.greater_equal onnx.GreaterOrEqual tosa.greater_equal tflite.greater_equal",
+    *(f"numpy.logical_{f} onnx.{f.title()} tosa.logical_{f} tflite.logical_{f}" for f in ("and", "or", "not")),
+    "numpy.logical_xor onnx.Xor tosa.logical_xor",
+    *(f"numpy.bitwise_{f} onnx.Bitwise{f.title()} tosa.bitwise_{f}" for f in ("and", "or", "xor")),
+    "numpy.bitwise_invert onnx.BitwiseNot tosa.bitwise_not",
+    "numpy.matmul onnx.MatMul",
+]
+
+_STRUCTURAL = [
+    _family(
+        *(form(name, shape="shape") for name in ("numpy.reshape", "onnx.Reshape")),
+        *(form(f"{dialect}.reshape", shape="shape") for dialect in ("tosa", "tflite", "nd4j", "popxl")),
+    ),
+    _family(
+        form("numpy.permute_dims", axes="axes"),
+        form("onnx.Transpose", axes="perm"),
+        form("tosa.transpose", axes="perms"),
+        form("tflite.transpose", axes="perm"),
+        form("nd4j.permute", axes="axes"),
+        form("popxl.transpose", axes="permutation"),
+    ),
+    _family(
+        *(form(name, shape="shape") for name in ("numpy.broadcast_to", "onnx.Expand")),
+        *(form(f"{dialect}.broadcast_to", shape="shape") for dialect in ("tflite", "nd4j")),
+    ),
+    _family(
+        form("numpy.tile", repetitions="repetitions"),
+        form("onnx.Tile", repetitions="repeats"),
+        form("tosa.tile", repetitions="multiples"),
+    ),
+    _family(form("numpy.squeeze"), form("onnx.Squeeze", axis="axes")),
+    _family(form("numpy.expand_dims"), form("onnx.Unsqueeze", preset={"axes": [0]}, axis="axes")),
+    _family("numpy.concat", form("onnx.Concat", preset={"axis": 0})),
+    _family("numpy.take onnx.Gather"),
+    _family("numpy.take_along_axis", form("onnx.GatherElements", preset={"axis": -1})),
+    _family(
+        form("numpy.arange", start="start", stop="stop", step="step"),
+        form("onnx.Range", preset={"start": 0, "delta": 1}, start="start", stop="limit", step="delta"),
+    ),
+    *(
+        _family(f"numpy.{name}", form(f"onnx.Reduce{name.title()}", preset=_KEEP_NO_AXES, axis="axes"))
+        for name in ("sum", "prod", "max", "min", "mean")
+    ),
+    *(_family(f"numpy.arg{end}", form(f"onnx.Arg{end.title()}", preset=_KEEP_NO_AXES)) for end in ("max", "min")),
+    _family("numpy.cumulative_sum", form("onnx.CumSum", preset={"axis": 0}, axis="axis")),
+    *(
+        _family(
+            f"numpy.{plain} onnx.{name}",
+            form(f"onnx.{name}@11", meanings.reduces_trailing_axes, preset={"axis": -1}),
+            usual="spans one axis",
+        )
+        for plain, name in (("softmax", "Softmax"), ("log_softmax", "LogSoftmax"))
+    ),
+]
+
+FAMILIES = [SELECT, COORDINATES, ADD, *_ARITHMETIC, *map(_family, _ALIKE), *_STRUCTURAL]
+
+
+def families_of(op: Op) -> list[Family]:
+    return [family for family in FAMILIES if family.form_of(op)]
+
+
+def find(name: str, operand_count: int, attrs: Mapping[str, Any]) -> tuple[Family, Form]:
+    """The family of an op, which may also be named without its dialect. An op in none is a family by itself."""
+    bare = [
+        each.op for family in FAMILIES for each in family.forms if each.op.name.lower().endswith(f".{name.lower()}")
+    ]
+    try:
+        op = catalogue.find(name)
+    except UnknownOp:
+        if not bare:
+            raise
+        op = bare[0]
+    op = op if families_of(op) or not bare else bare[0]
+    if name.lower() == "where" and operand_count == 1:
+        return COORDINATES, COORDINATES.forms[0]
+    found = [(family, each) for family in FAMILIES for each in family.forms if each.op is op]
+    if op.all_or_none:
+        return found[operand_count == 1]
+    fitting = (pair for pair in found if all(attrs.get(key) == value for key, value in pair[1].preset.items()))
+    return next(fitting, found[0]) if found else (Family(op.name, [form(op.name)]), form(op.name))
+
+
+def comparable_ops() -> list[ComparableOp]:
+    entries = []
+    for family in FAMILIES:
+        first = family.forms[0]
+        # The fewer dtypes a form takes, the more of the others take its example too.
+        strictest = min(family.forms, key=lambda each: len(each.op.operands[0].dtypes) if each.op.operands else 0)
+        example = catalogue.describe(first.op if first.op.example else strictest.op).example
+        given = dict(zip((operand.name for operand in first.tensors), example["inputs"], strict=False))
+        is_variadic = any(operand.variadic for operand in first.tensors)
+        entries.append(
+            ComparableOp(
+                name=family.name,
+                ops=[each.op.name for each in family.forms],
+                operands=[f"x{n}" for n in range(len(example["inputs"]))] if is_variadic else list(given),
+                example={
+                    "inputs": example["inputs"] if is_variadic else list(given.values()),
+                    "attrs": example.get("attrs", {}),
+                },
+            )
+        )
+    return entries
