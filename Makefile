@@ -4,7 +4,7 @@ UV := .tools/bin/uv
 BIN := .venv/bin
 READY := .venv/.synced
 
-.PHONY: run test test-slow fuzz soak overload bench lint format docs install lock
+.PHONY: run test test-slow test-differential fuzz soak overload bench lint format docs install lock
 
 run: $(READY) ## Start the service; pass flags as ARGS="--port 9000"
 	$(BIN)/tensorops serve $(ARGS)
@@ -28,6 +28,9 @@ overload: $(READY) ## /healthz and memory under hostile bodies, and under twice 
 
 bench: $(READY) ## Measure against the peers; ARGS="kernels --only where --quick" narrows it
 	$(BIN)/python -m benchmarks $(ARGS)
+
+test-differential: ## 10,000 random calls against LiteRT, the TOSA reference model and onnxruntime
+	DIFFERENTIAL_CALLS=10000 .ci/check-runtimes tests/differential/test_random_calls.py
 
 lint: $(READY)
 	$(BIN)/ruff check .

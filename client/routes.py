@@ -89,6 +89,38 @@ class Routes(Exchanges):
         headers = once(key, if_version) if may_write else {}
         return documents.outputs((yield from self._ask("POST", target, body, headers, dry_run=dry_run or None)))
 
+    # Dialects
+
+    @route
+    def compare(
+        self,
+        op: str | None = None,
+        inputs: Inputs = (),
+        attrs: Mapping[str, Any] | None = None,
+        *,
+        expr: str | None = None,
+        ops: Sequence[str] | None = None,
+        observed: Any = None,
+        tolerance: Mapping[str, float] | None = None,
+    ) -> Conversation[Document]:
+        """Each dialect's result for an op or an expression, and how they part. Each result's `data` is an array."""
+        request = {"op": op, "expr": expr, "inputs": inputs, "attrs": attrs, "ops": ops, "tolerance": tolerance}
+        body = {**documents.computation(request), "observed": documents.operand(observed)}
+        reply = yield from self._ask("POST", "/v1/compare", body)
+        for result in reply["results"].values():
+            for output in result.get("outputs", ()):
+                if "data" in output:
+                    (output["data"],) = documents.outputs({"outputs": [output]}).values()
+        return dict(reply)
+
+    @route
+    def translate(
+        self, op: str, to: str, inputs: Inputs, attrs: Mapping[str, Any] | None = None
+    ) -> Conversation[Document]:
+        """The `nodes` and `outputs`, for `run`, that do in the dialect `to` what the op does on such operands."""
+        body = documents.computation({"op": op, "to": to, "inputs": inputs, "attrs": attrs})
+        return dict((yield from self._ask("POST", "/v1/translate", body)))
+
     # The catalogue and the service
 
     @route

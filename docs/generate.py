@@ -29,7 +29,7 @@ def attr(entry: AttrEntry) -> str:
     return f"`{entry.name}` ({entry.type}; {'required' if entry.required else f'default {entry.default}'})"
 
 
-def section(entry: OpEntry, usual_evidence: str) -> str:
+def section(entry: OpEntry) -> str:
     facts = {
         "Operands": "; ".join(map(operand, entry.operands)),
         "Attrs": ", ".join(map(attr, entry.attrs)),
@@ -37,7 +37,7 @@ def section(entry: OpEntry, usual_evidence: str) -> str:
         "Shapes": entry.shape_rule if catalogue.OPS[entry.name].shape else "",
         "Results": ", ".join(entry.outputs) if entry.outputs != ["output"] else "",
         "Notes": " ".join(entry.notes),
-        "Evidence": entry.evidence if entry.evidence != usual_evidence else "",
+        "Evidence": entry.evidence,
     }
     lines = "".join(f"- {label}: {text}\n" for label, text in facts.items() if text)
     return f"### {entry.name}\n\n{entry.summary}\n\n{lines}"
@@ -46,9 +46,8 @@ def section(entry: OpEntry, usual_evidence: str) -> str:
 def page() -> str:
     parts = [INTRODUCTION]
     for dialect in DIALECTS:
-        evidence = dialect.defaults["evidence"]
-        parts.append(f"## {dialect.name}\n\nEvidence, unless an op states its own: {evidence}\n")
-        parts += [section(catalogue.describe(op), evidence) for op in sorted(dialect.ops, key=lambda op: op.name)]
+        parts.append(f"## {dialect.name}\n")
+        parts += [section(catalogue.describe(op)) for op in sorted(dialect.ops, key=lambda op: op.name)]
     return "\n".join(parts)
 
 

@@ -15,7 +15,18 @@ from tensorops.schemas.messages import clip, quote
 from tensorops.schemas.replies import Problem
 from tensorops.service.http.exchange import Exchange
 from tensorops.service.http.gate import Gate, refusal
-from tensorops.service.routes import catalogue, compute, documenting, inference, jobs, operating, programs, tensors
+from tensorops.service.routes import (
+    catalogue,
+    compare,
+    compute,
+    documenting,
+    inference,
+    jobs,
+    operating,
+    page,
+    programs,
+    tensors,
+)
 from tensorops.service.routes.common import known_parameters_only
 from tensorops.service.settings import Settings
 from tensorops.service.state import Service
@@ -53,9 +64,10 @@ def create_app(settings: Settings | None = None) -> Gate:
         exception_handlers={HTTPException: _refuse, RequestValidationError: _refuse},
         generate_unique_id_function=lambda route: route.name,
     )
-    for module in (compute, catalogue, programs, tensors, jobs, inference):
+    for module in (compute, catalogue, compare, programs, tensors, jobs, inference):
         api.include_router(module.router, dependencies=[Depends(known_parameters_only)])
     api.include_router(operating.router)
+    api.include_router(page.router)
     routes = [route for module in (compute, programs, inference) for route in module.router.routes]
     return Gate(api, service, [route for route in routes if isinstance(route, APIRoute) and route.endpoint in _DIRECT])
 

@@ -12,14 +12,14 @@ import sys
 from collections.abc import Sequence
 
 import tensorops
-from tensorops.service.cli import computing, jobs, serving, stored
+from tensorops.service.cli import comparing, computing, jobs, serving, stored
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
     parser = argparse.ArgumentParser(prog="tensorops", description="Exact, fast tensor ops, in process or over HTTP.")
     parser.add_argument("--version", action="version", version=f"tensorops {tensorops.__version__}")
     commands = parser.add_subparsers(title="commands", metavar="COMMAND", required=True)
-    for module in (serving, computing, stored, jobs):
+    for module in (serving, computing, comparing, stored, jobs):
         module.add_to(commands)
     options = _parse(parser, arguments)
 
