@@ -1,0 +1,34 @@
+"""What each release stored still opens, and its calls get the same answers. A later version may only add fields."""
+
+import json
+import shutil
+from pathlib import Path
+
+import pytest
+
+from support.servers import in_process
+from support.tensors import array_of
+
+
+def within(recorded, answer):
+    """The answer, less any fields that the record does not have."""
+    if isinstance(recorded, dict) and isinstance(answer, dict):
+        return {key: within(value, answer[key]) for key, value in recorded.items() if key in answer}
+    if isinstance(recorded, list) and isinstance(answer, list) and len(recorded) == len(answer):
+        return list(map(within, recorded, answer))
+    return answer
+
+
+@pytest.mark.parametrize(
+    "record", sorted(Path(__file__).parent.glob("*/calls.jsonl")), ids=lambda path: path.parent.name
+)
+def test_a_recorded_version(record, tmp_path):
+    with in_process(data_dir=shutil.copytree(record.with_name("data"), tmp_path / "data"), job_retention=1e10) as http:
+        queued, finished = (job["id"] for job in http.get("/v1/jobs").json()["jobs"])
+        assert http.get(f"/v1/jobs/{queued}?wait=60").json()["state"] == "succeeded"
+        assert array_of(http.get(f"/v1/jobs/{finished}/results/1").json()["outputs"][0]).tolist() == [7] * 66000
+        for entry in map(json.loads, record.read_text().splitlines()):
+            reply = http.request(**entry["call"])
+            assert (reply.status_code, within(entry["answer"], reply.json())) == (entry["status"], entry["answer"]), (
+                entry["call"]
+            )
