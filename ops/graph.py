@@ -1,4 +1,4 @@
-"""What is to be computed, without the data. A single op is a graph of one node."""
+"""What is to be computed, without the data. A lone op is a graph too."""
 
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from typing import Any, NamedTuple, TypeAlias

@@ -40,7 +40,7 @@ DEPARTURES = [
     ),
     Departure(
         ["nd4j.where"],
-        "ND4J itself picks elements through double, or through int64 when y is not a float, which truncates a float x.",
+        "In ND4J itself, values pass through a double; or, if y is not a float, an int64, so that x is truncated.",
         lambda seen: seen.code is None and _selects(seen) and seen.operands[0].shape == seen.operands[1].shape,
         at=_changed_on_the_way,
     ),
@@ -51,7 +51,7 @@ DEPARTURES = [
     ),
     Departure(
         ["nd4j.where"],
-        "A later ND4J allows bool values, and tries broadcasting before the row mask.",
+        "A later ND4J takes bools, and prefers a broadcast to the row mask.",
         lambda seen: (
             _selects(seen)
             and (seen.operands[1].dtype is DType.BOOL or seen.operands[0].shape != seen.operands[1].shape)

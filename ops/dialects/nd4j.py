@@ -21,7 +21,7 @@ def cast_to_x(values: Arguments) -> list[DType]:
 
 
 def element_or_row_mask(arguments: Arguments) -> None:
-    """The condition has that shape; or else any shape with as many elements as `x` has rows, and picks whole rows."""
+    """The condition has that shape too. Failing that, it picks rows, and needs one element for each, in any shape."""
     mask, shape = arguments[0].shape, shape_of_values(arguments)
     if mask != shape and not (shape and prod(mask) == shape[0]):
         rows = f", or one element for each of its {shape[0]} rows" if shape else ""

@@ -61,7 +61,8 @@ class Exchange:
             self._work.add_done_callback(lambda _: self.close())
         elif self._reserved:
             self.service.admission.release(self._reserved)
-        self.scope.pop("tensorops", None)  # Without this cycle, the request's memory is freed at once.
+        for cyclic in ("tensorops", "extensions"):  # Without these, the request's memory is freed at once.
+            self.scope.pop(cyclic, None)
 
     async def offload(self, work: Callable[[], Result]) -> Result:
         """Do work on a thread, within the deadline, and only for as long as the caller waits."""

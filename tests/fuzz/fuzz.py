@@ -19,7 +19,10 @@ import msgpack
 import msgpack_numpy
 import numpy as np
 
-with atheris.instrument_imports(include=["tensorops"], enable_loader_override=False), contextlib.redirect_stderr(None):
+with (
+    atheris.instrument_imports(include=["tensorops"], enable_loader_override=False),
+    contextlib.redirect_stderr(io.StringIO()),
+):
     from tensorops.ops import catalogue
     from tensorops.ops.calls import op_call, run_call
     from tensorops.ops.engine import Engine
