@@ -1,0 +1,79 @@
+// How a thread finds its elements. Every kernel takes one Walk, which launch.py packs, and does one task a thread.
+//
+// The threads of a launch never wait for one another, and no two write to one place, so no result depends on
+// the order in which they run.
+
+struct View {
+    char* data;
+    int64 strides[MOST_AXES];  // in bytes; 0 along an axis that is broadcast
+};
+
+template <int N>
+struct Walk {
+    int64 tasks, rank, shape[MOST_AXES];
+    int64 numbers[MOST_NUMBERS];  // Each kernel says what they mean.
+    View views[N];
+};
+
+// One place in each view.
+template <int N>
+struct Cursor {
+    char* at[N];
+
+    template <class T>
+    T& item(int view, int64 offset = 0) const { return *reinterpret_cast<T*>(at[view] + offset); }
+};
+
+// The cursor moved to the element that is number `index`, in row-major order, over the axes from `first` up to `stop`.
+template <int N>
+Cursor<N> moved(const Walk<N>& walk, Cursor<N> cursor, int64 index, int first, int stop) {
+#pragma unroll 1
+    for (int axis = stop - 1; axis >= first; --axis) {
+        const int64 outer = axis == first ? 0 : index / walk.shape[axis];
+        const int64 position = index - outer * walk.shape[axis];
+#pragma unroll
+        for (int view = 0; view < N; ++view) cursor.at[view] += position * walk.views[view].strides[axis];
+        index = outer;
+    }
+    return cursor;
+}
+
+template <int N>
+Cursor<N> locate(const Walk<N>& walk, int64 index, int stop) {
+    Cursor<N> origin;
+#pragma unroll
+    for (int view = 0; view < N; ++view) origin.at[view] = walk.views[view].data;
+    return moved(walk, origin, index, 0, stop);
+}
+
+// Neighbours along the last axis, which one instruction moves if they are contiguous and aligned.
+template <class T, int LANES>
+struct alignas(sizeof(T) * LANES) Pack {
+    T lanes[LANES];
+
+    static bool is_whole(const char* at, int64 stride, int64 count) {
+        return count >= LANES && stride == sizeof(T) && reinterpret_cast<uint64>(at) % sizeof(Pack) == 0;
+    }
+
+    static Pack load(const char* row, int64 stride, int64 start, int64 count) {
+        const char* at = row + start * stride;
+        if (is_whole(at, stride, count)) return *reinterpret_cast<const Pack*>(at);
+        Pack pack;
+        pack.lanes[0] = *reinterpret_cast<const T*>(at);
+#pragma unroll
+        for (int lane = 1; lane < LANES; ++lane)
+            pack.lanes[lane] = stride && lane < count ? *reinterpret_cast<const T*>(at + lane * stride) : pack.lanes[0];
+        return pack;
+    }
+
+    void store(char* row, int64 stride, int64 start, int64 count) const {
+        char* at = row + start * stride;
+        if (is_whole(at, stride, count)) {
+            *reinterpret_cast<Pack*>(at) = *this;
+            return;
+        }
+#pragma unroll
+        for (int lane = 0; lane < LANES; ++lane)
+            if (lane < count) *reinterpret_cast<T*>(at + lane * stride) = lanes[lane];
+    }
+};

@@ -1,0 +1,183 @@
+"""The primitives that are not elementwise. Sizes are read from the arrays, since a plan's may depend on data."""
+
+from collections.abc import Callable, Sequence
+
+import numpy as np
+
+from tensorops.ops.backends.cuda import formulas
+from tensorops.ops.backends.cuda.arrays import DeviceArray, row_major
+from tensorops.ops.backends.cuda.launch import for_each
+from tensorops.ops.backends.cuda.sources import accumulator
+from tensorops.ops.backends.cuda.stream import Stream
+from tensorops.ops.backends.reference import structural as reference
+from tensorops.ops.primitives import Elementwise, Structural
+from tensorops.ops.shapes import replaced, with_free_axis_filled
+from tensorops.schemas.dtypes import DType
+from tensorops.schemas.errors import TensorOpsError
+from tensorops.schemas.limits import Limits
+
+_RUN = 64  # elements that one task of a scan takes
+
+
+def guard(stream: Stream, x: DeviceArray, refused: DeviceArray, *, error: TensorOpsError) -> DeviceArray:
+    """This waits for the answer, so no kernel ever runs on a refused index."""
+    flag = stream.download(refused)
+    reference.guard(flag, flag, error=error)
+    return x
+
+
+def reshape(stream: Stream, x: DeviceArray, *, shape: Sequence[int]) -> DeviceArray:
+    target = with_free_axis_filled(shape, x.shape)
+    return formulas.contiguous(stream, x).viewed(target, row_major(target, x.dtype))
+
+
+def iota(stream: Stream, *, size: int) -> DeviceArray:
+    for_each(stream, "iota", [out := stream.empty((size,), DType.INT64)])
+    return out
+
+
+def concat(stream: Stream, *parts: DeviceArray, axis: int) -> DeviceArray:
+    out = stream.empty(replaced(parts[0].shape, axis, sum(part.shape[axis] for part in parts)), parts[0].dtype)
+    stop = 0
+    for part in parts:
+        start, stop = stop, stop + part.shape[axis]
+        formulas.copy_into(stream, out.sliced([*[slice(None)] * axis, slice(start, stop)]), part)
+    return out
+
+
+def gather(stream: Stream, x: DeviceArray, indices: DeviceArray, *, axis: int) -> DeviceArray:
+    out = stream.empty(replaced(x.shape, axis, *indices.shape), x.dtype)
+    starts = x.viewed(out.shape, replaced(x.strides, axis, *[0] * indices.rank))
+    views = [out, starts, indices.padded(axis, x.rank - axis - 1)]
+    for_each(stream, f"gather<uint{x.dtype.bits}>", views, x.strides[axis])
+    return out
+
+
+def scatter_add(
+    stream: Stream, x: DeviceArray, indices: DeviceArray, updates: DeviceArray, *, axis: int
+) -> DeviceArray:
+    out = formulas.copy(stream, x)
+    if not updates.size:
+        return out
+    flat = reshape(stream, indices, shape=[indices.size])
+    order = _order(stream, flat)
+    updates = reshape(stream, updates, shape=replaced(x.shape, axis, flat.size)).moved(axis, -1)
+    target = out.moved(axis, -1)
+    views = [target.lines().padded(0, 1), updates.lines().padded(0, 1), order, order.lines(), flat.lines()]
+    for_each(stream, f"scatter_add<{x.dtype}>", views, flat.size, target.strides[-1], updates.strides[-1])
+    return out
+
+
+def nonzero(stream: Stream, mask: DeviceArray, *, axis_first: bool, limits: Limits) -> DeviceArray:
+    """Count each run of the mask, scan the counts, and have each run write its coordinates where the scan says."""
+    flat = reshape(stream, mask, shape=[mask.size]).lines()
+    counts = stream.empty((-(-mask.size // _RUN),), DType.INT64)
+    for_each(stream, "count_true", [counts, flat], mask.size, _RUN)
+    ends = scan(stream, counts, how="add", axis=0)
+    found = int(stream.download(ends.sliced([-1]))) if mask.size else 0
+    reference.enforce_coordinates(found, mask.rank, limits)
+    out = stream.empty((mask.rank, found) if axis_first else (found, mask.rank), DType.INT64)
+    if out.size:
+        views = [out.viewed((), ()), flat, ends, stream.upload(np.array(mask.shape, np.int64)).lines()]
+        for_each(stream, "coordinates", views, mask.size, _RUN, mask.rank, *out.strides[:: -1 if axis_first else 1])
+    return out
+
+
+def arg_reduce(stream: Stream, x: DeviceArray, *, how: str, axis: int) -> DeviceArray:
+    along = x.moved(axis, -1)
+    lines, function = along.lines(), f"arg_reduce<{x.dtype}, {int(how == 'argmax')}>"
+    candidates = along
+    while candidates is along or candidates.shape[-1] > 1:
+        shares = formulas.shares_of(candidates.shape[-1], lines.size)
+        chosen = stream.empty((*lines.shape, shares), DType.INT64)
+        numbers = (candidates.shape[-1], shares, along.strides[-1], candidates is not along)
+        for_each(stream, function, [chosen.lines(), lines, candidates.lines()], *numbers, tasks_each=shares)
+        candidates = chosen
+    return candidates.moved(-1, axis)
+
+
+def scan(stream: Stream, x: DeviceArray, *, how: str, axis: int) -> DeviceArray:
+    """Floats round at every step, so a line of them is one task. Other lines are scanned in runs, side by side."""
+    out = stream.empty(x.shape, x.dtype)
+    if not out.size:
+        return out
+    along, target, length = x.moved(axis, -1), out.moved(axis, -1), x.shape[axis]
+    span = length if x.dtype.is_float else _RUN
+    runs, numbers = -(-length // span), (length, span, target.strides[-1], along.strides[-1])
+    lines, arguments = along.lines(), f"{x.dtype}, op::{Elementwise(how)}<{x.dtype}>"
+    ends = along
+    if runs > 1:
+        totals = stream.empty((*lines.shape, runs), x.dtype)
+        for_each(stream, f"scan<{arguments}, true>", [totals.lines(), lines, lines], *numbers, tasks_each=runs)
+        ends = scan(stream, totals, how=how, axis=lines.rank)
+    for_each(stream, f"scan<{arguments}, false>", [target.lines(), lines, ends.lines()], *numbers, tasks_each=runs)
+    return out
+
+
+def sort(stream: Stream, x: DeviceArray, *, axis: int) -> DeviceArray:
+    along = x.moved(axis, -1)
+    order, out = _order(stream, along), stream.empty(x.shape, x.dtype)
+    views = [out.moved(axis, -1), along.lines().padded(0, 1), order]
+    for_each(stream, f"gather<uint{x.dtype.bits}>", views, along.strides[-1])
+    return out
+
+
+def argsort(stream: Stream, x: DeviceArray, *, axis: int) -> DeviceArray:
+    return formulas.contiguous(stream, _order(stream, x.moved(axis, -1)).moved(-1, axis))
+
+
+def top_k(stream: Stream, x: DeviceArray, *, k: int, axis: int) -> DeviceArray:
+    order = _order(stream, x.moved(axis, -1), descending=True).moved(-1, axis)
+    return formulas.copy(stream, order.sliced([*[slice(None)] * axis, slice(k)]))
+
+
+def searchsorted(stream: Stream, ordered: DeviceArray, values: DeviceArray, *, side: str) -> DeviceArray:
+    out = stream.empty(values.shape, DType.INT64)
+    numbers = (ordered.size, ordered.strides[0], side == "right")
+    for_each(stream, f"searchsorted<{ordered.dtype}>", [out, ordered.lines(), values], *numbers)
+    return out
+
+
+def matmul(stream: Stream, a: DeviceArray, b: DeviceArray) -> DeviceArray:
+    rows = a.padded(a.rank == 1, 0)
+    columns = b.padded(0, b.rank == 1).moved(-1, -2)
+    batch = np.broadcast_shapes(rows.shape[:-2], columns.shape[:-2])
+    out = stream.empty((*batch, rows.shape[-2], columns.shape[-2]), a.dtype)
+    views = [out, rows.lines().padded(0, 1), columns.lines().padded(0, 1).moved(-1, -2)]
+    numbers = (rows.shape[-1], rows.strides[-1], columns.strides[-1])
+    for_each(stream, f"matmul<{a.dtype}, {accumulator('add', a.dtype)}>", views, *numbers)
+    shape = (*batch, *a.shape[-2:-1], *(b.shape[-1:] if b.rank > 1 else ()))
+    return out.viewed(shape, row_major(shape, a.dtype))
+
+
+def _order(stream: Stream, x: DeviceArray, *, descending: bool = False) -> DeviceArray:
+    """The positions that sort the last axis, the lowest first on ties."""
+    length, function = x.shape[-1], f"merge<{x.dtype}, {int(descending)}>"
+    order, spare = stream.empty(x.shape, DType.INT64), stream.empty(x.shape, DType.INT64)
+    for level in range(max((length - 1).bit_length(), 1)):
+        order, spare = spare, order
+        views = [order.lines(), x.lines(), spare.lines()]
+        for_each(stream, function, views, length, 2**level, x.strides[-1], tasks_each=length)
+    return order
+
+
+FUNCTIONS: dict[Structural, Callable[..., DeviceArray]] = {
+    Structural.GUARD: guard,
+    Structural.RESHAPE: reshape,
+    Structural.TRANSPOSE: lambda stream, x, axes: x.transposed(axes),
+    Structural.BROADCAST: lambda stream, x, shape: x.broadcast(shape),
+    Structural.SLICE: lambda stream, x, key: x.sliced(key),
+    Structural.IOTA: iota,
+    Structural.CONCAT: concat,
+    Structural.GATHER: gather,
+    Structural.SCATTER_ADD: scatter_add,
+    Structural.NONZERO: nonzero,
+    Structural.REDUCE: formulas.reduce,
+    Structural.ARG_REDUCE: arg_reduce,
+    Structural.SCAN: scan,
+    Structural.SORT: sort,
+    Structural.ARGSORT: argsort,
+    Structural.TOP_K: top_k,
+    Structural.SEARCHSORTED: searchsorted,
+    Structural.MATMUL: matmul,
+}
