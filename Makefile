@@ -3,8 +3,10 @@ PYTHON ?= python3
 UV := .tools/bin/uv
 BIN := .venv/bin
 READY := .venv/.synced
+# All but `cuda`, since most machines have no GPU.
+EXTRAS := dask otel postgres s3
 
-.PHONY: run test test-slow test-differential fuzz soak overload bench lint format docs install lock
+.PHONY: run test test-slow test-differential test-gpu fuzz soak overload bench lint format docs install lock
 
 run: $(READY) ## Start the service; pass flags as ARGS="--port 9000"
 	$(BIN)/tensorops serve $(ARGS)
@@ -14,6 +16,10 @@ test: $(READY)
 
 test-slow: $(READY) ## Crash and recovery tests
 	$(BIN)/pytest -q -m "slow and not servers" $(ARGS)
+
+test-gpu: $(READY) ## On a machine with a GPU: the conformance cases and property tests on cuda:0, then its benchmark
+	.ci/check-cuda gpu
+	$(BIN)/python -m benchmarks cuda
 
 RUNS ?= 1000000
 fuzz: $(READY) ## Coverage-guided fuzzing of each parser, RUNS inputs in all
@@ -49,7 +55,7 @@ install: $(READY)
 
 # The lock holds versions and hashes but no addresses, so it installs from any index or mirror.
 lock: | $(UV) ## Lock again after changing pyproject.toml; ARGS=--upgrade takes newer versions
-	$(UV) pip compile --quiet --universal --python-version 3.11 --generate-hashes --all-extras --group dev \
+	$(UV) pip compile --quiet --universal --python-version 3.11 --generate-hashes --group dev $(EXTRAS:%=--extra %) \
 		--custom-compile-command "make lock" --output-file requirements.lock pyproject.toml $(ARGS)
 
 $(READY): pyproject.toml requirements.lock | $(UV)

@@ -8,7 +8,7 @@ from tensorops.ops.devices import Devices
 from tensorops.ops.graph import Call, Name, Node, Output
 from tensorops.ops.op import Argument, Role
 from tensorops.ops.primitives import Structural
-from tensorops.ops.value import Value, constant, in_dependency_order
+from tensorops.ops.value import Value, constant, in_dependency_order, place
 from tensorops.schemas.dtypes import Array, DType
 from tensorops.schemas.errors import InvalidGraph, InvalidTensor, LimitExceeded, OutputMismatch
 from tensorops.schemas.limits import Limits
@@ -114,6 +114,7 @@ class _Checker:
 
         lowered = op.lower(*self._operands(application, slots), **node.attrs)
         values = [lowered] if isinstance(lowered, Value) else list(lowered)
+        place(values, placement.gpu, self.lowered)
         self._adopt(values, node.context)
         names = op.outputs or [f"output_{index}" for index in range(len(values))]
         self.slots[node.name] = {name: _Slot(value, placement) for name, value in zip(names, values, strict=True)}

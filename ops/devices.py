@@ -1,19 +1,87 @@
 """The devices that tensors can be placed on."""
 
+import contextlib
+import logging
+from collections.abc import Iterator
+from functools import cached_property
+
+from tensorops.ops.backends import Backend, Executable, cuda
+from tensorops.ops.backends.cuda.gpus import Found, Gpu, find_gpus
+from tensorops.ops.plan import Plan
+from tensorops.ops.settings import EngineSettings
 from tensorops.schemas.errors import DeviceUnavailable
 from tensorops.schemas.messages import listing
-from tensorops.schemas.replies import DeviceEntry
+from tensorops.schemas.replies import DeviceEntry, GpuEntry, GpuMemory
+
+log = logging.getLogger("tensorops.devices")
 
 
 class Devices:
-    """The CPU, and some virtual IPUs: their placement rules are enforced, and their arithmetic runs on the CPU."""
+    """The CPU, the GPUs, and some virtual IPUs, whose placement rules are enforced and whose arithmetic is the CPU's.
 
-    def __init__(self, ipus: int) -> None:
+    As a back end, it runs each step where that is placed. GPUs are looked for only when something asks about them.
+    """
+
+    def __init__(self, settings: EngineSettings, host: Backend) -> None:
+        self._settings, self._host = settings, host
+        tile_sets = ["compute", "io"]
         entries = [DeviceEntry(name="cpu", emulated=False, tile_sets=[])]
-        entries += [DeviceEntry(name=f"ipu:{n}", emulated=True, tile_sets=["compute", "io"]) for n in range(ipus)]
-        self.entries = {entry.name: entry for entry in entries}
+        entries += [DeviceEntry(name=f"ipu:{n}", emulated=True, tile_sets=tile_sets) for n in range(settings.ipus)]
+        self._on_host = {entry.name: entry for entry in entries}
 
     def require(self, name: str | None) -> None:
-        if name is not None and name not in self.entries:
-            more = "; TENSOROPS_IPUS sets how many IPUs there are" if name.startswith("ipu:") else ""
-            raise DeviceUnavailable(f"there is no device {name}; use {listing(self.entries, 'or')}{more}")
+        if name is None or name in self._on_host:
+            return
+        if not name.startswith("cuda:"):
+            raise self._missing(name, "TENSOROPS_IPUS sets how many IPUs there are")
+        self._gpu(name)
+
+    def compile(self, plan: Plan) -> Executable:
+        return cuda.compile_placed(plan, self._host, self._gpu) if plan.uses_a_gpu else self._host.compile(plan)
+
+    def warm_up(self) -> None:
+        gpus = self._found.gpus  # first, or a request might have to import CuPy
+        self._host.warm_up()
+        for name in gpus:
+            try:
+                cuda.warm_up(self._gpu(name))
+            except Exception:  # The other devices still serve, and a call on this one gets its own error.
+                log.exception("%s could not be warmed up", name)
+
+    def entries(self) -> list[DeviceEntry | GpuEntry]:
+        """This blocks."""
+        return [*self._on_host.values(), *self.gpu_entries()]
+
+    def gpu_entries(self) -> Iterator[GpuEntry]:
+        """The GPUs that can be used now. This blocks."""
+        for gpu in self._found.gpus.values():
+            with contextlib.suppress(DeviceUnavailable):
+                gpu.require_supported()
+                used, free = gpu.memory_in_use()
+                memory = GpuMemory(
+                    total_bytes=gpu.total_bytes,
+                    free_bytes=free,
+                    budget_bytes=gpu.budget_bytes,
+                    used_bytes=used,
+                    resident_bytes=gpu.residents.nbytes,
+                )
+                yield GpuEntry(name=gpu.name, emulated=False, tile_sets=[], model=gpu.model, memory=memory)
+
+    def forget_removed(self) -> None:
+        """Free the GPUs' copies of resident tensors that have been replaced or deleted."""
+        for gpu in self._found.gpus.values() if "_found" in vars(self) else ():
+            gpu.residents.forget_removed()
+
+    @cached_property
+    def _found(self) -> Found:
+        return find_gpus(self._settings.cuda_memory_bytes, self._settings.cuda_memory_share)
+
+    def _gpu(self, name: str) -> Gpu:
+        if (gpu := self._found.gpus.get(name)) is None:
+            raise self._missing(name, self._found.remedy)
+        gpu.require_supported()
+        return gpu
+
+    def _missing(self, name: str, remedy: str) -> DeviceUnavailable:
+        names = ["cpu", *self._found.gpus] if name.startswith("cuda:") else list(self._on_host)
+        return DeviceUnavailable(f"there is no device {name}; use {listing(names, 'or')}; {remedy}")

@@ -32,6 +32,7 @@ from tensorops.schemas.tensors import UNKNOWN, Scalar, Tensor
 
 _PLAN_CACHE_BYTES = 32 * MIB
 _GUESSES = (1, 2, 5040, 10080, 0, 5040 * 2**20)  # one that broadcasts, some that divide in many ways, and the extremes
+_GPU_WORK = 2**24  # Any call on a GPU waits for transfers, and perhaps for NVRTC, so none counts as quick.
 MAY_DEPEND_ON_SIZES = (ShapeMismatch, InvalidValue, LimitExceeded, OutputMismatch)
 
 
@@ -52,12 +53,12 @@ class Prepared(NamedTuple):
 class Engine:
     def __init__(self, settings: EngineSettings, on_compiled: Callable[[str], None] = lambda outcome: None) -> None:
         self.limits = settings
-        self.devices = Devices(settings.ipus)
         self.backend: Backend = (
             CpuBackend(Threads(settings.kernel_threads), Kernels(settings.cache_dir, settings.max_kernels, on_compiled))
             if settings.backend == "cpu"
             else ReferenceBackend()
         )
+        self.devices = Devices(settings, self.backend)
         self._plans: LRUCache[Hashable, tuple[Prepared, int]] = LRUCache(_PLAN_CACHE_BYTES, lambda entry: entry[1])
         self._lock = threading.Lock()
 
@@ -75,12 +76,12 @@ class Engine:
         """Check and plan. `None` means that some shapes depend on data, so planning has to go with running."""
         if prepared := self.cached(call):
             return prepared
-        oracle = Ahead(_arrays(call), self.backend, self.limits)
+        oracle = Ahead(_arrays(call), self.devices, self.limits)
         try:
             prepared = self._prepare(call, oracle)
         except NotWithoutRunning:
             with contextlib.suppress(NotWithoutRunning, *MAY_DEPEND_ON_SIZES):
-                self._check(call, Guessing(_arrays(call), self.backend, self.limits, _GUESSES[0]))
+                self._check(call, Guessing(_arrays(call), self.devices, self.limits, _GUESSES[0]))
             return None
         key = _key(call)
         weight = 4 * len(repr(key)) + prepared.plan.own_bytes
@@ -91,7 +92,7 @@ class Engine:
 
     def execute(self, call: Call, prepared: Prepared | None) -> list[NamedTensor]:
         arrays = _arrays(call)
-        results, _, executable = prepared or self._prepare(call, Running(arrays, self.backend, self.limits))
+        results, _, executable = prepared or self._prepare(call, Running(arrays, self.devices, self.limits))
         outputs = []
         for result, array in zip(results, executable(arrays), strict=True):
             if UNKNOWN in result.value.shape:
@@ -109,7 +110,7 @@ class Engine:
         errors: list[TensorOpsError] = []
         for guess in _GUESSES:
             try:
-                results = self._check(call, Guessing(_arrays(call), self.backend, self.limits, guess))
+                results = self._check(call, Guessing(_arrays(call), self.devices, self.limits, guess))
                 if not outcomes:
                     make_plan([result.value for result in results], self.limits)
                 outcomes.append(results)
@@ -130,7 +131,9 @@ class Engine:
         nodes = call.graph.nodes
         with nodes[0].context if len(nodes) == 1 else contextlib.nullcontext():
             plan = make_plan([result.value for result in results], self.limits)
-        return Prepared(results, plan, self.backend.compile(plan))
+        if plan.uses_a_gpu:
+            plan = plan._replace(work=max(plan.work, _GPU_WORK))
+        return Prepared(results, plan, self.devices.compile(plan))
 
 
 def _key(call: Call) -> Hashable:

@@ -64,6 +64,10 @@ class Plan(NamedTuple):
     own_bytes: int
     """Roughly the memory that keeping the plan takes."""
 
+    @property
+    def uses_a_gpu(self) -> bool:
+        return any(step.result.gpu for step in self.steps)
+
 
 def make_plan(results: Sequence[Value], limits: Limits) -> Plan:
     """Plan the results, each into contiguous memory of its own. Refuses what is over the limits."""
@@ -89,7 +93,7 @@ def fuse(
     """Steps that compute the outputs from what is given.
 
     An elementwise value joins the step that uses it, and never reaches memory, when only that step
-    uses it and at its own shape. So fusing never computes anything twice.
+    uses it, at its own shape and on its own device. So fusing never computes anything twice.
     """
     order = in_dependency_order(outputs, given)
     members: dict[Value, list[Value]] = {}  # by the result of their step, last first
@@ -102,7 +106,7 @@ def fuse(
         members.setdefault(step, []).append(value)
         for operand in value.operands:
             can_join = operand.shape == value.shape if is_link else value.primitive is Structural.REDUCE
-            users[operand].add(step if can_join else None)
+            users[operand].add(step if can_join and operand.gpu == value.gpu else None)
     return _with_frees([_step(value, members[value][::-1]) for value in order if value in members], outputs)
 
 
@@ -130,7 +134,7 @@ def _with_frees(steps: list[Step], outputs: Sequence[Value]) -> tuple[Step, ...]
 
 
 def _copy(value: Value) -> Value:
-    return Value(Elementwise.CAST, (value,), value.dtype, value.shape)
+    return Value(Elementwise.CAST, (value,), value.dtype, value.shape, gpu=value.gpu)
 
 
 def _under_reshapes(value: Value) -> Value:

@@ -9,7 +9,7 @@ import numpy as np
 
 from tensorops.ops import lowering as prim
 from tensorops.ops.primitives import LEAVES, Elementwise, Structural
-from tensorops.ops.value import Value, constant, in_dependency_order
+from tensorops.ops.value import Value, constant, in_dependency_order, place
 from tensorops.schemas.tensors import Shape
 
 Box: TypeAlias = tuple[range, ...]
@@ -59,7 +59,9 @@ def cut(values: Sequence[Value], box: Box, given: Container[Value]) -> Cut:
         for number, (value, part) in enumerate(reads)
     }
     for key, recipe in reversed(recipes.items()):
-        built[key] = recipe.build(*(built[need] for need in recipe.needs))
+        parts = [built[need] for need in recipe.needs]
+        built[key] = recipe.build(*parts)
+        place([built[key]], key[0].gpu, parts)
     uncut = {Structural(value.primitive) for (value, _), recipe in recipes.items() if recipe.is_uncut}
     return Cut([built[value, box] for value in values], reads, uncut)
 

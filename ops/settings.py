@@ -23,6 +23,13 @@ class EngineSettings(BaseSettings, Limits):
     ipus: Annotated[int, Field(ge=0, le=1024, description="Virtual IPUs")] = 4
     cache_dir: Path = Field(default_factory=_default_cache_dir, description="Where compiled kernels are kept")
     max_kernels: Annotated[int, Field(ge=0, description="Fused kernels that one process loads")] = 1024
+    cuda_memory_bytes: Annotated[
+        int | None, Field(gt=0, description="Memory that one process may take on each GPU; by default, a share of 80%")
+    ] = None
+
+    @property
+    def cuda_memory_share(self) -> float:
+        return 0.8
 
     @property
     def kernel_threads(self) -> int:

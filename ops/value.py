@@ -7,7 +7,7 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
-from tensorops.ops.primitives import PREDICATES, Elementwise, Structural
+from tensorops.ops.primitives import LEAVES, PREDICATES, Elementwise, Structural
 from tensorops.ops.shapes import broadcast_shapes
 from tensorops.schemas.dtypes import Array, DType
 from tensorops.schemas.rounding import round_to
@@ -28,6 +28,8 @@ class Value:
     dtype: DType
     shape: Shape
     params: dict[str, Any] = field(default_factory=dict)
+    gpu: str | None = None
+    """The GPU that computes it. Without one, the CPU does."""
 
     @property
     def rank(self) -> int:
@@ -153,6 +155,13 @@ def select(condition: Value, if_true: Term, if_false: Term) -> Value:
 def _of_one_dtype(terms: tuple[Term, ...]) -> tuple[Value, ...]:
     (dtype,) = {term.dtype for term in terms if isinstance(term, Value)}
     return tuple(term if isinstance(term, Value) else constant(term, dtype) for term in terms)
+
+
+def place(results: Iterable[Value], gpu: str | None, given: Container[Value]) -> None:
+    """Have a GPU compute what has just been built upon the given values."""
+    for value in in_dependency_order(results, given) if gpu else ():
+        if value.primitive not in LEAVES:
+            object.__setattr__(value, "gpu", gpu)
 
 
 def in_dependency_order(results: Iterable[Value], given: Container[Value] = ()) -> list[Value]:

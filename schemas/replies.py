@@ -84,8 +84,23 @@ class DeviceEntry(BaseModel):
     tile_sets: list[str]
 
 
+class GpuMemory(BaseModel):
+    """`total_bytes` and `free_bytes` are the GPU's. The others are those of the process that answered."""
+
+    total_bytes: int
+    free_bytes: int
+    budget_bytes: int
+    used_bytes: int
+    resident_bytes: int
+
+
+class GpuEntry(DeviceEntry):
+    model: str
+    memory: GpuMemory
+
+
 class Devices(BaseModel):
-    devices: list[DeviceEntry]
+    devices: list[GpuEntry | DeviceEntry]
 
 
 class ResidentEntry(BaseModel):

@@ -24,6 +24,10 @@ class Placement(NamedTuple):
     device: str | None = None
     tile_set: str | None = None
 
+    @property
+    def gpu(self) -> str | None:
+        return self.device if self.device and self.device.startswith("cuda:") else None
+
 
 ANYWHERE = Placement()
 

@@ -124,6 +124,10 @@ class Settings(EngineSettings):
         return self.threads or max(usable_cores() // self.workers, 1)
 
     @property
+    def cuda_memory_share(self) -> float:
+        return super().cuda_memory_share / (self.workers + 1)  # Jobs run in a process of their own.
+
+    @property
     def memory_budget(self) -> int:
         return self.memory_budget_bytes or usable_memory() // 2 // self.workers
 

@@ -42,6 +42,7 @@ class Service:
         self.committer = Committer(self.tensors)
         self.jobs = Supervisor(settings, self.engine, self.tensors)
         self.metrics.sample(self._resident_samples)
+        self.metrics.sample(self._gpu_samples)
         self.metrics.sample(self.jobs.samples)
         self.warm = threading.Event()
         self._stopping = threading.Event()
@@ -71,7 +72,7 @@ class Service:
         self.jobs.require_reachable()
 
     def _warm_up(self) -> None:
-        self.engine.backend.warm_up()
+        self.engine.devices.warm_up()
         self.warm.set()
 
     def _keep_tidy(self) -> None:
@@ -80,12 +81,19 @@ class Service:
             try:
                 self.tensors.expire()
                 self.tensors.files.forget_removed()
+                self.engine.devices.forget_removed()
                 if turn % _TIDIES_PER_SWEEP == 0:
                     self.tensors.sweep()
             except TensorOpsError as error:
                 log.warning("tidying the data folder failed: %s", error)
             if self._stopping.wait(_TIDY_SECONDS):
                 return
+
+    def _gpu_samples(self) -> Iterator[Sample]:
+        for gpu in self.engine.devices.gpu_entries():
+            for kind, nbytes in gpu.memory:
+                labels = (("device", gpu.name), ("kind", kind.removesuffix("_bytes")))
+                yield Sample("gpu_memory_bytes", "A GPU's memory, and this worker's part in it", nbytes, labels)
 
     def _resident_samples(self) -> Iterator[Sample]:
         totals = self.tensors.totals()

@@ -155,7 +155,7 @@ class Checker:
             if isinstance(given, Tensor) and given.array is not None
         }
         try:
-            results = check(call, engine.devices, engine.limits, Ahead(arrays, engine.backend, engine.limits))
+            results = check(call, engine.devices, engine.limits, Ahead(arrays, engine.devices, engine.limits))
         except NotWithoutRunning:
             raise CannotStream("a later step's shape depends on data") from None
         values = in_dependency_order(result.value for result in results)

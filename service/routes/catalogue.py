@@ -29,4 +29,4 @@ async def describe_op(exchange: CurrentExchange, op: OpName) -> Response:
 @router.get("/v1/devices", responses=gives(Devices))
 async def list_devices(exchange: CurrentExchange) -> Response:
     """The devices that tensors can be placed on."""
-    return answer(exchange, Devices(devices=list(exchange.service.engine.devices.entries.values())))
+    return answer(exchange, Devices(devices=await asyncio.to_thread(exchange.service.engine.devices.entries)))

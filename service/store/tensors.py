@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from tensorops.ops.backends.cuda.residents import mark_as_resident
 from tensorops.schemas.dtypes import DType
 from tensorops.schemas.errors import NotFound, StorageFull, Unavailable
 from tensorops.schemas.messages import quote
@@ -62,6 +63,8 @@ class Tensors:
             if content is None or len(content) != resident.tensor.nbytes:
                 raise Unavailable(f"the file of the resident tensor {quote(name)} is damaged; PUT or DELETE it")
             array = np.frombuffer(content, resident.tensor.dtype.numpy).reshape(resident.tensor.shape)
+            if rows[0]["device"] and resident.tensor.placement.gpu:
+                mark_as_resident(array, self.files.folder / file)
             return resident._replace(tensor=resident.tensor._replace(array=array))
         return None
 

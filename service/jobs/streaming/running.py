@@ -74,7 +74,7 @@ class LocalExecutor:
     """One task on each thread, so that reading and computing overlap."""
 
     def __init__(self, settings: EngineSettings) -> None:
-        self._backend = Engine(settings.model_copy(update={"threads": 1})).backend
+        self._backend = Engine(settings.model_copy(update={"threads": 1})).devices
         self._threads = Threads(settings.kernel_threads)
 
     def run(self, tasks: Tasks, numbers: Sequence[int], on_done: Callable[[], None]) -> None:
@@ -120,7 +120,7 @@ def _run_on_dask(number: int, tasks: Tasks) -> None:
 
 @cache
 def _dask_backend() -> Backend:
-    return Engine(EngineSettings(threads=1)).backend  # Dask has a thread for each core already.
+    return Engine(EngineSettings(threads=1)).devices  # Dask has a thread for each core already.
 
 
 def run_stages(

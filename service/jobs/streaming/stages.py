@@ -19,7 +19,7 @@ from tensorops.ops import lowering as prim
 from tensorops.ops.plan import make_plan
 from tensorops.ops.primitives import Structural
 from tensorops.ops.regions import Box, cut, whole
-from tensorops.ops.value import Value, in_dependency_order
+from tensorops.ops.value import Value, in_dependency_order, place
 from tensorops.schemas.errors import LimitExceeded
 from tensorops.schemas.limits import KIB, MIB, Limits
 from tensorops.schemas.messages import listing
@@ -172,8 +172,12 @@ def _tiled(stage: Stage, given: Container[Value], grains: Mapping[Value, Shape |
 def finishing(stage: Stage, parts: Sequence[Value]) -> list[Value]:
     """What a task makes of one tile of each computed value."""
     if stage.kind is Structural.NONZERO:
-        return [prim.nonzero(parts[0])]
-    if stage.kind is Structural.REDUCE:
+        made = [prim.nonzero(parts[0])]
+    elif stage.kind is Structural.REDUCE:
         pairs = zip(stage.results, parts, strict=True)
-        return [prim.reduce(result.params["how"], part, stage.reduced, keepdims=True) for result, part in pairs]
-    return list(parts)
+        made = [prim.reduce(result.params["how"], part, stage.reduced, keepdims=True) for result, part in pairs]
+    else:
+        return list(parts)
+    for value, result in zip(made, stage.results, strict=True):
+        place([value], result.gpu, parts)
+    return made
