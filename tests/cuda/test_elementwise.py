@@ -1,0 +1,132 @@
+"""Every elementwise primitive, on every dtype that an op can give it, against the reference back end."""
+
+import contextlib
+import itertools
+import re
+from functools import cache
+
+import numpy as np
+import pytest
+
+from support.engines import call_of, engine_with
+from support.tensors import assert_close, assert_same_bits, assert_same_values, edges, random_bits
+from tensorops.errors import TensorOpsError
+from tensorops.ops.backends.cpu.specs import EXACT
+from tensorops.ops.backends.cuda import sources
+from tensorops.ops.backends.cuda.gpus import compiled
+from tensorops.ops.catalogue import OPS
+from tensorops.ops.plan import Formula, Instruction, make_plan
+from tensorops.ops.primitives import PREDICATES, Elementwise, Structural
+from tensorops.ops.value import Value, place, select
+from tensorops.schemas.dtypes import DType
+
+TERMS_TO_A_FORMULA = 7
+SAME_BITS = EXACT | {Elementwise.SIGN, Elementwise.COPYSIGN, Elementwise.SIGNBIT}
+SAME_BUT_FOR_NANS = {Elementwise.FLOOR_DIVIDE, Elementwise.REMAINDER, Elementwise.FMOD, Elementwise.NEXTAFTER}
+
+
+@cache
+def reachable(dtype):
+    """The primitives that ops apply to values of this dtype, each with its number of operands."""
+    engine, found = engine_with(backend="reference"), {}
+    for op, count in itertools.product(OPS, (1, 2, 3)):
+        with contextlib.suppress(TensorOpsError):
+            prepared = engine.prepare(call_of(engine, op, *[np.ones((2, 2), dtype.numpy)] * count))
+            for formula in (step.formula for step in (prepared.plan.steps if prepared else ()) if step.formula):
+                dtypes = formula.dtypes
+                found |= {kind: len(used) for kind, _, used in formula.instructions if dtypes[used[-1]] is dtype}
+    return {kind: count for kind, count in found.items() if kind not in (Elementwise.CAST, Elementwise.SELECT)}
+
+
+def leaf(name, array):
+    return Value(Structural.INPUT, (), DType.of(array.dtype), array.shape, {"name": name})
+
+
+def both_ways(engine, terms, inputs):
+    """Each term's result on the GPU and on the CPU. Several share a formula, so that one compile covers them."""
+    size = terms[0].size
+    for start in range(0, len(terms), TERMS_TO_A_FORMULA):
+        group = terms[start : start + TERMS_TO_A_FORMULA]
+        case = leaf("case", np.zeros(size, np.uint8))
+        result = group[0]
+        for number, term in enumerate(group):
+            result = select(case.eq(number), term, result)
+        on_the_cpu = engine.backend.compile(make_plan([result], engine.limits))
+        place([result], "cuda:0", ())
+        plan = make_plan([result], engine.limits)
+        assert [step.result.gpu for step in plan.steps] == ["cuda:0"]
+        for number in range(len(group)):
+            given = {**inputs, "case": np.full(size, number, np.uint8)}
+            yield *engine.devices.compile(plan)(given), *on_the_cpu(given)
+
+
+def test_the_headers_have_every_primitive():
+    source = sources.Kernel("iota", 1).source
+    defined = set(re.findall(r"(?:T|bool) (\w+)\(|[A-Z]\((\w+)[,)]", source[source.index("namespace op") :]))
+    assert set(Elementwise) - {name for pair in defined for name in pair} == {Elementwise.CAST}
+
+
+@pytest.mark.parametrize("dtype", DType)
+def test_primitives(engine, dtype):
+    values = np.concatenate([edges(dtype), random_bits(np.random.default_rng(0), dtype, 83)])
+    inputs = dict(zip("xy", (grid.ravel() for grid in np.meshgrid(values, values)), strict=True))
+    inputs["exponent"] = np.maximum(inputs["y"], 0) if dtype.is_signed else inputs["y"]  # Ops refuse a negative one.
+    x, y, exponent = (leaf(*pair) for pair in inputs.items())
+    primitives = reachable(dtype)
+    if dtype is DType.FLOAT32:
+        assert {*primitives, *reachable(DType.INT32), Elementwise.CAST, Elementwise.SELECT} == set(Elementwise)
+    terms = [
+        Value(
+            kind,
+            (x, exponent if kind is Elementwise.POWER else y)[:count],
+            DType.BOOL if kind in PREDICATES else dtype,
+            x.shape,
+        ).to(dtype)
+        for kind, count in primitives.items()
+    ]
+    with np.errstate(invalid="ignore"):
+        two_nans = (inputs["x"] != inputs["x"]) & (inputs["y"] != inputs["y"])
+    for kind, (actual, expected) in zip(primitives, both_ways(engine, terms, inputs), strict=True):
+        try:
+            if kind in (Elementwise.SUBTRACT, Elementwise.MULTIPLY, Elementwise.DIVIDE):  # These may keep either NaN.
+                assert_same_values(actual, expected)
+                assert_same_bits(actual[~two_nans], expected[~two_nans])
+            elif kind in SAME_BITS:
+                assert_same_bits(actual, expected)
+            elif kind in SAME_BUT_FOR_NANS:
+                assert_same_values(actual, expected)
+            else:
+                assert_close(actual, expected, scale=kind is Elementwise.LOGADDEXP)
+        except AssertionError as error:
+            error.add_note(f"in {kind}")
+            raise
+
+
+@pytest.mark.parametrize("target", DType)
+def test_casts(engine, target):
+    rng = np.random.default_rng(0)
+    inputs = {source: random_bits(rng, source, 2**16) for source in DType}
+    for source in (DType.FLOAT16, DType.BFLOAT16, DType.INT16):
+        inputs[source] = np.arange(2**16, dtype=np.uint16).view(source.numpy)
+    # Just off a tie, where rounding twice goes wrong; and NaNs whose payload is all in the bits that are dropped.
+    inputs[DType.FLOAT64][:2] = 1 + 2**-8 + 2**-40, 1 + 2**-11 + 2**-40
+    inputs[DType.INT64][:2] = 2**60 + 2**52 + 1, -(2**60 + 2**36 + 1)
+    inputs[DType.FLOAT32].view(np.uint32)[2], inputs[DType.FLOAT64].view(np.uint64)[2] = 0x7F800001, 0x7FF << 52 | 1
+    terms = [leaf(*pair).to(target) for pair in inputs.items()]
+    for actual, expected in both_ways(engine, terms, inputs):
+        assert_same_bits(actual, expected)
+
+
+@pytest.mark.cuda_compile
+@pytest.mark.parametrize("dtype", [DType.FLOAT16, DType.BFLOAT16, DType.FLOAT32, DType.FLOAT64])
+def test_the_ptx_has_wide_loads_and_no_fast_math(nvrtc, dtype):
+    steps = [(Elementwise.MULTIPLY, (0, 1)), (Elementwise.ADD, (3, 2)), (Elementwise.DIVIDE, (4, 0))]
+    formula = Formula((dtype,) * 3, tuple(Instruction(kind, dtype, used) for kind, used in steps))
+    ptx = compiled(nvrtc, sources.mapping(formula).source, 91).decode()  # There is no sm_91, so this is sm_90's PTX.
+    assert ".target sm_90" in ptx
+    assert {"mul.rn", "add.rn", "div.rn"} <= set(
+        re.findall(r"\b\w+\.rn\b", ptx)
+    )  # An explicit .rn is never contracted.
+    assert not re.search(r"\bfma\.|\.ftz|\.approx|\.local", ptx)
+    wide = r"\.global(?:\.nc)?\.(?:v4\.\w32|v2\.\w64)"
+    assert (len(re.findall(f"ld{wide}", ptx)), len(re.findall(f"st{wide}", ptx))) == (3, 1)
