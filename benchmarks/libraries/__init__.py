@@ -10,6 +10,7 @@ from benchmarks.harness.environments import PROJECT
 from benchmarks.harness.rows import OURS
 
 MEMORY_PASS = "memory pass"
+GPU_OURS, GPU_COPY = "tensorops GPU", "GPU copy"
 
 
 class Library(NamedTuple):
@@ -29,5 +30,10 @@ LIBRARIES = {
     "onnxruntime": Library("onnxruntime", "onnxruntime", _BOTH),
     "XLA": Library("xla", "xla", _BOTH),
     MEMORY_PASS: Library(PROJECT, "memory_pass", {"/all threads": "threaded", "/one thread": "alone"}),
+    GPU_OURS: Library("cuda", "tensorops_gpu", {"": "kernel"}),
+    GPU_COPY: Library("cuda", "cupy", {"": "copy"}),
+    "CuPy": Library("cuda", "cupy", {"": "new"}),
+    "torch GPU": Library("torch", "torch_gpu", {"": "new"}),
+    "torch.compile GPU": Library("torch", "torch_gpu", {"": "compiled"}),
 }
 PEERS = ("NumPy", "numexpr", "torch", "onnxruntime", "XLA")

@@ -10,7 +10,7 @@ from benchmarks.harness.rows import OURS, Figures
 from benchmarks.harness.run import Run
 from benchmarks.harness.timing import interleave
 from benchmarks.harness.workers import Worker
-from benchmarks.libraries import LIBRARIES, MEMORY_PASS
+from benchmarks.libraries import GPU_COPY, LIBRARIES, MEMORY_PASS
 from benchmarks.workloads import Workload
 from tensorops.ops.machine import usable_cores
 
@@ -49,7 +49,7 @@ class Contest(ExitStack):
         for name, (library, function, workload) in entries.items():
             with figures.attempt(name):
                 worker = self.load(name, library, function, workload)
-                if library != MEMORY_PASS:
+                if library not in (MEMORY_PASS, GPU_COPY):
                     require_equal(worker.once(name)[1], workload.fingerprint())
                 turns[name] = partial(worker.turn, name, self._run.seconds)
         interleave(figures, turns, self._run.rounds)
