@@ -1,0 +1,22 @@
+# From the top of the repository: docker build -f deploy/gpu/Dockerfile -t tensorops-gpu .
+# Run it with --gpus all. The host's container toolkit brings the driver, and the rest of CUDA comes in wheels.
+FROM python:3.11-slim AS build
+COPY . /source
+RUN /source/deploy/install.sh /opt/tensorops cuda,postgres,s3,dask,otel
+
+FROM python:3.11-slim
+RUN useradd --uid 10001 --no-create-home tensorops && install -d -o tensorops /data
+COPY --from=build /opt/tensorops /opt/tensorops
+ENV PATH=/opt/tensorops/bin:$PATH \
+    TENSOROPS_HOST=0.0.0.0 \
+    TENSOROPS_DATA_DIR=/data \
+    TENSOROPS_CACHE_DIR=/opt/tensorops/kernels \
+    NVIDIA_DRIVER_CAPABILITIES=compute,utility \
+    CUDA_CACHE_PATH=/tmp/cuda \
+    CUPY_CACHE_DIR=/tmp/cupy
+USER 10001
+VOLUME /data
+EXPOSE 8000
+HEALTHCHECK --start-period=60s CMD ["python", "-c", "import urllib.request as u; u.urlopen('http://127.0.0.1:8000/readyz')"]
+ENTRYPOINT ["tensorops"]
+CMD ["serve"]
