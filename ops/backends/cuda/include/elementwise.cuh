@@ -88,8 +88,11 @@ T floor_divide(T a, T b) {
 
 template <class T>
 T power(T a, T b) {
-    if constexpr (is_float<T>) return result_of(::pow(wide(a), wide(b)), a, b);
-    else {
+    if constexpr (is_float<T>) {
+        // CUDA's pow can miss a result that is exactly representable, which shows most in squares and in float32.
+        const double base = wide(a), exponent = wide(b);
+        return result_of(typename T::Wide(exponent == 2 ? base * base : ::pow(base, exponent)), a, b);
+    } else {
         T product = 1;
         for (auto exponent = wrapping(b); exponent; exponent >>= 1, a = multiply(a, a))
             if (exponent & 1) product = multiply(product, a);
