@@ -2,7 +2,6 @@
 
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from functools import cache
-from itertools import islice
 from typing import Any
 
 import numpy as np
@@ -10,7 +9,7 @@ import numpy as np
 from tensorops.ops import catalogue
 from tensorops.ops.calls import op_call, run_call
 from tensorops.ops.engine import Engine, Prepared
-from tensorops.ops.graph import Call
+from tensorops.ops.graph import Call, Name
 from tensorops.ops.settings import EngineSettings
 from tensorops.schemas.dtypes import Array
 from tensorops.schemas.inputs import read_input
@@ -22,7 +21,7 @@ from tensorops.schemas.tensors import Input, Tensor, clean_bools
 _LARGEST_KEPT = 128 * KIB
 _MOST_KEPT = 256
 
-_built: dict[Hashable, tuple[Call, Prepared | None]] = {}
+_built: dict[Hashable, tuple[list[Name], dict[Name, Array], Prepared]] = {}
 
 
 def call(op: str, /, *inputs: Any, **attrs: Any) -> Any:
@@ -65,20 +64,18 @@ def _read(document: Any) -> Input:
 
 def _run(build: Callable[[], Call], what: Hashable = None, given: Sequence[Any] = ()) -> dict[str, Array]:
     """A call on arrays alone is decided by `what` it computes and their dtypes and shapes, so it is built only once."""
-    engine = _engine()
     is_plain = what and all(type(array) is np.ndarray and array.dtype.isnative for array in given)
     key = (what, *[(array.dtype, array.shape) for array in given]) if is_plain else None
     if known := _built.get(key):
-        (graph, described), prepared = known
-        inputs = dict(described)
-        for (name, tensor), array in zip(described.items(), given, strict=False):
-            inputs[name] = Tensor(tensor.dtype, array.shape, array=array)  # type: ignore[union-attr]
-        call = Call(graph, inputs)
-    else:
-        prepared = engine.prepare(call := build())
-        if key and prepared and engine.cached(call) and prepared.plan.own_bytes <= _LARGEST_KEPT:
-            if len(_built) >= _MOST_KEPT:
-                _built.clear()
-            emptied = {name: each._replace(array=None) for name, each in islice(call.inputs.items(), len(given))}  # type: ignore[call-arg]
-            _built[key] = (call._replace(inputs={**call.inputs, **emptied}), prepared)
-    return {output.name: clean_bools(output.tensor.values) for output in engine.execute(call, prepared)}
+        names, literals, prepared = known
+        arrays = prepared.executable({**literals, **dict(zip(names, given, strict=True))})
+        return {result.name: clean_bools(array) for result, array in zip(prepared.results, arrays, strict=True)}
+    engine, call = _engine(), build()
+    outputs = engine.run(call)
+    if key and (cached := engine.cached(call)) and cached.plan.own_bytes <= _LARGEST_KEPT:
+        if len(_built) >= _MOST_KEPT:
+            _built.clear()
+        inputs = list(call.inputs.items())  # the given ones, and then an expression's own
+        literals = {name: each.values for name, each in inputs[len(given) :] if isinstance(each, Tensor)}
+        _built[key] = ([name for name, _ in inputs[: len(given)]], literals, cached)
+    return {output.name: clean_bools(output.tensor.values) for output in outputs}

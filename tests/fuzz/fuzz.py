@@ -3,10 +3,12 @@
 An input that fails is saved in the current folder, and `fuzz.py --target TARGET FILE` runs it again.
 """
 
+import atexit
 import contextlib
 import io
 import json
 import os
+import signal
 import subprocess
 import sys
 import tempfile
@@ -128,6 +130,7 @@ def fuzz(name, arguments):
             TARGETS[name][0](data)
 
     warnings.simplefilter("ignore")
+    atexit.register(signal.setitimer, signal.ITIMER_REAL, 0)  # libFuzzer's alarm would kill a Python that is exiting.
     atheris.Setup([sys.argv[0], *arguments], one)
     atheris.Fuzz()
 
@@ -143,7 +146,7 @@ def main(runs, names):
                 command, capture_output=True, text=True, errors="replace", env={**os.environ, "PYTHONHASHSEED": "0"}
             )
         if ended.returncode:
-            sys.exit(f"{name} failed:\n{ended.stdout[-3000:]}\n{ended.stderr[-1500:]}")
+            sys.exit(f"{name} failed with status {ended.returncode}:\n{ended.stdout[-3000:]}\n{ended.stderr[-1500:]}")
         print(f"{name}: {runs // len(names):,} inputs, no failure", flush=True)
 
 

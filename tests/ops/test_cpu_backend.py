@@ -12,7 +12,6 @@ from support.engines import arrays, call_of, compile_for, engine_with, graph_of,
 from support.tensors import assert_close, assert_same_bits, edges, moderate, random_bits, strided, unaligned
 from tensorops.ops.backends import reference as reference_backend
 from tensorops.ops.backends.cpu import SMALL, specs
-from tensorops.ops.backends.cpu.launch import STREAMED_BYTES
 from tensorops.ops.backends.cpu.threads import PARALLEL_BYTES
 from tensorops.ops.primitives import LEAVES, Elementwise, Structural
 from tensorops.schemas.dtypes import DType
@@ -73,15 +72,6 @@ def test_a_float_sum_is_accurate_and_the_same_on_any_number_of_threads(tuned):
     for axis in (None, 1):
         assert_same_bits(run(tuned, "sum", x, axis=axis), run(engine_with(threads=1), "sum", x, axis=axis))
         assert_close(run(tuned, "sum", x, axis=axis), x.sum(axis, np.float64).astype(np.float32))
-
-
-@pytest.mark.parametrize(
-    ("dtype", "shape"), [(DType.INT8, (STREAMED_BYTES // 3 + 1, 3)), (DType.FLOAT64, (STREAMED_BYTES // 8 + 5,))]
-)
-def test_results_that_are_written_past_the_cache(tuned, reference, dtype, shape):
-    rng = np.random.default_rng(0)
-    inputs = (random_bits(rng, DType.BOOL, shape[-1:]), random_bits(rng, dtype, shape), 7)
-    assert_same_bits(run(tuned, "where", *inputs), run(reference, "where", *inputs))
 
 
 def test_any_non_zero_byte_is_true(tuned):

@@ -125,6 +125,13 @@ def test_the_plan_cache_tells_scalars_apart():
     assert [np.signbit(ops.call("multiply", [1.0], zero)[0]) for zero in (0.0, -0.0)] == [False, True]
 
 
+def test_a_repeated_call_in_process_sees_its_new_arrays():
+    for number in range(3):
+        x = np.array([number, 1])
+        assert ops.evaluate("x - y * [1, 10] + 2", y=x, x=2 * x).tolist() == [number + 2, -6]
+        assert ops.call("subtract", 3 * x, x).tolist() == [2 * number, 2]
+
+
 def test_plans_are_cached_within_a_bound():
     engine = engine_with()
     calls = [graph_of(engine, expr=f"x * {number} + x", inputs={"x": [1]}) for number in range(5000)]

@@ -9,20 +9,16 @@ from typing import NamedTuple
 import numpy as np
 
 from tensorops.ops.backends.cpu.kernels import Kernel
-from tensorops.ops.backends.cpu.specs import LONGEST_FORMULA, Route
-from tensorops.ops.backends.cpu.threads import Threads
+from tensorops.ops.backends.cpu.specs import LONGEST_FORMULA
+from tensorops.ops.backends.cpu.threads import PARALLEL_BYTES, Threads
 from tensorops.ops.tiling import Tiling
 from tensorops.schemas.dtypes import Array
-from tensorops.schemas.limits import MIB
 from tensorops.schemas.tensors import Shape
 
 _TILE_BYTES = 8192  # of the widest operand; a few of these fit in the L1 cache
 _SLOT_BYTES = _TILE_BYTES + 320  # room for a vector store to overrun, and no two slots on one cache set
 _MOST_OPERANDS = 2 * LONGEST_FORMULA + 2
 _DIRECT = -1
-
-STREAMED_BYTES = 12 * MIB
-"""From this size on, a result is written past the caches."""
 
 _local = threading.local()
 
@@ -48,21 +44,17 @@ def launch(loop: Kernel, walk: Kernel, *operands: Array, out: Array, threads: Th
 
     On one thread, `out` may also be stretched along leading axes and be one of the operands: a running total.
     """
-    arrays = (out, *operands)
-    addresses = pack(*map(address, arrays))
-    route = (
-        Route.COPIED if not out.flags.c_contiguous else Route.STREAMED if out.nbytes >= STREAMED_BYTES else Route.DIRECT
-    )
-    if route is Route.DIRECT and all(operand.size == out.size and operand.flags.c_contiguous for operand in operands):
-        kernel, frame, size = loop, addresses, out.size
+    arrays, size = (out, *operands), out.size
+    kernel, frame = loop, pack(*[array.ctypes.data for array in arrays])
+    if not all(array.size == size and array.flags.c_contiguous for array in arrays):
+        layout = _layout(out.shape, tuple([(array.itemsize, array.shape, array.strides) for array in arrays]))
+        is_a_total = not out.flags.c_contiguous
+        kernel, frame, size = walk, pack(loop.address, is_a_total, len(arrays)) + frame + layout.frame, layout.tiles
+    traffic = sum([array.nbytes for array in arrays]) if threads else 0
+    if threads and traffic >= PARALLEL_BYTES:
+        threads.map(lambda span: kernel.call(frame, span[0], span[1], scratch()), threads.spans(size, traffic))
     else:
-        layout = _layout(out.shape, tuple((array.itemsize, array.shape, array.strides) for array in arrays))
-        kernel, frame, size = walk, pack(loop.address, route, len(arrays)) + addresses + layout.frame, layout.tiles
-    if threads is None:
         kernel.call(frame, 0, size, scratch())
-    else:
-        spans = threads.spans(size, sum(array.nbytes for array in arrays))
-        threads.map(lambda span: kernel.call(frame, span[0], span[1], scratch()), spans)
 
 
 class _Layout(NamedTuple):

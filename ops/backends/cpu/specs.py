@@ -1,7 +1,6 @@
 """Which kernels there can be, and which are compiled ahead of need."""
 
 import platform
-from enum import IntEnum
 from functools import cache
 from typing import Literal, TypeAlias
 
@@ -14,16 +13,6 @@ KernelSpec: TypeAlias = Formula | Literal["walk", "coordinates"]
 """A formula's loop over contiguous operands, or one of the two hand-written kernels."""
 
 LONGEST_FORMULA = 32
-
-
-class Route(IntEnum):
-    """How `walk` gets a tile of the result to its place."""
-
-    DIRECT = 0
-    STREAMED = 1
-    COPIED = 2
-    """From a slot. A loop that wrote over one of its operands would not be vectorised."""
-
 
 # Primitives whose result is exactly defined. The others always run in NumPy, so compiling never changes an answer.
 EXACT = frozenset(

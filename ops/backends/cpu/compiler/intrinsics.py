@@ -9,7 +9,6 @@ from numba.extending import intrinsic as numba_intrinsic
 
 I8, I16, I32, I64 = (ir.IntType(bits) for bits in (8, 16, 32, 64))
 VECTOR_BYTES = 32
-LINE_BYTES = 64
 
 
 def inlined(function: Callable[..., Any]) -> Any:
@@ -75,19 +74,6 @@ def store_repeated(builder: Any, address: Any, value: Any) -> None:
     """Fill `VECTOR_BYTES` with copies of an integer."""
     vector = _splat(builder, value, 8 * VECTOR_BYTES // value.type.width)
     builder.store(vector, _at(builder, address, vector.type), align=1)
-
-
-@intrinsic(types.void)
-def copy_past_the_cache(builder: Any, target: Any, source: Any) -> None:
-    """Copy a cache line to an aligned address, without first reading what was there. `fence` must follow."""
-    line = builder.load(_at(builder, source, ir.VectorType(I64, LINE_BYTES // 8)), align=1)
-    store = builder.store(line, _at(builder, target, line.type), align=LINE_BYTES)
-    store.set_metadata("nontemporal", builder.module.add_metadata([I32(1)]))
-
-
-@intrinsic(types.void)
-def fence(builder: Any) -> None:
-    builder.fence("seq_cst")
 
 
 @intrinsic(types.uint64)

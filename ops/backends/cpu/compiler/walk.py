@@ -3,9 +3,6 @@
 An operand that is contiguous within a tile is passed as it is. Any other is first laid out in a slot
 of scratch memory, small enough to stay in the L1 cache; a scalar or a repeated row is laid out only
 once. So each formula needs one compiled loop, whatever the shapes.
-
-A result too large for the caches goes through a slot too, and from there straight to memory. An ordinary
-store would first read the line that it is about to overwrite.
 """
 
 from typing import Any
@@ -13,19 +10,13 @@ from typing import Any
 import numpy as np
 
 from tensorops.ops.backends.cpu.compiler.intrinsics import (
-    LINE_BYTES,
     VECTOR_BYTES,
     address_of,
     call_loop,
-    copy_past_the_cache,
-    fence,
     inlined,
     pointer,
     store_repeated,
 )
-from tensorops.ops.backends.cpu.specs import Route
-
-_DIRECT, _STREAMED = int(Route.DIRECT), int(Route.STREAMED)
 
 
 @inlined
@@ -57,27 +48,16 @@ def lay_out(kind: Any, itemsize: int, slot: int, address: int, offsets: int, row
                 pointer(slot, kind)[row * run + i] = pointer(start + i * step, kind)[0]
 
 
-@inlined
-def stream_out(target: int, slot: int, nbytes: int) -> None:
-    head = min(-target % LINE_BYTES, nbytes)
-    tail = nbytes - (nbytes - head) % LINE_BYTES
-    for at in range(head):
-        pointer(target, np.uint8)[at] = pointer(slot, np.uint8)[at]
-    for at in range(head, tail, LINE_BYTES):
-        copy_past_the_cache(target + at, slot + at)
-    for at in range(tail, nbytes):
-        pointer(target, np.uint8)[at] = pointer(slot, np.uint8)[at]
-
-
 def walk(frame: Any, start: int, stop: int, scratch: int) -> None:
     """The frame holds, in order:
 
-    - the loop's address, the result's `Route`, the number of arrays, and their addresses, the result's first;
+    - the loop's address, whether the result is also an operand, the number of arrays, and their addresses,
+      the result's first;
     - the rank, the tiling's `split` and `chunk`, the size of a slot, and the shape;
     - for each array: its item size, the index of its row offsets or -1 if it needs none, and its strides;
     - the row offsets.
     """
-    loop, route, count = frame[0], frame[1], frame[2]
+    loop, by_a_slot, count = frame[0], frame[1], frame[2]
     at = 3 + count
     rank, split, chunk, slot_bytes = frame[at], frame[at + 1], frame[at + 2], frame[at + 3]
     shape_at = at + 4
@@ -121,12 +101,9 @@ def walk(frame: Any, start: int, stop: int, scratch: int) -> None:
                 else:
                     lay_out(np.uint64, 8, slot, address, own, size // run, run, step)
         target = arguments[0]
-        if route != _DIRECT:
+        if by_a_slot:  # A loop that wrote over one of its operands would not be vectorised.
             arguments[0] = scratch + slot_bytes
         call_loop(loop, arguments, size)
-        if route == _STREAMED:
-            stream_out(target, scratch + slot_bytes, size * frame[records_at])
-        elif route != _DIRECT:
+        if by_a_slot:
             for at in range(size * frame[records_at]):
                 pointer(target, np.uint8)[at] = pointer(scratch + slot_bytes, np.uint8)[at]
-    fence()
