@@ -17,6 +17,7 @@ from tensorops.schemas.limits import KIB, Limits
 from tensorops.schemas.values import NON_FINITE
 
 _GLANCE = 128 * KIB  # bytes scanned at a time
+_USUAL_WIDTH = 16  # fields in a map
 _PIECE = 32 * KIB  # elements encoded at a time
 _ESCAPE = re.compile(r"\\(?:ud[89ab]..\\ud[c-f]..|(?P<lone>ud[89a-f])|.)", re.IGNORECASE)
 _NEGATIVE_ZERO = re.compile(rb"-0[\s,\]}]")  # Go writes -0.0 so, and msgspec would drop the sign.
@@ -26,13 +27,18 @@ def decode(body: bytes | memoryview, limits: Limits) -> Any:
     limits.enforce("max_text_bytes", len(body), "the JSON body has {} bytes", "send tensors as msgpack bin")
     if len(body) <= min(_GLANCE, limits.max_lists):
         return _parse(body, _NEGATIVE_ZERO.search(body) is not None)
-    lists, has_negative_zero = 0, False
+    counts, has_negative_zero = dict.fromkeys(b"[{:", 0), False
     for start in range(0, len(body), _GLANCE):  # NumPy scans several times as fast as `re` and `bytes.count`.
         piece = np.frombuffer(body, np.uint8)[start : start + _GLANCE + 2]
-        lists += int(np.count_nonzero(piece[:_GLANCE] | 0x20 == ord("{")))  # and "["
+        for mark in counts:
+            counts[mark] += int(np.count_nonzero(piece[:_GLANCE] == mark))
         is_candidate = (piece[:-2] == ord("-")) & (piece[1:-1] == ord("0")) & (piece[2:] != ord("."))
         has_negative_zero |= bool(is_candidate.any() and _NEGATIVE_ZERO.search(piece.data))
-    limits.enforce("max_lists", lists, "the body has {} lists and maps", "send data flat")
+    lists, maps, fields = counts.values()
+    limits.enforce("max_lists", lists + maps, "the body has {} lists and maps", "send data flat")
+    # No request has maps that are wide on average, and one with millions of keys takes seconds to build.
+    surplus = fields - _USUAL_WIDTH * maps
+    limits.enforce("max_lists", _USUAL_WIDTH * surplus, "the body's maps are so wide that they count as {} lists")
     return _parse(body, has_negative_zero)
 
 

@@ -71,6 +71,7 @@ def test_lists_are_counted_before_they_fill_memory():
         (MSGPACK, msgpack.packb({"inputs": [[[]] * 500_000]}), "MAX_LISTS"),
         (MSGPACK, msgpack.packb({"inputs": [[0] * 600_000] * 2}), "MAX_TEXT_BYTES"),
         (JSON, json.dumps([[]] * 200_000).encode(), "MAX_LISTS"),
+        (JSON, json.dumps(dict.fromkeys(range(50_000))).encode(), "MAX_LISTS"),
     ]:
         tracemalloc.start()
         try:
