@@ -7,6 +7,7 @@ os.environ["TENSOROPS_CACHE_DIR"] = str(Path(__file__).parent.parent / ".kernel_
 
 import hypothesis  # noqa: E402
 import pytest  # noqa: E402
+from hypothesis.internal.conjecture import providers  # noqa: E402
 
 from support.engines import engine_with  # noqa: E402
 from support.servers import Server, in_process  # noqa: E402
@@ -16,6 +17,9 @@ hypothesis.settings.register_profile(
     "seeded", derandomize=True, deadline=None, database=None, suppress_health_check=list(hypothesis.HealthCheck)
 )
 hypothesis.settings.load_profile("seeded")
+# Hypothesis also draws literals from whichever of our modules are loaded, so the examples would vary with the order of
+# the tests. It has no setting for that.
+providers._get_local_constants = lambda: providers._local_constants
 
 
 @pytest.fixture(scope="session")

@@ -67,10 +67,11 @@ def test_warming_up_changes_no_bit_of_an_inexact_graph(tuned, reference, ending)
         request["expr"] = ending.format(f"abs({request['expr']})")
     calls = [graph_of(hot, **request) for request in requests]
     compile_for(hot, calls)
-    for call in calls:
+    for request, call in zip(requests, calls, strict=True):
         (cold,) = arrays(tuned, call)
         assert_same_bits(*arrays(hot, call), cold)
-        assert_close(cold, *arrays(reference, call), scale=1)
+        additions = 0 if ending == "{}" else len(request["inputs"]["x"])
+        assert_close(cold, *arrays(reference, call), scale=1, additions=additions)
 
 
 @pytest.mark.parametrize("shape", [(9, 2**15 + 1), (2, 3, 5, 13_109)])

@@ -101,13 +101,15 @@ def assert_same_values(actual, expected):
     assert_same_bits(_one_nan(actual), _one_nan(np.asarray(expected)))
 
 
-def assert_close(actual, expected, scale=0.0):
+def assert_close(actual, expected, scale=0.0, additions=0):
+    """Two orders of summing terms of one sign may differ by a further rounding error for each of the `additions`."""
     expected = np.asarray(expected)
     assert (actual.dtype, actual.shape) == (expected.dtype, expected.shape)
     tolerance = TOLERANCE.get(DType.of(actual.dtype))
     if tolerance is None:
         np.testing.assert_array_equal(actual, expected)
         return
+    tolerance += additions * np.finfo(np.float64 if actual.itemsize == 8 else np.float32).eps
     tiny = float(ml_dtypes.finfo(actual.dtype).tiny)
     with np.errstate(all="ignore"):
         np.testing.assert_allclose(actual.astype(float), expected.astype(float), tolerance, tolerance * scale + tiny)
