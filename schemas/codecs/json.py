@@ -17,7 +17,7 @@ from tensorops.schemas.limits import KIB, Limits
 from tensorops.schemas.values import NON_FINITE
 
 _GLANCE = 128 * KIB  # bytes scanned at a time
-_USUAL_WIDTH = 16  # fields in a map
+_LISTS_IN_A_FIELD = 64  # of the widest map, since one with millions of fields takes seconds to build
 _PIECE = 32 * KIB  # elements encoded at a time
 _ESCAPE = re.compile(r"\\(?:ud[89ab]..\\ud[c-f]..|(?P<lone>ud[89a-f])|.)", re.IGNORECASE)
 _NEGATIVE_ZERO = re.compile(rb"-0[\s,\]}]")  # Go writes -0.0 so, and msgspec would drop the sign.
@@ -36,10 +36,22 @@ def decode(body: bytes | memoryview, limits: Limits) -> Any:
         has_negative_zero |= bool(is_candidate.any() and _NEGATIVE_ZERO.search(piece.data))
     lists, maps, fields = counts.values()
     limits.enforce("max_lists", lists + maps, "the body has {} lists and maps", "send data flat")
-    # No request has maps that are wide on average, and one with millions of keys takes seconds to build.
-    surplus = fields - _USUAL_WIDTH * maps
-    limits.enforce("max_lists", _USUAL_WIDTH * surplus, "the body's maps are so wide that they count as {} lists")
+    if fields * _LISTS_IN_A_FIELD > limits.max_lists:
+        weight = _widest_map(body) * _LISTS_IN_A_FIELD
+        limits.enforce("max_lists", weight, "one map has so many fields that it counts as {} lists")
     return _parse(body, has_negative_zero)
+
+
+def _widest_map(body: bytes | memoryview) -> int:
+    """The most fields in any one map, found without building it."""
+    text = np.frombuffer(bytes(body).replace(rb"\\", b"").replace(rb"\"", b""), np.uint8)
+    is_quoted = np.logical_xor.accumulate(text == ord('"'))
+    marks = text[~is_quoted & ((text == ord("{")) | (text == ord("}")) | (text == ord(":")))]
+    depths = np.cumsum((marks == ord("{")).astype(np.int16) - (marks == ord("}")), dtype=np.int16)
+    by_depth = marks[np.argsort(depths, stable=True)]  # Now each map's colons follow its own brace.
+    by_depth = by_depth[by_depth != ord("}")]
+    starts = np.flatnonzero(by_depth == ord("{"))
+    return int(np.diff(starts, append=len(by_depth)).max(initial=1)) - 1
 
 
 def _parse(body: bytes | memoryview, has_negative_zero: bool) -> Any:
@@ -52,7 +64,11 @@ def _parse(body: bytes | memoryview, has_negative_zero: bool) -> Any:
     # Slower, but it knows NaN and Infinity, byte-order marks and UTF-16, and gives an error's line and column.
     try:
         return json.loads(
-            _to_unicode(text), parse_int=_parse_int, parse_float=_parse_float, parse_constant=_parse_constant
+            _to_unicode(text),
+            parse_int=_parse_int,
+            parse_float=_parse_float,
+            parse_constant=_parse_constant,
+            object_hook=lambda fields: fields,  # A call into Python lets other threads run.
         )
     except json.JSONDecodeError as error:
         hint = _hint(error.doc[error.pos : error.pos + 1], text)

@@ -30,8 +30,10 @@ def msgpack_list(element, count=None, before=b"\x81\xa6inputs\x91"):
     return before + b"\xdd" + count.to_bytes(4) + element * count
 
 
-def many_keys():
-    return b'{"inputs":{' + b",".join(b'"%x":0' % number for number in range(SIZE // 11)) + b"}}"
+def many_keys(width):
+    keys = [b'"%x":0' % number for number in range(SIZE // 11)]
+    maps = (b"{%s}" % b",".join(keys[start : start + width]) for start in range(0, len(keys), width))
+    return b'{"inputs":[%s]}' % b",".join(maps)
 
 
 WORST = {
@@ -45,7 +47,8 @@ WORST = {
     "4 million JSON lists of one": ("ops/abs", JSON, lambda: json_list(b"[0.125]", 4_000_000)),
     "4 million empty JSON maps": ("ops/abs", JSON, lambda: json_list(b"{}", 4_000_000)),
     "6 million JSON strings": ("ops/abs", JSON, lambda: json_list(b'"ab"')),
-    "3 million JSON keys": ("run", JSON, many_keys),
+    "3 million JSON keys": ("run", JSON, lambda: many_keys(SIZE)),
+    "3 million JSON keys in the widest maps allowed": ("run", JSON, lambda: many_keys(2**16)),
     "a shape of 16 million sizes": ("ops/abs", JSON, lambda: json_list(b"1", None, b'{"inputs":[{"shape":[', b"]}]}")),
     "a job of 100,000 items": (
         "jobs",

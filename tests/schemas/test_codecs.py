@@ -65,13 +65,23 @@ def test_a_large_tensor_is_not_copied_in_either_direction():
     assert np.shares_memory(np.frombuffer(MSGPACK.encode({"data": x})[1], "u1"), x)
 
 
+@pytest.mark.parametrize("value", [0, {}, {"a": {"b": 1}}, "}{", '\\"}{\\', "::::"])
+def test_a_json_map_is_refused_by_its_own_width(value):
+    def body(width):
+        return json.dumps([{}] * 3000 + [dict.fromkeys(map(str, range(width)), value)] * 10).encode()
+
+    limits = Limits(max_lists=64 * 1000)
+    assert len(JSON.decode(body(1000), limits)[-1]) == 1000
+    with pytest.raises(errors.LimitExceeded, match=r"one map has so many fields.*MAX_LISTS"):
+        JSON.decode(body(1001), limits)
+
+
 def test_lists_are_counted_before_they_fill_memory():
     limits = Limits(max_lists=1000, max_text_bytes=MIB)
     for codec, body, setting in [
         (MSGPACK, msgpack.packb({"inputs": [[[]] * 500_000]}), "MAX_LISTS"),
         (MSGPACK, msgpack.packb({"inputs": [[0] * 600_000] * 2}), "MAX_TEXT_BYTES"),
         (JSON, json.dumps([[]] * 200_000).encode(), "MAX_LISTS"),
-        (JSON, json.dumps(dict.fromkeys(range(50_000))).encode(), "MAX_LISTS"),
     ]:
         tracemalloc.start()
         try:
