@@ -13,7 +13,7 @@ KIB, MIB, GIB = 2**10, 2**20, 2**30
 class Limits(BaseModel):
     max_body_bytes: Annotated[int, Field(gt=0, description="A request body, once decompressed")] = 512 * MIB
     max_text_bytes: Annotated[int, Field(gt=0, description="The part of a body that is text or lists")] = 32 * MIB
-    max_lists: Annotated[int, Field(gt=0, description="Lists and maps in one body")] = 4 * MIB
+    max_lists: Annotated[int, Field(gt=0, description="Lists and maps in one body")] = 2 * MIB
     max_result_bytes: Annotated[int, Field(gt=0, description="Results and intermediates of one call")] = GIB
     max_rank: Annotated[int, Field(gt=0, le=32, description="Axes of a tensor")] = 32
     max_nodes: Annotated[int, Field(gt=0, description="Nodes in a graph, and operands of an op")] = 1000

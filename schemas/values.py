@@ -33,16 +33,27 @@ def flatten(values: Any) -> tuple[list[Any], Shape]:
         shape.append(len(level[0]))
         if len(level) == 1:
             level = level[0]
-        elif set(map(type, level)) == {list} and set(map(len, level)) == {shape[-1]}:
-            level = list(chain.from_iterable(level))
         else:
-            raise InvalidTensor(_RAGGED)
+            level = _joined(level, shape[-1])
     return level, tuple(shape)
+
+
+def _joined(rows: list[Any], length: int) -> list[Any]:
+    elements: list[Any] = []
+    step = _BATCH // (length + 1) + 1
+    for start in range(0, len(rows), step):
+        batch = rows[start : start + step]
+        if set(map(type, batch)) != {list} or set(map(len, batch)) != {length}:
+            raise InvalidTensor(_RAGGED)
+        elements.extend(chain.from_iterable(batch))
+    return elements
 
 
 def infer_dtype(values: list[Any]) -> DType:
     """The dtype of bare values: bool, int64 or float64."""
-    kinds = set().union(*(map(type, values[start : start + _BATCH]) for start in range(0, len(values), _BATCH)))
+    kinds: set[type] = set()
+    for start in range(0, len(values), _BATCH):
+        kinds.update(map(type, values[start : start + _BATCH]))
     return DType.BOOL if kinds == {bool} else DType.INT64 if kinds and kinds <= {int, bool} else DType.FLOAT64
 
 

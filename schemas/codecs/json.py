@@ -17,7 +17,7 @@ from tensorops.schemas.limits import KIB, Limits
 from tensorops.schemas.values import NON_FINITE
 
 _GLANCE = 128 * KIB  # bytes scanned at a time
-_LISTS_IN_A_FIELD = 64  # of the widest map, since one with millions of fields takes seconds to build
+_LISTS_IN_A_FIELD = 32  # of the widest map, since one with millions of fields takes seconds to build
 _PIECE = 32 * KIB  # elements encoded at a time
 _ESCAPE = re.compile(r"\\(?:ud[89ab]..\\ud[c-f]..|(?P<lone>ud[89a-f])|.)", re.IGNORECASE)
 _NEGATIVE_ZERO = re.compile(rb"-0[\s,\]}]")  # Go writes -0.0 so, and msgspec would drop the sign.

@@ -38,14 +38,14 @@ def many_keys(width):
 
 WORST = {
     "25 million empty msgpack lists": ("ops/abs", MSGPACK, lambda: msgpack_list(b"\x90", 25_000_000)),
-    "4 million msgpack lists of one": ("ops/abs", MSGPACK, lambda: msgpack_list(b"\x91\xca\0\0\0\0", 4_000_000)),
+    "2 million msgpack lists of one": ("ops/abs", MSGPACK, lambda: msgpack_list(b"\x91\xca\0\0\0\0", 2_000_000)),
     "32 million msgpack integers": ("ops/abs", MSGPACK, lambda: msgpack_list(b"\xe0")),
     "32 million msgpack operands": ("ops/concat", MSGPACK, lambda: msgpack_list(b"\x01", before=b"\x81\xa6inputs")),
     "11 million msgpack extensions": ("ops/abs", MSGPACK, lambda: msgpack_list(b"\xd4\x01\x01")),
     "16 million JSON integers": ("ops/abs", JSON, lambda: json_list(b"1")),
     "8 million JSON NaN tokens": ("ops/abs", JSON, lambda: json_list(b"NaN")),
-    "4 million JSON lists of one": ("ops/abs", JSON, lambda: json_list(b"[0.125]", 4_000_000)),
-    "4 million empty JSON maps": ("ops/abs", JSON, lambda: json_list(b"{}", 4_000_000)),
+    "2 million JSON lists of one": ("ops/abs", JSON, lambda: json_list(b"[0.125]", 2_000_000)),
+    "2 million empty JSON maps": ("ops/abs", JSON, lambda: json_list(b"{}", 2_000_000)),
     "6 million JSON strings": ("ops/abs", JSON, lambda: json_list(b'"ab"')),
     "3 million JSON keys": ("run", JSON, lambda: many_keys(SIZE)),
     "3 million JSON keys in the widest maps allowed": ("run", JSON, lambda: many_keys(2**16)),

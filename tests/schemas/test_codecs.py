@@ -70,7 +70,7 @@ def test_a_json_map_is_refused_by_its_own_width(value):
     def body(width):
         return json.dumps([{}] * 3000 + [dict.fromkeys(map(str, range(width)), value)] * 10).encode()
 
-    limits = Limits(max_lists=64 * 1000)
+    limits = Limits(max_lists=32 * 1000)
     assert len(JSON.decode(body(1000), limits)[-1]) == 1000
     with pytest.raises(errors.LimitExceeded, match=r"one map has so many fields.*MAX_LISTS"):
         JSON.decode(body(1001), limits)
