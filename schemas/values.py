@@ -31,10 +31,7 @@ def flatten(values: Any) -> tuple[list[Any], Shape]:
     level, shape = [values], []
     while level and type(level[0]) is list:
         shape.append(len(level[0]))
-        if len(level) == 1:
-            level = level[0]
-        else:
-            level = _joined(level, shape[-1])
+        level = level[0] if len(level) == 1 else _joined(level, shape[-1])
     return level, tuple(shape)
 
 
