@@ -1,17 +1,18 @@
 """The in-process interface."""
 
-from collections.abc import Callable, Hashable, Mapping, Sequence
+from collections.abc import Callable, Collection, Hashable, Iterable, Mapping, Sequence
 from functools import cache
-from typing import Any
+from operator import attrgetter
+from typing import Any, TypeAlias
 
 import numpy as np
 
 from tensorops.ops import catalogue
 from tensorops.ops.calls import op_call, run_call
 from tensorops.ops.engine import Engine, Prepared
-from tensorops.ops.graph import Call, Name
+from tensorops.ops.graph import Call
 from tensorops.ops.settings import EngineSettings
-from tensorops.schemas.dtypes import Array
+from tensorops.schemas.dtypes import Array, DType
 from tensorops.schemas.inputs import read_input
 from tensorops.schemas.limits import KIB
 from tensorops.schemas.python import as_attrs, as_operands, as_results
@@ -21,7 +22,12 @@ from tensorops.schemas.tensors import Input, Tensor, clean_bools
 _LARGEST_KEPT = 128 * KIB
 _MOST_KEPT = 256
 
-_built: dict[Hashable, tuple[list[Name], dict[Name, Array], Prepared]] = {}
+_Repeat: TypeAlias = Callable[[Iterable[Array]], Any]
+
+_repeats: dict[Hashable, _Repeat] = {}
+"""A call on arrays alone is decided by what it computes and their forms, so it is built and checked only once."""
+
+_form = attrgetter("__class__", "dtype", "shape")
 
 
 def call(op: str, /, *inputs: Any, **attrs: Any) -> Any:
@@ -30,27 +36,22 @@ def call(op: str, /, *inputs: Any, **attrs: Any) -> Any:
     An operand is an array, nested lists, a number, or a tensor written as in a request. The result is a
     new array, or a tuple of them for an op with several. No operand is changed, not even by `add_`.
     """
-    return as_results(run_op(op, inputs, attrs))
+    key, repeat = (None, None) if attrs else _recall(op, inputs)
+    return repeat(inputs) if repeat else as_results(_run(_op_call(op, inputs, attrs), key, inputs))
 
 
 def evaluate(expr: str, /, **inputs: Any) -> Any:
     """Compute an expression over the named inputs. The result is a new array, or a tuple if there are several."""
-    return as_results(run_expr(expr, inputs))
+    key, repeat = _recall((expr, *inputs), given := inputs.values())
+    return repeat(given) if repeat else as_results(_run(_expr_call(expr, inputs), key, given))
 
 
 def run_op(op: str, inputs: Sequence[Any] | Mapping[str, Any], attrs: Mapping[str, Any]) -> dict[str, Array]:
-    def build() -> Call:
-        request = OpRequest(inputs=as_operands(inputs), attrs=as_attrs(attrs) if attrs else None)
-        return op_call(catalogue.find(op), request, _read, _engine().limits)
-
-    return _run(build) if attrs or isinstance(inputs, Mapping) else _run(build, ("op", op), inputs)
+    return _run(_op_call(op, inputs, attrs))
 
 
 def run_expr(expr: str, inputs: Mapping[str, Any]) -> dict[str, Array]:
-    def build() -> Call:
-        return run_call(RunRequest(expr=expr, inputs=as_operands(inputs)), _read, _engine().limits)
-
-    return _run(build, ("expr", expr, *inputs), list(inputs.values()))
+    return _run(_expr_call(expr, inputs))
 
 
 @cache
@@ -62,20 +63,45 @@ def _read(document: Any) -> Input:
     return read_input(document, _engine().limits)
 
 
-def _run(build: Callable[[], Call], what: Hashable = None, given: Sequence[Any] = ()) -> dict[str, Array]:
-    """A call on arrays alone is decided by `what` it computes and their dtypes and shapes, so it is built only once."""
-    is_plain = what and all(type(array) is np.ndarray and array.dtype.isnative for array in given)
-    key = (what, *[(array.dtype, array.shape) for array in given]) if is_plain else None
-    if known := _built.get(key):
-        names, literals, prepared = known
-        arrays = prepared.executable({**literals, **dict(zip(names, given, strict=True))})
-        return {result.name: clean_bools(array) for result, array in zip(prepared.results, arrays, strict=True)}
-    engine, call = _engine(), build()
+def _op_call(op: str, inputs: Sequence[Any] | Mapping[str, Any], attrs: Mapping[str, Any]) -> Call:
+    request = OpRequest(inputs=as_operands(inputs), attrs=as_attrs(attrs) if attrs else None)
+    return op_call(catalogue.find(op), request, _read, _engine().limits)
+
+
+def _expr_call(expr: str, inputs: Mapping[str, Any]) -> Call:
+    return run_call(RunRequest(expr=expr, inputs=as_operands(inputs)), _read, _engine().limits)
+
+
+def _recall(what: Hashable, given: Iterable[Any]) -> tuple[Hashable, _Repeat | None]:
+    try:
+        key = (what, *map(_form, given))
+        return key, _repeats.get(key)
+    except (AttributeError, TypeError):  # Not all are arrays.
+        return None, None
+
+
+def _run(call: Call, key: Hashable = None, given: Collection[Any] = ()) -> dict[str, Array]:
+    engine = _engine()
     outputs = engine.run(call)
-    if key and (cached := engine.cached(call)) and cached.plan.own_bytes <= _LARGEST_KEPT:
-        if len(_built) >= _MOST_KEPT:
-            _built.clear()
-        inputs = list(call.inputs.items())  # the given ones, and then an expression's own
-        literals = {name: each.values for name, each in inputs[len(given) :] if isinstance(each, Tensor)}
-        _built[key] = ([name for name, _ in inputs[: len(given)]], literals, cached)
+    is_plain = key and all(type(array) is np.ndarray and array.dtype.isnative for array in given)
+    if is_plain and (prepared := engine.cached(call)) and prepared.plan.own_bytes <= _LARGEST_KEPT:
+        if len(_repeats) >= _MOST_KEPT:
+            _repeats.clear()
+        _repeats[key] = _repeating(call, prepared, len(given))
     return {output.name: clean_bools(output.tensor.values) for output in outputs}
+
+
+def _repeating(call: Call, prepared: Prepared, count: int) -> _Repeat:
+    """The call as a function of its first `count` inputs. Any others are an expression's own."""
+    names, (results, _, executable) = list(call.inputs)[:count], prepared
+    literals = {name: each.values for name, each in call.inputs.items() if name not in names and type(each) is Tensor}
+    result_names = [result.name for result in results]
+    is_bare = result_names == ["output"] and results[0].value.dtype is not DType.BOOL
+
+    def repeat(given: Iterable[Array]) -> Any:
+        inputs = literals.copy()
+        inputs.update(zip(names, given))  # noqa: B905 (the key has settled the count)
+        arrays = executable(inputs)
+        return arrays[0] if is_bare else as_results(dict(zip(result_names, map(clean_bools, arrays), strict=True)))
+
+    return repeat

@@ -44,11 +44,6 @@ class Tiling(NamedTuple):
             index.append(slice(position, position + 1))
         return tuple(reversed(index))
 
-    def offset(self, number: int) -> int:
-        """How many elements come before a tile. `total` stands for the end."""
-        outer, piece = divmod(number, self.pieces)
-        return (outer * self.shape[self.split] + piece * self.chunk) * prod(self.shape[self.split + 1 :])
-
     def shape_of(self, tile: Tile) -> Shape:
         return (*(part.stop - part.start for part in tile), *self.shape[self.split + 1 :])
 

@@ -3,9 +3,7 @@
 import contextlib
 import math
 import mmap
-import threading
 import weakref
-from collections import deque
 from typing import Any
 
 import numpy as np
@@ -17,8 +15,15 @@ _SMALLEST = 512 * KIB
 _HUGE_PAGE = 2 * MIB
 _KEPT_BYTES = 512 * MIB
 
-_idle: deque[mmap.mmap] = deque()  # oldest first
-_lock = threading.Lock()
+
+class _Loan(weakref.ref[Array]):
+    __slots__ = ("memory",)
+    memory: mmap.mmap
+
+
+# No lock guards these, since a buffer can come back on any thread at any moment. Each change is one atomic step.
+_idle: list[mmap.mmap] = []  # oldest first
+_loans: dict[int, _Loan] = {}
 
 
 def empty(shape: tuple[int, ...], dtype: np.dtype[Any]) -> Array:
@@ -31,22 +36,23 @@ def empty(shape: tuple[int, ...], dtype: np.dtype[Any]) -> Array:
     if nbytes < _SMALLEST:
         return np.empty(shape, dtype)
     memory = _take(nbytes)
-    # NumPy makes this array the base of every view derived from it.
-    owner = np.frombuffer(memory, np.uint8, nbytes)
-    weakref.finalize(owner, _give_back, memory).atexit = False
-    return owner.view(dtype).reshape(shape)
+    array = np.ndarray(shape, dtype, memory)  # NumPy makes it the base of every view derived from it.
+    loan = _Loan(array, _give_back)
+    loan.memory = memory
+    _loans[id(loan)] = loan
+    return array
 
 
 def _take(nbytes: int) -> mmap.mmap:
-    with _lock:
-        fitting = [memory for memory in list(_idle) if nbytes <= len(memory) <= nbytes + max(nbytes // 8, _HUGE_PAGE)]
-        if fitting:
-            _idle.remove(fitting[-1])
-            return fitting[-1]
-        # Idle buffers of other sizes make way, so that the pool never adds to a large call's peak.
-        freed = 0
-        while _idle and freed < nbytes:
-            freed += len(_idle.popleft())
+    longest = nbytes + (_HUGE_PAGE if nbytes < 8 * _HUGE_PAGE else nbytes // 8)
+    for memory in _idle[::-1]:
+        if nbytes <= len(memory) <= longest:
+            try:
+                _idle.remove(memory)
+            except ValueError:  # Another thread was quicker.
+                continue
+            return memory
+    _free(nbytes)  # Idle buffers of other sizes make way, so that the pool never adds to a large call's peak.
     unit = _HUGE_PAGE if nbytes > _HUGE_PAGE else _SMALLEST
     try:
         memory = mmap.mmap(-1, -(-nbytes // unit) * unit, access=mmap.ACCESS_COPY)
@@ -57,12 +63,15 @@ def _take(nbytes: int) -> mmap.mmap:
     return memory
 
 
-def _give_back(memory: mmap.mmap) -> None:
-    # A finaliser can run inside `_take` on the same thread, so it must not wait. The buffer is then simply freed.
-    if len(memory) <= _KEPT_BYTES and _lock.acquire(blocking=False):
-        try:
-            _idle.append(memory)
-            while sum(map(len, _idle)) > _KEPT_BYTES:
-                _idle.popleft()
-        finally:
-            _lock.release()
+def _give_back(loan: _Loan) -> None:
+    memory = _loans.pop(id(loan)).memory
+    if len(memory) <= _KEPT_BYTES:
+        _idle.append(memory)
+        if len(_idle) > 1 and (excess := sum(map(len, _idle[:])) - _KEPT_BYTES) > 0:
+            _free(excess)
+
+
+def _free(nbytes: int) -> None:
+    with contextlib.suppress(IndexError):
+        while nbytes > 0:
+            nbytes -= len(_idle.pop(0))

@@ -1,6 +1,7 @@
 """The tuned back end against the reference, byte for byte."""
 
 import itertools
+import multiprocessing
 import threading
 
 import numpy as np
@@ -10,9 +11,13 @@ from hypothesis import strategies as st
 
 from support.engines import arrays, call_of, compile_for, engine_with, graph_of, run
 from support.tensors import assert_close, assert_same_bits, edges, moderate, random_bits, strided, unaligned
+from tensorops.ops import local
 from tensorops.ops.backends import reference as reference_backend
-from tensorops.ops.backends.cpu import SMALL, specs
+from tensorops.ops.backends.cpu import SMALL, specs, team
+from tensorops.ops.backends.cpu.frames import STREAMED_BYTES, address, pack
 from tensorops.ops.backends.cpu.threads import PARALLEL_BYTES
+from tensorops.ops.cancellation import Abandoned, abandoned
+from tensorops.ops.plan import Formula
 from tensorops.ops.primitives import LEAVES, Elementwise, Structural
 from tensorops.schemas.dtypes import DType
 
@@ -74,6 +79,15 @@ def test_a_float_sum_is_accurate_and_the_same_on_any_number_of_threads(tuned):
         assert_close(run(tuned, "sum", x, axis=axis), x.sum(axis, np.float64).astype(np.float32))
 
 
+def test_a_repeated_call_follows_each_operand_s_layout(tuned, monkeypatch):
+    monkeypatch.setattr(local, "_engine", lambda: tuned)
+    rng = np.random.default_rng(0)
+    for first, second in itertools.product([np.asarray, strided, np.asfortranarray, unaligned], repeat=2):
+        x, y = rng.random((2, 301, 299))
+        assert_same_bits(local.call("add", first(x), second(y)), x + y)
+        assert_same_bits(local.evaluate("x + 2", x=second(x)), x + 2)
+
+
 def test_any_non_zero_byte_is_true(tuned):
     bytes_ = np.random.default_rng(0).choice(np.array([0, 1, 2, 128, 255], np.uint8), 10_001)
     x = np.arange(bytes_.size)
@@ -81,12 +95,15 @@ def test_any_non_zero_byte_is_true(tuned):
     assert_same_bits(run(tuned, "argwhere", bytes_.view(bool)), np.argwhere(bytes_))
 
 
-def test_concurrent_callers_share_the_pool_without_mixing_results(tuned):
+@pytest.mark.parametrize(("size", "times"), [(team.SMALLEST_SHARE // 2, 300), (team.WORTH_WAKING // 2, 10)])
+def test_concurrent_callers_share_the_team_without_mixing_results(tuned, size, times):
     wrong = []
 
     def work(number):
-        x = np.full(PARALLEL_BYTES // 4, number, np.int32)
-        wrong.extend(number for _ in range(10) if not (run(tuned, "add", x, x) == 2 * number).all())
+        for value in range(number * times, (number + 1) * times):
+            x = np.full(size + number, value, np.int32)
+            if not (run(tuned, "add", x, x) == 2 * value).all():
+                wrong.append(value)
 
     threads = [threading.Thread(target=work, args=(number,)) for number in range(6)]
     for thread in threads:
@@ -94,6 +111,69 @@ def test_concurrent_callers_share_the_pool_without_mixing_results(tuned):
     for thread in threads:
         thread.join()
     assert not wrong
+
+
+@pytest.mark.filterwarnings("ignore:.*fork:DeprecationWarning")
+def test_a_forked_child_gets_a_team_of_its_own(tuned):
+    x = np.arange(team.WORTH_WAKING)
+
+    def in_the_child():
+        assert_same_bits(run(tuned, "add", x, x), 2 * x)
+        assert [thread.name for thread in threading.enumerate()].count("tensorops-team") == 2
+
+    run(tuned, "add", x, x)
+    child = multiprocessing.get_context("fork").Process(target=in_the_child, daemon=True)
+    child.start()
+    child.join(30)
+    assert child.exitcode == 0
+
+
+def test_a_long_pass_stops_between_rounds_once_it_is_abandoned(tuned, monkeypatch):
+    monkeypatch.setattr(team, "_ROUND", team.SMALLEST_SHARE)
+    x, gone = np.arange(2**17 + 11), threading.Event()
+    token = abandoned.set(gone)
+    try:
+        assert_same_bits(run(tuned, "add", x, x), 2 * x)
+        gone.set()
+        with pytest.raises(Abandoned):
+            run(tuned, "add", x, x)
+    finally:
+        abandoned.reset(token)
+
+
+def test_every_streaming_loop_matches_its_plain_one_at_any_alignment(tuned):
+    rng, size = np.random.default_rng(0), 1500
+    for formula in filter(lambda spec: isinstance(spec, Formula), specs.COMMON):
+        loop, result = tuned.backend.kernels.get(formula), formula.dtypes[-1].numpy
+        streaming = type(loop.call)(loop.streaming)
+        inputs = [random_bits(rng, dtype, size) for dtype in formula.inputs]
+        for start in range(65):
+            plain, streamed = np.zeros((2, size), result)
+            loop.call(pack(*map(address, (plain, *inputs))), start, size - 3, 0)
+            streaming(pack(*map(address, (streamed, *inputs))), start, size - 3, 0)
+            assert_same_bits(streamed, plain)
+
+
+@pytest.mark.parametrize("dtype", [DType.UINT8, DType.BFLOAT16, DType.FLOAT16, DType.FLOAT32, DType.INT64])
+def test_results_that_are_written_past_the_caches(tuned, reference, dtype):
+    rng = np.random.default_rng(0)
+    x = random_bits(rng, dtype, (STREAMED_BYTES // 6 // dtype.itemsize + 1, 3))
+    assert_same_bits(run(tuned, "add", x, x[::-1].copy()), run(reference, "add", x, x[::-1]))
+    assert_same_bits(run(tuned, "add", x, x[0]), run(reference, "add", x, x[0]))
+
+
+@pytest.mark.parametrize("op", ["argwhere", "onnx.NonZero"])
+@pytest.mark.parametrize("rows", [(), (3,)])
+def test_coordinates_that_are_written_past_the_caches(tuned, reference, op, rows):
+    length = STREAMED_BYTES // (4 * int(np.prod(rows))) + 5
+    mask = np.random.default_rng(0).random((*rows, length), np.float32) < np.linspace(0, 1, length, dtype=np.float32)
+    assert_same_bits(run(tuned, op, mask), run(reference, op, mask))
+
+
+def test_an_array_s_address_is_where_numpy_says():
+    x = np.arange(60.0).reshape(3, 4, 5)
+    for array in (x, x[1:, ::-1].T, unaligned(x), np.asarray(1), np.ma.masked_array(x[1])):
+        assert address(array) == array.ctypes.data
 
 
 def test_the_reference_has_every_primitive():

@@ -1,6 +1,8 @@
 """The tuned back end: compiled SIMD loops on a pool of threads, with NumPy for what is small or not compiled yet."""
 
-from functools import partial
+from collections.abc import Mapping
+from functools import cache, partial
+from typing import Any
 
 from tensorops.ops.backends import Executable, StepFunction, link, reference
 from tensorops.ops.backends.cpu.chains import Chain
@@ -11,6 +13,7 @@ from tensorops.ops.backends.cpu.specs import COMMON
 from tensorops.ops.backends.cpu.threads import Threads
 from tensorops.ops.plan import Plan, Step
 from tensorops.ops.primitives import Structural
+from tensorops.schemas.dtypes import Array
 from tensorops.schemas.limits import Limits
 
 SMALL = 2048
@@ -23,7 +26,12 @@ class CpuBackend:
         self.kernels = kernels
 
     def compile(self, plan: Plan) -> Executable:
-        return link(plan, partial(self._implement, limits=plan.limits))
+        implement = cache(partial(self._implement, limits=plan.limits))
+        linked = link(plan, implement)
+        is_one_step = len(plan.steps) == len(plan.outputs) == 1 and plan.outputs[0].size >= SMALL
+        if is_one_step and isinstance(chain := implement(plan.steps[0]), Chain):
+            return _directly(chain, linked)
+        return linked
 
     def warm_up(self) -> None:
         self.kernels.load_all(COMMON)
@@ -31,8 +39,19 @@ class CpuBackend:
     def _implement(self, step: Step, limits: Limits) -> StepFunction:
         primitive, params = step.result.primitive, step.result.params
         if primitive is Structural.NONZERO and step.operands[0].size >= SMALL:
-            return partial(coordinates, **params, limits=limits, kernels=self.kernels, threads=self.threads)
+            return partial(coordinates, **params, limits=limits, kernels=self.kernels, threads=self.threads.count)
         if step.formula is None or step.mapped.size < SMALL:
             return reference.implement(step, limits)
         chain = Chain(step, self.kernels, self.threads)
         return Reduction(step, chain) if primitive is Structural.REDUCE else chain
+
+
+def _directly(chain: Chain, linked: Executable) -> Executable:
+    """A plan that is one compiled loop has no intermediates to track, and no NumPy warnings to silence."""
+    constants: list[Any] = [operand.params.get("array") for operand in chain.operands]
+    names = [operand.params.get("name") for operand in chain.operands]
+
+    def run(given: Mapping[Any, Any]) -> list[Array]:
+        return [chain.whole(*map(given.get, names, constants))] if chain.whole else linked(given)
+
+    return run

@@ -12,8 +12,9 @@ from typing import TypeAlias
 import numpy as np
 
 from tensorops.ops.backends.cpu.kernels import Kernel, Kernels
-from tensorops.ops.backends.cpu.launch import launch
+from tensorops.ops.backends.cpu.launch import Launcher, launch
 from tensorops.ops.backends.cpu.specs import LONGEST_FORMULA, compilable
+from tensorops.ops.backends.cpu.team import team_of
 from tensorops.ops.backends.cpu.threads import Threads
 from tensorops.ops.backends.reference import elementwise
 from tensorops.ops.cancellation import checkpoint
@@ -35,14 +36,14 @@ class Chain:
         self.tiling = Tiling.of(self.result.shape, TILE)
         self._fused = fuse([self.result], set(self.operands), compilable, LONGEST_FORMULA)
         self._hot: list[Stage] | None = None
-        self._whole: Callable[..., object] | None = None
+        self.whole: Callable[..., Array] | None = None
+        """The chain as one compiled loop, once there is one."""
 
     def __call__(self, *arrays: Array) -> Array:
-        out = buffers.empty(self.result.shape, self.result.dtype.numpy)
         stages = self.stages()
-        if self._whole is not None:
-            self._whole(*arrays, out=out, threads=self.threads)
-            return out
+        if self.whole:
+            return self.whole(*arrays)
+        out = buffers.empty(self.result.shape, self.result.dtype.numpy)
 
         def fill(span: tuple[int, int]) -> None:
             for tile in map(self.tiling.tile, range(*span)):
@@ -64,12 +65,12 @@ class Chain:
         loops = [
             self.kernels.get(_formula(step), step.result.size * len(_formula(step).instructions)) for step in wanted
         ]
-        walk = self.kernels.get("walk")
-        if walk is None or None in loops:
+        walk, team = self.kernels.get("walk"), team_of(self.threads.count, self.kernels)
+        if not (walk and team and all(loops)):
             return [self._stage(step, walk) for step in self._unfused]
         hot = [self._stage(step, walk) for step in self._fused]
-        if len(hot) == 1 and wanted:
-            self._whole = hot[0][1]
+        if len(hot) == 1 and loops and loops[0]:
+            self.whole = Launcher(self.result, loops[0], walk, team).compute
         self._hot = hot
         return hot
 

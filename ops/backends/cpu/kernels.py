@@ -24,6 +24,7 @@ import msgspec
 from cachetools import LRUCache
 
 from tensorops.ops.backends.cpu.specs import COMMON, KernelSpec, host
+from tensorops.ops.plan import Formula
 
 log = logging.getLogger("tensorops.kernels")
 
@@ -43,6 +44,8 @@ class Kernel(NamedTuple):
     call: Callable[[bytes, int, int, int | None], None]
     """Takes a frame of int64 arguments, the span of work to do, and scratch memory. It releases the GIL."""
     address: int
+    streaming: int
+    """The address to call when the result is too large for the caches."""
     library: Any
     """Keeps the code mapped."""
 
@@ -131,7 +134,7 @@ class Kernels:
         if hashlib.sha256(code).digest() != digest:  # LLVM would abort the process on a damaged file.
             return False
         try:
-            self._settled[spec] = _link(code, os.urandom(8).hex())
+            self._settled[spec] = _link(code, "streaming" if isinstance(spec, Formula) else "kernel")
         except RuntimeError as error:
             log.warning("a kernel could not be loaded, so NumPy goes on doing its work: %s", error)
             self._settled[spec] = None
@@ -175,9 +178,9 @@ def _jit() -> Any:
     return llvm.create_lljit_compiler()
 
 
-def _link(code: bytes, name: str) -> Kernel:
+def _link(code: bytes, streaming: str) -> Kernel:
     from llvmlite import binding as llvm
 
-    library = llvm.JITLibraryBuilder().add_object_img(code).add_current_process().export_symbol("kernel")
-    linked = library.link(_jit(), name)
-    return Kernel(_SIGNATURE(linked["kernel"]), linked["kernel"], linked)
+    library = llvm.JITLibraryBuilder().add_object_img(code).add_current_process()
+    linked = library.export_symbol("kernel").export_symbol(streaming).link(_jit(), os.urandom(8).hex())
+    return Kernel(_SIGNATURE(linked["kernel"]), linked["kernel"], linked[streaming], linked)

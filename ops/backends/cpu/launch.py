@@ -1,60 +1,92 @@
 """Calling a formula's compiled loop on arrays of any strides."""
 
-import struct
-import threading
+from collections.abc import Sequence
 from functools import lru_cache, reduce
 from math import prod
+from operator import attrgetter
+from struct import Struct
 from typing import NamedTuple
 
 import numpy as np
 
+from tensorops.ops.backends.cpu.frames import SLOT_BYTES, STREAMED_BYTES, TILE_BYTES, address, pack, scratch
 from tensorops.ops.backends.cpu.kernels import Kernel
-from tensorops.ops.backends.cpu.specs import LONGEST_FORMULA
-from tensorops.ops.backends.cpu.threads import PARALLEL_BYTES, Threads
+from tensorops.ops.backends.cpu.team import Rounds, Team
 from tensorops.ops.tiling import Tiling
+from tensorops.ops.value import Value
+from tensorops.schemas import buffers
 from tensorops.schemas.dtypes import Array
 from tensorops.schemas.tensors import Shape
 
-_TILE_BYTES = 8192  # of the widest operand; a few of these fit in the L1 cache
-_SLOT_BYTES = _TILE_BYTES + 320  # room for a vector store to overrun, and no two slots on one cache set
-_MOST_OPERANDS = 2 * LONGEST_FORMULA + 2
+_WHOLE_LINES = 64  # So many elements of any dtype fill whole cache lines.
+_MOST_LAYOUTS = 8
 _DIRECT = -1
 
-_local = threading.local()
+_strides = attrgetter("strides")
 
 
-def address(array: Array) -> int:
-    return array.ctypes.data
+def launch(loop: Kernel, walk: Kernel, *operands: Array, out: Array) -> None:
+    """Fill `out` on this thread. The operands broadcast to it, and are never expanded in memory.
 
-
-def pack(*words: int) -> bytes:
-    return struct.pack(f"{len(words)}q", *words)
-
-
-def scratch() -> int:
-    """The address of this thread's working memory for kernels."""
-    if not hasattr(_local, "address"):
-        _local.memory = np.empty((_MOST_OPERANDS + 2) * _SLOT_BYTES, np.uint8)
-        _local.address = -(-address(_local.memory) // 64) * 64
-    return int(_local.address)
-
-
-def launch(loop: Kernel, walk: Kernel, *operands: Array, out: Array, threads: Threads | None = None) -> None:
-    """Fill `out`, which is contiguous. The operands broadcast to it, and are never expanded in memory.
-
-    On one thread, `out` may also be stretched along leading axes and be one of the operands: a running total.
+    `out` is contiguous, or else stretched along leading axes and one of the operands: a running total.
     """
-    arrays, size = (out, *operands), out.size
-    kernel, frame = loop, pack(*[array.ctypes.data for array in arrays])
-    if not all(array.size == size and array.flags.c_contiguous for array in arrays):
-        layout = _layout(out.shape, tuple([(array.itemsize, array.shape, array.strides) for array in arrays]))
-        is_a_total = not out.flags.c_contiguous
-        kernel, frame, size = walk, pack(loop.address, is_a_total, len(arrays)) + frame + layout.frame, layout.tiles
-    traffic = sum([array.nbytes for array in arrays]) if threads else 0
-    if threads and traffic >= PARALLEL_BYTES:
-        threads.map(lambda span: kernel.call(frame, span[0], span[1], scratch()), threads.spans(size, traffic))
+    arrays = (out, *operands)
+    addresses = pack(*map(address, arrays))
+    if _are_dense(arrays):
+        loop.call(addresses, 0, out.size, 0)
     else:
-        kernel.call(frame, 0, size, scratch())
+        before, (after, tiles) = _walking(loop.address, arrays)
+        walk.call(before + addresses + after, 0, tiles, scratch())
+
+
+class _Pass(NamedTuple):
+    before: bytes
+    after: bytes
+    """The frame on either side of the arrays' addresses."""
+    frame: Struct
+    rounds: Rounds
+
+
+class Launcher:
+    """Computes a whole result with the team. Shapes never change, so all but the addresses is worked out once."""
+
+    def __init__(self, result: Value, loop: Kernel, walk: Kernel, team: Team) -> None:
+        self._shape, self._dtype = result.shape, result.dtype.numpy
+        self._loop, self._walk, self._team = loop, walk, team
+        self._by_strides: dict[tuple[Shape, ...], _Pass] = {}
+
+    def compute(self, *operands: Array) -> Array:
+        out = buffers.empty(self._shape, self._dtype)
+        before, after, frame, rounds = self._by_strides.get(tuple(map(_strides, operands))) or self._plan(out, operands)
+        self._team.run(frame.pack(before, address(out), *map(address, operands), after), rounds)
+        return out
+
+    def _plan(self, out: Array, operands: Sequence[Array]) -> _Pass:
+        arrays = (out, *operands)
+        traffic = sum(array.nbytes for array in arrays)
+        loop = self._loop.streaming if traffic >= STREAMED_BYTES else self._loop.address
+        if _are_dense(arrays):
+            kernel, size, unit, before, after = loop, out.size, _WHOLE_LINES, b"", b""
+        else:
+            kernel, unit, (before, (after, size)) = self._walk.address, 1, _walking(loop, arrays)
+        orders, rounds = self._team.plan(kernel, size, traffic, unit)
+        before = orders + before
+        planned = _Pass(before, after, Struct(f"{len(before)}s{len(arrays)}q{len(after)}s"), rounds)
+        if len(self._by_strides) >= _MOST_LAYOUTS:
+            self._by_strides.clear()
+        self._by_strides[tuple(map(_strides, operands))] = planned
+        return planned
+
+
+def _are_dense(arrays: Sequence[Array]) -> bool:
+    return all(array.size == arrays[0].size and array.flags.c_contiguous for array in arrays)
+
+
+def _walking(loop: int, arrays: Sequence[Array]) -> tuple[bytes, "_Layout"]:
+    """The `walk` kernel's frame, before and after the arrays' addresses."""
+    is_a_total = not arrays[0].flags.c_contiguous
+    layout = _layout(arrays[0].shape, tuple([(array.itemsize, array.shape, array.strides) for array in arrays]))
+    return pack(loop, is_a_total, len(arrays)), layout
 
 
 class _Layout(NamedTuple):
@@ -66,10 +98,11 @@ class _Layout(NamedTuple):
 def _layout(shape: Shape, arrays: tuple[tuple[int, Shape, Shape], ...]) -> _Layout:
     """The part of the `walk` kernel's frame that depends on shapes and strides alone. `walk` describes it."""
     shape, strides = _merge_axes(shape, [_stretched(own, steps, len(shape)) for _, own, steps in arrays])
-    distinct = prod(
-        size for size, step in zip(shape, strides[0], strict=True) if step
-    )  # No tile may hold a total twice.
-    tiling = Tiling.of(shape, min(_TILE_BYTES // max(itemsize for itemsize, _, _ in arrays), distinct))
+    # No tile may hold a total twice.
+    distinct = prod(size for size, step in zip(shape, strides[0], strict=True) if step)
+    tiling = Tiling.of(shape, min(TILE_BYTES // max(itemsize for itemsize, _, _ in arrays), distinct))
+    if _WHOLE_LINES <= tiling.chunk < shape[tiling.split]:  # so that every tile is as aligned as the first
+        tiling = tiling._replace(chunk=tiling.chunk - tiling.chunk % _WHOLE_LINES)
     records: list[int] = []
     row_offsets: list[int] = []
     for (itemsize, _, _), steps in zip(arrays, strides, strict=True):
@@ -79,7 +112,7 @@ def _layout(shape: Shape, arrays: tuple[tuple[int, Shape, Shape], ...]) -> _Layo
         if not is_direct:
             along_axes = [np.arange(size) * step for size, step in within_tile[:-1]]
             row_offsets += reduce(np.add.outer, along_axes, np.zeros(1, np.int64)).ravel().tolist()
-    frame = pack(len(shape), tiling.split, tiling.chunk, _SLOT_BYTES, *shape, *records, *row_offsets)
+    frame = pack(len(shape), tiling.split, tiling.chunk, SLOT_BYTES, *shape, *records, *row_offsets)
     return _Layout(frame, tiling.total)
 
 

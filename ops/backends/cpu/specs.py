@@ -9,8 +9,8 @@ from tensorops.ops.primitives import Elementwise
 from tensorops.ops.value import Value
 from tensorops.schemas.dtypes import DType
 
-KernelSpec: TypeAlias = Formula | Literal["walk", "coordinates"]
-"""A formula's loop over contiguous operands, or one of the two hand-written kernels."""
+KernelSpec: TypeAlias = Formula | Literal["walk", "tally", "coordinates", "lead", "follow"]
+"""A formula's loop over contiguous operands, or one of the hand-written kernels."""
 
 LONGEST_FORMULA = 32
 
@@ -53,7 +53,10 @@ def _single(primitive: Elementwise, inputs: tuple[DType, ...], result: DType) ->
 
 COMMON: tuple[KernelSpec, ...] = (
     "walk",
+    "tally",
     "coordinates",
+    "lead",
+    "follow",
     *(_single(Elementwise.SELECT, (DType.BOOL, dtype, dtype), dtype) for dtype in DType),
     *(_single(Elementwise.ADD, (dtype, dtype), dtype) for dtype in DType if dtype is not DType.BOOL),
     *(_single(Elementwise.CAST, (dtype,), DType.BOOL) for dtype in DType if dtype is not DType.BOOL),

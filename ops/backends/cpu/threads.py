@@ -1,4 +1,4 @@
-"""The one bounded pool that all kernels share."""
+"""The bounded pool for work that Python drives, a tile at a time. `team` runs the passes that are one kernel."""
 
 import os
 from collections import deque

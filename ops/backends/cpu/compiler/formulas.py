@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from tensorops.ops.backends.cpu.compiler import intrinsics
+from tensorops.ops.backends.cpu.compiler import halves, intrinsics
 from tensorops.ops.plan import Formula
 from tensorops.ops.primitives import Elementwise
 from tensorops.schemas.dtypes import DType
@@ -45,7 +45,7 @@ _ANY_DTYPE = {
 }
 _FLOAT = {
     **_ANY_DTYPE,
-    Elementwise.ADD: "{a} + choose({a} != {a}, {a}, {b})",  # of two NaNs the first, whichever way LLVM orders them
+    Elementwise.ADD: "{a} + choose({a} != {a}, {T}(0), {b})",  # of two NaNs the first, however LLVM orders them
 }
 _FLOAT16 = {
     **_FLOAT,
@@ -57,7 +57,7 @@ _HALF_BITS = {Elementwise.NEGATIVE: "{a} ^ 0x8000", Elementwise.ABSOLUTE: "{a} &
 
 
 def loop_for(formula: Formula) -> Callable[..., None]:
-    namespace: dict[str, Any] = {"np": np, **vars(intrinsics)}
+    namespace: dict[str, Any] = {"np": np, **vars(intrinsics), **vars(halves)}
     exec(source_for(formula), namespace)  # The source is made of enum members and register numbers alone.
     loop: Callable[..., None] = namespace["loop"]
     return loop
@@ -68,12 +68,36 @@ def source_for(formula: Formula) -> str:
     dtypes = formula.dtypes
     lines = ["def loop(frame, start, stop, scratch):", f"    out = pointer(frame[0], {_stored(dtypes[-1])})"]
     lines += [f"    in{n} = pointer(frame[{n + 1}], {_stored(dtype)})" for n, dtype in enumerate(formula.inputs)]
-    lines += ["    for i in range(start, stop):"]
-    lines += [f"        r{n} = in{n}[i]{' != 0' * (dtype is DType.BOOL)}" for n, dtype in enumerate(formula.inputs)]
-    for n, (primitive, dtype, used) in enumerate(formula.instructions, len(formula.inputs)):
-        lines += [f"        r{n} = {_expression(primitive, [f'r{each}' for each in used], dtypes[used[-1]], dtype)}"]
-    lines += [f"        out[i] = r{len(dtypes) - 1}"]
+    if {*formula.inputs, dtypes[-1]} == {DType.BFLOAT16}:
+        lines += _in_pairs(formula)
+    loads = [f"in{n}[i]{' != 0' * (dtype is DType.BOOL)}" for n, dtype in enumerate(formula.inputs)]
+    lines += [
+        "    for i in range(start, stop):",
+        *_element(formula, "r", loads),
+        f"        out[i] = r{len(dtypes) - 1}",
+    ]
     return "\n".join(lines)
+
+
+def _in_pairs(formula: Formula) -> list[str]:
+    """All but an odd last element. The halves of a 32-bit word become floats by a shift and a mask, with no shuffle."""
+    words = [f"words{n}[i]" for n in range(len(formula.inputs) + 1)]
+    last = len(formula.dtypes) - 1
+    return [
+        *(f"    words{n} = pointer(frame[{n}] + 2 * start, np.uint32)" for n in range(len(words))),
+        "    for i in range((stop - start) // 2):",
+        *_element(formula, "first", [f"np.uint16({word})" for word in words[1:]]),
+        *_element(formula, "second", [f"np.uint16({word} >> 16)" for word in words[1:]]),
+        f"        {words[0]} = paired(first{last}, second{last})",
+        "    start = stop - (stop - start) % 2",
+    ]
+
+
+def _element(formula: Formula, register: str, loads: list[str]) -> list[str]:
+    values = list(loads)
+    for primitive, dtype, used in formula.instructions:
+        values.append(_expression(primitive, [f"{register}{n}" for n in used], formula.dtypes[used[-1]], dtype))
+    return [f"        {register}{n} = {value}" for n, value in enumerate(values)]
 
 
 def _stored(dtype: DType) -> str:
@@ -92,6 +116,8 @@ def _expression(primitive: Elementwise, registers: list[str], source: DType, tar
         return registers[0]
     if source.is_half and primitive in _HALF_BITS:
         return f"np.uint16({_HALF_BITS[primitive].format(a=registers[0])})"
+    if source is DType.FLOAT16 and primitive is Elementwise.ADD:
+        return "add_float16({}, {})".format(*registers)
     operands = [f"from_{source}({register})" if source.is_half else register for register in registers]
     if primitive is Elementwise.CAST:
         text = _cast(operands[0], source, target)

@@ -1,5 +1,6 @@
-"""What Numba has no syntax for: raw pointers, 16-bit floats and explicit vectors. The IR suits any 64-bit target."""
+"""What Numba has no syntax for: raw pointers, atomics and explicit vectors. The IR suits any 64-bit target."""
 
+import platform
 from collections.abc import Callable
 from typing import Any
 
@@ -9,6 +10,7 @@ from numba.extending import intrinsic as numba_intrinsic
 
 I8, I16, I32, I64 = (ir.IntType(bits) for bits in (8, 16, 32, 64))
 VECTOR_BYTES = 32
+LINE_BYTES = 64
 
 
 def inlined(function: Callable[..., Any]) -> Any:
@@ -64,16 +66,44 @@ def address_of(builder: Any, typed: Any) -> Any:
 
 
 @intrinsic(types.void)
-def call_loop(builder: Any, function: Any, frame: Any, size: Any) -> None:
-    signature = ir.FunctionType(ir.VoidType(), [frame.type, I64, I64, I64])
-    builder.call(_at(builder, function, signature), [frame, I64(0), size, I64(0)])
+def call_kernel(builder: Any, kernel: Any, frame: Any, start: Any, stop: Any, scratch: Any) -> None:
+    signature = ir.FunctionType(ir.VoidType(), [I64.as_pointer(), I64, I64, I64])
+    builder.call(_at(builder, kernel, signature), [_at(builder, frame, I64), start, stop, scratch])
+
+
+@intrinsic(types.int64)
+def atomic_load(builder: Any, words: Any, index: Any) -> Any:
+    return builder.load_atomic(builder.gep(words, [index]), "seq_cst", 8)
+
+
+@intrinsic(types.int64)
+def atomic_add(builder: Any, words: Any, index: Any, value: Any) -> Any:
+    """Gives the earlier value, as `atomic_swap` does."""
+    return builder.atomic_rmw("add", builder.gep(words, [index]), value, "seq_cst")
+
+
+@intrinsic(types.int64)
+def atomic_swap(builder: Any, words: Any, index: Any, value: Any) -> Any:
+    return builder.atomic_rmw("xchg", builder.gep(words, [index]), value, "seq_cst")
 
 
 @intrinsic(types.void)
-def store_repeated(builder: Any, address: Any, value: Any) -> None:
-    """Fill `VECTOR_BYTES` with copies of an integer."""
-    vector = _splat(builder, value, 8 * VECTOR_BYTES // value.type.width)
-    builder.store(vector, _at(builder, address, vector.type), align=1)
+def relax(builder: Any) -> None:
+    """Leave the core's execution units to its other hardware thread for a moment."""
+    hint = {"x86_64": "pause", "aarch64": "isb", "arm64": "isb"}.get(platform.machine(), "")
+    builder.asm(ir.FunctionType(ir.VoidType(), []), hint, "", [], side_effect=True)
+
+
+def _repeating(nbytes: int) -> Any:
+    def store_repeated(builder: Any, address: Any, value: Any) -> None:
+        vector = _splat(builder, value, 8 * nbytes // value.type.width)
+        builder.store(vector, _at(builder, address, vector.type), align=1)
+
+    return intrinsic(types.void)(store_repeated)
+
+
+fill_vector, fill_half_vector = _repeating(VECTOR_BYTES), _repeating(VECTOR_BYTES // 2)
+"""`fill_vector(address, value)` stores copies of an integer."""
 
 
 @intrinsic(types.uint64)
@@ -90,31 +120,15 @@ def store_eight_plus(builder: Any, target: Any, source: Any, addend: Any) -> Non
     builder.store(builder.add(eight, _splat(builder, addend, 8)), _at(builder, target, eight.type), align=1)
 
 
+@intrinsic(types.void)
+def stream_eight_plus(builder: Any, line: Any, source: Any, addend: Any) -> None:
+    """Widen eight uint16 to int64, add to each, and write them over a whole cache line without reading it."""
+    eight = builder.load(_at(builder, source, ir.VectorType(I16, 8)), align=1)
+    sums = builder.add(builder.zext(eight, ir.VectorType(I64, 8)), _splat(builder, addend, 8))
+    store = builder.store(sums, _at(builder, line, sums.type), align=LINE_BYTES)
+    store.set_metadata("nontemporal", builder.module.add_metadata([I32(1)]))
+
+
 @intrinsic(types.int64)
 def count_bits(builder: Any, word: Any) -> Any:
     return builder.ctpop(word)
-
-
-@intrinsic(types.float32)
-def from_float16(builder: Any, bits: Any) -> Any:
-    return builder.fpext(builder.bitcast(bits, ir.HalfType()), ir.FloatType())
-
-
-@intrinsic(types.uint16)
-def to_float16(builder: Any, value: Any) -> Any:
-    return builder.bitcast(builder.fptrunc(value, ir.HalfType()), I16)
-
-
-@intrinsic(types.float32)
-def from_bfloat16(builder: Any, bits: Any) -> Any:
-    return builder.bitcast(builder.shl(builder.zext(bits, I32), I32(16)), ir.FloatType())
-
-
-@intrinsic(types.uint16)
-def to_bfloat16(builder: Any, value: Any) -> Any:
-    """Round to nearest even. A NaN keeps only its sign, as in ml_dtypes."""
-    bits = builder.bitcast(value, I32)
-    upper = builder.lshr(bits, I32(16))
-    rounded = builder.lshr(builder.add(bits, builder.add(builder.and_(upper, I32(1)), I32(0x7FFF))), I32(16))
-    nan = builder.or_(builder.and_(upper, I32(0x8000)), I32(0x7FC0))
-    return builder.trunc(builder.select(builder.fcmp_unordered("uno", value, value), nan, rounded), I16)

@@ -12,11 +12,13 @@ import numpy as np
 from tensorops.ops.backends.cpu.compiler.intrinsics import (
     VECTOR_BYTES,
     address_of,
-    call_loop,
+    call_kernel,
+    fill_half_vector,
+    fill_vector,
     inlined,
     pointer,
-    store_repeated,
 )
+from tensorops.ops.backends.cpu.compiler.tiles import measure
 
 
 @inlined
@@ -24,14 +26,17 @@ def lay_out(kind: Any, itemsize: int, slot: int, address: int, offsets: int, row
     """Copy `rows` runs of elements `step` bytes apart, which start at `address` plus each offset."""
     offset = pointer(offsets, np.int64)
     run_bytes = run * itemsize
-    if step == 0 and run_bytes <= VECTOR_BYTES:  # Each store overruns its row, and the next one mends that.
+    if step == 0 and 2 * run_bytes <= VECTOR_BYTES:  # Each store overruns its row, and the next one mends that.
         for row in range(rows):
-            store_repeated(slot + row * run_bytes, pointer(address + offset[row], kind)[0])
+            fill_half_vector(slot + row * run_bytes, pointer(address + offset[row], kind)[0])
+    elif step == 0 and run_bytes <= VECTOR_BYTES:
+        for row in range(rows):
+            fill_vector(slot + row * run_bytes, pointer(address + offset[row], kind)[0])
     elif step == 0:
         for row in range(rows):
             value = pointer(address + offset[row], kind)[0]
             for done in range(0, run_bytes, VECTOR_BYTES):
-                store_repeated(slot + row * run_bytes + done, value)
+                fill_vector(slot + row * run_bytes + done, value)
     elif step == itemsize and run_bytes >= VECTOR_BYTES:
         for row in range(rows):
             source, target = pointer(address + offset[row], kind), pointer(slot + row * run_bytes, kind)
@@ -63,11 +68,7 @@ def walk(frame: Any, start: int, stop: int, scratch: int) -> None:
     shape_at = at + 4
     records_at = shape_at + rank
     offsets = address_of(frame) + 8 * (records_at + count * (rank + 2))
-    extent = frame[shape_at + split]
-    pieces = (extent + chunk - 1) // chunk
-    inner = 1
-    for axis in range(split + 1, rank):
-        inner *= frame[shape_at + axis]
+    extent, pieces, inner = measure(frame, shape_at, rank, split, chunk)
 
     arguments = pointer(scratch, np.int64)
     held_address, held_size = pointer(scratch + 8 * count, np.int64), pointer(scratch + 16 * count, np.int64)
@@ -103,7 +104,7 @@ def walk(frame: Any, start: int, stop: int, scratch: int) -> None:
         target = arguments[0]
         if by_a_slot:  # A loop that wrote over one of its operands would not be vectorised.
             arguments[0] = scratch + slot_bytes
-        call_loop(loop, arguments, size)
+        call_kernel(loop, scratch, 0, size, 0)
         if by_a_slot:
             for at in range(size * frame[records_at]):
                 pointer(target, np.uint8)[at] = pointer(scratch + slot_bytes, np.uint8)[at]

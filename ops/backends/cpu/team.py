@@ -1,0 +1,85 @@
+"""Threads that share a compiled kernel's pass over memory. They join it in a microsecond, as none needs the GIL."""
+
+import ctypes
+import os
+import threading
+from itertools import pairwise
+from typing import TypeAlias
+
+import numpy as np
+
+from tensorops.ops.backends.cpu import board as at
+from tensorops.ops.backends.cpu.frames import address, pack, scratch
+from tensorops.ops.backends.cpu.kernels import Kernel, Kernels
+from tensorops.ops.cancellation import checkpoint
+from tensorops.schemas.limits import KIB, MIB
+
+# All are bytes of memory traffic.
+SMALLEST_SHARE = 256 * KIB
+WORTH_WAKING = 4 * MIB
+_SMALLEST_PIECE = 64 * KIB
+_ROUND = 256 * MIB  # between two looks at whether the caller still waits
+
+_PIECES_IN_A_SHARE = 64
+
+Rounds: TypeAlias = list[tuple[int, int]]
+
+_new_lock = ctypes.PYFUNCTYPE(ctypes.c_void_p)(("PyThread_allocate_lock", ctypes.pythonapi))
+
+
+class Team:
+    """A caller and `count - 1` followers. One caller leads at a time, and any other works alone meanwhile."""
+
+    def __init__(self, count: int, lead: Kernel, follow: Kernel) -> None:
+        self._count, self._lead, self._follow = count, lead, follow
+        memory = np.zeros(at.SEATS + (count + 1) * at.LINE, np.int64)
+        self._board = memory[-address(memory) // 8 % at.LINE :]
+        self._disband()
+        os.register_at_fork(after_in_child=self._disband)
+
+    def _disband(self) -> None:
+        """A forked child has the board, perhaps in the middle of a pass, but none of the threads."""
+        self._board[:] = 0
+        self._hiring = threading.Lock()
+        self._is_staffed = False
+
+    def plan(self, kernel: int, size: int, traffic: int, unit: int = 1) -> tuple[bytes, Rounds]:
+        """For a pass over `range(size)`, cut only at multiples of `unit`: the start of the frame, and the rounds."""
+
+        def part(parts: int) -> int:
+            return -(-size // (max(parts, 1) * unit)) * unit
+
+        members = max(min(self._count, traffic // SMALLEST_SHARE), 1)
+        piece = part(min(traffic // _SMALLEST_PIECE, members * _PIECES_IN_A_SHARE))
+        orders = pack(address(self._board), kernel, piece, members, traffic >= WORTH_WAKING)
+        return orders, list(pairwise([*range(0, size, part(traffic // _ROUND)), size]))
+
+    def run(self, frame: bytes, rounds: Rounds) -> None:
+        if not self._is_staffed:
+            self._staff()
+        for start, stop in rounds:
+            if start:
+                checkpoint()
+            self._lead.call(frame, start, stop, scratch())
+
+    def _staff(self) -> None:
+        with self._hiring:
+            if self._is_staffed:
+                return
+            self._is_staffed = True
+            for member in range(1, self._count):
+                self._board[at.SEATS + member * at.LINE + at.BELL] = _new_lock()
+                threading.Thread(target=self._serve, args=(member,), name="tensorops-team", daemon=True).start()
+
+    def _serve(self, member: int) -> None:
+        self._follow.call(pack(address(self._board)), member, 0, scratch())
+
+
+_teams: dict[int, Team] = {}
+
+
+def team_of(count: int, kernels: Kernels) -> Team | None:
+    """`None` until its kernels are compiled. Followers never end, so a process has one team of each size."""
+    if count not in _teams and (lead := kernels.get("lead")) and (follow := kernels.get("follow")):
+        _teams.setdefault(count, Team(count, lead, follow))
+    return _teams.get(count)
