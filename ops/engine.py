@@ -2,7 +2,7 @@
 
 import contextlib
 import threading
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from typing import NamedTuple
 
 from cachetools import LRUCache
@@ -49,6 +49,18 @@ class Prepared(NamedTuple):
     plan: Plan
     executable: Executable
 
+    def run(self, inputs: Mapping[Name, Array]) -> list[NamedTensor]:
+        return self.named(self.executable(inputs))
+
+    def named(self, arrays: Sequence[Array]) -> list[NamedTensor]:
+        outputs = []
+        for result, array in zip(self.results, arrays, strict=True):
+            if UNKNOWN in result.value.shape:
+                result.verify(array.shape)
+            tensor = Tensor(result.value.dtype, array.shape, result.placement, array)
+            outputs.append(NamedTensor(result.name, tensor, result.spec))
+        return outputs
+
 
 class Engine:
     def __init__(self, settings: EngineSettings, on_compiled: Callable[[str], None] = lambda outcome: None) -> None:
@@ -92,14 +104,7 @@ class Engine:
 
     def execute(self, call: Call, prepared: Prepared | None) -> list[NamedTensor]:
         arrays = _arrays(call)
-        results, _, executable = prepared or self._prepare(call, Running(arrays, self.devices, self.limits))
-        outputs = []
-        for result, array in zip(results, executable(arrays), strict=True):
-            if UNKNOWN in result.value.shape:
-                result.verify(array.shape)
-            tensor = Tensor(result.value.dtype, array.shape, result.placement, array)
-            outputs.append(NamedTensor(result.name, tensor, result.spec))
-        return outputs
+        return (prepared or self._prepare(call, Running(arrays, self.devices, self.limits))).run(arrays)
 
     def describe(self, call: Call) -> list[NamedTensor]:
         """A dry run: the outputs without data, or the error that running would give short of reading values."""

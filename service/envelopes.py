@@ -5,40 +5,42 @@ but for the tensors' own, and those no check ever sees. So once an envelope has 
 planned, a later body that matches it byte for byte needs only views of its tensors.
 """
 
-from collections.abc import Callable, Hashable
-from typing import TYPE_CHECKING, NamedTuple, TypeAlias
+from collections.abc import Hashable
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from tensorops.ops.engine import NamedTensor, Prepared
+from tensorops.ops.engine import Prepared
 from tensorops.ops.graph import Call, Name
 from tensorops.schemas.codecs import Buffer
-from tensorops.schemas.dtypes import DType
+from tensorops.schemas.dtypes import Array, DType
 from tensorops.schemas.limits import KIB
-from tensorops.schemas.tensors import Tensor, clean_bools
-
-if TYPE_CHECKING:
-    from tensorops.service.http.reply import Reply
-
-Encode: TypeAlias = Callable[[list[NamedTensor]], "Reply"]
+from tensorops.schemas.tensors import Shape, Tensor, clean_bools
+from tensorops.service.stencils import Encode, Stencil
 
 LONGEST = 4 * KIB
 _LARGEST_PLAN = 128 * KIB
 _MOST_KEYS = 256
 _PER_KEY = 4
+_BOOL = DType.BOOL.numpy
 
 
 class Known(NamedTuple):
-    call: Call
+    """What an envelope came to."""
+
     prepared: Prepared
     encode: Encode
+    stencil: Stencil | None
+    """Only a call that is small in every way has one."""
 
 
 class _Envelope(NamedTuple):
-    text: list[tuple[int, int, bytes]]
+    text: list[tuple[slice, bytes]]
     """What lies between the tensors, and where."""
-    tensors: list[tuple[Name, Tensor, int]]
-    """Each one's description, and where its bytes start."""
+    gaps: list[tuple[Name, Shape, np.dtype[Any], int]]
+    """Each tensor's form, and where its bytes start."""
+    fixed: dict[Name, Array]
+    """The tensors that the text spells out."""
     known: Known
 
 
@@ -48,43 +50,38 @@ class Envelopes:
     def __init__(self) -> None:
         self._by_key: dict[Hashable, list[_Envelope]] = {}
 
-    def recall(self, key: Hashable, body: Buffer) -> Known | None:
-        for text, tensors, (call, prepared, encode) in self._by_key.get((key, len(body)), ()):
-            for start, end, expected in text:
-                if body[start:end] != expected:
+    def recall(self, key: Hashable, body: Buffer) -> tuple[Known, dict[Name, Array]] | None:
+        """With the call's inputs, as views of this body."""
+        for text, gaps, fixed, known in self._by_key.get((key, len(body)), ()):
+            for where, expected in text:
+                if body[where] != expected:
                     break
             else:
-                inputs = dict(call.inputs)
-                for name, (dtype, shape, placement, _, _), start in tensors:
-                    array = np.ndarray(shape, dtype.numpy, body, start)
-                    inputs[name] = Tensor(dtype, shape, placement, clean_bools(array) if dtype is DType.BOOL else array)
-                return Known(Call(call.graph, inputs), prepared, encode)
+                arrays = fixed.copy()
+                for name, shape, dtype, start in gaps:
+                    array = np.ndarray(shape, dtype, body, start)
+                    arrays[name] = clean_bools(array) if dtype is _BOOL else array
+                return known, arrays
         return None
 
-    def remember(self, key: Hashable, body: Buffer, known: Known) -> None:
+    def remember(self, key: Hashable, body: Buffer, call: Call, known: Known) -> None:
         """The inputs that are views of the body become the envelope's gaps. Any others are a part of it."""
         origin = np.frombuffer(body, np.uint8).ctypes.data
-        inputs, tensors = dict(known.call.inputs), []
-        for name, given in known.call.inputs.items():
-            if (
-                isinstance(given, Tensor)
-                and given.nbytes
-                and 0 <= (start := given.values.ctypes.data - origin) < len(body)
-            ):
-                inputs[name] = described = given._replace(array=None)
-                tensors.append((name, described, start))
-            elif isinstance(given, Tensor):
-                inputs[name] = given._replace(array=given.values.copy())  # Even an empty view would pin the body.
-        gaps = sorted((start, start + tensor.nbytes) for _, tensor, start in tensors)
-        spans = list(zip([0, *(end for _, end in gaps)], [*(start for start, _ in gaps), len(body)], strict=True))
-        if (
-            not gaps
-            or sum(end - start for start, end in spans) > LONGEST
-            or known.prepared.plan.own_bytes > _LARGEST_PLAN
-        ):
+        gaps, fixed, taken = [], {}, []
+        for name, given in call.inputs.items():
+            if not isinstance(given, Tensor):
+                continue
+            if given.nbytes and 0 <= (start := given.values.ctypes.data - origin) < len(body):
+                gaps.append((name, given.shape, given.dtype.numpy, start))
+                taken += [start, start + given.nbytes]
+            else:
+                fixed[name] = given.values.copy()  # Even an empty view would pin the body.
+        edges = [0, *sorted(taken), len(body)]
+        spans = [slice(start, end) for start, end in zip(edges[::2], edges[1::2], strict=True) if start < end]
+        is_small = sum(span.stop - span.start for span in spans) <= LONGEST
+        if not (gaps and is_small and known.prepared.plan.own_bytes <= _LARGEST_PLAN):
             return
-        text = [(start, end, bytes(body[start:end])) for start, end in spans if start < end]
-        envelope = _Envelope(text, tensors, known._replace(call=known.call._replace(inputs=inputs)))
+        envelope = _Envelope([(span, bytes(body[span])) for span in spans], gaps, fixed, known)
         self._by_key[key, len(body)] = [envelope, *self._by_key.pop((key, len(body)), ())][:_PER_KEY]
         if len(self._by_key) > _MOST_KEYS:
             del self._by_key[next(iter(self._by_key))]

@@ -73,6 +73,17 @@ class Metrics:
         self.reserved_bytes = self._gauge("memory_reserved_bytes", "The part of the memory budget that is in use")
         self.budget_bytes = self._gauge("memory_budget_bytes", "Memory that calls in progress may take")
 
+    def count_request(
+        self, op: str, status: int, sent: int, seconds: float | None, stages: Iterable[tuple[str, float]]
+    ) -> None:
+        """Only a call has its `seconds` observed."""
+        self.requests(op, status).inc()
+        self.sent_bytes.total += sent
+        if seconds is not None:
+            self.request_seconds.observe(seconds)
+        for stage, spent in stages:
+            self.stage_seconds[stage].total += spent
+
     def sample(self, read: Callable[[], Iterable[Sample]]) -> None:
         """Add gauges that are read at each scrape, from state that all workers share."""
         self._samplers.append(read)

@@ -17,12 +17,14 @@ from tensorops.schemas.errors import InvalidRequest
 from tensorops.schemas.limits import KIB, MIB, Limits
 from tensorops.schemas.replies import tensor_document
 from tensorops.service import envelopes, residents
-from tensorops.service.envelopes import Encode, Known
+from tensorops.service.envelopes import Known
 from tensorops.service.http import formats, outputs, uploads
 from tensorops.service.http.exchange import Exchange
 from tensorops.service.http.idempotency import once_for
 from tensorops.service.http.intake import SMALL_BODY, read_body
 from tensorops.service.http.reply import Reply
+from tensorops.service.shortcuts import offer_shortcut
+from tensorops.service.stencils import Encode, stencil_of
 from tensorops.service.store.changes import Answer, Change, Draft, Once, recorded
 from tensorops.service.store.tensors import Resident
 
@@ -53,8 +55,8 @@ async def compute(exchange: Exchange, build: Builder, *, dry_run: bool, builds: 
     if once and (earlier := recorded(service.tensors, once)):
         return reply_of(earlier)
     key = (builds, headers.get(b"content-type"), headers.get(b"accept"))
-    if not dry_run and (known := recall(exchange, key, body)):
-        return await run(exchange, *known)
+    if not dry_run and (reply := await repeat(exchange, key, body)):
+        return reply
 
     read = residents.Reading(service.tensors, service.settings, need_data=not dry_run)
     call, encoding, may_update = await decode(exchange, body, lambda document: build(document, read, service.settings))
@@ -75,15 +77,27 @@ async def compute(exchange: Exchange, build: Builder, *, dry_run: bool, builds: 
         return await _write(exchange, call, names, updated, once, partial(_stored_answer, media_type, encoding))
     if seen_before and builds and not read.residents and _has_short_envelope(exchange, body):
         in_views = build(msgpack.decode(body, service.settings, all_bins_as_views=True), read, service.settings).call
-        service.envelopes.remember(key, body, Known(in_views, seen_before, encode))
+        remember(exchange, key, body, in_views, seen_before, encode)
     return await run(exchange, call, prepared, encode)
 
 
-def recall(exchange: Exchange, key: Hashable, body: Buffer) -> Known | None:
-    known = exchange.service.envelopes.recall(key, body) if len(body) <= _QUICK_BINARY else None
-    if known:
-        exchange.finished("decode")
-    return known
+def remember(exchange: Exchange, key: Hashable, body: Buffer, call: Call, prepared: Prepared, encode: Encode) -> None:
+    is_small = max(len(body), prepared.plan.most_bytes) <= SMALL_BODY and prepared.plan.work <= _QUICK_WORK
+    known = Known(prepared, encode, stencil_of(prepared, encode) if is_small else None)
+    exchange.service.envelopes.remember(key, body, call, known)
+
+
+async def repeat(
+    exchange: Exchange, key: Hashable, body: Buffer, still_holds: Callable[[], bool] | None = None
+) -> Reply | None:
+    """Answer a body whose envelope is known. The request's head must decide the key, for as long as `still_holds`."""
+    if len(body) > _QUICK_BINARY or not (recalled := exchange.service.envelopes.recall(key, body)):
+        return None
+    (prepared, encode, stencil), arrays = recalled
+    exchange.finished("decode")
+    if stencil:
+        offer_shortcut(exchange, key, len(body), still_holds)
+    return await _finish(exchange, prepared, partial(prepared.run, arrays), encode)
 
 
 def _has_short_envelope(exchange: Exchange, body: Buffer) -> bool:
@@ -149,10 +163,16 @@ async def prepare(exchange: Exchange, call: Call) -> Prepared | None:
 
 async def run(exchange: Exchange, call: Call, prepared: Prepared | None, encode: Encode) -> Reply:
     """Run a call that changes nothing."""
+    return await _finish(exchange, prepared, partial(exchange.service.engine.execute, call, prepared), encode)
+
+
+async def _finish(
+    exchange: Exchange, prepared: Prepared | None, execute: Callable[[], list[NamedTensor]], encode: Encode
+) -> Reply:
     _reserve_for(exchange, prepared)
 
     def finish() -> Reply:
-        results = exchange.service.engine.execute(call, prepared)
+        results = execute()
         exchange.finished("run")
         reply = encode(results)
         exchange.finished("encode")

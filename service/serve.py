@@ -43,7 +43,6 @@ def serve(settings: Settings) -> None:
             server_header=False,
             access_log=False,
             log_config=logs.configuration(settings.log_level),
-            timeout_keep_alive=max(int(settings.read_timeout), 1),
             timeout_lame_duck=settings.drain_delay,
             timeout_graceful_shutdown=settings.drain_timeout,
             timeout_worker_healthcheck=30,

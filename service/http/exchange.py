@@ -11,6 +11,7 @@ from starlette.types import Receive, Scope
 
 from tensorops.schemas.errors import DeadlineExceeded
 from tensorops.service.http.protocol import EXTENSION, Connection
+from tensorops.service.http.request_ids import request_id
 from tensorops.service.state import Service
 
 Result = TypeVar("Result")
@@ -21,7 +22,7 @@ class Exchange:
         self.service, self.scope, self.receive = service, scope, receive
         self.headers: dict[bytes, bytes] = dict(scope["headers"])
         self.connection: Connection | None = scope.get("extensions", {}).get(EXTENSION)
-        self.request_id = b""
+        self.request_id = request_id(self.headers.get(b"x-request-id"))
         self.code: str | None = None
         """Why it was refused."""
         self.op = ""

@@ -1,10 +1,7 @@
 """The outermost layer: lets a request in, turns our errors into replies, and counts and logs what happened."""
 
 import logging
-import os
-import re
 from collections.abc import Sequence
-from itertools import count
 from time import perf_counter
 
 from fastapi import FastAPI
@@ -20,7 +17,6 @@ from tensorops.service.state import Service
 
 log = logging.getLogger("tensorops.requests")
 
-_USABLE_ID = re.compile(rb"[\w.:-]{1,128}")
 _CALLER_LEFT = 499  # as nginx counts it
 
 
@@ -35,15 +31,12 @@ class Gate:
         self.api, self.service = api, service
         self._direct = [(route.path_regex.match, route.endpoint) for route in direct]
         self._access = Access(service.settings)
-        self._ids = map((os.urandom(6).hex().encode() + b"-%x").__mod__, count(1))
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         if scope["type"] != "http":
             await self.api(scope, receive, send)
             return
         exchange = Exchange(self.service, scope, receive)
-        given_id = exchange.headers.get(b"x-request-id")
-        request_id = exchange.request_id = given_id if given_id and _USABLE_ID.fullmatch(given_id) else next(self._ids)
         status = sent = 0
 
         async def observed(message: Message) -> None:
@@ -52,7 +45,7 @@ class Gate:
                 sent += len(message.get("body", b""))
             else:
                 status = message["status"]
-                message["headers"] = [*message["headers"], (b"x-request-id", request_id)]
+                message["headers"] = [*message["headers"], (b"x-request-id", exchange.request_id)]
             await send(message)
 
         try:
@@ -78,14 +71,9 @@ class Gate:
         await self.api(scope, receive, send)
 
     def _record(self, exchange: Exchange, scope: Scope, status: int, sent: int) -> None:
-        metrics, seconds = self.service.metrics, perf_counter() - exchange.started
+        seconds = perf_counter() - exchange.started
         label = exchange.op or getattr(scope.get("route"), "name", "other")
-        metrics.requests(label, status).inc()
-        metrics.sent_bytes.total += sent
-        if exchange.op:
-            metrics.request_seconds.observe(seconds)
-        for stage, spent in exchange.stages:
-            metrics.stage_seconds[stage].total += spent
+        self.service.metrics.count_request(label, status, sent, seconds if exchange.op else None, exchange.stages)
         if self.service.tracer:
             self.service.tracer.record(exchange, label, status)
         level = logging.DEBUG if status < 400 else logging.INFO

@@ -1,6 +1,6 @@
 """uvicorn's HTTP/1.1 protocol, with what ASGI has no way to say.
 
-It times out a request whose headers never finish, and offers the application a `Connection`, through
+It closes a connection that is idle or whose headers never finish, and offers the application a `Connection`, through
 which a large body goes from the socket straight into its final buffer.
 """
 
@@ -8,18 +8,19 @@ import asyncio
 from typing import Any, cast
 
 import httptools
-from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol, RequestResponseCycle
+from uvicorn.protocols.http.httptools_impl import RequestResponseCycle
+
+from tensorops.service.http.express import ExpressProtocol, Shortcut
 
 EXTENSION = "tensorops.connection"
 
 
-class Protocol(HttpToolsProtocol):
+class Protocol(ExpressProtocol):
     header_timeout = 30.0
     is_shutting_down = False
 
     def connection_made(self, transport: asyncio.Transport) -> None:  # type: ignore[override]
         super().connection_made(transport)
-        self._waiting_since: float | None = self.loop.time()
         self._watchdog = self.loop.call_later(self.header_timeout, self._watch)
         self.lost: asyncio.Future[None] = self.loop.create_future()
 
@@ -29,13 +30,9 @@ class Protocol(HttpToolsProtocol):
         super().connection_lost(exc)
 
     def on_headers_complete(self) -> None:
-        self._waiting_since = None
         super().on_headers_complete()
-        self.scope["extensions"] = {EXTENSION: cast(Any, Connection(self, self.cycle))}
-
-    def on_response_complete(self) -> None:
-        self._waiting_since = None if self.pipeline else self.loop.time()
-        super().on_response_complete()
+        self.scope["extensions"] = {EXTENSION: cast(Any, Connection(self, self.cycle, self.raw_head))}
+        self.raw_head = b""
 
     def shutdown(self) -> None:
         self.is_shutting_down = True
@@ -43,20 +40,22 @@ class Protocol(HttpToolsProtocol):
 
     def _watch(self) -> None:
         """One timer for a connection's whole life costs less than one for each request."""
-        waited = 0 if self._waiting_since is None else self.loop.time() - self._waiting_since
-        if waited >= self.header_timeout:
+        waited = 0 if self.waiting_since is None else self.loop.time() - self.waiting_since
+        if waited < self.header_timeout:
+            self._watchdog = self.loop.call_later(self.header_timeout - waited, self._watch)
+        elif self.transport.get_write_buffer_size():  # Closing would wait for a peer that does not read.
             self.transport.abort()
         else:
-            self._watchdog = self.loop.call_later(self.header_timeout - waited, self._watch)
+            self.transport.close()
 
 
 class Connection:
     """One request's hold on its connection."""
 
-    __slots__ = ("_cycle", "_protocol")
+    __slots__ = ("_cycle", "_protocol", "_raw_head")
 
-    def __init__(self, protocol: Protocol, cycle: RequestResponseCycle) -> None:
-        self._protocol, self._cycle = protocol, cycle
+    def __init__(self, protocol: Protocol, cycle: RequestResponseCycle, raw_head: bytes) -> None:
+        self._protocol, self._cycle, self._raw_head = protocol, cycle, raw_head
 
     @property
     def is_draining(self) -> bool:
@@ -73,6 +72,10 @@ class Connection:
     @property
     def can_read_directly(self) -> bool:
         return self._cycle.more_body and self._protocol.scheme == "http"
+
+    def offer(self, body_length: int, shortcut: Shortcut) -> None:
+        """Let later requests with this one's head be answered so."""
+        self._protocol.offer(self._raw_head, body_length, shortcut)
 
     def abort(self) -> None:
         self._protocol.transport.abort()
@@ -122,7 +125,7 @@ class _Filler(asyncio.BufferedProtocol):
         self.rest = self.rest[nbytes:]
         if not self.rest:
             protocol = self.protocol
-            protocol.cycle.more_body = False
+            protocol.cycle.more_body, protocol.is_between_requests = False, True
             protocol.parser = httptools.HttpRequestParser(protocol)  # The old one still expects this body.
             protocol.parser.set_dangerous_leniencies(lenient_data_after_close=True)
             _hand_over(protocol, protocol)

@@ -24,7 +24,6 @@ from tensorops.schemas.messages import quote
 from tensorops.schemas.replies import Port
 from tensorops.schemas.requests import OpRequest, ProgramRequest
 from tensorops.service import pipeline, residents
-from tensorops.service.envelopes import Known
 from tensorops.service.http.exchange import Exchange
 from tensorops.service.http.intake import read_body
 from tensorops.service.http.reply import Reply
@@ -65,7 +64,8 @@ async def infer_version(request: Request, model: str, version: str) -> Response:
     """Run a version of an op: version `1.1` of `tosa.select` is `tosa.select@1.1`."""
     exchange = Exchange.of(request)
     exchange.op = "unknown"
-    op, limits = _op_named(exchange.service, model, version), exchange.service.settings
+    service = exchange.service
+    op, limits = _op_named(service, model, version), service.settings
     exchange.op = op.name if op else "program"
     target = op or await program_named(exchange, model)
 
@@ -77,18 +77,18 @@ async def infer_version(request: Request, model: str, version: str) -> Response:
 
     # Some clients list every encoding unasked. Only one that names a single encoding has asked for it.
     key = (target, model, version, text_bytes, wanted := exchange.headers.get(b"accept-encoding", b""))
-    if known := pipeline.recall(exchange, key, body):
-        return await pipeline.run(exchange, *known)
+    if reply := await pipeline.repeat(exchange, key, body, lambda: _op_named(service, model, version) is op):
+        return reply
 
     def parse() -> tuple[inference.Inference, Call]:
         asked = inference.decode(body, text_bytes, limits)
-        return asked._replace(inputs=[]), _call_of(target, asked, exchange.service)
+        return asked._replace(inputs=[]), _call_of(target, asked, service)
 
     asked, call = await pipeline.decoding(exchange, len(body), text_bytes, parse)
     encode = partial(_reply, {"model_name": model, "model_version": version}, asked, wanted)
-    seen_before = exchange.service.engine.cached(call)
+    seen_before = service.engine.cached(call)
     if seen_before and op and stated and asked.id is None:
-        exchange.service.envelopes.remember(key, body, Known(call, seen_before, encode))
+        pipeline.remember(exchange, key, body, call, seen_before, encode)
     return await pipeline.run(exchange, call, seen_before or await pipeline.prepare(exchange, call), encode)
 
 

@@ -14,17 +14,22 @@ import msgpack
 import numpy as np
 import pytest
 
-from support.servers import MSGPACK, Process, Server, free_port, post_msgpack, refusal, tensorops_command, wait_for
+from support.servers import (
+    MSGPACK,
+    Process,
+    Server,
+    free_port,
+    post_msgpack,
+    raw_request,
+    refusal,
+    tensorops_command,
+    wait_for,
+)
 from support.tensors import array_of, wire
 from tensorops.client import Client
 
 # Minutes of work in small steps, from a few bytes.
 ENDLESS = {"expr": "sum(" + "sin(" * 150 + "astype(arange(8000)[:, None] + arange(8000), float64)" + ")" * 151}
-
-
-def request(body, path="/v1/ops/add", length=None, more=""):
-    head = f"POST {path} HTTP/1.1\r\nhost: localhost\r\ncontent-type: application/msgpack\r\n{more}"
-    return f"{head}content-length: {length or len(body)}\r\n\r\n".encode() + body
 
 
 def add_one(value, size):
@@ -52,7 +57,7 @@ def impatient(tmp_path_factory):
 def test_a_slow_reader_s_reply_is_not_overwritten_by_later_calls(server):
     size = 2**22
     with server.connect() as slow, ThreadPoolExecutor(4) as pool, Client(server.url) as client:
-        slow.sendall(request(add_one(-7, size)))
+        slow.sendall(raw_request(add_one(-7, size)))
         response, pieces = response_on(slow), []
 
         def other_call(value):
@@ -67,7 +72,7 @@ def test_a_slow_reader_s_reply_is_not_overwritten_by_later_calls(server):
 def test_a_connection_goes_on_after_large_bodies_even_pipelined(server):
     sizes = [2**20, 3, 20_000, 2**20 + 1, 5]
     with server.connect() as connection, ThreadPoolExecutor(1) as pool, connection.makefile("rb") as replies:
-        pool.submit(connection.sendall, b"".join(request(add_one(value, size)) for value, size in enumerate(sizes)))
+        pool.submit(connection.sendall, b"".join(raw_request(add_one(value, size)) for value, size in enumerate(sizes)))
         for value, size in enumerate(sizes):
             assert replies.readline().startswith(b"HTTP/1.1 200")
             length = int(http.client.parse_headers(replies)["content-length"])
@@ -77,7 +82,7 @@ def test_a_connection_goes_on_after_large_bodies_even_pipelined(server):
 def test_expect_100_continue(server):
     body = add_one(1, 2**19)
     with server.connect() as connection:
-        connection.sendall(request(b"", length=len(body), more="expect: 100-continue\r\n"))
+        connection.sendall(raw_request(b"", length=len(body), more="expect: 100-continue\r\n"))
         assert connection.recv(100).startswith(b"HTTP/1.1 100")
         connection.sendall(body)
         assert (result_of(response_on(connection)) == 2).all()
@@ -85,7 +90,7 @@ def test_expect_100_continue(server):
 
 def test_a_caller_that_sends_everything_before_reading_sees_its_413(server):
     with server.connect() as connection:
-        connection.sendall(request(bytes(40 * 2**20)).replace(b"msgpack", b"json", 1))
+        connection.sendall(raw_request(bytes(40 * 2**20)).replace(b"msgpack", b"json", 1))
         with response_on(connection) as response:
             assert json.load(response)["code"] == "limit_exceeded"
 
@@ -93,7 +98,7 @@ def test_a_caller_that_sends_everything_before_reading_sees_its_413(server):
 @pytest.mark.parametrize("length", [100, 10**6])
 def test_a_stalled_upload_times_out(impatient, length):
     with impatient.connect() as connection:
-        connection.sendall(request(b"\x81", length=length))
+        connection.sendall(raw_request(b"\x81", length=length))
         with response_on(connection) as response:
             assert json.load(response)["code"] == "timeout"
         assert connection.recv(1) == b""
@@ -109,7 +114,7 @@ def test_unfinished_headers_time_out(impatient, sent):
 
 def test_an_unread_reply_is_dropped_and_holds_the_budget_until_then(impatient):
     with impatient.connect() as deaf:
-        deaf.sendall(request(msgpack.packb({"expr": "arange(15000000)"}), "/v1/run"))
+        deaf.sendall(raw_request(msgpack.packb({"expr": "arange(15000000)"}), "/v1/run"))
         wait_for(lambda: impatient.metric("memory_reserved_bytes") > 10**8)
         crowded_out = impatient.http.post("/v1/run", json={"expr": "max(sort(arange(5000000)))"})
         assert "TENSOROPS_MEMORY_BUDGET_BYTES" in refusal(crowded_out, "overloaded")
@@ -121,7 +126,7 @@ def test_an_unread_reply_is_dropped_and_holds_the_budget_until_then(impatient):
 def test_a_full_queue_is_overloaded_and_work_stops_when_its_caller_leaves(impatient):
     callers = [impatient.connect() for _ in range(3)]
     for caller in callers:
-        caller.sendall(request(msgpack.packb(ENDLESS), "/v1/run"))
+        caller.sendall(raw_request(msgpack.packb(ENDLESS), "/v1/run"))
     wait_for(lambda: impatient.metric("queued_calls") == 3 and impatient.metric("memory_reserved_bytes"))
     refused = impatient.http.post("/v1/run", json=ENDLESS)
     assert "TENSOROPS_MAX_QUEUE" in refusal(refused, "overloaded")
@@ -134,7 +139,7 @@ def test_a_full_queue_is_overloaded_and_work_stops_when_its_caller_leaves(impati
 
 def test_a_caller_that_leaves_mid_upload_is_no_error(impatient):
     with impatient.connect() as connection:
-        connection.sendall(request(bytes(500_000), length=10**6))
+        connection.sendall(raw_request(bytes(500_000), length=10**6))
         wait_for(lambda: impatient.metric("memory_reserved_bytes"))
     wait_for(lambda: impatient.metric('requests_total{op="numpy.add",status="499"}'))
     assert '"error"' not in impatient.log.read_text()
@@ -151,7 +156,7 @@ def test_a_deadline_then_sigterm_fails_readiness_and_drains(tmp_path):
     with Server(tmp_path, deadline=1, drain_delay=1) as server, server.connect() as in_flight:
         assert "TENSOROPS_DEADLINE" in refusal(server.http.post("/v1/run", json=ENDLESS), "deadline_exceeded")
         body = add_one(1, 10)
-        in_flight.sendall(request(body[:5], length=len(body)))
+        in_flight.sendall(raw_request(body[:5], length=len(body)))
         server.process.send_signal(signal.SIGTERM)
         wait_for(lambda: httpx.get(f"{server.url}/readyz").status_code == 503)
         time.sleep(1.5)  # past the delay, when only calls in progress are waited for

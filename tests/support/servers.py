@@ -39,6 +39,11 @@ def post_msgpack(http, path, document, **headers):
     return http.post(path, content=msgpack.packb(document), headers={**MSGPACK, **headers})
 
 
+def raw_request(body, path="/v1/ops/add", length=None, more=""):
+    head = f"POST {path} HTTP/1.1\r\nhost: localhost\r\ncontent-type: application/msgpack\r\n{more}"
+    return f"{head}content-length: {length or len(body)}\r\n\r\n".encode() + body
+
+
 def refusal(response, code=None):
     """The detail of a well-formed error reply."""
     assert response.headers["content-type"] == "application/problem+json", response.content[:300]
