@@ -71,7 +71,7 @@ class Inference(NamedTuple):
 def decode(body: Buffer, header_length: int, limits: Limits) -> Inference:
     """The body is `header_length` bytes of JSON, and then the inputs' bytes in order."""
     view = memoryview(body)
-    request = validate(InferRequest, JSON.decode(view[:header_length], limits))
+    request = validate(InferRequest, JSON.decode_call(view[:header_length], limits))
     limits.enforce("max_nodes", max(len(request.inputs), len(request.outputs or ())), "got {} inputs or outputs")
     inputs, position = [], header_length
     for index, document in enumerate(request.inputs):

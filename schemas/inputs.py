@@ -228,6 +228,6 @@ def _from_values(data: Any, dtype: DType | None, shape: Shape | None, limits: Li
         shape = nesting
     elif len(nesting) <= 1 and len(values) != math.prod(shape):
         raise InvalidTensor(f"shape {show(shape)} takes {math.prod(shape):,} values, got {len(values):,}")
-    elif len(nesting) > 1 and nesting != (shape if values else shape[: len(nesting)]):
+    elif len(nesting) > 1 and nesting != (shape if len(values) else shape[: len(nesting)]):
         raise InvalidTensor(f"the lists nest as {show(nesting)}, not as shape {show(shape)}; a flat list would do too")
     return to_array(values, dtype or infer_dtype(values)).reshape(shape)

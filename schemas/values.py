@@ -4,7 +4,7 @@ import math
 import re
 from decimal import Decimal
 from itertools import chain
-from typing import Any
+from typing import Any, TypeAlias
 
 import msgspec
 import numpy as np
@@ -13,6 +13,9 @@ from tensorops.schemas.dtypes import Array, DType
 from tensorops.schemas.errors import InvalidTensor
 from tensorops.schemas.rounding import integer_to_odd, round_to
 from tensorops.schemas.tensors import Number, Shape
+
+Leaves: TypeAlias = list[Any] | Array
+"""An array, from a decoder, is bool, int64 or float64. It is read just as the list of its elements would be."""
 
 NON_FINITE = {"NaN": math.nan, "Infinity": math.inf, "-Infinity": -math.inf}
 
@@ -26,8 +29,10 @@ class _Misfit(Exception):
     """A batch holds a value that does not fit. The argument finishes the sentence "element 3 ..."."""
 
 
-def flatten(values: Any) -> tuple[list[Any], Shape]:
+def flatten(values: Any) -> tuple[Leaves, Shape]:
     """The leaves of nested lists in row-major order, and the shape of the nesting."""
+    if isinstance(values, np.ndarray):
+        return values.reshape(-1), values.shape
     level, shape = [values], []
     while level and type(level[0]) is list:
         shape.append(len(level[0]))
@@ -46,15 +51,17 @@ def _joined(rows: list[Any], length: int) -> list[Any]:
     return elements
 
 
-def infer_dtype(values: list[Any]) -> DType:
+def infer_dtype(values: Leaves) -> DType:
     """The dtype of bare values: bool, int64 or float64."""
+    if isinstance(values, np.ndarray):
+        return DType.of(values.dtype)
     kinds: set[type] = set()
     for start in range(0, len(values), _BATCH):
         kinds.update(map(type, values[start : start + _BATCH]))
     return DType.BOOL if kinds == {bool} else DType.INT64 if kinds and kinds <= {int, bool} else DType.FLOAT64
 
 
-def to_array(values: list[Any], dtype: DType) -> Array:
+def to_array(values: Leaves, dtype: DType) -> Array:
     """A flat array of the values. The error names the first that does not fit by position, never by value."""
     array = np.empty(len(values), dtype.numpy)
     for start in range(0, len(values), _BATCH):
@@ -74,7 +81,7 @@ def scalar_to_array(value: Number, dtype: DType) -> Array:
         raise InvalidTensor(f"the scalar {misfit}") from None
 
 
-def _first_misfit(batch: list[Any], dtype: DType) -> tuple[int, str]:
+def _first_misfit(batch: Leaves, dtype: DType) -> tuple[int, str]:
     low, high, reason = 0, len(batch), ""
     while low < high:
         middle = (low + high) // 2
@@ -86,7 +93,11 @@ def _first_misfit(batch: list[Any], dtype: DType) -> tuple[int, str]:
     return low, reason
 
 
-def _convert(batch: list[Any], dtype: DType) -> Array:
+def _convert(batch: Leaves, dtype: DType) -> Array:
+    if isinstance(batch, np.ndarray):
+        if not _converts_plainly(batch, dtype):
+            return _convert(batch.tolist(), dtype)
+        return _narrowed(np.asarray(batch, np.float64), dtype) if dtype.is_float else batch.astype(dtype.numpy)
     if (uniform := _if_uniform(batch, dtype)) is not None:
         return _narrowed(uniform, dtype) if dtype.is_float else uniform
     kinds = set(map(type, batch))
@@ -105,6 +116,13 @@ def _convert(batch: list[Any], dtype: DType) -> Array:
     if bool in kinds:
         raise _Misfit(f"is a bool, but the dtype is {dtype}; send a number")
     return _to_floats(batch, kinds, dtype) if dtype.is_float else _to_integers(batch, kinds, dtype)
+
+
+def _converts_plainly(batch: Array, dtype: DType) -> bool:
+    if batch.dtype.kind != "i":
+        return dtype.is_float if batch.dtype.kind == "f" else dtype is DType.BOOL
+    low, high = (-(2**53), 2**53) if dtype.is_float else dtype.bounds
+    return bool(low <= int(batch.min()) and int(batch.max()) <= high)
 
 
 def _if_uniform(batch: list[Any], dtype: DType) -> Array | None:

@@ -59,7 +59,9 @@ async def compute(exchange: Exchange, build: Builder, *, dry_run: bool, builds: 
         return reply
 
     read = residents.Reading(service.tensors, service.settings, need_data=not dry_run)
-    call, encoding, may_update = await decode(exchange, body, lambda document: build(document, read, service.settings))
+    call, encoding, may_update = await decode(
+        exchange, body, lambda document: build(document, read, service.settings), is_call=True
+    )
     updated = residents.updated_by(call, may_update=may_update) if read.residents else None
     specs = residents.specs_of(call)
     residents.require_distinct_stores(specs)
@@ -131,7 +133,7 @@ async def receive(exchange: Exchange, *other_types: str) -> Buffer:
     return await read_body(exchange, "max_text_bytes" if is_text else "max_body_bytes")
 
 
-async def decode(exchange: Exchange, body: Buffer, parse: Callable[[Any], Parsed]) -> Parsed:
+async def decode(exchange: Exchange, body: Buffer, parse: Callable[[Any], Parsed], *, is_call: bool = False) -> Parsed:
     """Decode what `receive` read, and give it to `parse`."""
     limits, codec = exchange.service.settings, BY_MEDIA_TYPE.get(formats.body_type(exchange, uploads.MEDIA_TYPE))
     if codec is None:
@@ -139,7 +141,8 @@ async def decode(exchange: Exchange, body: Buffer, parse: Callable[[Any], Parsed
         content_type = exchange.header(b"content-type")
         return await decoding(exchange, len(body), len(body), lambda: parse(uploads.decode(body, content_type, limits)))
     text = len(body) if len(body) <= _QUICK_TEXT else codec.text_bytes(body)
-    return await decoding(exchange, len(body), text, lambda: parse(codec.decode(body, limits)))
+    decoder = codec.decode_call if is_call else codec.decode
+    return await decoding(exchange, len(body), text, lambda: parse(decoder(body, limits)))
 
 
 async def decoding(exchange: Exchange, body_bytes: int, text_bytes: int, work: Callable[[], Parsed]) -> Parsed:

@@ -15,13 +15,15 @@ Encoded: TypeAlias = bytes | list[Buffer] | Iterator[Buffer]
 class Codec(NamedTuple):
     media_type: str
     decode: Callable[[Buffer, Limits], Any]
+    decode_call: Callable[[Buffer, Limits], Any]
+    """For a body whose inputs are read at once, and not kept. Their data may come as arrays."""
     encode: Callable[[Any], Encoded]
     text_bytes: Callable[[Buffer], int]
     """A quick upper bound on the part of a body that is slow to decode."""
 
 
-JSON = Codec("application/json", json.decode, json.encode, len)
-MSGPACK = Codec("application/msgpack", msgpack.decode, msgpack.encode, msgpack.text_bytes)
+JSON = Codec("application/json", json.decode, json.decode_call, json.encode, len)
+MSGPACK = Codec("application/msgpack", msgpack.decode, msgpack.decode, msgpack.encode, msgpack.text_bytes)
 
 BY_MEDIA_TYPE = {
     "application/json": JSON,

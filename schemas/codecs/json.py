@@ -1,6 +1,7 @@
-"""JSON. msgspec reads and writes what it can do exactly, and the standard library reads the rest."""
+"""JSON. msgspec reads what it can read exactly, and the standard library the rest. orjson writes arrays."""
 
 import codecs
+import contextlib
 import json
 import math
 import re
@@ -10,30 +11,43 @@ from typing import Any
 
 import msgspec
 import numpy as np
+import orjson
 
+from tensorops.schemas.codecs.json_arrays import NEGATIVE_ZERO, SHORTEST, lift
 from tensorops.schemas.dtypes import Array, DType
-from tensorops.schemas.errors import MalformedBody
+from tensorops.schemas.errors import MalformedBody, TensorOpsError
 from tensorops.schemas.limits import KIB, Limits
+from tensorops.schemas.tensors import clean_bools
 from tensorops.schemas.values import NON_FINITE
 
 _GLANCE = 128 * KIB  # bytes scanned at a time
 _LISTS_IN_A_FIELD = 32  # of the widest map, since one with millions of fields takes seconds to build
 _PIECE = 32 * KIB  # elements encoded at a time
 _ESCAPE = re.compile(r"\\(?:ud[89ab]..\\ud[c-f]..|(?P<lone>ud[89a-f])|.)", re.IGNORECASE)
-_NEGATIVE_ZERO = re.compile(rb"-0[\s,\]}]")  # Go writes -0.0 so, and msgspec would drop the sign.
+
+
+def decode_call(body: bytes | memoryview, limits: Limits) -> Any:
+    """As `decode`, but the `data` of a tensor among the `inputs` may come as an array in place of lists."""
+    lifted = lift(body) if SHORTEST < len(body) <= limits.max_text_bytes else None
+    if lifted and lifted.lists + lifted.rest.count(b"[") + lifted.rest.count(b"{") <= limits.max_lists:
+        with contextlib.suppress(TensorOpsError):  # An error must give its place in the body as it was sent.
+            if lifted.put_back(document := decode(lifted.rest, limits)):
+                return document
+    lifted = document = None  # Their memory goes first.
+    return decode(body, limits)
 
 
 def decode(body: bytes | memoryview, limits: Limits) -> Any:
     limits.enforce("max_text_bytes", len(body), "the JSON body has {} bytes", "send tensors as msgpack bin")
     if len(body) <= min(_GLANCE, limits.max_lists):
-        return _parse(body, _NEGATIVE_ZERO.search(body) is not None)
+        return _parse(body, NEGATIVE_ZERO.search(body) is not None)
     counts, has_negative_zero = dict.fromkeys(b"[{:", 0), False
     for start in range(0, len(body), _GLANCE):  # NumPy scans several times as fast as `re` and `bytes.count`.
         piece = np.frombuffer(body, np.uint8)[start : start + _GLANCE + 2]
         for mark in counts:
             counts[mark] += int(np.count_nonzero(piece[:_GLANCE] == mark))
         is_candidate = (piece[:-2] == ord("-")) & (piece[1:-1] == ord("0")) & (piece[2:] != ord("."))
-        has_negative_zero |= bool(is_candidate.any() and _NEGATIVE_ZERO.search(piece.data))
+        has_negative_zero |= bool(is_candidate.any() and NEGATIVE_ZERO.search(piece.data))
     lists, maps, fields = counts.values()
     limits.enforce("max_lists", lists + maps, "the body has {} lists and maps", "send data flat")
     if fields * _LISTS_IN_A_FIELD > limits.max_lists:
@@ -127,16 +141,23 @@ def _to_lists(array: Array) -> Any:
     if array.size == 0:
         return []
     if array.dtype.kind in "biu":
-        return array.tolist()
+        return _written(array)
     with np.errstate(invalid="ignore"):
         wide = array.astype(np.float32) if array.dtype == DType.BFLOAT16.numpy else array
         if np.isfinite(wide).all():
-            return wide.tolist()
+            return _written(wide.astype(np.float64))
         values = wide.astype(object)
         values[np.isnan(wide)] = "NaN"
         values[wide == np.inf] = "Infinity"
         values[wide == -np.inf] = "-Infinity"
     return values.tolist()
+
+
+def _written(array: Array) -> Any:
+    if array.size < 32:
+        return array.tolist()
+    plain = np.require(clean_bools(array), requirements=["C_CONTIGUOUS", "ALIGNED", "ENSUREARRAY"])
+    return msgspec.Raw(orjson.dumps(plain, option=orjson.OPT_SERIALIZE_NUMPY))
 
 
 _encode_whole = msgspec.json.Encoder(enc_hook=_to_lists).encode

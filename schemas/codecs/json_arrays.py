@@ -1,0 +1,146 @@
+"""Long JSON lists straight into arrays, with no Python object for each element.
+
+simdjson reads a list in pieces that stay in the cache. Only regular lists of plain numbers, or of bools, are
+taken. Anything else, every mistake included, is left to the ordinary decoder, so the two never disagree.
+"""
+
+import re
+import secrets
+from collections.abc import Iterator
+from itertools import accumulate
+from math import prod
+from operator import mul
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from tensorops.schemas.dtypes import Array
+from tensorops.schemas.limits import KIB
+from tensorops.schemas.tensors import Shape
+
+try:
+    from simdjson import Parser
+except ImportError:  # It has no wheels for the newest Pythons.
+    Parser = None  # type: ignore[assignment, misc]
+
+SHORTEST = 4 * KIB
+NEGATIVE_ZERO = re.compile(rb"-0[\s,\]}]")  # Go writes -0.0 so, and the quick parsers would drop the sign.
+
+_PIECE = 128 * KIB
+_LOOK_AHEAD = 64 * KIB
+_MOST_LISTS_TRIED = 1000
+_DEEPEST = 32
+_DATA = re.compile(rb'"data"\s{0,64}:\s{0,64}\[')
+_NOT_STRUCTURE = bytes(set(range(256)) - set(b"[,]"))
+_AS_BOOLS = bytes.maketrans(b"ft", b"\0\1"), b"rueals[,] \t\r\n"
+
+
+class Lifted(NamedTuple):
+    rest: bytes
+    """The body, with a token in place of each list."""
+    arrays: dict[str, Array]
+    """By token."""
+
+    @property
+    def lists(self) -> int:
+        """How many lists the arrays were written as."""
+        return sum(sum(accumulate((1, *array.shape[:-1]), mul)) for array in self.arrays.values())
+
+    def put_back(self, document: Any) -> bool:
+        """Into the decoded `rest`. False unless each token is the data of an input, which is what it looked like."""
+        found = 0
+        for given in _members(document.get("inputs")) if type(document) is dict else ():
+            for tensor in given if type(given) is list else [given]:  # A variadic operand is a list of tensors.
+                if type(tensor) is dict and type(token := tensor.get("data")) is str and token in self.arrays:
+                    tensor["data"], found = self.arrays[token], found + 1
+        return found == len(self.arrays)
+
+
+def lift(body: bytes | memoryview) -> Lifted | None:
+    """Take out the long lists that follow the key "data". Each array is bool, int64 or float64."""
+    kept: list[bytes | memoryview] = []
+    arrays, copied, position = {}, 0, 0
+    for _ in range(0 if Parser is None else _MOST_LISTS_TRIED):
+        if not (key := _DATA.search(body, position, position + _LOOK_AHEAD)):
+            break
+        position = key.end()
+        if _end_in(bytes(body[position : position + SHORTEST])) is not None:
+            continue
+        try:
+            array, length = _read(_pieces(body, position))
+        except (ValueError, TypeError, RuntimeError):  # as simdjson raises them too
+            break
+        arrays[token := secrets.token_hex(16)] = array
+        kept += [body[copied : position - 1], b'"%s"' % token.encode()]
+        copied = position = position + length
+    return Lifted(b"".join([*kept, body[copied:]]), arrays) if arrays else None
+
+
+def _members(inputs: Any) -> Any:
+    return inputs.values() if type(inputs) is dict else inputs if type(inputs) is list else ()
+
+
+def _end_in(text: bytes) -> int | None:
+    """After a list in a map comes a key or the map's end, and a list of numbers holds neither."""
+    return min((at for at in (text.find(b'"'), text.find(b"}")) if at >= 0), default=None)
+
+
+def _pieces(body: bytes | memoryview, start: int) -> Iterator[bytes]:
+    """What lies within a list's outermost brackets, cut at commas."""
+    while (end := _end_in(text := bytes(body[start : start + _PIECE]))) is None:
+        cut = text.rindex(b",", 0, _PIECE - _PIECE // 16)  # not the one that follows the list
+        yield text[:cut]
+        start += cut + 1
+    yield text[: text.rindex(b"]", 0, end)]
+
+
+def _read(pieces: Iterator[bytes]) -> tuple[Array, int]:
+    """The array, and the length of its text."""
+    parser, parts, outlines, depth, length = Parser(), [], [], 1, 0
+    for piece in pieces:
+        outline = piece.translate(None, _NOT_STRUCTURE) if b"[" in piece or b"]" in piece else b""
+        before, depth = depth, depth + outline.count(b"[") - outline.count(b"]")
+        _require(0 < depth <= _DEEPEST)
+        parts.append(_values(parser, b"".join([b"[" * before, piece, b"]" * depth])))
+        outlines.append(outline or b"," * (parts[-1].size - 1))
+        length += len(piece) + 1
+    _require(len({part.dtype.kind == "b" for part in parts}) == 1)
+    values, shape = np.concatenate(parts), _shape(b"[%s]" % b",".join(outlines))
+    _require(values.size == prod(shape))  # The outline of an empty list is that of a list of one.
+    if values.dtype.kind == "f" and max(values.max(), -values.min()) >= 2**53:
+        # Such a number may have been written as an integer, which float64 has then rounded.
+        _require(not ((np.abs(values) >= 2**53) & (np.abs(values) <= 2**64)).any())
+    return values.reshape(shape), length
+
+
+def _values(parser: Any, text: bytes) -> Array:
+    parsed = parser.parse(text)
+    values: Array
+    if b"t" in text or b"f" in text:
+        values = np.frombuffer(text.translate(*_AS_BOOLS), np.bool_)
+        _require(values.view(np.uint8).max() <= 1)
+        return values
+    try:
+        values = np.frombuffer(parsed.as_buffer(of_type="i"), np.int64)
+    except TypeError:
+        values = np.frombuffer(parsed.as_buffer(of_type="d"), np.float64)
+    _require(values.size and (values.all() or not NEGATIVE_ZERO.search(text)))
+    return values
+
+
+def _shape(outline: bytes) -> Shape:
+    """From brackets and commas alone: (2, 3) for `[[,,],[,,]]`."""
+    rank = len(outline[: _DEEPEST + 1]) - len(outline[: _DEEPEST + 1].lstrip(b"["))
+    shape: list[int] = []
+    item = b""
+    for closed in range(1, rank + 1):
+        first = outline[rank - closed : outline.index(b"]" * closed) + closed]  # the first list of this depth
+        shape.insert(0, (len(first) - 1) // (len(item) + 1))
+        item = b"[" + (item + b",") * (shape[0] - 1) + item + b"]"
+    _require(item == outline)
+    return tuple(shape)
+
+
+def _require(condition: object) -> None:
+    if not condition:
+        raise ValueError("this list is one for the ordinary decoder")
