@@ -11,13 +11,15 @@ import numpy as np
 
 from tensorops.client.conversation import Conversation, Received, Send, Sleep
 from tensorops.client.routes import Routes
+from tensorops.client.transport import DirectBody, DirectTransport, suits
 from tensorops.schemas import buffers
 from tensorops.schemas.codecs import Buffer
-from tensorops.schemas.limits import KIB
+from tensorops.schemas.limits import KIB, MIB
 
 Result = TypeVar("Result")
 
 _SLICE = 256 * KIB  # httpx copies what it sends, and a copy this small stays in the cache
+_DIRECT_SLICE = 2 * MIB  # between two reports of progress
 
 
 class _Configured(Routes):
@@ -44,6 +46,8 @@ class _Configured(Routes):
         key = api_key or os.environ.get("TENSOROPS_API_KEY")
         headers = {"accept-encoding": "identity", **({"authorization": f"Bearer {key}"} if key else {})}
         base_url = url if "://" in url else f"http://{url}"
+        self._is_direct = transport is None and self._http_class is httpx.Client and suits(httpx.URL(base_url))
+        transport = DirectTransport() if self._is_direct else transport
         self._http = self._http_class(base_url=base_url, headers=headers, timeout=timeout, transport=transport)
 
     def _stream(self, send: Send, pieces: Any) -> Any:
@@ -52,11 +56,12 @@ class _Configured(Routes):
         content = pieces if length > _SLICE else b"".join(send.parts)
         return self._http.stream(send.method, send.path, content=content, headers=headers, params=send.params)
 
-    def _slices(self, parts: list[Buffer]) -> Iterator[bytes]:
-        sent, total = 0, sum(map(len, parts))
+    def _slices(self, parts: list[Buffer]) -> Iterator[Buffer]:
+        sent, total, size = 0, sum(map(len, parts)), _DIRECT_SLICE if self._is_direct else _SLICE
         for part in parts:
-            for start in range(0, len(part), _SLICE):
-                yield (piece := bytes(part[start : start + _SLICE]))
+            for start in range(0, len(part), size):
+                piece = memoryview(part)[start : start + size]
+                yield piece if self._is_direct else bytes(piece)
                 self._report(sent := sent + len(piece), total)
 
 
@@ -90,8 +95,11 @@ class Client(_Configured):
         try:
             with self._stream(send, self._slices(send.parts)) as response:
                 body = _Body(response, self._report)
-                for chunk in response.iter_bytes():
-                    body.add(chunk)
+                if self._is_direct and body.size:
+                    body.read_from(response.extensions["body"])
+                else:
+                    for chunk in response.iter_bytes():
+                        body.add(chunk)
                 return body.received()
         except httpx.TransportError as error:
             return error
@@ -141,28 +149,36 @@ class _Body:
     def __init__(self, response: httpx.Response, report: Callable[[int, int | None], None]) -> None:
         self._response, self._report = response, report
         is_sized = "content-length" in response.headers and "content-encoding" not in response.headers
-        self._size = int(response.headers["content-length"]) if is_sized else None
-        self._memory: Any = bytearray() if self._size is None else None
+        self.size = int(response.headers["content-length"]) if is_sized else None
+        self._memory: Any = bytearray() if self.size is None else None
         self._filled = 0
 
     def add(self, chunk: bytes) -> None:
         if self._memory is None:
             self._memory = self._allocate(chunk)
         self._memory[self._filled : self._filled + len(chunk)] = chunk
-        self._filled += len(chunk)
-        if self._filled > _SLICE:
-            self._report(self._filled, self._size)
+        self._advance(len(chunk))
+
+    def read_from(self, source: DirectBody) -> None:
+        self._memory = self._allocate(source.peek())
+        while count := source.read_into(self._memory[self._filled : self._filled + _DIRECT_SLICE]):
+            self._advance(count)
 
     def received(self) -> Received:
         body = memoryview(self._memory if self._filled else b"")[: self._filled]
         return Received(self._response.status_code, self._response.headers, body)
 
+    def _advance(self, count: int) -> None:
+        self._filled += count
+        if self._filled > _SLICE:
+            self._report(self._filled, self.size)
+
     def _allocate(self, first: bytes) -> memoryview:
         """Placed so that the first large tensor is aligned, which spares copying it again."""
-        assert self._size is not None
+        assert self.size is not None
         marker = first.find(_LARGE_DATA, 0, 1024)
         padding = -(marker + len(_LARGE_DATA) + 4) % 64 if marker >= 0 else 0
-        return buffers.empty((padding + self._size,), np.dtype(np.uint8)).data[padding:]
+        return buffers.empty((padding + self.size,), np.dtype(np.uint8)).data[padding:]
 
 
 _LARGE_DATA = b"\xa4data\xc6"  # in msgpack, the key "data" and the start of a bin with a 4-byte length

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from tensorops.client.conversation import Received
-from tensorops.schemas.codecs import BY_MEDIA_TYPE, JSON, MSGPACK, Buffer, safetensors
+from tensorops.schemas.codecs import BY_MEDIA_TYPE, JSON, MSGPACK, Buffer, msgpack, safetensors
 from tensorops.schemas.dtypes import Array, DType
 from tensorops.schemas.errors import InvalidTensor
 from tensorops.schemas.limits import TRUSTED
@@ -65,7 +65,9 @@ def encode(document: Any) -> list[Buffer]:
 
 def decode(reply: Received) -> Any:
     codec = BY_MEDIA_TYPE.get(reply.headers.get("content-type", ""), JSON)
-    return codec.decode(reply.body, TRUSTED) if reply.body else None
+    if not reply.body:
+        return None
+    return msgpack.decode(reply.body, TRUSTED, writable=True) if codec is MSGPACK else codec.decode(reply.body, TRUSTED)
 
 
 def only_array(reply: Received) -> Array:

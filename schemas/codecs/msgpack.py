@@ -40,14 +40,17 @@ _split_array = msgspec.msgpack.Decoder(list[msgspec.Raw]).decode
 _view_bin = msgspec.msgpack.Decoder(memoryview).decode
 
 
-def decode(body: bytes | memoryview, limits: Limits, *, all_bins_as_views: bool = False) -> Any:
-    """Decode a body. A large bin comes back as a view of it; for a small one, that is slower than a copy."""
+def decode(body: bytes | memoryview, limits: Limits, *, all_bins_as_views: bool = False, writable: bool = False) -> Any:
+    """Decode a body. A large bin comes back as a view of it; for a small one, that is slower than a copy.
+
+    The views are read-only, unless `writable` is set and the body is.
+    """
     try:
         if all_bins_as_views:
             return _Reader(limits, 0).read(memoryview(body))
         if len(body) <= min(_CHEAP_TO_COPY, limits.max_text_bytes, limits.max_lists):
             return msgpack.unpackb(body)
-        return _Reader(limits, _NOT_WORTH_SPLITTING).read(memoryview(body))
+        return _Reader(limits, _NOT_WORTH_SPLITTING, memoryview(body) if writable else None).read(memoryview(body))
     except (msgpack.StackError, RecursionError):
         raise MalformedBody("the msgpack nests too deeply") from None
     except (ValueError, TypeError, OverflowError, msgpack.UnpackException) as error:
@@ -73,14 +76,14 @@ def text_bytes(body: bytes | memoryview) -> int:
 class _Reader:
     """Takes a body apart down to its bins, and counts the rest against the limits before decoding it."""
 
-    def __init__(self, limits: Limits, unsplit: int) -> None:
-        self.limits, self.unsplit = limits, unsplit
+    def __init__(self, limits: Limits, unsplit: int, writable: memoryview | None = None) -> None:
+        self.limits, self.unsplit, self.writable = limits, unsplit, writable
         self.text_bytes = 0
         self.lists = 0
 
     def read(self, value: memoryview, key: object = None, depth: int = 0) -> Any:
         if value[0] in _BIN:
-            return _view_bin(value)
+            return _view_bin(value) if self.writable is None else _within(self.writable, _view_bin(value))
         if len(value) > self.unsplit and depth < 12 and _length(value) <= _WIDEST_SPLIT:
             if value[0] in _MAP:
                 return {name: self.read(memoryview(raw), name, depth + 1) for name, raw in _split_map(value).items()}
@@ -117,6 +120,12 @@ class _Pieces:
     def read(self, size: int) -> bytes:
         piece, self._rest = self._rest[:size], self._rest[size:]
         return bytes(piece)
+
+
+def _within(whole: memoryview, part: memoryview) -> memoryview:
+    """The same bytes as a slice of the whole. msgspec's own views are always read-only."""
+    start = np.frombuffer(part, np.uint8).ctypes.data - np.frombuffer(whole, np.uint8).ctypes.data
+    return whole[start : start + len(part)]
 
 
 def _refuse_extension(code: int, data: bytes) -> None:

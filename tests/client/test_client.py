@@ -38,6 +38,21 @@ def test_every_dtype_comes_back_exact_aligned_and_writable(client, repeats):
             assert result.flags.aligned
 
 
+@pytest.mark.parametrize("transport", [None, httpx.HTTPTransport], ids=["direct", "httpx"])
+def test_a_large_result_is_a_view_of_the_reply_and_progress_is_reported(server, transport):
+    x, reports = np.arange(2**20), []
+    with Client(
+        server.url, transport=transport and transport(), on_progress=lambda *done: reports.append(done)
+    ) as client:
+        client.put_tensor("viewed", x)
+        for result in (client.call("add", x, 0), client.get_tensor("viewed")):
+            assert_same_bits(result, x)
+            assert result.flags.writeable
+            assert not result.flags.owndata
+        client.delete_tensor("viewed")
+    assert sum(done == total for done, total in reports) == 4
+
+
 @pytest.mark.parametrize(
     "given", [X.astype(">f4"), strided(X), OnlyDLPack(), OnlyArray(), {"data": X, "device": "ipu:0"}]
 )

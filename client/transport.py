@@ -1,0 +1,138 @@
+"""An httpx transport for plain HTTP that sends from the caller's memory and receives into the result's.
+
+httpx's own copies a body several times on its way, which doubles the time of a large call.
+"""
+
+import contextlib
+import http.client
+import selectors
+import socket
+import urllib.request
+from collections.abc import Iterator
+from functools import partial
+
+import httpx
+
+_MOST_IDLE = 20
+
+
+def suits(url: httpx.URL) -> bool:
+    """TLS and proxies are left to httpx."""
+    is_proxied = urllib.request.getproxies().keys() & {"http", "all"} and not urllib.request.proxy_bypass(url.host)
+    return url.scheme == "http" and bool(url.host) and not is_proxied
+
+
+class DirectTransport(httpx.BaseTransport):
+    def __init__(self) -> None:
+        self._idle: list[http.client.HTTPConnection] = []
+
+    def handle_request(self, request: httpx.Request) -> httpx.Response:
+        timeouts = request.extensions["timeout"]
+        connection = self._reused() or http.client.HTTPConnection(request.url.raw_host.decode(), request.url.port or 80)
+        try:
+            if connection.sock is None:
+                connection.timeout = timeouts["connect"]
+                with _raising(request, httpx.ConnectTimeout, httpx.ConnectError):
+                    connection.connect()
+                connection.sock.settimeout(timeouts["read"])  # type: ignore[attr-defined]
+            # A server may refuse and hang up before it has read everything. Its reply then says more than our error.
+            with contextlib.suppress(httpx.WriteError), _raising(request, httpx.WriteTimeout, httpx.WriteError):
+                _write(connection, request)
+            with _raising(request, httpx.ReadTimeout, httpx.ReadError):
+                reply = connection.getresponse()
+        except BaseException:
+            connection.close()
+            raise
+        headers = [(name.encode("latin-1"), value.encode("latin-1")) for name, value in reply.getheaders()]
+        body = DirectBody(request, reply, connection, self._idle)
+        return httpx.Response(reply.status, headers=headers, stream=body, extensions={"body": body})
+
+    def close(self) -> None:
+        while self._idle:
+            self._idle.pop().close()
+
+    def _reused(self) -> http.client.HTTPConnection | None:
+        with contextlib.suppress(IndexError):
+            while _has_ended((connection := self._idle.pop()).sock):
+                connection.close()
+            return connection
+        return None
+
+
+class DirectBody(httpx.SyncByteStream):
+    def __init__(
+        self,
+        request: httpx.Request,
+        reply: http.client.HTTPResponse,
+        connection: http.client.HTTPConnection,
+        idle: list[http.client.HTTPConnection],
+    ) -> None:
+        self._reply, self._connection, self._idle = reply, connection, idle
+        self._reading = partial(_raising, request, httpx.ReadTimeout, httpx.ReadError)
+        self._is_complete = False
+
+    def __iter__(self) -> Iterator[bytes]:
+        with self._reading():
+            while piece := self._reply.read(2**16):
+                yield piece
+            self._ended()
+
+    def peek(self) -> bytes:
+        with self._reading():
+            return self._reply.peek()
+
+    def read_into(self, buffer: memoryview) -> int:
+        """Gives 0 at the end."""
+        with self._reading():
+            count = self._reply.readinto(buffer)
+            if not count:
+                self._ended()
+            return count
+
+    def close(self) -> None:
+        self._reply.close()
+        if self._is_complete and self._connection.sock and len(self._idle) < _MOST_IDLE:
+            self._idle.append(self._connection)
+        else:
+            self._connection.close()
+
+    def _ended(self) -> None:
+        if self._reply.length:  # http.client takes a body that is cut short for one that has ended.
+            raise http.client.IncompleteRead(b"", self._reply.length)
+        self._is_complete = True
+
+
+def _write(connection: http.client.HTTPConnection, request: httpx.Request) -> None:
+    try:
+        connection.putrequest(request.method, request.url.raw_path.decode(), skip_host=True, skip_accept_encoding=True)
+        for name, value in request.headers.raw:
+            connection.putheader(name, value)
+    except ValueError:  # Its own message would repeat the value, which may be a key.
+        raise httpx.LocalProtocolError("a header holds a line break") from None
+    connection.endheaders()
+    assert isinstance(request.stream, httpx.SyncByteStream)
+    for piece in request.stream:
+        rest = memoryview(piece)
+        while rest:  # `sendall` would hold all of it to the timeout, and not each wait.
+            rest = rest[connection.sock.send(rest) :]
+
+
+def _has_ended(idle: socket.socket) -> bool:
+    """An idle connection has something to read only if the server has closed it."""
+    with selectors.DefaultSelector() as selector:
+        selector.register(idle, selectors.EVENT_READ)
+        return bool(selector.select(0))
+
+
+@contextlib.contextmanager
+def _raising(
+    request: httpx.Request, on_timeout: type[httpx.TransportError], otherwise: type[httpx.TransportError]
+) -> Iterator[None]:
+    try:
+        yield
+    except TimeoutError as error:
+        raise on_timeout(str(error), request=request) from error
+    except http.client.HTTPException as error:
+        raise httpx.RemoteProtocolError(str(error), request=request) from error
+    except OSError as error:
+        raise otherwise(str(error), request=request) from error
