@@ -1,8 +1,11 @@
 # From the top of the repository: docker build -f deploy/Dockerfile -t tensorops .
+# For a GPU, add --build-arg EXTRAS=cuda,postgres,s3,dask,otel and tag it tensorops-gpu; run it with --gpus all.
+# The host's container toolkit brings the driver, and the rest of CUDA comes in wheels.
 # It runs with a read-only root, and writes only to /data and /tmp.
 FROM python:3.11-slim AS build
+ARG EXTRAS
 COPY . /source
-RUN /source/deploy/install.sh /opt/tensorops
+RUN /source/deploy/install.sh /opt/tensorops "$EXTRAS"
 
 FROM python:3.11-slim
 RUN useradd --uid 10001 --no-create-home tensorops && install -d -o tensorops /data
@@ -10,7 +13,10 @@ COPY --from=build /opt/tensorops /opt/tensorops
 ENV PATH=/opt/tensorops/bin:$PATH \
     TENSOROPS_HOST=0.0.0.0 \
     TENSOROPS_DATA_DIR=/data \
-    TENSOROPS_CACHE_DIR=/opt/tensorops/kernels
+    TENSOROPS_CACHE_DIR=/opt/tensorops/kernels \
+    NVIDIA_DRIVER_CAPABILITIES=compute,utility \
+    CUDA_CACHE_PATH=/tmp/cuda \
+    CUPY_CACHE_DIR=/tmp/cupy
 USER 10001
 VOLUME /data
 EXPOSE 8000
