@@ -30,7 +30,7 @@ with (
     from tensorops.ops.engine import Engine
     from tensorops.ops.settings import EngineSettings
     from tensorops.schemas import inference
-    from tensorops.schemas.codecs import JSON, MSGPACK, joined, npy, safetensors
+    from tensorops.schemas.codecs import JSON, MSGPACK, joined, json_arrays, npy, safetensors
     from tensorops.schemas.errors import TensorOpsError
     from tensorops.schemas.inputs import read_input
     from tensorops.schemas.messages import validate
@@ -59,6 +59,21 @@ def in_msgpack(data):
     # A long key and a bin in front take the body down the path for large ones.
     padded = b"\x82\xa1p\xc5\x50\x00" + bytes(0x5000) + b"\xa5items\x91" + data
     answer(MSGPACK.decode(data, LIMITS) if len(data) % 2 else MSGPACK.decode(padded, LIMITS).get("items", [0])[0])
+
+
+def in_json_lists(data):
+    """Whatever goes straight into an array, the ordinary decoder must read alike."""
+    json_arrays.SHORTEST, json_arrays._PIECE = 2, 32
+    body = b'{"inputs": [{"data": %s}]}' % data
+    lifted = json_arrays.lift(body)
+    if lifted and lifted.put_back(quick := JSON.decode(lifted.rest, LIMITS)):
+        try:
+            plain = JSON.decode(body, LIMITS)
+        except TensorOpsError as error:
+            raise AssertionError("invalid JSON was read") from error
+        if type(quick["inputs"]) is list and isinstance(array := quick["inputs"][0].get("data"), np.ndarray):
+            expected = np.array(plain["inputs"][0]["data"])
+            assert (array.dtype, array.shape, array.tobytes()) == (expected.dtype, expected.shape, expected.tobytes())
 
 
 def in_v2(data):
@@ -101,6 +116,10 @@ TARGETS = {
     "json": (
         lambda data: answer(JSON.decode(data, LIMITS)),
         lambda: [json.dumps(each).encode() for each in examples()],
+    ),
+    "json lists": (
+        in_json_lists,
+        lambda: [json.dumps(each.tolist()).encode() for each in (X, X > 1, X / -7, np.tile(X, (3, 2, 4)))],
     ),
     "msgpack": (
         in_msgpack,

@@ -19,6 +19,7 @@ from support.tensors import wire
 
 SIZE = 32 * 2**20 - 4096
 JSON, MSGPACK = "application/json", "application/msgpack"
+DATA = b'{"inputs":[{"data":['
 
 
 def json_list(element, count=None, before=b'{"inputs":[[', after=b"]]}"):
@@ -43,6 +44,9 @@ WORST = {
     "32 million msgpack operands": ("ops/concat", MSGPACK, lambda: msgpack_list(b"\x01", before=b"\x81\xa6inputs")),
     "11 million msgpack extensions": ("ops/abs", MSGPACK, lambda: msgpack_list(b"\xd4\x01\x01")),
     "16 million JSON integers": ("ops/abs", JSON, lambda: json_list(b"1")),
+    "16 million JSON integers as data": ("ops/abs", JSON, lambda: json_list(b"1", None, DATA, b"]}]}")),
+    "the same, with a mistake at the end": ("ops/abs", JSON, lambda: json_list(b"1", None, DATA, b"]}]")),
+    "8 million JSON lists of one as data": ("ops/abs", JSON, lambda: json_list(b"[1]", None, DATA, b"]}]}")),
     "8 million JSON NaN tokens": ("ops/abs", JSON, lambda: json_list(b"NaN")),
     "2 million JSON lists of one": ("ops/abs", JSON, lambda: json_list(b"[0.125]", 2_000_000)),
     "2 million empty JSON maps": ("ops/abs", JSON, lambda: json_list(b"{}", 2_000_000)),
