@@ -2,7 +2,10 @@
 
 import itertools
 import multiprocessing
+import subprocess
+import sys
 import threading
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -119,13 +122,36 @@ def test_a_forked_child_gets_a_team_of_its_own(tuned):
 
     def in_the_child():
         assert_same_bits(run(tuned, "add", x, x), 2 * x)
-        assert [thread.name for thread in threading.enumerate()].count("tensorops-team") == 2
+        assert sys.platform != "linux" or len(list(Path("/proc/self/task").iterdir())) == 3
 
     run(tuned, "add", x, x)
     child = multiprocessing.get_context("fork").Process(target=in_the_child, daemon=True)
     child.start()
     child.join(30)
     assert child.exitcode == 0
+
+
+_SCRIPT = """
+import threading
+import numpy as np
+from tensorops import ops
+
+def work(times):
+    x = np.ones((1024, 1024), np.float32)
+    for _ in range(times):
+        ops.call("add", x, x[0])
+
+work(50)
+print(threading.active_count())
+threading.Thread(target=work, args=[10**9], daemon=True).start()
+work(50)
+"""
+
+
+def test_a_script_ends_cleanly_while_kernels_run_and_followers_are_no_python_threads(tuned):
+    for _ in range(3):
+        ended = subprocess.run([sys.executable, "-P", "-c", _SCRIPT], capture_output=True, timeout=60)
+        assert (ended.returncode, ended.stdout, ended.stderr) == (0, b"1\n", b"")
 
 
 def test_a_long_pass_stops_between_rounds_once_it_is_abandoned(tuned, monkeypatch):
@@ -139,6 +165,17 @@ def test_a_long_pass_stops_between_rounds_once_it_is_abandoned(tuned, monkeypatc
             run(tuned, "add", x, x)
     finally:
         abandoned.reset(token)
+
+
+def test_llvm_writes_its_stores_as_the_streaming_entry_expects():
+    import numba
+
+    from tensorops.ops.backends.cpu.compiler.__main__ import SIGNATURE
+    from tensorops.ops.backends.cpu.compiler.formulas import loop_for
+    from tensorops.ops.backends.cpu.compiler.streaming import with_streaming_entry
+
+    formula = next(spec for spec in specs.COMMON if isinstance(spec, Formula))
+    assert "!nontemporal" in with_streaming_entry(numba.cfunc(SIGNATURE)(loop_for(formula)).inspect_llvm(), "loop", 1)
 
 
 def test_every_streaming_loop_matches_its_plain_one_at_any_alignment(tuned):

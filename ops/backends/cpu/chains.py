@@ -2,7 +2,7 @@
 
 Once hot, a chain is one compiled loop, or a few with NumPy's transcendental functions between them.
 Until then each primitive runs by itself. Either way intermediates live only in cache-sized tiles,
-and the bits that come out are the same.
+and the bits that come out are the same, save which of two NaNs a product keeps.
 """
 
 from collections.abc import Callable, Sequence

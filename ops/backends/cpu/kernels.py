@@ -41,7 +41,7 @@ _SIGNATURE = ctypes.CFUNCTYPE(None, ctypes.c_char_p, ctypes.c_int64, ctypes.c_in
 
 
 class Kernel(NamedTuple):
-    call: Callable[[bytes, int, int, int | None], None]
+    call: Callable[[bytes, int, int, Any], None]
     """Takes a frame of int64 arguments, the span of work to do, and scratch memory. It releases the GIL."""
     address: int
     streaming: int
@@ -164,7 +164,8 @@ class Kernels:
 def _toolchain() -> bytes:
     """A digest of everything but the spec that decides a kernel's code."""
     digest = hashlib.sha256(repr((host(), version("numba"), version("llvmlite"))).encode())
-    for source in sorted((Path(__file__).parent / "compiler").glob("*.py")):
+    here = Path(__file__).parent
+    for source in (here / "board.py", *sorted(here.glob("compiler/*.py"))):
         digest.update(source.read_bytes())
     return digest.digest()
 
@@ -175,7 +176,8 @@ def _jit() -> Any:
 
     llvm.initialize_native_target()
     llvm.initialize_native_asmprinter()
-    return llvm.create_lljit_compiler()
+    # The older linker maps code and constants apart, and aborts the process if they land gigabytes from each other.
+    return llvm.create_lljit_compiler(use_jit_link=True)
 
 
 def _link(code: bytes, streaming: str) -> Kernel:

@@ -9,9 +9,10 @@ from typing import TypeAlias
 import numpy as np
 
 from tensorops.ops.backends.cpu import board as at
-from tensorops.ops.backends.cpu.frames import address, pack, scratch
+from tensorops.ops.backends.cpu.frames import SCRATCH_BYTES, address, pack, scratch
 from tensorops.ops.backends.cpu.kernels import Kernel, Kernels
 from tensorops.ops.cancellation import checkpoint
+from tensorops.schemas.dtypes import Array
 from tensorops.schemas.limits import KIB, MIB
 
 # All are bytes of memory traffic.
@@ -24,7 +25,18 @@ _PIECES_IN_A_SHARE = 64
 
 Rounds: TypeAlias = list[tuple[int, int]]
 
-_new_lock = ctypes.PYFUNCTYPE(ctypes.c_void_p)(("PyThread_allocate_lock", ctypes.pythonapi))
+# Followers are no Python threads, which gevent would make greenlets, and whose memory is freed at exit.
+_POINTER, _SIZE = ctypes.c_void_p, ctypes.c_size_t
+_start_thread = ctypes.PYFUNCTYPE(ctypes.c_ulong, _POINTER, _POINTER)(("PyThread_start_new_thread", ctypes.pythonapi))
+_new_lock = ctypes.PYFUNCTYPE(_POINTER)(("PyThread_allocate_lock", ctypes.pythonapi))
+_calloc = ctypes.PYFUNCTYPE(_POINTER, _SIZE, _SIZE)(("PyMem_RawCalloc", ctypes.pythonapi))
+
+
+def _never_freed(words: int) -> Array:
+    """Zeros, from the start of a line on."""
+    if not (start := _calloc(words + at.LINE, 8)):
+        raise MemoryError("cannot allocate memory for the kernel threads")
+    return np.ctypeslib.as_array((ctypes.c_int64 * words).from_address(start + -start % (8 * at.LINE)))
 
 
 class Team:
@@ -32,8 +44,7 @@ class Team:
 
     def __init__(self, count: int, lead: Kernel, follow: Kernel) -> None:
         self._count, self._lead, self._follow = count, lead, follow
-        memory = np.zeros(at.SEATS + (count + 1) * at.LINE, np.int64)
-        self._board = memory[-address(memory) // 8 % at.LINE :]
+        self._board = _never_freed(at.SEATS + count * at.LINE)
         self._disband()
         os.register_at_fork(after_in_child=self._disband)
 
@@ -69,10 +80,9 @@ class Team:
             self._is_staffed = True
             for member in range(1, self._count):
                 self._board[at.SEATS + member * at.LINE + at.BELL] = _new_lock()
-                threading.Thread(target=self._serve, args=(member,), name="tensorops-team", daemon=True).start()
-
-    def _serve(self, member: int) -> None:
-        self._follow.call(pack(address(self._board)), member, 0, scratch())
+                frame = _never_freed(at.LINE + SCRATCH_BYTES // 8)
+                frame[:3] = address(self._board), member, address(frame[at.LINE :])
+                _start_thread(self._follow.address, address(frame))  # If that fails, the others do its share.
 
 
 _teams: dict[int, Team] = {}

@@ -1,7 +1,7 @@
 """Sharing one pass of a kernel among threads, none of which touches the interpreter.
 
 Each member works through a share of its own, and then through what is left of the others'. So a
-follower that is late, asleep or gone holds nobody up.
+follower that is asleep, or late to begin, holds nobody up.
 Every piece of work is followed by an atomic write, which also puts streamed stores in order.
 """
 
@@ -103,10 +103,14 @@ def lead(frame: Any, start: int, stop: int, scratch: int) -> None:
     atomic_swap(board, at.TAKEN, 0)
 
 
-def follow(frame: Any, member: int, unused: int, scratch: int) -> None:
-    """Join passes for as long as the process lives. The frame holds the board's address."""
-    board, seat = pointer(frame[0], np.int64), at.SEATS + member * at.LINE
-    seen, idle_since = 0, 0
+def follow(frame: Any, unused_start: int, unused_stop: int, unused_scratch: int) -> None:
+    """Join passes for as long as the process lives.
+
+    A thread starts with one argument, so the frame holds all: the board, the member's number and its scratch.
+    """
+    board, member, scratch = pointer(frame[0], np.int64), frame[1], frame[2]
+    seat, seen, idle_since = at.SEATS + member * at.LINE, 0, 0
+    _acquire(board[seat + at.BELL], 1)  # A new lock is open.
     while True:
         serial = atomic_load(board, at.OPEN)
         if serial not in (0, seen):
