@@ -7,13 +7,19 @@ import contextlib
 import http.client
 import selectors
 import socket
+import time
 import urllib.request
 from collections.abc import Iterator
 from functools import partial
+from typing import TypeAlias
 
 import httpx
 
 _MOST_IDLE = 20
+_LONGEST_IDLE = 5  # seconds, as in httpx. A NAT may forget a connection without telling either end.
+
+_Idle: TypeAlias = list[tuple[http.client.HTTPConnection, float]]
+"""Connections, each with the time at which it expires."""
 
 
 def suits(url: httpx.URL) -> bool:
@@ -24,7 +30,7 @@ def suits(url: httpx.URL) -> bool:
 
 class DirectTransport(httpx.BaseTransport):
     def __init__(self) -> None:
-        self._idle: list[http.client.HTTPConnection] = []
+        self._idle: _Idle = []
 
     def handle_request(self, request: httpx.Request) -> httpx.Response:
         timeouts = request.extensions["timeout"]
@@ -36,7 +42,7 @@ class DirectTransport(httpx.BaseTransport):
                     connection.connect()
                 connection.sock.settimeout(timeouts["read"])  # type: ignore[attr-defined]
             # A server may refuse and hang up before it has read everything. Its reply then says more than our error.
-            with contextlib.suppress(httpx.WriteError), _raising(request, httpx.WriteTimeout, httpx.WriteError):
+            with contextlib.suppress(httpx.WriteError):
                 _write(connection, request)
             with _raising(request, httpx.ReadTimeout, httpx.ReadError):
                 reply = connection.getresponse()
@@ -49,13 +55,15 @@ class DirectTransport(httpx.BaseTransport):
 
     def close(self) -> None:
         while self._idle:
-            self._idle.pop().close()
+            self._idle.pop()[0].close()
 
     def _reused(self) -> http.client.HTTPConnection | None:
         with contextlib.suppress(IndexError):
-            while _has_ended((connection := self._idle.pop()).sock):
+            while True:
+                connection, expiry = self._idle.pop()
+                if time.monotonic() < expiry and not _has_ended(connection.sock):
+                    return connection
                 connection.close()
-            return connection
         return None
 
 
@@ -65,7 +73,7 @@ class DirectBody(httpx.SyncByteStream):
         request: httpx.Request,
         reply: http.client.HTTPResponse,
         connection: http.client.HTTPConnection,
-        idle: list[http.client.HTTPConnection],
+        idle: _Idle,
     ) -> None:
         self._reply, self._connection, self._idle = reply, connection, idle
         self._reading = partial(_raising, request, httpx.ReadTimeout, httpx.ReadError)
@@ -92,7 +100,7 @@ class DirectBody(httpx.SyncByteStream):
     def close(self) -> None:
         self._reply.close()
         if self._is_complete and self._connection.sock and len(self._idle) < _MOST_IDLE:
-            self._idle.append(self._connection)
+            self._idle.append((self._connection, time.monotonic() + _LONGEST_IDLE))
         else:
             self._connection.close()
 
@@ -109,12 +117,15 @@ def _write(connection: http.client.HTTPConnection, request: httpx.Request) -> No
             connection.putheader(name, value)
     except ValueError:  # Its own message would repeat the value, which may be a key.
         raise httpx.LocalProtocolError("a header holds a line break") from None
-    connection.endheaders()
+    writing = partial(_raising, request, httpx.WriteTimeout, httpx.WriteError)
+    with writing():
+        connection.endheaders()
     assert isinstance(request.stream, httpx.SyncByteStream)
-    for piece in request.stream:
+    for piece in request.stream:  # This runs the caller's `on_progress`, whose errors are not the network's.
         rest = memoryview(piece)
-        while rest:  # `sendall` would hold all of it to the timeout, and not each wait.
-            rest = rest[connection.sock.send(rest) :]
+        with writing():
+            while rest:  # `sendall` would hold all of it to the timeout, and not each wait.
+                rest = rest[connection.sock.send(rest) :]
 
 
 def _has_ended(idle: socket.socket) -> bool:

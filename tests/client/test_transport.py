@@ -13,7 +13,7 @@ import pytest
 
 from support.tensors import wire
 from tensorops import errors
-from tensorops.client import Client
+from tensorops.client import Client, transport
 
 BODY = msgpack.packb({"outputs": [{"name": "output", **wire(np.arange(50_000))}]})
 HEAD = b"HTTP/1.1 200 OK\r\ncontent-type: application/msgpack\r\n"
@@ -31,7 +31,7 @@ def scripted(*connections, reads_bodies=True):
             with listener.accept()[0] as connection, connection.makefile("rb") as stream:
                 for reply in replies:
                     lines.append(stream.readline())
-                    length = int(http.client.parse_headers(stream)["content-length"])
+                    length = int(http.client.parse_headers(stream).get("content-length", 0))
                     stream.read(length if reads_bodies else 0)
                     connection.sendall(reply) if reply is not None else stream.read()
             closed.release()
@@ -87,6 +87,22 @@ def test_a_refusal_is_read_even_if_the_upload_is_cut_off():
     with scripted([refusal], reads_bodies=False) as (url, _, _), Client(url, retries=0) as client:  # noqa: SIM117
         with pytest.raises(errors.TensorOpsError, match="status 413"):
             client.call("abs", np.zeros(2**22))
+
+
+def test_a_connection_that_has_been_idle_for_long_is_not_trusted(monkeypatch):
+    monkeypatch.setattr(transport, "_LONGEST_IDLE", 0)
+    with scripted([WHOLE, None], [WHOLE]) as (url, _, _), Client(url, timeout=5, retries=0) as client:
+        assert is_answered(client)
+        assert is_answered(client)
+
+
+@pytest.mark.parametrize("error", [BrokenPipeError, TimeoutError])
+def test_an_error_in_on_progress_reaches_the_caller(server, error):
+    def fail(done, total):
+        raise error
+
+    with Client(server.url, on_progress=fail, timeout=5) as client, pytest.raises(error):
+        client.call("abs", np.zeros(2**20))
 
 
 def test_a_key_cannot_add_a_header():
