@@ -6,6 +6,8 @@ planned, a later body that matches it byte for byte needs only views of its tens
 """
 
 from collections.abc import Hashable
+from dataclasses import dataclass
+from functools import cached_property
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -16,7 +18,7 @@ from tensorops.schemas.codecs import Buffer
 from tensorops.schemas.dtypes import Array, DType
 from tensorops.schemas.limits import KIB
 from tensorops.schemas.tensors import Shape, Tensor, clean_bools
-from tensorops.service.stencils import Encode, Stencil
+from tensorops.service.stencils import Encode, Stencil, stencil_of
 
 LONGEST = 4 * KIB
 _LARGEST_PLAN = 128 * KIB
@@ -25,13 +27,18 @@ _PER_KEY = 4
 _BOOL = DType.BOOL.numpy
 
 
-class Known(NamedTuple):
+@dataclass(frozen=True)
+class Known:
     """What an envelope came to."""
 
     prepared: Prepared
     encode: Encode
-    stencil: Stencil | None
-    """Only a call that is small in every way has one."""
+    is_small: bool
+    """In its body, its work and its results."""
+
+    @cached_property
+    def stencil(self) -> Stencil | None:
+        return stencil_of(self.prepared, self.encode) if self.is_small else None
 
 
 class _Envelope(NamedTuple):

@@ -24,7 +24,7 @@ from tensorops.service.http.idempotency import once_for
 from tensorops.service.http.intake import SMALL_BODY, read_body
 from tensorops.service.http.reply import Reply
 from tensorops.service.shortcuts import offer_shortcut
-from tensorops.service.stencils import Encode, stencil_of
+from tensorops.service.stencils import Encode
 from tensorops.service.store.changes import Answer, Change, Draft, Once, recorded
 from tensorops.service.store.tensors import Resident
 
@@ -85,8 +85,7 @@ async def compute(exchange: Exchange, build: Builder, *, dry_run: bool, builds: 
 
 def remember(exchange: Exchange, key: Hashable, body: Buffer, call: Call, prepared: Prepared, encode: Encode) -> None:
     is_small = max(len(body), prepared.plan.most_bytes) <= SMALL_BODY and prepared.plan.work <= _QUICK_WORK
-    known = Known(prepared, encode, stencil_of(prepared, encode) if is_small else None)
-    exchange.service.envelopes.remember(key, body, call, known)
+    exchange.service.envelopes.remember(key, body, call, Known(prepared, encode, is_small))
 
 
 async def repeat(
@@ -95,11 +94,11 @@ async def repeat(
     """Answer a body whose envelope is known. The request's head must decide the key, for as long as `still_holds`."""
     if len(body) > _QUICK_BINARY or not (recalled := exchange.service.envelopes.recall(key, body)):
         return None
-    (prepared, encode, stencil), arrays = recalled
+    known, arrays = recalled
     exchange.finished("decode")
-    if stencil:
+    if known.stencil:
         offer_shortcut(exchange, key, len(body), still_holds)
-    return await _finish(exchange, prepared, partial(prepared.run, arrays), encode)
+    return await _finish(exchange, known.prepared, partial(known.prepared.run, arrays), known.encode)
 
 
 def _has_short_envelope(exchange: Exchange, body: Buffer) -> bool:

@@ -23,12 +23,12 @@ def _answer(
     started = perf_counter()
     if not (recalled := service.envelopes.recall(key, body)):
         return None
-    (prepared, _, stencil), arrays = recalled
+    known, arrays = recalled
     try:
-        if not stencil or (still_holds and not still_holds()):
+        if not (stencil := known.stencil) or (still_holds and not still_holds()):
             return None
         decoded = perf_counter()
-        (result,) = prepared.executable(arrays)
+        (result,) = known.prepared.executable(arrays)
     except Exception:  # The call changes nothing, so the application can run it again and report this.
         return None
     ended = perf_counter()

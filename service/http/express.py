@@ -52,28 +52,33 @@ class ExpressProtocol(HttpToolsProtocol):
         if self._held:
             data, self._held = self._held + data, b""
         is_idle = self.is_between_requests and self.waiting_since is not None
-        if not (is_idle and data[:5] == b"POST " and (end := data.find(_END_OF_HEAD, 0, _LONGEST_HEAD)) > 0):
+        end = data.find(_END_OF_HEAD, 0, _LONGEST_HEAD) if is_idle and data[:5] == b"POST " else -1
+        if end < 0:
             super().data_received(data)
-            return
-        head, given_id = data[: end + len(_END_OF_HEAD)], None
-        offered = self._shortcuts.get(head)
+        elif not self._take(head := data[: end + len(_END_OF_HEAD)], data):
+            self._stop_timer()
+            self.raw_head = head
+            super().data_received(data)
+
+    def _take(self, head: bytes, data: bytes) -> bool:
+        """Answer the request, or hold it until its body is whole. False if it is one for the parser."""
+        offered, given_id = self._shortcuts.get(head), None
         if not offered and self._shortcuts:
             offered = self._shortcuts.get(_DIFFERS_EACH_TIME.sub(b"", head))
             given_id = [b"", *_GIVEN_ID.findall(head)][-1].strip()
-        missing = len(head) + offered[0] - len(data) if offered else -1
-        if missing > 0:
-            self._held = data
-            self._timer = self._timer or self.loop.call_later(_BODY_WAIT, self._release)
-            return
-        if self._timer:
+        # A reader that lags and a server that is draining need uvicorn's care, and so does a pipeline.
+        if not offered or self.flow.write_paused or self.deadline != math.inf:
+            return False
+        (length, shortcut), body = offered, data[len(head) :]
+        if len(body) < length:
+            self._held, self._timer = data, self._timer or self.loop.call_later(_BODY_WAIT, self._release)
+        elif len(body) == length and (reply := shortcut(body)):
             self._stop_timer()
-        # A pipeline, a reader that lags and a server that is draining all need uvicorn's care.
-        is_plain = not missing and not self.flow.write_paused and self.deadline == math.inf
-        if offered and is_plain and (reply := offered[1](data[len(head) :])):
             self._send(*reply, request_id(given_id))
         else:
-            self.raw_head = head
-            super().data_received(data)
+            return False
+        self.waiting_since = self.loop.time()
+        return True
 
     def on_message_begin(self) -> None:
         self.is_between_requests = False
@@ -97,7 +102,7 @@ class ExpressProtocol(HttpToolsProtocol):
         super().shutdown()
 
     def connection_lost(self, exc: Exception | None) -> None:
-        self._stop_timer()
+        self._release()  # The application counts the callers that leave.
         super().connection_lost(exc)
 
     def _send(self, header_lines: bytes, body: bytes, identifier: bytes) -> None:
@@ -105,7 +110,6 @@ class ExpressProtocol(HttpToolsProtocol):
             self._default_headers = self.server_state.default_headers
             self._reply_start = STATUS_LINE[200] + as_lines(self._default_headers)
         self.transport.write(b"%s%sx-request-id: %s\r\n\r\n%s" % (self._reply_start, header_lines, identifier, body))
-        self.waiting_since = self.loop.time()
 
     def _release(self) -> None:
         """Hand over a request whose body is slow in coming. The application knows how long to wait."""

@@ -149,7 +149,10 @@ def test_any_requests_cut_into_any_reads_get_the_application_s_own_replies(conve
     )
     reads = [stream[start:end] for start, end in zip([0, *sorted(cuts)], [*sorted(cuts), None], strict=True)]
     warm = [REQUESTS[name] for name in dict.fromkeys(names) if "id" not in name.split() for _ in range(WARM)]
-    assert visible(converse(warm + reads)[0]) == visible(converse(warm + reads, shortcuts=False)[0])
+    warm += [REQUESTS["plain"]] * WARM
+    (quick, seen), (plain, all_seen) = converse(warm + reads), converse(warm + reads, shortcuts=False)
+    assert visible(quick) == visible(plain)
+    assert seen < all_seen
 
 
 def test_a_reader_that_lags_is_left_to_the_application(converse):
@@ -202,6 +205,14 @@ def test_concurrent_connections_are_answered_and_counted(server):
     assert [server.metric(s) - was for s, was in zip(samples, before, strict=True)] == [200, 200, 200 * len(body_of(0))]
 
 
+def test_a_real_server_takes_the_shortcut(server):
+    with warmed(server) as connection, connection.makefile("rb") as stream:
+        before = server.metric('stage_seconds_total{stage="read"}')  # a stage that only the application has
+        connection.sendall(raw_request(body_of(2)))
+        assert value_in(next(replies_in(stream))) == 3
+        assert server.metric('stage_seconds_total{stage="read"}') == before
+
+
 def test_timeouts_and_draining_hold(tmp_path):
     message = raw_request(body_of(4))
     with Server(tmp_path, read_timeout=1, drain_delay=1) as server:
@@ -215,6 +226,9 @@ def test_timeouts_and_draining_hold(tmp_path):
                 time.sleep(0.2)
             assert stalled.recv(12) == b"HTTP/1.1 408"
             assert idle.recv(1) == b""
+            with warmed(server) as leaving:
+                leaving.sendall(message[:-3])
+            wait_for(lambda: server.metric('requests_total{op="numpy.add",status="499"}'), seconds=10)
 
             def closes():
                 busy.sendall(message)
