@@ -49,7 +49,8 @@ class Lifted(NamedTuple):
     def put_back(self, document: Any) -> bool:
         """Into the decoded `rest`. False unless each token is the data of an input, which is what it looked like."""
         found = 0
-        for given in _members(document.get("inputs")) if type(document) is dict else ():
+        holders = [document, *_members(document, "nodes")]
+        for given in (given for holder in holders for given in _members(holder, "inputs")):
             for tensor in given if type(given) is list else [given]:  # A variadic operand is a list of tensors.
                 if type(tensor) is dict and type(token := tensor.get("data")) is str and token in self.arrays:
                     tensor["data"], found = self.arrays[token], found + 1
@@ -76,8 +77,9 @@ def lift(body: bytes | memoryview) -> Lifted | None:
     return Lifted(b"".join([*kept, body[copied:]]), arrays) if arrays else None
 
 
-def _members(inputs: Any) -> Any:
-    return inputs.values() if type(inputs) is dict else inputs if type(inputs) is list else ()
+def _members(document: Any, field: str) -> Any:
+    members = document.get(field) if type(document) is dict else None
+    return members.values() if type(members) is dict else members if type(members) is list else ()
 
 
 def _end_in(text: bytes) -> int | None:

@@ -1,5 +1,6 @@
 """Long JSON lists that go straight into arrays, against the ordinary decoder: the same bits, or the same error."""
 
+import contextlib
 import json
 
 import numpy as np
@@ -14,8 +15,6 @@ from tensorops.schemas.codecs import json as json_codec
 from tensorops.schemas.dtypes import DType
 from tensorops.schemas.inputs import read_input
 from tensorops.schemas.limits import Limits
-
-pytest.importorskip("simdjson")
 
 KINDS = [
     ["true", "false"],
@@ -50,7 +49,7 @@ ODD = [
 ]
 
 
-@pytest.fixture(scope="module")
+@contextlib.contextmanager
 def tiny_pieces():
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(json_arrays, "_PIECE", 64)
@@ -89,19 +88,20 @@ def lists(draw):
 
 @settings(max_examples=1500)
 @given(st.lists(st.tuples(lists(), st.none() | st.sampled_from(DType), st.booleans()), min_size=1, max_size=2))
-def test_any_list_reads_as_in_the_ordinary_decoder(tiny_pieces, tensors):
+def test_any_list_reads_as_in_the_ordinary_decoder(tensors):
     fields = [
         [f'"data": {text}', f'"dtype": {json.dumps(dtype)}'][:: 1 if first else -1] for text, dtype, first in tensors
     ]
     body = ('{"inputs": [' + ", ".join("{" + ", ".join(each) + "}" for each in fields) + "]}").encode()
-    assert outcome(JSON.decode_call, body) == outcome(JSON.decode, body)
+    with tiny_pieces():
+        assert outcome(JSON.decode_call, body) == outcome(JSON.decode, body)
 
 
 @pytest.mark.parametrize(
     "text",
     [
         '{"inputs": [], "attrs": {"data": LIST}}',
-        '{"inputs": [], "nodes": [{"inputs": [{"data": LIST}]}]}',
+        '{"inputs": [], "nodes": [{"attrs": {"data": LIST}}]}',
         '{"inputs": [{"data": LIST, "data": [1]}]}',
         '{"inputs": [{"name": "\\"data": LIST}]}',
         '{"inputs": [], "a\\"data": LIST}',
@@ -123,6 +123,7 @@ def test_the_limits_hold(setting):
     assert refused[0] == "limit_exceeded"
 
 
+@pytest.mark.skipif(json_arrays.Parser is None, reason="pysimdjson has no wheel for this Python")
 @pytest.mark.parametrize("indent", [None, 2])
 @pytest.mark.parametrize("shape", [(60_000,), (20_000, 3), (2, 3, 10_000)])
 @pytest.mark.parametrize("dtype", [DType.BOOL, DType.INT64, DType.FLOAT64])
@@ -131,6 +132,8 @@ def test_large_tensors_come_as_arrays(dtype, shape, indent):
     x = np.where(np.isfinite(x) & ((abs(x) < 2**53) | (abs(x) > 2**65)), x, 0) if dtype.is_float else x
     body = json.dumps({"inputs": {"a": {"data": [1]}, "b": [{"data": x.tolist()}]}}, indent=indent).encode()
     assert_same_bits(JSON.decode_call(memoryview(body), Limits())["inputs"]["b"][0]["data"], x)
+    in_a_node = JSON.decode_call(b'{"nodes": [%s]}' % body, Limits())["nodes"][0]
+    assert_same_bits(in_a_node["inputs"]["b"][0]["data"], x)
 
 
 @pytest.mark.parametrize("dtype", DType)
