@@ -1,4 +1,4 @@
-"""The floor for elementwise work: read every operand once and write a reused result, with only an xor between."""
+"""A yardstick for elementwise work: read every operand once and write a reused result, with only an xor between."""
 
 from concurrent.futures import ThreadPoolExecutor
 
