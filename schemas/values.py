@@ -9,6 +9,7 @@ from typing import Any, TypeAlias
 import msgspec
 import numpy as np
 
+from tensorops.schemas import buffers
 from tensorops.schemas.dtypes import Array, DType
 from tensorops.schemas.errors import InvalidTensor
 from tensorops.schemas.rounding import integer_to_odd, round_to
@@ -63,7 +64,7 @@ def infer_dtype(values: Leaves) -> DType:
 
 def to_array(values: Leaves, dtype: DType) -> Array:
     """A flat array of the values. The error names the first that does not fit by position, never by value."""
-    array = np.empty(len(values), dtype.numpy)
+    array = buffers.empty((len(values),), dtype.numpy)
     for start in range(0, len(values), _BATCH):
         batch = values[start : start + _BATCH]
         try:

@@ -17,6 +17,7 @@ from benchmarks.servers.connection import LOOPBACK, Connection, request
 from benchmarks.workloads import KI, MI
 from tensorops import ops
 from tensorops.client import Client
+from tensorops.ops.local import _engine
 
 _MSGPACK = {"Content-Type": "application/msgpack"}
 _CALLERS = 32
@@ -46,6 +47,7 @@ def _call(run: Run) -> Iterator[Row]:
         }
         if msgpack.unpackb(calls[OURS]().body)["outputs"][0]["data"] != calls["in process"]().tobytes():
             raise Missing("the two sums differ")
+        _engine().backend.warm_up()  # as the server has
         turns = {name: partial(turn, call, 3 * run.seconds) for name, call in calls.items()}
         yield interleave(Figures(case), turns, run.rounds).within("in process", times=1.3)
 

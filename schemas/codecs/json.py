@@ -14,7 +14,7 @@ import numpy as np
 import orjson
 
 from tensorops.schemas.codecs.json_arrays import NEGATIVE_ZERO, SHORTEST, lift
-from tensorops.schemas.dtypes import Array, DType
+from tensorops.schemas.dtypes import Array
 from tensorops.schemas.errors import MalformedBody, TensorOpsError
 from tensorops.schemas.limits import KIB, Limits
 from tensorops.schemas.tensors import clean_bools
@@ -23,6 +23,7 @@ from tensorops.schemas.values import NON_FINITE
 _GLANCE = 128 * KIB  # bytes scanned at a time
 _LISTS_IN_A_FIELD = 32  # of the widest map, since one with millions of fields takes seconds to build
 _PIECE = 32 * KIB  # elements encoded at a time
+_FEW = 32  # elements, which are quicker to write from a list
 _ESCAPE = re.compile(r"\\(?:ud[89ab]..\\ud[c-f]..|(?P<lone>ud[89a-f])|.)", re.IGNORECASE)
 
 
@@ -135,32 +136,32 @@ class _Large(Exception):
     """The document holds an array that is better encoded in pieces."""
 
 
-def _to_lists(array: Array) -> Any:
+def _as_text(array: Array) -> bytes:
+    """An array of no more than a piece, as nested lists."""
+    if array.size == 0:
+        return b"[]"
+    if array.dtype.kind not in "biu":
+        with np.errstate(invalid="ignore"):
+            array = array.astype(np.float64)
+        if not np.isfinite(array).all():
+            values = array.astype(object)
+            values[np.isnan(array)] = "NaN"
+            values[array == np.inf] = "Infinity"
+            values[array == -np.inf] = "-Infinity"
+            return orjson.dumps(values.tolist())
+    if array.size < _FEW:
+        return orjson.dumps(array.tolist())
+    plain = np.require(clean_bools(array), requirements=["C_CONTIGUOUS", "ALIGNED", "ENSUREARRAY"])
+    return orjson.dumps(plain, option=orjson.OPT_SERIALIZE_NUMPY)
+
+
+def _if_small(array: Array) -> msgspec.Raw:
     if array.size > _PIECE:
         raise _Large
-    if array.size == 0:
-        return []
-    if array.dtype.kind in "biu":
-        return _written(array)
-    with np.errstate(invalid="ignore"):
-        wide = array.astype(np.float32) if array.dtype == DType.BFLOAT16.numpy else array
-        if np.isfinite(wide).all():
-            return _written(wide.astype(np.float64))
-        values = wide.astype(object)
-        values[np.isnan(wide)] = "NaN"
-        values[wide == np.inf] = "Infinity"
-        values[wide == -np.inf] = "-Infinity"
-    return values.tolist()
+    return msgspec.Raw(_as_text(array))
 
 
-def _written(array: Array) -> Any:
-    if array.size < 32:
-        return array.tolist()
-    plain = np.require(clean_bools(array), requirements=["C_CONTIGUOUS", "ALIGNED", "ENSUREARRAY"])
-    return msgspec.Raw(orjson.dumps(plain, option=orjson.OPT_SERIALIZE_NUMPY))
-
-
-_encode_whole = msgspec.json.Encoder(enc_hook=_to_lists).encode
+_encode_whole = msgspec.json.Encoder(enc_hook=_if_small).encode
 
 
 def encode(document: Any) -> bytes | Iterator[bytes]:
@@ -168,10 +169,23 @@ def encode(document: Any) -> bytes | Iterator[bytes]:
     try:
         return _encode_whole(document)
     except _Large:
-        return _pieces(document)
+        return _gathered(_pieces(document))
 
 
-def _pieces(document: Any) -> Iterator[bytes]:
+def _gathered(pieces: Iterator[bytes | memoryview]) -> Iterator[bytes]:
+    """Sending a piece has a fixed cost, so keys and brackets go with what follows them."""
+    waiting, size = [], 0
+    for piece in pieces:
+        waiting.append(piece)
+        size += len(piece)
+        if size >= _PIECE:
+            yield b"".join(waiting)
+            waiting, size = [], 0
+    if waiting:
+        yield b"".join(waiting)
+
+
+def _pieces(document: Any) -> Iterator[bytes | memoryview]:
     if isinstance(document, dict) and document:
         for index, (key, value) in enumerate(document.items()):
             yield (b"," if index else b"{") + _encode_whole(key) + b":"
@@ -180,7 +194,8 @@ def _pieces(document: Any) -> Iterator[bytes]:
     elif isinstance(document, np.ndarray) and document.size > _PIECE >= document[0].size:
         rows = _PIECE // document[0].size
         for start in range(0, len(document), rows):
-            yield (b"," if start else b"[") + _encode_whole(document[start : start + rows])[1:-1]
+            yield b"," if start else b"["
+            yield memoryview(_as_text(document[start : start + rows]))[1:-1]
         yield b"]"
     elif (isinstance(document, list) and document) or (isinstance(document, np.ndarray) and document.size > _PIECE):
         for index, item in enumerate(document):

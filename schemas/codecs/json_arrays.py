@@ -14,6 +14,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from tensorops.schemas import buffers
 from tensorops.schemas.dtypes import Array
 from tensorops.schemas.limits import KIB
 from tensorops.schemas.tensors import Shape
@@ -32,7 +33,6 @@ _MOST_LISTS_TRIED = 1000
 _DEEPEST = 32
 _DATA = re.compile(rb'"data"\s{0,64}:\s{0,64}\[')
 _NOT_STRUCTURE = bytes(set(range(256)) - set(b"[,]"))
-_AS_BOOLS = bytes.maketrans(b"ft", b"\0\1"), b"rueals[,] \t\r\n"
 
 
 class Lifted(NamedTuple):
@@ -68,7 +68,7 @@ def lift(body: bytes | memoryview) -> Lifted | None:
         if _end_in(bytes(body[position : position + SHORTEST])) is not None:
             continue
         try:
-            array, length = _read(_pieces(body, position))
+            array, length = _read(_pieces(body, position - 1))
         except (ValueError, TypeError, RuntimeError):  # as simdjson raises them too
             break
         arrays[token := secrets.token_hex(16)] = array
@@ -82,50 +82,54 @@ def _members(document: Any, field: str) -> Any:
     return members.values() if type(members) is dict else members if type(members) is list else ()
 
 
-def _end_in(text: bytes) -> int | None:
+def _end_in(text: bytes | bytearray) -> int | None:
     """After a list in a map comes a key or the map's end, and a list of numbers holds neither."""
     return min((at for at in (text.find(b'"'), text.find(b"}")) if at >= 0), default=None)
 
 
-def _pieces(body: bytes | memoryview, start: int) -> Iterator[bytes]:
-    """What lies within a list's outermost brackets, cut at commas."""
-    while (end := _end_in(text := bytes(body[start : start + _PIECE]))) is None:
-        cut = text.rindex(b",", 0, _PIECE - _PIECE // 16)  # not the one that follows the list
-        yield text[:cut]
-        start += cut + 1
-    yield text[: text.rindex(b"]", 0, end)]
+def _pieces(body: bytes | memoryview, start: int) -> Iterator[bytearray]:
+    """The list whose bracket is at `start`, cut at commas. A bracket takes the place of each cut, on both sides."""
+    end = None
+    while end is None:
+        piece = bytearray(memoryview(body)[start : start + _PIECE])
+        end = _end_in(piece)
+        # A cut keeps clear of the piece's end, where a comma might be the one that follows the list.
+        cut = piece.rindex(b",", 1, _PIECE - _PIECE // 16) if end is None else piece.rindex(b"]", 0, end)
+        piece[:1], piece[cut:] = b"[", b"]"
+        yield piece
+        start += cut
 
 
-def _read(pieces: Iterator[bytes]) -> tuple[Array, int]:
-    """The array, and the length of its text."""
-    parser, parts, outlines, depth, length = Parser(), [], [], 1, 0
+def _read(pieces: Iterator[bytearray]) -> tuple[Array, int]:
+    """The array, and the length of its text after the first bracket."""
+    parser, parts, outlines, depth, length = Parser(), [], [], 0, 0
     for piece in pieces:
-        outline = piece.translate(None, _NOT_STRUCTURE) if b"[" in piece or b"]" in piece else b""
+        length += len(piece) - 1
+        is_flat = piece.find(b"[", 1) < 0 and piece.find(b"]", 0, -1) < 0
+        outline = b"" if is_flat else piece.translate(None, _NOT_STRUCTURE)[1:-1]
         before, depth = depth, depth + outline.count(b"[") - outline.count(b"]")
-        _require(0 < depth <= _DEEPEST)
-        parts.append(_values(parser, b"".join([b"[" * before, piece, b"]" * depth])))
+        _require(0 <= depth < _DEEPEST)
+        parts.append(_values(parser, bytearray(b"[" * before) + piece + b"]" * depth if before or depth else piece))
         outlines.append(outline or b"," * (parts[-1].size - 1))
-        length += len(piece) + 1
     _require(len({part.dtype.kind == "b" for part in parts}) == 1)
-    values, shape = np.concatenate(parts), _shape(b"[%s]" % b",".join(outlines))
-    _require(values.size == prod(shape))  # The outline of an empty list is that of a list of one.
+    shape = _shape(b"[%s]" % b",".join(outlines))
+    _require(sum(map(len, parts)) == prod(shape))  # The outline of an empty list is that of a list of one.
+    dtype = np.result_type(*{part.dtype for part in parts})
+    values = np.concatenate(parts, out=buffers.empty((prod(shape),), dtype))
     if values.dtype.kind == "f" and max(values.max(), -values.min()) >= 2**53:
         # Such a number may have been written as an integer, which float64 has then rounded.
         _require(not ((np.abs(values) >= 2**53) & (np.abs(values) <= 2**64)).any())
     return values.reshape(shape), length
 
 
-def _values(parser: Any, text: bytes) -> Array:
+def _values(parser: Any, text: bytearray) -> Array:
     parsed = parser.parse(text)
-    values: Array
     if b"t" in text or b"f" in text:
-        values = np.frombuffer(text.translate(*_AS_BOOLS), np.bool_)
-        _require(values.view(np.uint8).max() <= 1)
-        return values
-    try:
-        values = np.frombuffer(parsed.as_buffer(of_type="i"), np.int64)
-    except TypeError:
-        values = np.frombuffer(parsed.as_buffer(of_type="d"), np.float64)
+        letters = np.frombuffer(text, np.uint8)
+        _require(b"n" not in text and not (letters - ord("0") < 10).any())  # no null and no number
+        return np.asarray(letters[np.flatnonzero(letters[1:] == ord("e"))] == ord("u"))  # "ue", and not "se"
+    of_type, dtype = ("d", "float64") if b"." in text or b"e" in text or b"E" in text else ("i", "int64")
+    values = np.frombuffer(parsed.as_buffer(of_type=of_type), dtype)
     _require(values.size and (values.all() or not NEGATIVE_ZERO.search(text)))
     return values
 
