@@ -9,6 +9,7 @@ import tempfile
 import uvicorn
 from starlette.types import ASGIApp
 
+from tensorops.schemas.limits import MIB
 from tensorops.service import logs
 from tensorops.service.extras import require_extras
 from tensorops.service.http.protocol import Protocol
@@ -61,4 +62,7 @@ def application() -> ASGIApp:
     Protocol.header_timeout = settings.read_timeout
     app = create_app(settings)
     gc.freeze()  # What exists by now lives on, so full collections need not walk it.
+    # glibc keeps up to twice the largest block that it has seen freed. Until then, every call would fault in its
+    # temporaries afresh (see M_MMAP_THRESHOLD in mallopt(3)).
+    bytes(8 * MIB)
     return app
