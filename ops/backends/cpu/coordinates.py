@@ -14,7 +14,7 @@ from tensorops.schemas.dtypes import Array
 from tensorops.schemas.limits import Limits
 from tensorops.schemas.tensors import Shape
 
-_TILE = 8192
+_TILE = 2048
 
 # For each byte, the positions of its set bits, followed by whatever.
 _SET_BITS = np.argsort(1 - np.unpackbits(np.arange(256, dtype="u1")[:, None], axis=1, bitorder="little"), stable=True)
