@@ -14,7 +14,7 @@ run: $(READY) ## Start the service; pass flags as ARGS="--port 9000"
 test: $(READY)
 	$(BIN)/pytest -q -n 2 -m "not slow" $(ARGS)
 
-test-slow: $(READY) ## Crash and recovery tests
+test-slow: $(READY) ## Crashes, recoveries and long compiles
 	$(BIN)/pytest -q -m "slow and not servers" $(ARGS)
 
 test-gpu: $(READY) ## On a machine with a GPU: the conformance cases and property tests on cuda:0, then its benchmark

@@ -234,6 +234,7 @@ def _on_every_pair_of_edges(engine, dtype, terms):
     return graph_of(engine, expr=_selected_by_case(terms), inputs={"case": case, "x": x, "y": y})
 
 
+@pytest.mark.slow
 def test_compiled_primitives_give_the_reference_s_bits_on_every_dtype(reference):
     engine, calls = engine_with(), []
     for dtype in DType:
@@ -253,6 +254,7 @@ def test_compiled_primitives_give_the_reference_s_bits_on_every_dtype(reference)
         assert_same_bits(*arrays(engine, call), *arrays(reference, call))
 
 
+@pytest.mark.slow
 def test_compiled_casts_give_the_reference_s_bits_between_all_dtypes(reference):
     engine, rng = engine_with(), np.random.default_rng(0)
     inputs = {f"x_{dtype}": random_bits(rng, dtype, 60_000) for dtype in DType}

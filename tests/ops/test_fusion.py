@@ -124,6 +124,7 @@ class TestKernelCache:
     def chain(self, engine, expr=CHAIN):
         return arrays(engine, graph_of(engine, expr=expr, inputs={"x": self.x, "y": self.x, "z": 7}))[0]
 
+    @pytest.mark.slow
     def test_a_hot_graph_is_compiled_in_the_background_and_kept(self, tmp_path):
         engine = engine_with(cache_dir=tmp_path)
         cold = self.chain(engine)
@@ -147,6 +148,7 @@ class TestKernelCache:
         tuned.backend.kernels.load_all([])
         assert len(tuned.backend.kernels) == len(specs.COMMON)
 
+    @pytest.mark.slow
     def test_a_damaged_file_is_compiled_again(self, tmp_path):
         engine_with(cache_dir=tmp_path).backend.kernels.load_all(specs.COMMON[2:3])
         (file,) = tmp_path.rglob("*.o")

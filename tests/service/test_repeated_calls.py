@@ -213,6 +213,7 @@ def test_a_real_server_takes_the_shortcut(server):
         assert server.metric('stage_seconds_total{stage="read"}') == before
 
 
+@pytest.mark.slow
 def test_timeouts_and_draining_hold(tmp_path):
     message = raw_request(body_of(4))
     with Server(tmp_path, read_timeout=1, drain_delay=1) as server:
