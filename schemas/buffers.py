@@ -43,6 +43,11 @@ def empty(shape: tuple[int, ...], dtype: np.dtype[Any]) -> Array:
     return array
 
 
+def offset_in(whole: bytes | memoryview, part: Array) -> int:
+    """Where an array starts in a buffer. Unless it is a view of that buffer, this lies outside it."""
+    return part.ctypes.data - np.frombuffer(whole, np.uint8).ctypes.data
+
+
 def _take(nbytes: int) -> mmap.mmap:
     longest = nbytes + (_HUGE_PAGE if nbytes < 8 * _HUGE_PAGE else nbytes // 8)
     for memory in _idle[::-1]:

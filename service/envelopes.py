@@ -14,6 +14,7 @@ import numpy as np
 
 from tensorops.ops.engine import Prepared
 from tensorops.ops.graph import Call, Name
+from tensorops.schemas.buffers import offset_in
 from tensorops.schemas.codecs import Buffer
 from tensorops.schemas.dtypes import Array, DType
 from tensorops.schemas.limits import KIB
@@ -73,12 +74,11 @@ class Envelopes:
 
     def remember(self, key: Hashable, body: Buffer, call: Call, known: Known) -> None:
         """The inputs that are views of the body become the envelope's gaps. Any others are a part of it."""
-        origin = np.frombuffer(body, np.uint8).ctypes.data
         gaps, fixed, taken = [], {}, []
         for name, given in call.inputs.items():
             if not isinstance(given, Tensor):
                 continue
-            if given.nbytes and 0 <= (start := given.values.ctypes.data - origin) < len(body):
+            if given.nbytes and 0 <= (start := offset_in(body, given.values)) < len(body):
                 gaps.append((name, given.shape, given.dtype.numpy, start))
                 taken += [start, start + given.nbytes]
             else:

@@ -8,6 +8,7 @@ import msgpack
 import msgspec
 import numpy as np
 
+from tensorops.schemas.buffers import offset_in
 from tensorops.schemas.dtypes import Array
 from tensorops.schemas.errors import InvalidRequest, LimitExceeded, MalformedBody
 from tensorops.schemas.limits import KIB, MIB, Limits
@@ -124,7 +125,7 @@ class _Pieces:
 
 def _within(whole: memoryview, part: memoryview) -> memoryview:
     """The same bytes as a slice of the whole. msgspec's own views are always read-only."""
-    start = np.frombuffer(part, np.uint8).ctypes.data - np.frombuffer(whole, np.uint8).ctypes.data
+    start = offset_in(whole, np.frombuffer(part, np.uint8))
     return whole[start : start + len(part)]
 
 
