@@ -7,7 +7,7 @@ from typing import Any
 
 from pydantic import TypeAdapter
 
-from tensorops.ops import departures
+from tensorops.ops.comparing import departures
 from tensorops.ops.dialects import DIALECTS
 from tensorops.ops.op import Op, Operand, Role
 from tensorops.schemas.dtypes import DType, in_order

@@ -7,7 +7,7 @@ from functools import cached_property
 
 from tensorops.ops.backends import Backend, Executable, cuda
 from tensorops.ops.backends.cuda.gpus import Found, Gpu, find_gpus
-from tensorops.ops.plan import Plan
+from tensorops.ops.planning.plan import Plan
 from tensorops.ops.settings import EngineSettings
 from tensorops.schemas.errors import DeviceUnavailable
 from tensorops.schemas.messages import listing

@@ -9,14 +9,14 @@ from cachetools import LRUCache
 
 from tensorops.ops.backends import Backend, Executable
 from tensorops.ops.backends.cpu import CpuBackend
-from tensorops.ops.backends.cpu.kernels import Kernels
-from tensorops.ops.backends.cpu.threads import Threads
+from tensorops.ops.backends.cpu.kernel_cache import Kernels
+from tensorops.ops.backends.cpu.parallel.threads import Threads
 from tensorops.ops.backends.reference import ReferenceBackend
-from tensorops.ops.check import Oracle, Result, check
+from tensorops.ops.checking.checker import Oracle, Result, check
+from tensorops.ops.checking.dynamic_shapes import Ahead, Guessing, NeedsData, NotWithoutRunning, Running
 from tensorops.ops.devices import Devices
-from tensorops.ops.graph import Call, Name
-from tensorops.ops.oracles import Ahead, Guessing, NeedsData, NotWithoutRunning, Running
-from tensorops.ops.plan import Plan, make_plan
+from tensorops.ops.graphs.graph import Call, Name
+from tensorops.ops.planning.plan import Plan, make_plan
 from tensorops.ops.settings import EngineSettings
 from tensorops.schemas.dtypes import Array
 from tensorops.schemas.errors import (

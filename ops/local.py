@@ -8,9 +8,9 @@ from typing import Any, TypeAlias
 import numpy as np
 
 from tensorops.ops import catalogue
-from tensorops.ops.calls import op_call, run_call
 from tensorops.ops.engine import Engine, Prepared
-from tensorops.ops.graph import Call
+from tensorops.ops.graphs.calls import op_call, run_call
+from tensorops.ops.graphs.graph import Call
 from tensorops.ops.settings import EngineSettings
 from tensorops.schemas.dtypes import Array, DType
 from tensorops.schemas.inputs import read_input

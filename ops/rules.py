@@ -3,8 +3,8 @@
 from collections.abc import Sequence
 from math import prod
 
+from tensorops.ops.ir.shapes import try_broadcast
 from tensorops.ops.op import Argument, Role, ShapeRule
-from tensorops.ops.shapes import try_broadcast
 from tensorops.schemas.dtypes import DType
 from tensorops.schemas.errors import DTypeMismatch, RankExceeded, RankMismatch, ShapeMismatch
 from tensorops.schemas.messages import listing

@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from tensorops.ops.engine import Prepared
-from tensorops.ops.graph import Call, Name
+from tensorops.ops.graphs.graph import Call, Name
 from tensorops.schemas.buffers import offset_in
 from tensorops.schemas.codecs import Buffer
 from tensorops.schemas.dtypes import Array, DType

@@ -9,9 +9,9 @@ from contextlib import contextmanager
 from functools import partial
 from typing import Any, NamedTuple, TypeAlias, TypeVar
 
-from tensorops.ops.calls import Reader
 from tensorops.ops.engine import NamedTensor, Prepared
-from tensorops.ops.graph import Call
+from tensorops.ops.graphs.calls import Reader
+from tensorops.ops.graphs.graph import Call
 from tensorops.schemas.codecs import BY_MEDIA_TYPE, JSON, MSGPACK, Buffer, msgpack
 from tensorops.schemas.errors import InvalidRequest
 from tensorops.schemas.limits import KIB, MIB, Limits

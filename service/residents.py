@@ -5,7 +5,7 @@ from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 from tensorops.ops.engine import Engine, NamedTensor
-from tensorops.ops.graph import Call
+from tensorops.ops.graphs.graph import Call
 from tensorops.schemas.errors import (
     DTypeMismatch,
     InvalidGraph,

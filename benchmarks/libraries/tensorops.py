@@ -5,7 +5,7 @@ from functools import partial
 from benchmarks.harness.prepared import Prepared
 from benchmarks.workloads import Workload
 from tensorops import ops
-from tensorops.ops.backends.cpu.kernels import HOT_USES, HOT_WORK
+from tensorops.ops.backends.cpu.kernel_cache import HOT_USES, HOT_WORK
 from tensorops.ops.local import _engine
 
 

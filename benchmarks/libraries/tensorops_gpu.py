@@ -9,8 +9,8 @@ from tensorops.ops.backends.cuda import formulas
 from tensorops.ops.backends.cuda.arrays import DeviceArray
 from tensorops.ops.backends.cuda.gpus import find_gpus
 from tensorops.ops.backends.cuda.stream import open_stream
-from tensorops.ops.calls import run_call
 from tensorops.ops.engine import Engine
+from tensorops.ops.graphs.calls import run_call
 from tensorops.ops.settings import EngineSettings
 from tensorops.schemas.requests import RunRequest
 from tensorops.schemas.tensors import Placement, Tensor

@@ -6,8 +6,8 @@ from typing import Protocol, TypeAlias
 import numpy as np
 
 from tensorops.ops.cancellation import checkpoint
-from tensorops.ops.plan import Plan, Step
-from tensorops.ops.primitives import VIEWS, Structural
+from tensorops.ops.ir.primitives import VIEWS, Structural
+from tensorops.ops.planning.plan import Plan, Step
 from tensorops.schemas.dtypes import Array
 from tensorops.schemas.tensors import UNKNOWN
 

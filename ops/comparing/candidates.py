@@ -4,12 +4,13 @@ from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from typing import Any, NamedTuple
 
-from tensorops.ops import catalogue, expression
-from tensorops.ops.calls import Reader, op_call, read_inputs
+from tensorops.ops import catalogue
 from tensorops.ops.comparing import families
 from tensorops.ops.comparing.families import Family, Form
 from tensorops.ops.dialects import DIALECTS
-from tensorops.ops.graph import Call, Edge, Name, Node, split_arguments
+from tensorops.ops.graphs import expression
+from tensorops.ops.graphs.calls import Reader, op_call, read_inputs
+from tensorops.ops.graphs.graph import Call, Edge, Name, Node, split_arguments
 from tensorops.ops.op import Role
 from tensorops.schemas.comparing import CompareRequest
 from tensorops.schemas.errors import ArityMismatch, InvalidRequest, TensorOpsError, Unprocessable

@@ -4,15 +4,14 @@ import inspect
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple, TypeAlias
 
-from tensorops.ops import departures
-from tensorops.ops.calls import Reader
 from tensorops.ops.cancellation import checkpoint
-from tensorops.ops.comparing import candidates, distance
+from tensorops.ops.comparing import candidates, departures, distance
 from tensorops.ops.comparing.candidates import Candidate
-from tensorops.ops.comparing.witness import seen_by_node
-from tensorops.ops.departures import Seen
+from tensorops.ops.comparing.departures import Seen
+from tensorops.ops.comparing.trace import seen_by_node
 from tensorops.ops.engine import Engine, NamedTensor, Prepared
-from tensorops.ops.graph import Call, Name
+from tensorops.ops.graphs.calls import Reader
+from tensorops.ops.graphs.graph import Call, Name
 from tensorops.ops.rules import all_same
 from tensorops.schemas.comparing import CompareRequest, Tolerance
 from tensorops.schemas.errors import InvalidRequest, InvalidTensor, TensorOpsError, Unprocessable

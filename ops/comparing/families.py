@@ -5,8 +5,8 @@ from typing import Any, NamedTuple
 
 from tensorops.ops import catalogue
 from tensorops.ops.comparing import meanings
+from tensorops.ops.comparing.departures import Seen
 from tensorops.ops.comparing.meanings import Meaning, always, by_kind, float_to_integer, for_floats, for_integers
-from tensorops.ops.departures import Seen
 from tensorops.ops.op import Op, Operand
 from tensorops.schemas.comparing import ComparableOp
 from tensorops.schemas.errors import UnknownOp

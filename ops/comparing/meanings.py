@@ -8,7 +8,7 @@ from collections.abc import Callable
 from math import prod
 from typing import TypeAlias
 
-from tensorops.ops.departures import Seen
+from tensorops.ops.comparing.departures import Seen
 from tensorops.schemas.tensors import Tensor
 
 Meaning: TypeAlias = Callable[[Seen], str | None]

@@ -8,13 +8,13 @@ from functools import partial
 from typing import Any, NamedTuple
 
 from tensorops.ops import catalogue
-from tensorops.ops.calls import Reader, op_call, run_call
 from tensorops.ops.comparing import families
 from tensorops.ops.comparing.builder import Builder, Term, constant, holds
-from tensorops.ops.comparing.witness import operand_dtypes, typed
+from tensorops.ops.comparing.trace import operand_dtypes, typed
 from tensorops.ops.dialects import DIALECTS
 from tensorops.ops.dialects.tflite.common import MOST_AXES, RANGES
 from tensorops.ops.engine import Engine
+from tensorops.ops.graphs.calls import Reader, op_call, run_call
 from tensorops.ops.op import Op
 from tensorops.schemas.comparing import TranslateRequest
 from tensorops.schemas.dtypes import DType, DTypes, in_order

@@ -3,11 +3,11 @@
 from collections.abc import Sequence
 from math import ceil, prod
 
-from tensorops.ops import lowering as prim
-from tensorops.ops.lowering import Axes
-from tensorops.ops.primitives import Elementwise
-from tensorops.ops.shapes import one_axis, replaced, some_axes
-from tensorops.ops.value import Value, constant, elementwise, select
+from tensorops.ops.ir import builders as prim
+from tensorops.ops.ir.builders import Axes
+from tensorops.ops.ir.primitives import Elementwise
+from tensorops.ops.ir.shapes import one_axis, replaced, some_axes
+from tensorops.ops.ir.value import Value, constant, elementwise, select
 from tensorops.schemas.dtypes import Array, DType
 from tensorops.schemas.errors import InvalidValue, LimitExceeded, RankMismatch, ShapeMismatch
 from tensorops.schemas.tensors import Number, Shape, show

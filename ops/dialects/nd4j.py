@@ -2,12 +2,12 @@
 
 from math import prod
 
-from tensorops.ops import lowering as prim
 from tensorops.ops.dialects import composites
+from tensorops.ops.ir import builders as prim
+from tensorops.ops.ir.shapes import sizes_of
+from tensorops.ops.ir.value import Value
 from tensorops.ops.op import Dialect, Operand, condition, known
 from tensorops.ops.rules import Arguments, all_same, broadcast, equal_values, leading_dtype, shape_of_values
-from tensorops.ops.shapes import sizes_of
-from tensorops.ops.value import Value
 from tensorops.schemas.dtypes import ANY, NUMERIC, Array, DType
 from tensorops.schemas.errors import ShapeMismatch
 from tensorops.schemas.tensors import show

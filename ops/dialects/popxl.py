@@ -4,11 +4,11 @@ from typing import Annotated
 
 from pydantic import Field
 
-from tensorops.ops import lowering as prim
 from tensorops.ops.dialects import composites
+from tensorops.ops.ir import builders as prim
+from tensorops.ops.ir.value import Value, select
 from tensorops.ops.op import Dialect, Operand, condition
 from tensorops.ops.rules import all_same, broadcast, broadcast_to_first
-from tensorops.ops.value import Value, select
 from tensorops.schemas.dtypes import ANY, NUMERIC, DType
 from tensorops.schemas.errors import DTypeUnsupported, PlacementMismatch, ShapeMismatch
 from tensorops.schemas.inputs import Ints

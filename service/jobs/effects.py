@@ -4,7 +4,7 @@ from collections.abc import Callable
 from typing import Any, NamedTuple
 
 from tensorops.ops.engine import NamedTensor
-from tensorops.ops.regions import whole
+from tensorops.ops.planning.regions import whole
 from tensorops.schemas.codecs import joined, msgpack
 from tensorops.schemas.codecs.layout import Layout
 from tensorops.schemas.dtypes import DType

@@ -4,14 +4,14 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from tensorops.ops import catalogue
-from tensorops.ops.calls import op_call, run_call
-from tensorops.ops.check import Result, check
+from tensorops.ops.checking.checker import Result, check
+from tensorops.ops.checking.dynamic_shapes import Ahead, NotWithoutRunning
 from tensorops.ops.engine import Engine, NamedTensor, Prepared
-from tensorops.ops.graph import Call
-from tensorops.ops.oracles import Ahead, NotWithoutRunning
-from tensorops.ops.primitives import Structural
-from tensorops.ops.regions import whole
-from tensorops.ops.value import Value, in_dependency_order
+from tensorops.ops.graphs.calls import op_call, run_call
+from tensorops.ops.graphs.graph import Call
+from tensorops.ops.ir.primitives import Structural
+from tensorops.ops.ir.value import Value, in_dependency_order
+from tensorops.ops.planning.regions import whole
 from tensorops.schemas.dtypes import DType
 from tensorops.schemas.errors import DTypeUnsupported, LimitExceeded
 from tensorops.schemas.inputs import Location, ResidentRef, placement_of, read_input

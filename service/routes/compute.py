@@ -5,7 +5,7 @@ from typing import Annotated, Any
 from fastapi import APIRouter, Path, Query, Request, Response
 
 from tensorops.ops import catalogue
-from tensorops.ops.calls import Reader, op_call, run_call
+from tensorops.ops.graphs.calls import Reader, op_call, run_call
 from tensorops.schemas.limits import Limits
 from tensorops.schemas.messages import validate
 from tensorops.schemas.replies import OutputsReply

@@ -10,11 +10,11 @@ from fastapi import APIRouter, Request, Response
 
 import tensorops
 from tensorops.ops import catalogue
-from tensorops.ops.calls import op_call
 from tensorops.ops.engine import NamedTensor
-from tensorops.ops.graph import Call
+from tensorops.ops.graphs.calls import op_call
+from tensorops.ops.graphs.graph import Call
+from tensorops.ops.graphs.programs import Program
 from tensorops.ops.op import Op
-from tensorops.ops.programs import Program
 from tensorops.schemas import inference
 from tensorops.schemas.codecs import JSON, Encoded
 from tensorops.schemas.dtypes import DType

@@ -5,8 +5,8 @@ from typing import Any
 
 from fastapi import APIRouter, Request, Response
 
-from tensorops.ops.calls import Reader
-from tensorops.ops.programs import Program
+from tensorops.ops.graphs.calls import Reader
+from tensorops.ops.graphs.programs import Program
 from tensorops.schemas.inputs import StoredName
 from tensorops.schemas.limits import Limits
 from tensorops.schemas.messages import validate
@@ -90,6 +90,6 @@ async def program_named(exchange: Exchange, name: str) -> Program:
 
 
 def _from_onnx(content: bytes, limits: Limits) -> dict[str, Any]:
-    from tensorops.ops.onnx_import import definition_of  # `onnx` is slow to import, and most services never need it
+    from tensorops.ops.importers.onnx import definition_of  # `onnx` is slow to import, and most services never need it
 
     return definition_of(content, limits)

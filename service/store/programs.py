@@ -7,7 +7,7 @@ from typing import Any
 from cachetools import LRUCache
 
 from tensorops.ops.engine import Engine
-from tensorops.ops.programs import Program
+from tensorops.ops.graphs.programs import Program
 from tensorops.schemas.codecs import msgpack
 from tensorops.schemas.errors import NotFound
 from tensorops.schemas.limits import MIB, TRUSTED

@@ -22,7 +22,7 @@ from support.tensors import (
 from tensorops.errors import InvalidValue, TensorOpsError
 from tensorops.ops.backends.cuda import sources, stream, structural
 from tensorops.ops.catalogue import OPS, describe
-from tensorops.ops.primitives import LEAVES, Structural
+from tensorops.ops.ir.primitives import LEAVES, Structural
 from tensorops.schemas.dtypes import DType
 from tensorops.schemas.tensors import Placement, Tensor
 

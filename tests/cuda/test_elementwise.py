@@ -15,9 +15,9 @@ from tensorops.ops.backends.cpu.specs import EXACT
 from tensorops.ops.backends.cuda import sources
 from tensorops.ops.backends.cuda.gpus import compiled
 from tensorops.ops.catalogue import OPS
-from tensorops.ops.plan import Formula, Instruction, make_plan
-from tensorops.ops.primitives import PREDICATES, Elementwise, Structural
-from tensorops.ops.value import Value, place, select
+from tensorops.ops.ir.primitives import PREDICATES, Elementwise, Structural
+from tensorops.ops.ir.value import Value, place, select
+from tensorops.ops.planning.plan import Formula, Instruction, make_plan
 from tensorops.schemas.dtypes import DType
 
 TERMS_TO_A_FORMULA = 7

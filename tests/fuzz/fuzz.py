@@ -26,8 +26,8 @@ with (
     contextlib.redirect_stderr(io.StringIO()),
 ):
     from tensorops.ops import catalogue
-    from tensorops.ops.calls import op_call, run_call
     from tensorops.ops.engine import Engine
+    from tensorops.ops.graphs.calls import op_call, run_call
     from tensorops.ops.settings import EngineSettings
     from tensorops.schemas import inference
     from tensorops.schemas.codecs import JSON, MSGPACK, joined, json_arrays, npy, safetensors

@@ -9,8 +9,8 @@ import pytest
 
 from support.random_calls import random_call
 from tensorops import errors
-from tensorops.ops import catalogue, departures
-from tensorops.ops.comparing import Comparison, comparable_ops, distance, families
+from tensorops.ops import catalogue
+from tensorops.ops.comparing import Comparison, comparable_ops, departures, distance, families
 from tensorops.schemas.comparing import CompareRequest, Tolerance
 from tensorops.schemas.dtypes import DType
 from tensorops.schemas.inputs import read_input

@@ -16,12 +16,13 @@ from support.engines import arrays, call_of, compile_for, engine_with, graph_of,
 from support.tensors import assert_close, assert_same_bits, edges, moderate, random_bits, strided, unaligned
 from tensorops.ops import local
 from tensorops.ops.backends import reference as reference_backend
-from tensorops.ops.backends.cpu import SMALL, specs, team
+from tensorops.ops.backends.cpu import SMALL, specs
 from tensorops.ops.backends.cpu.frames import STREAMED_BYTES, address, pack
-from tensorops.ops.backends.cpu.threads import PARALLEL_BYTES
+from tensorops.ops.backends.cpu.parallel import team
+from tensorops.ops.backends.cpu.parallel.threads import PARALLEL_BYTES
 from tensorops.ops.cancellation import Abandoned, abandoned
-from tensorops.ops.plan import Formula
-from tensorops.ops.primitives import LEAVES, Elementwise, Structural
+from tensorops.ops.ir.primitives import LEAVES, Elementwise, Structural
+from tensorops.ops.planning.plan import Formula
 from tensorops.schemas.dtypes import DType
 
 dtypes = st.sampled_from(list(DType))

@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 from support.engines import arrays, compile_for, engine_with, graph_of
 from support.servers import wait_for
 from support.tensors import assert_close, assert_same_bits, assert_same_values, moderate, random_bits, strided
-from tensorops.ops.backends.cpu import kernels, specs
+from tensorops.ops.backends.cpu import kernel_cache, specs
 from tensorops.schemas.dtypes import NUMERIC, DType, in_order
 
 CHAIN = "where(x + y > z, (x + y) * z, x - z)"
@@ -119,7 +119,7 @@ def test_a_long_chain_is_cut_into_kernels_of_bounded_length(reference):
 
 
 class TestKernelCache:
-    x = np.arange(kernels.HOT_WORK // 2, dtype=np.float32)
+    x = np.arange(kernel_cache.HOT_WORK // 2, dtype=np.float32)
 
     def chain(self, engine, expr=CHAIN):
         return arrays(engine, graph_of(engine, expr=expr, inputs={"x": self.x, "y": self.x, "z": 7}))[0]
@@ -164,7 +164,7 @@ class TestKernelCache:
         assert len(cache) == 1
 
     def test_numpy_goes_on_when_the_compiler_fails(self, tmp_path, monkeypatch, caplog):
-        monkeypatch.setattr(kernels, "_COMPILER", "no_such_module")
+        monkeypatch.setattr(kernel_cache, "_COMPILER", "no_such_module")
         engine = engine_with(cache_dir=tmp_path)
         engine.backend.warm_up()
         assert "compiling failed" in caplog.text

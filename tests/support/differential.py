@@ -10,8 +10,9 @@ from support.engines import run
 from support.random_calls import RandomCall, pick, random_call
 from support.runtimes import Refusal
 from support.tensors import TOLERANCE
-from tensorops.ops import catalogue, departures
-from tensorops.ops.shapes import try_broadcast
+from tensorops.ops import catalogue
+from tensorops.ops.comparing import departures
+from tensorops.ops.ir.shapes import try_broadcast
 from tensorops.schemas.dtypes import DType
 from tensorops.schemas.errors import Unprocessable
 from tensorops.schemas.tensors import Tensor

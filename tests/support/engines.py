@@ -4,9 +4,9 @@ from functools import partial
 
 from tensorops.ops import catalogue
 from tensorops.ops.backends.cpu.specs import LONGEST_FORMULA, compilable
-from tensorops.ops.calls import op_call, run_call
 from tensorops.ops.engine import Engine
-from tensorops.ops.plan import fuse
+from tensorops.ops.graphs.calls import op_call, run_call
+from tensorops.ops.planning.plan import fuse
 from tensorops.ops.settings import EngineSettings
 from tensorops.schemas.inputs import read_input
 from tensorops.schemas.requests import OpRequest, RunRequest

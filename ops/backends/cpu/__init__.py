@@ -7,12 +7,12 @@ from typing import Any
 from tensorops.ops.backends import Executable, StepFunction, link, reference
 from tensorops.ops.backends.cpu.chains import Chain
 from tensorops.ops.backends.cpu.coordinates import coordinates
-from tensorops.ops.backends.cpu.kernels import Kernels
+from tensorops.ops.backends.cpu.kernel_cache import Kernels
+from tensorops.ops.backends.cpu.parallel.threads import Threads
 from tensorops.ops.backends.cpu.reductions import Reduction
 from tensorops.ops.backends.cpu.specs import COMMON
-from tensorops.ops.backends.cpu.threads import Threads
-from tensorops.ops.plan import Plan, Step
-from tensorops.ops.primitives import Structural
+from tensorops.ops.ir.primitives import Structural
+from tensorops.ops.planning.plan import Plan, Step
 from tensorops.schemas.dtypes import Array
 from tensorops.schemas.limits import Limits
 

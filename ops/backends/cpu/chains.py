@@ -11,15 +11,15 @@ from typing import TypeAlias
 
 import numpy as np
 
-from tensorops.ops.backends.cpu.kernels import Kernel, Kernels
+from tensorops.ops.backends.cpu.kernel_cache import Kernel, Kernels
 from tensorops.ops.backends.cpu.launch import Launcher, launch
+from tensorops.ops.backends.cpu.parallel.team import team_of
+from tensorops.ops.backends.cpu.parallel.threads import Threads
 from tensorops.ops.backends.cpu.specs import LONGEST_FORMULA, compilable
-from tensorops.ops.backends.cpu.team import team_of
-from tensorops.ops.backends.cpu.threads import Threads
 from tensorops.ops.backends.reference import elementwise
 from tensorops.ops.cancellation import checkpoint
-from tensorops.ops.plan import Formula, Step, fuse
-from tensorops.ops.tiling import Tile, Tiling, narrowed
+from tensorops.ops.planning.plan import Formula, Step, fuse
+from tensorops.ops.planning.tiling import Tile, Tiling, narrowed
 from tensorops.schemas import buffers
 from tensorops.schemas.dtypes import Array
 

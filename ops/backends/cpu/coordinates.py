@@ -5,10 +5,10 @@ from functools import lru_cache
 import numpy as np
 
 from tensorops.ops.backends.cpu.frames import STREAMED_BYTES, address, pack
-from tensorops.ops.backends.cpu.kernels import Kernels
-from tensorops.ops.backends.cpu.team import team_of
+from tensorops.ops.backends.cpu.kernel_cache import Kernels
+from tensorops.ops.backends.cpu.parallel.team import team_of
 from tensorops.ops.backends.reference import structural
-from tensorops.ops.tiling import Tiling
+from tensorops.ops.planning.tiling import Tiling
 from tensorops.schemas import buffers
 from tensorops.schemas.dtypes import Array
 from tensorops.schemas.limits import Limits

@@ -10,10 +10,10 @@ from typing import NamedTuple
 import numpy as np
 
 from tensorops.ops.backends.cpu.frames import SLOT_BYTES, STREAMED_BYTES, TILE_BYTES, address, pack, scratch
-from tensorops.ops.backends.cpu.kernels import Kernel
-from tensorops.ops.backends.cpu.team import Rounds, Team
-from tensorops.ops.tiling import Tiling
-from tensorops.ops.value import Value
+from tensorops.ops.backends.cpu.kernel_cache import Kernel
+from tensorops.ops.backends.cpu.parallel.team import Rounds, Team
+from tensorops.ops.ir.value import Value
+from tensorops.ops.planning.tiling import Tiling
 from tensorops.schemas import buffers
 from tensorops.schemas.dtypes import Array
 from tensorops.schemas.tensors import Shape

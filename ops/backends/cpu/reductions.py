@@ -7,13 +7,13 @@ import numpy as np
 
 from tensorops.ops.backends.cpu.chains import TILE, Chain
 from tensorops.ops.backends.cpu.launch import launch
+from tensorops.ops.backends.cpu.parallel.threads import PARALLEL_BYTES
 from tensorops.ops.backends.cpu.specs import LONGEST_FORMULA, compilable
-from tensorops.ops.backends.cpu.threads import PARALLEL_BYTES
 from tensorops.ops.backends.reference import structural
-from tensorops.ops.plan import Step, fuse
-from tensorops.ops.primitives import Elementwise, Structural
-from tensorops.ops.tiling import Tile, Tiling, narrowed
-from tensorops.ops.value import Value, elementwise
+from tensorops.ops.ir.primitives import Elementwise, Structural
+from tensorops.ops.ir.value import Value, elementwise
+from tensorops.ops.planning.plan import Step, fuse
+from tensorops.ops.planning.tiling import Tile, Tiling, narrowed
 from tensorops.schemas.dtypes import Array, DType
 
 # Tiles are shared out by the shape alone, so that a float sum does not depend on the number of threads.

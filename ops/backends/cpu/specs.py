@@ -4,9 +4,9 @@ import platform
 from functools import cache
 from typing import Literal, TypeAlias
 
-from tensorops.ops.plan import Formula, Instruction
-from tensorops.ops.primitives import Elementwise
-from tensorops.ops.value import Value
+from tensorops.ops.ir.primitives import Elementwise
+from tensorops.ops.ir.value import Value
+from tensorops.ops.planning.plan import Formula, Instruction
 from tensorops.schemas.dtypes import DType
 
 KernelSpec: TypeAlias = Formula | Literal["walk", "tally", "coordinates", "lead", "follow"]

@@ -18,9 +18,9 @@ from tensorops.ops.backends.cuda.arrays import DeviceArray
 from tensorops.ops.backends.cuda.gpus import Gpu
 from tensorops.ops.backends.cuda.stream import Stream, open_stream
 from tensorops.ops.cancellation import checkpoint
-from tensorops.ops.plan import Formula, Instruction, Plan, Step, fuse, make_plan
-from tensorops.ops.primitives import VIEWS, Elementwise, Structural
-from tensorops.ops.value import Value, in_dependency_order
+from tensorops.ops.ir.primitives import VIEWS, Elementwise, Structural
+from tensorops.ops.ir.value import Value, in_dependency_order
+from tensorops.ops.planning.plan import Formula, Instruction, Plan, Step, fuse, make_plan
 from tensorops.schemas.dtypes import FLOATS, Array, DType
 from tensorops.schemas.limits import Limits
 from tensorops.schemas.tensors import UNKNOWN

@@ -9,7 +9,7 @@ from tensorops.ops.backends.cuda import sources
 from tensorops.ops.backends.cuda.arrays import DeviceArray
 from tensorops.ops.backends.cuda.launch import Axis, count, launch, merged
 from tensorops.ops.backends.cuda.stream import Stream
-from tensorops.ops.plan import Formula
+from tensorops.ops.planning.plan import Formula
 from tensorops.schemas.dtypes import DType
 
 # Work is shared out by the shape alone, so that a float sum is the same on every GPU.

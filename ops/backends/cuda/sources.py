@@ -6,8 +6,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from tensorops.ops.plan import Formula
-from tensorops.ops.primitives import Elementwise
+from tensorops.ops.ir.primitives import Elementwise
+from tensorops.ops.planning.plan import Formula
 from tensorops.schemas.dtypes import DType
 
 ENTRY = "run"

@@ -10,8 +10,8 @@ from tensorops.ops.backends.cuda.launch import for_each
 from tensorops.ops.backends.cuda.sources import accumulator
 from tensorops.ops.backends.cuda.stream import Stream
 from tensorops.ops.backends.reference import structural as reference
-from tensorops.ops.primitives import Elementwise, Structural
-from tensorops.ops.shapes import replaced, with_free_axis_filled
+from tensorops.ops.ir.primitives import Elementwise, Structural
+from tensorops.ops.ir.shapes import replaced, with_free_axis_filled
 from tensorops.schemas.dtypes import DType
 from tensorops.schemas.errors import TensorOpsError
 from tensorops.schemas.limits import Limits

@@ -6,8 +6,8 @@ import numpy as np
 
 from tensorops.ops.backends import Executable, StepFunction, link
 from tensorops.ops.backends.reference import elementwise, structural
-from tensorops.ops.plan import Plan, Step
-from tensorops.ops.primitives import Structural
+from tensorops.ops.ir.primitives import Structural
+from tensorops.ops.planning.plan import Plan, Step
 from tensorops.schemas.limits import Limits
 
 

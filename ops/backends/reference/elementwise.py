@@ -10,8 +10,8 @@ from typing import TypeAlias
 
 import numpy as np
 
-from tensorops.ops.plan import Formula
-from tensorops.ops.primitives import PREDICATES, Elementwise
+from tensorops.ops.ir.primitives import PREDICATES, Elementwise
+from tensorops.ops.planning.plan import Formula
 from tensorops.schemas.dtypes import Array, DType
 from tensorops.schemas.rounding import round_to
 

@@ -6,7 +6,7 @@ from typing import Any, Literal
 
 import numpy as np
 
-from tensorops.ops.primitives import Structural
+from tensorops.ops.ir.primitives import Structural
 from tensorops.schemas.dtypes import Array, DType
 from tensorops.schemas.errors import TensorOpsError
 from tensorops.schemas.limits import Limits

@@ -4,7 +4,6 @@ from collections.abc import Callable
 
 import numpy as np
 
-from tensorops.ops import lowering as prim
 from tensorops.ops.dialects import composites
 from tensorops.ops.dialects.numpy.promotion import (
     dialect,
@@ -14,10 +13,11 @@ from tensorops.ops.dialects.numpy.promotion import (
     promoted_to_float,
     promoted_with_loose_bounds,
 )
+from tensorops.ops.ir import builders as prim
+from tensorops.ops.ir.primitives import Elementwise, Structural
+from tensorops.ops.ir.value import Value, constant, elementwise, select
 from tensorops.ops.op import Operand, condition
-from tensorops.ops.primitives import Elementwise, Structural
 from tensorops.ops.rules import as_given, broadcast, broadcast_to_first
-from tensorops.ops.value import Value, constant, elementwise, select
 from tensorops.schemas.dtypes import ANY, BOOL, INTEGERS, NUMERIC, DType, DTypes
 from tensorops.schemas.inputs import Device
 from tensorops.schemas.tensors import Placement

@@ -4,13 +4,13 @@ import math
 
 import numpy as np
 
-from tensorops.ops import lowering as prim
 from tensorops.ops.dialects import composites
 from tensorops.ops.dialects.numpy.promotion import dialect
+from tensorops.ops.ir import builders as prim
+from tensorops.ops.ir.shapes import broadcast_shapes, one_axis, replaced, sizes_of, some_axes
+from tensorops.ops.ir.value import Value, constant
 from tensorops.ops.op import Operand, known
 from tensorops.ops.rules import as_given, broadcast, equal_values, rank_of
-from tensorops.ops.shapes import broadcast_shapes, one_axis, replaced, sizes_of, some_axes
-from tensorops.ops.value import Value, constant
 from tensorops.schemas.dtypes import Array, DType
 from tensorops.schemas.errors import InvalidValue, ShapeMismatch
 from tensorops.schemas.inputs import BareNumber, Ints

@@ -5,14 +5,14 @@ from typing import Annotated, Literal, TypeAlias
 
 from pydantic import Field
 
-from tensorops.ops import lowering as prim
 from tensorops.ops.dialects import composites
 from tensorops.ops.dialects.composites import flipped
 from tensorops.ops.dialects.numpy.promotion import dialect, promoted_exactly, promoted_in_place
+from tensorops.ops.ir import builders as prim
+from tensorops.ops.ir.shapes import one_axis
+from tensorops.ops.ir.value import Value, constant
 from tensorops.ops.op import Operand, indices
 from tensorops.ops.rules import rank_of
-from tensorops.ops.shapes import one_axis
-from tensorops.ops.value import Value, constant
 from tensorops.schemas.dtypes import DType
 from tensorops.schemas.errors import InvalidValue, ShapeMismatch
 from tensorops.schemas.messages import clip

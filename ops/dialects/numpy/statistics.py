@@ -6,13 +6,13 @@ from typing import Annotated
 
 from pydantic import Field
 
-from tensorops.ops import lowering as prim
 from tensorops.ops.dialects import composites
 from tensorops.ops.dialects.numpy.promotion import dialect, promoted_to_float
-from tensorops.ops.lowering import Reduction
+from tensorops.ops.ir import builders as prim
+from tensorops.ops.ir.builders import Reduction
+from tensorops.ops.ir.shapes import one_axis, replaced
+from tensorops.ops.ir.value import Value, constant, select
 from tensorops.ops.op import Operand
-from tensorops.ops.shapes import one_axis, replaced
-from tensorops.ops.value import Value, constant, select
 from tensorops.schemas.dtypes import DType
 from tensorops.schemas.errors import ShapeMismatch
 from tensorops.schemas.inputs import Ints

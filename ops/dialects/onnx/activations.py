@@ -6,14 +6,14 @@ import math
 from collections.abc import Callable
 from typing import Any, Literal
 
-from tensorops.ops import lowering as prim
 from tensorops.ops.dialects import composites
 from tensorops.ops.dialects.onnx.common import WIDE_NUMBERS, dialect, on_onnxruntime
+from tensorops.ops.ir import builders as prim
+from tensorops.ops.ir.primitives import Elementwise
+from tensorops.ops.ir.shapes import one_axis
+from tensorops.ops.ir.value import Value, elementwise, select
 from tensorops.ops.op import Operand
-from tensorops.ops.primitives import Elementwise
 from tensorops.ops.rules import broadcast_to_first
-from tensorops.ops.shapes import one_axis
-from tensorops.ops.value import Value, elementwise, select
 from tensorops.schemas.dtypes import FLOATS, NUMERIC, SIGNED, DType, DTypes, dtypes
 
 

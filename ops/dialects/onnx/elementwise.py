@@ -4,13 +4,13 @@ from collections.abc import Callable
 from functools import reduce
 from typing import Literal
 
-from tensorops.ops import lowering as prim
 from tensorops.ops.dialects import composites
 from tensorops.ops.dialects.onnx.common import INDEX, DataType, on_onnxruntime
+from tensorops.ops.ir import builders as prim
+from tensorops.ops.ir.primitives import Elementwise
+from tensorops.ops.ir.value import Value, elementwise, select
 from tensorops.ops.op import Operand, condition
-from tensorops.ops.primitives import Elementwise
 from tensorops.ops.rules import Arguments, as_given, broadcast, leading_dtype, one_element
-from tensorops.ops.value import Value, elementwise, select
 from tensorops.schemas.dtypes import ANY, BOOL, FLOATS, INTEGERS, NUMERIC, SIGNED, DType, DTypes
 from tensorops.schemas.errors import InvalidValue
 

@@ -3,15 +3,15 @@
 from collections.abc import Callable
 from typing import Literal, TypeAlias
 
-from tensorops.ops import lowering as prim
 from tensorops.ops.dialects import composites
 from tensorops.ops.dialects.composites import flipped
 from tensorops.ops.dialects.onnx.common import INDEX, INT64, WIDE_NUMBERS, dialect, ints
-from tensorops.ops.lowering import Axes
+from tensorops.ops.ir import builders as prim
+from tensorops.ops.ir.builders import Axes
+from tensorops.ops.ir.shapes import one_axis, replaced
+from tensorops.ops.ir.value import Value, constant, select
 from tensorops.ops.op import Operand, known
 from tensorops.ops.rules import one_element, rank_of
-from tensorops.ops.shapes import one_axis, replaced
-from tensorops.ops.value import Value, constant, select
 from tensorops.schemas.dtypes import NUMERIC, Array, DType, DTypes, dtypes
 
 Formula: TypeAlias = Callable[[Value, Axes], Value]

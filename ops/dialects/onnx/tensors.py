@@ -6,13 +6,13 @@ from typing import Annotated, Literal
 
 from pydantic import Field
 
-from tensorops.ops import lowering as prim
 from tensorops.ops.dialects import composites
 from tensorops.ops.dialects.onnx.common import INDEX, INT64, dialect, ints, on_onnxruntime
+from tensorops.ops.ir import builders as prim
+from tensorops.ops.ir.shapes import broadcast_shapes, one_axis, replaced, sizes_of, some_axes
+from tensorops.ops.ir.value import Value, constant, select
 from tensorops.ops.op import Operand, condition, indices, known
 from tensorops.ops.rules import one_element, rank_of
-from tensorops.ops.shapes import broadcast_shapes, one_axis, replaced, sizes_of, some_axes
-from tensorops.ops.value import Value, constant, select
 from tensorops.schemas.dtypes import Array, DType, dtypes
 from tensorops.schemas.errors import DTypeMismatch, InvalidRequest, InvalidValue, ShapeMismatch
 from tensorops.schemas.inputs import Ints

@@ -2,12 +2,12 @@
 
 from collections.abc import Callable
 
-from tensorops.ops import lowering as prim
 from tensorops.ops.dialects import composites
 from tensorops.ops.dialects.tflite.common import RANGES, Activation, broadcast_up_to_rank_8, dialect, pair
+from tensorops.ops.ir import builders as prim
+from tensorops.ops.ir.primitives import Elementwise
+from tensorops.ops.ir.value import Value, elementwise, select
 from tensorops.ops.op import Operand
-from tensorops.ops.primitives import Elementwise
-from tensorops.ops.value import Value, elementwise, select
 from tensorops.schemas.dtypes import ANY, DType, dtypes
 from tensorops.schemas.errors import DTypeUnsupported, InvalidValue
 

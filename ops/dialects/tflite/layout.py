@@ -1,12 +1,12 @@
 """Rearranging tensors."""
 
-from tensorops.ops import lowering as prim
 from tensorops.ops.dialects import composites
 from tensorops.ops.dialects.tflite.common import MOST_AXES, dialect
+from tensorops.ops.ir import builders as prim
+from tensorops.ops.ir.shapes import sizes_of
+from tensorops.ops.ir.value import Value
 from tensorops.ops.op import Operand, known
 from tensorops.ops.rules import rank_at_most
-from tensorops.ops.shapes import sizes_of
-from tensorops.ops.value import Value
 from tensorops.schemas.dtypes import Array
 
 X = Operand("x")

@@ -8,7 +8,7 @@ from pydantic import AfterValidator, Field
 
 from tensorops.ops.dialects import composites
 from tensorops.ops.dialects.tflite.common import RANGES, Activation, broadcast_up_to_rank_8, dialect, pair
-from tensorops.ops.value import Value
+from tensorops.ops.ir.value import Value
 from tensorops.schemas.dtypes import DType
 from tensorops.schemas.errors import InvalidValue
 

@@ -1,11 +1,11 @@
 """The selects, and the coordinates of true elements."""
 
-from tensorops.ops import lowering as prim
 from tensorops.ops.dialects import composites
 from tensorops.ops.dialects.tflite.common import broadcast_up_to_rank_8, dialect
+from tensorops.ops.ir import builders as prim
+from tensorops.ops.ir.value import Value, select
 from tensorops.ops.op import Operand, condition
 from tensorops.ops.rules import Arguments, equal_values, rank_of, shape_of_values
-from tensorops.ops.value import Value, select
 from tensorops.schemas.dtypes import dtypes
 from tensorops.schemas.errors import ShapeMismatch
 from tensorops.schemas.tensors import show

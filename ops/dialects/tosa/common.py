@@ -1,9 +1,9 @@
 """What the TOSA declarations share."""
 
-from tensorops.ops import lowering as prim
+from tensorops.ops.ir import builders as prim
+from tensorops.ops.ir.value import Value
 from tensorops.ops.op import Dialect, Role
 from tensorops.ops.rules import Arguments, all_same, broadcast, names, rank_at_most, shapes, stated
-from tensorops.ops.value import Value
 from tensorops.schemas.dtypes import SIGNED, dtypes
 from tensorops.schemas.errors import RankMismatch, ShapeMismatch, UnpredictableResult
 from tensorops.schemas.tensors import show

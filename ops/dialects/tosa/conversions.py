@@ -5,12 +5,12 @@ from typing import Annotated, Literal, TypeAlias
 import numpy as np
 from pydantic import BeforeValidator, Field
 
-from tensorops.ops import lowering as prim
 from tensorops.ops.dialects import composites
 from tensorops.ops.dialects.tosa.common import STORABLE, defined, dialect
+from tensorops.ops.ir import builders as prim
+from tensorops.ops.ir.primitives import Elementwise
+from tensorops.ops.ir.value import Value, constant, elementwise
 from tensorops.ops.op import Operand
-from tensorops.ops.primitives import Elementwise
-from tensorops.ops.value import Value, constant, elementwise
 from tensorops.schemas.dtypes import DType, dtypes, in_order
 from tensorops.schemas.errors import DTypeUnsupported, InvalidValue, RankMismatch, ShapeMismatch, UnpredictableResult
 from tensorops.schemas.messages import listing

@@ -5,13 +5,13 @@ from typing import Annotated, Literal, TypeAlias
 
 from pydantic import Field
 
-from tensorops.ops import lowering as prim
 from tensorops.ops.dialects import composites
 from tensorops.ops.dialects.tosa.common import ELEMENTWISE, FLOATS, NUMBERS, TENSOR, WIDE_INTEGERS, defined, dialect
+from tensorops.ops.ir import builders as prim
+from tensorops.ops.ir.primitives import Elementwise
+from tensorops.ops.ir.value import Value, constant, elementwise, select
 from tensorops.ops.op import Operand, condition
-from tensorops.ops.primitives import Elementwise
 from tensorops.ops.rules import rank_of
-from tensorops.ops.value import Value, constant, elementwise, select
 from tensorops.schemas.dtypes import BOOL, SIGNED, DType, DTypes, dtypes
 from tensorops.schemas.errors import InvalidValue, ShapeMismatch, UnpredictableResult
 from tensorops.schemas.inputs import BareNumber

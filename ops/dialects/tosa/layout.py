@@ -1,11 +1,11 @@
 """Rearranging tensors."""
 
-from tensorops.ops import lowering as prim
 from tensorops.ops.dialects import composites
 from tensorops.ops.dialects.tosa.common import MOST_AXES, STORABLE, TENSOR, dialect
+from tensorops.ops.ir import builders as prim
+from tensorops.ops.ir.value import Value
 from tensorops.ops.op import Operand, known
 from tensorops.ops.rules import rank_of
-from tensorops.ops.value import Value
 from tensorops.schemas.dtypes import Array
 from tensorops.schemas.errors import RankExceeded, ShapeMismatch
 from tensorops.schemas.inputs import Ints

@@ -10,7 +10,7 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from tensorops.ops.regions import index_of
+from tensorops.ops.planning.regions import index_of
 from tensorops.schemas.codecs import Buffer, npy
 from tensorops.schemas.errors import Conflict
 from tensorops.schemas.messages import quote

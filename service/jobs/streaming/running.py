@@ -16,14 +16,14 @@ import numpy as np
 
 import tensorops
 from tensorops.ops.backends import Backend
-from tensorops.ops.backends.cpu.threads import Threads
+from tensorops.ops.backends.cpu.parallel.threads import Threads
 from tensorops.ops.cancellation import checkpoint
 from tensorops.ops.engine import Engine
-from tensorops.ops.plan import make_plan
-from tensorops.ops.primitives import Structural
-from tensorops.ops.regions import Box, cut
+from tensorops.ops.ir.primitives import Structural
+from tensorops.ops.ir.value import Value, in_dependency_order
+from tensorops.ops.planning.plan import make_plan
+from tensorops.ops.planning.regions import Box, cut
 from tensorops.ops.settings import EngineSettings
-from tensorops.ops.value import Value, in_dependency_order
 from tensorops.schemas.dtypes import Array, DType
 from tensorops.schemas.errors import LimitExceeded, Unavailable
 from tensorops.schemas.tensors import Shape, raw_bytes

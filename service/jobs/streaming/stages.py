@@ -15,11 +15,11 @@ from itertools import islice, product
 
 import numpy as np
 
-from tensorops.ops import lowering as prim
-from tensorops.ops.plan import make_plan
-from tensorops.ops.primitives import Structural
-from tensorops.ops.regions import Box, cut, whole
-from tensorops.ops.value import Value, in_dependency_order, place
+from tensorops.ops.ir import builders as prim
+from tensorops.ops.ir.primitives import Structural
+from tensorops.ops.ir.value import Value, in_dependency_order, place
+from tensorops.ops.planning.plan import make_plan
+from tensorops.ops.planning.regions import Box, cut, whole
 from tensorops.schemas.errors import LimitExceeded
 from tensorops.schemas.limits import KIB, MIB, Limits
 from tensorops.schemas.messages import listing

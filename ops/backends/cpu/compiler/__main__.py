@@ -17,7 +17,7 @@ from tensorops.ops.backends.cpu.compiler.streaming import with_streaming_entry
 from tensorops.ops.backends.cpu.compiler.team import follow, lead
 from tensorops.ops.backends.cpu.compiler.walk import walk
 from tensorops.ops.backends.cpu.specs import KernelSpec, host
-from tensorops.ops.plan import Formula
+from tensorops.ops.planning.plan import Formula
 
 SIGNATURE = numba.void(numba.types.CPointer(numba.int64), numba.int64, numba.int64, numba.int64)
 BY_NAME: dict[str, Callable[..., None]] = {each.__name__: each for each in (walk, tally, coordinates, lead, follow)}

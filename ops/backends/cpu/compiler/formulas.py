@@ -10,8 +10,8 @@ from typing import Any
 import numpy as np
 
 from tensorops.ops.backends.cpu.compiler import halves, intrinsics
-from tensorops.ops.plan import Formula
-from tensorops.ops.primitives import Elementwise
+from tensorops.ops.ir.primitives import Elementwise
+from tensorops.ops.planning.plan import Formula
 from tensorops.schemas.dtypes import DType
 
 # `a` and `b` are the operands, `bits` their width, and `T` their type.

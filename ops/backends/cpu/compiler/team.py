@@ -11,7 +11,6 @@ from typing import Any
 import numpy as np
 from numba import types
 
-from tensorops.ops.backends.cpu import board as at
 from tensorops.ops.backends.cpu.compiler.intrinsics import (
     address_of,
     atomic_add,
@@ -22,6 +21,7 @@ from tensorops.ops.backends.cpu.compiler.intrinsics import (
     pointer,
     relax,
 )
+from tensorops.ops.backends.cpu.parallel import board as at
 
 PATIENCE = 100_000
 """Nanoseconds for which a follower looks for another pass before it sleeps: about what waking it takes."""

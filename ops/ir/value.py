@@ -7,8 +7,8 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
-from tensorops.ops.primitives import LEAVES, PREDICATES, Elementwise, Structural
-from tensorops.ops.shapes import broadcast_shapes
+from tensorops.ops.ir.primitives import LEAVES, PREDICATES, Elementwise, Structural
+from tensorops.ops.ir.shapes import broadcast_shapes
 from tensorops.schemas.dtypes import Array, DType
 from tensorops.schemas.rounding import round_to
 from tensorops.schemas.tensors import Number, Shape

@@ -8,7 +8,7 @@ from functools import lru_cache
 from typing import Any, NamedTuple
 
 from tensorops.ops import catalogue
-from tensorops.ops.graph import Call, Edge, Graph, Name, Node, Output, split_arguments
+from tensorops.ops.graphs.graph import Call, Edge, Graph, Name, Node, Output, split_arguments
 from tensorops.ops.op import Op
 from tensorops.schemas.dtypes import DType
 from tensorops.schemas.errors import InvalidGraph, InvalidRequest, LimitExceeded

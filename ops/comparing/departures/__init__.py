@@ -7,8 +7,8 @@ from functools import cache
 
 import numpy as np
 
-from tensorops.ops.departures import litert, onnxruntime, tosa, unrun
-from tensorops.ops.departures.departure import Departure, Seen
+from tensorops.ops.comparing.departures import litert, onnxruntime, tosa, unrun
+from tensorops.ops.comparing.departures.departure import Departure, Seen
 
 __all__ = ["Departure", "Seen", "met_by", "of"]
 

@@ -3,10 +3,10 @@
 from collections.abc import Mapping
 
 from tensorops.ops.backends import Backend
-from tensorops.ops.graph import Name
-from tensorops.ops.plan import Plan, make_plan
-from tensorops.ops.primitives import Structural
-from tensorops.ops.value import Value, constant
+from tensorops.ops.graphs.graph import Name
+from tensorops.ops.ir.primitives import Structural
+from tensorops.ops.ir.value import Value, constant
+from tensorops.ops.planning.plan import Plan, make_plan
 from tensorops.schemas.dtypes import Array
 from tensorops.schemas.errors import InvalidTensor
 from tensorops.schemas.limits import Limits

@@ -3,12 +3,12 @@
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple, Protocol
 
-from tensorops.ops.application import Application, apply
+from tensorops.ops.checking.operands import Application, apply
 from tensorops.ops.devices import Devices
-from tensorops.ops.graph import Call, Name, Node, Output
+from tensorops.ops.graphs.graph import Call, Name, Node, Output
+from tensorops.ops.ir.primitives import Structural
+from tensorops.ops.ir.value import Value, constant, in_dependency_order, place
 from tensorops.ops.op import Argument, Role
-from tensorops.ops.primitives import Structural
-from tensorops.ops.value import Value, constant, in_dependency_order, place
 from tensorops.schemas.dtypes import Array, DType
 from tensorops.schemas.errors import InvalidGraph, InvalidTensor, LimitExceeded, OutputMismatch
 from tensorops.schemas.limits import Limits

@@ -7,9 +7,9 @@ from typing import NamedTuple, TypeAlias
 
 import numpy as np
 
-from tensorops.ops import lowering as prim
-from tensorops.ops.primitives import LEAVES, Elementwise, Structural
-from tensorops.ops.value import Value, constant, in_dependency_order, place
+from tensorops.ops.ir import builders as prim
+from tensorops.ops.ir.primitives import LEAVES, Elementwise, Structural
+from tensorops.ops.ir.value import Value, constant, in_dependency_order, place
 from tensorops.schemas.tensors import Shape
 
 Box: TypeAlias = tuple[range, ...]

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from tensorops.ops.departures.departure import Departure, accepted, named, nan_results
+from tensorops.ops.comparing.departures.departure import Departure, accepted, named, nan_results
 from tensorops.schemas.dtypes import DType
 
 DEPARTURES = [

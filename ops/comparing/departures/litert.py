@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from tensorops.ops.departures.departure import (
+from tensorops.ops.comparing.departures.departure import (
     Departure,
     Seen,
     accepted,

@@ -24,7 +24,7 @@ import msgspec
 from cachetools import LRUCache
 
 from tensorops.ops.backends.cpu.specs import COMMON, KernelSpec, host
-from tensorops.ops.plan import Formula
+from tensorops.ops.planning.plan import Formula
 
 log = logging.getLogger("tensorops.kernels")
 

@@ -3,9 +3,9 @@
 import contextlib
 from collections.abc import Mapping, Sequence
 
-from tensorops.ops.departures import Seen
+from tensorops.ops.comparing.departures import Seen
 from tensorops.ops.engine import Engine, NamedTensor
-from tensorops.ops.graph import Call, Name, Node, Output
+from tensorops.ops.graphs.graph import Call, Name, Node, Output
 from tensorops.ops.op import Argument, Role
 from tensorops.schemas.dtypes import DType
 from tensorops.schemas.errors import TensorOpsError

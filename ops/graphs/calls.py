@@ -4,8 +4,9 @@ from collections.abc import Callable, Mapping, Sequence
 from graphlib import CycleError, TopologicalSorter
 from typing import Any, TypeAlias
 
-from tensorops.ops import catalogue, expression
-from tensorops.ops.graph import Call, Edge, Graph, Name, Node, Output, split_arguments
+from tensorops.ops import catalogue
+from tensorops.ops.graphs import expression
+from tensorops.ops.graphs.graph import Call, Edge, Graph, Name, Node, Output, split_arguments
 from tensorops.ops.op import Op
 from tensorops.schemas.errors import InvalidGraph, InvalidRequest
 from tensorops.schemas.limits import Limits

@@ -8,9 +8,9 @@ from typing import TypeAlias
 
 import numpy as np
 
-from tensorops.ops.backends.cpu import board as at
 from tensorops.ops.backends.cpu.frames import SCRATCH_BYTES, address, pack, scratch
-from tensorops.ops.backends.cpu.kernels import Kernel, Kernels
+from tensorops.ops.backends.cpu.kernel_cache import Kernel, Kernels
+from tensorops.ops.backends.cpu.parallel import board as at
 from tensorops.ops.cancellation import checkpoint
 from tensorops.schemas.dtypes import Array
 from tensorops.schemas.limits import KIB, MIB

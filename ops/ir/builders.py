@@ -7,9 +7,16 @@ from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Literal, TypeAlias
 
-from tensorops.ops.primitives import Elementwise, Structural
-from tensorops.ops.shapes import broadcast_shapes, one_axis, replaced, some_axes, try_broadcast, with_free_axis_filled
-from tensorops.ops.value import Value, elementwise
+from tensorops.ops.ir.primitives import Elementwise, Structural
+from tensorops.ops.ir.shapes import (
+    broadcast_shapes,
+    one_axis,
+    replaced,
+    some_axes,
+    try_broadcast,
+    with_free_axis_filled,
+)
+from tensorops.ops.ir.value import Value, elementwise
 from tensorops.schemas.dtypes import DType
 from tensorops.schemas.errors import InvalidValue, RankMismatch, ShapeMismatch, TensorOpsError
 from tensorops.schemas.messages import listing

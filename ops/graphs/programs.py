@@ -5,11 +5,11 @@ from collections.abc import Sequence
 from functools import partial
 from typing import Any, TypeGuard
 
-from tensorops.ops import expression
-from tensorops.ops.calls import Reader, graph_of, output_specs
+from tensorops.ops.checking.dynamic_shapes import NeedsData
 from tensorops.ops.engine import MAY_DEPEND_ON_SIZES, Engine
-from tensorops.ops.graph import Call, Name
-from tensorops.ops.oracles import NeedsData
+from tensorops.ops.graphs import expression
+from tensorops.ops.graphs.calls import Reader, graph_of, output_specs
+from tensorops.ops.graphs.graph import Call, Name
 from tensorops.schemas.dtypes import DType
 from tensorops.schemas.errors import (
     ArityMismatch,

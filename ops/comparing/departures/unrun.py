@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from tensorops.ops.departures.departure import Departure, Seen, accepted, has_empty_operand, named
+from tensorops.ops.comparing.departures.departure import Departure, Seen, accepted, has_empty_operand, named
 from tensorops.schemas.dtypes import DType
 
 

@@ -4,8 +4,8 @@ from collections import defaultdict
 from collections.abc import Callable, Container, Sequence
 from typing import NamedTuple
 
-from tensorops.ops.primitives import LEAVES, VIEWS, Elementwise, Structural
-from tensorops.ops.value import Value, in_dependency_order
+from tensorops.ops.ir.primitives import LEAVES, VIEWS, Elementwise, Structural
+from tensorops.ops.ir.value import Value, in_dependency_order
 from tensorops.schemas.dtypes import DType
 from tensorops.schemas.limits import Limits
 from tensorops.schemas.tensors import require_addressable

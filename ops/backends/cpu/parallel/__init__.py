@@ -1,0 +1,1 @@
+"""The threads that share a step's work."""

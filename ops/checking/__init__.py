@@ -1,0 +1,1 @@
+"""Holding a graph to its ops' rules, and lowering it to primitives."""

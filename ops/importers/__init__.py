@@ -1,0 +1,1 @@
+"""Model files as program definitions, one module for each format."""

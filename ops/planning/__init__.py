@@ -1,0 +1,1 @@
+"""From primitives to the steps that a back end runs."""
