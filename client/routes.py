@@ -10,7 +10,7 @@ from typing import Any, TypeAlias
 
 from tensorops.client import documents
 from tensorops.client.conversation import Conversation, Received, Send, route
-from tensorops.client.exchanges import Exchanges, once, path
+from tensorops.client.retries import Exchanges, once, path
 from tensorops.schemas.codecs import safetensors
 from tensorops.schemas.dtypes import Array
 from tensorops.schemas.errors import NotReady, TensorOpsError

@@ -9,8 +9,8 @@ from typing import Any, TypeVar
 
 from tensorops.ops import cancellation
 from tensorops.schemas.errors import Overloaded
-from tensorops.service.metrics import Metrics
 from tensorops.service.settings import Settings
+from tensorops.service.telemetry.metrics import Metrics
 
 Result = TypeVar("Result")
 

@@ -13,8 +13,8 @@ import tensorops
 from tensorops.schemas.errors import InvalidRequest, MethodNotAllowed, NotFound
 from tensorops.schemas.messages import clip, quote
 from tensorops.schemas.replies import Problem
-from tensorops.service.http.exchange import Exchange
-from tensorops.service.http.gate import Gate, refusal
+from tensorops.service.http.context import Exchange
+from tensorops.service.http.middleware import Gate, refusal
 from tensorops.service.routes import (
     catalogue,
     compare,

@@ -16,15 +16,16 @@ from tensorops.schemas.codecs import BY_MEDIA_TYPE, JSON, MSGPACK, Buffer, msgpa
 from tensorops.schemas.errors import InvalidRequest
 from tensorops.schemas.limits import KIB, MIB, Limits
 from tensorops.schemas.replies import tensor_document
-from tensorops.service import envelopes, residents
-from tensorops.service.envelopes import Known
 from tensorops.service.http import formats, outputs, uploads
-from tensorops.service.http.exchange import Exchange
+from tensorops.service.http.context import Exchange
 from tensorops.service.http.idempotency import once_for
 from tensorops.service.http.intake import SMALL_BODY, read_body
 from tensorops.service.http.reply import Reply
-from tensorops.service.shortcuts import offer_shortcut
-from tensorops.service.stencils import Encode
+from tensorops.service.replay import request_cache
+from tensorops.service.replay.reply_template import Encode
+from tensorops.service.replay.request_cache import Known
+from tensorops.service.replay.shortcuts import offer_shortcut
+from tensorops.service.residents import refs
 from tensorops.service.store.changes import Answer, Change, Draft, Once, recorded
 from tensorops.service.store.tensors import Resident
 
@@ -58,13 +59,13 @@ async def compute(exchange: Exchange, build: Builder, *, dry_run: bool, builds: 
     if not dry_run and (reply := await repeat(exchange, key, body)):
         return reply
 
-    read = residents.Reading(service.tensors, service.settings, need_data=not dry_run)
+    read = refs.Reading(service.tensors, service.settings, need_data=not dry_run)
     call, encoding, may_update = await decode(
         exchange, body, lambda document: build(document, read, service.settings), is_call=True
     )
-    updated = residents.updated_by(call, may_update=may_update) if read.residents else None
-    specs = residents.specs_of(call)
-    residents.require_distinct_stores(specs)
+    updated = refs.updated_by(call, may_update=may_update) if read.residents else None
+    specs = refs.specs_of(call)
+    refs.require_distinct_stores(specs)
     if any(spec.uri is not None for spec in specs):
         raise InvalidRequest("a uri can be written only in a job; POST the call to /v1/jobs", ("outputs",))
     media_type = formats.reply_type(exchange, *outputs.FILE_TYPES)
@@ -103,7 +104,9 @@ async def repeat(
 
 def _has_short_envelope(exchange: Exchange, body: Buffer) -> bool:
     is_msgpack = BY_MEDIA_TYPE.get(formats.body_type(exchange, uploads.MEDIA_TYPE)) is MSGPACK
-    return is_msgpack and len(body) <= _QUICK_BINARY and msgpack.text_bytes(body) < min(len(body), envelopes.LONGEST)
+    return (
+        is_msgpack and len(body) <= _QUICK_BINARY and msgpack.text_bytes(body) < min(len(body), request_cache.LONGEST)
+    )
 
 
 async def _write(
@@ -121,7 +124,7 @@ async def _write(
     def apply(draft: Draft) -> Answer:
         for name in names if any(conditions) else ():
             conditions.require(name, draft.describe(name))
-        return encode(residents.apply_call(service.engine, call, names, updated, draft))
+        return encode(refs.apply_call(service.engine, call, names, updated, draft))
 
     return reply_of(await service.committer.submit(Change(names, apply, once)))
 
@@ -193,8 +196,8 @@ def _collector_paused() -> Iterator[None]:
         gc.enable()
 
 
-def conditions_of(exchange: Exchange) -> residents.Conditions:
-    return residents.Conditions(exchange.header(b"if-match"), exchange.header(b"if-none-match"))
+def conditions_of(exchange: Exchange) -> refs.Conditions:
+    return refs.Conditions(exchange.header(b"if-match"), exchange.header(b"if-none-match"))
 
 
 def reply_of(answer: Answer) -> Reply:

@@ -10,11 +10,11 @@ import uvicorn
 from starlette.types import ASGIApp
 
 from tensorops.schemas.limits import MIB
-from tensorops.service import logs
 from tensorops.service.extras import require_extras
 from tensorops.service.http.protocol import Protocol
 from tensorops.service.settings import Settings
 from tensorops.service.store.database import Database
+from tensorops.service.telemetry import logs
 
 
 def serve(settings: Settings) -> None:

@@ -10,16 +10,16 @@ from itertools import count
 from tensorops.ops.engine import Engine
 from tensorops.schemas.errors import TensorOpsError
 from tensorops.service.admission import Admission
-from tensorops.service.envelopes import Envelopes
 from tensorops.service.extras import require_extras
 from tensorops.service.jobs.supervisor import Supervisor
-from tensorops.service.metrics import Metrics, Sample
+from tensorops.service.replay.request_cache import Envelopes
 from tensorops.service.settings import Settings
 from tensorops.service.store.changes import Committer
 from tensorops.service.store.database import Database
 from tensorops.service.store.programs import Programs
 from tensorops.service.store.tensors import Tensors
-from tensorops.service.tracing import tracer_for
+from tensorops.service.telemetry.metrics import Metrics, Sample
+from tensorops.service.telemetry.tracing import tracer_for
 
 log = logging.getLogger("tensorops.store")
 

@@ -4,7 +4,7 @@ import hashlib
 import hmac
 
 from tensorops.schemas.errors import Forbidden, Unauthorized
-from tensorops.service.http.exchange import Exchange
+from tensorops.service.http.context import Exchange
 from tensorops.service.settings import Settings, is_loopback
 
 _OPEN_PATHS = frozenset(

@@ -6,7 +6,7 @@ from functools import lru_cache
 from tensorops.schemas.codecs import BY_MEDIA_TYPE, JSON, Codec
 from tensorops.schemas.errors import UnsupportedMediaType
 from tensorops.schemas.messages import listing, quote
-from tensorops.service.http.exchange import Exchange
+from tensorops.service.http.context import Exchange
 
 # No type at all, and what curl and a browser's fetch send when they are not told one.
 _UNLABELLED = frozenset({"", "application/x-www-form-urlencoded", "text/plain"})

@@ -8,7 +8,7 @@ from python_multipart.multipart import parse_options_header
 from tensorops.schemas.codecs import Buffer
 from tensorops.schemas.errors import InvalidRequest
 from tensorops.schemas.limits import KIB
-from tensorops.service.http.exchange import Exchange
+from tensorops.service.http.context import Exchange
 from tensorops.service.store.changes import Once
 
 

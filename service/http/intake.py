@@ -11,7 +11,7 @@ from tensorops.schemas import buffers
 from tensorops.schemas.errors import MalformedBody, Timeout, UnsupportedMediaType
 from tensorops.schemas.limits import KIB, MIB
 from tensorops.schemas.messages import quote
-from tensorops.service.http.exchange import Exchange
+from tensorops.service.http.context import Exchange
 
 SMALL_BODY = 64 * KIB
 """A body up to this size takes nothing from the memory budget."""

@@ -10,7 +10,7 @@ from typing import Any, cast
 import httptools
 from uvicorn.protocols.http.httptools_impl import RequestResponseCycle
 
-from tensorops.service.http.express import ExpressProtocol, Shortcut
+from tensorops.service.replay.protocol import ExpressProtocol, Shortcut
 
 EXTENSION = "tensorops.connection"
 

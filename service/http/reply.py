@@ -9,7 +9,7 @@ from starlette.types import Receive, Scope, Send
 from tensorops.schemas.codecs import JSON, Buffer, Encoded
 from tensorops.schemas.errors import TensorOpsError, Timeout, Unauthorized
 from tensorops.schemas.limits import KIB, MIB
-from tensorops.service.http.exchange import Exchange
+from tensorops.service.http.context import Exchange
 
 _SLICE = 4 * MIB
 _HIGH_WATER = 64 * KIB  # A send returns once the transport holds no more than this.

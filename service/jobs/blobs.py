@@ -11,7 +11,7 @@ from pathlib import Path
 
 from tensorops.schemas.codecs import Buffer
 from tensorops.schemas.limits import KIB
-from tensorops.service.jobs.places import Place, own_storage
+from tensorops.service.jobs.storage import Place, own_storage
 from tensorops.service.settings import Settings
 from tensorops.service.store.files import read_or_map
 

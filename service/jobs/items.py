@@ -19,11 +19,11 @@ from tensorops.schemas.limits import KIB, MIB
 from tensorops.schemas.messages import quote, validate
 from tensorops.schemas.requests import OpItem, OutputSpec, RunRequest
 from tensorops.schemas.tensors import Input, Tensor
-from tensorops.service import residents
-from tensorops.service.jobs.places import Roots
+from tensorops.service.jobs.storage import Roots
 from tensorops.service.jobs.streaming.destinations import Destination
 from tensorops.service.jobs.streaming.sources import InMemory, Source, open_source
 from tensorops.service.jobs.streaming.stages import CannotStream, Stage, divide
+from tensorops.service.residents import refs
 from tensorops.service.settings import Settings
 from tensorops.service.store.tensors import Resident
 
@@ -70,14 +70,14 @@ class Checker:
             if "ref" in given:
                 ref = validate(ResidentRef, given)
                 found, source = resident(ref.ref)
-                tensor = residents.as_stated(found, ref)
+                tensor = refs.as_stated(found, ref)
             else:
                 location = validate(Location, given)
                 source = open_source(location.uri, self.roots, limits)
                 tensor = Tensor(
                     source.dtype, source.shape, placement_of(location.device, location.tile_set), None, location
                 )
-                residents.require_as_described("it", tensor, location)
+                refs.require_as_described("it", tensor, location)
             sources[id(tensor.origin)] = source
             return tensor._replace(array=source.read(whole(tensor.shape)) if tensor.nbytes <= _READ_AT_ONCE else None)
 
@@ -89,8 +89,8 @@ class Checker:
             request = validate(RunRequest, document)
             call = run_call(request, read, limits)
         if sources:
-            residents.updated_by(call, may_update=False)
-        specs = residents.specs_of(call)
+            refs.updated_by(call, may_update=False)
+        specs = refs.specs_of(call)
         if not (sources or specs):
             return Item(call, request.encoding, sources, self.engine.prepare(call))
 
@@ -102,7 +102,7 @@ class Checker:
                 )
         # An entry of `outputs` that names a node with several results speaks for each of them.
         specs = [result.spec for result in how.results if result.spec] if how else specs
-        residents.require_distinct_stores(specs)
+        refs.require_distinct_stores(specs)
         destinations = [Destination.of(spec.uri, spec.overwrite, self.roots) for spec in specs if spec.uri is not None]
         places = {
             self.roots.resolve(given.origin.uri)

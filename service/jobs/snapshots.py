@@ -7,7 +7,7 @@ from tensorops.schemas.codecs.layout import Layout
 from tensorops.schemas.dtypes import DType
 from tensorops.schemas.tensors import Placement, Tensor, raw_bytes
 from tensorops.service.jobs.blobs import Blobs
-from tensorops.service.jobs.places import own_storage
+from tensorops.service.jobs.storage import own_storage
 from tensorops.service.jobs.streaming.sources import InMemory, Raw, Source
 from tensorops.service.store.tensors import Resident, Tensors
 

@@ -18,12 +18,12 @@ from typing import TYPE_CHECKING
 
 from tensorops.ops.engine import Engine
 from tensorops.schemas.errors import TensorOpsError
-from tensorops.service.metrics import Sample
 from tensorops.service.settings import Settings
 from tensorops.service.store.tensors import Tensors
+from tensorops.service.telemetry.metrics import Sample
 
 if TYPE_CHECKING:
-    from tensorops.service.jobs.desk import Desk
+    from tensorops.service.jobs.manager import Desk
 
 log = logging.getLogger("tensorops.jobs")
 
@@ -47,7 +47,7 @@ class Supervisor:
         """Opens the queue if need be. It blocks."""
         with self._opening:
             if self._desk is None:
-                from tensorops.service.jobs.desk import Desk
+                from tensorops.service.jobs.manager import Desk
 
                 self._desk = Desk(self._settings, self._engine, self._tensors)
             return self._desk

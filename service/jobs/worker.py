@@ -19,18 +19,18 @@ from tensorops.ops.engine import Engine
 from tensorops.schemas.codecs import Buffer, msgpack
 from tensorops.schemas.errors import LimitExceeded, StorageFull, TensorOpsError, Unavailable
 from tensorops.schemas.limits import TRUSTED
-from tensorops.service import logs
 from tensorops.service.extras import require_extras
 from tensorops.service.jobs import snapshots
-from tensorops.service.jobs.desk import Desk
-from tensorops.service.jobs.effects import Attempt, Runner
 from tensorops.service.jobs.items import Item
-from tensorops.service.jobs.places import own_storage
+from tensorops.service.jobs.manager import Desk
 from tensorops.service.jobs.queue.leases import Lease, Leased, Leases, Outcome
+from tensorops.service.jobs.runner import Attempt, Runner
+from tensorops.service.jobs.storage import own_storage
 from tensorops.service.jobs.streaming.running import DaskExecutor, LocalExecutor
 from tensorops.service.settings import Settings
 from tensorops.service.store.database import Database
 from tensorops.service.store.tensors import Tensors
+from tensorops.service.telemetry import logs
 
 log = logging.getLogger("tensorops.jobs")
 

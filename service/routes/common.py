@@ -9,7 +9,7 @@ from pydantic import BaseModel
 from tensorops.schemas.errors import InvalidRequest
 from tensorops.schemas.messages import listing, quote, suggestion
 from tensorops.service.http import formats
-from tensorops.service.http.exchange import Exchange
+from tensorops.service.http.context import Exchange
 from tensorops.service.http.reply import Reply
 
 

@@ -10,9 +10,9 @@ from tensorops.ops.comparing import Comparison, comparable_ops, translate
 from tensorops.schemas.comparing import ComparableOps, CompareReply, CompareRequest, TranslateReply, TranslateRequest
 from tensorops.schemas.messages import validate
 from tensorops.service import pipeline
-from tensorops.service.http.exchange import Exchange
+from tensorops.service.http.context import Exchange
 from tensorops.service.http.intake import SMALL_BODY
-from tensorops.service.residents import Reading
+from tensorops.service.residents.refs import Reading
 from tensorops.service.routes.common import CurrentExchange, answer
 from tensorops.service.routes.documenting import gives, takes
 

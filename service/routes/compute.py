@@ -11,7 +11,7 @@ from tensorops.schemas.messages import validate
 from tensorops.schemas.replies import OutputsReply
 from tensorops.schemas.requests import OpRequest, RunRequest
 from tensorops.service.http import outputs, uploads
-from tensorops.service.http.exchange import Exchange
+from tensorops.service.http.context import Exchange
 from tensorops.service.pipeline import Asked, compute
 from tensorops.service.routes.documenting import gives, takes
 

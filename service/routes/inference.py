@@ -23,10 +23,11 @@ from tensorops.schemas.limits import MIB
 from tensorops.schemas.messages import quote
 from tensorops.schemas.replies import Port
 from tensorops.schemas.requests import OpRequest, ProgramRequest
-from tensorops.service import pipeline, residents
-from tensorops.service.http.exchange import Exchange
+from tensorops.service import pipeline
+from tensorops.service.http.context import Exchange
 from tensorops.service.http.intake import read_body
 from tensorops.service.http.reply import Reply
+from tensorops.service.residents import refs
 from tensorops.service.routes import operating
 from tensorops.service.routes.common import CurrentExchange
 from tensorops.service.routes.documenting import refusals, takes
@@ -150,7 +151,7 @@ def _op_named(service: Service, model: str, version: str) -> Op | None:
 
 
 def _call_of(target: Op | Program, asked: inference.Inference, service: Service) -> Call:
-    limits, read = service.settings, residents.Reading(service.tensors, service.settings)
+    limits, read = service.settings, refs.Reading(service.tensors, service.settings)
     known = list(target.declared if isinstance(target, Program) else target.by_name)
     by_folded = {name.lower(): name for name in known}
     inputs: Any = {name if name in known else by_folded.get(name.lower(), name): given for name, given in asked.inputs}
@@ -164,14 +165,14 @@ def _call_of(target: Op | Program, asked: inference.Inference, service: Service)
     if asked.attrs:
         raise InvalidRequest(f"a program takes no parameters, got {quote(next(iter(asked.attrs)))}")
     call = target.call(ProgramRequest(inputs=inputs), read, limits)
-    residents.updated_by(call, may_update=False)
-    if any(spec.store or spec.uri for spec in residents.specs_of(call)):
+    refs.updated_by(call, may_update=False)
+    if any(spec.store or spec.uri for spec in refs.specs_of(call)):
         raise InvalidRequest("this program stores its outputs, so it can be run only under /v1")
     return call
 
 
 def _ports_of_example(op: Op, service: Service) -> tuple[list[Port], list[Port]]:
-    read = residents.Reading(service.tensors, service.settings)
+    read = refs.Reading(service.tensors, service.settings)
     call = op_call(op, OpRequest(**catalogue.describe(op).example), read, service.settings)
     inputs = [(str(name), getattr(given, "dtype", DType.INT64)) for name, given in call.inputs.items()]
     outputs = [(name, tensor.dtype) for name, tensor, _ in service.engine.describe(call)]

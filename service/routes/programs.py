@@ -14,7 +14,7 @@ from tensorops.schemas.replies import OutputsReply, ProgramEntry, ProgramPage
 from tensorops.schemas.requests import ProgramDefinition, ProgramRequest
 from tensorops.service import pipeline
 from tensorops.service.http import formats, outputs, uploads
-from tensorops.service.http.exchange import Exchange
+from tensorops.service.http.context import Exchange
 from tensorops.service.routes.common import UNCONDITIONAL, After, CurrentExchange, PageSize, answer
 from tensorops.service.routes.compute import DryRun
 from tensorops.service.routes.documenting import gives, takes

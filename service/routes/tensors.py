@@ -6,7 +6,6 @@ from typing import Annotated, Any, Literal
 
 from fastapi import APIRouter, Query, Response
 
-from tensorops.ops.subscripts import sliced
 from tensorops.schemas.errors import InvalidTensor
 from tensorops.schemas.inputs import Device, InlineTensor, StoredName, TileSet, placement_of
 from tensorops.schemas.replies import ResidentEntry, ResidentPage, TensorReply, tensor_document
@@ -14,16 +13,17 @@ from tensorops.schemas.requests import TimeToLive
 from tensorops.schemas.tensors import Placement, Scalar, Tensor
 from tensorops.service import pipeline
 from tensorops.service.http import formats, outputs
-from tensorops.service.http.exchange import Exchange
+from tensorops.service.http.context import Exchange
 from tensorops.service.http.idempotency import once_for
 from tensorops.service.http.intake import SMALL_BODY
 from tensorops.service.http.reply import Reply
-from tensorops.service.residents import expiry
+from tensorops.service.residents.refs import expiry
+from tensorops.service.residents.subscripts import sliced
+from tensorops.service.residents.uploads import filled_like, receive_tensor
 from tensorops.service.routes.common import After, CurrentExchange, PageSize, answer
 from tensorops.service.routes.documenting import gives, takes
 from tensorops.service.store.changes import Answer, Change, Draft
 from tensorops.service.store.tensors import Resident
-from tensorops.service.tensor_uploads import filled_like, receive_tensor
 
 router = APIRouter(prefix="/v1/tensors", tags=["Resident tensors"])
 

@@ -14,7 +14,7 @@ from tensorops.ops.planning.regions import index_of
 from tensorops.schemas.codecs import Buffer, npy
 from tensorops.schemas.errors import Conflict
 from tensorops.schemas.messages import quote
-from tensorops.service.jobs.places import Place, Roots, make_folder, users_storage, write_synced
+from tensorops.service.jobs.storage import Place, Roots, make_folder, users_storage, write_synced
 from tensorops.service.jobs.streaming.sources import ZARR_METADATA, Source, pieces_of, raw_pieces_of, zarr_store
 from tensorops.service.store.files import sync
 

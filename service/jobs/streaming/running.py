@@ -27,7 +27,7 @@ from tensorops.ops.settings import EngineSettings
 from tensorops.schemas.dtypes import Array, DType
 from tensorops.schemas.errors import LimitExceeded, Unavailable
 from tensorops.schemas.tensors import Shape, raw_bytes
-from tensorops.service.jobs.places import Place, own_storage
+from tensorops.service.jobs.storage import Place, own_storage
 from tensorops.service.jobs.streaming.sources import Chunks, InMemory, Source, combined
 from tensorops.service.jobs.streaming.stages import UNBOUNDED, Stage, finishing
 

@@ -22,7 +22,7 @@ from tensorops.schemas.inputs import check_shape
 from tensorops.schemas.limits import KIB, MIB, Limits
 from tensorops.schemas.messages import about, quote
 from tensorops.schemas.tensors import Shape, Tensor, clean_bools, raw_bytes
-from tensorops.service.jobs.places import Place, Roots, own_storage, users_storage
+from tensorops.service.jobs.storage import Place, Roots, own_storage, users_storage
 from tensorops.service.store.files import read_or_map
 
 _PIECE_BYTES = 16 * MIB

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING
 from tensorops.service.settings import Settings
 
 if TYPE_CHECKING:
-    from tensorops.service.http.exchange import Exchange
+    from tensorops.service.http.context import Exchange
 
 
 class Tracer:

@@ -12,12 +12,12 @@ from tensorops.schemas.limits import TRUSTED
 from tensorops.schemas.replies import tensor_document
 from tensorops.schemas.requests import OutputSpec
 from tensorops.schemas.tensors import Placement, Tensor
-from tensorops.service import residents
 from tensorops.service.jobs.items import Checker, Item, Streamed, require_returnable
-from tensorops.service.jobs.places import Place, own_storage
+from tensorops.service.jobs.storage import Place, own_storage
 from tensorops.service.jobs.streaming.destinations import Destination
 from tensorops.service.jobs.streaming.running import Executor, run_stages
 from tensorops.service.jobs.streaming.sources import InMemory, Raw, Source, raw_pieces_of
+from tensorops.service.residents import refs
 from tensorops.service.store.changes import Answer, Change, Draft, Once, commit
 from tensorops.service.store.tensors import Tensors
 
@@ -103,7 +103,7 @@ class Runner(NamedTuple):
 
     def _store(self, outputs: list[NamedTensor], attempt: Attempt) -> list[dict[str, Any]]:
         def apply(draft: Draft) -> Answer:
-            kept = residents.store_outputs(outputs, draft.put)
+            kept = refs.store_outputs(outputs, draft.put)
             return Answer(
                 200, {}, msgpack.encode([{"ref": each.name, "version": each.version} if each else {} for each in kept])
             )

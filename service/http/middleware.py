@@ -11,7 +11,7 @@ from starlette.types import Message, Receive, Scope, Send
 
 from tensorops.schemas.errors import Overloaded, TensorOpsError
 from tensorops.service.http.access import Access
-from tensorops.service.http.exchange import Exchange
+from tensorops.service.http.context import Exchange
 from tensorops.service.http.reply import Reply, problem
 from tensorops.service.state import Service
 

@@ -19,7 +19,7 @@ from tensorops.schemas.codecs import Buffer
 from tensorops.schemas.dtypes import Array, DType
 from tensorops.schemas.limits import KIB
 from tensorops.schemas.tensors import Shape, Tensor, clean_bools
-from tensorops.service.stencils import Encode, Stencil, stencil_of
+from tensorops.service.replay.reply_template import Encode, Stencil, stencil_of
 
 LONGEST = 4 * KIB
 _LARGEST_PLAN = 128 * KIB

@@ -17,11 +17,11 @@ from tensorops.schemas.replies import Job
 from tensorops.schemas.requests import JobRequest
 from tensorops.service.jobs.blobs import Blobs
 from tensorops.service.jobs.items import Checker
-from tensorops.service.jobs.places import Place, own_storage
 from tensorops.service.jobs.queue.connecting import Connections
 from tensorops.service.jobs.queue.leases import Leases
 from tensorops.service.jobs.queue.ledger import UNFINISHED, Ledger, NewItem, created_at, new_id
 from tensorops.service.jobs.snapshots import Snapshots
+from tensorops.service.jobs.storage import Place, own_storage
 from tensorops.service.settings import Settings
 from tensorops.service.store.changes import Once
 from tensorops.service.store.tensors import Tensors

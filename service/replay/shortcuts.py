@@ -5,8 +5,8 @@ from collections.abc import Callable, Hashable
 from functools import partial
 from time import perf_counter
 
-from tensorops.service.http.exchange import Exchange
-from tensorops.service.http.gate import log
+from tensorops.service.http.context import Exchange
+from tensorops.service.http.middleware import log
 from tensorops.service.state import Service
 
 

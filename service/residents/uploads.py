@@ -17,10 +17,10 @@ from tensorops.schemas.tensors import Input, Scalar, Tensor, clean_bools, raw_by
 from tensorops.schemas.values import infer_dtype, scalar_to_array
 from tensorops.service import pipeline
 from tensorops.service.http import formats, outputs
-from tensorops.service.http.exchange import Exchange
+from tensorops.service.http.context import Exchange
 from tensorops.service.http.idempotency import Fingerprint, once_for
 from tensorops.service.http.intake import stream_body
-from tensorops.service.residents import Reading
+from tensorops.service.residents.refs import Reading
 from tensorops.service.store.changes import Once
 from tensorops.service.store.files import NewFile, read_or_map
 

@@ -1,0 +1,1 @@
+"""Answering a repeated request from what was worked out for an earlier one."""

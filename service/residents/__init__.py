@@ -1,0 +1,1 @@
+"""Resident tensors as requests read, write and slice them. `store` keeps them on disk."""
