@@ -78,7 +78,7 @@ PREDICATES = frozenset(
 
 
 class Structural(StrEnum):
-    """Every other primitive. The functions that build them, in `lowering`, say what each means."""
+    """Every other primitive. The functions that build them, in `builders`, say what each means."""
 
     INPUT = auto()
     CONSTANT = auto()

@@ -1,6 +1,6 @@
 """Batch jobs.
 
-desk        what the routes call: submit, poll, fetch results, cancel, delete
+manager     what the routes call: submit, poll, fetch results, cancel, delete
 queue/      the database, from which workers take items under leases
 blobs       payloads, results and finished chunks, in a folder or an object store
 items       checking and running one item

@@ -1,4 +1,4 @@
-"""A small call whose envelope is known, from its body to its reply in one step. `http.express` says when."""
+"""A small call whose envelope is known, from its body to its reply in one step. `protocol` says when."""
 
 import logging
 from collections.abc import Callable, Hashable

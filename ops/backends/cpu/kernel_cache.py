@@ -165,7 +165,7 @@ def _toolchain() -> bytes:
     """A digest of everything but the spec that decides a kernel's code."""
     digest = hashlib.sha256(repr((host(), version("numba"), version("llvmlite"))).encode())
     here = Path(__file__).parent
-    for source in (here / "board.py", *sorted(here.glob("compiler/*.py"))):
+    for source in (here / "parallel/board.py", *sorted(here.glob("compiler/*.py"))):
         digest.update(source.read_bytes())
     return digest.digest()
 
