@@ -6,7 +6,9 @@ from typing import Annotated
 
 from fastapi import APIRouter, Query, Response
 
-from tensorops.ops.comparing import Comparison, comparable_ops, translate
+from tensorops.ops.comparing.comparison import Comparison
+from tensorops.ops.comparing.families import comparable_ops
+from tensorops.ops.comparing.translation import translate
 from tensorops.schemas.comparing import ComparableOps, CompareReply, CompareRequest, TranslateReply, TranslateRequest
 from tensorops.schemas.messages import validate
 from tensorops.service import pipeline

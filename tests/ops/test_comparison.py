@@ -10,7 +10,9 @@ import pytest
 from support.random_calls import random_call
 from tensorops import errors
 from tensorops.ops import catalogue
-from tensorops.ops.comparing import Comparison, comparable_ops, departures, distance, families
+from tensorops.ops.comparing import departures, distance, families
+from tensorops.ops.comparing.comparison import Comparison
+from tensorops.ops.comparing.families import comparable_ops
 from tensorops.schemas.comparing import CompareRequest, Tolerance
 from tensorops.schemas.dtypes import DType
 from tensorops.schemas.inputs import read_input

@@ -12,7 +12,8 @@ from support.random_calls import ACTIVATIONS, pick, shape_beside, some_shape, va
 from support.tensors import assert_same_bits, assert_same_values
 from tensorops import errors
 from tensorops.ops import catalogue
-from tensorops.ops.comparing import families, translate
+from tensorops.ops.comparing import families
+from tensorops.ops.comparing.translation import translate
 from tensorops.ops.dialects import DIALECTS
 from tensorops.schemas.comparing import TranslateRequest
 from tensorops.schemas.dtypes import DType, in_order
