@@ -51,7 +51,8 @@ def _call_in(options: argparse.Namespace) -> dict[str, Any]:
 
 
 def _in_process(fields: Mapping[str, Any]) -> dict[str, Any]:
-    from tensorops.ops import comparing
+    from tensorops.ops.comparing.comparison import Comparison
+    from tensorops.ops.comparing.translation import translate
     from tensorops.ops.engine import Engine
     from tensorops.ops.settings import EngineSettings
     from tensorops.schemas.comparing import CompareRequest, TranslateRequest
@@ -63,8 +64,8 @@ def _in_process(fields: Mapping[str, Any]) -> dict[str, Any]:
     read = partial(read_input, limits=engine.limits, need_data=False)
     body = {name: as_operands(value) if name == "inputs" else as_operand(value) for name, value in fields.items()}
     if "to" in body:
-        return comparing.translate(engine, validate(TranslateRequest, body), read)
-    comparison = comparing.Comparison(engine, validate(CompareRequest, body), read)
+        return translate(engine, validate(TranslateRequest, body), read)
+    comparison = Comparison(engine, validate(CompareRequest, body), read)
     comparison.prepare()
     return comparison.run()
 
