@@ -9,7 +9,7 @@ from benchmarks.harness.environments import PROJECT, ROOT
 from benchmarks.harness.rows import Figures, Row
 
 _UNITS = {"s": (1e3, "ms"), "s/GB": (1e3, "ms/GB"), "s/Gi": (1e3 / 1024, "ms/Mi"), "B": (2**-20, "MiB")}
-_PROJECT_PACKAGES = ("tensorops", "numpy", "numba", "fastapi", "uvicorn", "uvloop", "msgpack", "httpx")
+_PROJECT_PACKAGES = ("tensorops", "numpy", "llvmlite", "fastapi", "uvicorn", "uvloop", "msgpack", "httpx")
 
 
 def suite(name: str, about: str, rows: Sequence[Row]) -> str:

@@ -25,7 +25,7 @@ class Figures:
     """
 
     case: str
-    unit: Literal["s", "s/GB", "s/Gi", "B", "B/element", "requests/s"] = "s"
+    unit: Literal["s", "s/GB", "s/Gi", "B", "B/element", "requests/s", "of the best peer's time"] = "s"
     rounds: dict[str, list[float]] = field(default_factory=dict)
     missing: dict[str, str] = field(default_factory=dict)
     unsupported: dict[str, str] = field(default_factory=dict)

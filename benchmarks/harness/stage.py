@@ -25,6 +25,10 @@ class Stage:
         result = call()
         return perf_counter() - start, fingerprint(as_array(result))
 
+    def result(self, name: str) -> object:
+        call, as_array = self._loaded[name]
+        return as_array(call())
+
     def turn(self, name: str, seconds: float) -> float:
         return timing.turn(self._loaded[name].call, seconds)
 

@@ -26,6 +26,10 @@ class Worker(Process):
         """The time of one call, and the fingerprint of its result."""
         return self._order("once", name)
 
+    def result(self, name: str) -> Any:
+        """The result of one call, as an array."""
+        return self._order("result", name)
+
     def turn(self, name: str, seconds: float) -> float:
         return self._order("turn", name, seconds)
 

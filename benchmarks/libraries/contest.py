@@ -4,6 +4,7 @@ from collections.abc import Callable, Iterable
 from contextlib import ExitStack
 from functools import partial
 
+from benchmarks.everyday import Graph, require_close
 from benchmarks.harness.environments import PEERS
 from benchmarks.harness.equality import require_equal
 from benchmarks.harness.rows import OURS, Figures
@@ -32,11 +33,22 @@ class Contest(ExitStack):
         }
         return self._time(case, entries)
 
+    def race_graph(self, case: str, graph: Graph, peers: Iterable[str]) -> Figures:
+        """Results that round are held to ours within a tolerance, since no two libraries give the same bits."""
+        figures, turns, results = Figures(case), {}, {}
+        for library in (OURS, *peers):
+            with figures.attempt(library):
+                worker = self.load(library, library, "everyday", graph)
+                results[library] = worker.result(library)
+                require_close(results[library], results.get(OURS, results[library]))
+                turns[library] = partial(worker.turn, library, self._run.seconds)
+        return self._take_turns(figures, turns)
+
     def compare(self, case: str, workloads: dict[str, Workload], library: str = OURS, function: str = "hot") -> Figures:
         """One library on several workloads."""
         return self._time(case, {name: (library, function, workload) for name, workload in workloads.items()})
 
-    def load(self, name: str, library: str, function: str, workload: Workload) -> Worker:
+    def load(self, name: str, library: str, function: str, workload: Workload | Graph) -> Worker:
         if library not in self._workers:
             self._workers[library] = self.enter_context(Worker(LIBRARIES[library].environment, self._tuning(library)))
         worker = self._workers[library]
@@ -52,6 +64,9 @@ class Contest(ExitStack):
                 if library not in (MEMORY_PASS, GPU_COPY):
                     require_equal(worker.once(name)[1], workload.fingerprint())
                 turns[name] = partial(worker.turn, name, self._run.seconds)
+        return self._take_turns(figures, turns)
+
+    def _take_turns(self, figures: Figures, turns: dict[str, Callable[[], float]]) -> Figures:
         interleave(figures, turns, self._run.rounds)
         for worker in self._workers.values():
             if worker.popen.poll() is None:

@@ -2,6 +2,7 @@
 
 from functools import partial
 
+from benchmarks.everyday import Graph
 from benchmarks.harness.prepared import Prepared
 from benchmarks.workloads import Workload
 from tensorops import ops
@@ -9,7 +10,7 @@ from tensorops.ops.backends.cpu.kernel_cache import HOT_USES, HOT_WORK
 from tensorops.ops.local import _engine
 
 
-def cold(workload: Workload) -> Prepared:
+def cold(workload: Workload | Graph) -> Prepared:
     """With the common kernels loaded, as in a server that is ready, but the workload not yet seen."""
     _engine().backend.warm_up()
     arrays = workload.arrays()
@@ -18,7 +19,7 @@ def cold(workload: Workload) -> Prepared:
     return Prepared(partial(ops.evaluate, workload.expr, **arrays))
 
 
-def hot(workload: Workload) -> Prepared:
+def hot(workload: Workload | Graph) -> Prepared:
     """Called until it has earned kernels of its own, and those compiled."""
     prepared = cold(workload)
     size = max(array.size for array in workload.arrays().values())
@@ -26,3 +27,7 @@ def hot(workload: Workload) -> Prepared:
         prepared.call()
     _engine().backend.warm_up()
     return prepared
+
+
+def everyday(graph: Graph) -> Prepared:
+    return Prepared(hot(graph).call, lambda result: result[0] if isinstance(result, tuple) else result)

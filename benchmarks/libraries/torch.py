@@ -5,6 +5,7 @@ from functools import partial
 import numpy as np
 import torch
 
+from benchmarks.everyday import Graph
 from benchmarks.harness.prepared import Prepared
 from benchmarks.harness.rows import Unsupported
 from benchmarks.workloads import Workload
@@ -35,7 +36,12 @@ def compiled(workload: Workload) -> Prepared:
     return Prepared(partial(fused, torch.empty_like(tensors[-1]), *tensors), _as_array)
 
 
-def _tensors(workload: Workload) -> list[torch.Tensor]:
+def everyday(graph: Graph) -> Prepared:
+    call = partial(graph.function(graph.torch, torch=torch, F=torch.nn.functional), *_tensors(graph))
+    return Prepared(call, lambda result: _as_array(result[0] if isinstance(result, tuple) else result))
+
+
+def _tensors(workload: Workload | Graph) -> list[torch.Tensor]:
     # Through bytes, as torch does not know NumPy's bfloat16.
     arrays = workload.arrays().values()
     return [torch.from_numpy(array.view(np.uint8)).view(getattr(torch, array.dtype.name)) for array in arrays]

@@ -3,6 +3,7 @@
 import jax
 import jax.numpy as jnp
 
+from benchmarks.everyday import Graph
 from benchmarks.harness.prepared import Prepared
 from benchmarks.harness.rows import Unsupported
 from benchmarks.workloads import COORDINATES, Workload
@@ -31,7 +32,14 @@ def out(workload: Workload) -> Prepared:
     return Prepared(call, lambda array: jax.device_get(array.copy()))
 
 
-def _operands(workload: Workload) -> list[jax.Array]:
+def everyday(graph: Graph) -> Prepared:
+    operands, compiled = _operands(graph), jax.jit(graph.function(graph.jax, jnp=jnp, lax=jax.lax, nn=jax.nn))
+    return Prepared(
+        lambda: jax.block_until_ready(compiled(*operands)), lambda result: jax.device_get(jax.tree.leaves(result)[0])
+    )
+
+
+def _operands(workload: Workload | Graph) -> list[jax.Array]:
     if workload.expr == COORDINATES:
         raise Unsupported("compiled shapes cannot depend on data")
     return [jnp.array(array) for array in workload.arrays().values()]
