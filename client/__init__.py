@@ -1,4 +1,4 @@
-"""The Python client: NumPy arrays in and out, over msgpack. Importing it loads neither FastAPI nor Numba.
+"""The Python client: NumPy arrays in and out, over msgpack. Importing it loads neither FastAPI nor LLVM.
 
     with Client("http://localhost:8000") as client:
         client.call("tosa.select", c, x, y)

@@ -5,7 +5,7 @@ import logging
 from collections.abc import Iterator
 from functools import cached_property
 
-from tensorops.ops.backends import Backend, Executable, cuda
+from tensorops.ops.backends import Executable, HostBackend, cuda
 from tensorops.ops.backends.cuda.gpus import Found, Gpu, find_gpus
 from tensorops.ops.planning.plan import Plan
 from tensorops.ops.settings import EngineSettings
@@ -22,7 +22,7 @@ class Devices:
     As a back end, it runs each step where that is placed. GPUs are looked for only when something asks about them.
     """
 
-    def __init__(self, settings: EngineSettings, host: Backend) -> None:
+    def __init__(self, settings: EngineSettings, host: HostBackend) -> None:
         self._settings, self._host = settings, host
         tile_sets = ["compute", "io"]
         entries = [DeviceEntry(name="cpu", emulated=False, tile_sets=[])]

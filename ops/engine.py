@@ -7,9 +7,9 @@ from typing import NamedTuple
 
 from cachetools import LRUCache
 
-from tensorops.ops.backends import Backend, Executable
+from tensorops.ops.backends import Executable, HostBackend
 from tensorops.ops.backends.cpu import CpuBackend
-from tensorops.ops.backends.cpu.kernel_cache import Kernels
+from tensorops.ops.backends.cpu.kernel_cache import KernelCache
 from tensorops.ops.backends.cpu.parallel.threads import Threads
 from tensorops.ops.backends.reference import ReferenceBackend
 from tensorops.ops.checking.checker import Oracle, Result, check
@@ -26,11 +26,12 @@ from tensorops.schemas.errors import (
     ShapeMismatch,
     TensorOpsError,
 )
-from tensorops.schemas.limits import MIB
+from tensorops.schemas.limits import KIB, MIB
 from tensorops.schemas.requests import OutputSpec
 from tensorops.schemas.tensors import UNKNOWN, Scalar, Tensor
 
 _PLAN_CACHE_BYTES = 32 * MIB
+_LARGEST_DECIDING = 64 * KIB
 _GUESSES = (1, 2, 5040, 10080, 0, 5040 * 2**20)  # one that broadcasts, some that divide in many ways, and the extremes
 _GPU_WORK = 2**24  # Any call on a GPU waits for transfers, and perhaps for NVRTC, so none counts as quick.
 MAY_DEPEND_ON_SIZES = (ShapeMismatch, InvalidValue, LimitExceeded, OutputMismatch)
@@ -48,6 +49,8 @@ class Prepared(NamedTuple):
     results: Sequence[Result]
     plan: Plan
     executable: Executable
+    deciding: tuple[Name, ...] = ()
+    """The inputs whose values decided a shape. It holds only while they are the same."""
 
     def run(self, inputs: Mapping[Name, Array]) -> list[NamedTensor]:
         return self.named(self.executable(inputs))
@@ -65,8 +68,10 @@ class Prepared(NamedTuple):
 class Engine:
     def __init__(self, settings: EngineSettings, on_compiled: Callable[[str], None] = lambda outcome: None) -> None:
         self.limits = settings
-        self.backend: Backend = (
-            CpuBackend(Threads(settings.kernel_threads), Kernels(settings.cache_dir, settings.max_kernels, on_compiled))
+        self.backend: HostBackend = (
+            CpuBackend(
+                Threads(settings.kernel_threads), KernelCache(settings.cache_dir, settings.max_kernels, on_compiled)
+            )
             if settings.backend == "cpu"
             else ReferenceBackend()
         )
@@ -78,10 +83,14 @@ class Engine:
         return self.execute(call, self.prepare(call))
 
     def cached(self, call: Call) -> Prepared | None:
-        """What `prepare` gave an earlier call with the same graph, dtypes, shapes and placement."""
+        """What `prepare` gave an earlier call with the same graph, dtypes, shapes, placement and deciding values."""
         key = _key(call)
         with self._lock:
             entry = self._plans.get(key)
+        if entry and entry[0].deciding:
+            key = (key, _deciding_values(call, entry[0].deciding))
+            with self._lock:
+                entry = self._plans.get(key)
         return entry and entry[0]
 
     def prepare(self, call: Call) -> Prepared | None:
@@ -95,11 +104,15 @@ class Engine:
             with contextlib.suppress(NotWithoutRunning, *MAY_DEPEND_ON_SIZES):
                 self._check(call, Guessing(_arrays(call), self.devices, self.limits, _GUESSES[0]))
             return None
-        key = _key(call)
-        weight = 4 * len(repr(key)) + prepared.plan.own_bytes
-        if not oracle.read_an_input and weight <= _PLAN_CACHE_BYTES // 4:
-            with self._lock:
+        prepared = prepared._replace(deciding=tuple(oracle.inputs_read))
+        key, values = _key(call), _deciding_values(call, prepared.deciding)
+        weight = 4 * len(repr(key)) + prepared.plan.own_bytes + sum(len(data or b"") for _, data in values)
+        weight = min(weight, _PLAN_CACHE_BYTES // 8)  # The limit on nodes bounds a plan, so even the largest is kept.
+        if all(data is not None for _, data in values):
+            with self._lock:  # The latest plan also tells a later call which of its inputs to look at.
                 self._plans[key] = (prepared, weight)
+                if values:
+                    self._plans[key, values] = (prepared, weight)
         return prepared
 
     def execute(self, call: Call, prepared: Prepared | None) -> list[NamedTensor]:
@@ -145,6 +158,14 @@ def _key(call: Call) -> Hashable:
     # repr keeps apart what Python takes for equal: 1, 1.0 and True, or 0.0 and -0.0.
     described = [repr(given.value) if type(given) is Scalar else given[:3] for given in call.inputs.values()]
     return (call.graph.key, *call.inputs, *described)
+
+
+def _deciding_values(call: Call, names: Sequence[Name]) -> tuple[tuple[Name, bytes | None], ...]:
+    """`None` for an input that has no data, or too much of it to be a part of a key."""
+    arrays = [(name, getattr(call.inputs[name], "array", None)) for name in names]
+    return tuple(
+        (name, None if each is None or each.nbytes > _LARGEST_DECIDING else each.tobytes()) for name, each in arrays
+    )
 
 
 def _arrays(call: Call) -> dict[Name, Array]:

@@ -19,7 +19,7 @@ from tensorops.schemas.python import as_attrs, as_operands, as_results
 from tensorops.schemas.requests import OpRequest, RunRequest
 from tensorops.schemas.tensors import Input, Tensor, clean_bools
 
-_LARGEST_KEPT = 128 * KIB
+_LARGEST_KEPT = 256 * KIB
 _MOST_KEPT = 256
 
 _Repeat: TypeAlias = Callable[[Iterable[Array]], Any]
@@ -84,7 +84,12 @@ def _run(call: Call, key: Hashable = None, given: Collection[Any] = ()) -> dict[
     engine = _engine()
     outputs = engine.run(call)
     is_plain = key and all(type(array) is np.ndarray and array.dtype.isnative for array in given)
-    if is_plain and (prepared := engine.cached(call)) and prepared.plan.own_bytes <= _LARGEST_KEPT:
+    if (
+        is_plain
+        and (prepared := engine.cached(call))
+        and not prepared.deciding
+        and prepared.plan.own_bytes <= _LARGEST_KEPT
+    ):
         if len(_repeats) >= _MOST_KEPT:
             _repeats.clear()
         _repeats[key] = _repeating(call, prepared, len(given))
@@ -93,7 +98,7 @@ def _run(call: Call, key: Hashable = None, given: Collection[Any] = ()) -> dict[
 
 def _repeating(call: Call, prepared: Prepared, count: int) -> _Repeat:
     """The call as a function of its first `count` inputs. Any others are an expression's own."""
-    names, (results, _, executable) = list(call.inputs)[:count], prepared
+    names, results, executable = list(call.inputs)[:count], prepared.results, prepared.executable
     literals = {name: each.values for name, each in call.inputs.items() if name not in names and type(each) is Tensor}
     result_names = [result.name for result in results]
     is_bare = result_names == ["output"] and results[0].value.dtype is not DType.BOOL

@@ -28,7 +28,7 @@ class Ahead:
 
     def __init__(self, arrays: Mapping[Name, Array], backend: Backend, limits: Limits) -> None:
         self.arrays, self.backend, self.limits = arrays, backend, limits
-        self.read_an_input = False
+        self.inputs_read: dict[Name, None] = {}
 
     def values_of(self, value: Value) -> Array:
         if value.primitive is Structural.CONSTANT:
@@ -49,7 +49,7 @@ class Ahead:
             raise NotWithoutRunning
         if leaf.params["name"] not in self.arrays:
             raise NeedsData("its values decide the result's shape, so even a dry run needs its data")
-        self.read_an_input = True
+        self.inputs_read[leaf.params["name"]] = None
         return self.arrays[leaf.params["name"]]
 
     def _run(self, plan: Plan) -> Array:

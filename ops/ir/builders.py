@@ -114,12 +114,21 @@ def nonzero(x: Value, *, axis_first: bool = False) -> Value:
 
 
 def reduce(how: Reduction, x: Value, axes: Axes = None, *, keepdims: bool = False) -> Value:
-    """Combine along axes. Nothing combines to the identity: 0, 1, or the dtype's lowest or highest value."""
+    """Combine along axes. Nothing combines to the identity: 0, 1, or the dtype's lowest or highest value.
+
+    Floats are added up in float64, in the order that `planning.summation` gives.
+    """
     along = tuple(sorted(some_axes(axes, x.rank)))
-    wide = widened(x)
-    shape = tuple(1 if axis in along else size for axis, size in enumerate(x.shape))
-    result = Value(Structural.REDUCE, (wide,), wide.dtype, shape, {"how": how, "axes": along}).to(x.dtype)
+    result = reduced(how, widened(x), along).to(widened(x).dtype).to(x.dtype)
+    shape = result.shape
     return result if keepdims else reshape(result, [size for axis, size in enumerate(shape) if axis not in along])
+
+
+def reduced(how: Reduction, x: Value, axes: tuple[int, ...]) -> Value:
+    """The primitive behind `reduce`. It keeps its ascending axes, and leaves a sum of floats in float64."""
+    shape = tuple(1 if axis in axes else size for axis, size in enumerate(x.shape))
+    dtype = DType.FLOAT64 if how == "add" and x.dtype.is_float else x.dtype
+    return Value(Structural.REDUCE, (x,), dtype, shape, {"how": how, "axes": axes})
 
 
 def arg_reduce(how: Literal["argmax", "argmin"], x: Value, axis: int, *, keepdims: bool = False) -> Value:
@@ -133,8 +142,11 @@ def arg_reduce(how: Literal["argmax", "argmin"], x: Value, axis: int, *, keepdim
 
 
 def scan(how: Scan, x: Value, axis: int) -> Value:
-    """Running sums or products, rounded at every step."""
-    return Value(Structural.SCAN, (x,), x.dtype, x.shape, {"how": how, "axis": one_axis(axis, x.rank)})
+    """Running sums or products, in order and rounded at every step. Those of 16-bit floats are kept in float32."""
+    wide = widened(x)
+    return Value(Structural.SCAN, (wide,), wide.dtype, x.shape, {"how": how, "axis": one_axis(axis, x.rank)}).to(
+        x.dtype
+    )
 
 
 def sort(x: Value, axis: int) -> Value:
@@ -152,7 +164,7 @@ def top_k(x: Value, k: int, axis: int) -> Value:
     axis = one_axis(axis, x.rank)
     if not 0 <= k <= x.shape[axis]:
         raise ShapeMismatch(f"k must be between 0 and the size of axis {axis}, which is {x.shape[axis]}; got {k}")
-    return Value(Structural.TOP_K, (widened(x),), DType.INT64, replaced(x.shape, axis, k), {"k": k, "axis": axis})
+    return Value(Structural.TOP_K, (x,), DType.INT64, replaced(x.shape, axis, k), {"k": k, "axis": axis})
 
 
 def searchsorted(ordered: Value, values: Value, side: Literal["left", "right"]) -> Value:
@@ -161,16 +173,24 @@ def searchsorted(ordered: Value, values: Value, side: Literal["left", "right"]) 
 
 
 def matmul(a: Value, b: Value) -> Value:
-    """NumPy's `matmul`: leading axes broadcast, and a vector stands for one row or one column."""
+    """NumPy's `matmul`: leading axes broadcast, and a vector stands for one row or one column.
+
+    The primitive takes stacks of matrices of one rank, and gives float32 for 16-bit floats.
+    """
     if not a.rank or not b.rank:
         raise RankMismatch("a matrix product needs operands of rank 1 or more; to scale, multiply")
     inner = b.shape[-2] if b.rank > 1 else b.shape[0]
     if a.shape[-1] != inner:
         shapes = f"{show(a.shape)} and {show(b.shape)}"
         raise ShapeMismatch(f"the inner sizes must be equal, got {a.shape[-1]} and {inner} in shapes {shapes}")
-    shape = (*broadcast_shapes(a.shape[:-2], b.shape[:-2]), *a.shape[-2:-1], *(b.shape[-1:] if b.rank > 1 else ()))
-    operands = (widened(a), widened(b))
-    return Value(Structural.MATMUL, operands, operands[0].dtype, shape).to(a.dtype)
+    batch = broadcast_shapes(a.shape[:-2], b.shape[:-2])
+    rank = len(batch) + 2
+    left, right = (
+        reshape(x, (*[1] * (rank - len(shape)), *shape))
+        for x, shape in ((a, a.shape), (b, b.shape if b.rank > 1 else (inner, 1)))
+    )
+    product = Value(Structural.MATMUL, (left, right), widened(a).dtype, (*batch, left.shape[-2], right.shape[-1]))
+    return reshape(product.to(a.dtype), (*batch, *a.shape[-2:-1], *(b.shape[-1:] if b.rank > 1 else ())))
 
 
 def widened(x: Value) -> Value:

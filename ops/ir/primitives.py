@@ -10,14 +10,17 @@ from enum import StrEnum, auto
 class Elementwise(StrEnum):
     """Primitives that map elements to elements. Operands broadcast, and share a dtype unless noted.
 
-    Each means what the NumPy ufunc of its name means. float16 and bfloat16 results are rounded at every step.
+    Each means what the NumPy ufunc of its name means, but for those that `transcendentals` defines. float16 and
+    bfloat16 results are rounded at every step.
     """
 
     CAST = auto()  # to the result's dtype; to the same dtype, a copy
+    BITCAST = auto()  # the same bits, between float32 and int32
     SELECT = auto()  # a bool, then two values, whose bits are copied
     ADD = auto()
     SUBTRACT = auto()
     MULTIPLY = auto()
+    FMA = auto()  # a * b + c in float32, rounded once
     DIVIDE = auto()
     FLOOR_DIVIDE = auto()
     REMAINDER = auto()
@@ -103,4 +106,14 @@ class Structural(StrEnum):
 
 
 LEAVES = frozenset({Structural.INPUT, Structural.CONSTANT})
-VIEWS = frozenset({Structural.GUARD, Structural.RESHAPE, Structural.TRANSPOSE, Structural.BROADCAST, Structural.SLICE})
+VIEWS = frozenset({Structural.RESHAPE, Structural.TRANSPOSE, Structural.BROADCAST, Structural.SLICE})
+ALONG_AXES = frozenset({Structural.REDUCE, Structural.ARG_REDUCE, Structural.SCAN})
+
+EXACT = PREDICATES | frozenset(
+    Elementwise(name)
+    for name in """
+        cast bitcast select add subtract multiply fma divide maximum minimum negative absolute sign copysign
+        floor ceil trunc rint sqrt bitwise_and bitwise_or bitwise_xor invert left_shift right_shift
+    """.split()  # noqa: SIM905
+)
+"""The primitives that give the same bits in any correct implementation, as all of them do on integers."""

@@ -1,6 +1,6 @@
 """Arithmetic on shapes and axes, in exact integers."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from itertools import zip_longest
 from math import prod
 
@@ -48,6 +48,24 @@ def some_axes(axes: int | Sequence[int] | None, rank: int) -> tuple[int, ...]:
 def replaced(shape: Shape, axis: int, *sizes: int) -> Shape:
     """The shape with `sizes`, which may be none or several, in place of one axis."""
     return (*shape[:axis], *sizes, *shape[axis + 1 :])
+
+
+def row_major(shape: Shape, itemsize: int = 1) -> tuple[int, ...]:
+    """The strides of a contiguous array."""
+    return tuple(prod(shape[axis + 1 :]) * itemsize for axis in range(len(shape)))
+
+
+def matching_axes(first: Shape, second: Shape) -> Iterator[tuple[list[int], list[int]]]:
+    """For a reshape that is not empty, the shortest runs of axes that match in size, less those of size 1."""
+    lefts, rights = (iter([axis for axis, size in enumerate(shape) if size != 1]) for shape in (first, second))
+    for axis in lefts:
+        left, right = [axis], [next(rights)]
+        while difference := prod(first[each] for each in left) - prod(second[each] for each in right):
+            if difference < 0:
+                left.append(next(lefts))
+            else:
+                right.append(next(rights))
+        yield left, right
 
 
 def sizes_of(shape: Sequence[int]) -> Shape:

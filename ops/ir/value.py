@@ -44,6 +44,16 @@ class Value:
     def nbytes(self) -> int:
         return self.size * self.dtype.itemsize
 
+    @property
+    def axes(self) -> tuple[int, ...]:
+        """The operand's axes that a reduction, a scan or a sort works along."""
+        return (self.params["axis"],) if "axis" in self.params else self.params["axes"]
+
+    @property
+    def line_length(self) -> int:
+        """How many elements lie along those axes."""
+        return prod(self.operands[0].shape[axis] for axis in self.axes)
+
     def to(self, dtype: DType) -> "Value":
         """Cast. A number becomes a true bool when it is not zero."""
         return self if dtype is self.dtype else Value(Elementwise.CAST, (self,), dtype, self.shape)

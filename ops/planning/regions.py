@@ -3,21 +3,21 @@
 from collections import defaultdict
 from collections.abc import Callable, Container, Sequence
 from dataclasses import replace
+from math import lcm, prod
 from typing import NamedTuple, TypeAlias
 
 import numpy as np
 
 from tensorops.ops.ir import builders as prim
-from tensorops.ops.ir.primitives import LEAVES, Elementwise, Structural
+from tensorops.ops.ir.primitives import ALONG_AXES, LEAVES, Elementwise, Structural
+from tensorops.ops.ir.shapes import matching_axes
 from tensorops.ops.ir.value import Value, constant, in_dependency_order, place
 from tensorops.schemas.tensors import Shape
 
 Box: TypeAlias = tuple[range, ...]
 """Consecutive positions on each axis."""
 
-_ALONG_ONE_AXIS = frozenset(
-    {Structural.ARG_REDUCE, Structural.SCAN, Structural.SORT, Structural.ARGSORT, Structural.TOP_K}
-)
+_ALONG_LINES = ALONG_AXES | {Structural.SORT, Structural.ARGSORT, Structural.TOP_K}
 
 
 def whole(shape: Shape) -> Box:
@@ -97,9 +97,17 @@ def _recipe(value: Value, box: Box) -> _Recipe:
         return _concat(value, box)
     if primitive is Structural.RESHAPE:
         return _reshape(value, box)
-    if primitive in _ALONG_ONE_AXIS:
-        axis = value.params["axis"]
-        needed, made = ((*box[:axis], range(each.shape[axis]), *box[axis + 1 :]) for each in (operands[0], value))
+    if primitive is Structural.GATHER:
+        (x, indices), axis = operands, value.params["axis"]
+        stop = axis + indices.rank
+        return _Recipe(
+            [(x, (*box[:axis], range(x.shape[axis]), *box[stop:])), (indices, box[axis:stop])], rebuilt, True
+        )
+    if primitive in _ALONG_LINES:
+        needed, made = (
+            tuple(range(size) if axis in value.axes else box[axis] for axis, size in enumerate(each.shape))
+            for each in (operands[0], value)
+        )
         return _Recipe(
             [(operands[0], needed)],
             lambda x: _narrow(replace(value, operands=(x,), shape=shape_of(made)), box, made),
@@ -150,14 +158,14 @@ def _concat(value: Value, box: Box) -> _Recipe:
 
 
 def _reshape(value: Value, box: Box) -> _Recipe:
-    """Leaving size-1 axes aside, the axes that both shapes begin with can be cut. The rest are taken whole."""
+    """Of each run of axes that the reshape merges or splits, the first can be cut. The others are taken whole."""
     (x,) = value.operands
     needed, made = list(whole(x.shape)), list(whole(value.shape))
-    before, after = ([axis for axis, size in enumerate(each.shape) if size != 1] for each in (x, value))
-    for source, target in zip(before, after, strict=False):
-        if x.shape[source] != value.shape[target]:
-            break
-        needed[source] = made[target] = box[target]
+    for (source, *inner_sources), (target, *inner_targets) in matching_axes(x.shape, value.shape):
+        before, after = prod(x.shape[axis] for axis in inner_sources), prod(value.shape[axis] for axis in inner_targets)
+        unit = lcm(before, after)
+        start, stop = box[target].start * after // unit * unit, -(-box[target].stop * after // unit) * unit
+        needed[source], made[target] = range(start // before, stop // before), range(start // after, stop // after)
     held = tuple(made)
     return _Recipe(
         [(x, tuple(needed))], lambda part: _narrow(prim.reshape(part, shape_of(held)), box, held), held != box

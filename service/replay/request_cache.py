@@ -86,7 +86,7 @@ class Envelopes:
         edges = [0, *sorted(taken), len(body)]
         spans = [slice(start, end) for start, end in zip(edges[::2], edges[1::2], strict=True) if start < end]
         is_small = sum(span.stop - span.start for span in spans) <= LONGEST
-        if not (gaps and is_small and known.prepared.plan.own_bytes <= _LARGEST_PLAN):
+        if known.prepared.deciding or not (gaps and is_small and known.prepared.plan.own_bytes <= _LARGEST_PLAN):
             return
         envelope = _Envelope([(span, bytes(body[span])) for span in spans], gaps, fixed, known)
         self._by_key[key, len(body)] = [envelope, *self._by_key.pop((key, len(body)), ())][:_PER_KEY]

@@ -6,6 +6,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from support.engines import arrays, call_of, graph_of
+from support.random_graphs import RandomGraph
 from support.servers import in_process, post_msgpack, refusal
 from support.tensors import (
     CASES,
@@ -20,9 +21,12 @@ from support.tensors import (
     wire,
 )
 from tensorops.errors import InvalidValue, TensorOpsError
-from tensorops.ops.backends.cuda import sources, stream, structural
+from tensorops.ops.backends.cuda import stream, structural
 from tensorops.ops.catalogue import OPS, describe
-from tensorops.ops.ir.primitives import LEAVES, Structural
+from tensorops.ops.ir.primitives import ALONG_AXES, LEAVES, Structural
+from tensorops.ops.ir.value import place
+from tensorops.ops.planning.groups import LARGEST_GROUP
+from tensorops.ops.planning.plan import make_plan
 from tensorops.schemas.dtypes import DType
 from tensorops.schemas.tensors import Placement, Tensor
 
@@ -54,7 +58,7 @@ def roughly(actual, expected):
 
 
 def test_every_structural_primitive_is_there():
-    assert set(structural.FUNCTIONS) == set(Structural) - LEAVES
+    assert set(structural.FUNCTIONS) == set(Structural) - LEAVES - ALONG_AXES - {Structural.IOTA}  # Those are fused.
 
 
 def test_conformance_cases(engine):
@@ -107,9 +111,20 @@ def test_random_fused_graphs(engine, expr, dtype, rng):
     evaluates(engine, expr, assert_same_values, x=x, y=y, z=z)
 
 
+def test_random_graphs_of_views_reductions_scans_and_gathers(engine):
+    for seed in range(150):
+        graph = RandomGraph(seed)
+        expected = engine.backend.compile(make_plan(graph.results, engine.limits))(graph.inputs)
+        place(graph.results, "cuda:0", ())
+        for pair in zip(
+            engine.devices.compile(make_plan(graph.results, engine.limits))(graph.inputs), expected, strict=True
+        ):
+            assert_same_values(*pair)
+
+
 def test_a_formula_too_long_for_one_kernel(engine):
     rng = np.random.default_rng(0)
-    inputs = {f"x{n}": moderate(rng, DType.FLOAT32, (3, 9)) for n in range(2 * sources.LONGEST_FORMULA + 2)}
+    inputs = {f"x{n}": moderate(rng, DType.FLOAT32, (3, 9)) for n in range(LARGEST_GROUP + 2)}
     evaluates(engine, " - ".join(inputs), **inputs)
 
 
@@ -124,7 +139,7 @@ def test_views(engine, dtype):
 
 @pytest.mark.parametrize("dtype", [dtype for dtype in DType if not dtype.is_half])
 def test_structural_primitives(engine, dtype):
-    """16-bit floats reach these as float32, but for the scans."""
+    """16-bit floats reach most of these as float32."""
     rng = np.random.default_rng(0)
     for shape, axis in (((4500,), 0), ((3, 70, 2), 1), ((5, 1), 1)):
         small, wild = moderate(rng, dtype, shape), random_bits(rng, dtype, shape)
@@ -151,9 +166,10 @@ def test_structural_primitives(engine, dtype):
 
 
 @pytest.mark.parametrize("dtype", [DType.FLOAT16, DType.BFLOAT16])
-def test_16_bit_scans_round_at_every_step(engine, dtype):
+def test_16_bit_scans_products_and_top_k(engine, dtype):
     x = (np.random.default_rng(0).random((3, 300)) + 0.5).astype(dtype.numpy)
-    evaluates(engine, "cumulative_sum(x, axis=1), cumulative_prod(x, axis=1)", x=x)
+    evaluates(engine, "cumulative_sum(x, axis=1), cumulative_prod(x, axis=1), round(x) @ round(x[0])", x=x)
+    evaluates(engine, "top_k(x, k=9)", x=x)
 
 
 @settings(max_examples=60)

@@ -11,17 +11,18 @@ import pytest
 from support.engines import call_of, engine_with
 from support.tensors import assert_close, assert_same_bits, assert_same_values, edges, random_bits
 from tensorops.errors import TensorOpsError
-from tensorops.ops.backends.cpu.specs import EXACT
-from tensorops.ops.backends.cuda import sources
+from tensorops.ops.backends.cuda import renderer, sources
 from tensorops.ops.backends.cuda.gpus import compiled
 from tensorops.ops.catalogue import OPS
-from tensorops.ops.ir.primitives import PREDICATES, Elementwise, Structural
-from tensorops.ops.ir.value import Value, place, select
-from tensorops.ops.planning.plan import Formula, Instruction, make_plan
+from tensorops.ops.ir.primitives import EXACT, PREDICATES, Elementwise, Structural
+from tensorops.ops.ir.transcendentals import definition
+from tensorops.ops.ir.value import Value, in_dependency_order, place, select
+from tensorops.ops.planning.plan import make_plan
 from tensorops.schemas.dtypes import DType
+from tensorops.schemas.limits import TRUSTED
 
 TERMS_TO_A_FORMULA = 7
-SAME_BITS = EXACT | {Elementwise.SIGN, Elementwise.COPYSIGN, Elementwise.SIGNBIT}
+INTERNAL = {Elementwise.FMA, Elementwise.BITCAST}  # reached through the transcendental functions
 SAME_BUT_FOR_NANS = {Elementwise.FLOOR_DIVIDE, Elementwise.REMAINDER, Elementwise.FMOD, Elementwise.NEXTAFTER}
 
 
@@ -32,9 +33,9 @@ def reachable(dtype):
     for op, count in itertools.product(OPS, (1, 2, 3)):
         with contextlib.suppress(TensorOpsError):
             prepared = engine.prepare(call_of(engine, op, *[np.ones((2, 2), dtype.numpy)] * count))
-            for formula in (step.formula for step in (prepared.plan.steps if prepared else ()) if step.formula):
-                dtypes = formula.dtypes
-                found |= {kind: len(used) for kind, _, used in formula.instructions if dtypes[used[-1]] is dtype}
+            for value in in_dependency_order(prepared.plan.outputs if prepared else ()):
+                if isinstance(value.primitive, Elementwise) and value.operands[-1].dtype is dtype:
+                    found[value.primitive] = len(value.operands)
     return {kind: count for kind, count in found.items() if kind not in (Elementwise.CAST, Elementwise.SELECT)}
 
 
@@ -54,16 +55,16 @@ def both_ways(engine, terms, inputs):
         on_the_cpu = engine.backend.compile(make_plan([result], engine.limits))
         place([result], "cuda:0", ())
         plan = make_plan([result], engine.limits)
-        assert [step.result.gpu for step in plan.steps] == ["cuda:0"]
+        assert {step.results[0].gpu for step in plan.steps} == {"cuda:0"}
         for number in range(len(group)):
             given = {**inputs, "case": np.full(size, number, np.uint8)}
             yield *engine.devices.compile(plan)(given), *on_the_cpu(given)
 
 
 def test_the_headers_have_every_primitive():
-    source = sources.Kernel("iota", 1).source
+    source = sources.Source("gather", 1).text
     defined = set(re.findall(r"(?:T|bool) (\w+)\(|[A-Z]\((\w+)[,)]", source[source.index("namespace op") :]))
-    assert set(Elementwise) - {name for pair in defined for name in pair} == {Elementwise.CAST}
+    assert set(Elementwise) - {name for pair in defined for name in pair} == {Elementwise.CAST, Elementwise.BITCAST}
 
 
 @pytest.mark.parametrize("dtype", DType)
@@ -74,7 +75,9 @@ def test_primitives(engine, dtype):
     x, y, exponent = (leaf(*pair) for pair in inputs.items())
     primitives = reachable(dtype)
     if dtype is DType.FLOAT32:
-        assert {*primitives, *reachable(DType.INT32), Elementwise.CAST, Elementwise.SELECT} == set(Elementwise)
+        assert {*primitives, *reachable(DType.INT32), Elementwise.CAST, Elementwise.SELECT, *INTERNAL} == set(
+            Elementwise
+        )
     terms = [
         Value(
             kind,
@@ -91,7 +94,7 @@ def test_primitives(engine, dtype):
             if kind in (Elementwise.SUBTRACT, Elementwise.MULTIPLY, Elementwise.DIVIDE):  # These may keep either NaN.
                 assert_same_values(actual, expected)
                 assert_same_bits(actual[~two_nans], expected[~two_nans])
-            elif kind in SAME_BITS:
+            elif kind in EXACT or definition(kind, dtype):
                 assert_same_bits(actual, expected)
             elif kind in SAME_BUT_FOR_NANS:
                 assert_same_values(actual, expected)
@@ -120,9 +123,10 @@ def test_casts(engine, target):
 @pytest.mark.cuda_compile
 @pytest.mark.parametrize("dtype", [DType.FLOAT16, DType.BFLOAT16, DType.FLOAT32, DType.FLOAT64])
 def test_the_ptx_has_wide_loads_and_no_fast_math(nvrtc, dtype):
-    steps = [(Elementwise.MULTIPLY, (0, 1)), (Elementwise.ADD, (3, 2)), (Elementwise.DIVIDE, (4, 0))]
-    formula = Formula((dtype,) * 3, tuple(Instruction(kind, dtype, used) for kind, used in steps))
-    ptx = compiled(nvrtc, sources.mapping(formula).source, 91).decode()  # There is no sm_91, so this is sm_90's PTX.
+    x, y, z = (leaf(name, np.ones(2, dtype.numpy)) for name in "xyz")
+    (step,) = make_plan([(x * y + z) / x], TRUSTED).steps
+    source = renderer.render(step.kernel().body, has_lines=False)
+    ptx = compiled(nvrtc, source.text, 91).decode()  # There is no sm_91, so this is sm_90's PTX.
     assert ".target sm_90" in ptx
     assert {"mul.rn", "add.rn", "div.rn"} <= set(
         re.findall(r"\b\w+\.rn\b", ptx)

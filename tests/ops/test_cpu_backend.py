@@ -12,17 +12,17 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from support.engines import arrays, call_of, compile_for, engine_with, graph_of, run
+from support.engines import AVX2, arrays, call_of, compiling_engine, engine_with, graph_of, run
 from support.tensors import assert_close, assert_same_bits, edges, moderate, random_bits, strided, unaligned
 from tensorops.ops import local
-from tensorops.ops.backends import reference as reference_backend
-from tensorops.ops.backends.cpu import SMALL, specs
-from tensorops.ops.backends.cpu.frames import STREAMED_BYTES, address, pack
+from tensorops.ops import reference as definitions
+from tensorops.ops.backends.cpu import fused
+from tensorops.ops.backends.cpu.frames import STREAMED_BYTES, address
 from tensorops.ops.backends.cpu.parallel import team
-from tensorops.ops.backends.cpu.parallel.threads import PARALLEL_BYTES
+from tensorops.ops.backends.cpu.unfused import SMALL, TILE
 from tensorops.ops.cancellation import Abandoned, abandoned
-from tensorops.ops.ir.primitives import LEAVES, Elementwise, Structural
-from tensorops.ops.planning.plan import Formula
+from tensorops.ops.ir.primitives import EXACT, LEAVES, Elementwise, Structural
+from tensorops.ops.planning.kernel import Apply
 from tensorops.schemas.dtypes import DType
 
 dtypes = st.sampled_from(list(DType))
@@ -30,10 +30,15 @@ seeds = st.integers(0, 2**32).map(np.random.default_rng)
 layouts = st.sampled_from([np.asarray, np.asarray, unaligned, strided])
 
 
+@pytest.fixture(scope="module")
+def compiled():
+    return compiling_engine()
+
+
 @st.composite
 def shapes(draw):
     """Short and long axes in any order, with sizes about each point where the back end changes its ways."""
-    size = draw(st.sampled_from([1, SMALL, 4 * SMALL, 2**16, 2**17, PARALLEL_BYTES // 16, PARALLEL_BYTES // 4]))
+    size = draw(st.sampled_from([1, SMALL, 4 * SMALL, 2**16, TILE, 2 * TILE, 12 * TILE]))
     others = draw(st.lists(st.sampled_from([1, 2, 3, 5, 8, 33, 70]), max_size=3))
     return tuple(draw(st.permutations([max(size // int(np.prod(others)) + draw(st.integers(-2, 5)), 0), *others])))
 
@@ -83,8 +88,9 @@ def test_a_float_sum_is_accurate_and_the_same_on_any_number_of_threads(tuned):
         assert_close(run(tuned, "sum", x, axis=axis), x.sum(axis, np.float64).astype(np.float32))
 
 
-def test_a_repeated_call_follows_each_operand_s_layout(tuned, monkeypatch):
-    monkeypatch.setattr(local, "_engine", lambda: tuned)
+def test_a_repeated_call_follows_each_operand_s_layout(compiled, monkeypatch):
+    monkeypatch.setattr(local, "_engine", lambda: compiled)
+    monkeypatch.setattr(local, "_repeats", {})
     rng = np.random.default_rng(0)
     for first, second in itertools.product([np.asarray, strided, np.asfortranarray, unaligned], repeat=2):
         x, y = rng.random((2, 301, 299))
@@ -140,7 +146,7 @@ from tensorops import ops
 def work(times):
     x = np.ones((1024, 1024), np.float32)
     for _ in range(times):
-        ops.call("add", x, x[0])
+        ops.call("add", x, x)
 
 work(50)
 print(threading.active_count())
@@ -168,36 +174,14 @@ def test_a_long_pass_stops_between_rounds_once_it_is_abandoned(tuned, monkeypatc
         abandoned.reset(token)
 
 
-def test_llvm_writes_its_stores_as_the_streaming_entry_expects():
-    import numba
-
-    from tensorops.ops.backends.cpu.compiler.__main__ import SIGNATURE
-    from tensorops.ops.backends.cpu.compiler.formulas import loop_for
-    from tensorops.ops.backends.cpu.compiler.streaming import with_streaming_entry
-
-    formula = next(spec for spec in specs.COMMON if isinstance(spec, Formula))
-    assert "!nontemporal" in with_streaming_entry(numba.cfunc(SIGNATURE)(loop_for(formula)).inspect_llvm(), "loop", 1)
-
-
-def test_every_streaming_loop_matches_its_plain_one_at_any_alignment(tuned):
-    rng, size = np.random.default_rng(0), 1500
-    for formula in filter(lambda spec: isinstance(spec, Formula), specs.COMMON):
-        loop, result = tuned.backend.kernels.get(formula), formula.dtypes[-1].numpy
-        streaming = type(loop.call)(loop.streaming)
-        inputs = [random_bits(rng, dtype, size) for dtype in formula.inputs]
-        for start in range(65):
-            plain, streamed = np.zeros((2, size), result)
-            loop.call(pack(*map(address, (plain, *inputs))), start, size - 3, 0)
-            streaming(pack(*map(address, (streamed, *inputs))), start, size - 3, 0)
-            assert_same_bits(streamed, plain)
-
-
 @pytest.mark.parametrize("dtype", [DType.UINT8, DType.BFLOAT16, DType.FLOAT16, DType.FLOAT32, DType.INT64])
-def test_results_that_are_written_past_the_caches(tuned, reference, dtype):
-    rng = np.random.default_rng(0)
-    x = random_bits(rng, dtype, (STREAMED_BYTES // 6 // dtype.itemsize + 1, 3))
-    assert_same_bits(run(tuned, "add", x, x[::-1].copy()), run(reference, "add", x, x[::-1]))
-    assert_same_bits(run(tuned, "add", x, x[0]), run(reference, "add", x, x[0]))
+def test_non_temporal_stores_at_any_alignment(reference, dtype, monkeypatch):
+    monkeypatch.setattr(fused, "STREAMED_BYTES", 0)
+    engine, rng = compiling_engine(), np.random.default_rng(0)
+    for shape in ((70, 129), (1000, 3), (64, 64)):
+        x = random_bits(rng, dtype, shape)
+        for y in (x[::-1].copy(), x[0], np.asfortranarray(x)):
+            assert_same_bits(run(engine, "add", x, y), run(reference, "add", x, y))
 
 
 @pytest.mark.parametrize("op", ["argwhere", "onnx.NonZero"])
@@ -215,10 +199,8 @@ def test_an_array_s_address_is_where_numpy_says():
 
 
 def test_the_reference_has_every_primitive():
-    assert set(reference_backend.structural.FUNCTIONS) == set(Structural) - LEAVES
-    assert all(
-        callable(reference_backend.elementwise.function(each, DType.FLOAT32, DType.FLOAT32)) for each in Elementwise
-    )
+    assert set(definitions.FUNCTIONS) == set(Structural) - LEAVES
+    assert all(callable(definitions.elementwise.function(each, DType.FLOAT32, DType.FLOAT32)) for each in Elementwise)
 
 
 def _selected_by_case(terms):
@@ -236,35 +218,39 @@ def _on_every_pair_of_edges(engine, dtype, terms):
 
 
 @pytest.mark.slow
-def test_compiled_primitives_give_the_reference_s_bits_on_every_dtype(reference):
-    engine, calls = engine_with(), []
+@pytest.mark.parametrize("target", [None, AVX2], ids=["host", "avx2"])
+def test_compiled_primitives_give_the_reference_s_bits_on_every_dtype(reference, target):
+    engine, calls = compiling_engine(target), []
     for dtype in DType:
         terms = ["x + y", "maximum(x, y)", "minimum(x, y)", "abs(x)"]
         terms += [
             f"astype({test}, {dtype})" for test in ("x == y", "x != y", "x < y", "x <= y", "isnan(x)", "isinf(x)")
         ]
-        terms += [] if dtype is DType.BOOL else ["x - y", "-x"]
+        terms += [] if dtype is DType.BOOL else ["x - y", "-x", "sign(x)"]
         if dtype.is_float:  # Of two NaNs, a product may keep either, so one is taken out.
             terms += ["x * where(isnan(x), 1, y)", "x / y", "sqrt(x)", "floor(x)", "ceil(x)", "trunc(x)", "round(x)"]
+            terms += ["copysign(x, y)", f"astype(signbit(x), {dtype})", "exp(x)"]
         else:
-            terms += ["x * y", "x & y", "x | y", "x ^ y", "~x"] + ["x << y", "x >> y"] * dtype.is_integer
+            terms += ["x * y", "x & y", "x | y", "x ^ y", "~x"] + [
+                "x << y",
+                "x >> y",
+                "x // y",
+                "x % y",
+            ] * dtype.is_integer
+            terms += ["onnx.Mod(x, where(y == 0, 1, y), fmod=1)"] * dtype.is_integer
         calls.append(_on_every_pair_of_edges(engine, dtype, terms))
-    formulas = compile_for(engine, calls)
-    assert {each.primitive for formula in formulas for each in formula.instructions} == specs.EXACT
+    bodies = [step.kernel().body for call in calls for step in engine.prepare(call).plan.steps if step.group]
+    assert {each.primitive for body in bodies for each in body.instructions if isinstance(each, Apply)} >= EXACT
     for call in calls:
         assert_same_bits(*arrays(engine, call), *arrays(reference, call))
 
 
 @pytest.mark.slow
 def test_compiled_casts_give_the_reference_s_bits_between_all_dtypes(reference):
-    engine, rng = engine_with(), np.random.default_rng(0)
-    inputs = {f"x_{dtype}": random_bits(rng, dtype, 60_000) for dtype in DType}
-    inputs["case"] = rng.integers(0, len(DType), 60_000, np.uint8)
-    expressions = [_selected_by_case([f"astype(x_{source}, {target})" for source in DType]) for target in DType]
-    calls = [graph_of(engine, expr=expr, inputs=inputs) for expr in expressions]
-    compile_for(engine, calls)
-    for call in calls:
-        assert_same_bits(*arrays(engine, call), *arrays(reference, call))
+    engine, rng = compiling_engine(), np.random.default_rng(0)
+    for source, target in itertools.product(DType, repeat=2):
+        x = random_bits(rng, source, 60_000)
+        assert_same_bits(run(engine, "astype", x, dtype=target), run(reference, "astype", x, dtype=target))
 
 
 @pytest.mark.parametrize("dtype", [DType.FLOAT16, DType.BFLOAT16])

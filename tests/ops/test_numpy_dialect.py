@@ -6,7 +6,6 @@ import warnings
 
 import numpy as np
 import pytest
-import scipy.special
 
 from support.tensors import assert_close, assert_same_bits, assert_same_values, edges, moderate
 from tensorops import errors, ops
@@ -44,9 +43,10 @@ def agree(name, *inputs, oracle=None, compare=assert_same_values, **attrs):
 def test_ufuncs_at_the_edges_of_every_pair_of_dtypes(name):
     if getattr(getattr(np, name), "nin", 1) == 1:
         for dtype in NATIVE:
-            agree(
-                name, edges(dtype)[edges(dtype) != 0] if name == "reciprocal" and not dtype.is_float else edges(dtype)
-            )
+            x = edges(dtype)[edges(dtype) != 0] if name == "reciprocal" and not dtype.is_float else edges(dtype)
+            # In 32 bits or fewer these are our own, and test_transcendentals.py holds them to the exact values.
+            is_ours = name in ("exp", "log", "tanh") and np.result_type(x, np.float16) != np.float64
+            agree(name, x, compare=assert_close if is_ours else assert_same_values)
         return
     for left, right in itertools.product(NATIVE, NATIVE):
         agree(name, edges(left)[:, None], edges(right))
@@ -266,9 +266,12 @@ def test_an_index_out_of_range_is_refused(index):
 @pytest.mark.parametrize("dtype", [dtype for dtype in DType if dtype.is_float])
 def test_functions_that_numpy_lacks(dtype):
     x = np.array([[-1000, -20, -1, 0, 0.5, 20], [1000, 1000, -np.inf, 3, 2, 1]], dtype.numpy)
-    for name, oracle in (("sigmoid", "expit"), ("erf", "erf"), ("softmax", "softmax"), ("log_softmax", "log_softmax")):
-        attrs = {"axis": -1} if "softmax" in name else {}
-        expected = getattr(scipy.special, oracle)(x.astype(float), **attrs).astype(dtype.numpy)
+    wide = x.astype(float)
+    shifted = wide - wide.max(-1, keepdims=True)
+    log_softmax = shifted - np.logaddexp.reduce(shifted, -1, keepdims=True)
+    oracles = {"erf": np.vectorize(math.erf)(wide), "softmax": np.exp(log_softmax), "log_softmax": log_softmax}
+    for name, exact in (oracles | {"sigmoid": np.exp(-np.logaddexp(0, -wide))}).items():
+        expected = exact.astype(dtype.numpy)
         assert_close(ops.call(name, x), expected, scale=1 if name == "log_softmax" else 0)
 
 

@@ -19,6 +19,8 @@ inline float half_to_float(unsigned short x) { return forgetful(float(__builtin_
 template <class W>
 unsigned short to_half(W x) { return x == x ? __builtin_bit_cast(unsigned short, _Float16(x)) : 0x7FFF; }
 
+inline float fmaf(float x, float y, float z) { return forgetful(__builtin_fmaf(x, y, z)); }
+
 #define ONE(name)                                                            \
     inline float name(float x) { return forgetful(__builtin_##name##f(x)); } \
     inline double name(double x) { return forgetful(__builtin_##name(x)); }

@@ -1,19 +1,60 @@
 """Running ops on a chosen engine."""
 
+import contextlib
 from functools import partial
 
+import pytest
+
 from tensorops.ops import catalogue
-from tensorops.ops.backends.cpu.specs import LONGEST_FORMULA, compilable
+from tensorops.ops.backends.cpu import CpuBackend, fused, routines, unfused
+from tensorops.ops.backends.cpu.kernel_cache import KernelCache
+from tensorops.ops.backends.cpu.parallel.threads import Threads
+from tensorops.ops.backends.cpu.target import Target, host
+from tensorops.ops.devices import Devices
 from tensorops.ops.engine import Engine
 from tensorops.ops.graphs.calls import op_call, run_call
-from tensorops.ops.planning.plan import fuse
 from tensorops.ops.settings import EngineSettings
 from tensorops.schemas.inputs import read_input
 from tensorops.schemas.requests import OpRequest, RunRequest
 
+AVX2 = Target("haswell", "+avx2,+fma,+f16c")
+
 
 def engine_with(**settings):
     return Engine(EngineSettings(**settings))
+
+
+class _WaitingCache(KernelCache):
+    def get(self, spec, work=0, *, is_common=False):
+        self.load_all([spec])
+        kernel = super().get(spec)
+        assert kernel, "a kernel failed to compile"
+        return kernel
+
+
+@contextlib.contextmanager
+def _whatever_the_size():
+    with pytest.MonkeyPatch.context() as patch:
+        for module, threshold in ((fused, "_WORTH_SCHEDULING"), (unfused, "SMALL"), (routines, "_SMALL")):
+            patch.setattr(module, threshold, 1)
+        yield
+
+
+class _EagerBackend(CpuBackend):
+    @_whatever_the_size()
+    def compile(self, plan):
+        return _whatever_the_size()(super().compile(plan))
+
+
+def compiling_engine(target=None, threads=3):
+    """An engine that compiles every kernel before its first use, however small the step."""
+    if target == AVX2 and not all(map(host().has, ("avx2", "fma", "f16c"))):
+        pytest.skip("needs a processor with AVX2")
+    engine = engine_with()
+    kernels = _WaitingCache(engine.limits.cache_dir, 0, lambda outcome: None, target)
+    engine.backend = _EagerBackend(Threads(threads), kernels)
+    engine.devices = Devices(engine.limits, engine.backend)
+    return engine
 
 
 def call_of(engine, op, *inputs, **attrs):
@@ -34,17 +75,5 @@ def run(engine, op, *inputs, **attrs):
     return array
 
 
-def compile_for(engine, calls):
-    """Load every kernel that these calls would use once hot, with one run of the compiler. Gives the formulas."""
-    formulas = {
-        stage.formula
-        for call in calls
-        for step in engine.prepare(call).plan.steps
-        if step.formula
-        for stage in fuse([step.mapped], set(step.operands), compilable, LONGEST_FORMULA)
-        if compilable(stage.result)
-    }
-    engine.backend.warm_up()
-    engine.backend.kernels.load_all(formulas)
-    assert all(map(engine.backend.kernels.get, formulas))
-    return formulas
+def evaluate(engine, expr, **inputs):
+    return arrays(engine, graph_of(engine, expr=expr, inputs=inputs))

@@ -17,7 +17,7 @@ CASES = [
 ]
 
 # The one table of tolerances: relative, and absolute as a fraction of the operands' scale. It covers transcendental
-# functions, and sums and products whose order is not fixed. Everything else is compared exactly.
+# functions, and sums and products against another library's. Everything else is compared exactly.
 TOLERANCE = {DType.FLOAT16: 2e-3, DType.BFLOAT16: 1.6e-2, DType.FLOAT32: 2e-6, DType.FLOAT64: 1e-14}
 
 
@@ -101,15 +101,13 @@ def assert_same_values(actual, expected):
     assert_same_bits(_one_nan(actual), _one_nan(np.asarray(expected)))
 
 
-def assert_close(actual, expected, scale=0.0, additions=0):
-    """Two orders of summing terms of one sign may differ by a further rounding error for each of the `additions`."""
+def assert_close(actual, expected, scale=0.0):
     expected = np.asarray(expected)
     assert (actual.dtype, actual.shape) == (expected.dtype, expected.shape)
     tolerance = TOLERANCE.get(DType.of(actual.dtype))
     if tolerance is None:
         np.testing.assert_array_equal(actual, expected)
         return
-    tolerance += additions * np.finfo(np.float64 if actual.itemsize == 8 else np.float32).eps
     tiny = float(ml_dtypes.finfo(actual.dtype).tiny)
     with np.errstate(all="ignore"):
         np.testing.assert_allclose(actual.astype(float), expected.astype(float), tolerance, tolerance * scale + tiny)

@@ -1,188 +1,207 @@
-"""Compiled kernels: asking for them, keeping them on disk and loading them.
+"""The kernel cache: deciding what is worth compiling, compiling it in the background, and keeping it on disk."""
 
-Numba runs in a subprocess and leaves plain object files. So no caller waits for the compiler or
-shares the GIL with it, and a loaded kernel costs this process kilobytes instead of a megabyte.
-"""
-
+import asyncio
 import atexit
-import ctypes
+import contextlib
 import hashlib
 import logging
 import os
-import shutil
-import subprocess
-import sys
-import tempfile
 import threading
+import time
+import weakref
 from collections.abc import Callable, Iterable
-from functools import cache, cached_property
+from functools import cache
 from importlib.metadata import version
 from pathlib import Path
-from typing import Any, NamedTuple
 
-import msgspec
 from cachetools import LRUCache
 
-from tensorops.ops.backends.cpu.specs import COMMON, KernelSpec, host
-from tensorops.ops.planning.plan import Formula
+from tensorops.ops.backends.cpu.compiler import Compiled, Compiler, Spec, link
+from tensorops.ops.backends.cpu.target import Target, host
 
 log = logging.getLogger("tensorops.kernels")
 
-HOT_USES = 2
-HOT_WORK = 2**22
-"""A formula is compiled once it has been used this often, for this many operations in all."""
+HOT_USES, HOT_WORK = 2, 2**22
+"""A kernel is compiled once it has been asked for this often, for this many operations in all."""
+HUGE_WORK = 2**28
+"""Or at once, for a step that would take NumPy far longer than it takes the compiler."""
 
-_COMPILER = f"{__package__}.compiler"
-_COMPILE_TIMEOUT = 300
+PATIENCE = 0.04
+"""The seconds that one call may spend waiting for the compiler, if its work is large and it is on no event loop."""
+
+_WORTH_WAITING = 2**19  # operations
+_IDLE_SECONDS = 20  # until the compiler's process ends
 _LONGEST_QUEUE = 64
 _MOST_FILES = 4096
-_COMMON = frozenset(COMMON)
-_SIGNATURE = ctypes.CFUNCTYPE(None, ctypes.c_char_p, ctypes.c_int64, ctypes.c_int64, ctypes.c_void_p)
+
+_llvm = threading.RLock()  # A child that was forked while LLVM is being imported or called would deadlock in it.
+_caches: "weakref.WeakSet[KernelCache]" = weakref.WeakSet()
 
 
-class Kernel(NamedTuple):
-    call: Callable[[bytes, int, int, Any], None]
-    """Takes a frame of int64 arguments, the span of work to do, and scratch memory. It releases the GIL."""
-    address: int
-    streaming: int
-    """The address to call when the result is too large for the caches."""
-    library: Any
-    """Keeps the code mapped."""
+class _Call(threading.local):
+    waited = 0.0
 
 
-class Kernels:
-    def __init__(self, cache_dir: Path, most: int, on_compiled: Callable[[str], None]) -> None:
-        self._on_compiled = on_compiled
-        self._cache_dir = cache_dir
-        self._most = most + len(COMMON)
-        self._settled: dict[KernelSpec, Kernel | None] = {}  # None where compiling failed
-        self._heat: LRUCache[KernelSpec, tuple[int, int]] = LRUCache(4096)
+_call = _Call()
+
+
+def begin_call() -> None:
+    """Renew this thread's patience."""
+    _call.waited = 0.0
+
+
+class KernelCache:
+    def __init__(
+        self, folder: Path, most: int, on_compiled: Callable[[str], None], target: Target | None = None
+    ) -> None:
+        self._folder, self._room, self._on_compiled, self._target = folder, most, on_compiled, target
+        self._settled: dict[Spec, Compiled | None] = {}  # None where compiling failed
+        self._heat: LRUCache[Spec, tuple[int, int]] = LRUCache(1024)
+        self._compiler = Compiler()
         self._reset()
-        if hasattr(os, "register_at_fork"):
-            os.register_at_fork(after_in_child=self._reset)
+        _caches.add(self)
 
     def _reset(self) -> None:
-        self._queue: dict[KernelSpec, None] = {}
+        self._compiler.disown()
+        self._queue: dict[Spec, None] = {}
         self._changed = threading.Condition()
+        self._has_thread = False
 
     def __len__(self) -> int:
         return sum(kernel is not None for kernel in list(self._settled.values()))
 
-    def get(self, spec: KernelSpec, work: int = 0) -> Kernel | None:
-        """The kernel if it is ready. Otherwise `work` counts toward compiling it in the background."""
-        if spec in self._settled or (not work and spec not in _COMMON):
-            return self._settled.get(spec)
+    @property
+    def target(self) -> Target:
+        if self._target is None:
+            with _llvm:
+                self._target = host()
+        return self._target
+
+    def get(self, spec: Spec, work: int = 0, *, is_common: bool = False) -> Compiled | None:
+        """The kernel if it is ready, or soon will be. Otherwise `work` counts toward compiling it.
+
+        A common kernel is compiled at once, and does not count toward the most that may be loaded.
+        """
+        if (settled := self._settled.get(spec, False)) is not False:
+            return settled  # type: ignore[return-value]
+        may_block = not _is_on_an_event_loop()
         with self._changed:
-            if spec in self._queue or not self._has_room_for(spec):
-                return None
             uses, total = self._heat.get(spec, (0, 0))
             self._heat[spec] = (uses + 1, total + work)
-            is_hot = spec in _COMMON or (uses + 1 >= HOT_USES and total + work >= HOT_WORK)
-            if (is_hot or not uses) and not self._load(spec) and is_hot:
-                self._enqueue([spec])
+            # Loaded code is never freed, so past the cap new kernels stay with NumPy.
+            if spec not in self._queue and not is_common and (self._room <= 0 or len(self._queue) >= _LONGEST_QUEUE):
+                return None
+        if not uses and may_block and self._load(spec):
+            self._room -= not is_common
+        elif is_common or work >= HUGE_WORK or (uses + 1 >= HOT_USES and total + work >= HOT_WORK):
+            with self._changed:
+                self._room -= self._enqueue([spec]) and not is_common
+                if may_block and work >= _WORTH_WAITING:
+                    started = time.monotonic()
+                    self._changed.wait_for(lambda: spec in self._settled, PATIENCE - _call.waited)
+                    _call.waited += time.monotonic() - started
         return self._settled.get(spec)
 
-    def load_all(self, specs: Iterable[KernelSpec]) -> None:
-        """Load these kernels, compiling what the cache lacks, and wait until the compiler is idle."""
+    def load_all(self, specs: Iterable[Spec]) -> None:
+        """Load these kernels, compiling what the disk lacks, and wait until the compiler is idle."""
+        missing = [spec for spec in specs if spec not in self._settled and not self._load(spec)]
         with self._changed:
-            self._enqueue([spec for spec in specs if spec not in self._settled and not self._load(spec)])
+            self._enqueue(missing)
             self._changed.wait_for(lambda: not self._queue)
 
-    def _has_room_for(self, spec: KernelSpec) -> bool:
-        """Loaded code is never freed, so past the cap new formulas stay with NumPy."""
-        waiting = len(self._queue)
-        return spec in _COMMON or (waiting < _LONGEST_QUEUE and len(self._settled) + waiting < self._most)
-
-    def _enqueue(self, specs: list[KernelSpec]) -> None:
-        was_idle = not self._queue
-        self._queue.update(dict.fromkeys(specs))
-        if was_idle and self._queue:
+    def _enqueue(self, specs: list[Spec]) -> bool:
+        """Whether any is new."""
+        new = [spec for spec in specs if spec not in self._queue and spec not in self._settled]
+        self._queue.update(dict.fromkeys(new))
+        if new and not self._has_thread:
             threading.Thread(target=self._drain, name="tensorops-compiler", daemon=True).start()
+            self._has_thread = True
+        self._changed.notify_all()
+        return bool(new)
 
     def _drain(self) -> None:
-        while True:
+        while spec := self._next():
+            try:
+                outcome = None if self._load(spec) else self._compile(spec)
+            except Exception as error:
+                log.warning("compiling failed, so NumPy goes on doing this work: %r", error)
+                self._settled[spec], outcome = None, "failed"
+            if outcome:
+                self._on_compiled(outcome)
             with self._changed:
-                batch = list(self._queue)
-            self._compile(batch)
-            with self._changed:
-                for spec in batch:
-                    if not self._load(spec):
-                        self._settled[spec] = None
-                    del self._queue[spec]
-                    self._on_compiled("failed" if self._settled[spec] is None else "compiled")
-                if not self._queue:
-                    self._changed.notify_all()
-                    return
+                del self._queue[spec]
+                self._changed.notify_all()
+        self._prune()
 
-    def _compile(self, batch: list[KernelSpec]) -> None:
-        order = msgspec.json.encode({str(self._path(spec)): spec for spec in batch})
-        command = [sys.executable, "-P", "-m", _COMPILER]
-        try:
-            subprocess.run(command, input=order, capture_output=True, timeout=_COMPILE_TIMEOUT, check=True)
-            for stale in sorted(self._folder.glob("*.o"), key=os.path.getmtime)[:-_MOST_FILES]:
-                stale.unlink(missing_ok=True)
-        except (OSError, subprocess.SubprocessError) as error:
-            output = (getattr(error, "stderr", None) or b"").decode(errors="replace")
-            log.warning("compiling failed, so NumPy goes on doing this work: %s %s", error, output[-2000:])
+    def _next(self) -> Spec | None:
+        """The newest, since a caller may be waiting for that."""
+        with self._changed:
+            if self._changed.wait_for(lambda: self._queue, _IDLE_SECONDS):
+                return next(reversed(self._queue))
+            self._compiler.close()
+            self._has_thread = False
+            return None
 
-    def _load(self, spec: KernelSpec) -> bool:
+    def _compile(self, spec: Spec) -> str:
+        code, path = self._compiler.object_code(spec, self.target), self._path(spec)
+        with _llvm:
+            self._settled[spec] = link(code)
+        with contextlib.suppress(OSError):  # A cache that cannot be written costs only time at the next start.
+            path.parent.mkdir(parents=True, exist_ok=True)
+            draft = path.with_suffix(f".{os.urandom(8).hex()}.o")
+            draft.write_bytes(hashlib.sha256(code).digest() + code)
+            draft.replace(path)
+        return "compiled"
+
+    def _load(self, spec: Spec) -> bool:
         try:
             stored = self._path(spec).read_bytes()
-        except OSError:
+            digest, code = stored[:32], stored[32:]
+            if hashlib.sha256(code).digest() != digest:  # LLVM would abort the process on a damaged file.
+                return False
+            with _llvm:
+                self._settled[spec] = self._settled.get(spec) or link(code)
+        except (OSError, RuntimeError):
             return False
-        digest, code = stored[:32], stored[32:]
-        if hashlib.sha256(code).digest() != digest:  # LLVM would abort the process on a damaged file.
-            return False
-        try:
-            self._settled[spec] = _link(code, "streaming" if isinstance(spec, Formula) else "kernel")
-        except RuntimeError as error:
-            log.warning("a kernel could not be loaded, so NumPy goes on doing its work: %s", error)
-            self._settled[spec] = None
         return True
 
-    def _path(self, spec: KernelSpec) -> Path:
-        return self._folder / f"{hashlib.sha256(msgspec.json.encode(spec)).hexdigest()[:32]}.o"
+    def _prune(self) -> None:
+        with contextlib.suppress(OSError):
+            files = (self._folder / _toolchain(self.target)).glob("*.o")
+            for stale in sorted(files, key=os.path.getmtime)[:-_MOST_FILES]:
+                stale.unlink(missing_ok=True)
 
-    @cached_property
-    def _folder(self) -> Path:
-        """The cache. If it cannot be written, a temporary copy stands in."""
-        folder = self._cache_dir / _toolchain().hex()[:16]
-        try:
-            folder.mkdir(parents=True, exist_ok=True)
-            if os.access(folder, os.W_OK):
-                return folder
-        except OSError:
-            pass
-        stand_in = Path(tempfile.mkdtemp(prefix="tensorops-kernels-"))
-        atexit.register(shutil.rmtree, stand_in, ignore_errors=True)
-        for baked in folder.glob("*.o"):
-            shutil.copyfile(baked, stand_in / baked.name)
-        return stand_in
+    def _path(self, spec: Spec) -> Path:
+        return self._folder / _toolchain(self.target) / f"{hashlib.sha256(str(spec).encode()).hexdigest()[:32]}.o"
 
 
 @cache
-def _toolchain() -> bytes:
+def _toolchain(target: Target) -> str:
     """A digest of everything but the spec that decides a kernel's code."""
-    digest = hashlib.sha256(repr((host(), version("numba"), version("llvmlite"))).encode())
+    digest = hashlib.sha256(repr((target, version("llvmlite"))).encode())
     here = Path(__file__).parent
-    for source in (here / "parallel/board.py", *sorted(here.glob("compiler/*.py"))):
+    for source in (here.parents[1] / "planning/kernel.py", *sorted(here.rglob("*.py"))):
         digest.update(source.read_bytes())
-    return digest.digest()
+    return digest.hexdigest()[:16]
 
 
-@cache
-def _jit() -> Any:
-    from llvmlite import binding as llvm
-
-    llvm.initialize_native_target()
-    llvm.initialize_native_asmprinter()
-    # The older linker maps code and constants apart, and aborts the process if they land gigabytes from each other.
-    return llvm.create_lljit_compiler(use_jit_link=True)
+def _is_on_an_event_loop() -> bool:
+    try:
+        return bool(asyncio.get_running_loop())
+    except RuntimeError:
+        return False
 
 
-def _link(code: bytes, streaming: str) -> Kernel:
-    from llvmlite import binding as llvm
+def _after_fork() -> None:
+    _llvm.release()
+    for each in _caches:
+        each._reset()
 
-    library = llvm.JITLibraryBuilder().add_object_img(code).add_current_process()
-    linked = library.export_symbol("kernel").export_symbol(streaming).link(_jit(), os.urandom(8).hex())
-    return Kernel(_SIGNATURE(linked["kernel"]), linked["kernel"], linked[streaming], linked)
+
+@atexit.register
+def _stop_compilers() -> None:
+    for each in list(_caches):
+        each._compiler.close()
+
+
+os.register_at_fork(before=_llvm.acquire, after_in_parent=_llvm.release, after_in_child=_after_fork)

@@ -5,36 +5,34 @@ CuPy is imported only when a GPU is first asked for.
 
 import contextlib
 import traceback
-from collections.abc import Callable, Iterator, Mapping
-from dataclasses import replace
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from functools import partial
 from types import TracebackType
+from typing import TypeAlias
 
 import numpy as np
 
-from tensorops.ops.backends import Backend, Executable, StepFunction, reference
-from tensorops.ops.backends.cuda import formulas, sources, structural
+from tensorops.ops.backends import Executable, HostBackend
+from tensorops.ops.backends.cuda import fused, renderer, structural
 from tensorops.ops.backends.cuda.arrays import DeviceArray
 from tensorops.ops.backends.cuda.gpus import Gpu
 from tensorops.ops.backends.cuda.stream import Stream, open_stream
 from tensorops.ops.cancellation import checkpoint
-from tensorops.ops.ir.primitives import VIEWS, Elementwise, Structural
-from tensorops.ops.ir.value import Value, in_dependency_order
-from tensorops.ops.planning.plan import Formula, Instruction, Plan, Step, fuse, make_plan
+from tensorops.ops.ir.primitives import Structural
+from tensorops.ops.ir.value import Value, select
+from tensorops.ops.planning.fusion import Step
+from tensorops.ops.planning.plan import Plan, make_plan
 from tensorops.schemas.dtypes import FLOATS, Array, DType
-from tensorops.schemas.limits import Limits
-from tensorops.schemas.tensors import UNKNOWN
+from tensorops.schemas.limits import TRUSTED, Limits
+
+_Function: TypeAlias = Callable[..., Sequence[Array | DeviceArray]]
 
 
-def compile_placed(plan: Plan, host: Backend, gpu_named: Callable[[str], Gpu]) -> Executable:
+def compile_placed(plan: Plan, host: HostBackend, gpu_named: Callable[[str], Gpu]) -> Executable:
     """Prepare a plan of which some steps are on GPUs. Its kernels are compiled when they first run."""
-    steps = plan.steps
-    if any(step.formula and len(step.formula.instructions) > sources.LONGEST_FORMULA for step in steps):
-        steps = fuse(plan.outputs, set(plan.leaves), longest=sources.LONGEST_FORMULA)
-    gpus = {step.result.gpu: gpu_named(step.result.gpu) for step in steps if step.result.gpu}
-    program = [
-        (step, _on_gpu(step, plan.limits) if step.result.gpu else _on_host(step, host, plan.limits)) for step in steps
-    ]
+    placed = [(step, _gpu_of(step)) for step in plan.steps]
+    gpus = {name: gpu_named(name) for _, name in placed if name}
+    program = [(step, gpu, (_on_gpu if gpu else host.implement)(step, plan.limits)) for step, gpu in placed]
 
     @np.errstate(all="ignore")
     def run(given: Mapping[str | int, Array]) -> list[Array]:
@@ -44,9 +42,9 @@ def compile_placed(plan: Plan, host: Backend, gpu_named: Callable[[str], Gpu]) -
             for leaf in plan.leaves:
                 is_input = leaf.primitive is Structural.INPUT
                 held.copies[leaf] = {None: given[leaf.params["name"]] if is_input else leaf.params["array"]}
-            for step, function in program:
+            for step, gpu, function in program:
                 checkpoint()
-                held.run(step, function)
+                held.run(step, gpu, function)
             return [held.on_host(output) for output in plan.outputs]
 
     return run
@@ -56,12 +54,10 @@ def warm_up(gpu: Gpu) -> None:
     """Compile `where` and `add` for the floats."""
     with gpu.current():
         for dtype in FLOATS:
-            for primitive, inputs in (
-                (Elementwise.SELECT, (DType.BOOL, dtype, dtype)),
-                (Elementwise.ADD, (dtype, dtype)),
-            ):
-                instruction = Instruction(primitive, dtype, tuple(range(len(inputs))))
-                gpu.function(sources.mapping(Formula(inputs, (instruction,))))
+            mask, x, y = (Value(Structural.INPUT, (), each, (2,)) for each in (DType.BOOL, dtype, dtype))
+            for result in (select(mask, x, y), x + y):
+                (step,) = make_plan([result], TRUSTED).steps
+                gpu.function(renderer.render(step.kernel().body, has_lines=False))
 
 
 class _Held:
@@ -76,15 +72,14 @@ class _Held:
         self.copies.clear()
         traceback.clear_frames(trace)
 
-    def run(self, step: Step, function: Callable[..., Array | DeviceArray]) -> None:
-        gpu = step.result.gpu
+    def run(self, step: Step, gpu: str | None, function: _Function) -> None:
         if gpu is None:
-            result = function(*map(self.on_host, step.operands))
+            results = function(*map(self.on_host, step.operands))
         else:
             operands = [self._on_gpu(operand, gpu) for operand in step.operands]
             with self._using(gpu) as stream:
-                result = function(stream, *operands)
-        self.copies[step.result] = {gpu: result}
+                results = function(stream, *operands)
+        self.copies.update({value: {gpu: array} for value, array in zip(step.results, results, strict=True)})
         for value in step.frees:
             del self.copies[value]
 
@@ -94,7 +89,7 @@ class _Held:
             assert value.gpu
             computed = self._on_gpu(value, value.gpu)
             with self._using(value.gpu) as stream:
-                copies[None] = stream.download(formulas.contiguous(stream, computed))
+                copies[None] = stream.download(fused.contiguous(stream, computed))
         array = copies[None]
         assert not isinstance(array, DeviceArray)
         return array
@@ -115,26 +110,16 @@ class _Held:
             yield self.streams[gpu]
 
 
-def _on_gpu(step: Step, limits: Limits) -> Callable[..., Array | DeviceArray]:
-    primitive, params = step.result.primitive, dict(step.result.params)
-    if step.formula is not None:
-        params["formula"] = step.formula
-    if primitive is Structural.NONZERO:
-        params["limits"] = limits
-    return partial(
-        structural.FUNCTIONS[primitive] if isinstance(primitive, Structural) else formulas.evaluate, **params
-    )
+def _gpu_of(step: Step) -> str | None:
+    """What is neither fused nor structural has no elements, or a size that depends on data. The host does that."""
+    result = step.results[0]
+    return result.gpu if step.group or result.primitive in structural.FUNCTIONS else None
 
 
-def _on_host(step: Step, host: Backend, limits: Limits) -> StepFunction:
-    """The step as a plan of its own, unless it is a view, which a plan would copy, or has no fixed shape."""
-    if step.result.primitive in VIEWS or any(UNKNOWN in operand.shape for operand in step.operands):
-        function = reference.implement(step, limits)
-        return lambda *operands: np.asarray(function(*operands))
-    operands = dict.fromkeys(step.operands)
-    twins = {each: Value(Structural.INPUT, (), each.dtype, each.shape, {"name": n}) for n, each in enumerate(operands)}
-    for value in in_dependency_order([step.result], operands):
-        twins[value] = replace(value, operands=tuple(twins[operand] for operand in value.operands))
-    run = host.compile(make_plan([twins[step.result]], limits))
-    names = [twins[operand].params["name"] for operand in step.operands]
-    return lambda *arrays: run(dict(zip(names, arrays, strict=True)))[0]
+def _on_gpu(step: Step, limits: Limits) -> _Function:
+    if step.group:
+        return partial(fused.run, kernel=step.kernel(), results=step.results)
+    (result,) = step.results
+    extra = {"limits": limits} if result.primitive is Structural.NONZERO else {}
+    function = structural.FUNCTIONS[Structural(result.primitive)]
+    return lambda *arguments: [function(*arguments, **result.params, **extra)]

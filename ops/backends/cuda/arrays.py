@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from types import EllipsisType
 
+from tensorops.ops.ir.shapes import row_major
 from tensorops.schemas.dtypes import DType
 from tensorops.schemas.tensors import Shape
 
@@ -35,7 +36,7 @@ class DeviceArray:
 
     @property
     def is_contiguous(self) -> bool:
-        axes = zip(self.shape, self.strides, row_major(self.shape, self.dtype), strict=True)
+        axes = zip(self.shape, self.strides, row_major(self.shape, self.dtype.itemsize), strict=True)
         return not self.size or all(size == 1 or stride == wanted for size, stride, wanted in axes)
 
     def viewed(self, shape: Sequence[int], strides: Sequence[int]) -> "DeviceArray":
@@ -76,7 +77,3 @@ class DeviceArray:
             else:
                 address += range(size)[index] * stride
         return DeviceArray(self.memory, address, self.dtype, tuple(shape), tuple(strides))
-
-
-def row_major(shape: Shape, dtype: DType) -> tuple[int, ...]:
-    return tuple(math.prod(shape[axis + 1 :]) * dtype.itemsize for axis in range(len(shape)))

@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 from cachetools import LRUCache
 
 from tensorops.ops.backends.cuda.residents import Residents
-from tensorops.ops.backends.cuda.sources import ENTRY, OPTIONS, Kernel
+from tensorops.ops.backends.cuda.sources import ENTRY, OPTIONS, Source
 from tensorops.schemas.errors import DeviceUnavailable
 from tensorops.schemas.limits import MIB
 
@@ -45,7 +45,7 @@ class Gpu:
         self.pool = cupy.cuda.MemoryPool()
         self.calls = 0
         self._idle: list[Channel] = []
-        self._functions: LRUCache[Kernel, Any] = LRUCache(_MOST_KERNELS)
+        self._functions: LRUCache[Source, Any] = LRUCache(_MOST_KERNELS)
         self._lock, self._compiling = threading.Lock(), threading.Lock()
 
     def require_supported(self) -> None:
@@ -83,19 +83,19 @@ class Gpu:
             self.calls -= 1
             self._idle.append(channel)
 
-    def function(self, kernel: Kernel) -> Any:
+    def function(self, kernel: Source) -> Any:
         """The kernel, compiled and loaded. A call whose kernels are loaded never waits for another's compiling."""
         if (function := self._loaded(kernel)) is None:
             with self._compiling:
                 if (function := self._loaded(kernel)) is None:
                     module = self.cuda.Module()
-                    module.load(compiled(self.cuda.nvrtc, kernel.source, self.architecture))
+                    module.load(compiled(self.cuda.nvrtc, kernel.text, self.architecture))
                     function = module.get_function(ENTRY)
                     with self._lock:
                         self._functions[kernel] = function
         return function
 
-    def _loaded(self, kernel: Kernel) -> Any:
+    def _loaded(self, kernel: Source) -> Any:
         with self._lock:
             return self._functions.get(kernel)
 

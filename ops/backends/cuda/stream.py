@@ -7,11 +7,12 @@ from typing import Any
 
 import numpy as np
 
-from tensorops.ops.backends.cuda.arrays import DeviceArray, row_major
+from tensorops.ops.backends.cuda.arrays import DeviceArray
 from tensorops.ops.backends.cuda.gpus import STAGING_BYTES, Gpu
 from tensorops.ops.backends.cuda.residents import file_of
-from tensorops.ops.backends.cuda.sources import BLOCK, Kernel
+from tensorops.ops.backends.cuda.sources import BLOCK, Source
 from tensorops.ops.cancellation import checkpoint
+from tensorops.ops.ir.shapes import row_major
 from tensorops.schemas import buffers
 from tensorops.schemas.dtypes import Array, DType
 from tensorops.schemas.errors import LimitExceeded, Overloaded, TensorOpsError
@@ -35,9 +36,9 @@ class Stream:
 
     def empty(self, shape: Shape, dtype: DType) -> DeviceArray:
         memory = self._allocate(math.prod(shape) * dtype.itemsize)
-        return DeviceArray(memory, memory.ptr, dtype, shape, row_major(shape, dtype))
+        return DeviceArray(memory, memory.ptr, dtype, shape, row_major(shape, dtype.itemsize))
 
-    def launch(self, kernel: Kernel, tasks: int, argument: Array) -> None:
+    def launch(self, kernel: Source, tasks: int, argument: Array) -> None:
         checkpoint()
         function = self._gpu.function(kernel)
         self._shared.add(function)

@@ -1,17 +1,16 @@
-"""The primitives that are not elementwise. Sizes are read from the arrays, since a plan's may depend on data."""
+"""The primitives that no fused kernel holds. Sizes are read from the arrays, since a plan's may depend on data."""
 
 from collections.abc import Callable, Sequence
 
 import numpy as np
 
-from tensorops.ops.backends.cuda import formulas
-from tensorops.ops.backends.cuda.arrays import DeviceArray, row_major
+from tensorops.ops.backends.cuda import fused
+from tensorops.ops.backends.cuda.arrays import DeviceArray
 from tensorops.ops.backends.cuda.launch import for_each
-from tensorops.ops.backends.cuda.sources import accumulator
 from tensorops.ops.backends.cuda.stream import Stream
-from tensorops.ops.backends.reference import structural as reference
-from tensorops.ops.ir.primitives import Elementwise, Structural
-from tensorops.ops.ir.shapes import replaced, with_free_axis_filled
+from tensorops.ops.ir.primitives import Structural
+from tensorops.ops.ir.shapes import replaced, row_major, with_free_axis_filled
+from tensorops.ops.reference import structural as reference
 from tensorops.schemas.dtypes import DType
 from tensorops.schemas.errors import TensorOpsError
 from tensorops.schemas.limits import Limits
@@ -28,12 +27,7 @@ def guard(stream: Stream, x: DeviceArray, refused: DeviceArray, *, error: Tensor
 
 def reshape(stream: Stream, x: DeviceArray, *, shape: Sequence[int]) -> DeviceArray:
     target = with_free_axis_filled(shape, x.shape)
-    return formulas.contiguous(stream, x).viewed(target, row_major(target, x.dtype))
-
-
-def iota(stream: Stream, *, size: int) -> DeviceArray:
-    for_each(stream, "iota", [out := stream.empty((size,), DType.INT64)])
-    return out
+    return fused.contiguous(stream, x).viewed(target, row_major(target, x.dtype.itemsize))
 
 
 def concat(stream: Stream, *parts: DeviceArray, axis: int) -> DeviceArray:
@@ -41,7 +35,7 @@ def concat(stream: Stream, *parts: DeviceArray, axis: int) -> DeviceArray:
     stop = 0
     for part in parts:
         start, stop = stop, stop + part.shape[axis]
-        formulas.copy_into(stream, out.sliced([*[slice(None)] * axis, slice(start, stop)]), part)
+        fused.copy_into(stream, out.sliced([*[slice(None)] * axis, slice(start, stop)]), part)
     return out
 
 
@@ -56,7 +50,7 @@ def gather(stream: Stream, x: DeviceArray, indices: DeviceArray, *, axis: int) -
 def scatter_add(
     stream: Stream, x: DeviceArray, indices: DeviceArray, updates: DeviceArray, *, axis: int
 ) -> DeviceArray:
-    out = formulas.copy(stream, x)
+    out = fused.copy(stream, x)
     if not updates.size:
         return out
     flat = reshape(stream, indices, shape=[indices.size])
@@ -73,7 +67,7 @@ def nonzero(stream: Stream, mask: DeviceArray, *, axis_first: bool, limits: Limi
     flat = reshape(stream, mask, shape=[mask.size]).lines()
     counts = stream.empty((-(-mask.size // _RUN),), DType.INT64)
     for_each(stream, "count_true", [counts, flat], mask.size, _RUN)
-    ends = scan(stream, counts, how="add", axis=0)
+    ends = _running_sum(stream, counts)
     found = int(stream.download(ends.sliced([-1]))) if mask.size else 0
     reference.enforce_coordinates(found, mask.rank, limits)
     out = stream.empty((mask.rank, found) if axis_first else (found, mask.rank), DType.INT64)
@@ -83,34 +77,14 @@ def nonzero(stream: Stream, mask: DeviceArray, *, axis_first: bool, limits: Limi
     return out
 
 
-def arg_reduce(stream: Stream, x: DeviceArray, *, how: str, axis: int) -> DeviceArray:
-    along = x.moved(axis, -1)
-    lines, function = along.lines(), f"arg_reduce<{x.dtype}, {int(how == 'argmax')}>"
-    candidates = along
-    while candidates is along or candidates.shape[-1] > 1:
-        shares = formulas.shares_of(candidates.shape[-1], lines.size)
-        chosen = stream.empty((*lines.shape, shares), DType.INT64)
-        numbers = (candidates.shape[-1], shares, along.strides[-1], candidates is not along)
-        for_each(stream, function, [chosen.lines(), lines, candidates.lines()], *numbers, tasks_each=shares)
-        candidates = chosen
-    return candidates.moved(-1, axis)
-
-
-def scan(stream: Stream, x: DeviceArray, *, how: str, axis: int) -> DeviceArray:
-    """Floats round at every step, so a line of them is one task. Other lines are scanned in runs, side by side."""
-    out = stream.empty(x.shape, x.dtype)
-    if not out.size:
-        return out
-    along, target, length = x.moved(axis, -1), out.moved(axis, -1), x.shape[axis]
-    span = length if x.dtype.is_float else _RUN
-    runs, numbers = -(-length // span), (length, span, target.strides[-1], along.strides[-1])
-    lines, arguments = along.lines(), f"{x.dtype}, op::{Elementwise(how)}<{x.dtype}>"
-    ends = along
+def _running_sum(stream: Stream, counts: DeviceArray) -> DeviceArray:
+    out, runs = stream.empty(counts.shape, counts.dtype), -(-counts.size // _RUN)
+    line, ends = counts.lines(), counts
     if runs > 1:
-        totals = stream.empty((*lines.shape, runs), x.dtype)
-        for_each(stream, f"scan<{arguments}, true>", [totals.lines(), lines, lines], *numbers, tasks_each=runs)
-        ends = scan(stream, totals, how=how, axis=lines.rank)
-    for_each(stream, f"scan<{arguments}, false>", [target.lines(), lines, ends.lines()], *numbers, tasks_each=runs)
+        totals = stream.empty((runs,), counts.dtype)
+        for_each(stream, "running_sum<true>", [totals.lines(), line, line], counts.size, _RUN, tasks_each=runs)
+        ends = _running_sum(stream, totals)
+    for_each(stream, "running_sum<false>", [out.lines(), line, ends.lines()], counts.size, _RUN, tasks_each=runs)
     return out
 
 
@@ -123,12 +97,12 @@ def sort(stream: Stream, x: DeviceArray, *, axis: int) -> DeviceArray:
 
 
 def argsort(stream: Stream, x: DeviceArray, *, axis: int) -> DeviceArray:
-    return formulas.contiguous(stream, _order(stream, x.moved(axis, -1)).moved(-1, axis))
+    return fused.contiguous(stream, _order(stream, x.moved(axis, -1)).moved(-1, axis))
 
 
 def top_k(stream: Stream, x: DeviceArray, *, k: int, axis: int) -> DeviceArray:
     order = _order(stream, x.moved(axis, -1), descending=True).moved(-1, axis)
-    return formulas.copy(stream, order.sliced([*[slice(None)] * axis, slice(k)]))
+    return fused.copy(stream, order.sliced([*[slice(None)] * axis, slice(k)]))
 
 
 def searchsorted(stream: Stream, ordered: DeviceArray, values: DeviceArray, *, side: str) -> DeviceArray:
@@ -139,15 +113,12 @@ def searchsorted(stream: Stream, ordered: DeviceArray, values: DeviceArray, *, s
 
 
 def matmul(stream: Stream, a: DeviceArray, b: DeviceArray) -> DeviceArray:
-    rows = a.padded(a.rank == 1, 0)
-    columns = b.padded(0, b.rank == 1).moved(-1, -2)
-    batch = np.broadcast_shapes(rows.shape[:-2], columns.shape[:-2])
-    out = stream.empty((*batch, rows.shape[-2], columns.shape[-2]), a.dtype)
-    views = [out, rows.lines().padded(0, 1), columns.lines().padded(0, 1).moved(-1, -2)]
-    numbers = (rows.shape[-1], rows.strides[-1], columns.strides[-1])
-    for_each(stream, f"matmul<{a.dtype}, {accumulator('add', a.dtype)}>", views, *numbers)
-    shape = (*batch, *a.shape[-2:-1], *(b.shape[-1:] if b.rank > 1 else ()))
-    return out.viewed(shape, row_major(shape, a.dtype))
+    columns, batch = b.moved(-1, -2), np.broadcast_shapes(a.shape[:-2], b.shape[:-2])
+    out = stream.empty((*batch, a.shape[-2], b.shape[-1]), DType.FLOAT32 if a.dtype.is_half else a.dtype)
+    views = [out, a.lines().padded(0, 1), columns.lines().padded(0, 1).moved(-1, -2)]
+    function = f"matmul<{a.dtype}, {DType.FLOAT64 if a.dtype.is_float else a.dtype}, {out.dtype}>"
+    for_each(stream, function, views, a.shape[-1], a.strides[-1], columns.strides[-1])
+    return out
 
 
 def _order(stream: Stream, x: DeviceArray, *, descending: bool = False) -> DeviceArray:
@@ -167,14 +138,10 @@ FUNCTIONS: dict[Structural, Callable[..., DeviceArray]] = {
     Structural.TRANSPOSE: lambda stream, x, axes: x.transposed(axes),
     Structural.BROADCAST: lambda stream, x, shape: x.broadcast(shape),
     Structural.SLICE: lambda stream, x, key: x.sliced(key),
-    Structural.IOTA: iota,
     Structural.CONCAT: concat,
     Structural.GATHER: gather,
     Structural.SCATTER_ADD: scatter_add,
     Structural.NONZERO: nonzero,
-    Structural.REDUCE: formulas.reduce,
-    Structural.ARG_REDUCE: arg_reduce,
-    Structural.SCAN: scan,
     Structural.SORT: sort,
     Structural.ARGSORT: argsort,
     Structural.TOP_K: top_k,

@@ -136,7 +136,8 @@ def run_stages(
     finished: dict[Value, Source] = {}
     order = in_dependency_order(results)
     # Chunks from another version, another division or other contents must not be taken for ours.
-    identity = (tensorops.__version__, [stage.tile for stage in stages], [source.stamp for source in inputs.values()])
+    division = [(stage.tile, [result.dtype for result in stage.results]) for stage in stages]
+    identity = (tensorops.__version__, division, [source.stamp for source in inputs.values()])
     work /= hashlib.sha256(repr(identity).encode()).hexdigest()[:16]
     progress = _Progress(sum(math.prod(stage.domain) for stage in stages), report)
     for number, stage in enumerate(stages):

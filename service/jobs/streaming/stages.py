@@ -175,7 +175,7 @@ def finishing(stage: Stage, parts: Sequence[Value]) -> list[Value]:
         made = [prim.nonzero(parts[0])]
     elif stage.kind is Structural.REDUCE:
         pairs = zip(stage.results, parts, strict=True)
-        made = [prim.reduce(result.params["how"], part, stage.reduced, keepdims=True) for result, part in pairs]
+        made = [prim.reduced(result.params["how"], part, stage.reduced) for result, part in pairs]
     else:
         return list(parts)
     for value, result in zip(made, stage.results, strict=True):

@@ -8,12 +8,16 @@ from typing import TypeAlias
 
 import numpy as np
 
+from tensorops.ops.backends.cpu.compiler import Compiled, Spec
 from tensorops.ops.backends.cpu.frames import SCRATCH_BYTES, address, pack, scratch
-from tensorops.ops.backends.cpu.kernel_cache import Kernel, Kernels
+from tensorops.ops.backends.cpu.kernel_cache import KernelCache
 from tensorops.ops.backends.cpu.parallel import board as at
+from tensorops.ops.backends.cpu.parallel import work_stealing
 from tensorops.ops.cancellation import checkpoint
 from tensorops.schemas.dtypes import Array
 from tensorops.schemas.limits import KIB, MIB
+
+SPECS = Spec(work_stealing.lead), Spec(work_stealing.follow)
 
 # All are bytes of memory traffic.
 SMALLEST_SHARE = 256 * KIB
@@ -42,7 +46,7 @@ def _never_freed(words: int) -> Array:
 class Team:
     """A caller and `count - 1` followers. One caller leads at a time, and any other works alone meanwhile."""
 
-    def __init__(self, count: int, lead: Kernel, follow: Kernel) -> None:
+    def __init__(self, count: int, lead: Compiled, follow: Compiled) -> None:
         self._count, self._lead, self._follow = count, lead, follow
         self._board = _never_freed(at.SEATS + count * at.LINE)
         self._disband()
@@ -54,16 +58,16 @@ class Team:
         self._hiring = threading.Lock()
         self._is_staffed = False
 
-    def plan(self, kernel: int, size: int, traffic: int, unit: int = 1) -> tuple[bytes, Rounds]:
-        """For a pass over `range(size)`, cut only at multiples of `unit`: the start of the frame, and the rounds."""
+    def plan(self, kernel: int, size: int, traffic: int) -> tuple[bytes, Rounds]:
+        """For a pass over so many tasks: the start of the frame, and the rounds."""
 
         def part(parts: int) -> int:
-            return -(-size // (max(parts, 1) * unit)) * unit
+            return -(-size // max(parts, 1))
 
-        members = max(min(self._count, traffic // SMALLEST_SHARE), 1)
+        members = max(min(self._count, size, traffic // SMALLEST_SHARE), 1)
         piece = part(min(traffic // _SMALLEST_PIECE, members * _PIECES_IN_A_SHARE))
         orders = pack(address(self._board), kernel, piece, members, traffic >= WORTH_WAKING)
-        return orders, list(pairwise([*range(0, size, part(traffic // _ROUND)), size]))
+        return orders, list(pairwise([*range(0, size, max(part(traffic // _ROUND), members)), size]))
 
     def run(self, frame: bytes, rounds: Rounds) -> None:
         if not self._is_staffed:
@@ -88,8 +92,10 @@ class Team:
 _teams: dict[int, Team] = {}
 
 
-def team_of(count: int, kernels: Kernels) -> Team | None:
+def team_of(count: int, kernels: KernelCache) -> Team | None:
     """`None` until its kernels are compiled. Followers never end, so a process has one team of each size."""
-    if count not in _teams and (lead := kernels.get("lead")) and (follow := kernels.get("follow")):
-        _teams.setdefault(count, Team(count, lead, follow))
+    if count not in _teams:
+        lead, follow = (kernels.get(spec, is_common=True) for spec in SPECS)
+        if lead and follow:
+            _teams.setdefault(count, Team(count, lead, follow))
     return _teams.get(count)

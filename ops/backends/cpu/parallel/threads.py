@@ -5,17 +5,12 @@ from collections import deque
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextvars import copy_context
-from itertools import pairwise
 from typing import TypeVar
 
 from tensorops.ops.cancellation import checkpoint
-from tensorops.schemas.limits import MIB
 
 Task = TypeVar("Task")
 Result = TypeVar("Result")
-
-PARALLEL_BYTES = 6 * MIB
-"""Under this much memory traffic, waking another thread costs more than it saves."""
 
 
 class Threads:
@@ -23,12 +18,6 @@ class Threads:
         self.count = count
         self._pool: ThreadPoolExecutor | None = None
         self._pool_pid = 0
-
-    def spans(self, size: int, traffic: int) -> list[tuple[int, int]]:
-        """`range(size)` cut for `map`. There are more spans than threads, so that a late thread holds nobody up."""
-        parts = 1 if traffic < PARALLEL_BYTES or self.count == 1 else min(4 * self.count, 2 * traffic // PARALLEL_BYTES)
-        parts = max(min(parts, size), 1)
-        return list(pairwise(size * part // parts for part in range(parts + 1)))
 
     def map(self, work: Callable[[Task], Result], tasks: Sequence[Task], at_once: int | None = None) -> list[Result]:
         """Do every task. The calling thread works too, so a busy pool slows a call but never blocks it."""

@@ -47,6 +47,8 @@ ARITHMETIC(add, +, ||)
 ARITHMETIC(subtract, -, !=)
 ARITHMETIC(multiply, *, &&)
 
+template <class T> T fma(T a, T b, T c) { return result_of(::fmaf(wide(a), wide(b), wide(c)), a, is_nan(b) ? b : c); }
+
 template <class T> T divide(T a, T b) { return result_of(wide(a) / wide(b), a, b); }
 
 template <class T>

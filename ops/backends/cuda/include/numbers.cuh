@@ -121,6 +121,12 @@ T truncated(W x) {
 }
 
 template <class T, class S>
+T bitcast(S x) {
+    if constexpr (is_float<T>) return {typename T::Bits(x)};
+    else return T(x.bits);
+}
+
+template <class T, class S>
 T cast(S x) {
     if constexpr (same<T, S>) return x;
     else if constexpr (same<T, bool>) return wide(x) != 0;

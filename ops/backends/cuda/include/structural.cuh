@@ -1,13 +1,9 @@
-// The tasks of the primitives that are not elementwise. View 0 is always the result.
-
-template <class T> using Combine = T (*)(T, T);
+// The tasks of the primitives that no fused kernel holds. View 0 is always the result.
 
 // The order of sorting, in which NaN is last.
 template <class T> bool before(T a, T b) { return wide(a) < wide(b) || (is_nan(b) && !is_nan(a)); }
 
 inline int64 least(int64 a, int64 b) { return a < b ? a : b; }
-
-inline void iota(const Walk<1>& walk, int64 task) { locate(walk, task, walk.rank).item<int64>(0) = task; }
 
 // Views: x, indices. Numbers: x's stride along the axis.
 template <class T>
@@ -33,39 +29,18 @@ void scatter_add(const Walk<5>& walk, int64 task) {
     place = total;
 }
 
-// Views: x, and in later passes the positions that the last one chose. Each task looks at one share of a line.
-// Numbers: candidates in a line, shares of a line, x's stride along it, whether this is a later pass.
-template <class T, bool LARGEST>
-void arg_reduce(const Walk<3>& walk, int64 task) {
-    const int64 count = walk.numbers[0], shares = walk.numbers[1], share = task % shares;
-    const auto line = locate(walk, task / shares, walk.rank);
-    int64 best = -1;
-    T extreme{};
-    for (int64 candidate = share; candidate < count; candidate += shares) {
-        const int64 position = walk.numbers[3] ? line.item<int64>(2, 8 * candidate) : candidate;
-        const T x = line.item<T>(1, position * walk.numbers[2]);
-        const bool is_tie = is_nan(x) ? is_nan(extreme) : wide(x) == wide(extreme);
-        const bool is_past = is_nan(x) || (LARGEST ? wide(x) > wide(extreme) : wide(x) < wide(extreme));
-        if (best < 0 || (is_tie ? position < best : is_past)) best = position, extreme = x;
-    }
-    line.item<int64>(0, 8 * share) = best;
-}
-
-// Views: x, and for each run of a line the scan's value at its end. Each task scans one run.
-// Numbers: a line's length, a run's length, the result's and x's strides along the line.
-// With TOTALS, only a run's own total is written.
-template <class T, Combine<T> COMBINE, bool TOTALS>
-void scan(const Walk<3>& walk, int64 task) {
-    const int64 length = walk.numbers[0], span = walk.numbers[1], runs = (length + span - 1) / span, run = task % runs;
-    const auto line = locate(walk, task / runs, walk.rank);
-    const int64 start = run * span, stop = least(start + span, length);
-    T total = line.item<T>(1, start * walk.numbers[3]);
-    if (!TOTALS && run) total = COMBINE(line.item<T>(2, (run - 1) * sizeof(T)), total);
+// Views: a vector of counts, and the running sum at the end of each run. Each task sums one run.
+// Numbers: the vector's length, a run's length. With TOTALS, only a run's own total is written.
+template <bool TOTALS>
+void running_sum(const Walk<3>& walk, int64 task) {
+    const auto line = locate(walk, 0, walk.rank);
+    const int64 start = task * walk.numbers[1], stop = least(start + walk.numbers[1], walk.numbers[0]);
+    int64 total = !TOTALS && task ? line.item<int64>(2, 8 * (task - 1)) : 0;
     for (int64 position = start; position < stop; ++position) {
-        if (position > start) total = COMBINE(total, line.item<T>(1, position * walk.numbers[3]));
-        if (!TOTALS) line.item<T>(0, position * walk.numbers[2]) = total;
+        total += line.item<int64>(1, 8 * position);
+        if (!TOTALS) line.item<int64>(0, 8 * position) = total;
     }
-    if (TOTALS) line.item<T>(0, run * sizeof(T)) = total;
+    if (TOTALS) line.item<int64>(0, 8 * task) = total;
 }
 
 // Views: the mask, flat. Numbers: its size, a run's length. Each task counts one run.
@@ -130,8 +105,8 @@ void searchsorted(const Walk<3>& walk, int64 task) {
     here.item<int64>(0) = low;
 }
 
-// Views: a, b. Numbers: the inner size, and a's and b's strides along it. The sum is kept in an A.
-template <class T, class A>
+// Views: a, b. Numbers: the inner size, and a's and b's strides along it. The sum is kept in an A, and given as an R.
+template <class T, class A, class R>
 void matmul(const Walk<3>& walk, int64 task) {
     const auto here = locate(walk, task, walk.rank);
     A total{};
@@ -139,5 +114,5 @@ void matmul(const Walk<3>& walk, int64 task) {
         const A a = cast<A>(here.item<T>(1, k * walk.numbers[1])), b = cast<A>(here.item<T>(2, k * walk.numbers[2]));
         total = op::add(total, op::multiply(a, b));
     }
-    here.item<T>(0) = cast<T>(total);
+    here.item<R>(0) = cast<R>(total);
 }

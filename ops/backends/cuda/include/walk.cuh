@@ -4,29 +4,29 @@
 // the order in which they run.
 
 struct View {
-    char* data;
+    int64 start;  // an address, or the first value of a position
     int64 strides[MOST_AXES];  // in bytes; 0 along an axis that is broadcast
 };
 
-template <int N>
+template <int N, int NUMBERS = 6>
 struct Walk {
     int64 tasks, rank, shape[MOST_AXES];
-    int64 numbers[MOST_NUMBERS];  // Each kernel says what they mean.
+    int64 numbers[NUMBERS];  // Each kernel says what they mean.
     View views[N];
 };
 
 // One place in each view.
 template <int N>
 struct Cursor {
-    char* at[N];
+    int64 at[N];
 
     template <class T>
     T& item(int view, int64 offset = 0) const { return *reinterpret_cast<T*>(at[view] + offset); }
 };
 
 // The cursor moved to the element that is number `index`, in row-major order, over the axes from `first` up to `stop`.
-template <int N>
-Cursor<N> moved(const Walk<N>& walk, Cursor<N> cursor, int64 index, int first, int stop) {
+template <int N, int NUMBERS>
+Cursor<N> moved(const Walk<N, NUMBERS>& walk, Cursor<N> cursor, int64 index, int first, int stop) {
 #pragma unroll 1
     for (int axis = stop - 1; axis >= first; --axis) {
         const int64 outer = axis == first ? 0 : index / walk.shape[axis];
@@ -38,11 +38,11 @@ Cursor<N> moved(const Walk<N>& walk, Cursor<N> cursor, int64 index, int first, i
     return cursor;
 }
 
-template <int N>
-Cursor<N> locate(const Walk<N>& walk, int64 index, int stop) {
+template <int N, int NUMBERS>
+Cursor<N> locate(const Walk<N, NUMBERS>& walk, int64 index, int stop) {
     Cursor<N> origin;
 #pragma unroll
-    for (int view = 0; view < N; ++view) origin.at[view] = walk.views[view].data;
+    for (int view = 0; view < N; ++view) origin.at[view] = walk.views[view].start;
     return moved(walk, origin, index, 0, stop);
 }
 
@@ -51,12 +51,12 @@ template <class T, int LANES>
 struct alignas(sizeof(T) * LANES) Pack {
     T lanes[LANES];
 
-    static bool is_whole(const char* at, int64 stride, int64 count) {
-        return count >= LANES && stride == sizeof(T) && reinterpret_cast<uint64>(at) % sizeof(Pack) == 0;
+    static bool is_whole(int64 at, int64 stride, int64 count) {
+        return count >= LANES && stride == sizeof(T) && at % sizeof(Pack) == 0;
     }
 
-    static Pack load(const char* row, int64 stride, int64 start, int64 count) {
-        const char* at = row + start * stride;
+    static Pack load(int64 row, int64 stride, int64 start, int64 count) {
+        const int64 at = row + start * stride;
         if (is_whole(at, stride, count)) return *reinterpret_cast<const Pack*>(at);
         Pack pack;
         pack.lanes[0] = *reinterpret_cast<const T*>(at);
@@ -66,8 +66,8 @@ struct alignas(sizeof(T) * LANES) Pack {
         return pack;
     }
 
-    void store(char* row, int64 stride, int64 start, int64 count) const {
-        char* at = row + start * stride;
+    void store(int64 row, int64 stride, int64 start, int64 count) const {
+        const int64 at = row + start * stride;
         if (is_whole(at, stride, count)) {
             *reinterpret_cast<Pack*>(at) = *this;
             return;

@@ -1,0 +1,94 @@
+"""Turning a block of an array about, so that neighbours along a slow axis come to lie in one vector."""
+
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
+
+from tensorops.ops.backends.cpu.codegen.builder import Function, Register, bits_of
+
+SIDE = 16
+
+
+class Block(NamedTuple):
+    """Up to `SIDE` runs of up to `SIDE` elements. In the `buffer`, vector i has element i of every run."""
+
+    f: Function
+    kind: str
+    buffer: Register
+    address: Register
+    stride: Register
+    """From one run to the next."""
+    runs: Register | int
+    length: Register
+    packed: int = 0
+    """The length, if it is known and the runs lie end to end."""
+
+    @property
+    def itemsize(self) -> int:
+        return bits_of(self.kind) // 8
+
+    def vector_at(self, number: Register | int) -> Register:
+        return self.buffer + number * (SIDE * self.itemsize)
+
+    def read(self) -> None:
+        f, packed = self.f, self.packed
+        for mask in self._if_whole(reading=True):
+            if packed:
+                flat = f.load(self.address, self.kind, SIDE * packed)
+                vectors = [flat.shuffle(range(first, SIDE * packed, packed)) for first in range(packed)]
+            else:
+                vectors = _transposed(
+                    [f.load(self.address + self.stride * n, self.kind, SIDE, mask) for n in range(SIDE)]
+                )
+            for number, vector in enumerate(vectors):
+                f.store(self.vector_at(number), vector)
+
+    def write(self, streaming: Register) -> None:
+        f, packed = self.f, self.packed
+        for mask in self._if_whole(reading=False):
+            if packed:
+                flat = f.load(self.buffer, self.kind, SIDE * packed)
+                picks = [first * SIDE + run for run in range(SIDE) for first in range(packed)]
+                store_vector(self.address, flat.shuffle(picks), streaming)
+                continue
+            for run, vector in enumerate(
+                _transposed([f.load(self.vector_at(n), self.kind, SIDE) for n in range(SIDE)])
+            ):
+                f.store(self.address + self.stride * run, vector, mask)
+
+    def _if_whole(self, *, reading: bool) -> Iterator[Register | None]:
+        """Have the caller move a whole block, under the mask that this gives. Others go element by element."""
+        f = self.f
+        is_whole = f.frame.like(self.runs).eq(SIDE)
+        is_masked = f.target.has_masks and not self.packed
+        for whole in f.either(is_whole if is_masked or self.packed else is_whole & self.length.eq(SIDE)):
+            if whole:
+                yield f.first_lanes(self.length, SIDE) if is_masked else None
+                continue
+            for run in f.range(0, self.runs):
+                for number in f.range(0, self.length):
+                    outside = self.address + run * self.stride + number * self.itemsize
+                    inside = self.vector_at(number) + run * self.itemsize
+                    f.store(inside if reading else outside, f.load(outside if reading else inside, self.kind))
+
+
+def store_vector(address: Register, vector: Register, streaming: Register) -> None:
+    """`streaming` is 0 if the store is to be non-temporal where its alignment allows, and otherwise 1."""
+    f, nbytes = address.f, vector.lanes * vector.bits // 8
+    alignment = min(nbytes & -nbytes, 64)
+    for is_ordinary in f.either(((address | streaming) & alignment - 1).ne(0)):
+        if is_ordinary:
+            f.store(address, vector)
+        else:
+            f.store_non_temporal(address, vector, alignment)
+
+
+def _transposed(rows: Sequence[Register]) -> list[Register]:
+    """Swap the corners of ever smaller squares."""
+    result, side = list(rows), len(rows)
+    for size in (side >> level for level in range(1, side.bit_length())):
+        low = [side + lane - size if lane & size else lane for lane in range(side)]
+        high = [side + lane if lane & size else lane + size for lane in range(side)]
+        for row in (row for row in range(side) if not row & size):
+            a, b = result[row], result[row + size]
+            result[row], result[row + size] = a.shuffle(low, b), a.shuffle(high, b)
+    return result

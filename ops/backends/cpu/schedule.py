@@ -1,0 +1,175 @@
+"""The CPU's schedule for a kernel: which axis lies along a vector, how the loops nest, and how they are tiled."""
+
+from collections.abc import Iterator, Sequence
+from math import prod
+from typing import NamedTuple
+
+from tensorops.ops.backends.cpu.codegen.blocks import SIDE
+from tensorops.ops.backends.cpu.nest import CACHE_BYTES, Mode, Nest, axes_of_registers
+from tensorops.ops.backends.cpu.target import Target
+from tensorops.ops.planning.kernel import Axis, Body, Kernel, Layout, Load, Reduce, Scan
+from tensorops.ops.planning.summation import LANES
+
+_LONGEST_PACKED = 8
+_TASK = 2**12  # positions
+_TILE_SIDE = 64
+
+# Roughly in cycles: for moving one vector, for starting a loop, and for combining a vector's lanes.
+_COSTS = {Mode.UNIFORM: 0, Mode.CONTIGUOUS: 1, Mode.REVERSED: 1.5, Mode.PACKED: 3, Mode.TRANSPOSED: 5, Mode.STRIDED: 20}
+_LOOP_COST, _FOLD_COST = 4, 12
+
+_WORTH_CACHING = 8  # instructions
+_LIGHT_BODY = 32
+
+
+class Schedule(NamedTuple):
+    nest: Nest
+    layout: Layout
+    """With its axes in the order of the loops."""
+
+    @property
+    def positions(self) -> int:
+        return prod(axis.size for axis in (*self.layout.kept, *self.layout.reduced))
+
+    def tiles(self) -> list[int]:
+        """A tile's size on each kept axis."""
+        nest, kept = self.nest, self.layout.kept
+        room, sizes = max(_TASK // prod(axis.size for axis in self.layout.reduced), 1), []
+        for axis in reversed(range(len(kept))):
+            size = -(-room // nest.lanes) * nest.lanes if axis == nest.vector_axis else room
+            if nest.vector_axis == axis - 1:
+                size = _TILE_SIDE
+            sizes.append(min(size, kept[axis].size))
+            room = max(room // sizes[-1], 1)
+        return sizes[::-1]
+
+    def frame(self, *, streams: bool) -> tuple[list[int], int]:
+        """What follows the arrays' addresses, and how many tasks there are."""
+        kept, reduced, offsets, index_strides = self.layout
+        tiles = self.tiles()
+        counts = [-(-axis.size // tile) for axis, tile in zip(kept, tiles, strict=True)]
+        sizes, strides = zip(*kept, *reduced, strict=True)
+        flat = [stride for each in strides for stride in each]
+        return [not streams, *sizes, *tiles, *counts, *offsets, *flat, *index_strides], prod(counts)
+
+
+class _Choice(NamedTuple):
+    kept: list[Axis]
+    vector_axis: int | None
+
+
+def schedule(kernel: Kernel, layout: Layout, target: Target) -> Schedule:
+    body, reduced = kernel.body, layout.reduced
+    kept, vector_axis = min(_choices(body, layout), key=lambda choice: _cost(body, choice, reduced))
+    axes = [*kept, *reduced]
+    modes = _modes(body, axes, vector_axis)
+    lanes = 1 if vector_axis is None else _lanes(body, modes, axes[vector_axis].size, vector_axis < len(kept), target)
+
+    # Telling strides apart on the outer axes would gain little, and take more kernels.
+    is_moved = tuple(map(any, zip(*(axis.strides for axis in axes), strict=True)))
+    first_exact = min(len(kept) - 1, len(axes) if vector_axis is None else vector_axis)
+    moves = tuple(
+        tuple(map(bool, axis.strides)) if number >= first_exact and axis.size > 1 else is_moved
+        for number, axis in enumerate(axes)
+    )
+    line = prod(axis.size for axis in reduced)
+    cached = _cached(body, moves, len(kept), line + lanes if vector_axis == len(axes) - 1 else line * lanes)
+    arrays, packed = tuple(address.array for address in kernel.addresses), axes[-1].size * (Mode.PACKED in modes)
+    nest = Nest(body, arrays, len(kept), moves, vector_axis, lanes, modes, packed, cached)
+    return Schedule(nest, layout._replace(kept=kept))
+
+
+def _choices(body: Body, layout: Layout) -> Iterator[_Choice]:
+    """There are always two kept axes or more, so that the simplest ranks share their kernels."""
+    kept = [Axis(1, (0,) * len(layout.offsets))] * (2 - len(layout.kept)) + layout.kept
+    real = [number for number, axis in enumerate(kept) if axis.size > 1][::-1]
+    for vector in real:
+        others = [axis for number, axis in enumerate(kept) if number != vector]
+        yield _Choice([*others, kept[vector]], len(others))
+        for inner in (number for number in real if number != vector and not layout.reduced):
+            others = [axis for number, axis in enumerate(kept) if number not in (vector, inner)]
+            yield _Choice([*others, kept[vector], kept[inner]], len(others))
+    if layout.reduced and not any(map(_is_serial, body.instructions)):
+        yield _Choice(kept, len(kept) + len(layout.reduced) - 1)
+    yield _Choice(kept, None)
+
+
+def _is_serial(instruction: object) -> bool:
+    """Whether it has to take a line's elements one at a time."""
+    if isinstance(instruction, Reduce):
+        return instruction.dtype.is_float and instruction.how in ("add", "multiply") and instruction.totals == 1
+    return isinstance(instruction, Scan)
+
+
+def _modes(body: Body, axes: Sequence[Axis], vector_axis: int | None) -> tuple[Mode, ...]:
+    if vector_axis is None:
+        return (Mode.UNIFORM,) * len(axes[0].strides)
+    along, inner = axes[vector_axis], axes[-1]
+    modes = [Mode.STRIDED if stride else Mode.UNIFORM for stride in along.strides]
+    arrays = [(each.address, each.dtype, not each.registers) for each in body.instructions if isinstance(each, Load)]
+    arrays += [(store.address, body.instructions[store.register].dtype, True) for store in body.stores]
+    for address, dtype, is_plain in arrays:
+        stride = along.strides[address]
+        if abs(stride) == dtype.itemsize:
+            modes[address] = Mode.CONTIGUOUS if stride > 0 else Mode.REVERSED
+        elif stride and is_plain and inner.strides[address] == dtype.itemsize:
+            is_packed = inner.size <= _LONGEST_PACKED and stride == inner.size * dtype.itemsize
+            modes[address] = Mode.PACKED if is_packed else Mode.TRANSPOSED
+    return tuple(modes)
+
+
+def _cost(body: Body, choice: _Choice, reduced: list[Axis]) -> float:
+    """Roughly the cycles for each position."""
+    axes, vector_axis = [*choice.kept, *reduced], choice.vector_axis
+    inner, line = axes[-1].size, prod(axis.size for axis in reduced)
+    work = 1 + len(body.instructions) / 2
+    if vector_axis is None:
+        return work + _LOOP_COST / inner
+    modes = list(_modes(body, axes, vector_axis))
+    changes = axes_of_registers(body, [axis.strides for axis in axes], len(choice.kept))
+    for load in body.instructions:
+        if isinstance(load, Load) and any(vector_axis in changes[index] for index in load.indices):
+            modes[load.address] = Mode.STRIDED
+    for address, mode in enumerate(modes):
+        is_outside_the_line = (
+            reduced and vector_axis < len(choice.kept) and not any(axis.strides[address] for axis in reduced)
+        )
+        work += _COSTS[mode] * (_waste(inner) if mode is Mode.TRANSPOSED else 1) / (line if is_outside_the_line else 1)
+    work += 2 * any(store.address for store in body.stores if modes[store.address] is Mode.TRANSPOSED)
+    per_position = work * _waste(axes[vector_axis].size) / LANES
+    if vector_axis < len(axes) - 1:
+        return per_position + _LOOP_COST / LANES / min(inner, SIDE)
+    folds = sum(isinstance(each, Reduce) for each in body.instructions)
+    return per_position + _LOOP_COST / inner + _FOLD_COST * folds / line
+
+
+def _waste(size: int) -> float:
+    """How many lanes it takes to hold each element."""
+    return -(-size // LANES) * LANES / size
+
+
+def _lanes(body: Body, modes: Sequence[Mode], size: int, is_kept: bool, target: Target) -> int:
+    if not is_kept or len(body.instructions) > _LIGHT_BODY or any(mode > Mode.REVERSED for mode in modes):
+        return LANES
+    if any(isinstance(each, Reduce | Scan) for each in body.instructions):  # several cache lines of each row at a time
+        wanted = target.vector_bytes
+    else:
+        wanted = target.vector_bytes // max(each.dtype.itemsize for each in body.instructions)
+    return wanted if LANES < wanted <= size else LANES
+
+
+def _cached(body: Body, moves: Sequence[Sequence[bool]], kept: int, elements: int) -> tuple[int, ...]:
+    """What a later pass needs of an earlier one's work, if that is costly and so many elements of it fit."""
+    changes = axes_of_registers(body, moves, kept)
+    outer = {register for register, axes in enumerate(changes) if all(axis < kept for axis in axes)}
+    earlier, cached = set[int](), set[int]()
+    for reductions, stores in body.passes():
+        targets = [*(body.instructions[each].registers[0] for each in reductions), *(each.register for each in stores)]
+        new = body.needed_for(targets, outer | earlier)
+        reused = earlier.intersection([*targets, *(used for each in new for used in body.instructions[each].registers)])
+        cached.update(
+            register for register in reused if len(body.needed_for([register], outer | cached)) > _WORTH_CACHING
+        )
+        earlier.update(new)
+    widest = max((body.instructions[register].dtype.itemsize for register in cached), default=0)
+    return tuple(sorted(cached)) if elements * widest * len(cached) <= CACHE_BYTES else ()

@@ -1,0 +1,41 @@
+"""The processor that kernels are compiled for."""
+
+import platform
+from functools import cache
+from typing import NamedTuple
+
+IS_X86 = platform.machine().lower() in ("x86_64", "amd64")
+
+
+class Target(NamedTuple):
+    """As LLVM spells it. It decides how fast a kernel runs, and never what it gives."""
+
+    cpu: str
+    features: str
+
+    def has(self, feature: str) -> bool:
+        return f"+{feature}" in self.features.split(",")
+
+    @property
+    def vector_bytes(self) -> int:
+        return 64 if self.has("avx512bw") else 32 if self.has("avx2") else 16
+
+    @property
+    def vector_registers(self) -> int:
+        return 16 if IS_X86 and self.vector_bytes < 64 else 32
+
+    @property
+    def has_masks(self) -> bool:
+        """Whether a masked load or store of any dtype is as quick as a plain one."""
+        return self.has("avx512bw")
+
+    @property
+    def has_float16(self) -> bool:
+        return not IS_X86 or self.has("f16c")
+
+
+@cache
+def host() -> Target:
+    from llvmlite import binding as llvm
+
+    return Target(llvm.get_host_cpu_name(), llvm.get_host_cpu_features().flatten())

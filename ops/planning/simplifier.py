@@ -1,0 +1,133 @@
+"""Rewriting a graph before it is fused: equal values are merged, constants folded, and reductions put in order."""
+
+from collections.abc import Hashable, Sequence
+from dataclasses import replace
+from typing import NamedTuple
+
+import numpy as np
+
+from tensorops.ops import reference
+from tensorops.ops.ir import builders as prim
+from tensorops.ops.ir.primitives import ALONG_AXES, LEAVES, VIEWS, Elementwise, Structural
+from tensorops.ops.ir.value import Value, constant, in_dependency_order, place
+from tensorops.ops.planning import summation
+from tensorops.schemas.dtypes import DType
+from tensorops.schemas.limits import TRUSTED
+from tensorops.schemas.tensors import UNKNOWN
+
+_LARGEST_FOLDED = 4096  # elements; planning must stay quick, and a plan small
+_SMALL_EXPONENTS = (3, 4, 5, 6, 7, 8)
+
+
+class Simplified(NamedTuple):
+    checks: list[Value]
+    """The guards, in the order in which they must pass. No other value has one among its operands."""
+    results: list[Value]
+
+
+def simplify(values: Sequence[Value], results: Sequence[Value]) -> Simplified:
+    """`values` has everything that the results need, operands first."""
+    simplifier, simplified = _Simplifier(), dict[Value, Value]()
+    for value in values:
+        operands = tuple(simplified[operand] for operand in value.operands)
+        simplified[value] = simplifier.add(value if operands == value.operands else replace(value, operands=operands))
+    return Simplified(list(simplifier.checks.values()), [simplified[result] for result in results])
+
+
+class _Simplifier:
+    def __init__(self) -> None:
+        self.checks: dict[Value, Value] = {}
+        self._by_key: dict[Hashable, Value] = {}
+        self._known: set[Value] = set()
+        self._unchecked: set[Value] = set()
+
+    def add(self, value: Value) -> Value:
+        """The simplest equal of a value whose operands are simplified."""
+        if value.primitive is Structural.GUARD:
+            return self._guarded(value)
+        if (rewritten := _rewritten(value)) is value:
+            return self._merged(value)
+        place([rewritten], value.gpu, self._known)
+        twins: dict[Value, Value] = {}
+        for new in in_dependency_order([rewritten], self._known):
+            twins[new] = self._merged(replace(new, operands=tuple(twins.get(each, each) for each in new.operands)))
+        return twins.get(rewritten, rewritten)
+
+    def _guarded(self, guard: Value) -> Value:
+        x, refused = guard.operands
+        if refused.primitive is not Structural.CONSTANT or refused.params["array"]:
+            self.checks.setdefault(refused, replace(guard, operands=(refused, refused), dtype=DType.BOOL, shape=()))
+            self._unchecked.add(x)  # Nothing may be computed from it ahead of the check.
+        return x
+
+    def _merged(self, value: Value) -> Value:
+        if self._is_foldable(value):
+            with np.errstate(all="ignore"):
+                array = reference.function(value, TRUSTED)(*(each.params["array"] for each in value.operands))
+            value = constant(np.asarray(array, order="C"), value.dtype)
+        value = self._by_key.setdefault(_key(value), value)
+        self._known.add(value)
+        return value
+
+    def _is_foldable(self, value: Value) -> bool:
+        """A broadcast is left alone, since its operand takes less memory and fewer loads."""
+        return (
+            all(each.primitive is Structural.CONSTANT and each not in self._unchecked for each in value.operands)
+            and value.primitive not in (*LEAVES, Structural.BROADCAST, Structural.NONZERO)
+            and all(0 < each.size <= _LARGEST_FOLDED for each in (value, *value.operands))
+            and not value.gpu
+        )
+
+
+def _key(value: Value) -> Hashable:
+    if value.primitive is Structural.CONSTANT and value.size <= _LARGEST_FOLDED:
+        return value.dtype, value.shape, value.params["array"].tobytes()
+    if value.primitive in LEAVES:
+        return value
+    return (
+        value.primitive,
+        value.operands,
+        value.dtype,
+        value.shape,
+        value.gpu,
+        (value.params and repr(value.params)) or "",
+    )
+
+
+def _rewritten(value: Value) -> Value:
+    primitive = value.primitive
+    if primitive in ALONG_AXES and value.line_length == 1:
+        return _of_one_element(value)
+    if primitive is Structural.REDUCE and "totals" not in value.params:
+        return summation.in_order(value)
+    if primitive is Elementwise.POWER and value.dtype.is_float and value.dtype is not DType.FLOAT64:
+        return _small_power(value)
+    if primitive not in VIEWS or UNKNOWN in value.shape:
+        return value
+    (x,) = value.operands
+    if primitive is Structural.RESHAPE and x.primitive is Structural.RESHAPE and x.gpu == value.gpu:
+        return prim.reshape(x.operands[0], value.shape)
+    return value
+
+
+def _of_one_element(value: Value) -> Value:
+    (x,) = value.operands
+    if value.primitive is Structural.ARG_REDUCE:
+        return prim.broadcast_to(constant(0, value.dtype), value.shape)
+    is_float_sum = value.primitive is Structural.REDUCE and value.params["how"] == "add" and x.dtype.is_float
+    return x.to(value.dtype) + 0 if is_float_sum else x  # A sum starts from 0.0, so it is never -0.0.
+
+
+def _small_power(value: Value) -> Value:
+    """A product in float64 is closer than `powf`, and can be compiled."""
+    base, exponent = value.operands
+    if (
+        exponent.primitive is not Structural.CONSTANT
+        or exponent.rank
+        or exponent.params["array"] not in _SMALL_EXPONENTS
+    ):
+        return value
+    product = wide = base.to(DType.FLOAT64)
+    for _ in range(int(exponent.params["array"]) - 1):
+        product = product * wide
+    return product.to(DType.FLOAT32).to(value.dtype)

@@ -1,0 +1,52 @@
+"""The one order in which every back end combines a reduction's elements. It depends on the shape and the axes alone.
+
+A long reduction is rewritten as reductions of chunks and a reduction of their results, which lets threads share it and
+keeps rounding errors from piling up. Within one reduction, floats are added into `totals` interleaved running totals.
+"""
+
+from dataclasses import replace
+from math import prod
+
+from tensorops.ops.ir import builders as prim
+from tensorops.ops.ir.primitives import Elementwise
+from tensorops.ops.ir.shapes import replaced
+from tensorops.ops.ir.value import Value, elementwise
+from tensorops.schemas.dtypes import DType
+
+LANES = 16
+"""How many running totals a sum along the last axes has, which suits a vector of any width."""
+
+# The longest line that is left whole, and the length of a chunk.
+_ALONG_ROWS = 2**18, 2**14
+_DOWN_COLUMNS = 2**8, 2**6  # Few rows at a time, so that reading them side by side still uses whole pages.
+_OF_FLOAT64 = 2**11, 2**10  # Their accumulator is no wider than they are.
+
+
+def in_order(value: Value) -> Value:
+    """What a reduction comes to."""
+    (x,), how, axes = value.operands, value.params["how"], value.axes
+    length, after = value.line_length, prod(x.shape[max(axes, default=0) + 1 :])
+    is_float_sum = how == "add" and x.dtype.is_float
+    longest, chunk = _DOWN_COLUMNS if after >= LANES else [limit // max(after, 1) for limit in _ALONG_ROWS]
+    if is_float_sum and x.dtype is DType.FLOAT64:
+        longest, chunk = min((longest, chunk), _OF_FLOAT64)
+    # Whether a product of floats overflows depends on its order, so it goes from first to last, as in NumPy.
+    if length <= longest or not x.size or (how == "multiply" and x.dtype.is_float):
+        totals = LANES if is_float_sum and after < LANES <= length else 1
+        return replace(value, params={**value.params, "totals": totals})
+
+    first, *others = (axis for axis in axes if x.shape[axis] > 1)
+    rows = chunk // (length // x.shape[first])
+    if rows <= 1:
+        return in_order(prim.reduced(how, in_order(prim.reduced(how, x, tuple(others))), (first,)))
+    count, rest = divmod(x.shape[first], rows)
+    whole = prim.slice_axis(x, first, slice(count * rows)) if rest else x
+    chunks = prim.reshape(whole, replaced(x.shape, first, count, rows))
+    partials = in_order(prim.reduced(how, chunks, tuple(axis + 1 for axis in (first, *others))))
+    total = in_order(prim.reduced(how, prim.reshape(partials, replaced(value.shape, first, count)), (first,)))
+    if not rest:
+        return total
+    last = in_order(prim.reduced(how, prim.slice_axis(x, first, slice(count * rows, None)), axes))
+    if value.dtype.is_float:  # Unlike the elementwise primitives, a reduction has one NaN and tells the zeros apart.
+        return in_order(prim.reduced(how, prim.concat([total, last], first), (first,)))
+    return elementwise(Elementwise(how), total, last)

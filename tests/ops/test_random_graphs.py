@@ -1,0 +1,94 @@
+"""The compiler against the reference, bit for bit, on random graphs of views, reductions, scans and gathers.
+
+Operands and results lie against pages that cannot be touched, so a kernel that strays past one ends the process.
+"""
+
+from functools import partial
+
+import numpy as np
+import pytest
+
+from support.engines import AVX2, compiling_engine
+from support.random_graphs import RandomGraph, fenced
+from support.tensors import assert_same_values
+from tensorops.ops import reference as definitions
+from tensorops.ops.backends.cpu import unfused
+from tensorops.ops.backends.reference import evaluator
+from tensorops.ops.ir.primitives import Structural
+from tensorops.ops.ir.value import in_dependency_order
+from tensorops.ops.planning import summation
+from tensorops.ops.planning.plan import make_plan
+from tensorops.schemas import buffers
+
+
+@pytest.fixture(autouse=True)
+def _in_miniature(monkeypatch):
+    """Small graphs then meet everything that is done to large ones."""
+    monkeypatch.setattr(buffers, "empty", fenced)
+    monkeypatch.setattr(summation, "_ALONG_ROWS", (512, 128))
+    monkeypatch.setattr(summation, "_DOWN_COLUMNS", (40, 16))
+    monkeypatch.setattr(summation, "_OF_FLOAT64", (100, 32))
+    monkeypatch.setattr(unfused, "TILE", 1024)
+    monkeypatch.setattr(unfused, "_SHORTEST_ROW", 4)
+
+
+def agree(engine, reference, seeds, steps=8):
+    for seed in seeds:
+        graph = RandomGraph(seed, steps)
+        plan = make_plan(graph.results, reference.limits)
+        results = engine.backend.compile(plan)(graph.inputs)
+        for number, expected in enumerate(reference.backend.compile(plan)(graph.inputs)):
+            assert results[number].flags.c_contiguous, seed
+            assert not any(
+                np.shares_memory(results[number], each) for each in (*results[:number], *graph.inputs.values())
+            )
+            try:
+                assert_same_values(results[number], expected)
+            except AssertionError as error:
+                error.add_note(f"with the seed {seed}")
+                raise
+
+
+@pytest.mark.parametrize(("target", "seeds"), [(None, range(40)), (AVX2, range(40, 60))], ids=["host", "avx2"])
+def test_compiled(reference, target, seeds):
+    agree(compiling_engine(target), reference, seeds)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("target", [None, AVX2], ids=["host", "avx2"])
+def test_many_more_compiled(reference, target):
+    agree(engine := compiling_engine(target), reference, range(100, 600))
+    agree(engine, reference, range(600, 650), steps=40)
+
+
+def test_not_yet_compiled(tuned, reference):
+    agree(tuned, reference, range(1000, 1200))
+
+
+def test_planning_changes_no_exact_result(reference):
+    """The reference back end runs a plan too, so here that is held to the graph as it was built."""
+
+    def as_built(value):
+        function = definitions.function(value, reference.limits)
+        return partial(function, totals=1) if value.primitive is Structural.REDUCE else function
+
+    compared = 0
+    for seed in range(2000, 2400):
+        graph = RandomGraph(seed)
+        values = in_dependency_order(graph.results)
+        if any(
+            each.primitive is Structural.REDUCE and each.dtype.is_float and each.params["how"] == "add"
+            for each in values
+        ):
+            continue
+        inputs = [value for value in values if value.primitive is Structural.INPUT]
+        with np.errstate(all="ignore"):
+            expected = evaluator(graph.results, inputs, as_built)(
+                *(graph.inputs[each.params["name"]] for each in inputs)
+            )
+        for pair in zip(
+            reference.backend.compile(make_plan(graph.results, reference.limits))(graph.inputs), expected, strict=True
+        ):
+            assert_same_values(*pair)
+        compared += 1
+    assert compared > 200
