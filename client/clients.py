@@ -4,12 +4,14 @@ import asyncio
 import os
 import time
 from collections.abc import AsyncIterator, Callable, Iterator
+from functools import partial
 from typing import Any, Self, TypeVar
 
 import httpx
 import numpy as np
 
 from tensorops.client.conversation import Conversation, Received, Send, Sleep
+from tensorops.client.forking import drop_inherited_connections
 from tensorops.client.routes import Routes
 from tensorops.client.transport import DirectBody, DirectTransport, suits
 from tensorops.schemas import buffers
@@ -47,8 +49,19 @@ class _Configured(Routes):
         headers = {"accept-encoding": "identity", **({"authorization": f"Bearer {key}"} if key else {})}
         base_url = url if "://" in url else f"http://{url}"
         self._is_direct = transport is None and self._http_class is httpx.Client and suits(httpx.URL(base_url))
-        transport = DirectTransport() if self._is_direct else transport
-        self._http = self._http_class(base_url=base_url, headers=headers, timeout=timeout, transport=transport)
+        self._transport = DirectTransport() if self._is_direct else transport
+        self._connect = partial(
+            self._http_class, base_url=base_url, headers=headers, timeout=timeout, transport=self._transport
+        )
+        self._by_process = {os.getpid(): self._connect()}
+
+    @property
+    def _http(self) -> Any:
+        """This process's httpx client. A forked child makes its own, and leaves its parent's alone."""
+        if (process := os.getpid()) not in self._by_process:
+            drop_inherited_connections(self._transport)
+            self._by_process.setdefault(process, self._connect())
+        return self._by_process[process]
 
     def _stream(self, send: Send, pieces: Any) -> Any:
         length = sum(map(len, send.parts))
@@ -66,7 +79,7 @@ class _Configured(Routes):
 
 
 class Client(_Configured):
-    """A pool of connections to one service. It may be shared between threads."""
+    """A pool of connections to one service. It may be shared between threads, and used after a fork."""
 
     _http_class = httpx.Client
 
