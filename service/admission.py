@@ -16,7 +16,7 @@ Result = TypeVar("Result")
 
 
 class Admission:
-    """Used only from the event loop."""
+    """Memory may be reserved from any thread. The queue is used only from the event loop."""
 
     def __init__(self, settings: Settings, metrics: Metrics) -> None:
         self._budget, self._metrics = settings.memory_budget, metrics
@@ -24,20 +24,26 @@ class Admission:
         self._pool = ThreadPoolExecutor(threads, "tensorops-call")
         self._places = threads + settings.max_queue
         self._reserved = self._admitted = 0
+        self._lock = threading.RLock()
         metrics.budget_bytes.set(self._budget)
 
     def reserve(self, nbytes: int, held: int) -> None:
         """Add to the `held` bytes of one request. A request that is alone always gets what it needs."""
+        with self._lock:
+            self.require_room(nbytes, held)
+            self.release(-nbytes)
+
+    def require_room(self, nbytes: int, held: int) -> None:
         if self._reserved + nbytes > self._budget and self._reserved > held:
             raise Overloaded(
                 f"calls in progress hold the memory budget of {self._budget:,} bytes "
                 "(TENSOROPS_MEMORY_BUDGET_BYTES); try again shortly"
             )
-        self.release(-nbytes)
 
     def release(self, nbytes: int) -> None:
-        self._reserved -= nbytes
-        self._metrics.reserved_bytes.set(self._reserved)
+        with self._lock:
+            self._reserved -= nbytes
+            self._metrics.reserved_bytes.set(self._reserved)
 
     def submit(self, work: Callable[[], Result], abandoned: threading.Event) -> "asyncio.Future[Result]":
         """Queue work for a thread. Once `abandoned` is set, it is skipped, or stops at its next checkpoint."""
@@ -50,9 +56,13 @@ class Admission:
             return work()
 
         future = asyncio.get_running_loop().run_in_executor(self._pool, copy_context().run, run)
+        self.hold_place(future)
+        return future
+
+    def hold_place(self, future: "asyncio.Future[Any]") -> None:
+        """Count work toward the queue's bound until it is done."""
         self._count(+1)
         future.add_done_callback(self._finished)
-        return future
 
     def close(self) -> None:
         self._pool.shutdown(cancel_futures=True)

@@ -25,8 +25,9 @@ from tensorops.service.replay import request_cache
 from tensorops.service.replay.reply_template import Encode
 from tensorops.service.replay.request_cache import Known
 from tensorops.service.replay.shortcuts import offer_shortcut
-from tensorops.service.residents import refs
-from tensorops.service.store.changes import Answer, Change, Draft, Once, recorded
+from tensorops.service.residents import refs, writing
+from tensorops.service.store.changes import Answer, Draft, Once
+from tensorops.service.store.snapshots import Derived
 from tensorops.service.store.tensors import Resident
 
 Parsed = TypeVar("Parsed")
@@ -53,17 +54,21 @@ async def compute(exchange: Exchange, build: Builder, *, dry_run: bool, builds: 
     service, headers = exchange.service, exchange.headers
     body = await receive(exchange, uploads.MEDIA_TYPE)
     once = await once_for(exchange, body) if b"idempotency-key" in headers and not dry_run else None
-    if once and (earlier := recorded(service.tensors, once)):
-        return reply_of(earlier)
+    if once and (earlier := writing.earlier_reply(exchange, once)):
+        return earlier
     key = (builds, headers.get(b"content-type"), headers.get(b"accept"))
     if not dry_run and (reply := await repeat(exchange, key, body)):
         return reply
 
-    read = refs.Reading(service.tensors, service.settings, need_data=not dry_run)
-    call, encoding, may_update = await decode(
-        exchange, body, lambda document: build(document, read, service.settings), is_call=True
-    )
-    updated = refs.updated_by(call, may_update=may_update) if read.residents else None
+    def parse(document: Any) -> Derived[Asked]:
+        limits = service.settings
+        return refs.with_inputs(
+            service.tensors, limits, lambda read: build(document, read, limits), need_data=not dry_run
+        )
+
+    asked = await decode(exchange, body, parse, is_call=True)
+    call, encoding, may_update = asked.value
+    updated = refs.updated_by(call, may_update=may_update) if asked.seen else None
     specs = refs.specs_of(call)
     refs.require_distinct_stores(specs)
     if any(spec.uri is not None for spec in specs):
@@ -76,10 +81,10 @@ async def compute(exchange: Exchange, build: Builder, *, dry_run: bool, builds: 
     seen_before = service.engine.cached(call)
     prepared = seen_before or await prepare(exchange, call)
     if names := frozenset([updated] if updated else [spec.store for spec in specs if spec.store]):
-        _reserve_for(exchange, prepared)
-        return await _write(exchange, call, names, updated, once, partial(_stored_answer, media_type, encoding))
-    if seen_before and builds and not read.residents and _has_short_envelope(exchange, body):
-        in_views = build(msgpack.decode(body, service.settings, all_bins_as_views=True), read, service.settings).call
+        answer = partial(_stored_answer, media_type, encoding)
+        return await _run_and_store(exchange, asked, prepared, names, updated, once, answer)
+    if seen_before and builds and not asked.seen and _has_short_envelope(exchange, body):
+        in_views = parse(msgpack.decode(body, service.settings, all_bins_as_views=True)).value.call
         remember(exchange, key, body, in_views, seen_before, encode)
     return await run(exchange, call, prepared, encode)
 
@@ -109,24 +114,37 @@ def _has_short_envelope(exchange: Exchange, body: Buffer) -> bool:
     )
 
 
-async def _write(
+async def _run_and_store(
     exchange: Exchange,
-    call: Call,
+    asked: Derived[Asked],
+    prepared: Prepared | None,
     names: frozenset[str],
     updated: str | None,
     once: Once | None,
     encode: Callable[[Sequence[tuple[NamedTensor, Resident | None]]], Answer],
 ) -> Reply:
-    service, conditions = exchange.service, conditions_of(exchange)
-    if any(conditions) and len(names) > 1:
-        raise InvalidRequest("If-Match and If-None-Match need a call that writes one tensor, not several")
+    """Run a call that writes these names, as one step.
+
+    A slow call is computed like any other, with no name locked. Only if what it read has changed by then is it computed
+    again, under the locks. A quick call, or an add in place, costs no more than its commit and is computed with it.
+    """
+    engine = exchange.service.engine
+    reserved = _reserve_for(exchange, prepared)
+    is_slow = not (updated or _is_quick(prepared))
+    ahead = await exchange.offload(partial(engine.execute, asked.value.call, prepared)) if is_slow else []
 
     def apply(draft: Draft) -> Answer:
-        for name in names if any(conditions) else ():
-            conditions.require(name, draft.describe(name))
-        return encode(refs.apply_call(service.engine, call, names, updated, draft))
+        if asked.is_current(draft.describe):
+            outputs = ahead or engine.execute(asked.value.call, prepared)
+        else:
+            ahead.clear()
+            call = asked.remade(draft.find).call
+            replanned = engine.prepare(call)
+            _reserve_for(exchange, replanned, beyond=reserved)
+            outputs = engine.execute(call, replanned)
+        return encode(refs.apply_outputs(outputs, updated, draft))
 
-    return reply_of(await service.committer.submit(Change(names, apply, once)))
+    return await writing.write(exchange, names, apply, once, reads=asked.seen, is_slow=is_slow)
 
 
 async def receive(exchange: Exchange, *other_types: str) -> Buffer:
@@ -183,7 +201,7 @@ async def _finish(
         exchange.finished("encode")
         return reply
 
-    return finish() if prepared and prepared.plan.work <= _QUICK_WORK else await exchange.offload(finish)
+    return finish() if _is_quick(prepared) else await exchange.offload(finish)
 
 
 @contextmanager
@@ -196,18 +214,17 @@ def _collector_paused() -> Iterator[None]:
         gc.enable()
 
 
-def conditions_of(exchange: Exchange) -> refs.Conditions:
-    return refs.Conditions(exchange.header(b"if-match"), exchange.header(b"if-none-match"))
+def _is_quick(prepared: Prepared | None) -> bool:
+    return prepared is not None and prepared.plan.work <= _QUICK_WORK
 
 
-def reply_of(answer: Answer) -> Reply:
-    return Reply(answer.content, None, answer.status, answer.headers)
-
-
-def _reserve_for(exchange: Exchange, prepared: Prepared | None) -> None:
-    needed = prepared.plan.most_bytes if prepared else exchange.service.settings.max_result_bytes
-    if needed > SMALL_BODY:
-        exchange.reserve(needed)
+def _reserve_for(exchange: Exchange, prepared: Prepared | None, beyond: int = 0) -> int:
+    """Reserve what a plan needs `beyond` what was reserved for an earlier one, and give that amount."""
+    needed = (prepared.plan.most_bytes if prepared else exchange.service.settings.max_result_bytes) - beyond
+    if needed <= SMALL_BODY:
+        return 0
+    exchange.reserve(needed)
+    return needed
 
 
 def _outputs_reply(media_type: str, encoding: str | None, results: Sequence[NamedTensor]) -> Reply:

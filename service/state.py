@@ -14,7 +14,7 @@ from tensorops.service.extras import require_extras
 from tensorops.service.jobs.supervisor import Supervisor
 from tensorops.service.replay.request_cache import Envelopes
 from tensorops.service.settings import Settings
-from tensorops.service.store.changes import Committer
+from tensorops.service.store.committer import Committer
 from tensorops.service.store.database import Database
 from tensorops.service.store.programs import Programs
 from tensorops.service.store.tensors import Tensors

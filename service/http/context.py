@@ -2,9 +2,9 @@
 
 import asyncio
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from time import perf_counter
-from typing import TypeVar
+from typing import Any, TypeVar
 
 from starlette.requests import ClientDisconnect, Request
 from starlette.types import Receive, Scope
@@ -13,14 +13,17 @@ from tensorops.schemas.errors import DeadlineExceeded
 from tensorops.service.http.protocol import EXTENSION, Connection
 from tensorops.service.http.request_ids import request_id
 from tensorops.service.state import Service
+from tensorops.service.store.changes import Answer, Change, Ticket
 
 Result = TypeVar("Result")
+
+_LIST_FIELDS = frozenset({b"accept", b"accept-encoding", b"content-encoding", b"if-match", b"if-none-match"})
 
 
 class Exchange:
     def __init__(self, service: Service, scope: Scope, receive: Receive) -> None:
         self.service, self.scope, self.receive = service, scope, receive
-        self.headers: dict[bytes, bytes] = dict(scope["headers"])
+        self.headers = _combined(list(scope["headers"]))
         self.connection: Connection | None = scope.get("extensions", {}).get(EXTENSION)
         self.request_id = request_id(self.headers.get(b"x-request-id"))
         self.code: str | None = None
@@ -31,7 +34,7 @@ class Exchange:
         self.stages: list[tuple[str, float]] = []
         self._reserved = 0
         self._deadline: float | None = None
-        self._work: asyncio.Future[object] | None = None
+        self._work: asyncio.Future[Any] | None = None
         scope["tensorops"] = self
 
     @staticmethod
@@ -67,8 +70,6 @@ class Exchange:
 
     async def offload(self, work: Callable[[], Result]) -> Result:
         """Do work on a thread, within the deadline, and only for as long as the caller waits."""
-        limit = self.service.settings.deadline
-        self._deadline = self._deadline or perf_counter() + limit
         abandoned = threading.Event()
 
         def after_queueing() -> Result:
@@ -76,14 +77,44 @@ class Exchange:
             return work()
 
         future = self.service.admission.submit(after_queueing, abandoned)
-        self._work = future  # type: ignore[assignment]
-        watched = [future, self.connection.lost] if self.connection else [future]
         try:
-            await asyncio.wait(watched, timeout=self._deadline - perf_counter(), return_when=asyncio.FIRST_COMPLETED)  # type: ignore[type-var]
+            await self._wait(future, while_connected=True)
         finally:
             abandoned.set()
-        if future.done():
-            return future.result()
+        return self._outcome(future)
+
+    async def commit(self, change: Change) -> Answer:
+        """Apply a change within the deadline; a slow one, only while the caller waits. A commit that begins, ends."""
+        ticket = Ticket()
+        future = self.service.committer.submit(change._replace(ticket=ticket))
+        if change.is_slow:
+            self.service.admission.hold_place(future)
+        try:
+            await self._wait(future, while_connected=change.is_slow)
+        finally:
+            if not future.done() and not ticket.withdraw():
+                await asyncio.wait([future])  # The request's files must stay until then.
+        return self._outcome(future)
+
+    async def _wait(self, work: "asyncio.Future[Any]", *, while_connected: bool) -> None:
+        self._work = work
+        self._deadline = self._deadline or perf_counter() + self.service.settings.deadline
+        watched = [work, self.connection.lost] if self.connection and while_connected else [work]
+        await asyncio.wait(watched, timeout=self._deadline - perf_counter(), return_when=asyncio.FIRST_COMPLETED)
+
+    def _outcome(self, work: "asyncio.Future[Result]") -> Result:
+        if work.done():
+            return work.result()
         if self.connection and self.connection.lost.done():
             raise ClientDisconnect
+        limit = self.service.settings.deadline
         raise DeadlineExceeded(f"the call took longer than {limit:g} s (TENSOROPS_DEADLINE); submit it as a job")
+
+
+def _combined(lines: Sequence[tuple[bytes, bytes]]) -> dict[bytes, bytes]:
+    """Several lines of a field that is a list mean one list (RFC 9110, section 5.3). Of any other, the last counts."""
+    headers = dict(lines)
+    if len(headers) < len(lines):
+        for field in _LIST_FIELDS & headers.keys():
+            headers[field] = b", ".join(value for name, value in lines if name == field)
+    return headers

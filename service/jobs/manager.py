@@ -2,6 +2,7 @@
 
 import contextlib
 import time
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -24,6 +25,7 @@ from tensorops.service.jobs.snapshots import Snapshots
 from tensorops.service.jobs.storage import Place, own_storage
 from tensorops.service.settings import Settings
 from tensorops.service.store.changes import Once
+from tensorops.service.store.snapshots import Snapshot, derive
 from tensorops.service.store.tensors import Tensors
 
 _PAGE_BYTES = 16 * MIB
@@ -49,7 +51,10 @@ class Desk:
             raise InvalidRequest("a job needs at least one item", ("items",))
         self.settings.enforce("max_job_items", len(documents), "the job has {} items", "split it")
         self.ledger.require_room(len(documents), self.settings.max_queued_items)
-        snapshots, written, checked, stores = Snapshots(self.tensors), set[Place](), [], False
+        return self._enqueue(*derive(self.tensors, partial(self._check, documents)).value, once)
+
+    def _check(self, documents: list[Any], snapshot: Snapshot) -> tuple[Snapshots, list[tuple[bool, bytes]], bool]:
+        snapshots, written, checked, stores = Snapshots(snapshot), set[Place](), [], False
         for index, given in enumerate(documents):
             checkpoint()
             with about(f"items[{index}]", "items", index):
@@ -61,7 +66,9 @@ class Desk:
                     written.add(destination.place)
                 checked.append((item.is_small, msgpack.encode_to_keep(given)))
             stores |= item.stores
+        return snapshots, checked, stores
 
+    def _enqueue(self, snapshots: Snapshots, checked: list[tuple[bool, bytes]], stores: bool, once: Once | None) -> Job:
         job_id = new_id()
         try:
             refs = snapshots.save(self.blobs, job_id)

@@ -9,25 +9,24 @@ from tensorops.schemas.tensors import Placement, Tensor, raw_bytes
 from tensorops.service.jobs.blobs import Blobs
 from tensorops.service.jobs.storage import own_storage
 from tensorops.service.jobs.streaming.sources import InMemory, Raw, Source
-from tensorops.service.store.tensors import Resident, Tensors
+from tensorops.service.store.snapshots import Snapshot
+from tensorops.service.store.tensors import Resident
 
 
 class Snapshots:
     """Taken during a submission. A version never changes, so holding on to it is enough until it is saved."""
 
-    def __init__(self, tensors: Tensors) -> None:
-        self._tensors = tensors
-        self._taken: dict[str, Resident] = {}
+    def __init__(self, snapshot: Snapshot) -> None:
+        self._snapshot = snapshot
 
     def take(self, name: str) -> tuple[Resident, Source]:
-        if name not in self._taken:
-            self._taken[name] = self._tensors.get(name)
-        return self._taken[name], InMemory(self._taken[name].tensor.values)
+        resident = self._snapshot.get(name)
+        return resident, InMemory(resident.tensor.values)
 
     def save(self, blobs: Blobs, job: str) -> dict[str, Any]:
         """Copy them to the job's blobs, and give what `restore` needs."""
         described = {}
-        for number, (name, version, tensor, _) in enumerate(self._taken.values()):
+        for number, (name, version, tensor, _) in enumerate(filter(None, self._snapshot.seen.values())):
             with own_storage():
                 blobs.ref(job, number).write([raw_bytes(tensor.values)])
             described[name] = {

@@ -2,9 +2,9 @@
 
 import time
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from typing import Any, TypeVar
 
-from tensorops.ops.engine import Engine, NamedTensor
+from tensorops.ops.engine import NamedTensor
 from tensorops.ops.graphs.graph import Call
 from tensorops.schemas.errors import (
     DTypeMismatch,
@@ -20,15 +20,17 @@ from tensorops.schemas.messages import quote, validate
 from tensorops.schemas.requests import OutputSpec
 from tensorops.schemas.tensors import Input, Placement, Tensor, show
 from tensorops.service.store.changes import Draft
+from tensorops.service.store.snapshots import Derived, Snapshot, derive
 from tensorops.service.store.tensors import Resident, Tensors
+
+Value = TypeVar("Value")
 
 
 class Reading:
-    """Reads one request's inputs. A name that it mentions twice means one version."""
+    """Reads one request's inputs."""
 
-    def __init__(self, tensors: Tensors, limits: Limits, *, need_data: bool = True) -> None:
-        self._tensors, self._limits, self._need_data = tensors, limits, need_data
-        self.residents: dict[str, Resident] = {}
+    def __init__(self, snapshot: Snapshot, limits: Limits, *, need_data: bool = True) -> None:
+        self.snapshot, self._limits, self._need_data = snapshot, limits, need_data
 
     def __call__(self, document: Any) -> Input:
         if type(document) is dict and "uri" in document:
@@ -36,9 +38,14 @@ class Reading:
         if type(document) is not dict or "ref" not in document:
             return read_input(document, self._limits, need_data=self._need_data)
         ref = validate(ResidentRef, document)
-        if ref.ref not in self.residents:
-            self.residents[ref.ref] = self._tensors.get(ref.ref)
-        return as_stated(self.residents[ref.ref], ref)
+        return as_stated(self.snapshot.get(ref.ref), ref)
+
+
+def with_inputs(
+    tensors: Tensors, limits: Limits, make: Callable[[Reading], Value], *, need_data: bool = True
+) -> Derived[Value]:
+    """Make something of a request's inputs, with all its refs as of one moment. `make` may be called again."""
+    return derive(tensors, lambda snapshot: make(Reading(snapshot, limits, need_data=need_data)))
 
 
 def as_stated(resident: Resident, ref: ResidentRef) -> Tensor:
@@ -61,27 +68,6 @@ def require_as_described(name: str, tensor: Tensor, described: ResidentRef | Loc
         raise ShapeMismatch(f"{name} has shape {show(tensor.shape)}, not {show(tuple(described.shape))}")
 
 
-class Conditions(NamedTuple):
-    """A request's If-Match and If-None-Match."""
-
-    match: str = ""
-    none_match: str = ""
-
-    def require(self, name: str, current: Resident | None) -> None:
-        if self.match and not _matches(self.match, current):
-            found = f"is at version {current.version}" if current else "does not exist"
-            raise VersionMismatch(f"If-Match does not hold: {quote(name)} {found}")
-        if current and self.is_unchanged(current):
-            raise VersionMismatch(f"If-None-Match does not hold: {quote(name)} exists, at version {current.version}")
-
-    def is_unchanged(self, current: Resident) -> bool:
-        return _matches(self.none_match.replace("W/", ""), current)
-
-
-def _matches(header: str, current: Resident | None) -> bool:
-    return current is not None and any(tag.strip(' \t"') in ("*", str(current.version)) for tag in header.split(","))
-
-
 def updated_by(call: Call, *, may_update: bool) -> str | None:
     """The resident tensor that a call adds into, which only a single op called directly may do."""
     for node in call.graph.nodes:
@@ -100,16 +86,10 @@ def specs_of(call: Call) -> list[OutputSpec]:
     return [*call.graph.by_position, *(output.spec for output in call.graph.outputs if output.spec)]
 
 
-def apply_call(
-    engine: Engine, call: Call, names: frozenset[str], updated: str | None, draft: Draft
+def apply_outputs(
+    outputs: Sequence[NamedTensor], updated: str | None, draft: Draft
 ) -> list[tuple[NamedTensor, Resident | None]]:
-    """Run a call that writes these names. What it reads of them is read again, now that nobody else can write."""
-
-    def current(given: Input) -> Input:
-        ref = given.origin if isinstance(given, Tensor) else None
-        return as_stated(draft.get(ref.ref), ref) if isinstance(ref, ResidentRef) and ref.ref in names else given
-
-    outputs = engine.run(call._replace(inputs={name: current(given) for name, given in call.inputs.items()}))
+    """Put a call's outputs where they are to be kept. Gives each with the version that it became, if any."""
     if updated is None:
         return list(zip(outputs, store_outputs(outputs, draft.put), strict=True))
     (output,), before = outputs, draft.get(updated)

@@ -1,8 +1,9 @@
 """Receiving the one tensor in the body of a PUT or a swap. A file is streamed to disk, whatever its size."""
 
 import asyncio
-from collections.abc import AsyncIterator, Iterator
+from collections.abc import AsyncIterator, Callable, Iterator
 from contextlib import ExitStack
+from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -10,7 +11,7 @@ import numpy as np
 from tensorops.ops.planning.tiling import Tiling
 from tensorops.schemas.codecs import npy, safetensors
 from tensorops.schemas.codecs.layout import Layout
-from tensorops.schemas.dtypes import Array, DType
+from tensorops.schemas.dtypes import Array
 from tensorops.schemas.errors import InvalidTensor
 from tensorops.schemas.limits import MIB, Limits
 from tensorops.schemas.tensors import Input, Scalar, Tensor, clean_bools, raw_bytes
@@ -20,32 +21,52 @@ from tensorops.service.http import formats, outputs
 from tensorops.service.http.context import Exchange
 from tensorops.service.http.idempotency import Fingerprint, once_for
 from tensorops.service.http.intake import stream_body
-from tensorops.service.residents.refs import Reading
-from tensorops.service.store.changes import Once
+from tensorops.service.http.reply import Reply
+from tensorops.service.residents import writing
+from tensorops.service.residents.refs import Reading, with_inputs
+from tensorops.service.store.changes import Answer, Draft, Once
 from tensorops.service.store.files import NewFile, read_or_map
+from tensorops.service.store.snapshots import Derived
 
 _BATCH = 4 * MIB
 
 
 class Upload(NamedTuple):
     given: Input
-    file: NewFile | None
+    file: NewFile | None = None
     """Holds the tensor's bytes, if they are on disk already."""
-    once: Once | None
 
 
-async def receive_tensor(exchange: Exchange, name: str, files: ExitStack, bare_dtype: DType | None = None) -> Upload:
-    """`files` closes any file that this makes. Bare lists take `bare_dtype`, if there is one."""
-    media_type = formats.body_type(exchange, *outputs.FILE_TYPES)
-    if media_type in outputs.FILE_TYPES:
-        return await _stream_to_disk(exchange, name, media_type, files)
-    body = await pipeline.receive(exchange)
-    read = Reading(exchange.service.tensors, exchange.service.settings)
+async def write_upload(
+    exchange: Exchange, name: str, apply: Callable[[Draft, Upload], Answer], *, keeps_dtype: bool = False
+) -> Reply:
+    """Receive a tensor, and change `name` with it. With `keeps_dtype`, bare lists take the dtype that `name` has."""
+    service, media_type = exchange.service, formats.body_type(exchange, *outputs.FILE_TYPES)
 
-    def parse(document: Any) -> Input:
-        return read({"dtype": bare_dtype, "data": document} if type(document) is list else document)
+    def upload_in(document: Any, read: Reading) -> Upload:
+        if type(document) is list:
+            current = read.snapshot.find(name) if keeps_dtype else None
+            document = {"dtype": current and current.tensor.dtype, "data": document}
+        return Upload(read(document))
 
-    return Upload(await pipeline.decode(exchange, body, parse), None, await once_for(exchange, body))
+    def parse(document: Any) -> Derived[Upload]:
+        return with_inputs(service.tensors, service.settings, partial(upload_in, document))
+
+    with ExitStack() as files:
+        if media_type in outputs.FILE_TYPES:
+            streamed, once = await _stream_to_disk(exchange, name, media_type, files)
+            upload = Derived(streamed)
+        else:
+            body = await pipeline.receive(exchange)
+            once = await once_for(exchange, body)
+            if earlier := writing.earlier_reply(exchange, once):
+                return earlier
+            upload = await pipeline.decode(exchange, body, parse)
+
+        def apply_current(draft: Draft) -> Answer:
+            return apply(draft, upload.value if upload.is_current(draft.describe) else upload.remade(draft.find))
+
+        return await writing.write(exchange, frozenset([name]), apply_current, once, reads=upload.seen)
 
 
 def filled_like(model: Tensor | None, given: Input) -> Tensor:
@@ -56,7 +77,10 @@ def filled_like(model: Tensor | None, given: Input) -> Tensor:
     return Tensor.of(np.full(model.shape if model else (), value, value.dtype))
 
 
-async def _stream_to_disk(exchange: Exchange, name: str, media_type: str, files: ExitStack) -> Upload:
+async def _stream_to_disk(
+    exchange: Exchange, name: str, media_type: str, files: ExitStack
+) -> tuple[Upload, Once | None]:
+    """`files` closes any file that this makes."""
     service, fingerprint = exchange.service, Fingerprint(exchange)
     exchange.reserve(2 * _BATCH)
     batches = _in_batches(stream_body(exchange, "max_upload_bytes"))
@@ -88,9 +112,9 @@ async def _stream_to_disk(exchange: Exchange, name: str, media_type: str, files:
             stored = np.frombuffer(read_or_map(clean.path), layout.dtype.numpy).reshape(layout.shape)
         if service.settings.sync:
             clean.sync()  # now, so that the commit does not hold the name's lock while gigabytes are written
-        return Upload(Tensor.of(stored), clean, fingerprint.once())
+        return Upload(Tensor.of(stored), clean)
 
-    return await asyncio.to_thread(finish)
+    return await asyncio.to_thread(finish), fingerprint.once()
 
 
 async def _in_batches(chunks: AsyncIterator[bytes]) -> AsyncIterator[bytearray]:

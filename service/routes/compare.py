@@ -1,22 +1,26 @@
 """Comparing dialects, and translating between them."""
 
 import asyncio
+from collections.abc import Callable
 from functools import partial
-from typing import Annotated
+from typing import Annotated, TypeVar
 
 from fastapi import APIRouter, Query, Response
 
 from tensorops.ops.comparing.comparison import Comparison
 from tensorops.ops.comparing.families import comparable_ops
 from tensorops.ops.comparing.translation import translate
+from tensorops.ops.graphs.calls import Reader
 from tensorops.schemas.comparing import ComparableOps, CompareReply, CompareRequest, TranslateReply, TranslateRequest
 from tensorops.schemas.messages import validate
 from tensorops.service import pipeline
 from tensorops.service.http.context import Exchange
 from tensorops.service.http.intake import SMALL_BODY
-from tensorops.service.residents.refs import Reading
+from tensorops.service.residents import refs
 from tensorops.service.routes.common import CurrentExchange, answer
 from tensorops.service.routes.documenting import gives, takes
+
+Made = TypeVar("Made")
 
 router = APIRouter(tags=["Dialects"])
 
@@ -38,8 +42,9 @@ _TRANSLATE_EXAMPLES = {
 }
 
 
-def _reader(exchange: Exchange) -> Reading:
-    return Reading(exchange.service.tensors, exchange.service.settings, need_data=False)
+async def _with_inputs(exchange: Exchange, make: Callable[[Reader], Made]) -> Made:
+    tensors, limits = exchange.service.tensors, exchange.service.settings
+    return await exchange.offload(lambda: refs.with_inputs(tensors, limits, make, need_data=False).value)
 
 
 @router.get("/v1/compare", responses=gives(ComparableOps))
@@ -56,8 +61,7 @@ async def compare_dialects(
     """Run each dialect's form of an op or an expression, and say how the results part."""
     exchange.op = "compare"
     request = await pipeline.decode(exchange, await pipeline.receive(exchange), partial(validate, CompareRequest))
-    start = partial(Comparison, exchange.service.engine, request, _reader(exchange), dry_run=dry_run)
-    comparison = await exchange.offload(start)
+    comparison = await _with_inputs(exchange, partial(Comparison, exchange.service.engine, request, dry_run=dry_run))
     if (needed := await exchange.offload(comparison.prepare)) > SMALL_BODY:
         exchange.reserve(needed)
     return await exchange.offload(lambda: answer(exchange, comparison.run()))
@@ -70,5 +74,5 @@ async def translate_op(exchange: CurrentExchange) -> Response:
     """Rewrite a select, a search for coordinates or an add as a graph in another dialect's ops."""
     exchange.op = "translate"
     request = await pipeline.decode(exchange, await pipeline.receive(exchange), partial(validate, TranslateRequest))
-    graph = await exchange.offload(partial(translate, exchange.service.engine, request, _reader(exchange)))
+    graph = await _with_inputs(exchange, partial(translate, exchange.service.engine, request))
     return answer(exchange, graph)

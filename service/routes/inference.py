@@ -11,7 +11,7 @@ from fastapi import APIRouter, Request, Response
 import tensorops
 from tensorops.ops import catalogue
 from tensorops.ops.engine import NamedTensor
-from tensorops.ops.graphs.calls import op_call
+from tensorops.ops.graphs.calls import Reader, op_call
 from tensorops.ops.graphs.graph import Call
 from tensorops.ops.graphs.programs import Program
 from tensorops.ops.op import Op
@@ -19,7 +19,8 @@ from tensorops.schemas import inference
 from tensorops.schemas.codecs import JSON, Encoded
 from tensorops.schemas.dtypes import DType
 from tensorops.schemas.errors import InvalidRequest, MalformedBody, NotFound
-from tensorops.schemas.limits import MIB
+from tensorops.schemas.inputs import read_input
+from tensorops.schemas.limits import MIB, Limits
 from tensorops.schemas.messages import quote
 from tensorops.schemas.replies import Port
 from tensorops.schemas.requests import OpRequest, ProgramRequest
@@ -83,7 +84,8 @@ async def infer_version(request: Request, model: str, version: str) -> Response:
 
     def parse() -> tuple[inference.Inference, Call]:
         asked = inference.decode(body, text_bytes, limits)
-        return asked._replace(inputs=[]), _call_of(target, asked, service)
+        call = refs.with_inputs(service.tensors, limits, partial(_call_of, target, asked, limits)).value
+        return asked._replace(inputs=[]), call
 
     asked, call = await pipeline.decoding(exchange, len(body), text_bytes, parse)
     encode = partial(_reply, {"model_name": model, "model_version": version}, asked, wanted)
@@ -150,8 +152,7 @@ def _op_named(service: Service, model: str, version: str) -> Op | None:
     return catalogue.find(model if version == _UNVERSIONED else f"{model}@{version}")
 
 
-def _call_of(target: Op | Program, asked: inference.Inference, service: Service) -> Call:
-    limits, read = service.settings, refs.Reading(service.tensors, service.settings)
+def _call_of(target: Op | Program, asked: inference.Inference, limits: Limits, read: Reader) -> Call:
     known = list(target.declared if isinstance(target, Program) else target.by_name)
     by_folded = {name.lower(): name for name in known}
     inputs: Any = {name if name in known else by_folded.get(name.lower(), name): given for name, given in asked.inputs}
@@ -172,7 +173,7 @@ def _call_of(target: Op | Program, asked: inference.Inference, service: Service)
 
 
 def _ports_of_example(op: Op, service: Service) -> tuple[list[Port], list[Port]]:
-    read = refs.Reading(service.tensors, service.settings)
+    read = partial(read_input, limits=service.settings)
     call = op_call(op, OpRequest(**catalogue.describe(op).example), read, service.settings)
     inputs = [(str(name), getattr(given, "dtype", DType.INT64)) for name, given in call.inputs.items()]
     outputs = [(name, tensor.dtype) for name, tensor, _ in service.engine.describe(call)]

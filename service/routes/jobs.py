@@ -97,13 +97,13 @@ async def get_result(exchange: CurrentExchange, job_id: str, index: int) -> Resp
     return await exchange.offload(reply)
 
 
-@router.post("/{job_id}/cancel", responses=gives(Job))
+@router.post("/{job_id}/cancel", dependencies=UNCONDITIONAL, responses=gives(Job))
 async def cancel_job(exchange: CurrentExchange, job_id: str) -> Response:
     """Stop a job. Items that have finished keep their results, and a job that has ended stays as it is."""
     return answer(exchange, await asyncio.to_thread(lambda: exchange.service.jobs.desk().cancel(job_id)))
 
 
-@router.delete("/{job_id}", status_code=204)
+@router.delete("/{job_id}", status_code=204, dependencies=UNCONDITIONAL)
 async def delete_job(exchange: CurrentExchange, job_id: str) -> Response:
     """Stop a job and forget it, with its results. What it wrote to a `uri` or stored stays."""
     await asyncio.to_thread(lambda: exchange.service.jobs.desk().delete(job_id))

@@ -1,7 +1,6 @@
 """Resident tensors."""
 
 import asyncio
-from contextlib import ExitStack
 from typing import Annotated, Any, Literal
 
 from fastapi import APIRouter, Query, Response
@@ -11,18 +10,19 @@ from tensorops.schemas.inputs import Device, InlineTensor, StoredName, TileSet, 
 from tensorops.schemas.replies import ResidentEntry, ResidentPage, TensorReply, tensor_document
 from tensorops.schemas.requests import TimeToLive
 from tensorops.schemas.tensors import Placement, Scalar, Tensor
-from tensorops.service import pipeline
 from tensorops.service.http import formats, outputs
+from tensorops.service.http.conditions import Conditions
 from tensorops.service.http.context import Exchange
 from tensorops.service.http.idempotency import once_for
 from tensorops.service.http.intake import SMALL_BODY
 from tensorops.service.http.reply import Reply
 from tensorops.service.residents.refs import expiry
 from tensorops.service.residents.subscripts import sliced
-from tensorops.service.residents.uploads import filled_like, receive_tensor
+from tensorops.service.residents.uploads import Upload, filled_like, write_upload
+from tensorops.service.residents.writing import reply_of, write
 from tensorops.service.routes.common import After, CurrentExchange, PageSize, answer
 from tensorops.service.routes.documenting import gives, takes
-from tensorops.service.store.changes import Answer, Change, Draft
+from tensorops.service.store.changes import Answer, Draft
 from tensorops.service.store.tensors import Resident
 
 router = APIRouter(prefix="/v1/tensors", tags=["Resident tensors"])
@@ -50,17 +50,14 @@ async def put_tensor(
     tile_set: TileSet | None = None,
 ) -> Response:
     """Keep a tensor under a name. A .npy or safetensors body is streamed to disk."""
-    codec, conditions = formats.reply_codec(exchange), pipeline.conditions_of(exchange)
-    with ExitStack() as files:
-        given, file, once = await receive_tensor(exchange, name, files)
-        tensor = _placed(exchange, filled_like(None, given), Placement(device, tile_set))
+    codec = formats.reply_codec(exchange)
 
-        def apply(draft: Draft) -> Answer:
-            conditions.require(name, draft.describe(name))
-            kept = draft.put(name, tensor, expiry(ttl), file)
-            return Answer(200, {"content-type": codec.media_type, "etag": kept.etag}, codec.encode(kept.entry()))
+    def apply(draft: Draft, upload: Upload) -> Answer:
+        tensor = _placed(exchange, filled_like(None, upload.given), Placement(device, tile_set))
+        kept = draft.put(name, tensor, expiry(ttl), upload.file)
+        return Answer(200, {"content-type": codec.media_type, "etag": kept.etag}, codec.encode(kept.entry()))
 
-        return pipeline.reply_of(await exchange.service.committer.submit(Change(frozenset([name]), apply, once)))
+    return await write_upload(exchange, name, apply)
 
 
 @router.head("/{name}", include_in_schema=False)
@@ -72,8 +69,8 @@ async def get_tensor(
     encoding: Encoding = None,
 ) -> Response:
     """A resident tensor, or a slice of it. The ETag is its version."""
-    resident, conditions = exchange.service.tensors.get(name), pipeline.conditions_of(exchange)
-    conditions._replace(none_match="").require(name, resident)
+    resident, conditions = exchange.service.tensors.get(name), Conditions.of(exchange)
+    conditions.require_match(name, resident)
     if conditions.is_unchanged(resident):
         return Reply(b"", None, 304, {"etag": resident.etag})
     tensor = (
@@ -84,42 +81,35 @@ async def get_tensor(
         _reserve_copy(exchange, tensor)
     reading = resident._replace(tensor=tensor)
     if tensor.nbytes <= SMALL_BODY:
-        return pipeline.reply_of(_tensor_answer(reading, resident.etag, media_type, encoding))
-    return pipeline.reply_of(await asyncio.to_thread(_tensor_answer, reading, resident.etag, media_type, encoding))
+        return reply_of(_tensor_answer(reading, resident.etag, media_type, encoding))
+    return reply_of(await asyncio.to_thread(_tensor_answer, reading, resident.etag, media_type, encoding))
 
 
 @router.delete("/{name}", status_code=204)
 async def delete_tensor(exchange: CurrentExchange, name: StoredName) -> Response:
     """Delete a resident tensor. Its versions are never used again."""
-    conditions = pipeline.conditions_of(exchange)
 
     def apply(draft: Draft) -> Answer:
-        conditions.require(name, draft.describe(name))
         draft.delete(name)
         return Answer(204, {}, b"")
 
-    change = Change(frozenset([name]), apply, await once_for(exchange, b""))
-    return pipeline.reply_of(await exchange.service.committer.submit(change))
+    return await write(exchange, frozenset([name]), apply, await once_for(exchange, b""))
 
 
 @router.post("/{name}/swap", openapi_extra=_BODY, responses=_ONE_TENSOR)
 async def swap_tensor(exchange: CurrentExchange, name: StoredName, encoding: Encoding = None) -> Response:
     """Replace the value and return the old one, in one step. A scalar fills the tensor. The ETag is the new version."""
-    media_type, conditions = formats.reply_type(exchange, *outputs.FILE_TYPES), pipeline.conditions_of(exchange)
-    with ExitStack() as files:
-        current = exchange.service.tensors.describe(name)
-        given, file, once = await receive_tensor(exchange, name, files, current and current.tensor.dtype)
-        if current and (encoding or isinstance(given, Scalar)):
-            _reserve_copy(exchange, current.tensor)
+    media_type = formats.reply_type(exchange, *outputs.FILE_TYPES)
 
-        def apply(draft: Draft) -> Answer:
-            conditions.require(name, draft.describe(name))
-            old = draft.get(name)
-            tensor = filled_like(old.tensor, given)
-            tensor = _placed(exchange, tensor, Placement() if any(tensor.placement) else old.tensor.placement)
-            return _tensor_answer(old, draft.put(name, tensor, old.expires, file).etag, media_type, encoding)
+    def apply(draft: Draft, upload: Upload) -> Answer:
+        old = draft.get(name)
+        if encoding or isinstance(upload.given, Scalar):
+            _reserve_copy(exchange, old.tensor)
+        tensor = filled_like(old.tensor, upload.given)
+        tensor = _placed(exchange, tensor, Placement() if any(tensor.placement) else old.tensor.placement)
+        return _tensor_answer(old, draft.put(name, tensor, old.expires, upload.file).etag, media_type, encoding)
 
-        return pipeline.reply_of(await exchange.service.committer.submit(Change(frozenset([name]), apply, once)))
+    return await write_upload(exchange, name, apply, keeps_dtype=True)
 
 
 def _placed(exchange: Exchange, tensor: Tensor, fallback: Placement) -> Tensor:

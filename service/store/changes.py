@@ -1,33 +1,31 @@
 """Changing resident tensors, so that no update is lost or repeated.
 
-A change runs under the locks of its names. The new version goes to a new file, which is synced;
-then one transaction moves the name to it and records the reply under the idempotency key; only
-then is the caller answered. Changes that queue up behind one commit share the next.
+A change runs under the locks of the names that it reads and writes. The new version goes to a new
+file, which is synced; then one transaction moves the name to it and records the reply under the
+idempotency key; only then is the caller answered.
 """
 
-import asyncio
 import json
 import sqlite3
+import threading
 import time
 import zlib
-from collections.abc import Callable, Sequence
-from concurrent.futures import ThreadPoolExecutor
-from contextlib import ExitStack
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager, nullcontext
 from typing import NamedTuple
 
+from tensorops.ops import cancellation
 from tensorops.schemas.codecs import Encoded
-from tensorops.schemas.errors import Conflict, Overloaded, StorageFull
+from tensorops.schemas.errors import Conflict, StorageFull
 from tensorops.schemas.limits import KIB
 from tensorops.schemas.tensors import Tensor, raw_bytes
-from tensorops.service.store.database import storage_errors
+from tensorops.service.store.database import Database, storage_errors
 from tensorops.service.store.files import NewFile
 from tensorops.service.store.tensors import Resident, Tensors, missing, retire
 
 KEY_LIFETIME = 25 * 3600
 
 _LOCK_STRIPES = 256
-_LARGEST_GROUP = 256
-_MOST_WAITING = 4096
 _UNCOUNTED_REPLY = KIB  # so that an update in place still goes through when the quota is reached
 _INLINE_REPLY = 64 * KIB
 
@@ -67,12 +65,13 @@ class Draft:
             return self._tensors.describe(name)
         return None if self.versions[name].is_deleted else self.versions[name].resident
 
+    def find(self, name: str) -> Resident | None:
+        return self.describe(name) if name in self.versions else self._tensors.find(name)
+
     def get(self, name: str) -> Resident:
-        if name not in self.versions:
-            return self._tensors.get(name)
-        if self.versions[name].is_deleted:
+        if (resident := self.find(name)) is None:
             raise missing(name)
-        return self.versions[name].resident
+        return resident
 
     def put(self, name: str, tensor: Tensor, expires: float | None, file: NewFile | None = None) -> Resident:
         """`file`, if given, already holds the tensor's bytes."""
@@ -92,11 +91,45 @@ class Draft:
         return int(self._tensors.database.query(last, name)[0][0])
 
 
+class Ticket:
+    """Settles which comes first: the caller's withdrawing a change, or the start of its commit."""
+
+    def __init__(self) -> None:
+        self._withdrawn, self._is_committing = threading.Event(), False
+        self._lock = threading.Lock()
+
+    def withdraw(self) -> bool:
+        """False if it is too late."""
+        with self._lock:
+            if not self._is_committing:
+                self._withdrawn.set()
+            return not self._is_committing
+
+    @contextmanager
+    def applying(self) -> Iterator[None]:
+        """Within this, a withdrawal stops the work at its next checkpoint. After it, there can be none."""
+        token = cancellation.abandoned.set(self._withdrawn)
+        try:
+            cancellation.checkpoint()
+            yield
+            with self._lock:
+                cancellation.checkpoint()
+                self._is_committing = True
+        finally:
+            cancellation.abandoned.reset(token)
+
+
 class Change(NamedTuple):
     names: frozenset[str]
+    """Those that it writes."""
     apply: Callable[[Draft], Answer]
     """It may be called more than once, so it has no effect but on the draft."""
     once: Once | None = None
+    reads: frozenset[str] = frozenset()
+    """Any others that it reads. They cannot change from when it is applied until it is committed."""
+    is_slow: bool = False
+    """Whether applying it may take much longer than writing its results."""
+    ticket: Ticket | None = None
 
 
 def recorded(tensors: Tensors, once: Once) -> Answer | None:
@@ -113,9 +146,8 @@ def recorded(tensors: Tensors, once: Once) -> Answer | None:
 
 def commit(tensors: Tensors, changes: Sequence[Change]) -> list[Answer | Exception]:
     """Apply changes in order, and commit together those that succeed."""
-    locks = {f"{zlib.crc32(name.encode()) % _LOCK_STRIPES:02x}" for change in changes for name in change.names}
     try:
-        with storage_errors(), tensors.database.locked(locks), ExitStack() as new_files:
+        with storage_errors(), _locked(tensors.database, changes), ExitStack() as new_files:
             group = _Group(tensors, new_files)
             outcomes = [group.add(change) for change in changes]
             group.commit()
@@ -129,6 +161,22 @@ def commit(tensors: Tensors, changes: Sequence[Change]) -> list[Answer | Excepti
         ]
     except Exception as error:
         return [error] * len(changes)
+
+
+@contextmanager
+def _locked(database: Database, changes: Sequence[Change]) -> Iterator[None]:
+    """Hold the changes' names. Those that are only read are shared with other readers."""
+    written = {_stripe(name) for change in changes for name in change.names}
+    with ExitStack() as held:
+        for stripe in sorted(written.union(_stripe(name) for change in changes for name in change.reads)):
+            # flock lets new readers pass a waiting writer for ever. Here they queue behind it.
+            with database.locked([f"{stripe}-queue"]):
+                held.enter_context(database.locked([stripe], shared=stripe not in written))
+        yield
+
+
+def _stripe(name: str) -> str:
+    return f"{zlib.crc32(name.encode()) % _LOCK_STRIPES:02x}"
 
 
 class _Record(NamedTuple):
@@ -152,14 +200,15 @@ class _Group:
             if once and (answer := recorded(self.tensors, once)):
                 return answer
             draft = Draft(self.tensors, self.versions)
-            answer = change.apply(draft)
-            if once:
-                self.records[once.key] = self._record(once, answer)
-                answer = self.records[once.key].answer
+            with change.ticket.applying() if change.ticket else nullcontext():
+                answer = change.apply(draft)
+                record = self._record(once, answer) if once else None
         except Exception as error:
             return error
         self.versions = draft.versions
-        return answer
+        if record:
+            self.records[record.once.key] = record
+        return record.answer if record else answer
 
     def commit(self) -> None:
         if not self.versions and not self.records:
@@ -220,47 +269,3 @@ def _row(record: _Record) -> tuple[object, ...]:
     size = file.size if file else len(body or b"")
     counted = size if size > _UNCOUNTED_REPLY else 0
     return (*once, status, json.dumps(headers), body, file and file.path.name, counted, time.time() + KEY_LIFETIME)
-
-
-class Committer:
-    """Gathers the changes of one worker into groups. Used only from the event loop."""
-
-    def __init__(self, tensors: Tensors) -> None:
-        self._tensors = tensors
-        self._pool = ThreadPoolExecutor(8, "tensorops-commit")
-        self._waiting: dict[frozenset[str], list[tuple[Change, asyncio.Future[Answer]]]] = {}
-        self._leaders: set[asyncio.Task[None]] = set()
-        self._count = 0
-
-    async def submit(self, change: Change) -> Answer:
-        if self._count >= _MOST_WAITING:
-            raise Overloaded("too many updates are waiting for the disk; try again shortly")
-        if change.names not in self._waiting:
-            leader = asyncio.create_task(self._lead(change.names))
-            self._leaders.add(leader)
-            leader.add_done_callback(self._leaders.discard)
-        outcome: asyncio.Future[Answer] = asyncio.get_running_loop().create_future()
-        self._waiting.setdefault(change.names, []).append((change, outcome))
-        self._count += 1
-        try:
-            return await asyncio.shield(outcome)
-        except asyncio.CancelledError:
-            await asyncio.wait([outcome])  # The caller's files must stay until the change is settled.
-            raise
-
-    async def close(self) -> None:
-        await asyncio.gather(*self._leaders)
-        self._pool.shutdown()
-
-    async def _lead(self, names: frozenset[str]) -> None:
-        while waiting := self._waiting[names]:
-            group, self._waiting[names] = waiting[:_LARGEST_GROUP], waiting[_LARGEST_GROUP:]
-            changes = [change for change, _ in group]
-            outcomes = await asyncio.get_running_loop().run_in_executor(self._pool, commit, self._tensors, changes)
-            self._count -= len(group)
-            for (_, future), outcome in zip(group, outcomes, strict=True):
-                if isinstance(outcome, Exception):
-                    future.set_exception(outcome)
-                else:
-                    future.set_result(outcome)
-        del self._waiting[names]

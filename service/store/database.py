@@ -4,7 +4,7 @@ import errno
 import fcntl
 import sqlite3
 import threading
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import Any
@@ -79,6 +79,13 @@ class Database:
         with storage_errors():
             return self._connection().execute(sql, parameters).fetchall()
 
+    def query_each(self, sql: str, parameters: Sequence[Sequence[Any]]) -> list[sqlite3.Row]:
+        """The rows of one query for each set of parameters, all as of one moment."""
+        with storage_errors(), self._connection() as connection:
+            if len(parameters) > 1:
+                connection.execute("BEGIN")
+            return [row for each in parameters for row in connection.execute(sql, each)]
+
     @contextmanager
     def transaction(self) -> Iterator[sqlite3.Connection]:
         # SQLite makes a second writer poll, with growing sleeps. Waiting on a lock wakes it at once.
@@ -87,11 +94,12 @@ class Database:
             yield connection
 
     @contextmanager
-    def locked(self, locks: Iterable[str]) -> Iterator[None]:
+    def locked(self, locks: Iterable[str], *, shared: bool = False) -> Iterator[None]:
         """Hold these locks against other threads and processes. They die with their holder."""
         with ExitStack() as held:
             for lock in sorted(set(locks)):
-                fcntl.flock(held.enter_context((self.folder / "locks" / lock).open("ab", buffering=0)), fcntl.LOCK_EX)
+                file = held.enter_context((self.folder / "locks" / lock).open("a+b", buffering=0))
+                fcntl.flock(file, fcntl.LOCK_SH if shared else fcntl.LOCK_EX)
             yield
 
     def close(self) -> None:

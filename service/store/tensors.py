@@ -3,6 +3,7 @@
 import json
 import sqlite3
 import time
+from collections.abc import Collection
 from datetime import UTC, datetime
 from typing import Any, NamedTuple
 
@@ -18,6 +19,8 @@ from tensorops.service.store.database import Database, storage_errors
 from tensorops.service.store.files import Files
 
 _LIVE = "(expires IS NULL OR expires > ?)"
+_NAMED = f"SELECT * FROM tensors WHERE name = ? AND {_LIVE}"
+_UNLOCKED_TRIES = 3
 
 
 class Resident(NamedTuple):
@@ -49,24 +52,15 @@ class Tensors:
         self.files = Files(database.folder / "files")
 
     def find(self, name: str) -> Resident | None:
-        vanished = None
-        while rows := self.database.query(f"SELECT * FROM tensors WHERE name = ? AND {_LIVE}", name, time.time()):
-            resident, file = _described(rows[0]), rows[0]["file"]
-            with storage_errors():
-                try:
-                    content = self.files.content(file)
-                except FileNotFoundError:
-                    if file != vanished:  # Replaced since the query: look again.
-                        vanished = file
-                        continue
-                    content = None
-            if content is None or len(content) != resident.tensor.nbytes:
-                raise Unavailable(f"the file of the resident tensor {quote(name)} is damaged; PUT or DELETE it")
-            array = np.frombuffer(content, resident.tensor.dtype.numpy).reshape(resident.tensor.shape)
-            if rows[0]["device"] and resident.tensor.placement.gpu:
-                mark_as_resident(array, self.files.folder / file)
-            return resident._replace(tensor=resident.tensor._replace(array=array))
-        return None
+        return self.find_all([name])[name]
+
+    def find_all(self, names: Collection[str]) -> dict[str, Resident | None]:
+        """These tensors, as they all were at one moment."""
+        for _ in range(_UNLOCKED_TRIES):
+            if (found := self._opened(names, may_vanish=True)) is not None:
+                return found
+        with storage_errors(), self.database.locked(["commit"]):  # A file is removed only after a commit.
+            return self._opened(names, may_vanish=False) or {}
 
     def get(self, name: str) -> Resident:
         if (resident := self.find(name)) is None:
@@ -75,8 +69,10 @@ class Tensors:
 
     def describe(self, name: str) -> Resident | None:
         """As `find`, without the data."""
-        rows = self.database.query(f"SELECT * FROM tensors WHERE name = ? AND {_LIVE}", name, time.time())
-        return _described(rows[0]) if rows else None
+        return self.describe_all([name]).get(name)
+
+    def describe_all(self, names: Collection[str]) -> dict[str, Resident]:
+        return {row["name"]: _described(row) for row in self._rows(names)}
 
     def page(self, after: str, limit: int) -> list[Resident]:
         sql = f"SELECT * FROM tensors WHERE name > ? AND {_LIVE} ORDER BY name LIMIT ?"
@@ -124,6 +120,31 @@ class Tensors:
         with storage_errors():
             in_use = {row["file"] for row in self.database.query(files)}
             self.files.sweep(in_use, lambda file: bool(self.database.query(f"{files} WHERE file = ?", file)))
+
+    def _rows(self, names: Collection[str]) -> list[sqlite3.Row]:
+        now = time.time()
+        return self.database.query_each(_NAMED, [(name, now) for name in names])
+
+    def _opened(self, names: Collection[str], *, may_vanish: bool) -> dict[str, Resident | None] | None:
+        """`None` if a version was replaced, and its file removed, between looking it up and opening it."""
+        found: dict[str, Resident | None] = dict.fromkeys(names)
+        for row in self._rows(names):
+            resident = _described(row)
+            name, tensor = resident.name, resident.tensor
+            with storage_errors():
+                try:
+                    content = self.files.content(row["file"])
+                except FileNotFoundError:
+                    if may_vanish:
+                        return None
+                    content = None
+            if content is None or len(content) != tensor.nbytes:
+                raise Unavailable(f"the file of the resident tensor {quote(name)} is damaged; PUT or DELETE it")
+            array = np.frombuffer(content, tensor.dtype.numpy).reshape(tensor.shape)
+            if row["device"] and tensor.placement.gpu:
+                mark_as_resident(array, self.files.folder / row["file"])
+            found[name] = resident._replace(tensor=tensor._replace(array=array))
+        return found
 
 
 def retire(connection: sqlite3.Connection, version: int) -> None:

@@ -123,18 +123,21 @@ def test_an_unread_reply_is_dropped_and_holds_the_budget_until_then(impatient):
     assert impatient.http.post("/v1/run", json={"expr": "max(sort(arange(5000000)))"}).is_success
 
 
-def test_a_full_queue_is_overloaded_and_work_stops_when_its_caller_leaves(impatient):
+@pytest.mark.parametrize("call", [ENDLESS, {**ENDLESS, "outputs": [{"store": "never"}]}], ids=["returned", "stored"])
+def test_a_full_queue_is_overloaded_and_work_stops_when_its_caller_leaves(impatient, call):
     callers = [impatient.connect() for _ in range(3)]
     for caller in callers:
-        caller.sendall(raw_request(msgpack.packb(ENDLESS), "/v1/run"))
+        caller.sendall(raw_request(msgpack.packb(call), "/v1/run"))
     wait_for(lambda: impatient.metric("queued_calls") == 3 and impatient.metric("memory_reserved_bytes"))
-    refused = impatient.http.post("/v1/run", json=ENDLESS)
+    refused = impatient.http.post("/v1/run", json=call)
     assert "TENSOROPS_MAX_QUEUE" in refusal(refused, "overloaded")
     assert refused.headers["retry-after"] == "1"
     assert impatient.http.get("/healthz").is_success
+    assert impatient.http.put("/v1/tensors/other", json=[1]).is_success
     for caller in callers:
         caller.close()
     wait_for(lambda: impatient.metric("queued_calls") == impatient.metric("memory_reserved_bytes") == 0, seconds=20)
+    refusal(impatient.http.get("/v1/tensors/never"), "not_found")
 
 
 def test_a_caller_that_leaves_mid_upload_is_no_error(impatient):

@@ -244,3 +244,41 @@ def test_a_folder_from_a_later_version_is_left_alone(tmp_path):
         connection.execute("PRAGMA user_version = 999")
     with pytest.raises(errors.Unavailable, match="newer tensorops"):
         Database(tmp_path, sync=True)
+
+
+@pytest.mark.parametrize(
+    ("header", "lines", "status"),
+    [
+        ("if-match", [""], 412),
+        ("if-match", [", ,"], 412),
+        ("if-match", ['"{}"', '"0"'], 200),
+        ("if-match", ['"0"', '"{}"'], 200),
+        ("if-match", ['"0",, "{}"'], 200),
+        ("if-match", ['W/"{}"'], 412),
+        ("if-match", ['"*"'], 412),
+        ("if-match", ['"a,{},b"'], 412),
+        ("if-match", ["{}"], 200),
+        ("if-none-match", [""], 200),
+        ("if-none-match", ['"{}"', '"0"'], 412),
+        ("if-none-match", ['W/"{}"'], 412),
+        ("if-none-match", ['"*"'], 200),
+    ],
+)
+def test_conditions_are_lists_of_tags(http, name, header, lines, status):
+    for method, path, body in [
+        ("PUT", f"/v1/tensors/{name}", [1]),
+        ("POST", f"/v1/tensors/{name}/swap", 1),
+        ("POST", "/v1/ops/add_", {"inputs": [{"ref": name}, 1]}),
+    ]:
+        version = put(http, name, [0]).json()["version"]
+        headers = [(header, line.format(version)) for line in lines]
+        assert http.request(method, path, json=body, headers=headers).status_code == status
+        assert values(http, name) == [int(status == 200)]
+
+
+def test_a_repeat_gets_its_reply_though_its_ref_is_gone(http, name):
+    put(http, f"{name}.source", [1])
+    first = put(http, name, {"ref": f"{name}.source"}, **{"idempotency-key": name})
+    http.delete(f"/v1/tensors/{name}.source")
+    again = put(http, name, {"ref": f"{name}.source"}, **{"idempotency-key": name})
+    assert (again.status_code, again.content) == (200, first.content)

@@ -1,0 +1,41 @@
+"""The one way in which a request changes resident tensors."""
+
+from collections.abc import Callable, Iterable
+
+from tensorops.schemas.errors import InvalidRequest
+from tensorops.service.http.conditions import Conditions
+from tensorops.service.http.context import Exchange
+from tensorops.service.http.reply import Reply
+from tensorops.service.store.changes import Answer, Change, Draft, Once, recorded
+
+
+def earlier_reply(exchange: Exchange, once: Once | None) -> Reply | None:
+    """The reply to the first request with this key. Ask before reading any ref, which may have gone since."""
+    earlier = recorded(exchange.service.tensors, once) if once else None
+    return reply_of(earlier) if earlier else None
+
+
+async def write(
+    exchange: Exchange,
+    names: frozenset[str],
+    apply: Callable[[Draft], Answer],
+    once: Once | None,
+    *,
+    reads: Iterable[str] = (),
+    is_slow: bool = False,
+) -> Reply:
+    """Commit a change, if the request's conditions hold. The arguments are those of `Change`."""
+    conditions = Conditions.of(exchange)
+    if conditions.are_given and len(names) > 1:
+        raise InvalidRequest("If-Match and If-None-Match need a call that writes one tensor, not several")
+
+    def if_conditions_hold(draft: Draft) -> Answer:
+        for name in names if conditions.are_given else ():
+            conditions.require(name, draft.describe(name))
+        return apply(draft)
+
+    return reply_of(await exchange.commit(Change(names, if_conditions_hold, once, frozenset(reads), is_slow)))
+
+
+def reply_of(answer: Answer) -> Reply:
+    return Reply(answer.content, None, answer.status, answer.headers)
