@@ -24,7 +24,7 @@ from tensorops.service.jobs.queue.ledger import UNFINISHED, Ledger, NewItem, cre
 from tensorops.service.jobs.snapshots import Snapshots
 from tensorops.service.jobs.storage import Place, own_storage
 from tensorops.service.settings import Settings
-from tensorops.service.store.changes import Once
+from tensorops.service.store.changes import Once, reserve_key
 from tensorops.service.store.snapshots import Snapshot, derive
 from tensorops.service.store.tensors import Tensors
 
@@ -69,6 +69,8 @@ class Desk:
         return snapshots, checked, stores
 
     def _enqueue(self, snapshots: Snapshots, checked: list[tuple[bool, bytes]], stores: bool, once: Once | None) -> Job:
+        if once:
+            reserve_key(self.tensors, once)
         job_id = new_id()
         try:
             refs = snapshots.save(self.blobs, job_id)

@@ -14,7 +14,6 @@ from tensorops.service.http.idempotency import once_for
 from tensorops.service.http.reply import Reply
 from tensorops.service.routes.common import UNCONDITIONAL, After, CurrentExchange, PageSize, answer
 from tensorops.service.routes.documenting import gives, takes
-from tensorops.service.store.changes import recorded
 
 router = APIRouter(prefix="/v1/jobs", tags=["Jobs"])
 
@@ -36,8 +35,6 @@ async def submit_job(exchange: CurrentExchange) -> Response:
     jobs = exchange.service.jobs
     body = await pipeline.receive(exchange)
     once = await once_for(exchange, body)
-    if once:
-        recorded(exchange.service.tensors, once)  # raises if the key was used for a change to a resident tensor
     job = await asyncio.to_thread(lambda: jobs.desk().ledger.recorded(once)) if once else None
     if job is None:
         document = await pipeline.decode(exchange, body, lambda document: document)

@@ -144,6 +144,13 @@ def recorded(tensors: Tensors, once: Once) -> Answer | None:
     return Answer(row["status"], json.loads(row["headers"]), content)
 
 
+def reserve_key(tensors: Tensors, once: Once) -> None:
+    """Take a key for a request whose reply is kept elsewhere, so that no change to a tensor can use it."""
+    (outcome,) = commit(tensors, [Change(frozenset(), lambda draft: Answer(202, {}, b""), once)])
+    if isinstance(outcome, Exception) and not recorded(tensors, once):  # The same request may have been quicker.
+        raise outcome
+
+
 def commit(tensors: Tensors, changes: Sequence[Change]) -> list[Answer | Exception]:
     """Apply changes in order, and commit together those that succeed."""
     try:

@@ -282,3 +282,21 @@ def test_a_repeat_gets_its_reply_though_its_ref_is_gone(http, name):
     http.delete(f"/v1/tensors/{name}.source")
     again = put(http, name, {"ref": f"{name}.source"}, **{"idempotency-key": name})
     assert (again.status_code, again.content) == (200, first.content)
+
+
+def test_a_job_s_key_cannot_change_a_tensor(tmp_path):
+    key, job = {"idempotency-key": "k"}, {"items": [{"op": "abs", "inputs": [1]}]}
+    with in_process(data_dir=tmp_path, run_jobs=False) as http:
+        put(http, "t", [0])
+        refusal(http.post("/v1/jobs", json={"items": []}, headers=key), "invalid_request")  # which uses up no key
+        first = http.post("/v1/jobs", json=job, headers=key)
+        for refused in (
+            put(http, "t", [1], **key),
+            http.put("/v1/tensors/t", content=npy_bytes(GRID), headers={"content-type": NPY, **key}),
+            add_into(http, "t", 1, **key),
+            http.post("/v1/tensors/t/swap", json=1, headers=key),
+            http.delete("/v1/tensors/t", headers=key),
+        ):
+            refusal(refused, "conflict")
+        again = http.post("/v1/jobs", json=job, headers=key)
+        assert (again.status_code, again.json(), values(http, "t")) == (202, first.json(), [0])
