@@ -4,6 +4,7 @@ import io
 import ipaddress
 import json
 import os
+import re
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
@@ -15,6 +16,9 @@ from tensorops.ops.machine import usable_cores, usable_memory
 from tensorops.ops.settings import EngineSettings
 from tensorops.schemas.limits import GIB
 from tensorops.schemas.messages import clip, quote, suggestion
+
+_EXPANSION = re.compile(r"\$[A-Za-z_{(]|`.+`")
+_SINGLE_QUOTED = re.compile(r"[^=]*=\s*'")
 
 
 def _comma_separated(text: Any) -> Any:
@@ -150,7 +154,10 @@ def mistyped(variable: str) -> str | None:
 
 
 def read_settings_file(path: Path) -> dict[str, Any]:
-    """Lines of `TENSOROPS_NAME=value`, as a shell, systemd or Compose would read them, in any Unicode encoding."""
+    """Lines of `TENSOROPS_NAME=value`, as a shell, systemd or Compose would read them, in any Unicode encoding.
+
+    Those three disagree about `$NAME`, so it is refused: taken as it stands, it would be a key that anyone can guess.
+    """
     content = path.read_bytes()
     found = {}
     for binding in parse_stream(io.StringIO(content.decode(json.detect_encoding(content), errors="replace"), None)):
@@ -164,6 +171,11 @@ def read_settings_file(path: Path) -> dict[str, Any]:
         if name and name not in Settings.model_fields:
             raise ValueError(
                 f"{place}: there is no setting {quote(binding.key)}{suggestion(name, Settings.model_fields)}"
+            )
+        if binding.value and _EXPANSION.search(binding.value) and not _SINGLE_QUOTED.match(binding.original.string):
+            raise ValueError(
+                f"{place}: {binding.key} refers to a variable or a command, and a settings file expands neither; "
+                "write the value itself, set it in the environment, or put it in single quotes if it is meant as it is"
             )
         if binding.value:
             found[name] = binding.value

@@ -5,6 +5,7 @@ import subprocess
 import pytest
 
 from support.servers import Server, in_process, refusal, tensorops_command
+from tensorops.service.settings import read_settings_file
 
 ADD = {"inputs": [1, 2]}
 OPEN = {"/", "/healthz", "/readyz", "/metrics", "/v2/health/live", "/v2/health/ready"}
@@ -67,3 +68,19 @@ def test_no_auth_takes_any_host_name_but_still_no_foreign_page(tmp_path):
     with in_process(data_dir=tmp_path, no_auth=True) as http:
         assert http.post("/v1/ops/add", json=ADD, headers={"host": "tensorops.internal"}).is_success
         refusal(http.post("/v1/ops/add", json=ADD, headers={"origin": "http://other.test"}), "forbidden")
+
+
+@pytest.mark.parametrize(
+    "value", ["${SECRET}", '"${SECRET}"', "$SECRET", "first,${SECRET:-x}", "$(cat SECRET)", "`cat SECRET`"]
+)
+def test_a_variable_in_a_settings_file_never_becomes_the_key(tmp_path, value):
+    (path := tmp_path / "settings").write_text(f"# keys\nTENSOROPS_API_KEYS={value}\n")
+    with pytest.raises(ValueError, match="line 2: TENSOROPS_API_KEYS refers to a variable") as refused:
+        read_settings_file(path)
+    assert "SECRET" not in str(refused.value)
+
+
+@pytest.mark.parametrize(("value", "key"), [("'${a}'", "${a}"), ("a$", "a$"), ("a$1", "a$1"), ("a # or $B", "a")])
+def test_a_key_may_still_hold_a_dollar_sign(tmp_path, value, key):
+    (path := tmp_path / "settings").write_text(f"\nexport TENSOROPS_API_KEYS={value}\n")
+    assert read_settings_file(path) == {"api_keys": key}
