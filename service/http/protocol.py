@@ -7,7 +7,6 @@ which a large body goes from the socket straight into its final buffer.
 import asyncio
 from typing import Any, cast
 
-import httptools
 from uvicorn.protocols.http.httptools_impl import RequestResponseCycle
 
 from tensorops.service.replay.protocol import ExpressProtocol, Shortcut
@@ -126,8 +125,7 @@ class _Filler(asyncio.BufferedProtocol):
         if not self.rest:
             protocol = self.protocol
             protocol.cycle.more_body, protocol.is_between_requests = False, True
-            protocol.parser = httptools.HttpRequestParser(protocol)  # The old one still expects this body.
-            protocol.parser.set_dangerous_leniencies(lenient_data_after_close=True)
+            protocol.restart_parser()  # The old one still expects this body.
             _hand_over(protocol, protocol)
             self.finished.set_result(None)
 

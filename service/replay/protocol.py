@@ -11,8 +11,9 @@ import re
 from collections.abc import Callable
 from typing import TypeAlias
 
-from uvicorn.protocols.http.httptools_impl import STATUS_LINE, HttpToolsProtocol
+from uvicorn.protocols.http.httptools_impl import STATUS_LINE
 
+from tensorops.service.http.parsing import ParsingProtocol, as_lines
 from tensorops.service.http.request_ids import request_id
 
 Shortcut: TypeAlias = Callable[[bytes], tuple[bytes, bytes] | None]
@@ -27,7 +28,7 @@ _MOST_SHORTCUTS = 16
 _BODY_WAIT = 0.05  # seconds. Many clients write the head and the body separately.
 
 
-class ExpressProtocol(HttpToolsProtocol):
+class ExpressProtocol(ParsingProtocol):
     def connection_made(self, transport: asyncio.Transport) -> None:  # type: ignore[override]
         super().connection_made(transport)
         self.waiting_since: float | None = self.loop.time()
@@ -122,7 +123,3 @@ class ExpressProtocol(HttpToolsProtocol):
         if self._timer:
             self._timer.cancel()
             self._timer = None
-
-
-def as_lines(headers: list[tuple[bytes, bytes]]) -> bytes:
-    return b"".join([b"%s: %s\r\n" % header for header in headers])

@@ -8,7 +8,7 @@ import numpy as np
 from tensorops.ops.engine import NamedTensor, Prepared
 from tensorops.schemas.codecs import joined
 from tensorops.schemas.tensors import UNKNOWN
-from tensorops.service.replay.protocol import as_lines
+from tensorops.service.http.parsing import as_lines
 
 if TYPE_CHECKING:
     from tensorops.service.http.reply import Reply

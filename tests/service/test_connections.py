@@ -218,3 +218,52 @@ def test_a_unix_socket_and_tls(tmp_path):
         with Process(command, log := tmp_path / f"{flags[0]}.log"), Client(url, transport=transport) as client:
             wait_for(lambda: "running on" in log.read_text())
             assert (client.call("add", x, x) == 2 * x).all()
+
+
+H2C = "connection: Upgrade, HTTP2-Settings\r\nupgrade: h2c\r\nhttp2-settings: AAMAAABkAAQCAAAAAAIAAAAA\r\n"
+
+
+@pytest.mark.parametrize("offer", [H2C, "connection: upgrade\r\nupgrade: websocket\r\n"], ids=["h2c", "websocket"])
+def test_an_offer_to_upgrade_is_ignored(server, offer):
+    sizes = [3, 3, 2**18, 5]
+    requests = [raw_request(add_one(1, size), more=offer) for size in sizes]
+    head, _, body = requests[0].partition(b"content-length: %d\r\n\r\n" % len(add_one(1, 3)))
+    requests[0] = head + b"transfer-encoding: chunked\r\n\r\n%x\r\n%s\r\n0\r\n\r\n" % (len(body), body)
+    with server.connect() as connection, ThreadPoolExecutor(1) as pool, connection.makefile("rb") as replies:
+        pool.submit(connection.sendall, b"".join(requests))
+        for size in sizes:
+            assert replies.readline().startswith(b"HTTP/1.1 200")
+            length = int(http.client.parse_headers(replies)["content-length"])
+            assert array_of(msgpack.unpackb(replies.read(length))["outputs"][0]).tolist() == [2] * size
+
+
+def test_curl_with_http2(server):
+    command = ["curl", "--silent", "--http2", "--noproxy", "*", f"{server.url}/v1/ops/add", "-d", '{"inputs": [1, 2]}']
+    assert json.loads(subprocess.check_output(command, timeout=30))["outputs"][0]["data"] == 3
+
+
+@pytest.mark.parametrize(
+    "head",
+    [
+        b"GET /healthz HTTP/1.1\r\n" + b"a: b\r\n" * 200_000,
+        b"GET /healthz HTTP/1.1\r\n" + b"a: b\r\n" * 11_000 + b"\r\n",
+        b"GET /healthz HTTP/1.1\r\na: " + b"b" * 10**6,
+        b"GET /" + b"a" * 10**6,
+    ],
+    ids=["lines", "finished", "one value", "target"],
+)
+def test_a_head_of_over_64_kib_is_refused(server, head):
+    with server.connect() as connection:
+        for _ in range(3):  # The bound is on each request, and not on the connection.
+            connection.sendall(raw_request(add_one(1, 3), more=f"padding: {'a' * 65_000}\r\n"))
+            assert (result_of(response_on(connection)) == 2).all()
+        connection.sendall(head)
+        with response_on(connection) as response:
+            assert (response.status, json.load(response)["code"]) == (431, "limit_exceeded")
+        assert connection.recv(1) == b""
+
+
+def test_trailers_without_end_close_the_connection(server):
+    head = b"POST /v1/ops/add HTTP/1.1\r\nhost: localhost\r\ntransfer-encoding: chunked\r\n\r\n1\r\n{\r\n0\r\n"
+    with server.connect() as connection, pytest.raises(ConnectionError):
+        connection.sendall(head + b"a: b\r\n" * 5_000_000)
