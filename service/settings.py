@@ -93,7 +93,7 @@ class Settings(EngineSettings):
     )
     max_queue: int = Field(64, ge=0, description="Large calls that may wait for a thread, in each worker")
     deadline: Seconds = Field(60, description="Seconds for a direct call to wait and compute")
-    read_timeout: Seconds = Field(30, description="Seconds that an upload, or a request's headers, may stall")
+    read_timeout: Seconds = Field(30, description="Seconds that headers may take, or an upload stay under 1 KiB/s")
     write_timeout: Seconds = Field(30, description="Seconds that a reply may go unread")
     drain_delay: int = Field(0, ge=0, description="Seconds to go on serving after SIGTERM, with /readyz failing")
     drain_timeout: int = Field(25, gt=0, description="Seconds that calls in progress then get to finish")

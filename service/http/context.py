@@ -60,6 +60,10 @@ class Exchange:
         self.service.admission.reserve(nbytes, self._reserved)
         self._reserved += nbytes
 
+    def require_room(self, nbytes: int) -> None:
+        """Refuse now what `reserve` would, but take nothing yet."""
+        self.service.admission.require_room(nbytes, self._reserved)
+
     def close(self) -> None:
         if self._work is not None and not self._work.done():  # Abandoned work holds its memory until it stops.
             self._work.add_done_callback(lambda _: self.close())

@@ -1,8 +1,10 @@
 """Reading a request's body. Limits are counted as it arrives, and a large one is written to memory once."""
 
 import asyncio
+import math
 import zlib
-from collections.abc import AsyncIterator, Iterator
+from collections.abc import AsyncIterator, Callable, Iterator
+from time import monotonic
 
 import numpy as np
 from starlette.requests import ClientDisconnect
@@ -16,6 +18,7 @@ from tensorops.service.http.context import Exchange
 SMALL_BODY = 64 * KIB
 """A body up to this size takes nothing from the memory budget."""
 
+_LEAST_RATE = KIB  # bytes a second
 _WINDOW_BITS = {b"gzip": 31, b"x-gzip": 31, b"deflate": 15}
 _REMEDIES = {"max_text_bytes": "send tensors as msgpack bin", "max_body_bytes": "use resident tensors or a job"}
 
@@ -30,15 +33,14 @@ async def read_body(exchange: Exchange, limit: str = "max_body_bytes") -> bytes 
         body = (await exchange.receive()).get("body", b"")
         exchange.service.metrics.received_bytes.total += length
     elif length is not None and length > SMALL_BODY:
-        exchange.reserve(length)
+        exchange.require_room(length)  # Only what has come is reserved, or a mere promise could keep others out.
         body = buffers.empty((length,), np.dtype(np.uint8)).data
         await _fill(exchange, body, limit)
     else:
-        grown = bytearray()
+        grown, arrived = bytearray(), reserving(exchange)
         async for chunk in stream_body(exchange, limit):
+            arrived(len(chunk))
             grown += chunk
-            if len(grown) > SMALL_BODY:
-                exchange.reserve(len(chunk))
         body = memoryview(grown)
     exchange.finished("read")
     return body
@@ -49,13 +51,17 @@ async def stream_body(exchange: Exchange, limit: str) -> AsyncIterator[bytes]:
     _plain_length(exchange, limit)
     settings, total, received = exchange.service.settings, 0, 0
     inflater = _inflater(exchange)
-    more = True
+    more, waited, due = True, 0.0, _least_bytes(exchange)
     while more:
+        if received >= due:
+            waited, due = 0.0, received + _least_bytes(exchange)
+        started = monotonic()  # The time that our own reader takes does not count against the caller.
         try:
-            async with asyncio.timeout(settings.read_timeout):
+            async with asyncio.timeout(settings.read_timeout - waited):
                 message = await exchange.receive()
         except TimeoutError:
             raise _stalled(exchange) from None
+        waited += monotonic() - started
         if message["type"] == "http.disconnect":
             raise ClientDisconnect
         chunk, more = message.get("body", b""), message.get("more_body", False)
@@ -69,10 +75,25 @@ async def stream_body(exchange: Exchange, limit: str) -> AsyncIterator[bytes]:
                 await asyncio.sleep(0)  # A small chunk can expand for a long time.
 
 
+def reserving(exchange: Exchange) -> Callable[[int], None]:
+    """A function to tell of each piece of a body. Once the body is no longer small, it reserves what has come."""
+    total = reserved = 0
+
+    def arrived(nbytes: int) -> None:
+        nonlocal total, reserved
+        if (total := total + nbytes) > SMALL_BODY:
+            exchange.reserve(total - reserved)
+            reserved = total
+
+    return arrived
+
+
 async def _fill(exchange: Exchange, buffer: memoryview, limit: str) -> None:
+    arrived = reserving(exchange)
     if exchange.connection and exchange.connection.can_read_directly:
         try:
-            await exchange.connection.read_into(buffer, exchange.service.settings.read_timeout)
+            window = exchange.service.settings.read_timeout
+            await exchange.connection.read_into(buffer, arrived, window, _least_bytes(exchange))
         except TimeoutError:
             raise _stalled(exchange) from None
         except ConnectionError:
@@ -81,6 +102,7 @@ async def _fill(exchange: Exchange, buffer: memoryview, limit: str) -> None:
         return
     filled = 0
     async for chunk in stream_body(exchange, limit):
+        arrived(len(chunk))
         buffer[filled : filled + len(chunk)] = chunk
         filled += len(chunk)
     if filled < len(buffer):  # The rest of a reused buffer holds some other caller's data.
@@ -96,8 +118,14 @@ def _plain_length(exchange: Exchange, limit: str) -> int | None:
     return None if exchange.headers.get(b"content-encoding", b"identity") != b"identity" else int(declared)
 
 
+def _least_bytes(exchange: Exchange) -> int:
+    """What an upload must bring within each `read_timeout`."""
+    return math.ceil(_LEAST_RATE * min(exchange.service.settings.read_timeout, 3600))
+
+
 def _stalled(exchange: Exchange) -> Timeout:
-    return Timeout(f"the upload stalled for {exchange.service.settings.read_timeout:g} s (TENSOROPS_READ_TIMEOUT)")
+    least, seconds = _least_bytes(exchange), exchange.service.settings.read_timeout
+    return Timeout(f"the upload stalled: fewer than {least:,} bytes came in {seconds:g} s (TENSOROPS_READ_TIMEOUT)")
 
 
 class _Inflater:

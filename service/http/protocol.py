@@ -5,13 +5,17 @@ which a large body goes from the socket straight into its final buffer.
 """
 
 import asyncio
+from collections.abc import Callable
 from typing import Any, cast
 
 from uvicorn.protocols.http.httptools_impl import RequestResponseCycle
 
+from tensorops.schemas.limits import KIB
 from tensorops.service.replay.protocol import ExpressProtocol, Shortcut
 
 EXTENSION = "tensorops.connection"
+
+_DROPPED = memoryview(bytearray(256 * KIB))
 
 
 class Protocol(ExpressProtocol):
@@ -79,10 +83,12 @@ class Connection:
     def abort(self) -> None:
         self._protocol.transport.abort()
 
-    async def read_into(self, buffer: memoryview, stall: float) -> None:
+    async def read_into(self, buffer: memoryview, on_arrival: Callable[[int], None], window: float, least: int) -> None:
         """Fill a buffer as long as the Content-Length with the body, of which the application has had nothing yet.
 
-        Raises `TimeoutError` if nothing arrives for `stall` seconds, and `ConnectionError` if the peer leaves.
+        `on_arrival` is told the size of each piece, and what it raises is raised here. So are `TimeoutError`, if fewer
+        than `least` bytes arrive in `window` seconds, and `ConnectionError`, if the peer leaves. After an error, the
+        rest of the body is dropped as it comes, so that a peer that is still sending gets the reply.
         """
         protocol, cycle = self._protocol, self._cycle
         if cycle.disconnected:
@@ -90,48 +96,60 @@ class Connection:
         if cycle.waiting_for_100_continue:
             protocol.transport.write(b"HTTP/1.1 100 Continue\r\n\r\n")
             cycle.waiting_for_100_continue = False
+        on_arrival(len(cycle.body))
         arrived, cycle.body = cycle.body, bytearray()
         buffer[: len(arrived)] = arrived
-        filler = _Filler(protocol, buffer[len(arrived) :])
+        filler = _Filler(protocol, buffer[len(arrived) :], on_arrival)
         _hand_over(protocol, filler)
         try:
             while not filler.finished.done():
-                before = len(filler.rest)
-                await asyncio.wait([filler.finished], timeout=stall)
-                if len(filler.rest) == before:
-                    raise ConnectionError if filler.finished.done() else TimeoutError
-            if filler.rest:
-                raise ConnectionError
+                before = filler.missing
+                await asyncio.wait([filler.finished], timeout=window)
+                if not filler.finished.done() and before - filler.missing < least:
+                    raise TimeoutError
+            if filler.error:
+                raise filler.error
         finally:
-            filler.rest = memoryview(b"")  # uvloop keeps the filler, and even an empty view would pin the buffer.
-            if not filler.finished.done():  # The parser has lost its place, so this connection is spent.
-                cycle.keep_alive = False
-                _hand_over(protocol, protocol)
-                protocol.flow.pause_reading()
+            filler.release()
+            filler.error = None  # Its traceback holds the buffer.
 
 
 class _Filler(asyncio.BufferedProtocol):
     """Stands in for the HTTP protocol until the body is complete. It never reads past the body's end."""
 
-    def __init__(self, protocol: Protocol, rest: memoryview) -> None:
-        self.protocol, self.rest = protocol, rest
+    def __init__(self, protocol: Protocol, buffer: memoryview, on_arrival: Callable[[int], None]) -> None:
+        self.protocol, self.missing = protocol, len(buffer)
+        self.error: Exception | None = None
         self.finished: asyncio.Future[None] = protocol.loop.create_future()
+        self._target: tuple[memoryview, Callable[[int], None]] | None = (buffer, on_arrival)
+
+    def release(self, error: Exception | None = None) -> None:
+        """Let go of the buffer, which uvloop would otherwise keep with the filler."""
+        self._target = None
+        if not self.finished.done():
+            self.error = error
+            self.finished.set_result(None)
 
     def get_buffer(self, sizehint: int) -> memoryview:
-        return self.rest
+        return self._target[0][-self.missing :] if self._target else _DROPPED[: self.missing]
 
     def buffer_updated(self, nbytes: int) -> None:
-        self.rest = self.rest[nbytes:]
-        if not self.rest:
+        self.missing -= nbytes
+        try:
+            if self._target:
+                self._target[1](nbytes)
+        except Exception as error:
+            self.release(error)
+        if not self.missing:
             protocol = self.protocol
             protocol.cycle.more_body, protocol.is_between_requests = False, True
             protocol.restart_parser()  # The old one still expects this body.
             _hand_over(protocol, protocol)
-            self.finished.set_result(None)
+            self.release()
 
     def connection_lost(self, exc: Exception | None) -> None:
         self.protocol.connection_lost(exc)
-        self.finished.set_result(None)
+        self.release(ConnectionError())
 
     def pause_writing(self) -> None:
         self.protocol.pause_writing()

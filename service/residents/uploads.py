@@ -20,7 +20,7 @@ from tensorops.service import pipeline
 from tensorops.service.http import formats, outputs
 from tensorops.service.http.context import Exchange
 from tensorops.service.http.idempotency import Fingerprint, once_for
-from tensorops.service.http.intake import stream_body
+from tensorops.service.http.intake import reserving, stream_body
 from tensorops.service.http.reply import Reply
 from tensorops.service.residents import writing
 from tensorops.service.residents.refs import Reading, with_inputs
@@ -82,8 +82,7 @@ async def _stream_to_disk(
 ) -> tuple[Upload, Once | None]:
     """`files` closes any file that this makes."""
     service, fingerprint = exchange.service, Fingerprint(exchange)
-    exchange.reserve(2 * _BATCH)
-    batches = _in_batches(stream_body(exchange, "max_upload_bytes"))
+    batches = _in_batches(exchange)
     head = await anext(batches)
     layout = await asyncio.to_thread(_layout_in, head, media_type, service.settings)
     file: NewFile | None = None
@@ -117,13 +116,16 @@ async def _stream_to_disk(
     return await asyncio.to_thread(finish), fingerprint.once()
 
 
-async def _in_batches(chunks: AsyncIterator[bytes]) -> AsyncIterator[bytearray]:
-    batch = bytearray()
-    async for chunk in chunks:
+async def _in_batches(exchange: Exchange) -> AsyncIterator[bytearray]:
+    """The body. Two batches are in memory at a time, and they are reserved as the first of them arrives."""
+    batch, is_first, arrived = bytearray(), True, reserving(exchange)
+    async for chunk in stream_body(exchange, "max_upload_bytes"):
+        if is_first:
+            arrived(2 * len(chunk))
         batch += chunk
         if len(batch) >= _BATCH:
             yield batch
-            batch = bytearray()
+            batch, is_first = bytearray(), False
     yield batch
 
 

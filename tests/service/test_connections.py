@@ -3,6 +3,7 @@
 import http.client
 import json
 import os
+import select
 import signal
 import ssl
 import subprocess
@@ -267,3 +268,45 @@ def test_trailers_without_end_close_the_connection(server):
     head = b"POST /v1/ops/add HTTP/1.1\r\nhost: localhost\r\ntransfer-encoding: chunked\r\n\r\n1\r\n{\r\n0\r\n"
     with server.connect() as connection, pytest.raises(ConnectionError):
         connection.sendall(head + b"a: b\r\n" * 5_000_000)
+
+
+@pytest.mark.parametrize(
+    "head",
+    [
+        raw_request(b"", length=2**27),
+        raw_request(b"", length=60_000),
+        raw_request(b"", "/v1/tensors/t", 2**27).replace(b"POST", b"PUT").replace(b"msgpack", b"x-npy"),
+    ],
+    ids=["large", "small", "streamed"],
+)
+@pytest.mark.slow
+def test_a_trickling_upload_keeps_nobody_out_and_times_out(impatient, head):
+    with impatient.connect() as trickling:
+        trickling.sendall(head)
+        for _ in range(100):
+            assert impatient.http.post("/v1/ops/add", content=add_one(1, 2**16), headers=MSGPACK).is_success
+            assert impatient.metric("memory_reserved_bytes") == 0
+            if select.select([trickling], [], [], 0.2)[0]:
+                break
+            trickling.sendall(b"\x81")
+        else:
+            pytest.fail("the upload was never cut off")
+        with response_on(trickling) as response:
+            assert json.load(response)["code"] == "timeout"
+
+
+@pytest.mark.slow
+def test_an_upload_that_runs_out_of_budget_midway_is_told_so(tmp_path):
+    request = raw_request(add_one(1, 2**20))
+    with Server(tmp_path, memory_budget_bytes=6 * 2**20) as server, server.connect() as late, server.connect() as other:
+        late.sendall(request[: 2**20])
+        wait_for(lambda: server.metric("memory_reserved_bytes") > 2**19)
+        other.sendall(request[:-1])
+        wait_for(lambda: server.metric("memory_reserved_bytes") > 2**22)
+        late.sendall(request[2**20 :])
+        with response_on(late) as response:
+            assert json.load(response)["code"] == "overloaded"
+        other.sendall(request[-1:])
+        assert (result_of(response_on(other)) == 2).all()
+        late.sendall(request)
+        assert (result_of(response_on(late)) == 2).all()
