@@ -24,6 +24,7 @@ from tensorops.service.telemetry.tracing import tracer_for
 log = logging.getLogger("tensorops.store")
 
 _TIDY_SECONDS = 1
+_TIDIES_PER_RECLAIM = 10
 _TIDIES_PER_SWEEP = 600
 
 
@@ -37,8 +38,8 @@ class Service:
         self.admission = Admission(settings, self.metrics)
         self.envelopes = Envelopes()
         self.database = Database(settings.data_dir, sync=settings.sync)
-        self.programs = Programs(self.database, self.engine)
         self.tensors = Tensors(self.database, settings.max_resident_bytes)
+        self.programs = Programs(self.tensors, self.engine)
         self.committer = Committer(self.tensors)
         self.jobs = Supervisor(settings, self.engine, self.tensors)
         self.metrics.sample(self._resident_samples)
@@ -76,18 +77,29 @@ class Service:
         self.warm.set()
 
     def _keep_tidy(self) -> None:
+        reported = set[str]()
         for turn in count():
-            self.metrics.flush()
             try:
-                self.tensors.expire()
-                self.tensors.files.forget_removed()
-                self.engine.devices.forget_removed()
-                if turn % _TIDIES_PER_SWEEP == 0:
-                    self.tensors.sweep()
-            except TensorOpsError as error:
-                log.warning("tidying the data folder failed: %s", error)
+                self._tidy(turn)
+            except Exception as error:  # Nothing would start this thread again.
+                if str(error) not in reported:
+                    is_bug = not isinstance(error, TensorOpsError)
+                    log.error("tidying the data folder failed: %s", error, exc_info=is_bug)
+                reported.add(str(error))
+            if (turn + 1) % _TIDIES_PER_SWEEP == 0:
+                reported.clear()
             if self._stopping.wait(_TIDY_SECONDS):
                 return
+
+    def _tidy(self, turn: int) -> None:
+        self.metrics.flush()
+        self.tensors.files.forget_removed()
+        self.engine.devices.forget_removed()
+        self.tensors.expire()
+        if turn % _TIDIES_PER_SWEEP == 0:
+            self.tensors.sweep()
+        if turn % _TIDIES_PER_RECLAIM == 0:
+            self.database.reclaim()
 
     def _gpu_samples(self) -> Iterator[Sample]:
         for gpu in self.engine.devices.gpu_entries():
@@ -96,9 +108,6 @@ class Service:
                 yield Sample("gpu_memory_bytes", "A GPU's memory, and this worker's part in it", nbytes, labels)
 
     def _resident_samples(self) -> Iterator[Sample]:
-        totals = self.tensors.totals()
-        yield Sample("resident_tensors", "Resident tensors", totals["tensors"])
-        yield Sample(
-            "resident_bytes", "Bytes of resident tensors, and of replies kept for idempotency", totals["bytes"]
-        )
+        yield Sample("resident_tensors", "Resident tensors", self.tensors.totals()["tensors"])
+        yield Sample("resident_bytes", "Bytes of resident tensors, programs and replies", self.tensors.used_bytes())
         yield Sample("resident_quota_bytes", "The most that those may take", self.tensors.quota)

@@ -16,17 +16,16 @@ from typing import NamedTuple
 
 from tensorops.ops import cancellation
 from tensorops.schemas.codecs import Encoded
-from tensorops.schemas.errors import Conflict, StorageFull
+from tensorops.schemas.errors import Conflict, StorageFull, Unavailable
 from tensorops.schemas.limits import KIB
 from tensorops.schemas.tensors import Tensor, raw_bytes
-from tensorops.service.store.database import Database, storage_errors
+from tensorops.service.store.database import Database, row_errors, storage_errors
 from tensorops.service.store.files import NewFile
-from tensorops.service.store.tensors import Resident, Tensors, missing, retire
+from tensorops.service.store.tensors import Resident, Tensors, counted, missing, retire
 
 KEY_LIFETIME = 25 * 3600
 
 _LOCK_STRIPES = 256
-_UNCOUNTED_REPLY = KIB  # so that an update in place still goes through when the quota is reached
 _INLINE_REPLY = 64 * KIB
 
 
@@ -141,7 +140,10 @@ def recorded(tensors: Tensors, once: Once) -> Answer | None:
     once.require_same(row["fingerprint"])
     with storage_errors():
         content = row["body"] if row["file"] is None else [tensors.files.content(row["file"])]
-    return Answer(row["status"], json.loads(row["headers"]), content)
+    if row["file"] is not None and row["bytes"] not in (0, len(content[0])):
+        raise Unavailable("the request with this Idempotency-Key took effect, but the file of its reply is damaged")
+    with row_errors():
+        return Answer(row["status"], json.loads(row["headers"]), content)
 
 
 def reserve_key(tensors: Tensors, once: Once) -> None:
@@ -234,8 +236,8 @@ class _Group:
             connection.executemany(
                 "INSERT INTO replies VALUES (?, ?, ?, ?, ?, ?, ?, ?)", map(_row, self.records.values())
             )
-            if (after := self.tensors.totals()["bytes"]) > before:
-                self.tensors.enforce_quota(after)
+            if self.tensors.totals()["bytes"] > before:
+                self.tensors.enforce_quota()
             # If the commit itself fails, it may yet have reached the disk. The sweeper will tell.
             for file in new:
                 file.kept = True
@@ -273,6 +275,5 @@ class _Group:
 def _row(record: _Record) -> tuple[object, ...]:
     once, (status, headers, content), file = record
     body = content if isinstance(content, bytes) else None
-    size = file.size if file else len(body or b"")
-    counted = size if size > _UNCOUNTED_REPLY else 0
-    return (*once, status, json.dumps(headers), body, file and file.path.name, counted, time.time() + KEY_LIFETIME)
+    size = counted(file.size if file else len(body or b""))
+    return (*once, status, json.dumps(headers), body, file and file.path.name, size, time.time() + KEY_LIFETIME)

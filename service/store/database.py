@@ -9,7 +9,8 @@ from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import Any
 
-from tensorops.schemas.errors import StorageFull, Unavailable
+from tensorops.schemas.errors import MalformedBody, StorageFull, Unavailable, Unprocessable
+from tensorops.schemas.limits import MIB
 
 # Each script takes the format one version further, and `PRAGMA user_version` counts those applied.
 # A released script never changes: append another.
@@ -60,28 +61,41 @@ MIGRATIONS = [
     """
 ]
 
+_OLDEST_SQLITE = (3, 35)  # for RETURNING
+_WORTH_RECLAIMING = MIB
+_LARGEST_IDLE_LOG = 16 * MIB
+_INCREMENTAL = 2  # as `PRAGMA auto_vacuum` reports it
+
 
 class Database:
     def __init__(self, folder: Path, *, sync: bool) -> None:
+        if sqlite3.sqlite_version_info < _OLDEST_SQLITE:
+            needed, found = (".".join(map(str, each)) for each in (_OLDEST_SQLITE, sqlite3.sqlite_version_info))
+            raise Unavailable(f"tensorops needs SQLite {needed} or later, and this Python has {found}")
         self.folder, self.sync = folder, sync
+        self._damage: str | None = None
+        self._is_checked, self._checking = False, threading.Lock()
         self._local = threading.local()
         self._connections: list[sqlite3.Connection] = []
-        with storage_errors():
+        with ExitStack() as on_failure, self._errors():
+            on_failure.callback(self.close)
             folder.mkdir(mode=0o700, parents=True, exist_ok=True)
             (folder / "locks").mkdir(exist_ok=True)
             with self.locked(["format"]):
                 self._migrate()
-        self.identity: str = self.query("SELECT identity FROM folder")[0][0]
-        """Tells this data folder from every other."""
+            with row_errors():
+                self.identity: str = self.query("SELECT identity FROM folder")[0][0]
+                """Tells this data folder from every other."""
+            on_failure.pop_all()
 
     def query(self, sql: str, *parameters: Any) -> list[sqlite3.Row]:
         """Read. In WAL mode this never waits for a writer, so the event loop may do it."""
-        with storage_errors():
+        with self._errors():
             return self._connection().execute(sql, parameters).fetchall()
 
     def query_each(self, sql: str, parameters: Sequence[Sequence[Any]]) -> list[sqlite3.Row]:
         """The rows of one query for each set of parameters, all as of one moment."""
-        with storage_errors(), self._connection() as connection:
+        with self._errors(), self._connection() as connection:
             if len(parameters) > 1:
                 connection.execute("BEGIN")
             return [row for each in parameters for row in connection.execute(sql, each)]
@@ -89,7 +103,7 @@ class Database:
     @contextmanager
     def transaction(self) -> Iterator[sqlite3.Connection]:
         # SQLite makes a second writer poll, with growing sleeps. Waiting on a lock wakes it at once.
-        with storage_errors(), self.locked(["commit"]), self._connection() as connection:
+        with self._errors(), self.locked(["commit"]), self._connection() as connection:
             connection.execute("BEGIN IMMEDIATE")
             yield connection
 
@@ -102,16 +116,55 @@ class Database:
                 fcntl.flock(file, fcntl.LOCK_SH if shared else fcntl.LOCK_EX)
             yield
 
+    def require_intact(self) -> None:
+        """Raise `Unavailable` if a damaged page has been met. The first call looks for it in every page, so it blocks."""
+        with self._checking:
+            if not (self._is_checked or self._damage) and self.query("PRAGMA quick_check(1)")[0][0] != "ok":
+                self._damaged("it fails SQLite's quick_check")
+            self._is_checked = True
+        if self._damage:
+            raise Unavailable(self._damage)
+
+    def reclaim(self) -> None:
+        """Give the space of deleted rows back to the file system."""
+        free = self.query("SELECT freelist_count * page_size FROM pragma_freelist_count, pragma_page_size")[0][0]
+        if free < _WORTH_RECLAIMING:
+            return
+        with self._errors(), self.locked(["commit"]):
+            # A database that was made without auto_vacuum gets it by being rewritten, once.
+            is_incremental = self.query("PRAGMA auto_vacuum")[0][0] == _INCREMENTAL
+            vacuum = "PRAGMA incremental_vacuum" if is_incremental else "PRAGMA auto_vacuum = INCREMENTAL; VACUUM"
+            self._connection().executescript(f"{vacuum}; PRAGMA wal_checkpoint(TRUNCATE)")
+
     def close(self) -> None:
         while self._connections:
             self._connections.pop().close()
 
+    @contextmanager
+    def _errors(self) -> Iterator[None]:
+        with storage_errors():
+            try:
+                yield
+            except sqlite3.DatabaseError as error:
+                if getattr(error, "sqlite_errorcode", 0) & 0xFF in (sqlite3.SQLITE_CORRUPT, sqlite3.SQLITE_NOTADB):
+                    raise self._damaged(str(error)) from error
+                raise
+
+    def _damaged(self, sign: str) -> Unavailable:
+        self._damage = f"store.db in the data folder is damaged ({sign}); restore it from a backup, and restart"
+        return Unavailable(self._damage)
+
     def _connection(self) -> sqlite3.Connection:
         if not hasattr(self._local, "connection"):
             connection = sqlite3.connect(self.folder / "store.db", 30, isolation_level=None, check_same_thread=False)
-            self._connections.append(connection)
             connection.row_factory = sqlite3.Row
-            connection.execute(f"PRAGMA synchronous = {'FULL' if self.sync else 'NORMAL'}")
+            try:
+                connection.execute(f"PRAGMA synchronous = {'FULL' if self.sync else 'NORMAL'}")
+                connection.execute(f"PRAGMA journal_size_limit = {_LARGEST_IDLE_LOG}")
+            except sqlite3.Error:
+                connection.close()
+                raise
+            self._connections.append(connection)
             self._local.connection = connection
         return self._local.connection  # type: ignore[no-any-return]
 
@@ -119,10 +172,11 @@ class Database:
         connection = self._connection()
         (found,) = connection.execute("PRAGMA user_version").fetchone()
         if found > len(MIGRATIONS):
-            self.close()
             raise Unavailable(
                 f"the data folder has format {found}, from a newer tensorops; this one reads up to {len(MIGRATIONS)}"
             )
+        if not found:
+            connection.execute("PRAGMA auto_vacuum = INCREMENTAL")
         connection.execute("PRAGMA journal_mode = WAL")
         for version, script in enumerate(MIGRATIONS[found:], found + 1):
             connection.executescript(f"BEGIN; {script}; PRAGMA user_version = {version}; COMMIT;")
@@ -138,3 +192,12 @@ def storage_errors() -> Iterator[None]:
         if is_full or getattr(error, "sqlite_errorcode", None) == sqlite3.SQLITE_FULL:
             raise StorageFull("the disk is full; nothing was changed") from error
         raise Unavailable(f"storage cannot be used: {getattr(error, 'strerror', None) or error}") from error
+
+
+@contextmanager
+def row_errors() -> Iterator[None]:
+    """For decoding rows. SQLite has no checksums, so it can return what was never written."""
+    try:
+        yield
+    except (ValueError, TypeError, LookupError, MalformedBody, Unprocessable) as error:
+        raise Unavailable("a row of store.db in the data folder is damaged") from error

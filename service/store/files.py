@@ -8,7 +8,7 @@ import secrets
 import threading
 from collections.abc import Callable, Iterable
 from pathlib import Path
-from typing import Self
+from typing import Self, cast
 
 from cachetools import LRUCache
 
@@ -86,7 +86,10 @@ class Files:
     def content(self, name: str) -> Buffer:
         """A file's bytes, which stay readable after it is removed."""
         with self._lock:
-            if (mapped := self._mappings.get(name)) is not None:
+            mapped = self._mappings.pop(name, None)
+            # Touching a mapping beyond the end of its file would kill the process with SIGBUS.
+            if mapped is not None and cast(mmap.mmap, mapped.obj).size() == len(mapped):
+                self._mappings[name] = mapped
                 return mapped
         content = read_or_map(self.folder / name)
         if isinstance(content, memoryview):

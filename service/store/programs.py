@@ -1,26 +1,30 @@
 """Stored programs."""
 
+import contextlib
 import secrets
 import threading
 from typing import Any
 
 from cachetools import LRUCache
 
+from tensorops.ops.cancellation import checkpoint
 from tensorops.ops.engine import Engine
 from tensorops.ops.graphs.programs import Program
 from tensorops.schemas.codecs import msgpack
-from tensorops.schemas.errors import NotFound
+from tensorops.schemas.errors import NotFound, StorageFull, Unavailable
 from tensorops.schemas.limits import MIB, TRUSTED
 from tensorops.schemas.messages import quote
 from tensorops.schemas.replies import ProgramEntry
-from tensorops.service.store.database import Database
+from tensorops.service.store.database import row_errors
+from tensorops.service.store.tensors import Tensors, counted
 
 _CACHE_BYTES = 512 * MIB
 
 
 class Programs:
-    def __init__(self, database: Database, engine: Engine) -> None:
-        self._database, self._engine = database, engine
+    def __init__(self, tensors: Tensors, engine: Engine) -> None:
+        """Programs share the database and the quota of `tensors`."""
+        self._tensors, self._database, self._engine = tensors, tensors.database, engine
         self._loaded: LRUCache[str, tuple[Program, int]] = LRUCache(_CACHE_BYTES, lambda entry: entry[1])
         self._lock = threading.Lock()
 
@@ -28,7 +32,11 @@ class Programs:
         program = Program(definition, self._engine.limits)
         entry = ProgramEntry(name=name, inputs=program.inputs(), outputs=program.outputs(self._engine))
         stored = msgpack.encode_to_keep(definition)
+        checkpoint()
         with self._database.transaction() as connection:
+            replaced = connection.execute("SELECT length(definition) FROM programs WHERE name = ?", (name,)).fetchone()
+            if (growth := counted(len(stored)) - counted(replaced[0] if replaced else 0)) > 0:
+                self._tensors.enforce_quota(growth)
             row = (name, secrets.token_hex(16), entry.model_dump_json(), stored)
             connection.execute("INSERT OR REPLACE INTO programs VALUES (?, ?, ?, ?)", row)
         return entry
@@ -37,16 +45,20 @@ class Programs:
         with self._database.transaction() as connection:
             if not connection.execute("DELETE FROM programs WHERE name = ?", (name,)).rowcount:
                 raise _missing(name)
+        with contextlib.suppress(StorageFull, Unavailable):  # Tidying tries again.
+            self._database.reclaim()
 
     def exists(self, name: str) -> bool:
         return bool(self._database.query("SELECT 1 FROM programs WHERE name = ?", name))
 
     def entry(self, name: str) -> ProgramEntry:
-        return ProgramEntry.model_validate_json(self._columns(name, "entry")[0])
+        with row_errors():
+            return ProgramEntry.model_validate_json(self._columns(name, "entry")[0])
 
     def page(self, after: str, limit: int) -> list[ProgramEntry]:
         rows = self._database.query("SELECT entry FROM programs WHERE name > ? ORDER BY name LIMIT ?", after, limit)
-        return [ProgramEntry.model_validate_json(row["entry"]) for row in rows]
+        with row_errors():
+            return [ProgramEntry.model_validate_json(row["entry"]) for row in rows]
 
     def loaded(self, name: str) -> Program | None:
         """The program, if this worker has already parsed its current revision."""
@@ -57,7 +69,9 @@ class Programs:
 
     def load(self, name: str) -> Program:
         revision, stored = self._columns(name, "revision, definition")
-        program = Program(msgpack.decode(stored, TRUSTED), TRUSTED)
+        with row_errors():
+            definition = msgpack.decode(stored, TRUSTED)
+        program = Program(definition, TRUSTED)
         weight = min(len(stored) + 4096 * (len(program.graph.nodes) + 64), _CACHE_BYTES)
         with self._lock:
             self._loaded[revision] = (program, weight)

@@ -12,12 +12,15 @@ import numpy as np
 from tensorops.ops.backends.cuda.residents import mark_as_resident
 from tensorops.schemas.dtypes import DType
 from tensorops.schemas.errors import NotFound, StorageFull, Unavailable
+from tensorops.schemas.limits import KIB
 from tensorops.schemas.messages import quote
 from tensorops.schemas.replies import tensor_document
 from tensorops.schemas.tensors import Placement, Tensor
-from tensorops.service.store.database import Database, storage_errors
+from tensorops.service.store.database import Database, row_errors, storage_errors
 from tensorops.service.store.files import Files
 
+_UNCOUNTED = KIB  # so that an update in place still goes through when the quota is reached
+_PROGRAM_BYTES = "SELECT total(length(definition)) FROM programs WHERE length(definition) > ?"
 _LIVE = "(expires IS NULL OR expires > ?)"
 _NAMED = f"SELECT * FROM tensors WHERE name = ? AND {_LIVE}"
 _UNLOCKED_TRIES = 3
@@ -40,6 +43,11 @@ class Resident(NamedTuple):
         described = tensor_document(self.name, self.tensor._replace(array=None))
         expiry = {"expires_at": datetime.fromtimestamp(self.expires, UTC).isoformat()} if self.expires else {}
         return {**described, "version": self.version, "bytes": self.tensor.nbytes, **expiry}
+
+
+def counted(size: int) -> int:
+    """How much of a recorded reply or a program counts toward the quota."""
+    return size if size > _UNCOUNTED else 0
 
 
 def missing(name: str) -> NotFound:
@@ -79,25 +87,31 @@ class Tensors:
         return [_described(row) for row in self.database.query(sql, after, time.time(), limit)]
 
     def totals(self) -> sqlite3.Row:
-        return self.database.query("SELECT * FROM totals")[0]
+        with row_errors():
+            return self.database.query("SELECT * FROM totals")[0]
+
+    def used_bytes(self) -> int:
+        """What counts toward the quota: tensors, recorded replies and programs."""
+        return int(self.totals()["bytes"] + self.database.query(_PROGRAM_BYTES, _UNCOUNTED)[0][0])
 
     def require_reachable(self) -> None:
         with storage_errors():
             self.files.folder.stat()
+        self.database.require_intact()
         self.totals()
 
     def require_room(self, name: str, nbytes: int) -> None:
         """Refuse an upload before it starts. The commit checks again."""
         replaced = self.describe(name)
         growth = nbytes - (replaced.tensor.nbytes if replaced else 0)
-        if growth > 0 and self.totals()["bytes"] + growth > self.quota:
+        if growth > 0 and self.used_bytes() + growth > self.quota:
             self.expire()
-            self.enforce_quota(self.totals()["bytes"] + growth)
+            self.enforce_quota(growth)
 
-    def enforce_quota(self, total: int) -> None:
-        if total > self.quota:
+    def enforce_quota(self, more: int = 0) -> None:
+        if (total := self.used_bytes() + more) > self.quota:
             raise StorageFull(
-                f"resident tensors would take {total:,} bytes, over the quota of {self.quota:,} "
+                f"resident tensors and programs would take {total:,} bytes, over the quota of {self.quota:,} "
                 "(TENSOROPS_MAX_RESIDENT_BYTES); nothing was changed"
             )
 
@@ -117,6 +131,7 @@ class Tensors:
 
     def sweep(self) -> None:
         files = "SELECT file FROM (SELECT file FROM tensors UNION ALL SELECT file FROM replies WHERE file IS NOT NULL)"
+        self.database.require_intact()  # A file is no orphan just because its row is lost.
         with storage_errors():
             in_use = {row["file"] for row in self.database.query(files)}
             self.files.sweep(in_use, lambda file: bool(self.database.query(f"{files} WHERE file = ?", file)))
@@ -153,5 +168,6 @@ def retire(connection: sqlite3.Connection, version: int) -> None:
 
 
 def _described(row: sqlite3.Row) -> Resident:
-    tensor = Tensor(DType(row["dtype"]), tuple(json.loads(row["shape"])), Placement(row["device"], row["tile_set"]))
-    return Resident(row["name"], row["version"], tensor, row["expires"])
+    with row_errors():
+        shape, placement = tuple(json.loads(row["shape"])), Placement(row["device"], row["tile_set"])
+        return Resident(row["name"], row["version"], Tensor(DType(row["dtype"]), shape, placement), row["expires"])
