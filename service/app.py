@@ -31,6 +31,7 @@ from tensorops.service.routes.common import known_parameters_only
 from tensorops.service.settings import Settings
 from tensorops.service.state import Service
 
+_API = (compute, catalogue, compare, programs, tensors, jobs, inference)
 _DIRECT = (compute.run_op, compute.run_graph, programs.run_program, inference.infer, inference.infer_version)
 
 
@@ -64,7 +65,7 @@ def create_app(settings: Settings | None = None) -> Gate:
         exception_handlers={HTTPException: _refuse, RequestValidationError: _refuse},
         generate_unique_id_function=lambda route: route.name,
     )
-    for module in (compute, catalogue, compare, programs, tensors, jobs, inference):
+    for module in _API:
         api.include_router(module.router, dependencies=[Depends(known_parameters_only)])
     api.include_router(operating.router)
     api.include_router(page.router)
@@ -74,15 +75,23 @@ def create_app(settings: Settings | None = None) -> Gate:
 
 async def _refuse(request: Request, error: Exception) -> Response:
     """FastAPI's and Starlette's own refusals, in our form. Their defaults would echo the input."""
-    path, headers = request.scope["path"], {}
+    exchange, path, headers = Exchange.of(request), request.scope["path"], {}
     if isinstance(error, RequestValidationError):
         first = error.errors()[0]
         error = InvalidRequest(f"the parameter {quote(first['loc'][-1])}: {first['msg'].removeprefix('Value error, ')}")
     elif isinstance(error, HTTPException) and error.status_code == 405:
-        headers = dict(error.headers or {})
-        error = MethodNotAllowed(f"{quote(path)} does not take {clip(request.method)}; /docs lists the routes")
+        headers = {"allow": _allowed_methods(path)}
+        error = MethodNotAllowed(f"{quote(path)} does not take {clip(exchange.method)}; /docs lists the routes")
     elif isinstance(error, HTTPException):
         error = NotFound(f"there is no route {quote(path)}; /docs lists the routes")
-    reply = refusal(Exchange.of(request), error, path)
+    reply = refusal(exchange, error, path)
     reply.headers.update(headers)
     return reply
+
+
+def _allowed_methods(path: str) -> str:
+    """Starlette names only those of the first route that has the path. FastAPI's own pages take GET."""
+    routes = [route for module in (*_API, operating, page) for route in module.router.routes]
+    found = [route for route in routes if isinstance(route, APIRoute) and route.path_regex.match(path)]
+    methods = {method for route in found for method in route.methods or ()} or {"GET"}
+    return ", ".join(sorted(methods | {"HEAD"} if "GET" in methods else methods))

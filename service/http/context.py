@@ -21,8 +21,10 @@ _LIST_FIELDS = frozenset({b"accept", b"accept-encoding", b"content-encoding", b"
 
 
 class Exchange:
-    def __init__(self, service: Service, scope: Scope, receive: Receive) -> None:
+    def __init__(self, service: Service, scope: Scope, receive: Receive, method: str) -> None:
         self.service, self.scope, self.receive = service, scope, receive
+        self.method = method
+        """As it was sent. In `scope`, HEAD is GET."""
         self.headers = _combined(list(scope["headers"]))
         self.connection: Connection | None = scope.get("extensions", {}).get(EXTENSION)
         self.request_id = request_id(self.headers.get(b"x-request-id"))

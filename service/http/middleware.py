@@ -36,7 +36,9 @@ class Gate:
         if scope["type"] != "http":
             await self.api(scope, receive, send)
             return
-        exchange = Exchange(self.service, scope, receive)
+        if (method := scope["method"]) == "HEAD":  # The server keeps the original, and so sends no body.
+            scope = {**scope, "method": "GET"}
+        exchange = Exchange(self.service, scope, receive, method)
         status = sent = 0
 
         async def observed(message: Message) -> None:
@@ -46,6 +48,8 @@ class Gate:
             else:
                 status = message["status"]
                 message["headers"] = [*message["headers"], (b"x-request-id", exchange.request_id)]
+                if scope["method"] == "GET":  # Nothing else is cached.
+                    message["headers"].append((b"vary", b"accept"))
             await send(message)
 
         try:
@@ -78,7 +82,7 @@ class Gate:
             self.service.tracer.record(exchange, label, status)
         level = logging.DEBUG if status < 400 else logging.INFO
         if log.isEnabledFor(level):
-            fields = {"method": scope["method"], "path": scope["path"][:256], "status": status, "code": exchange.code}
+            fields = {"method": exchange.method, "path": scope["path"][:256], "status": status, "code": exchange.code}
             fields |= {"request_id": exchange.request_id.decode(), "seconds": round(seconds, 6)}
             log.log(level, "request", extra=fields)
 

@@ -34,6 +34,10 @@ class Reply(Response):
             await send({"type": "http.response.body", "body": self.content})
             return
         exchange: Exchange = scope["tensorops"]
+        if exchange.method == "HEAD":
+            await send(start)
+            await send({"type": "http.response.body"})
+            return
         connection, patience = exchange.connection, exchange.service.settings.write_timeout
         try:
             async with asyncio.timeout(patience) as stall:

@@ -15,14 +15,12 @@ from tensorops.service.routes.documenting import gives
 router = APIRouter(tags=["Operating"])
 
 
-@router.head("/healthz", include_in_schema=False)
 @router.get("/healthz", responses=gives(Health))
 async def healthz(exchange: CurrentExchange) -> Response:
     """The process is alive."""
     return answer(exchange, {"status": "ok"})
 
 
-@router.head("/readyz", include_in_schema=False)
 @router.get("/readyz", responses=gives(Health))
 async def readyz(exchange: CurrentExchange) -> Response:
     """The kernels are warm, the stores are reachable, and the service is not shutting down. Otherwise 503."""

@@ -11,7 +11,7 @@ from tensorops.schemas.replies import ResidentEntry, ResidentPage, TensorReply, 
 from tensorops.schemas.requests import TimeToLive
 from tensorops.schemas.tensors import Placement, Scalar, Tensor
 from tensorops.service.http import formats, outputs
-from tensorops.service.http.conditions import Conditions
+from tensorops.service.http.conditions import Conditions, etag_of
 from tensorops.service.http.context import Exchange
 from tensorops.service.http.idempotency import once_for
 from tensorops.service.http.intake import SMALL_BODY
@@ -60,7 +60,6 @@ async def put_tensor(
     return await write_upload(exchange, name, apply)
 
 
-@router.head("/{name}", include_in_schema=False)
 @router.get("/{name}", responses=_ONE_TENSOR)
 async def get_tensor(
     exchange: CurrentExchange,
@@ -71,18 +70,18 @@ async def get_tensor(
     """A resident tensor, or a slice of it. The ETag is its version."""
     resident, conditions = exchange.service.tensors.get(name), Conditions.of(exchange)
     conditions.require_match(name, resident)
-    if conditions.is_unchanged(resident):
-        return Reply(b"", None, 304, {"etag": resident.etag})
+    media_type = formats.reply_type(exchange, *outputs.FILE_TYPES)
+    if conditions.is_cached(etag := etag_of(resident, media_type)):
+        return Reply(b"", None, 304, {"etag": etag})
     tensor = (
         resident.tensor if part is None else Tensor.of(sliced(resident.tensor.values, part), resident.tensor.placement)
     )
-    media_type = formats.reply_type(exchange, *outputs.FILE_TYPES)
     if encoding or not (tensor.values.flags.c_contiguous or media_type in outputs.FILE_TYPES):
         _reserve_copy(exchange, tensor)
     reading = resident._replace(tensor=tensor)
     if tensor.nbytes <= SMALL_BODY:
-        return reply_of(_tensor_answer(reading, resident.etag, media_type, encoding))
-    return reply_of(await asyncio.to_thread(_tensor_answer, reading, resident.etag, media_type, encoding))
+        return reply_of(_tensor_answer(reading, etag, media_type, encoding))
+    return reply_of(await asyncio.to_thread(_tensor_answer, reading, etag, media_type, encoding))
 
 
 @router.delete("/{name}", status_code=204)

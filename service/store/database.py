@@ -117,7 +117,7 @@ class Database:
             yield
 
     def require_intact(self) -> None:
-        """Raise `Unavailable` if a damaged page has been met. The first call looks for it in every page, so it blocks."""
+        """Raise `Unavailable` if a damaged page has been met. The first call reads every page, so it blocks."""
         with self._checking:
             if not (self._is_checked or self._damage) and self.query("PRAGMA quick_check(1)")[0][0] != "ok":
                 self._damaged("it fails SQLite's quick_check")

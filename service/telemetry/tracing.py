@@ -31,7 +31,7 @@ class Tracer:
         start = now - int(1e9 * (time.perf_counter() - exchange.started))
         caller = propagate.extract({field: exchange.header(field.encode()) for field in ("traceparent", "tracestate")})
         attributes: dict[str, str | int] = {
-            "http.request.method": exchange.scope["method"],
+            "http.request.method": exchange.method,
             "http.response.status_code": status,
             "tensorops.request_id": exchange.request_id.decode(),
             **({"error.type": exchange.code} if exchange.code else {}),

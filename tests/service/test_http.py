@@ -273,3 +273,42 @@ def test_a_remembered_envelope_still_checks_values_and_shapes_that_come_from_dat
         post_msgpack(http, "/v1/ops/take", {"inputs": [wire(X), wire(np.array(n))]}).status_code for n in range(8)
     ]
     assert statuses == [200] * 6 + [422] * 2
+
+
+@pytest.mark.parametrize(
+    "path",
+    [
+        "/",
+        "/docs",
+        "/healthz",
+        "/v1/ops/add",
+        "/v1/programs",
+        "/v1/tensors/long",
+        "/v1/tensors/none",
+        "/v2",
+        "/nowhere",
+    ],
+)
+def test_head_is_get_without_the_body(server, path):
+    server.http.post("/v1/run", json={"expr": "arange(20000)", "outputs": [{"store": "long"}]})
+    for accept in ("application/json", "application/x-npy"):
+        head, get = (server.http.request(method, path, headers={"accept": accept}) for method in ("HEAD", "GET"))
+        assert (head.status_code, head.content) == (get.status_code, b"")
+        for name in ("content-type", "content-length", "etag", "vary"):
+            assert head.headers.get(name) == get.headers.get(name)
+
+
+@pytest.mark.parametrize(
+    ("method", "path", "allowed"),
+    [
+        ("PATCH", "/v1/tensors/x", "DELETE, GET, HEAD, PUT"),
+        ("PUT", "/v1/ops/add", "GET, HEAD, POST"),
+        ("HEAD", "/v1/run", "POST"),
+        ("DELETE", "/v1/jobs", "GET, HEAD, POST"),
+        ("POST", "/docs", "GET, HEAD"),
+        ("GET", "/v2/models/add/infer", "POST"),
+    ],
+)
+def test_a_405_lists_every_method_of_the_path(http, method, path, allowed):
+    reply = http.request(method, path)
+    assert (reply.status_code, reply.headers["allow"]) == (405, allowed)
