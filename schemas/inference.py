@@ -21,6 +21,7 @@ _CHEAP_TO_COPY = 16 * KIB
 
 DATATYPES = {dtype: dtype.upper().replace("BFLOAT", "BF").replace("FLOAT", "FP") for dtype in DType}
 
+_UNSUPPORTED = ("classification", "shared_memory_region")
 _RESERVED = frozenset(
     {"sequence_id", "sequence_start", "sequence_end", "priority", "timeout", "headers", "binary_data_output"}
 )
@@ -47,6 +48,8 @@ class InferRequest(Model):
     """An op's attrs go in `parameters`. A list may be written there as JSON text."""
 
     id: str | None = None
+    model_name: Annotated[str | None, Field(description="Ignored: the path names the model")] = None
+    model_version: Annotated[str | None, Field(description="Ignored, likewise")] = None
     inputs: Annotated[SkipValidation[list[InferInput]], listed]
     outputs: Annotated[SkipValidation[list[InferOutput]], listed] | None = None
     parameters: Attrs | None = None
@@ -77,8 +80,8 @@ def decode(body: Buffer, header_length: int, limits: Limits) -> Inference:
     for index, document in enumerate(request.inputs):
         with about(f"inputs[{index}]", "inputs", index):
             given = validate(InferInput, document)
-            parameters = dict(_only(given.parameters, "binary_data_size", "device", "tile_set"))
-            data, size = given.data, parameters.pop("binary_data_size", None)
+            parameters = _only(given.parameters, "binary_data_size", "device", "tile_set")
+            data, size = _with_nans(given), parameters.pop("binary_data_size", None)
             if size is not None:
                 if data is not None or type(size) is not int or not 0 <= size <= len(view) - position:
                     raise InvalidTensor(
@@ -138,7 +141,15 @@ def position_in(name: str, kind: str) -> int:
 
 
 def _only(parameters: dict[str, Any] | None, *known: str) -> dict[str, Any]:
-    for name in parameters or {}:
-        if name not in known:
-            raise InvalidRequest(f"the parameter {quote(name)} is not supported; here there may be {listing(known)}")
-    return parameters or {}
+    """The protocol lets a client add parameters of its own. Those that would change the answer cannot be ignored."""
+    for name in _UNSUPPORTED:
+        if parameters and parameters.get(name):
+            raise InvalidRequest(f"the parameter {quote(name)} is not supported")
+    return {name: value for name, value in (parameters or {}).items() if name in known}
+
+
+def _with_nans(given: InferInput) -> list[Any] | None:
+    """MLServer writes NaN as null."""
+    if given.datatype.startswith("FP") and type(given.data) is list and None in given.data:
+        return ["NaN" if value is None else value for value in given.data]
+    return given.data

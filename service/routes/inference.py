@@ -1,9 +1,11 @@
 """The Open Inference Protocol. Every op and stored program is a model of the same name."""
 
 import asyncio
+import re
 import zlib
-from collections.abc import Iterable
-from functools import partial
+from collections.abc import Iterable, Sequence
+from difflib import get_close_matches
+from functools import cache, partial
 from typing import Any
 
 from fastapi import APIRouter, Request, Response
@@ -21,7 +23,7 @@ from tensorops.schemas.dtypes import DType
 from tensorops.schemas.errors import InvalidRequest, MalformedBody, NotFound
 from tensorops.schemas.inputs import read_input
 from tensorops.schemas.limits import MIB, Limits
-from tensorops.schemas.messages import quote
+from tensorops.schemas.messages import clip, quote
 from tensorops.schemas.replies import Port
 from tensorops.schemas.requests import OpRequest, ProgramRequest
 from tensorops.service import pipeline
@@ -30,7 +32,7 @@ from tensorops.service.http.intake import read_body
 from tensorops.service.http.reply import Reply
 from tensorops.service.residents import refs
 from tensorops.service.routes import operating
-from tensorops.service.routes.common import CurrentExchange
+from tensorops.service.routes.common import CurrentExchange, answer
 from tensorops.service.routes.documenting import refusals, takes
 from tensorops.service.routes.programs import program_named
 from tensorops.service.state import Service
@@ -43,14 +45,26 @@ _UNVERSIONED = "1"  # what Triton calls a model's first version
 _WINDOW_BITS = {b"gzip": 31, b"deflate": 15}
 _LARGEST_COMPRESSED = 32 * MIB  # tritonclient refuses to expand more
 _TEXT_PER_BYTE = 12  # at most, for a float16
+_HYPHENATED = re.compile(r"input-([0-9]{1,4})")
+_NEAR_MISS = 0.75  # how alike, by difflib, a mistyped name and the right one are
 _EXAMPLES = {
     "For the model add": {
         "inputs": [{"name": name, "datatype": "FP32", "shape": [2], "data": [1, 2]} for name in ("x1", "x2")]
     }
 }
 
-router.get("/health/live", name="v2_live")(operating.healthz)
-router.get("/health/ready", name="v2_ready")(operating.readyz)
+
+@router.get("/health/live")
+async def v2_live(exchange: CurrentExchange) -> Response:
+    """As `/healthz`."""
+    return answer(exchange, {"status": "ok", "live": True})
+
+
+@router.get("/health/ready")
+async def v2_ready(exchange: CurrentExchange) -> Response:
+    """As `/readyz`."""
+    await operating.readyz(exchange)
+    return answer(exchange, {"status": "ready", "ready": True})
 
 
 @router.post(
@@ -158,18 +172,42 @@ def _call_of(target: Op | Program, asked: inference.Inference, limits: Limits, r
     inputs: Any = {name if name in known else by_folded.get(name.lower(), name): given for name, given in asked.inputs}
     if len(inputs) < len(asked.inputs):
         raise InvalidRequest("two inputs have one name")
-    numbered = {inference.position_in(name, "input"): given for name, given in asked.inputs}
+    numbered = _by_position(asked.inputs)
     if not inputs.keys() <= set(known) and numbered.keys() == set(range(len(inputs))):
         inputs = [numbered[position] for position in range(len(inputs))]
+    limits.enforce("max_nodes", len(asked.attrs), "got {} parameters")
+    attrs = {name: value for name, value in asked.attrs.items() if _is_meant_for(target, name)}
     if isinstance(target, Op):
-        return op_call(target, OpRequest(inputs=inputs, attrs=asked.attrs), read, limits)
-    if asked.attrs:
-        raise InvalidRequest(f"a program takes no parameters, got {quote(next(iter(asked.attrs)))}")
+        return op_call(target, OpRequest(inputs=inputs, attrs=attrs), read, limits)
+    if attrs:
+        raise InvalidRequest(f"a program takes no parameters, got {quote(next(iter(attrs)))}")
     call = target.call(ProgramRequest(inputs=inputs), read, limits)
     refs.updated_by(call, may_update=False)
     if any(spec.store or spec.uri for spec in refs.specs_of(call)):
         raise InvalidRequest("this program stores its outputs, so it can be run only under /v1")
     return call
+
+
+def _by_position(inputs: Sequence[tuple[str, Any]]) -> dict[int, Any]:
+    """`input-N` counts from 0 in KServe, and from 1 in MLServer."""
+    first = 0 if any(name == "input-0" for name, _ in inputs) else 1
+    return {
+        int(found[1]) - first if (found := _HYPHENATED.fullmatch(name)) else inference.position_in(name, "input"): given
+        for name, given in inputs
+    }
+
+
+def _is_meant_for(target: Op | Program, parameter: str) -> bool:
+    """A client may add parameters of its own. One that looks like an attr goes to the model, to be used or refused."""
+    own = [*target.attr_names, *target.by_name, *target.aliases] if isinstance(target, Op) else [*target.declared]
+    if parameter in own or parameter == "content_type":  # MLServer's
+        return parameter in own
+    return parameter in _all_attrs() or bool(get_close_matches(clip(parameter).lower(), own, 1, _NEAR_MISS))
+
+
+@cache
+def _all_attrs() -> frozenset[str]:
+    return frozenset(name for op in catalogue.OPS.values() for name in (*op.attr_names, *op.aliases))
 
 
 def _ports_of_example(op: Op, service: Service) -> tuple[list[Port], list[Port]]:

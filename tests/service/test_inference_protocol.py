@@ -117,3 +117,48 @@ def test_the_asyncio_client(server):
 
     large = np.arange(2**20, dtype=np.float32)
     assert_same_bits(asyncio.run(infer()), 2 * large)
+
+
+def infer(http, model, tensor=(), **fields):
+    given = {"name": "x", "datatype": "FP32", "shape": [2], "data": [-1, 2], **dict(tensor)}
+    return http.post(f"/v2/models/{model}/infer", json={"inputs": [given], **fields})
+
+
+@pytest.mark.parametrize(
+    ("tensor", "fields"),
+    [
+        ({}, {"model_name": "sum", "model_version": "1"}),
+        ({"name": "input-0"}, {}),
+        ({"name": "input-1"}, {}),
+        ({"parameters": {"content_type": "np", "headers": None, "mine": 1}}, {}),
+        ({}, {"parameters": {"content_type": "np", "headers": None, "trace": "a", "axis": 0}}),
+        ({}, {"outputs": [{"name": "output", "parameters": {"content_type": "np", "classification": 0}}]}),
+    ],
+)
+def test_what_other_clients_add_is_accepted(http, tensor, fields):
+    assert infer(http, "sum", tensor, **fields).json()["outputs"][0]["data"] == [1]
+
+
+@pytest.mark.parametrize(
+    ("model", "tensor", "fields", "said"),
+    [
+        ("sum", {}, {"parameters": {"keep_dims": True}}, "keepdims"),
+        ("abs", {}, {"parameters": {"axis": 0}}, "axis"),
+        ("abs", {"parameters": {"shared_memory_region": "r"}}, {}, "not supported"),
+        ("abs", {}, {"outputs": [{"name": "output", "parameters": {"classification": 2}}]}, "not supported"),
+        ("abs", {"datatype": "INT32", "data": [None, 1]}, {}, "null"),
+    ],
+)
+def test_what_would_change_the_answer_is_not_ignored(http, model, tensor, fields, said):
+    reply = infer(http, model, tensor, **fields)
+    assert (reply.status_code, said in reply.json()["error"]) == (400, True), reply.text
+
+
+def test_null_is_nan_only_under_v2(http):
+    assert infer(http, "isnan", {"data": [None, 1]}).json()["outputs"][0]["data"] == [True, False]
+    assert http.post("/v1/ops/isnan", json={"inputs": [{"dtype": "float32", "data": [None, 1]}]}).status_code == 422
+
+
+def test_the_health_replies_have_the_protocol_s_fields(server):
+    assert server.http.get("/v2/health/live").json()["live"] is True
+    assert server.http.get("/v2/health/ready").json()["ready"] is True
