@@ -8,24 +8,33 @@ from typing import Any
 
 import httpx
 
+_HOLDS_CONNECTIONS = (httpx.BaseTransport, httpx.AsyncBaseTransport, httpx.Client, httpx.AsyncClient)
 _INHERITED: list[object] = []
 """The parent's pools. They are never closed: under asyncio, that would shut the sockets down for the parent too."""
 
 
 def drop_inherited_connections(transport: object) -> None:
     """Make a transport, and any that it wraps, open connections of its own."""
-    if isinstance(transport, httpx.HTTPTransport | httpx.AsyncHTTPTransport):
-        transport._pool = _emptied(transport._pool)
-    elif wrapped := _wrapped_by(transport):
-        for inner in wrapped:
-            drop_inherited_connections(inner)
-    elif isinstance(transport, httpx.BaseTransport):
-        transport.close()  # Only this process's copies of the sockets.
+    waiting, seen = [transport], set[int]()
+    while waiting:
+        if id(each := waiting.pop()) in seen:
+            continue
+        seen.add(id(each))
+        if isinstance(each, httpx.HTTPTransport | httpx.AsyncHTTPTransport):
+            each._pool = _emptied(each._pool)
+        elif wrapped := _wrapped_by(each):
+            waiting += wrapped
+        elif isinstance(each, httpx.BaseTransport):
+            each.close()  # Only this process's copies of the sockets.
 
 
-def _wrapped_by(transport: object) -> list[object]:
-    attributes = getattr(transport, "__dict__", {}).values()
-    return [each for each in attributes if isinstance(each, httpx.BaseTransport | httpx.AsyncBaseTransport)]
+def _wrapped_by(wrapper: object) -> list[object]:
+    """The transports and httpx clients among its attributes, or in a list or map there."""
+    found: list[object] = []
+    for value in getattr(wrapper, "__dict__", {}).values():
+        members = value.values() if isinstance(value, dict) else value if isinstance(value, list | tuple) else [value]
+        found += [member for member in members if isinstance(member, _HOLDS_CONNECTIONS)]
+    return found
 
 
 def _emptied(pool: Any) -> Any:

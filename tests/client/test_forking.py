@@ -23,6 +23,17 @@ class Wrapper(httpx.BaseTransport):
         self.inner.close()
 
 
+class ThroughClients(httpx.BaseTransport):
+    def __init__(self):
+        self.by_scheme = {"http": httpx.Client(verify=False)}
+
+    def handle_request(self, request):
+        return self.by_scheme[request.url.scheme].send(request, stream=True)
+
+    def close(self):
+        self.by_scheme["http"].close()
+
+
 def in_children(call):
     """Each of three children makes its calls at the same time as the others, and must get its own results."""
 
@@ -39,7 +50,9 @@ def in_children(call):
     assert [child.exitcode for child in children] == [0, 0, 0]
 
 
-@pytest.mark.parametrize("transport", [lambda: None, lambda: httpx.HTTPTransport(verify=False), Wrapper])
+@pytest.mark.parametrize(
+    "transport", [lambda: None, lambda: httpx.HTTPTransport(verify=False), Wrapper, ThroughClients]
+)
 def test_each_child_gets_its_own_replies(server, transport):
     with Client(server.url, transport=transport(), retries=0, timeout=10) as client:
         assert client.call("add", 1, 1) == 2
