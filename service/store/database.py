@@ -90,8 +90,11 @@ class Database:
 
     def query(self, sql: str, *parameters: Any) -> list[sqlite3.Row]:
         """Read. In WAL mode this never waits for a writer, so the event loop may do it."""
-        with self._errors():
+        try:
             return self._connection().execute(sql, parameters).fetchall()
+        except (OSError, sqlite3.Error):
+            with self._errors():  # Only now, since entering it takes as long as a small query.
+                raise
 
     def query_each(self, sql: str, parameters: Sequence[Sequence[Any]]) -> list[sqlite3.Row]:
         """The rows of one query for each set of parameters, all as of one moment."""
