@@ -1,6 +1,6 @@
-# From the top of the repository: docker build -f deploy/Dockerfile -t tensorops .
-# For a GPU, add --build-arg EXTRAS=cuda,postgres,s3,dask,otel and tag it tensorops-gpu; run it with --gpus all.
-# The host's container toolkit brings the driver, and the rest of CUDA comes in wheels.
+# From the top of the repository: docker build -f deploy/Dockerfile -t tensorops:0.1.0 .
+# For a GPU, add --build-arg EXTRAS=cuda,postgres,s3,dask,otel and tag it tensorops-gpu:0.1.0.
+# Run that with --gpus all. The host's container toolkit brings the driver, and the rest of CUDA comes in wheels.
 # It runs with a read-only root, and writes only to /data and /tmp.
 FROM python:3.11-slim AS build
 ARG EXTRAS
@@ -20,6 +20,6 @@ ENV PATH=/opt/tensorops/bin:$PATH \
 USER 10001
 VOLUME /data
 EXPOSE 8000
-HEALTHCHECK --start-period=60s CMD ["python", "-c", "import urllib.request as u; u.urlopen('http://127.0.0.1:8000/readyz')"]
+HEALTHCHECK --start-period=60s CMD ["python", "-c", "import urllib.request as u; u.urlopen('http://127.0.0.1:8000/readyz?exclude=jobs')"]
 ENTRYPOINT ["tensorops"]
 CMD ["serve"]

@@ -13,8 +13,9 @@ import pytest
 import yaml
 from opentelemetry.proto.collector.trace.v1.trace_service_pb2 import ExportTraceServiceRequest
 
+import tensorops
 from support.backing import is_listening, program
-from support.servers import Process, free_port, in_process, wait_for
+from support.servers import Process, free_port, in_process, refusal, wait_for
 from tensorops.service.settings import Settings
 
 DEPLOY = Path(__file__).parent.parent / "deploy"
@@ -46,6 +47,22 @@ def test_every_variable_is_a_setting():
     assert {name.lower() for name in re.findall(r"TENSOROPS_(\w+)", text)} <= Settings.model_fields.keys()
 
 
+def test_the_image_is_built_and_asked_for_under_one_tag():
+    built = re.findall(r"(?:-t|tag it) tensorops[-\w]*:?([\d.]*\d)?", (DEPLOY / "Dockerfile").read_text())
+    composed = re.findall(r"image: tensorops:?(.*)", "".join(path.read_text() for path in DEPLOY.glob("compose/*")))
+    (image,) = yaml.safe_load((DEPLOY / "kubernetes/kustomization.yaml").read_text())["images"]
+    assert [*built, *composed, image["newTag"]] == [tensorops.__version__] * 5
+
+
+def test_the_shipped_probes_pass_while_the_jobs_database_is_down(tmp_path):
+    shipped = (DEPLOY / "Dockerfile").read_text() + (DEPLOY / "kubernetes/stateless.yaml").read_text()
+    (probe,) = set(re.findall(r"/readyz[?=\w]*", shipped))
+    with in_process(data_dir=tmp_path, database_url=f"postgresql://test@127.0.0.1:{free_port()}/none") as http:
+        wait_for(lambda: http.get(probe).is_success)
+        for path in ("/readyz", "/v1/jobs"):
+            assert "database cannot be reached" in refusal(http.get(path), "unavailable")
+
+
 def test_traces_reach_a_collector_under_the_caller_s_trace(tmp_path):
     spans = []
 
@@ -71,7 +88,11 @@ class TestWithTheRealTools:
     def test_compose_files_render(self, name):
         secrets = dict.fromkeys(["TENSOROPS_API_KEYS", "POSTGRES_PASSWORD", "S3_SECRET"], "example")
         rendered = output_of(program("docker-compose"), "-f", DEPLOY / f"compose/{name}.yaml", "config", **secrets)
-        ours = [service for service in yaml.safe_load(rendered)["services"].values() if service["image"] == "tensorops"]
+        ours = [
+            service
+            for service in yaml.safe_load(rendered)["services"].values()
+            if service["image"].startswith("tensorops:")
+        ]
         assert ours
         assert all(service["read_only"] for service in ours)
 

@@ -15,7 +15,7 @@ x-environment: &environment
   AWS_SECRET_ACCESS_KEY: ${S3_SECRET:?set a secret}
 
 x-tensorops: &tensorops
-  image: tensorops
+  image: tensorops:0.1.0
   environment: *environment
   tmpfs: [/tmp]
   read_only: true

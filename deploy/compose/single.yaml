@@ -3,7 +3,7 @@ name: tensorops
 services:
   tensorops:
     build: { context: ../.., dockerfile: deploy/Dockerfile }
-    image: tensorops
+    image: tensorops:0.1.0
     environment:
       TENSOROPS_API_KEYS: ${TENSOROPS_API_KEYS:?set a comma-separated list of keys}
     ports: ["8000:8000"]

@@ -35,7 +35,8 @@ spec:
             httpGet: { path: /healthz, port: http }
             timeoutSeconds: 5
           readinessProbe:
-            httpGet: { path: /readyz, port: http }
+            # Replicas share the jobs' database. If it made them unready, its outage would stop direct calls too.
+            httpGet: { path: "/readyz?exclude=jobs", port: http }
             periodSeconds: 2
             timeoutSeconds: 2
           securityContext: { readOnlyRootFilesystem: true, allowPrivilegeEscalation: false, capabilities: { drop: [ALL] } }

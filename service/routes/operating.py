@@ -1,8 +1,9 @@
 """Probes and metrics. They need no key."""
 
 import asyncio
+from typing import Annotated, Literal
 
-from fastapi import APIRouter, Response
+from fastapi import APIRouter, Query, Response
 from fastapi.responses import PlainTextResponse
 from prometheus_client.exposition import CONTENT_TYPE_PLAIN_0_0_4
 
@@ -22,13 +23,17 @@ async def healthz(exchange: CurrentExchange) -> Response:
 
 
 @router.get("/readyz", responses=gives(Health))
-async def readyz(exchange: CurrentExchange) -> Response:
+async def readyz(
+    exchange: CurrentExchange,
+    exclude: Annotated[Literal["jobs"] | None, Query(description="Leave out the stores that only jobs need")] = None,
+) -> Response:
     """The kernels are warm, the stores are reachable, and the service is not shutting down. Otherwise 503."""
     if exchange.connection and exchange.connection.is_draining:
         raise Unavailable("the service is shutting down")
     if not exchange.service.warm.is_set():
         raise Unavailable("the kernels are being compiled; calls are answered meanwhile, more slowly")
-    await asyncio.to_thread(exchange.service.require_stores)
+    service = exchange.service
+    await asyncio.to_thread(service.tensors.require_reachable if exclude else service.require_stores)
     return answer(exchange, {"status": "ready"})
 
 
