@@ -165,6 +165,9 @@ class Job(BaseModel):
     created_at: datetime
     started_at: datetime | None
     finished_at: datetime | None
+    reason: Annotated[
+        str | None, Field(description="Why an item waits to be tried again, or else why the first that failed did")
+    ] = None
 
 
 class JobPage(BaseModel):

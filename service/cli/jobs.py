@@ -40,8 +40,17 @@ def _show(jobs: Sequence[Mapping[str, Any]], document: Any, options: argparse.Na
         print_json(document)
         return
     counts = ("done", "failed", "total")
-    rows = ((job["id"], job["state"], *(job["progress"][count] for count in counts), job["created_at"]) for job in jobs)
-    print_table(["ID", "STATE", *map(str.upper, counts), "CREATED"], rows)
+    rows = (
+        (
+            job["id"],
+            job["state"],
+            *(job["progress"][count] for count in counts),
+            job["created_at"],
+            job.get("reason") or "",
+        )
+        for job in jobs
+    )
+    print_table(["ID", "STATE", *map(str.upper, counts), "CREATED", "REASON"], rows)
 
 
 def _submit(options: argparse.Namespace) -> int:
@@ -70,9 +79,13 @@ def _watch(options: argparse.Namespace) -> int:
 def _follow(client: "Client", job_id: str, options: argparse.Namespace) -> int:
     from tensorops.service.cli.display import printable, progress_bar
 
+    said = None
     with progress_bar(printable(job_id)) as update:
         while (job := client.get_job(job_id, wait=0.25))["finished_at"] is None:
             update(job["progress"]["fraction"], 1)
+            if job.get("reason") not in (None, said):
+                said = job["reason"]
+                print(f"tensorops: {printable(said)}", file=sys.stderr)
     _show([job], job, options)
     return int(job["state"] != "succeeded")
 

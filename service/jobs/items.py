@@ -11,7 +11,6 @@ from tensorops.ops.graphs.calls import op_call, run_call
 from tensorops.ops.graphs.graph import Call
 from tensorops.ops.ir.primitives import Structural
 from tensorops.ops.ir.value import Value, in_dependency_order
-from tensorops.ops.planning.regions import whole
 from tensorops.schemas.dtypes import DType
 from tensorops.schemas.errors import DTypeUnsupported, LimitExceeded
 from tensorops.schemas.inputs import Location, ResidentRef, placement_of, read_input
@@ -21,7 +20,7 @@ from tensorops.schemas.requests import OpItem, OutputSpec, RunRequest
 from tensorops.schemas.tensors import Input, Tensor
 from tensorops.service.jobs.storage import Roots
 from tensorops.service.jobs.streaming.destinations import Destination
-from tensorops.service.jobs.streaming.sources import InMemory, Source, open_source
+from tensorops.service.jobs.streaming.sources import InMemory, Source, open_source, read_whole
 from tensorops.service.jobs.streaming.stages import CannotStream, Stage, divide
 from tensorops.service.residents import refs
 from tensorops.service.settings import Settings
@@ -48,6 +47,8 @@ class Item(NamedTuple):
     destinations: Sequence[Destination] = ()
     stores: bool = False
     replaces_an_input: bool = False
+    versions_read: Mapping[str, int] = {}
+    """Of the resident tensors that it reads."""
 
     @property
     def is_small(self) -> bool:
@@ -62,7 +63,7 @@ class Checker:
         self.roots = Roots(settings.allow_root)
 
     def check(self, document: Any, resident: Callable[[str], tuple[Resident, Source]]) -> Item:
-        limits, sources = self.settings, {}
+        limits, sources, versions = self.settings, {}, {}
 
         def read(given: Any) -> Input:
             if type(given) is not dict or not given.keys() & {"ref", "uri"}:
@@ -71,6 +72,7 @@ class Checker:
                 ref = validate(ResidentRef, given)
                 found, source = resident(ref.ref)
                 tensor = refs.as_stated(found, ref)
+                versions[ref.ref] = found.version
             else:
                 location = validate(Location, given)
                 source = open_source(location.uri, self.roots, limits)
@@ -79,7 +81,7 @@ class Checker:
                 )
                 refs.require_as_described("it", tensor, location)
             sources[id(tensor.origin)] = source
-            return tensor._replace(array=source.read(whole(tensor.shape)) if tensor.nbytes <= _READ_AT_ONCE else None)
+            return tensor._replace(array=read_whole(source) if tensor.nbytes <= _READ_AT_ONCE else None)
 
         request: OpItem | RunRequest
         if type(document) is dict and "op" in document:
@@ -110,9 +112,8 @@ class Checker:
             if isinstance(given, Tensor) and isinstance(given.origin, Location)
         }
         replaces_an_input = any(destination.place in places for destination in destinations)
-        return Item(
-            call, request.encoding, sources, how, destinations, any(spec.store for spec in specs), replaces_an_input
-        )
+        stores = any(spec.store for spec in specs)
+        return Item(call, request.encoding, sources, how, destinations, stores, replaces_an_input, versions)
 
     def in_memory(self, item: Item) -> list[NamedTensor]:
         """Run an item that does not stream."""
@@ -120,7 +121,7 @@ class Checker:
         inputs = dict(item.call.inputs)
         for name, given in inputs.items():
             if isinstance(given, Tensor) and given.array is None:
-                inputs[name] = given._replace(array=item.sources[id(given.origin)].read(whole(given.shape)))
+                inputs[name] = given._replace(array=read_whole(item.sources[id(given.origin)]))
         return self.engine.execute(item.call._replace(inputs=inputs), item.how)
 
     def _decide(

@@ -11,17 +11,20 @@ from tensorops.ops.cancellation import checkpoint
 from tensorops.ops.engine import Engine
 from tensorops.schemas.codecs import msgpack
 from tensorops.schemas.dtypes import DType
-from tensorops.schemas.errors import InvalidRequest, NotFound, NotReady, TensorOpsError
+from tensorops.schemas.errors import InvalidRequest, NotFound, NotReady, StorageFull, TensorOpsError
 from tensorops.schemas.limits import MIB, TRUSTED
 from tensorops.schemas.messages import about, quote, validate
 from tensorops.schemas.replies import Job
 from tensorops.schemas.requests import JobRequest
+from tensorops.service.jobs import failures
 from tensorops.service.jobs.blobs import Blobs
 from tensorops.service.jobs.items import Checker
 from tensorops.service.jobs.queue.connecting import Connections
 from tensorops.service.jobs.queue.leases import Leases
 from tensorops.service.jobs.queue.ledger import UNFINISHED, Ledger, NewItem, created_at, new_id
+from tensorops.service.jobs.queue.presence import Presence
 from tensorops.service.jobs.snapshots import Snapshots
+from tensorops.service.jobs.space import Reserve, require_room_for_rows
 from tensorops.service.jobs.storage import Place, own_storage
 from tensorops.service.settings import Settings
 from tensorops.service.store.changes import Once, reserve_key
@@ -29,6 +32,8 @@ from tensorops.service.store.snapshots import Snapshot, derive
 from tensorops.service.store.tensors import Tensors
 
 _PAGE_BYTES = 16 * MIB
+_NEEDED_TO_RUN = ("items", "refs", "work")
+_ROW_BYTES = 256  # about what an item takes in the database, besides its payload
 _ORPHAN_AGE = 3600  # seconds; no submission takes so long between writing its blobs and its row
 
 
@@ -40,6 +45,8 @@ class Desk:
         with tensors.database.locked(["queue"]):  # Two processes cannot both switch a new SQLite file to WAL.
             self.connections = Connections(settings)
         self.ledger = Ledger(self.connections)
+        self.presence = Presence(self.connections, tensors.database.identity, settings)
+        self.reserve = Reserve(settings.data_dir)
 
     def leases(self, worker: str) -> Leases:
         return Leases(self.connections, worker, self.tensors.database.identity, self.settings.job_lease)
@@ -78,6 +85,8 @@ class Desk:
                 NewItem(is_small and len(payload) <= MIB, self.blobs.keep(self.blobs.item(job_id, index), [payload]))
                 for index, (is_small, payload) in enumerate(checked)
             ]
+            require_room_for_rows(self.settings, sum(len(item.payload or b"") + _ROW_BYTES for item in new))
+            self.presence.renew()
             checkpoint()
         except Exception:
             self._discard(job_id)
@@ -93,7 +102,7 @@ class Desk:
         """From `start` on, each item's index with its outputs or its error; and the number of items in the job."""
         job = self.ledger.get(job_id)
         rows = self.ledger.results(job_id, start, limit, _PAGE_BYTES) if 0 <= start < job.progress.total else []
-        return [{"index": row.position, **self._result(job_id, row)} for row in rows], job.progress.total
+        return [{"index": row.position, **self._result(job, row)} for row in rows], job.progress.total
 
     def result(self, job_id: str, index: int) -> list[dict[str, Any]]:
         """One item's outputs. Its error is raised."""
@@ -105,29 +114,36 @@ class Desk:
         return list(entries[0]["outputs"])
 
     def cancel(self, job_id: str) -> Job:
-        self.ledger.cancel(job_id)
+        self.reserve.spend_on(lambda: self.ledger.cancel(job_id))
+        self.clean_up(job_id)
         return self.ledger.get(job_id)
 
     def delete(self, job_id: str) -> None:
         self.ledger.get(job_id)
-        self.ledger.remove(job_id)
-        self._discard(job_id)
+        self._remove(job_id)
+
+    def clean_up(self, job_id: str) -> None:
+        """If a job has ended, remove the blobs that only its running needed; and if it is gone, all of them."""
+        state = self.ledger.state(job_id)
+        if state not in UNFINISHED:
+            self._discard(job_id, *(_NEEDED_TO_RUN if state else ()))
 
     def tidy(self) -> None:
         """Remove jobs and idempotency keys that are past keeping."""
         for job_id in self.ledger.expired(self.settings.job_retention, self.settings.job_retention_bytes):
-            self.ledger.remove(job_id)
-            self._discard(job_id)
+            self._remove(job_id)
         self.ledger.forget_keys()
+        self.reserve.restore()
 
     def sweep(self) -> None:
-        """Remove blobs that nothing needs."""
+        """Remove items and blobs that nothing needs."""
+        self.ledger.remove_orphans()
         with own_storage():
             found = self.blobs.root.listing()
         states = self.ledger.states()
         for job_id in found:
             if job_id in states and states[job_id] not in UNFINISHED:
-                self.blobs.remove(job_id, "items", "refs", "work")
+                self.blobs.remove(job_id, *_NEEDED_TO_RUN)
             elif job_id not in states and (created_at(job_id) or time.time()) < time.time() - _ORPHAN_AGE:
                 self.blobs.remove(job_id)
 
@@ -135,24 +151,34 @@ class Desk:
         self.ledger.backlog()
         if not self.blobs.root.is_local:
             with own_storage():
-                self.blobs.root.fs.ls(self.blobs.root.url.split("/")[2])
+                self.blobs.root.require_listable()
 
-    def _result(self, job_id: str, row: Any) -> dict[str, Any]:
+    def _result(self, job: Job, row: Any) -> dict[str, Any]:
         if row.state not in ("succeeded", "failed"):
             reason = (
                 "was cancelled, so it has no result"
-                if row.state == "cancelled"
+                if job.state == "cancelled"
                 else f"is {row.state}; wait for the job"
             )
             return {"error": NotReady(f"item {row.position} {reason}").to_problem()}
+        if row.state == "failed" and row.result is not None:
+            return {"error": failures.decode(row.result)}
         document = msgpack.decode(
-            self.blobs.fetch(self.blobs.result(job_id, row.position, row.token), row.result), TRUSTED
+            self.blobs.fetch(self.blobs.result(job.id, row.position, row.token), row.result), TRUSTED
         )
         for output in document.get("outputs", ()):
             if "data" in output:
                 output["data"] = np.frombuffer(output["data"], DType(output["dtype"]).numpy).reshape(output["shape"])
         return dict(document)
 
-    def _discard(self, job_id: str) -> None:
+    def _remove(self, job_id: str) -> None:
+        try:
+            self.ledger.remove(job_id)
+        except StorageFull:  # Otherwise the blobs go last, so that no job is seen without its results.
+            self._discard(job_id)
+            self.reserve.spend_on(lambda: self.ledger.remove(job_id))
+        self._discard(job_id)
+
+    def _discard(self, job_id: str, *parts: str) -> None:
         with contextlib.suppress(TensorOpsError):  # The next sweep tries again.
-            self.blobs.remove(job_id)
+            self.blobs.remove(job_id, *parts)

@@ -1,6 +1,6 @@
 """Running a checked item, and making what it writes happen once however often it is tried."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
 from tensorops.ops.engine import NamedTensor
@@ -8,18 +8,21 @@ from tensorops.ops.planning.regions import whole
 from tensorops.schemas.codecs import joined, msgpack
 from tensorops.schemas.codecs.layout import Layout
 from tensorops.schemas.dtypes import DType
+from tensorops.schemas.errors import VersionMismatch
 from tensorops.schemas.limits import TRUSTED
+from tensorops.schemas.messages import quote
 from tensorops.schemas.replies import tensor_document
 from tensorops.schemas.requests import OutputSpec
 from tensorops.schemas.tensors import Placement, Tensor
+from tensorops.service.jobs.failures import InputChanged
 from tensorops.service.jobs.items import Checker, Item, Streamed, require_returnable
-from tensorops.service.jobs.storage import Place, own_storage
+from tensorops.service.jobs.storage import Place, own_storage, require_headroom
 from tensorops.service.jobs.streaming.destinations import Destination
 from tensorops.service.jobs.streaming.running import Executor, run_stages
-from tensorops.service.jobs.streaming.sources import InMemory, Raw, Source, raw_pieces_of
+from tensorops.service.jobs.streaming.sources import InMemory, Raw, Source, raw_pieces_of, unchanged
 from tensorops.service.residents import refs
-from tensorops.service.store.changes import Answer, Change, Draft, Once, commit
-from tensorops.service.store.tensors import Tensors
+from tensorops.service.store.changes import Answer, Change, Draft, Once, commit, recorded
+from tensorops.service.store.tensors import Resident, Tensors
 
 _BEFORE_PUBLISHING = 0.95  # the share of a streamed item's progress that its stages stand for
 
@@ -31,6 +34,14 @@ class Attempt(NamedTuple):
     work: Place
     report: Callable[[float], None]
     require_lease: Callable[[], None]
+    require_folder: Callable[[], None]
+    """Raises unless this worker is on the data folder that accepted the job."""
+    require_room: Callable[[int], None]
+    """Raises unless a result of so many bytes can be kept."""
+
+    @property
+    def once(self) -> Once:
+        return Once(f"\n{self.owner}", b"")  # No header can hold a line break, so no caller's key is ever this one.
 
 
 class Computed(NamedTuple):
@@ -39,6 +50,21 @@ class Computed(NamedTuple):
     outputs: list[NamedTensor]
     sources: list[Source]
     encoding: str | None
+    versions_read: Mapping[str, int]
+
+    @property
+    def stored(self) -> frozenset[str]:
+        return frozenset(spec.store for _, _, spec in self.outputs if spec and spec.store)
+
+    def require_current(self, describe: Callable[[str], Resident | None]) -> None:
+        """Storing under a name that was read must not undo what others have done to it since."""
+        for name in self.stored & self.versions_read.keys():
+            current, read = describe(name), self.versions_read[name]
+            if current is None or current.version != read:
+                now = f"is at version {current.version}" if current else "has been deleted"
+                raise VersionMismatch(
+                    f"the item read {quote(name)} at version {read}, but it {now}; nothing was stored"
+                )
 
 
 class Runner(NamedTuple):
@@ -48,26 +74,46 @@ class Runner(NamedTuple):
 
     def run(self, check: Callable[[], Item], attempt: Attempt) -> list[dict[str, Any]]:
         """The item's outputs, as a reply lists them."""
-        outputs, sources, encoding = (attempt.token > 1 and _set_aside(attempt.work)) or self._compute(check(), attempt)
-        documents = [tensor_document(name, tensor, encoding) for name, tensor, _ in map(_without_kept_data, outputs)]
+        computed = (attempt.token > 1 and _set_aside(attempt.work)) or self._compute(check(), attempt)
+        outputs, sources, encoding, _ = computed
+        returned = [_without_kept_data(output) for output in outputs]
+        documents = [tensor_document(name, tensor, encoding) for name, tensor, _ in returned]
+        # What can be known to fail does so before anything is written.
+        attempt.require_room(sum(tensor.nbytes for _, tensor, _ in returned if tensor.array is not None))
+        if computed.stored:
+            attempt.require_folder()
+            if not recorded(self.tensors, attempt.once):
+                computed.require_current(self.tensors.describe)
+                stored_bytes = sum(tensor.nbytes for _, tensor, spec in outputs if spec and spec.store)
+                with own_storage():
+                    require_headroom(self.tensors.database.folder, stored_bytes)
         for number, (_, _, spec) in enumerate(outputs):
             if spec and spec.uri is not None:
                 self._publish(
                     Destination.of(spec.uri, spec.overwrite, self.checker.roots), sources[number], number, attempt
                 )
                 documents[number]["uri"] = spec.uri
-        if any(spec and spec.store for _, _, spec in outputs):
+        if computed.stored:
             attempt.require_lease()
-            for document, kept in zip(documents, self._store(outputs, attempt), strict=True):
+            for document, kept in zip(documents, self._store(computed, attempt), strict=True):
                 document.update(kept)
         return documents
 
     def _compute(self, item: Item, attempt: Attempt) -> Computed:
-        if isinstance(item.how, Streamed):
-            computed = Computed(*self._stream(item.how, attempt), item.encoding)
-        else:
-            outputs = self.checker.in_memory(item)
-            computed = Computed(outputs, [InMemory(output.tensor.values) for output in outputs], item.encoding)
+        if item.stores:
+            attempt.require_folder()
+        try:
+            with unchanged(item.sources.values()):
+                if isinstance(item.how, Streamed):
+                    outputs, sources = self._stream(item.how, attempt)
+                else:
+                    outputs = self.checker.in_memory(item)
+                    sources = [InMemory(output.tensor.values) for output in outputs]
+        except InputChanged:
+            with own_storage():
+                attempt.work.remove()  # Its chunks are of neither version.
+            raise
+        computed = Computed(outputs, sources, item.encoding, item.versions_read)
         if item.replaces_an_input:
             _put_aside(computed, attempt.work)
         return computed
@@ -89,10 +135,12 @@ class Runner(NamedTuple):
         return outputs, sources
 
     def _publish(self, destination: Destination, source: Source, number: int, attempt: Attempt) -> None:
-        """An attempt can die between publishing and reporting. The marker tells the next that what is there is ours."""
+        """An attempt can die between publishing and reporting. The marker tells the next to look for its result."""
         marker = attempt.work / f"publishing-{number}"
         with own_storage():
-            destination = destination._replace(overwrite=destination.overwrite or marker.fs.exists(marker.url))
+            destination = destination._replace(resumed=marker.fs.exists(marker.url))
+        if destination.resumed and not destination.overwrite and destination.holds(source, self.checker.roots):
+            return
 
         def claim() -> None:
             attempt.require_lease()
@@ -101,16 +149,15 @@ class Runner(NamedTuple):
 
         destination.publish(source, f"{attempt.owner}-{number}", attempt.token, claim)
 
-    def _store(self, outputs: list[NamedTensor], attempt: Attempt) -> list[dict[str, Any]]:
+    def _store(self, computed: Computed, attempt: Attempt) -> list[dict[str, Any]]:
         def apply(draft: Draft) -> Answer:
-            kept = refs.store_outputs(outputs, draft.put)
+            computed.require_current(draft.describe)
+            kept = refs.store_outputs(computed.outputs, draft.put)
             return Answer(
                 200, {}, msgpack.encode([{"ref": each.name, "version": each.version} if each else {} for each in kept])
             )
 
-        names = frozenset(spec.store for _, _, spec in outputs if spec and spec.store)
-        key = f"\n{attempt.owner}"  # No header can hold a line break, so no caller's key is ever this one.
-        (outcome,) = commit(self.tensors, [Change(names, apply, Once(key, b""))])
+        (outcome,) = commit(self.tensors, [Change(computed.stored, apply, attempt.once)])
         if isinstance(outcome, Exception):
             raise outcome
         return list(msgpack.decode(joined(outcome.content), TRUSTED))
@@ -121,8 +168,8 @@ def _put_aside(computed: Computed, work: Place) -> None:
     entries = [(name, *tensor[:3], spec and spec.model_dump()) for name, tensor, spec in computed.outputs]
     with own_storage():
         for number, source in enumerate(computed.sources):
-            (work / f"aside-{number}").write(raw_pieces_of(source))
-        (work / "aside").write([msgpack.encode_to_keep([entries, computed.encoding])])
+            (work / f"aside-{number}").write(raw_pieces_of(source), computed.outputs[number].tensor.nbytes)
+        (work / "aside").write([msgpack.encode_to_keep([entries, computed.encoding, computed.versions_read])])
 
 
 def _set_aside(work: Place) -> Computed | None:
@@ -130,8 +177,8 @@ def _set_aside(work: Place) -> Computed | None:
     with own_storage():
         if "aside" not in work.listing():
             return None
-        entries, encoding = msgpack.decode((work / "aside").read(), TRUSTED)
-    computed = Computed([], [], encoding)
+        entries, encoding, *versions = msgpack.decode((work / "aside").read(), TRUSTED)
+    computed = Computed([], [], encoding, dict(*versions))  # Release 0.1.0 saved no versions.
     for number, (name, dtype, shape, placement, spec) in enumerate(entries):
         source = Raw(work / f"aside-{number}", Layout(DType(dtype).numpy, tuple(shape), 0))
         array = None if spec and spec["uri"] is not None else source.read(whole(source.shape))

@@ -3,6 +3,7 @@
 import contextlib
 import errno
 import os
+import shutil
 from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -11,12 +12,17 @@ from urllib.parse import unquote
 import fsspec
 
 from tensorops.schemas.codecs import Buffer
-from tensorops.schemas.errors import Forbidden, NotFound, TensorOpsError, Unavailable
+from tensorops.schemas.errors import Forbidden, NotFound, StorageFull, TensorOpsError, Unavailable
+from tensorops.schemas.limits import MIB
 from tensorops.schemas.messages import quote
 from tensorops.service.store.database import storage_errors
 from tensorops.service.store.files import sync
 
 _S3 = "s3://"
+_S3_LIBRARIES = ("botocore", "aiobotocore", "aiohttp")
+_SMALLEST_PART = 50 * MIB
+_MOST_PARTS = 10_000  # of one upload to S3
+_HEADROOM = 64 * MIB
 _LASTING = (errno.EEXIST, errno.EINVAL, errno.ELOOP, errno.ENAMETOOLONG, errno.ENOTEMPTY, errno.ENOTSUP, errno.EROFS)
 
 
@@ -47,18 +53,10 @@ class Place(NamedTuple):
     def read(self, start: int | None = None, end: int | None = None) -> bytes:
         return bytes(self.fs.cat_file(self.url, start=start, end=end))
 
-    def write(self, pieces: Iterable[Buffer]) -> None:
-        """Write a file, which appears whole or not at all, and survives a power cut."""
+    def write(self, pieces: Iterable[Buffer], size: int = 0) -> None:
+        """Write a file, which appears whole or not at all, and survives a power cut. `size` is as for `upload`."""
         if not self.is_local:
-            file = self.fs.open(self.url, "wb", autocommit=False)
-            try:
-                with file:
-                    for piece in pieces:
-                        file.write(piece)
-            except BaseException:
-                file.discard()
-                raise
-            file.commit()
+            self.upload(pieces, size)
             return
         path = Path(self.url)
         make_folder(path.parent)
@@ -69,6 +67,30 @@ class Place(NamedTuple):
         finally:
             partial.unlink(missing_ok=True)
         sync(path.parent)
+
+    def upload(self, pieces: Iterable[Buffer], size: int = 0, *, replace: bool = True) -> None:
+        """Write an object in S3. One that may be very large needs its `size`, so that its parts are few enough."""
+        part = max(_SMALLEST_PART, size // (_MOST_PARTS - 1) + 1)
+        file = self.fs.open(self.url, "wb" if replace else "xb", block_size=part, autocommit=False)
+        try:
+            with file:
+                for piece in pieces:
+                    file.write(piece)
+            file.commit()
+        except BaseException:
+            with contextlib.suppress(OSError):  # The first failure is the one to report.
+                file.discard()
+            raise
+
+    def files(self) -> dict[str, dict[str, Any]]:
+        """fsspec's description of each file at or below here, by its path from here."""
+        start = len(self.url.removeprefix(_S3)) + 1
+        return {name[start:]: info for name, info in self.fs.find(self.url, detail=True).items()}
+
+    def require_listable(self) -> None:
+        """One request to S3, which a policy that is limited to this prefix allows, whether or not anything is there."""
+        bucket, _, prefix = (self / "").url.removeprefix(_S3).partition("/")
+        self.fs.call_s3("list_objects_v2", Bucket=bucket, Prefix=prefix, MaxKeys=1)
 
     def listing(self) -> dict[str, int]:
         """The size of each entry of a folder, by name."""
@@ -89,9 +111,19 @@ class Place(NamedTuple):
 
 def write_synced(path: Path, pieces: Iterable[Buffer]) -> None:
     with path.open("xb") as file:
-        file.writelines(pieces)
+        for piece in pieces:
+            require_headroom(path.parent, len(piece))
+            file.write(piece)
         file.flush()
         os.fsync(file.fileno())
+
+
+def require_headroom(folder: Path, nbytes: int) -> None:
+    """Jobs leave the end of a disk free, because a database on it needs room even to delete."""
+    total, _, free = shutil.disk_usage(folder)
+    headroom = min(_HEADROOM, total // 8)
+    if total and free - nbytes < headroom:  # Some network file systems give no sizes.
+        raise StorageFull(f"the disk is full, but for the {headroom:,} bytes that jobs leave free")
 
 
 def make_folder(folder: Path) -> None:
@@ -101,14 +133,24 @@ def make_folder(folder: Path) -> None:
         sync(folder.parent)
 
 
+def is_storage_error(error: Exception) -> bool:
+    """Whether a disk or an object store raised it. gzip and bz2 raise `OSError` too, for bad data, with no number."""
+    kinds = PermissionError | ConnectionError | TimeoutError
+    return _is_from_s3(error) or isinstance(error, kinds) or (isinstance(error, OSError) and error.errno is not None)
+
+
+def _is_from_s3(error: Exception) -> bool:
+    return type(error).__module__.partition(".")[0] in _S3_LIBRARIES
+
+
 @contextlib.contextmanager
 def own_storage() -> Iterator[None]:
-    """Failures of our own folder or object store, as errors that pass: the work is tried again."""
+    """Failures of our own folder or object store, as `StorageFull` or else `Unavailable`."""
     try:
         with storage_errors():
             yield
     except Exception as error:
-        if type(error).__module__.partition(".")[0] in ("botocore", "aiobotocore", "aiohttp"):
+        if _is_from_s3(error):
             raise Unavailable(f"the object store cannot be reached ({type(error).__name__})") from error
         raise
 

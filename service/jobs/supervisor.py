@@ -105,6 +105,7 @@ class Supervisor:
 
     def _take_turn(self, turn: int) -> None:
         desk = self.desk()
+        desk.presence.renew()
         if self._worker and self._worker.poll() is not None:
             if self._worker.returncode:
                 log.warning("the job worker stopped with status %d", self._worker.returncode)

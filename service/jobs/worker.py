@@ -8,10 +8,10 @@ import signal
 import sys
 import threading
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from functools import partial
-from typing import Any
+from typing import Any, TypeVar
 
 from tensorops.ops import cancellation
 from tensorops.ops.cancellation import Abandoned
@@ -20,19 +20,25 @@ from tensorops.schemas.codecs import Buffer, msgpack
 from tensorops.schemas.errors import LimitExceeded, StorageFull, TensorOpsError, Unavailable
 from tensorops.schemas.limits import TRUSTED
 from tensorops.service.extras import require_extras
-from tensorops.service.jobs import snapshots
+from tensorops.service.jobs import failures, snapshots
 from tensorops.service.jobs.items import Item
 from tensorops.service.jobs.manager import Desk
 from tensorops.service.jobs.queue.leases import Lease, Leased, Leases, Outcome
+from tensorops.service.jobs.queue.presence import Presence
 from tensorops.service.jobs.runner import Attempt, Runner
+from tensorops.service.jobs.space import SMALL_RESULT, Allowance
 from tensorops.service.jobs.storage import own_storage
-from tensorops.service.jobs.streaming.running import DaskExecutor, LocalExecutor
+from tensorops.service.jobs.streaming.cluster import DaskExecutor
+from tensorops.service.jobs.streaming.running import LocalExecutor
+from tensorops.service.jobs.streaming.sources import Source
 from tensorops.service.settings import Settings
 from tensorops.service.store.database import Database
-from tensorops.service.store.tensors import Tensors
+from tensorops.service.store.tensors import Resident, Tensors
 from tensorops.service.telemetry import logs
 
 log = logging.getLogger("tensorops.jobs")
+
+Returned = TypeVar("Returned")
 
 _POLL = 0.05
 _REPORT = 0.2
@@ -42,16 +48,18 @@ _RETRY = 1.0
 class _Heartbeat:
     """Keeps a lease and reports progress. If the lease is lost, the work stops at its next checkpoint."""
 
-    def __init__(self, leases: Leases, lease: Lease, seconds: float, stopping: threading.Event) -> None:
+    def __init__(
+        self, leases: Leases, lease: Lease, presence: Presence, seconds: float, stopping: threading.Event
+    ) -> None:
         self._leases, self._lease, self._interval, self._stopping = leases, lease, seconds / 4, stopping
-        self._fraction = 0.0
+        self._presence, self.fraction = presence, 0.0
         self._lost, self._ended = threading.Event(), threading.Event()
 
     def report(self, fraction: float) -> None:
-        self._fraction = fraction
+        self.fraction = fraction
 
     def require_lease(self) -> None:
-        if not self._leases.renew(self._lease, self._fraction):
+        if not _patiently(partial(self._leases.renew, self._lease, self.fraction), self._stopping):
             raise Abandoned
 
     @contextmanager
@@ -69,11 +77,12 @@ class _Heartbeat:
     def _beat(self) -> None:
         renewed, reported = time.monotonic(), 0.0
         while not self._ended.wait(min(_REPORT, self._interval)):
-            if self._fraction != reported or time.monotonic() - renewed >= self._interval:
+            if self.fraction != reported or time.monotonic() - renewed >= self._interval:
                 with suppress(Unavailable, StorageFull):  # The lease may yet outlast the outage.
-                    renewed, reported = time.monotonic(), self._fraction
+                    renewed, reported = time.monotonic(), self.fraction
                     if not self._leases.renew(self._lease, reported):
                         self._lost.set()
+                    self._presence.renew()
             if self._stopping.is_set():
                 self._lost.set()
 
@@ -97,6 +106,7 @@ class Worker:
         while not self._stopping.is_set() and time.monotonic() - busy < longest_idle:
             try:
                 if time.monotonic() - recovered > _RETRY:
+                    self._desk.presence.renew()
                     self._leases.recover()
                     recovered = time.monotonic()
                 if lease := self._leases.take():
@@ -110,74 +120,129 @@ class Worker:
                 busy = time.monotonic()
 
     def _serve(self, lease: Lease) -> None:
-        heartbeat = _Heartbeat(self._leases, lease, self._settings.job_lease, self._stopping)
+        desk = self._desk
+        heartbeat = _Heartbeat(self._leases, lease, desk.presence, self._settings.job_lease, self._stopping)
+        allowance = Allowance(self._settings, desk.ledger, desk.blobs)
         try:
             with heartbeat.beating():
-                outcomes = [self._outcome(lease, item, heartbeat) for item in lease.items]
-                counted = self._persistently(partial(self._leases.finish, lease, outcomes))
-        except (Abandoned, Unavailable, StorageFull) as error:
-            self._persistently(partial(self._leases.release, lease))
-            if isinstance(error, Abandoned):
-                return
-            raise
-        blobs = self._desk.blobs
-        with own_storage():
-            for item, outcome in zip(lease.items, outcomes, strict=True):
-                if item.position not in counted and outcome.result is None:
-                    blobs.result(lease.job, item.position, item.token).remove()
-            if len(lease.items) == 1 and counted:
-                blobs.work(lease.job, lease.items[0].position).remove()
+                outcomes = [self._outcome(lease, item, heartbeat, allowance) for item in lease.items]
+                counted = self._record(lease, outcomes, heartbeat)
+        except Abandoned:
+            _patiently(partial(self._leases.release, lease), self._stopping)
+            counted = set()
+        else:
+            with own_storage():
+                for item, outcome in zip(lease.items, outcomes, strict=True):
+                    if item.position not in counted and outcome.result is None:
+                        desk.blobs.result(lease.job, item.position, item.token).remove()
+                if len(lease.items) == 1 and counted and not outcomes[0].retry_at:
+                    desk.blobs.work(lease.job, lease.items[0].position).remove()
+        if not counted:  # The job may have been cancelled or deleted, and chunks written since.
+            desk.clean_up(lease.job)
 
-    def _outcome(self, lease: Lease, leased: Leased, heartbeat: _Heartbeat) -> Outcome:
-        document: dict[str, Any]
+    def _record(self, lease: Lease, outcomes: Sequence[Outcome], heartbeat: _Heartbeat) -> set[int]:
+        """Finished work waits for the database to come back. If that is there but refuses the results, they fail."""
+        for tries in range(1, self._settings.job_attempts + 2):
+            try:
+                return self._leases.finish(lease, outcomes)
+            except StorageFull as error:
+                refusal: TensorOpsError = error
+                break
+            except Unavailable as error:
+                refusal = failures.given_up(error, tries)
+                heartbeat.require_lease()
+        outcomes = [
+            outcome if len(outcome.result or b"") <= SMALL_RESULT else _failure(outcome.position, refusal)
+            for outcome in outcomes
+        ]
+        return self._leases.finish(lease, outcomes)
+
+    def _outcome(self, lease: Lease, leased: Leased, heartbeat: _Heartbeat, allowance: Allowance) -> Outcome:
+        position, attempts, blobs = leased.position, leased.attempts, self._desk.blobs
+        about = {"job": lease.job, "item": position}
         try:
-            document = {"outputs": self._outputs(lease, leased, heartbeat)}
-        except (Abandoned, Unavailable):
+            if allowance.is_used_up():
+                return Outcome(position, False, failures.NO_ROOM, 0)
+            encoded = msgpack.encode({"outputs": self._outputs(lease, leased, heartbeat, allowance)})
+            parts: list[Buffer] = [encoded] if isinstance(encoded, bytes) else encoded
+            in_row, size = blobs.keep(blobs.result(lease.job, position, leased.token), parts), sum(map(len, parts))
+            allowance.add(size, in_row=in_row is not None)
+            return Outcome(position, True, in_row, size)
+        except Abandoned:
             raise
-        except TensorOpsError as error:
-            document = {"error": error.to_problem()}
+        except TensorOpsError as raised:
+            error = raised
         except MemoryError:
-            document = {
-                "error": LimitExceeded("the worker ran out of memory; lower TENSOROPS_JOB_MEMORY_BYTES").to_problem()
-            }
+            error = LimitExceeded("the worker ran out of memory; lower TENSOROPS_JOB_MEMORY_BYTES")
         except Exception:
-            log.exception("internal error", extra={"job": lease.job, "item": leased.position})
-            document = {
-                "error": TensorOpsError(
-                    "this is a bug in tensorops; the worker's log has it under the job's id"
-                ).to_problem()
-            }
-        encoded, blobs = msgpack.encode(document), self._desk.blobs
-        parts: list[Buffer] = [encoded] if isinstance(encoded, bytes) else encoded
-        in_row = blobs.keep(blobs.result(lease.job, leased.position, leased.token), parts)
-        return Outcome(leased.position, "outputs" in document, in_row, sum(map(len, parts)))
+            log.exception("internal error", extra=about)
+            error = TensorOpsError("this is a bug in tensorops; the worker's log has it under the job's id")
+        if failures.is_transient(error):
+            if heartbeat.fraction > leased.fraction:
+                heartbeat.require_lease()  # This records the progress, which starts the count again.
+                attempts = 1
+            if attempts < self._settings.job_attempts:
+                pause = failures.pause_after(attempts, self._settings.job_lease)
+                log.warning("an item is tried again in %g s: %s", pause, error.detail, extra=about)
+                return _failure(position, error)._replace(result_bytes=0, retry_at=time.time() + pause)
+            error = failures.given_up(error, attempts)
+        if isinstance(error, Unavailable | StorageFull):  # These are for the operator to mend.
+            log.warning("an item failed: %s", error.detail, extra=about)
+        outcome = _failure(position, error)
+        allowance.add(outcome.result_bytes, in_row=True)
+        return outcome
 
-    def _outputs(self, lease: Lease, leased: Leased, heartbeat: _Heartbeat) -> list[dict[str, Any]]:
+    def _outputs(
+        self, lease: Lease, leased: Leased, heartbeat: _Heartbeat, allowance: Allowance
+    ) -> list[dict[str, Any]]:
         cancellation.checkpoint()
         blobs = self._desk.blobs
         self._settings.enforce(
             "job_attempts", leased.attempts, "the item's worker stopped each time, and this would be try {}"
         )
 
+        def require_folder() -> None:
+            if lease.is_foreign:
+                raise Unavailable(
+                    "the item needs the resident tensors of the data folder that accepted the job, "
+                    "and no server or worker is running on that folder"
+                )
+
+        def restore(name: str) -> tuple[Resident, Source]:
+            if not blobs.is_shared:
+                require_folder()
+            return snapshots.restore(blobs, lease.job, lease.refs, name)
+
         def check() -> Item:
             payload = blobs.fetch(blobs.item(lease.job, leased.position), leased.payload)
-            restore = partial(snapshots.restore, blobs, lease.job, lease.refs)
             return self._desk.checker.check(msgpack.decode(payload, TRUSTED), restore)
 
-        work = blobs.work(lease.job, leased.position)
-        return self._runner.run(
-            check,
-            Attempt(f"{lease.job}-{leased.position}", leased.token, work, heartbeat.report, heartbeat.require_lease),
+        attempt = Attempt(
+            f"{lease.job}-{leased.position}",
+            leased.token,
+            blobs.work(lease.job, leased.position),
+            heartbeat.report,
+            heartbeat.require_lease,
+            require_folder,
+            allowance.require,
         )
+        return self._runner.run(check, attempt)
 
-    def _persistently(self, action: Any) -> Any:
-        """Finished work is worth waiting for the database to come back."""
-        while True:
-            try:
-                return action()
-            except Unavailable:
-                if self._stopping.wait(_RETRY):
-                    raise
+
+def _failure(position: int, error: TensorOpsError) -> Outcome:
+    result = failures.encode(error)
+    return Outcome(position, False, result, len(result))
+
+
+def _patiently(action: Callable[[], Returned], stopping: threading.Event) -> Returned:
+    """Wait for the queue's database. Without it no item can go on or fail, so its outages count against none."""
+    while True:
+        try:
+            return action()
+        except Unavailable as error:
+            log.warning("jobs wait: %s", error.detail)
+            if stopping.wait(_RETRY):
+                raise
 
 
 def work(settings: Settings, name: str | None = None, longest_idle: float = float("inf")) -> None:
@@ -193,7 +258,7 @@ def work(settings: Settings, name: str | None = None, longest_idle: float = floa
             log.info("running jobs")
             worker.run(longest_idle)
             return
-        except Unavailable as error:
+        except (Unavailable, StorageFull) as error:
             log.warning("jobs wait: %s", error.detail)
             stopping.wait(_RETRY)
 

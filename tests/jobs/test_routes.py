@@ -41,7 +41,7 @@ def test_many_items_and_a_ref_as_of_the_submission(client):
     client.put_tensor("base", np.arange(100_000))
     items = [{"op": "add", "inputs": [np.array([number]), 1]} for number in range(1500)]
     job = client.submit_job(
-        [*items, {"expr": "sum(x)", "inputs": {"x": {"ref": "base"}}, "outputs": [{"store": "base"}]}]
+        [*items, {"expr": "sum(x)", "inputs": {"x": {"ref": "base"}}, "outputs": [{"store": "base-total"}]}]
     )
     client.delete_tensor("base")
     assert client.wait_for_job(job["id"], 60)["state"] == "succeeded"

@@ -10,6 +10,7 @@ import zarr
 from support.jobs import RASTER
 from support.tensors import assert_close, assert_same_bits
 from tensorops import errors, ops
+from tensorops.service.jobs import failures
 from tensorops.service.jobs.items import Streamed
 from tensorops.service.jobs.streaming import running
 
@@ -117,6 +118,7 @@ def test_a_value_check_fails_the_item_and_nothing_is_written(bench):
 
 @pytest.mark.parametrize("changes", [False, True])
 def test_a_later_attempt_resumes_unless_the_input_has_changed(bench, monkeypatch, changes):
+    monkeypatch.setattr(failures, "pause_after", lambda *_: 0)
     job, done, run = bench.submit(item(bench, "x + 1")), [], running.Tasks.run
 
     def failing_once(tasks, number, backend):
@@ -126,8 +128,7 @@ def test_a_later_attempt_resumes_unless_the_input_has_changed(bench, monkeypatch
         run(tasks, number, backend)
 
     monkeypatch.setattr(running.Tasks, "run", failing_once)
-    with pytest.raises(errors.Unavailable):
-        bench.work()
+    bench.worker._serve(bench.leases.take())
     x = -INPUTS["x"] if changes else INPUTS["x"]
     if changes:
         bench.saved("x.npy", x)

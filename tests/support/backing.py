@@ -17,7 +17,11 @@ from support.servers import Process, free_port, wait_for
 
 def program(name):
     """Its path. Without it a test is skipped, unless REQUIRE_SERVERS is set, as it is in CI."""
-    folders = [Path(__file__).parents[2] / ".tools/servers/bin", *Path("/usr/lib/postgresql").glob("*/bin")]
+    folders = [
+        Path(__file__).parents[2] / ".tools/servers/bin",
+        *Path("/usr/lib/postgresql").glob("*/bin"),
+        "/usr/sbin",
+    ]
     found = shutil.which(name, path=os.pathsep.join([*map(str, folders), os.environ["PATH"]]))
     if found is None:
         (pytest.fail if os.environ.get("REQUIRE_SERVERS") else pytest.skip)(f"{name} is not installed")
@@ -77,7 +81,12 @@ def s3(folder):
         "credentials": [{"accessKey": "test", "secretKey": "test"}],
         "actions": ["Admin", "Read", "Write", "List"],
     }
-    (folder / "s3.json").write_text(json.dumps({"identities": [identity]}))
+    limited = {
+        "name": "limited",
+        "credentials": [{"accessKey": "limited", "secretKey": "limited"}],
+        "actions": [f"{action}:bucket/jobs/*" for action in ("Read", "Write", "List")],
+    }
+    (folder / "s3.json").write_text(json.dumps({"identities": [identity, limited]}))
     command = [
         program("weed"),
         "server",
@@ -110,7 +119,25 @@ def s3(folder):
 
         fs = s3fs.S3FileSystem(use_listings_cache=False, skip_instance_cache=True)
         fs.mkdir("bucket")
+        s3fs.S3FileSystem.clear_instance_cache()  # An instance keeps the address of the server that it first met.
         yield fs
+
+
+@contextlib.contextmanager
+def pgbouncer(postgres, log):
+    """A pooler in transaction mode, whose clients all share one connection. Gives the URL."""
+    port = free_port()
+    with tempfile.NamedTemporaryFile("w", suffix=".ini") as config:
+        config.write(
+            f"[databases]\npostgres = host=127.0.0.1 port={postgres.port} user=test\n"
+            f"[pgbouncer]\nlisten_addr = 127.0.0.1\nlisten_port = {port}\nunix_socket_dir =\n"
+            "auth_type = any\npool_mode = transaction\ndefault_pool_size = 1\n"
+        )
+        config.flush()
+        Path(config.name).chmod(0o644)
+        with Process([program("pgbouncer"), config.name], log, **postgres.options):
+            wait_for(lambda: is_listening(port))
+            yield f"postgresql://test@127.0.0.1:{port}/postgres"
 
 
 @contextlib.contextmanager

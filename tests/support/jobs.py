@@ -39,6 +39,10 @@ class Bench:
         while lease := self.leases.take():
             self.worker._serve(lease)
 
+    def finish(self, job):
+        """Work until it has ended, through any pauses between tries."""
+        return wait_for(lambda: self.work() or ((now := self.desk.ledger.get(job)).finished_at and now))
+
     def run(self, item):
         job = self.submit(item)
         self.work()

@@ -1,8 +1,9 @@
 """Opening the queue's database, SQLite or PostgreSQL, and bringing its schema up to date."""
 
+import re
 import sqlite3
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
@@ -15,19 +16,28 @@ from tensorops.schemas.errors import StorageFull, Unavailable
 from tensorops.service.settings import Settings
 
 _SCHEMA_LOCK = 0x74656E736F72  # any number that other users of the database are unlikely to choose
+_SEVERAL_HOSTS = re.compile(r"(?P<start>[\w+]+://(?:[^?]*@)?)(?P<hosts>[^/?@]*,[^/?@]*)(?P<rest>[/?].*)?")
+_HOST = re.compile(r"\[?(.*?)\]?(?::([0-9]+))?")
+_SQLITE = {"timeout": 60, "isolation_level": None}
+# Behind a pooler in transaction mode, a prepared statement would be looked for on another connection.
+_POSTGRESQL = {"connect_timeout": 5, "prepare_threshold": None}
+_DISK_FULL, _READ_ONLY, _NOT_ALLOWED, _NO_SCHEMA = "53100", "25006", "42501", "3F000"  # SQLSTATE codes
 
 
 class Connections:
     def __init__(self, settings: Settings) -> None:
         url = _url(settings)
         self._is_sqlite = url.get_backend_name() == "sqlite"
-        options = {"timeout": 60, "isolation_level": None} if self._is_sqlite else {"connect_timeout": 5}
+        options = _SQLITE if self._is_sqlite else _POSTGRESQL
         # Parameters are hidden because they hold tensor data, which must never reach a log.
         self._engine = sql.create_engine(
             url, connect_args=options, pool_pre_ping=not self._is_sqlite, hide_parameters=True
         )
         if self._is_sqlite:
             sql.event.listen(self._engine, "connect", lambda raw, _: _configure_sqlite(raw, settings.sync))
+        else:
+            sql.event.listen(self._engine, "before_cursor_execute", _choose_format, named=True)
+            sql.event.listen(self._engine, "handle_error", _leave_a_standby)
         try:
             self._migrate()
         except BaseException:
@@ -47,6 +57,19 @@ class Connections:
                 connection.exec_driver_sql("BEGIN IMMEDIATE")
             yield connection
 
+    def shrink(self) -> None:
+        """Give SQLite's log, and the pages that were freed, back to the disk. PostgreSQL looks after itself."""
+        if self._is_sqlite:
+            with suppress(StorageFull, Unavailable), self.reading() as connection:
+                connection.exec_driver_sql("PRAGMA wal_checkpoint(TRUNCATE)").all()
+                pages, free = (
+                    connection.exec_driver_sql(f"PRAGMA {name}").scalar_one()
+                    for name in ("page_count", "freelist_count")
+                )
+                if free > 0.9 * pages:  # A file that was made without auto_vacuum gets it here, when that is cheap.
+                    connection.exec_driver_sql("VACUUM")
+                    connection.exec_driver_sql("PRAGMA wal_checkpoint(TRUNCATE)").all()
+
     def close(self) -> None:
         self._engine.dispose()
 
@@ -65,24 +88,62 @@ class Connections:
 def _url(settings: Settings) -> sql.URL:
     if settings.database_url is None:
         return sql.URL.create("sqlite", database=str(settings.job_database))
-    url = sql.make_url(settings.database_url.get_secret_value())
+    text, several = settings.database_url.get_secret_value(), {}
+    if found := _SEVERAL_HOSTS.fullmatch(text):  # libpq's HOST:PORT,HOST:PORT, which SQLAlchemy takes only as a query
+        hosts = [match for host in found["hosts"].split(",") if (match := _HOST.fullmatch(host))]
+        text = found["start"] + (found["rest"] or "")
+        several = {
+            "host": ",".join(host[1] for host in hosts),
+            "port": ",".join(host[2] or "" for host in hosts),
+            "target_session_attrs": "read-write",
+        }
+    try:
+        url = sql.make_url(text)
+    except (ValueError, sql.exc.ArgumentError):
+        raise Unavailable("TENSOROPS_DATABASE_URL is not like postgresql://USER:PASSWORD@HOST:PORT/DATABASE") from None
+    url = url.set(query={**several, **url.query})
     return url.set(drivername="postgresql+psycopg") if url.drivername in ("postgres", "postgresql") else url
 
 
 def _configure_sqlite(raw: Any, sync: bool) -> None:
+    if not raw.execute("PRAGMA auto_vacuum").fetchone()[0]:  # Setting it again would be a write.
+        raw.execute("PRAGMA auto_vacuum = FULL")
     raw.execute("PRAGMA journal_mode = WAL")
+    raw.execute("PRAGMA secure_delete = FAST")  # Some builds overwrite what is deleted, which needs as much room again.
     raw.execute(f"PRAGMA synchronous = {'FULL' if sync else 'NORMAL'}")
+
+
+def _choose_format(cursor: Any, context: Any, **_: Any) -> None:
+    """`execution_options(binary=True)`. As text, bytes take twice the room, and a row cannot have more than 1 GB."""
+    if context and context.execution_options.get("binary"):
+        from psycopg.pq import Format
+
+        cursor.format = Format.BINARY
+
+
+def _leave_a_standby(context: sql.engine.ExceptionContext) -> None:
+    """After a failover, new connections may lead to the new primary."""
+    if getattr(context.original_exception, "sqlstate", None) == _READ_ONLY:
+        context.is_disconnect = True
 
 
 @contextmanager
 def _database_errors() -> Iterator[None]:
     try:
         yield
-    except (sql.exc.OperationalError, sql.exc.InterfaceError, sql.exc.TimeoutError) as error:
-        cause = getattr(error, "orig", error)
-        if (
-            getattr(cause, "sqlite_errorcode", None) == sqlite3.SQLITE_FULL
-            or getattr(cause, "sqlstate", None) == "53100"
-        ):
-            raise StorageFull("the disk under the job queue is full; nothing was changed") from error
-        raise Unavailable(f"the job queue's database cannot be reached ({type(cause).__name__})") from error
+    except sql.exc.IntegrityError:
+        raise
+    except (sql.exc.DBAPIError, sql.exc.TimeoutError) as error:
+        cause: Any = getattr(error, "orig", error)
+        state = getattr(cause, "sqlstate", None)
+        if getattr(cause, "sqlite_errorcode", None) == sqlite3.SQLITE_FULL or state == _DISK_FULL:
+            raise StorageFull("the disk under the job queue is full") from error
+        if state == _READ_ONLY:
+            problem = "is read-only; TENSOROPS_DATABASE_URL must lead to a primary that takes writes"
+        elif state in (_NOT_ALLOWED, _NO_SCHEMA):
+            problem = f"says: {cause.diag.message_primary}; its user needs CREATE on a schema, and to own the tables"
+        elif state or isinstance(cause, sqlite3.Error):
+            problem = f"says: {cause.diag.message_primary if state else cause}"
+        else:
+            problem = f"cannot be reached ({type(cause).__name__})"
+        raise Unavailable(f"the job queue's database {problem}") from error

@@ -12,6 +12,7 @@ from typing import Any, NamedTuple
 import sqlalchemy as sql
 
 from tensorops.service.jobs.queue.connecting import Connections
+from tensorops.service.jobs.queue.presence import folder_is_present
 from tensorops.service.jobs.queue.tables import items, jobs
 
 _BATCH = 256
@@ -21,6 +22,8 @@ class Leased(NamedTuple):
     position: int
     token: int
     attempts: int
+    fraction: float
+    """The furthest that any earlier try got."""
     payload: bytes | None
 
 
@@ -28,6 +31,8 @@ class Lease(NamedTuple):
     job: str
     refs: Mapping[str, Any]
     items: Sequence[Leased]
+    is_foreign: bool
+    """Whether the job needs another data folder, which no process is using."""
 
 
 class Outcome(NamedTuple):
@@ -35,16 +40,21 @@ class Outcome(NamedTuple):
     succeeded: bool
     result: bytes | None
     result_bytes: int
+    retry_at: float | None = None
+    """If given, the item is queued again for that time, and `result` is the reason."""
+
+    @property
+    def state(self) -> str:
+        return "queued" if self.retry_at else "succeeded" if self.succeeded else "failed"
 
 
 class Leases:
     def __init__(self, connections: Connections, worker: str, folder: str, seconds: float) -> None:
-        self._connections, self._worker, self._seconds = connections, worker, seconds
-        self._runnable = (jobs.c.finished.is_(None), sql.or_(jobs.c.folder.is_(None), jobs.c.folder == folder))
+        self._connections, self._worker, self._folder, self._seconds = connections, worker, folder, seconds
 
     def any_unfinished(self) -> bool:
         with self._connections.reading() as connection:
-            return connection.execute(sql.select(jobs.c.id).where(*self._runnable).limit(1)).first() is not None
+            return connection.execute(sql.select(jobs.c.id).where(*self._runnable()).limit(1)).first() is not None
 
     def recover(self, *, own: bool = False) -> None:
         """Queue again the items whose lease has run out; and with `own`, those that this worker held before it died."""
@@ -56,14 +66,14 @@ class Leases:
             found = connection.execute(sql.select(items.c.job).where(*lost).limit(1)).first()
         if found:
             with self._connections.writing() as connection:
-                connection.execute(items.update().where(*lost).values(state="queued"))
+                connection.execute(items.update().where(*lost).values(state="queued", lease_end=None))
 
     def take(self) -> Lease | None:
         """The next items of the job whose turn it is: a run of small ones, or a single other."""
-        has_queued = sql.exists().where(items.c.state == "queued", items.c.job == jobs.c.id)
+        is_due = (items.c.state == "queued", sql.func.coalesce(items.c.lease_end, 0) <= time.time())
         next_job = (
-            sql.select(jobs.c.id, jobs.c.refs)
-            .where(*self._runnable, has_queued)
+            sql.select(jobs.c.id, jobs.c.refs, jobs.c.folder)
+            .where(*self._runnable(), sql.exists().where(*is_due, items.c.job == jobs.c.id))
             .order_by(jobs.c.served, jobs.c.id)
             .limit(1)
         )
@@ -73,7 +83,7 @@ class Leases:
         with self._connections.writing() as connection:
             if (job := connection.execute(next_job.with_for_update(skip_locked=True)).first()) is None:
                 return None
-            queued = (items.c.state == "queued", items.c.job == job.id)
+            queued = (*is_due, items.c.job == job.id)
             columns = (items.c.position, items.c.is_small, items.c.attempts)
             candidates = connection.execute(
                 sql.select(*columns).where(*queued).order_by(items.c.position).limit(_BATCH)
@@ -91,13 +101,15 @@ class Leases:
                     worker=self._worker,
                     lease_end=now + self._seconds,
                 )
-                .returning(items.c.position, items.c.token, items.c.attempts, items.c.payload)
+                .returning(items.c.position, items.c.token, items.c.attempts, items.c.fraction, items.c.payload)
+                .execution_options(binary=True)
             ).all()
             started = sql.func.coalesce(jobs.c.started, now)
             connection.execute(
                 jobs.update().where(jobs.c.id == job.id).values(state="running", served=now, started=started)
             )
-        return Lease(job.id, job.refs, sorted(Leased(*row) for row in taken)) if taken else None
+        is_foreign = job.folder not in (None, self._folder)
+        return Lease(job.id, job.refs, sorted(Leased(*row) for row in taken), is_foreign) if taken else None
 
     def renew(self, lease: Lease, fraction: float) -> bool:
         """Whether the lease still holds. An item that is further on than ever is forgiven its earlier tries."""
@@ -106,6 +118,7 @@ class Leases:
             "lease_end": time.time() + self._seconds,
             "attempts": sql.case((is_further, 1), else_=items.c.attempts),
             "fraction": sql.case((is_further, fraction), else_=items.c.fraction),
+            "result": sql.case((is_further, None), else_=items.c.result),
         }
         with self._connections.writing() as connection:
             return bool(connection.execute(items.update().where(*self._held(lease)).values(changes)).rowcount)
@@ -114,7 +127,9 @@ class Leases:
         """Give back what is unfinished, without blame."""
         with self._connections.writing() as connection:
             connection.execute(
-                items.update().where(*self._held(lease)).values(state="queued", attempts=items.c.attempts - 1)
+                items.update()
+                .where(*self._held(lease))
+                .values(state="queued", attempts=items.c.attempts - 1, lease_end=None)
             )
 
     def finish(self, lease: Lease, outcomes: Sequence[Outcome]) -> set[int]:
@@ -123,29 +138,35 @@ class Leases:
             job = connection.execute(sql.select(jobs).where(jobs.c.id == lease.job).with_for_update()).first()
             held = set(connection.scalars(sql.select(items.c.position).where(*self._held(lease)).with_for_update()))
             counted = [outcome for outcome in outcomes if outcome.position in held]
-            if job is None or not counted:
+            if job is None or job.finished or not counted:
                 return set()
             rows = [
                 {
-                    "at": position,
-                    "state": "succeeded" if succeeded else "failed",
-                    "result": result,
-                    "result_bytes": size,
-                    "payload": None,
+                    "at": outcome.position,
+                    "state": outcome.state,
+                    "result": outcome.result,
+                    "result_bytes": outcome.result_bytes,
+                    "lease_end": outcome.retry_at,
+                    "ends": outcome.retry_at is None,
                 }
-                for position, succeeded, result, size in counted
+                for outcome in counted
             ]
-            connection.execute(
-                items.update().where(items.c.job == lease.job, items.c.position == sql.bindparam("at")), rows
-            )
-            done = job.done + sum(outcome.succeeded for outcome in counted)
-            failed = job.failed + sum(not outcome.succeeded for outcome in counted)
+            payload = sql.case((sql.bindparam("ends", type_=sql.Boolean), None), else_=items.c.payload)
+            item = items.update().where(items.c.job == lease.job, items.c.position == sql.bindparam("at"))
+            connection.execute(item.values(payload=payload, worker=None), rows)
+            done = job.done + sum(outcome.state == "succeeded" for outcome in counted)
+            failed = job.failed + sum(outcome.state == "failed" for outcome in counted)
             changes: dict[str, Any] = {"done": done, "failed": failed}
             changes["result_bytes"] = job.result_bytes + sum(outcome.result_bytes for outcome in counted)
             if done + failed == job.total:
                 changes |= {"state": "failed" if failed else "succeeded", "finished": time.time()}
             connection.execute(jobs.update().where(jobs.c.id == lease.job).values(changes))
         return {outcome.position for outcome in counted}
+
+    def _runnable(self) -> tuple[sql.ColumnElement[bool], ...]:
+        """A job whose folder is gone is anyone's, so that its items are tried, and in the end fail."""
+        is_ours = sql.or_(jobs.c.folder.is_(None), jobs.c.folder == self._folder, ~folder_is_present())
+        return (jobs.c.finished.is_(None), is_ours)
 
     def _held(self, lease: Lease) -> tuple[sql.ColumnElement[bool], ...]:
         tokens = sql.tuple_(items.c.position, items.c.token).in_([item[:2] for item in lease.items])

@@ -2,27 +2,40 @@
 
 import secrets
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from datetime import UTC, datetime
 from typing import Any, NamedTuple
 
 import sqlalchemy as sql
 
-from tensorops.schemas.errors import NotFound, Overloaded
+from tensorops.schemas.errors import NotFound, Overloaded, StorageFull
 from tensorops.schemas.messages import quote
 from tensorops.schemas.replies import Job, Progress
+from tensorops.service.jobs import failures
 from tensorops.service.jobs.queue.connecting import Connections
 from tensorops.service.jobs.queue.tables import items, jobs, keys
 from tensorops.service.store.changes import KEY_LIFETIME, Once
 
 UNFINISHED = ("queued", "running")
 
+_BATCH = 256
+
+
+def _first_error(state: str) -> sql.ScalarSelect[Any]:
+    """Items are tried in order, so of those that are queued, only the first can be the first with an error."""
+    first = sql.select(items.c.result).where(items.c.state == state, items.c.job == jobs.c.id)
+    return first.order_by(items.c.position).limit(1).scalar_subquery()
+
+
+_ERROR = sql.func.coalesce(*map(_first_error, (*UNFINISHED, "failed")))
 _IN_PROGRESS = (
     sql.select(sql.func.coalesce(sql.func.sum(items.c.fraction), 0))
     .where(items.c.state == "running", items.c.job == jobs.c.id)
     .scalar_subquery()
 )
-_JOBS = sql.select(*(column for column in jobs.c if column.name != "refs"), _IN_PROGRESS.label("in_progress"))
+_JOBS = sql.select(
+    *(column for column in jobs.c if column.name != "refs"), _IN_PROGRESS.label("in_progress"), _ERROR.label("error")
+)
 _BACKLOG = sql.select(
     sql.func.coalesce(sql.func.sum(jobs.c.total - jobs.c.done - jobs.c.failed), 0), sql.func.min(jobs.c.created)
 ).where(jobs.c.finished.is_(None))
@@ -126,26 +139,41 @@ class Ledger:
                     break
                 total, count = total + size, count + 1
             columns = (items.c.position, items.c.state, items.c.token, items.c.result, items.c.result_bytes)
-            return connection.execute(sql.select(*columns).where(*of_job).order_by(items.c.position).limit(count)).all()
+            page = sql.select(*columns).where(*of_job).order_by(items.c.position).limit(count)
+            return connection.execute(page.execution_options(binary=True)).all()
 
     def cancel(self, job_id: str) -> None:
         """Finished items keep their results. Workers find their leases gone, and stop."""
-        self.get(job_id)
+        if self.get(job_id).state in ("succeeded", "failed"):
+            return
+        stop = items.update().where(items.c.state.in_(UNFINISHED)).values(state="cancelled", payload=None, result=None)
         with self._connections.writing() as connection:
             unfinished = jobs.update().where(jobs.c.id == job_id, jobs.c.finished.is_(None))
-            if connection.execute(unfinished.values(state="cancelled", finished=time.time())).rowcount:
-                left = items.update().where(items.c.job == job_id, items.c.state.in_(UNFINISHED))
-                connection.execute(left.values(state="cancelled", payload=None))
+            connection.execute(unfinished.values(state="cancelled", finished=time.time()))
+            connection.execute(stop.where(items.c.state == "running", items.c.job == job_id))
+        self._in_batches(job_id, stop.where)
 
     def remove(self, job_id: str) -> None:
         with self._connections.writing() as connection:
             connection.execute(jobs.delete().where(jobs.c.id == job_id))
-            connection.execute(items.delete().where(items.c.job == job_id))
+        self._in_batches(job_id, items.delete().where)
+
+    def remove_orphans(self) -> None:
+        """Finish any `remove` that was interrupted."""
+        with self._connections.reading() as connection:
+            orphans = connection.scalars(sql.select(items.c.job).except_(sql.select(jobs.c.id))).all()
+        for job_id in orphans:
+            self.remove(job_id)
+
+    def unfinished_result_bytes(self) -> int:
+        with self._connections.reading() as connection:
+            total = sql.select(sql.func.sum(jobs.c.result_bytes)).where(jobs.c.finished.is_(None))
+            return int(connection.scalar(total) or 0)
 
     def expired(self, retention: float, most_bytes: int) -> list[str]:
         """Finished jobs that are too old, or for whose results there is no more room. The newest always has room."""
         finished = sql.select(jobs.c.id, jobs.c.finished, jobs.c.result_bytes).where(jobs.c.finished.is_not(None))
-        due, total = [], 0
+        due, total = [], self.unfinished_result_bytes()
         with self._connections.reading() as connection:
             for rank, (job_id, ended, size) in enumerate(connection.execute(finished.order_by(jobs.c.finished.desc()))):
                 total += size
@@ -156,9 +184,32 @@ class Ledger:
         with self._connections.writing() as connection:
             connection.execute(keys.delete().where(keys.c.expires < time.time()))
 
+    def state(self, job_id: str) -> str | None:
+        with self._connections.reading() as connection:
+            state: str | None = connection.scalar(sql.select(jobs.c.state).where(jobs.c.id == job_id))
+        return state
+
     def states(self) -> dict[str, str]:
         with self._connections.reading() as connection:
             return {row.id: row.state for row in connection.execute(sql.select(jobs.c.id, jobs.c.state))}
+
+    def _in_batches(self, job_id: str, statement: Callable[[sql.ColumnElement[bool]], sql.Executable]) -> None:
+        """Change all of a job's items, a few at a time, so that the database's log needs little room."""
+        with self._connections.reading() as connection:
+            of_job = sql.select(sql.func.min(items.c.position), sql.func.max(items.c.position))
+            start, last = connection.execute(of_job.where(items.c.job == job_id)).one()
+        size = _BATCH
+        while start is not None and start <= last:
+            try:
+                with self._connections.writing() as connection:
+                    batch = sql.and_(items.c.job == job_id, items.c.position.between(start, start + size - 1))
+                    connection.execute(statement(batch))
+                start += size
+            except StorageFull:
+                if size == 1:
+                    raise
+                size //= 4
+            self._connections.shrink()
 
 
 def _described(row: Any) -> Job:
@@ -168,5 +219,11 @@ def _described(row: Any) -> Job:
     fraction = (row.done + row.failed + row.in_progress) / row.total
     progress = Progress(done=row.done, failed=row.failed, total=row.total, fraction=fraction)
     return Job(
-        id=row.id, state=row.state, progress=progress, created_at=created, started_at=started, finished_at=finished
+        id=row.id,
+        state=row.state,
+        progress=progress,
+        created_at=created,
+        started_at=started,
+        finished_at=finished,
+        reason=None if row.error is None else failures.decode(row.error)["detail"],
     )

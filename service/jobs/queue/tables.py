@@ -32,18 +32,18 @@ items = Table(
     Column("token", Integer, nullable=False, default=0),  # rises with every lease, and fences off earlier holders
     Column("attempts", Integer, nullable=False, default=0),  # leases since it last made progress
     Column("worker", String(64)),
-    Column("lease_end", Double),
+    Column("lease_end", Double),  # for a queued item, the time before which it is not tried again
     Column("fraction", Double, nullable=False, default=0),
     Column("result_bytes", BigInteger, nullable=False, default=0),
     Column("payload", LargeBinary),  # or else a blob
-    Column("result", LargeBinary),  # or else a blob
+    Column("result", LargeBinary),  # or else a blob; for an unfinished item, the error of its last try
     Index("tensorops_items_by_state", "state", "job", "position"),
 )
 
 keys = Table(
     "tensorops_keys",
     metadata,
-    Column("key", String(255), primary_key=True),
+    Column("key", String(255), primary_key=True),  # an idempotency key, or one that `presence` keeps for a data folder
     Column("fingerprint", LargeBinary, nullable=False),
     Column("reply", JSON, nullable=False),
     Column("expires", Double, nullable=False),

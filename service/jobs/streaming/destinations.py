@@ -4,7 +4,11 @@ It is written beside its destination, under a name of this attempt's own, and mo
 so it appears whole or not at all. S3 cannot move a folder; there a Zarr array's metadata goes last.
 """
 
+import errno
+import json
+import math
 import os
+import re
 import shutil
 from collections.abc import Callable, Iterator
 from pathlib import Path
@@ -12,17 +16,31 @@ from typing import Any, NamedTuple
 
 from tensorops.ops.planning.regions import index_of
 from tensorops.schemas.codecs import Buffer, npy
-from tensorops.schemas.errors import Conflict
+from tensorops.schemas.errors import Conflict, InvalidTensor, NotFound
+from tensorops.schemas.limits import TRUSTED
 from tensorops.schemas.messages import quote
-from tensorops.service.jobs.storage import Place, Roots, make_folder, users_storage, write_synced
-from tensorops.service.jobs.streaming.sources import ZARR_METADATA, Source, pieces_of, raw_pieces_of, zarr_store
+from tensorops.schemas.tensors import raw_bytes
+from tensorops.service.jobs.storage import Place, Roots, make_folder, require_headroom, users_storage, write_synced
+from tensorops.service.jobs.streaming.sources import (
+    ZARR_METADATA,
+    Source,
+    open_source,
+    pieces_of,
+    raw_pieces_of,
+    zarr_store,
+)
 from tensorops.service.store.files import sync
+
+_CHUNK_KEY = re.compile(r"c(/[0-9]+)*")
+_NODE_METADATA = (*ZARR_METADATA, ".zgroup")
 
 
 class Destination(NamedTuple):
     uri: str
     place: Place
     overwrite: bool
+    resumed: bool = False
+    """Whether an earlier attempt of the same item began to write here."""
 
     @classmethod
     def of(cls, uri: str, overwrite: bool, roots: Roots) -> "Destination":
@@ -33,22 +51,30 @@ class Destination(NamedTuple):
         return self.uri.rstrip("/").lower().endswith(".zarr")
 
     def require_free(self) -> None:
-        """Nothing may be there; or, to be overwritten, only a file or a Zarr array, as suits the name."""
-        fs, url = self.place.fs, self.place.url
+        """Nothing may be there; or, to be overwritten, only an array of the kind that suits the name."""
+        url = self.place.url
         with users_storage(self.uri):
             if self.place.is_local and not next(above for above in Path(url).parents if above.exists()).is_dir():
                 raise NotADirectoryError
-            if self.is_zarr:
-                is_ours = any(fs.isfile((self.place / name).url) for name in ZARR_METADATA)
-                # In S3, chunks without metadata are what an attempt that was killed has left.
-                is_taken = is_ours or (fs.exists(url) and (self.place.is_local or not self._holds_only_chunks()))
-            else:
-                is_ours, is_taken = fs.isfile(url), fs.exists(url)
-        if is_taken and not is_ours:
-            kind = "Zarr array" if self.is_zarr else "file"
+            if not self.place.fs.exists(url):
+                return
+            is_unfinished = self.is_zarr and self._is_unfinished_zarr()
+            is_array = is_unfinished or (self._is_zarr_array() if self.is_zarr else self._is_npy_file())
+        if not is_array:
+            kind = "single Zarr array" if self.is_zarr else ".npy file"
             raise Conflict(f"{quote(self.uri)} exists and is not a {kind}, so it is never replaced")
-        if is_taken and not self.overwrite:
+        if not (self.overwrite or (is_unfinished and self.resumed)):
             raise Conflict(f'{quote(self.uri)} exists; to replace it, add "overwrite": true')
+
+    def holds(self, source: Source, roots: Roots) -> bool:
+        """Whether exactly this result is there already."""
+        try:
+            found = open_source(self.uri, roots, TRUSTED)
+            return (found.dtype, found.shape) == (source.dtype, source.shape) and all(
+                bytes(raw_bytes(found.read(box))) == bytes(raw_bytes(source.read(box))) for box in pieces_of(source)
+            )
+        except (NotFound, InvalidTensor):
+            return False
 
     def publish(self, source: Source, owner: str, attempt: int, claim: Callable[[], None]) -> None:
         """`owner` names the item. `claim` is called before anything is changed there, and raises if it must not be."""
@@ -59,12 +85,19 @@ class Destination(NamedTuple):
             claim()
 
         with users_storage(self.uri):
-            if self.place.is_local:
-                self._publish_locally(source, owner, attempt, claimed)
-            elif self.is_zarr:
-                self._publish_zarr_remotely(source, claimed)
-            else:
-                self.place.write(_npy_pieces(source, claimed))
+            try:
+                if self.place.is_local:
+                    self._publish_locally(source, owner, attempt, claimed)
+                elif self.is_zarr:
+                    self._publish_zarr_remotely(source, claim)
+                else:
+                    size = math.prod(source.shape) * source.dtype.itemsize
+                    self.place.upload(_npy_pieces(source, claimed), size, replace=self.overwrite)
+            except OSError as error:
+                # Without `overwrite` the last step fails if someone else has just got there. S3 servers say EINVAL too.
+                if isinstance(error, FileExistsError) or error.errno in (errno.ENOTEMPTY, errno.EINVAL):
+                    self._replace(resumed=False).require_free()
+                raise
 
     def _publish_locally(self, source: Source, owner: str, attempt: int, claim: Callable[[], None]) -> None:
         path = Path(self.place.url)
@@ -76,22 +109,18 @@ class Destination(NamedTuple):
         try:
             new = folder / "new"
             if self.is_zarr:
-                _write_zarr(source, zarr_store(Place(str(new))))
+                _write_zarr(source, zarr_store(Place(str(new))), lambda nbytes: require_headroom(folder, nbytes))
                 for each in (*new.rglob("*"), new):
                     sync(each)
             else:
                 write_synced(new, _npy_pieces(source, lambda: None))
             claim()
-            if self.is_zarr and path.exists():
+            if self.is_zarr and self.overwrite and path.exists():
                 path.rename(folder / "old")
             if self.is_zarr or self.overwrite:
-                new.replace(path)
+                new.replace(path)  # A folder never replaces one that has anything in it.
             else:
-                try:
-                    os.link(new, path)  # Unlike a rename, this fails if someone else has just got there.
-                except FileExistsError:
-                    self.require_free()
-                    raise
+                os.link(new, path)
             sync(path.parent)
         finally:
             shutil.rmtree(folder, ignore_errors=True)
@@ -100,21 +129,52 @@ class Destination(NamedTuple):
         from zarr.storage import MemoryStore
 
         claim()
-        for name in ZARR_METADATA:
-            (self.place / name).remove()
-        self.place.remove()
+        if self.overwrite:
+            for name in ZARR_METADATA:
+                (self.place / name).remove()
+            self.place.remove()
+        elif self.resumed:
+            (self.place / "c").remove()
         held: dict[str, Any] = {}
 
-        def upload_chunks() -> None:
+        def upload(key: str) -> None:
+            if not self.overwrite and any(self.place.fs.exists((self.place / name).url) for name in _NODE_METADATA):
+                raise FileExistsError
+            (self.place / key).upload([held.pop(key).to_bytes()], replace=self.overwrite)
+
+        def upload_chunks(_: int = 0) -> None:
             for key in [key for key in held if key not in ZARR_METADATA]:
-                (self.place / key).write([held.pop(key).to_bytes()])
+                upload(key)
 
         _write_zarr(source, MemoryStore(held), upload_chunks)
+        upload_chunks()
         claim()
-        (self.place / "zarr.json").write([held["zarr.json"].to_bytes()])
+        upload("zarr.json")
 
-    def _holds_only_chunks(self) -> bool:
-        return self.place.listing().keys() == {"c"}
+    def _is_npy_file(self) -> bool:
+        """By its name or its first bytes. An empty file counts too, since replacing it loses nothing."""
+        info = self.place.fs.info(self.place.url)
+        is_named = self.uri.lower().endswith(".npy")
+        return info["type"] == "file" and (
+            is_named or not info["size"] or self.place.read(0, len(npy.MAGIC)) == npy.MAGIC
+        )
+
+    def _is_zarr_array(self) -> bool:
+        """Not a group, which in format 3 has a zarr.json as well, and with no other array or group inside."""
+        metadata = {name for name in self.place.files() if name.rpartition("/")[2] in _NODE_METADATA}
+        if not metadata or not metadata <= set(ZARR_METADATA):
+            return False
+        if "zarr.json" not in metadata:
+            return True
+        file = self.place / "zarr.json"
+        try:
+            return bool(file.fs.isfile(file.url) and json.loads(file.read())["node_type"] == "array")
+        except (ValueError, TypeError, KeyError, RecursionError):
+            return False
+
+    def _is_unfinished_zarr(self) -> bool:
+        """In S3, chunks without metadata are an array that is being written, or whose writer was killed."""
+        return not self.place.is_local and all(map(_CHUNK_KEY.fullmatch, self.place.files()))
 
 
 def _npy_pieces(source: Source, at_end: Callable[[], None]) -> Iterator[Buffer]:
@@ -123,7 +183,8 @@ def _npy_pieces(source: Source, at_end: Callable[[], None]) -> Iterator[Buffer]:
     at_end()
 
 
-def _write_zarr(source: Source, store: Any, after_each: Callable[[], None] = lambda: None) -> None:
+def _write_zarr(source: Source, store: Any, before_each: Callable[[int], None]) -> None:
+    """`before_each` gets the size of the chunk that comes next."""
     import zarr
 
     chunks = next((tuple(map(len, box)) for box in pieces_of(source)), tuple(max(size, 1) for size in source.shape))
@@ -132,5 +193,6 @@ def _write_zarr(source: Source, store: Any, after_each: Callable[[], None] = lam
         store, shape=source.shape, dtype=source.dtype.numpy, chunks=chunks, config={"write_empty_chunks": True}
     )
     for box in pieces_of(source):
-        array[index_of(box)] = source.read(box)
-        after_each()
+        chunk = source.read(box)
+        before_each(chunk.nbytes)
+        array[index_of(box)] = chunk

@@ -1,14 +1,11 @@
-"""Doing the tasks of each stage, on this machine's threads or on a Dask cluster."""
+"""Doing the tasks of each stage, on this machine's threads or through another executor."""
 
 import hashlib
 import math
-import pickle
 import threading
-import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from concurrent.futures import CancelledError
 from dataclasses import dataclass
-from functools import cache, partial
+from functools import partial
 from itertools import accumulate
 from typing import Protocol
 
@@ -25,7 +22,6 @@ from tensorops.ops.planning.plan import make_plan
 from tensorops.ops.planning.regions import Box, cut
 from tensorops.ops.settings import EngineSettings
 from tensorops.schemas.dtypes import Array, DType
-from tensorops.schemas.errors import LimitExceeded, Unavailable
 from tensorops.schemas.tensors import Shape, raw_bytes
 from tensorops.service.jobs.storage import Place, own_storage
 from tensorops.service.jobs.streaming.sources import Chunks, InMemory, Source, combined
@@ -83,44 +79,6 @@ class LocalExecutor:
             on_done()
 
         self._threads.map(do, numbers, at_once=tasks.stage.at_once)
-
-
-class DaskExecutor:
-    """Dask decides where each task runs, and runs it again if its worker dies."""
-
-    def __init__(self, scheduler: str) -> None:
-        self._scheduler = scheduler
-
-    def run(self, tasks: Tasks, numbers: Sequence[int], on_done: Callable[[], None]) -> None:
-        import distributed
-
-        try:
-            with distributed.Client(self._scheduler, timeout=10, set_as_default=False) as client:
-                # Made by a task, it can be made again if lost. Scattered data could not.
-                shared = client.submit(pickle.loads, pickle.dumps(tasks), pure=False)
-                waiting = set(client.map(_run_on_dask, numbers, tasks=shared, pure=False))
-                while waiting:
-                    checkpoint()
-                    for future in [future for future in waiting if future.done()]:
-                        future.result()
-                        waiting.remove(future)
-                        on_done()
-                    if client.status != "running":
-                        raise ConnectionError
-                    time.sleep(0.05)
-        except distributed.KilledWorker:
-            raise LimitExceeded("a chunk kept stopping the Dask workers that ran it; give them more memory") from None
-        except (OSError, CancelledError) as error:
-            raise Unavailable(f"the Dask scheduler cannot be reached ({type(error).__name__})") from error
-
-
-def _run_on_dask(number: int, tasks: Tasks) -> None:
-    tasks.run(number, _dask_backend())
-
-
-@cache
-def _dask_backend() -> Backend:
-    return Engine(EngineSettings(threads=1)).devices  # Dask has a thread for each core already.
 
 
 def run_stages(

@@ -1,9 +1,11 @@
 """Tensors that are read a box at a time."""
 
 import bisect
+import hashlib
 import itertools
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import cached_property, partial, reduce
 from pathlib import Path
@@ -17,12 +19,13 @@ from tensorops.ops.planning.tiling import Tiling
 from tensorops.schemas.codecs import npy
 from tensorops.schemas.codecs.layout import Layout
 from tensorops.schemas.dtypes import Array, DType
-from tensorops.schemas.errors import InvalidTensor, MalformedBody
+from tensorops.schemas.errors import InvalidTensor, LimitExceeded, MalformedBody, TensorOpsError
 from tensorops.schemas.inputs import check_shape
 from tensorops.schemas.limits import KIB, MIB, Limits
-from tensorops.schemas.messages import about, quote
+from tensorops.schemas.messages import about, clip, quote
 from tensorops.schemas.tensors import Shape, Tensor, clean_bools, raw_bytes
-from tensorops.service.jobs.storage import Place, Roots, own_storage, users_storage
+from tensorops.service.jobs.failures import InputChanged
+from tensorops.service.jobs.storage import Place, Roots, is_storage_error, own_storage, users_storage
 from tensorops.service.store.files import read_or_map
 
 _PIECE_BYTES = 16 * MIB
@@ -135,6 +138,7 @@ class Raw:
 @dataclass(frozen=True)
 class Zarr:
     array: Any
+    place: Place
     uri: str
     stamp: str
 
@@ -151,11 +155,10 @@ class Zarr:
         return tuple(self.array.chunks)
 
     def read(self, box: Box) -> Array:
-        with users_storage(self.uri):
-            try:
-                return _native(np.asarray(self.array[index_of(box)]))
-            except (ValueError, RuntimeError, EOFError):
-                raise InvalidTensor(f"a chunk of the Zarr array {quote(self.uri)} is damaged") from None
+        if 0 in shape_of(box):
+            return np.empty(shape_of(box), self.dtype.numpy)
+        with users_storage(self.uri), _decoding(f"a chunk of the Zarr array {quote(self.uri)} is damaged"):
+            return _native(np.asarray(self.array[index_of(box)]))
 
 
 @dataclass(frozen=True)
@@ -216,8 +219,37 @@ def pieces_of(source: Source) -> Iterator[Box]:
             yield (*(range(part.start, part.stop) for part in tile), *whole(source.shape[len(tile) :]))
 
 
+def read_whole(source: Source) -> Array:
+    """A caller's file is copied, since a result could be a view of its mapping, and the file can be written to."""
+    array = source.read(whole(source.shape))
+    return array.copy("K") if isinstance(source, Raw) and source.uri is not None and source.place.is_local else array
+
+
 def raw_pieces_of(source: Source) -> Iterator[memoryview]:
     return (raw_bytes(source.read(box)) for box in pieces_of(source))
+
+
+@contextmanager
+def unchanged(sources: Iterable[Source]) -> Iterator[None]:
+    """Raise `InputChanged` at the end if a caller's file is not as it was opened. That explains any other error too."""
+
+    def verify() -> None:
+        for source in sources:
+            if isinstance(source, Raw | Zarr) and source.uri is not None:
+                place = source.place
+                with users_storage(source.uri):
+                    stamp = (
+                        _stamp_of_all(place.files()) if isinstance(source, Zarr) else _stamp(place.fs.info(place.url))
+                    )
+                if stamp != source.stamp:
+                    raise InputChanged(f"{quote(source.uri)} changed while it was being read")
+
+    try:
+        yield
+    except TensorOpsError:
+        verify()
+        raise
+    verify()
 
 
 def open_source(uri: str, roots: Roots, limits: Limits) -> Source:
@@ -242,20 +274,43 @@ def open_source(uri: str, roots: Roots, limits: Limits) -> Source:
 def _open_zarr(place: Place, uri: str, limits: Limits) -> Zarr:
     import zarr
 
-    try:
-        array = zarr.open_array(zarr_store(place, read_only=True), mode="r")
-        dtype = np.dtype(array.dtype)
-    except (ValueError, TypeError, KeyError, FileNotFoundError):
-        raise InvalidTensor("this folder is not a Zarr array; for a group, name one array inside it") from None
+    if not any(place.fs.exists((place / name).url) for name in ZARR_METADATA):
+        raise InvalidTensor("this folder is not a Zarr array; for a group, name one array inside it")
+    files = place.files()  # before anything is read, so that any later change shows
+    for name, info in files.items():
+        # Reading a pipe or a device may never end.
+        if info["type"] != "file" and place.is_local and not Path(place.url, name).is_file():
+            raise InvalidTensor(f"{quote(name)} in it is not an ordinary file")
+    with _decoding("its Zarr metadata cannot be read"):
+        array = zarr.open(zarr_store(place, read_only=True), mode="r")
+        if not isinstance(array, zarr.Array):
+            raise InvalidTensor("this folder is a Zarr group; name one array inside it")
+        dtype, chunks = np.dtype(array.dtype), tuple(array.chunks)
+    if dtype.kind not in "biuf":
+        raise InvalidTensor(f"its elements are {clip(dtype)}, and not real numbers or bools")
     DType.of(dtype)
+    if array.size and min(chunks, default=1) < 1:
+        raise InvalidTensor("its Zarr metadata gives its chunks a size of 0")
     check_shape(tuple(array.shape), limits)
     # Format 2 may name any codec of numcodecs, and one of those unpickles.
     codecs = [*(getattr(array.metadata, "filters", None) or ()), getattr(array.metadata, "compressor", None)]
     if any(getattr(codec, "codec_id", "") == "pickle" for codec in codecs):
         raise InvalidTensor("the Zarr array holds pickled data, which is never read")
-    limits.enforce("max_result_bytes", math.prod(array.chunks) * dtype.itemsize, "one chunk of it takes {} bytes")
-    files = place.fs.find(place.url, detail=True)
-    return Zarr(array, uri, repr(sorted((name, _stamp(info)) for name, info in files.items())))
+    limits.enforce("max_result_bytes", math.prod(chunks) * dtype.itemsize, "one chunk of it takes {} bytes")
+    return Zarr(array, place, uri, _stamp_of_all(files))
+
+
+@contextmanager
+def _decoding(problem: str) -> Iterator[None]:
+    """Zarr and each of its codecs have errors of their own for bad data, so all but storage's are put down to that."""
+    try:
+        yield
+    except MemoryError:
+        raise LimitExceeded(f"{problem}, or too large for memory") from None
+    except Exception as error:
+        if isinstance(error, TensorOpsError) or is_storage_error(error):
+            raise
+        raise InvalidTensor(f"{problem} ({type(error).__name__})") from None
 
 
 def zarr_store(place: Place, *, read_only: bool = False) -> Any:
@@ -267,7 +322,12 @@ def zarr_store(place: Place, *, read_only: bool = False) -> Any:
 
 
 def _stamp(info: dict[str, Any]) -> str:
-    return repr([info.get(field) for field in ("size", "mtime", "ETag")])
+    # `created` is a file's ctime, which moves even if a writer keeps the size and sets mtime back.
+    return repr([info.get(field) for field in ("size", "mtime", "created", "ETag", "LastModified")])
+
+
+def _stamp_of_all(files: dict[str, dict[str, Any]]) -> str:
+    return hashlib.sha256(repr(sorted((name, _stamp(info)) for name, info in files.items())).encode()).hexdigest()
 
 
 def _native(array: Array) -> Array:

@@ -1,0 +1,84 @@
+"""The room that jobs may take: on the data folder's disk, in the queue's rows, and under the quota."""
+
+import contextlib
+import os
+from collections.abc import Callable
+from pathlib import Path
+
+from tensorops.schemas.errors import LimitExceeded, StorageFull
+from tensorops.schemas.limits import KIB, MIB
+from tensorops.service.jobs.blobs import Blobs
+from tensorops.service.jobs.queue.ledger import Ledger
+from tensorops.service.jobs.storage import Place, own_storage, require_headroom
+from tensorops.service.settings import Settings
+
+SMALL_RESULT = KIB  # about what an error, or an output with a `uri`, takes; the quota never refuses one
+
+_LARGEST_ROW = 999_000_000  # Neither database takes a row of much over 1 GB.
+_RESERVE_BYTES = MIB
+
+
+def require_room_for_rows(settings: Settings, nbytes: int) -> None:
+    if settings.database_url is None:
+        with own_storage():
+            require_headroom(settings.data_dir, 2 * nbytes)  # SQLite writes them to its log first.
+
+
+class Allowance:
+    """Room for the results of one lease."""
+
+    def __init__(self, settings: Settings, ledger: Ledger, blobs: Blobs) -> None:
+        self._settings, self._ledger, self._blobs = settings, ledger, blobs
+        self._held: int | None = None
+        self._added = self._in_rows = 0
+
+    def is_used_up(self) -> bool:
+        """Whether the disk has no room even for a small result."""
+        try:
+            require_room_for_rows(self._settings, self._in_rows + SMALL_RESULT)
+        except StorageFull:
+            return True
+        return False
+
+    def require(self, nbytes: int) -> None:
+        """The result that takes the total past the quota is still kept. A quota of 0 sets no limit here."""
+        if nbytes <= SMALL_RESULT:
+            return
+        if self._held is None:
+            self._held = self._ledger.unfinished_result_bytes()
+        if 0 < (quota := self._settings.job_retention_bytes) < self._held + self._added:
+            raise StorageFull(
+                f"the results of unfinished jobs are over the quota of {quota:,} bytes "
+                "(TENSOROPS_JOB_RETENTION_BYTES); give large outputs a uri"
+            )
+        if nbytes <= self._blobs.largest_in_row:
+            if nbytes > _LARGEST_ROW:
+                raise LimitExceeded(
+                    f"the result takes {nbytes:,} bytes, and the database keeps at most {_LARGEST_ROW:,}; "
+                    "give it a uri, or set TENSOROPS_OBJECT_STORE"
+                )
+            require_room_for_rows(self._settings, self._in_rows + nbytes)
+
+    def add(self, nbytes: int, *, in_row: bool) -> None:
+        self._added += nbytes
+        self._in_rows += nbytes if in_row else 0
+
+
+class Reserve:
+    """A file that is given up when something else has filled the disk, so that jobs can be cancelled or deleted."""
+
+    def __init__(self, folder: Path) -> None:
+        self._path = folder / "jobs.reserve"
+
+    def restore(self) -> None:
+        with contextlib.suppress(OSError, StorageFull):
+            if not self._path.exists():
+                Place(str(self._path)).write([os.urandom(_RESERVE_BYTES)])  # Zeros could be compressed away.
+
+    def spend_on(self, change: Callable[[], object]) -> None:
+        try:
+            change()
+        except StorageFull:
+            with contextlib.suppress(OSError):
+                self._path.unlink()
+            change()

@@ -1,0 +1,138 @@
+"""PostgreSQL, S3 and Dask as operators set them up, rightly and wrongly."""
+
+import sys
+from contextlib import ExitStack, closing
+
+import numpy as np
+import psycopg
+import pytest
+
+from support import backing
+from support.jobs import Bench
+from support.servers import Process, free_port, in_process, refusal, wait_for
+from tensorops import errors
+from tensorops.service.jobs.streaming import cluster
+
+pytestmark = [pytest.mark.slow, pytest.mark.servers]
+
+ADD = {"op": "add", "inputs": [[1], 2]}
+
+
+@pytest.fixture(scope="module")
+def postgres(tmp_path_factory):
+    with backing.Postgres(tmp_path_factory.mktemp("postgres") / "log") as running:
+        yield running
+
+
+def execute(postgres, *statements):
+    with psycopg.connect(postgres.url, autocommit=True) as connection:
+        for statement in statements:
+            connection.execute(statement)
+
+
+def test_a_user_who_may_not_create_tables(tmp_path, postgres):
+    execute(postgres, "CREATE DATABASE closed", "CREATE USER guest")
+    with in_process(data_dir=tmp_path, database_url=f"postgresql://guest@127.0.0.1:{postgres.port}/closed") as http:
+        assert "needs CREATE" in refusal(http.post("/v1/jobs", json={"items": [ADD]}), "unavailable")
+
+
+@pytest.mark.parametrize("has_tables", [False, True])
+def test_a_read_only_database(tmp_path, postgres, has_tables):
+    name = f"frozen_{has_tables}".lower()
+    url = f"postgresql://test@127.0.0.1:{postgres.port}/{name}"
+    execute(postgres, f"CREATE DATABASE {name}")
+    if has_tables:
+        Bench(tmp_path, database_url=url).close()
+    execute(postgres, f"ALTER DATABASE {name} SET default_transaction_read_only = on")
+    with in_process(data_dir=tmp_path / "data", database_url=url) as http:
+        assert "read-only" in refusal(http.post("/v1/jobs", json={"items": [ADD]}), "unavailable")
+        execute(postgres, f"ALTER DATABASE {name} SET default_transaction_read_only = off")
+        wait_for(lambda: http.get("/v1/jobs").is_success and http.post("/v1/jobs", json={"items": [ADD]}).is_success)
+
+
+@pytest.mark.parametrize(
+    "form", ["127.0.0.1:{0},127.0.0.1:{1}/postgres", "/postgres?host=127.0.0.1:{0}&host=127.0.0.1:{1}"]
+)
+def test_a_url_with_two_hosts(tmp_path, postgres, form):
+    with closing(Bench(tmp_path, database_url="postgresql://test@" + form.format(free_port(), postgres.port))) as bench:
+        assert bench.run(ADD)[0]["data"].tolist() == [3]
+
+
+def test_pgbouncer_in_transaction_mode(tmp_path, postgres):
+    with (
+        backing.pgbouncer(postgres, tmp_path / "log") as url,
+        closing(Bench(tmp_path, "one", database_url=url)) as one,
+        closing(Bench(tmp_path, "two", database_url=url, data_dir=tmp_path / "two")) as two,
+    ):
+        for bench in [one, two] * 10:
+            assert bench.run(ADD)[0]["data"].tolist() == [3]
+        one.desk.delete(job := one.submit(ADD))
+        assert "out of range" in one.finish(one.submit({"op": "take", "inputs": [[1], [5]]})).reason
+        assert two.desk.cancel(two.submit(ADD)).state == "cancelled"
+        two.desk.sweep()
+        assert one.desk.ledger.state(job) is None
+
+
+def test_a_result_of_over_half_a_gigabyte_in_the_database(tmp_path, postgres):
+    with closing(Bench(tmp_path, database_url=postgres.url)) as bench:
+        data = bench.run({"expr": "full([560000000], 7, uint8)"})[0]["data"]
+        assert (data.size, data.min(), data.max()) == (560_000_000, 7, 7)
+        del data
+        with pytest.raises(errors.LimitExceeded, match="TENSOROPS_OBJECT_STORE"):
+            bench.run({"expr": "full([1000000000], 7, uint8)"})
+
+
+def test_s3_credentials_that_reach_only_the_store_s_prefix(tmp_path, monkeypatch):
+    with backing.s3(tmp_path):
+        for name in ("AWS_ACCESS_KEY_ID", "AWS_SECRET_ACCESS_KEY"):
+            monkeypatch.setenv(name, "limited")
+        with closing(Bench(tmp_path, object_store="s3://bucket/jobs")) as bench:
+            with pytest.raises(PermissionError):
+                bench.desk.blobs.root.fs.ls("bucket")
+            bench.desk.require_reachable()
+            assert bench.run({"expr": "arange(100000)"})[0]["data"][-1] == 99999
+        with closing(Bench(tmp_path, object_store="s3://bucket/other")) as bench, pytest.raises(errors.Unavailable):
+            bench.desk.require_reachable()
+
+
+@pytest.mark.parametrize(
+    ("lacking", "state", "said"),
+    [
+        (None, "running", "the Dask scheduler has no workers"),
+        ("worker", "failed", "cannot import tensorops"),
+        ("scheduler", "failed", "the Dask scheduler cannot import tensorops"),
+    ],
+)
+def test_a_dask_cluster_that_cannot_work(tmp_path, monkeypatch, caplog, lacking, state, said):
+    monkeypatch.setattr(cluster, "_PATIENCE", 2)
+    port = free_port()
+    address, quiet = (
+        f"tcp://127.0.0.1:{port}",
+        ["--host", "127.0.0.1", "--no-dashboard", "--dashboard-address", "127.0.0.1:0"],
+    )
+    with ExitStack() as stack:
+
+        def start(role, *flags, until):
+            hide = "import sys; sys.modules['tensorops'] = None; " * (role == lacking)
+            command = [
+                sys.executable,
+                "-P",
+                "-c",
+                f"{hide}from dask.__main__ import main; main()",
+                role,
+                *flags,
+                *quiet,
+            ]
+            process = stack.enter_context(Process(command, tmp_path / f"{role}.log", cwd=tmp_path))
+            wait_for(lambda: until in process.log.read_text())
+
+        start("scheduler", "--port", port, until="Scheduler at")
+        if lacking:
+            start("worker", address, "--no-nanny", "--local-directory", tmp_path, until="Registered to")
+        bench = stack.enter_context(closing(Bench(tmp_path, dask_scheduler=address)))
+        job = bench.submit({"op": "sum", "inputs": [bench.saved("x.npy", np.ones(200_000))]})
+        assert bench.run(ADD)[0]["data"].tolist() == [3]
+        seen = bench.desk.ledger.get(job)
+        assert seen.state == state
+        assert said in seen.reason
+        assert said in caplog.text
