@@ -1,6 +1,7 @@
 """The command line, and the files that it reads."""
 
 import json
+import shlex
 import subprocess
 import sys
 
@@ -70,6 +71,21 @@ def test_files_of_several_arrays(run):
     assert "no such file" in run("call", "abs", "missing.npy", exits=1)
 
 
+def test_one_tensor_of_a_safetensors_file_that_has_other_dtypes(run, tmp_path):
+    entries = {
+        "weight": {"dtype": "F8_E4M3", "shape": [3], "data_offsets": [0, 3]},
+        "scale": {"dtype": "F32", "shape": [2, 2], "data_offsets": [3, 19]},
+    }
+    header = json.dumps(entries).encode()
+    content = len(header).to_bytes(8, "little") + header + b"888" + X.tobytes()
+    (tmp_path / "m.safetensors").write_bytes(content)
+    run("call", "positive", "m.safetensors:scale", "-o", "back.npy")
+    assert_same_bits(np.load("back.npy"), X)
+    assert "'F8_E4M3' is not supported" in run("call", "positive", "m.safetensors:weight", exits=1)
+    (tmp_path / "m.safetensors").write_bytes(content[:-1])
+    assert "but it has" in run("call", "positive", "m.safetensors:scale", exits=1)
+
+
 def test_tensors_programs_and_jobs(run, server, monkeypatch, tmp_path):
     monkeypatch.setenv("TENSOROPS_URL", server.url)
     run("tensors", "put", "cli", "x.npy")
@@ -137,11 +153,82 @@ def test_csv_as_people_save_it(content):
         (b"1,2\n,\n3,4", "line 2, column 1: the cell is empty"),
         (b"#N/A,#N/A\n3,4", "line 1, column 1"),
         (b"a,b\n", "no numbers"),
+        (b"NA,NA\n1,2", "line 1, column 1: .* missing value"),
+        (b"NA\n1.5\n3.5", "line 1, column 1: .* missing value"),
+        (b"a,b\nNULL,-\n1,2", "line 2, column 1: .* missing value"),
+        (b"a,b\n,\n1,2", "line 2, column 1: the cell is empty"),
+        (b"9007199254740993,1.5", "line 1, column 1: float64.* cannot hold"),
+        (b"nan\n" + b"1" * 50, "line 2, column 1: float64.* cannot hold"),
+        (b"1,1e-400", "line 1, column 2: float64.* cannot hold"),
     ],
 )
 def test_csv_that_could_mean_two_things(content, said):
     with pytest.raises(errors.InvalidTensor, match=said):
         spreadsheets.read(content)
+
+
+@pytest.mark.parametrize(
+    ("lines", "readings"),
+    [
+        (
+            "n / 1,234 / 12,500",
+            {"--delimiter ','": [[1, 234], [12, 500]], "--decimal .": [1234, 12500], "--decimal ,": [1.234, 12.5]},
+        ),
+        ("wert / 1,5 / 2,25", {"--delimiter ','": [[1, 5], [2, 25]], "--decimal ,": [1.5, 2.25]}),
+        ("wert / 1,5 / -2", {"--decimal ,": [1.5, -2]}),
+        ("v / 1 234 / 5 678", {"--delimiter ' '": [[1, 234], [5, 678]], "--decimal .": [1234, 5678]}),
+        ("Sales / net sum / 1,234.5 / 2,000,000", {"--decimal .": [1234.5, 2e6]}),
+        ("preis / 1.234,5 / 7,25", {"--decimal ,": [1234.5, 7.25]}),
+        ("preis / 1 234,5 / 7,25", {"--decimal ,": [1234.5, 7.25]}),
+        ("1,234;2 / 3;4", {"--decimal .": [[1234, 2], [3, 4]], "--decimal ,": [[1.234, 2], [3, 4]]}),
+        ("1,5;2 / 1.234;4", {"--decimal ,": [[1.5, 2], [1234, 4]]}),
+        ('"1,234.5",2', {"--decimal .": [1234.5, 2]}),
+        ("0,1 / 1.5,2.5", {"--header": [1.5, 2.5], "--no-header": [[0, 1], [1.5, 2.5]]}),
+        ("0,1 / 1,2.5 / 3,4.5", {"--header": [[1, 2.5], [3, 4.5]]}),
+        ("0 / 1.5 / 3.5", {"--header": [1.5, 3.5], "--no-header": [0, 1.5, 3.5]}),
+        ('"2023","2024" / 1,2', {"--header": [1, 2], "--no-header": [[2023, 2024], [1, 2]]}),
+        ("Sales / 2023;2024 / 1,5;2,5", {"--header": [1.5, 2.5], "--no-header": [[2023, 2024], [1.5, 2.5]]}),
+        ("base,2024 / 1,2", {"--header": [1, 2]}),
+    ],
+)
+def test_csv_in_doubt_names_the_flags_that_settle_it(run, tmp_path, lines, readings):
+    (tmp_path / "x.csv").write_text(lines.replace(" / ", "\n"))
+    message = run("eval", "x", "x=x.csv", exits=1)
+    for flags, values in readings.items():
+        assert flags in message
+        assert json.loads(run("eval", "x", "x=x.csv", "--json", *shlex.split(flags)))["outputs"][0]["data"] == values
+
+
+@pytest.mark.parametrize(
+    ("lines", "stated", "values"),
+    [
+        ("1,5 / 2,25", {}, [[1, 5], [2, 25]]),
+        ("1,5 / 2,25", {"decimal": ","}, [1.5, 2.25]),
+        ("0,1 / 2,3", {}, [[0, 1], [2, 3]]),
+        ("0,1 / 2,3", {"header": True}, [2, 3]),
+        ("0 / 0.5 / 1", {}, [0, 0.5, 1]),
+        ("1,2 / 3.5,4.5", {}, [[1, 2], [3.5, 4.5]]),
+        ("Weights / 1.5,2.5", {}, [1.5, 2.5]),
+        ("Weights /  / 1,2", {}, [1, 2]),
+        ("Weights / 1,2,3", {}, [1, 2, 3]),
+        ("NA,EU / 1,2", {}, [1, 2]),
+        ("NA / 1 / 2", {"header": True}, [1, 2]),
+        ("a,b / 1,2", {"header": True}, [1, 2]),
+        ('"1,5","2,5" / 3,4', {}, [[1.5, 2.5], [3, 4]]),
+        ("1:2", {"delimiter": ":"}, [1, 2]),
+        ("9007199254740993,1", {}, [2**53 + 1, 1]),
+        ("9007199254740994,1.5,0e5", {}, [2**53 + 2, 1.5, 0]),
+    ],
+)
+def test_csv_that_is_not_in_doubt(lines, stated, values):
+    assert spreadsheets.read(lines.replace(" / ", "\n").encode(), spreadsheets.Format(**stated)) == values
+
+
+def test_a_named_dtype_lets_a_csv_value_be_rounded(run, tmp_path):
+    (tmp_path / "x.csv").write_text("9007199254740993,2.0")
+    assert ":float64" in run("eval", "x", "x=x.csv", exits=1)
+    for dtype, first in [("float64", 2**53), ("int64", 2**53 + 1)]:
+        assert json.loads(run("eval", "x", f"x=x.csv:{dtype}", "--json"))["outputs"][0]["data"] == [first, 2]
 
 
 def test_settings_files(tmp_path, capsys):

@@ -29,8 +29,8 @@ class _Entry(msgspec.Struct):
     data_offsets: tuple[int, int]
 
 
-def read_layouts(head: bytes | memoryview, limits: Limits) -> dict[str, Layout]:
-    """From the first `LONGEST_HEADER` bytes of a file, or all of a shorter one. In the order in which they lie."""
+def _read_header(head: bytes | memoryview) -> tuple[dict[str, _Entry], int]:
+    """The entries, in the order in which their tensors lie, and where the data starts."""
     start = 8 + int.from_bytes(head[:8], "little")
     if start > min(len(head), LONGEST_HEADER):
         raise MalformedBody("this is not a safetensors file, or its header is cut short or over 1 MiB")
@@ -39,16 +39,43 @@ def read_layouts(head: bytes | memoryview, limits: Limits) -> dict[str, Layout]:
         entries = {name: msgspec.json.decode(raw, type=_Entry) for name, raw in fields.items() if name != _METADATA}
     except (ValueError, RecursionError):
         raise MalformedBody("the safetensors header is damaged") from None
-    layouts, position = {}, 0
-    for name, entry in sorted(entries.items(), key=lambda item: item[1].data_offsets):
-        with about(f"tensor {quote(name)}"):
-            if entry.dtype not in _DTYPES:
-                raise InvalidTensor(f"the dtype {quote(entry.dtype)} is not supported; use one of {', '.join(_DTYPES)}")
-            check_shape(tuple(entry.shape), limits)
-            layout = layouts[name] = Layout(_DTYPES[entry.dtype].numpy, tuple(entry.shape), start + position)
-            if entry.data_offsets != (position, position := position + layout.nbytes):
-                raise InvalidTensor("its data_offsets do not fit its dtype and shape, or leave a gap or an overlap")
-    return layouts
+    ordered, position = dict(sorted(entries.items(), key=lambda item: item[1].data_offsets)), 0
+    for name, entry in ordered.items():
+        if not position == entry.data_offsets[0] <= entry.data_offsets[1]:
+            raise InvalidTensor(f"tensor {quote(name)}: its data_offsets leave a gap or an overlap")
+        position = entry.data_offsets[1]
+    return ordered, start
+
+
+def _layout(name: str, entry: _Entry, start: int, limits: Limits) -> Layout:
+    with about(f"tensor {quote(name)}"):
+        if entry.dtype not in _DTYPES:
+            raise InvalidTensor(f"the dtype {quote(entry.dtype)} is not supported; use one of {', '.join(_DTYPES)}")
+        check_shape(tuple(entry.shape), limits)
+        begin, end = entry.data_offsets
+        layout = Layout(_DTYPES[entry.dtype].numpy, tuple(entry.shape), start + begin)
+        if end - begin != layout.nbytes:
+            raise InvalidTensor("its data_offsets do not fit its dtype and shape")
+    return layout
+
+
+def read_layouts(head: bytes | memoryview, limits: Limits) -> dict[str, Layout]:
+    """From the first `LONGEST_HEADER` bytes of a file, or all of a shorter one. In the order in which they lie."""
+    entries, start = _read_header(head)
+    return {name: _layout(name, entry, start, limits) for name, entry in entries.items()}
+
+
+def names(head: bytes | memoryview) -> list[str]:
+    return list(_read_header(head)[0])
+
+
+def decode_one(body: bytes | memoryview, name: str, limits: Limits) -> Array:
+    """One of a file's tensors. The others may have any dtype."""
+    entries, start = _read_header(body)
+    if (size := start + list(entries.values())[-1].data_offsets[1]) != len(body):
+        raise InvalidTensor(f"the header describes a file of {size:,} bytes, but it has {len(body):,}")
+    layout = _layout(name, entries[name], start, limits)
+    return layout.array(memoryview(body)[layout.offset : layout.offset + layout.nbytes])
 
 
 def decode(body: bytes | memoryview, limits: Limits) -> dict[str, Array]:

@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from functools import partial
 from typing import Any
 
-from tensorops.service.cli.computing import TENSORS
+from tensorops.service.cli.computing import TENSORS, add_csv_format
 from tensorops.service.cli.connecting import add_command, connected
 
 _DESCRIPTION = re.compile(r"(?P<name>\w+=)?(?P<dtype>[A-Za-z]\w*)\[(?P<sizes>[0-9, ]*)\]")
@@ -35,6 +35,7 @@ def _add_call(parser: argparse.ArgumentParser, op_help: str) -> None:
     parser.add_argument("op", help=op_help)
     parser.add_argument("operands", nargs="+", metavar="TENSOR", help="in order, or all as NAME=TENSOR")
     parser.add_argument("-a", "--attr", action="append", default=[], metavar="NAME=VALUE", help="such as axis=0")
+    add_csv_format(parser)
 
 
 def _call_in(options: argparse.Namespace) -> dict[str, Any]:
@@ -46,7 +47,7 @@ def _call_in(options: argparse.Namespace) -> dict[str, Any]:
             f'{found["name"] or ""}{{"dtype": "{found["dtype"]}", "shape": [{found["sizes"]}]}}' if found else argument
         )
 
-    inputs = files.read_operands([spelled_out(argument) for argument in options.operands])
+    inputs = files.read_operands([spelled_out(argument) for argument in options.operands], options)
     return {"inputs": inputs, "attrs": files.read_attrs(options.attr)}
 
 
@@ -78,7 +79,7 @@ def _compare(options: argparse.Namespace) -> int:
         "op" if re.fullmatch(r"[\w.@]+", options.op) else "expr": options.op,
         **_call_in(options),
         "ops": options.ops and options.ops.split(","),
-        "observed": None if options.observed is None else files.read_tensor(options.observed),
+        "observed": None if options.observed is None else files.read_tensor(options.observed, options),
         "tolerance": tolerance or None,
     }
     if options.url:

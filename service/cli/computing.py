@@ -18,15 +18,35 @@ def add_to(commands: Any) -> None:
     call.add_argument("op", help="such as add or tosa.select")
     call.add_argument("operands", nargs="*", metavar="TENSOR", help="in order, or all as NAME=TENSOR")
     call.add_argument("-a", "--attr", action="append", default=[], metavar="NAME=VALUE", help="such as axis=0")
+    add_csv_format(call)
     add_output(call)
 
     evaluate = add_command(commands, "eval", _evaluate, "compute an expression", in_process=True, epilog=TENSORS)
     evaluate.add_argument("expr", help="such as 'where(x > 0, x, 0)'")
     evaluate.add_argument("inputs", nargs="*", metavar="NAME=TENSOR")
+    add_csv_format(evaluate)
     add_output(evaluate)
 
     ops = add_command(commands, "ops", _ops, "list the ops, or describe one", in_process=True)
     ops.add_argument("name", nargs="?", help="an op, or a dialect to list")
+
+
+def add_csv_format(parser: argparse.ArgumentParser) -> None:
+    group = parser.add_argument_group(
+        "CSV files", "Each is worked out from the file, unless that could mean two things."
+    )
+    group.add_argument("--header", action=argparse.BooleanOptionalAction, help="whether the first row is a header")
+    group.add_argument("--delimiter", type=_delimiter, metavar="CHAR", help="such as , or ';' or ' ' or tab")
+    group.add_argument(
+        "--decimal", choices=[".", ","], metavar="CHAR", help="the decimal mark, . or ,; digits may then be in groups"
+    )
+
+
+def _delimiter(text: str) -> str:
+    mark = {"tab": "\t", "\\t": "\t", "space": " "}.get(text, text)
+    if len(mark) != 1 or mark.isalnum() or mark in '"+-.\r\n':
+        raise argparse.ArgumentTypeError("expected tab, or one character that is not a quote or part of a number")
+    return mark
 
 
 def add_output(parser: argparse.ArgumentParser) -> None:
@@ -47,7 +67,7 @@ def deliver(outputs: Mapping[str, Any], options: argparse.Namespace) -> None:
 def _call(options: argparse.Namespace) -> None:
     from tensorops.service.cli import files
 
-    inputs, attrs = files.read_operands(options.operands), files.read_attrs(options.attr)
+    inputs, attrs = files.read_operands(options.operands, options), files.read_attrs(options.attr)
     if options.url:
         with connected(options) as client:
             outputs = client.run_op(options.op, inputs, attrs)
@@ -62,7 +82,7 @@ def _evaluate(options: argparse.Namespace) -> None:
     from tensorops.schemas.errors import InvalidRequest
     from tensorops.service.cli import files
 
-    inputs = files.read_operands(options.inputs) or {}
+    inputs = files.read_operands(options.inputs, options) or {}
     if not isinstance(inputs, dict):
         raise InvalidRequest("name each input, as in x=x.npy")
     if options.url:

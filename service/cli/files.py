@@ -1,5 +1,6 @@
 """Tensors as they are named on a command line, and the files that results go to."""
 
+import argparse
 import re
 import zipfile
 import zlib
@@ -24,12 +25,12 @@ _LITERAL = re.compile(r"\s*([\[{]|[-+]?\.?[0-9][-+.0-9eE]*$|(true|false|-?inf|-?
 _WORDS = {"true": True, "false": False}
 
 
-def read_operands(arguments: Sequence[str]) -> list[Any] | dict[str, Any]:
+def read_operands(arguments: Sequence[str], options: argparse.Namespace) -> list[Any] | dict[str, Any]:
     """By name if they are written `name=tensor`, and else by position."""
     named = [re.fullmatch(r"(\w+)=(.*)", text, re.DOTALL) for text in arguments if not _is_file(text)]
     if not any(named):
-        return [read_tensor(text) for text in arguments]
-    operands = {match[1]: read_tensor(match[2]) for match in named if match}
+        return [read_tensor(text, options) for text in arguments]
+    operands = {match[1]: read_tensor(match[2], options) for match in named if match}
     if len(operands) < len(arguments):
         raise InvalidRequest("name every operand, each once, or none of them")
     return operands
@@ -42,7 +43,7 @@ def read_attrs(arguments: Sequence[str]) -> dict[str, Any]:
     return {name: _literal(value) if _LITERAL.match(value) or value == "null" else value for name, value in pairs}
 
 
-def read_tensor(argument: str) -> Any:
+def read_tensor(argument: str, options: argparse.Namespace) -> Any:
     """A file, `file.npz:key`, `file.csv:dtype`, `ref:name`, or a literal such as `0.5` or `[1, 2]`."""
     if not _is_file(argument):
         if _LITERAL.match(argument):
@@ -52,7 +53,7 @@ def read_tensor(argument: str) -> Any:
             return {"ref": argument[4:]}
     name, _, suffix = (argument, "", "") if _is_file(argument) or ":" not in argument else argument.rpartition(":")
     with about(printable(name)):
-        return _read_file(Path(name), suffix)
+        return _read_file(Path(name), suffix, spreadsheets.Format(options.header, options.delimiter, options.decimal))
 
 
 def read_json(path: Path) -> Any:
@@ -73,7 +74,7 @@ def _literal(text: str) -> Any:
     return _WORDS[text.lower()] if text.lower() in _WORDS else spreadsheets.number(text)
 
 
-def _read_file(path: Path, suffix: str) -> Any:
+def _read_file(path: Path, suffix: str, csv_format: spreadsheets.Format) -> Any:
     if not path.exists():
         raise NotFound("there is no such file")
     content = read_or_map(path) if path.is_file() else path.read_bytes()  # a pipe cannot be mapped
@@ -84,14 +85,13 @@ def _read_file(path: Path, suffix: str) -> Any:
     if content[:4] == b"PK\x03\x04":
         return _from_npz(path, suffix)
     if content[8:9] == b"{" and content[6:8] == b"\0\0":
-        arrays = safetensors.decode(content, TRUSTED)
-        return arrays[_chosen(list(arrays), suffix)]
+        return safetensors.decode_one(content, _chosen(safetensors.names(content), suffix), TRUSTED)
     if path.suffix.lower() == ".json" or bytes(content[:64]).lstrip(b"\xef\xbb\xbf\xff\xfe\0 \t\r\n")[:1] in (
         b"[",
         b"{",
     ):
         return _from_document(JSON.decode(content, TRUSTED), suffix)
-    return _from_document(spreadsheets.read(bytes(content)), suffix)
+    return _from_document(spreadsheets.read(bytes(content), csv_format, may_round=bool(suffix)), suffix)
 
 
 def _from_npz(path: Path, key: str) -> Array:

@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from tensorops.service.cli.computing import TENSORS, add_output, deliver
+from tensorops.service.cli.computing import TENSORS, add_csv_format, add_output, deliver
 from tensorops.service.cli.connecting import add_command, connected
 
 
@@ -19,11 +19,13 @@ def add_to(commands: Any) -> None:
     for action in (put, get, swap, add_command(actions, "delete", _delete_tensor, "delete a resident tensor")):
         action.add_argument("name")
     put.add_argument("tensor")
+    add_csv_format(put)
     put.add_argument("--device", help="such as ipu:0")
     put.add_argument("--ttl", type=float, metavar="SECONDS", help="how long to keep it")
     get.add_argument("--slice", help="as in NumPy, such as 1:3,:")
     add_output(get)
     swap.add_argument("tensor", help="the new value, or a scalar to fill with")
+    add_csv_format(swap)
     add_output(swap)
 
     programs = commands.add_parser("programs", help="put, run, list and delete stored programs")
@@ -35,6 +37,7 @@ def add_to(commands: Any) -> None:
         action.add_argument("name")
     put.add_argument("file", type=Path, help="a .onnx model, or a definition in JSON")
     run.add_argument("inputs", nargs="*", metavar="TENSOR", help="in order, or all as NAME=TENSOR")
+    add_csv_format(run)
     add_output(run)
 
 
@@ -60,7 +63,9 @@ def _put_tensor(options: argparse.Namespace) -> None:
     from tensorops.service.cli.files import read_tensor
 
     with connected(options) as client:
-        entry = client.put_tensor(options.name, read_tensor(options.tensor), device=options.device, ttl=options.ttl)
+        entry = client.put_tensor(
+            options.name, read_tensor(options.tensor, options), device=options.device, ttl=options.ttl
+        )
     _show_tensors([entry], entry, options)
 
 
@@ -76,7 +81,7 @@ def _swap_tensor(options: argparse.Namespace) -> None:
     from tensorops.service.cli.files import read_tensor
 
     with connected(options) as client:
-        old = {options.name: client.swap_tensor(options.name, read_tensor(options.tensor))}
+        old = {options.name: client.swap_tensor(options.name, read_tensor(options.tensor, options))}
     try:
         deliver(old, options)
     except (TensorOpsError, OSError):
@@ -126,7 +131,7 @@ def _run_program(options: argparse.Namespace) -> None:
     from tensorops.service.cli.files import read_operands
 
     with connected(options) as client:
-        outputs = client.run_program(options.name, read_operands(options.inputs))
+        outputs = client.run_program(options.name, read_operands(options.inputs, options))
     deliver(outputs, options)
 
 
