@@ -222,6 +222,7 @@ def test_making_tensors():
     for attrs in ({"stop": 5}, {"start": 7, "stop": -3, "step": -3}, {"start": 0.1, "stop": 1, "step": 0.15}):
         agree("arange", **attrs)
         agree("arange", **attrs, dtype=np.float32)
+    agree("arange", start=0.0, stop=3)
     assert ops.call("arange", start=4).tolist() == [0, 1, 2, 3]
     for value in (True, 7, 0.5):
         agree("full", shape=(2, 0, 1), fill_value=value)

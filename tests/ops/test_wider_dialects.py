@@ -23,6 +23,9 @@ SCALES = {"x_scale": 0.25, "y_scale": 0.125, "output_scale": 0.5}
 RELU6 = {"fused_activation_function": "RELU6"}
 
 RESULTS = [
+    ("onnx.Clip", [f32(-INF, INF)], {}, f32(-3.4028235e38, 3.4028235e38)),
+    ("onnx.Clip", [f32(-INF, INF), np.array(0, "f4")], {}, f32(0, 3.4028235e38)),
+    ("onnx.Clip", [f32(-INF, INF), None, np.array(6, "f4")], {}, f32(-3.4028235e38, 6)),
     ("tosa.sub", [i32(5, -1), i32(7, 2**31 - 1)], {}, i32(-2, LOWEST)),
     ("tosa.mul", [i8(-128, 100), i8(-128, 100)], {}, i32(16384, 10000)),
     ("tosa.mul", [i32(3, -3, 2**30), i32(1, 1, 2)], {"shift": 1}, i32(2, -1, 2**30)),

@@ -53,6 +53,8 @@ def values(rng, dtype, shape, style):
 def random_inputs(rng, op):
     operands = [operand for operand in op.operands if operand.role is not Role.CONSTANT]
     operands += operands[-1:] * (rng.integers(3) if operands[-1].variadic else 0)
+    while operands[-1].optional and not op.all_or_none and rng.random() < 0.3:
+        operands.pop()
     shape, style = some_shape(rng), pick(rng, ["bits", "edges", "moderate", "positive"])
     shared = pick(rng, DType if rng.random() < 0.12 else in_order(operands[-1].dtypes))
     inputs = []

@@ -46,7 +46,7 @@ def arange(
     dtype: DType | None = None,
 ) -> Value:
     """Evenly spaced values from start up to, but without, stop. With only one of the two, from 0 up to it."""
-    first, end = (0, start) if stop is None else (start or 0, stop)
+    first, end = (0, start) if stop is None else (0 if start is None else start, stop)
     if end is None:
         raise InvalidValue("needs the attr stop")
     dtype = dtype or (DType.FLOAT64 if float in map(type, (first, end, step)) else DType.INT64)

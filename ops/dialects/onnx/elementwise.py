@@ -4,11 +4,13 @@ from collections.abc import Callable
 from functools import reduce
 from typing import Literal
 
+import ml_dtypes
+
 from tensorops.ops.dialects import composites
 from tensorops.ops.dialects.onnx.common import INDEX, DataType, on_onnxruntime
 from tensorops.ops.ir import builders as prim
 from tensorops.ops.ir.primitives import Elementwise
-from tensorops.ops.ir.value import Value, elementwise, select
+from tensorops.ops.ir.value import Value, constant, elementwise, select
 from tensorops.ops.op import Operand, condition
 from tensorops.ops.rules import Arguments, as_given, broadcast, leading_dtype, one_element
 from tensorops.schemas.dtypes import ANY, BOOL, FLOATS, INTEGERS, NUMERIC, SIGNED, DType, DTypes
@@ -147,10 +149,15 @@ _variadic("Mean", FLOATS, _mean, "The mean of the operands.")
     "Clip",
     [Operand("input", NUMERIC), Operand("min", NUMERIC, optional=True), Operand("max", NUMERIC, optional=True)],
     shape=[one_element("min", "max")],
+    notes=["A bound that is left out is the dtype's lowest or highest finite value, so an infinity never passes it."],
     example={"inputs": [[-2.0, 0.5, 2.0], -1, 1]},
 )
 def clip(x: Value, low: Value | None, high: Value | None) -> Value:
     """Limit the input to the range from min to max. If min is above max, every element becomes max."""
+    if x.dtype.is_float:
+        largest = float(ml_dtypes.finfo(x.dtype.numpy).max)  # type: ignore[no-untyped-call]
+        low = constant(-largest, x.dtype) if low is None else low
+        high = constant(largest, x.dtype) if high is None else high
     x = x if low is None else prim.maximum(x, prim.reshape(low, ()))
     return x if high is None else prim.minimum(x, prim.reshape(high, ()))
 
