@@ -1,5 +1,6 @@
 """From what a Python caller passes to what a request holds. The in-process interface and the client share it."""
 
+import sys
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
@@ -83,6 +84,10 @@ def _as_array(given: Any) -> Array:
     if hasattr(given, "mask") and isinstance(given, np.ma.MaskedArray):
         raise InvalidTensor("a masked array would lose its mask; pass its filled() values")
     try:
+        torch = sys.modules.get("torch")
+        if torch and isinstance(given, torch.Tensor) and given.dtype == torch.bfloat16:
+            # NumPy takes bfloat16 through neither __array__ nor DLPack, so it goes as integers.
+            return np.asarray(given.view(torch.int16)).view(DType.BFLOAT16.numpy)
         return np.asarray(given) if hasattr(given, "__array__") else np.from_dlpack(given)
     except (TypeError, ValueError, RuntimeError, BufferError) as reason:
         raise InvalidTensor(f"a {type(given).__name__} could not be read as an array: {reason}") from None

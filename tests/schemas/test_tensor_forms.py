@@ -1,12 +1,14 @@
 """Every way to write a tensor, and the rule that values never change silently."""
 
 import math
+import sys
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
 
 from support.tensors import assert_same_bits
-from tensorops import errors
+from tensorops import errors, ops
 from tensorops.schemas.codecs import JSON
 from tensorops.schemas.dtypes import DType
 from tensorops.schemas.inputs import read_input
@@ -147,3 +149,24 @@ def test_json_numbers_keep_their_meaning():
 )
 def test_dtype_spellings(spelling, name):
     assert DType(spelling) == name
+
+
+def test_a_torch_tensor_of_bfloat16(monkeypatch, client):
+    class Tensor:
+        """Like torch's, which is too large a dependency for one test: NumPy can read it only as another dtype."""
+
+        def __init__(self, array):
+            self.array, self.dtype = array, array.dtype.name
+
+        def view(self, dtype):
+            return Tensor(self.array.view(dtype))
+
+        def __array__(self, dtype=None, copy=None):
+            if self.dtype == "bfloat16":
+                raise TypeError("Got unsupported ScalarType BFloat16")
+            return self.array
+
+    monkeypatch.setitem(sys.modules, "torch", SimpleNamespace(Tensor=Tensor, bfloat16="bfloat16", int16="int16"))
+    x = np.array([[1.5, -2], [3e38, 4]], DType.BFLOAT16.numpy).T
+    for call in (ops.call, client.call):
+        assert_same_bits(call("negative", Tensor(x)), -x)
