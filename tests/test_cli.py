@@ -153,6 +153,7 @@ def test_csv_as_people_save_it(content):
         (b"1,2\n,\n3,4", "line 2, column 1: the cell is empty"),
         (b"#N/A,#N/A\n3,4", "line 1, column 1"),
         (b"a,b\n", "no numbers"),
+        ("a\n\uff11\n2".encode(), "line 2, column 1"),
         (b"NA,NA\n1,2", "line 1, column 1: .* missing value"),
         (b"NA\n1.5\n3.5", "line 1, column 1: .* missing value"),
         (b"a,b\nNULL,-\n1,2", "line 2, column 1: .* missing value"),
