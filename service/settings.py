@@ -81,10 +81,10 @@ class Settings(EngineSettings):
     max_job_items: int = Field(100_000, gt=0, description="Items in a job")
     max_queued_items: int = Field(1_000_000, gt=0, description="Unfinished items in all jobs")
     job_memory_bytes: int = Field(GIB, gt=0, description="Memory for an item that reads or writes a `ref` or `uri`")
-    job_attempts: int = Field(5, gt=0, description="Times that an item may stop its worker before it fails")
+    job_attempts: int = Field(5, gt=0, description="Tries without progress after which an item fails")
     job_lease: Seconds = Field(10, description="Seconds of silence after which a worker's items are taken over")
     job_retention: Seconds = Field(7 * 86400, description="Seconds for which a finished job is kept")
-    job_retention_bytes: int = Field(16 * GIB, ge=0, description="Finished jobs' results; past this, the oldest go")
+    job_retention_bytes: int = Field(16 * GIB, ge=0, description="Jobs' results; past this, the oldest finished go")
 
     memory_budget_bytes: int | None = Field(
         None,

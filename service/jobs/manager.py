@@ -133,7 +133,8 @@ class Desk:
         for job_id in self.ledger.expired(self.settings.job_retention, self.settings.job_retention_bytes):
             self._remove(job_id)
         self.ledger.forget_keys()
-        self.reserve.restore()
+        if self.settings.database_url is None:
+            self.reserve.restore()
 
     def sweep(self) -> None:
         """Remove items and blobs that nothing needs."""

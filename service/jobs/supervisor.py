@@ -4,6 +4,7 @@ Items run in a process of their own, so they cannot hold the server's GIL or tak
 That process exists only while there is work, and a service that never gets a job never loads the queue's code.
 """
 
+import asyncio
 import contextlib
 import fcntl
 import logging
@@ -12,9 +13,10 @@ import subprocess
 import sys
 import threading
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
 from itertools import count
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, TypeVar
 
 from tensorops.ops.engine import Engine
 from tensorops.schemas.errors import TensorOpsError
@@ -26,6 +28,8 @@ if TYPE_CHECKING:
     from tensorops.service.jobs.manager import Desk
 
 log = logging.getLogger("tensorops.jobs")
+
+Returned = TypeVar("Returned")
 
 _TURN = 0.5
 _TURNS_PER_TIDY = 10
@@ -41,6 +45,7 @@ class Supervisor:
         self._wake = threading.Event()
         self._is_stopping = False
         self._worker: subprocess.Popen[bytes] | None = None
+        self._pool = ThreadPoolExecutor(8, "tensorops-queue")
         self._thread = threading.Thread(target=self._supervise, name="tensorops-jobs", daemon=True)
 
     def desk(self) -> "Desk":
@@ -51,6 +56,10 @@ class Supervisor:
 
                 self._desk = Desk(self._settings, self._engine, self._tensors)
             return self._desk
+
+    async def ask(self, question: Callable[["Desk"], Returned]) -> Returned:
+        """On threads of its own, so that a database that is slow to answer holds up no probe and no direct call."""
+        return await asyncio.get_running_loop().run_in_executor(self._pool, lambda: question(self.desk()))
 
     def start(self) -> None:
         self._thread.start()
@@ -63,6 +72,7 @@ class Supervisor:
         self._is_stopping = True
         self._wake.set()
         self._thread.join()
+        self._pool.shutdown(cancel_futures=True)
         if self._desk:
             self._desk.connections.close()
 

@@ -35,7 +35,7 @@ async def submit_job(exchange: CurrentExchange) -> Response:
     jobs = exchange.service.jobs
     body = await pipeline.receive(exchange)
     once = await once_for(exchange, body)
-    job = await asyncio.to_thread(lambda: jobs.desk().ledger.recorded(once)) if once else None
+    job = await jobs.ask(lambda desk: desk.ledger.recorded(once)) if once else None
     if job is None:
         document = await pipeline.decode(exchange, body, lambda document: document)
         exchange.reserve(2 * len(body))
@@ -47,7 +47,7 @@ async def submit_job(exchange: CurrentExchange) -> Response:
 @router.get("", responses=gives(JobPage))
 async def list_jobs(exchange: CurrentExchange, after: After = "", limit: PageSize = 100) -> Response:
     """Jobs, newest first."""
-    found = await asyncio.to_thread(lambda: exchange.service.jobs.desk().ledger.page(after, limit + 1))
+    found = await exchange.service.jobs.ask(lambda desk: desk.ledger.page(after, limit + 1))
     return answer(exchange, JobPage(jobs=found[:limit], next=found[limit - 1].id if found[limit:] else None))
 
 
@@ -60,7 +60,7 @@ async def get_job(
     """A job's state and progress."""
     deadline, pause = monotonic() + wait, 0.01
     while True:
-        job = await asyncio.to_thread(lambda: exchange.service.jobs.desk().ledger.get(job_id))
+        job = await exchange.service.jobs.ask(lambda desk: desk.ledger.get(job_id))
         if job.finished_at or monotonic() >= deadline or exchange.is_ending:
             return answer(exchange, job)
         await asyncio.sleep(min(pause := min(1.3 * pause, _LONGEST_POLL), deadline - monotonic()))
@@ -97,11 +97,11 @@ async def get_result(exchange: CurrentExchange, job_id: str, index: int) -> Resp
 @router.post("/{job_id}/cancel", dependencies=UNCONDITIONAL, responses=gives(Job))
 async def cancel_job(exchange: CurrentExchange, job_id: str) -> Response:
     """Stop a job. Items that have finished keep their results, and a job that has ended stays as it is."""
-    return answer(exchange, await asyncio.to_thread(lambda: exchange.service.jobs.desk().cancel(job_id)))
+    return answer(exchange, await exchange.service.jobs.ask(lambda desk: desk.cancel(job_id)))
 
 
 @router.delete("/{job_id}", status_code=204, dependencies=UNCONDITIONAL)
 async def delete_job(exchange: CurrentExchange, job_id: str) -> Response:
     """Stop a job and forget it, with its results. What it wrote to a `uri` or stored stays."""
-    await asyncio.to_thread(lambda: exchange.service.jobs.desk().delete(job_id))
+    await exchange.service.jobs.ask(lambda desk: desk.delete(job_id))
     return Response(status_code=204)

@@ -138,3 +138,18 @@ def test_npy_and_zarr_in_s3(tmp_path, s3):
                 run("stack", outside)
         with pytest.raises(errors.NotFound):
             run("stack", "nothing.npy")
+
+
+@pytest.mark.servers
+def test_a_replica_that_comes_back_with_an_empty_folder(tmp_path):
+    with backing.Postgres(tmp_path / "postgres.log") as postgres:
+        shared = {"database_url": postgres.url, "job_lease": 0.5}
+        with Server(tmp_path / "before", run_jobs=False, **shared) as server, Client(server.url) as client:
+            client.put_tensor("t", [1])
+            items = [{**SMALL[0], "outputs": [{"store": "kept"}]}, {"op": "abs", "inputs": [{"ref": "t"}]}, SMALL[1]]
+            job = client.submit_job(items)["id"]
+        with Server(tmp_path / "after", **shared) as server, Client(server.url) as client:
+            ended = client.wait_for_job(job, 120)
+            assert (ended["state"], ended["progress"]["done"]) == ("failed", 1)
+            assert "the data folder that accepted the job" in ended["reason"]
+            assert not client.list_tensors()

@@ -1,10 +1,14 @@
 """Jobs as a caller meets them."""
 
+import threading
+from concurrent.futures import ThreadPoolExecutor
+
 import numpy as np
 import pytest
 
-from support.servers import in_process, refusal
+from support.servers import in_process, refusal, wait_for
 from tensorops import errors
+from tensorops.service.jobs.queue.ledger import Ledger
 
 ADD = {"op": "add", "inputs": [[1], 2]}
 
@@ -92,3 +96,17 @@ def test_submissions(tmp_path):
         assert http.get(f"/v1/jobs?after={page['next']}").json()["jobs"] == [first.json()]
         for response in (http.get("/v1/jobs/x"), http.delete("/v1/jobs/%2E%2E"), http.post("/v1/jobs/%00/cancel")):
             refusal(response, "not_found")
+
+
+def test_a_database_that_does_not_answer_holds_up_only_jobs(tmp_path, monkeypatch):
+    answer, asked = threading.Event(), threading.Semaphore(0)
+    monkeypatch.setattr(Ledger, "page", lambda *_: asked.release() or (answer.wait(60) and []))
+    with in_process(data_dir=tmp_path) as http, ThreadPoolExecutor(40) as callers:
+        try:
+            waiting = [callers.submit(http.get, "/v1/jobs") for _ in range(40)]
+            assert all(asked.acquire(timeout=60) for _ in range(4))
+            wait_for(lambda: http.get("/readyz?exclude=jobs").is_success)
+            assert http.put("/v1/tensors/t", json=[1]).is_success
+            assert not any(call.done() for call in waiting)
+        finally:
+            answer.set()

@@ -21,6 +21,8 @@ _HOST = re.compile(r"\[?(.*?)\]?(?::([0-9]+))?")
 _SQLITE = {"timeout": 60, "isolation_level": None}
 # Behind a pooler in transaction mode, a prepared statement would be looked for on another connection.
 _POSTGRESQL = {"connect_timeout": 5, "prepare_threshold": None}
+# Unless the URL says otherwise, a host that goes silent is given up in half a minute, and not in hours.
+_KEEPALIVE = {"keepalives_idle": "10", "keepalives_interval": "5", "tcp_user_timeout": "30000"}
 _DISK_FULL, _READ_ONLY, _NOT_ALLOWED, _NO_SCHEMA = "53100", "25006", "42501", "3F000"  # SQLSTATE codes
 
 
@@ -101,7 +103,8 @@ def _url(settings: Settings) -> sql.URL:
         url = sql.make_url(text)
     except (ValueError, sql.exc.ArgumentError):
         raise Unavailable("TENSOROPS_DATABASE_URL is not like postgresql://USER:PASSWORD@HOST:PORT/DATABASE") from None
-    url = url.set(query={**several, **url.query})
+    if not url.drivername.startswith("sqlite"):
+        url = url.set(query={**_KEEPALIVE, **several, **url.query})
     return url.set(drivername="postgresql+psycopg") if url.drivername in ("postgres", "postgresql") else url
 
 

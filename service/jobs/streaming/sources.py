@@ -24,7 +24,7 @@ from tensorops.schemas.inputs import check_shape
 from tensorops.schemas.limits import KIB, MIB, Limits
 from tensorops.schemas.messages import about, clip, quote
 from tensorops.schemas.tensors import Shape, Tensor, clean_bools, raw_bytes
-from tensorops.service.jobs.failures import InputChanged
+from tensorops.service.jobs.failures import InputChanged, is_transient
 from tensorops.service.jobs.storage import Place, Roots, is_storage_error, own_storage, users_storage
 from tensorops.service.store.files import read_or_map
 
@@ -246,8 +246,9 @@ def unchanged(sources: Iterable[Source]) -> Iterator[None]:
 
     try:
         yield
-    except TensorOpsError:
-        verify()
+    except TensorOpsError as error:
+        if not is_transient(error):
+            verify()
         raise
     verify()
 
