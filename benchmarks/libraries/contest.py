@@ -1,6 +1,6 @@
 """Setting libraries against each other on a workload."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping
 from contextlib import ExitStack
 from functools import partial
 
@@ -19,9 +19,9 @@ from tensorops.ops.machine import usable_cores
 class Contest(ExitStack):
     """A worker for each library, started when it is first needed."""
 
-    def __init__(self, run: Run) -> None:
+    def __init__(self, run: Run, peers_variables: Mapping[str, object] | None = None) -> None:
         super().__init__()
-        self._run = run
+        self._run, self._peers_variables = run, peers_variables or {}
         self._workers: dict[str, Worker] = {}
 
     def race(self, case: str, workload: Workload, libraries: Iterable[str]) -> Figures:
@@ -84,4 +84,5 @@ class Contest(ExitStack):
             "TORCHINDUCTOR_CACHE_DIR": PEERS / "torch-kernels",
             "TORCHINDUCTOR_COMPILE_THREADS": 1,
             "JAX_PLATFORMS": "cpu",
+            **self._peers_variables,
         }

@@ -10,11 +10,13 @@ from benchmarks.libraries.contest import Contest
 
 PEERS = ("torch", "XLA")
 CAP = 2
+# tensorops reuses large buffers. Unless malloc keeps them too, a peer pays for fresh pages at every call.
+KEEP_FREED_MEMORY = {"MALLOC_MMAP_MAX_": 0, "MALLOC_TRIM_THRESHOLD_": 2**31, "MALLOC_ARENA_MAX": 1}
 
 
 def measure(run: Run) -> Iterator[Row]:
     ratios = []
-    with Contest(run) as contest:
+    with Contest(run, KEEP_FREED_MEMORY) as contest:
         for case, graph in GRAPHS.items():
             if run.wants(case):
                 row = contest.race_graph(case, graph, PEERS).beats(*PEERS, by=0.7)
