@@ -94,13 +94,13 @@ async def get_result(exchange: CurrentExchange, job_id: str, index: int) -> Resp
     return await exchange.offload(reply)
 
 
-@router.post("/{job_id}/cancel", dependencies=UNCONDITIONAL, responses=gives(Job))
+@router.post("/{job_id}/cancel", responses=gives(Job))
 async def cancel_job(exchange: CurrentExchange, job_id: str) -> Response:
     """Stop a job. Items that have finished keep their results, and a job that has ended stays as it is."""
     return answer(exchange, await exchange.service.jobs.ask(lambda desk: desk.cancel(job_id)))
 
 
-@router.delete("/{job_id}", status_code=204, dependencies=UNCONDITIONAL)
+@router.delete("/{job_id}", status_code=204)
 async def delete_job(exchange: CurrentExchange, job_id: str) -> Response:
     """Stop a job and forget it, with its results. What it wrote to a `uri` or stored stays."""
     await exchange.service.jobs.ask(lambda desk: desk.delete(job_id))

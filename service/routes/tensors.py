@@ -11,7 +11,7 @@ from tensorops.schemas.replies import ResidentEntry, ResidentPage, TensorReply, 
 from tensorops.schemas.requests import TimeToLive
 from tensorops.schemas.tensors import Placement, Scalar, Tensor
 from tensorops.service.http import formats, outputs
-from tensorops.service.http.conditions import Conditions, etag_of
+from tensorops.service.http.conditions import Conditions
 from tensorops.service.http.context import Exchange
 from tensorops.service.http.idempotency import once_for
 from tensorops.service.http.intake import SMALL_BODY
@@ -70,8 +70,8 @@ async def get_tensor(
     """A resident tensor, or a slice of it. The ETag is its version."""
     resident, conditions = exchange.service.tensors.get(name), Conditions.of(exchange)
     conditions.require_match(name, resident)
-    media_type = formats.reply_type(exchange, *outputs.FILE_TYPES)
-    if conditions.is_cached(etag := etag_of(resident, media_type)):
+    media_type, etag = formats.reply_type(exchange, *outputs.FILE_TYPES), resident.etag
+    if conditions.is_unchanged(resident):
         return Reply(b"", None, 304, {"etag": etag})
     tensor = (
         resident.tensor if part is None else Tensor.of(sliced(resident.tensor.values, part), resident.tensor.placement)

@@ -302,16 +302,17 @@ def test_a_job_s_key_cannot_change_a_tensor(tmp_path):
         assert (again.status_code, again.json(), values(http, "t")) == (202, first.json(), [0])
 
 
-def test_each_format_has_its_own_etag_which_reads_as_the_version(http, name):
+def test_the_etag_is_the_version_and_replies_vary_by_format(http, name):
     url, formats = f"/v1/tensors/{name}", ["application/json", "application/x-msgpack", NPY, SAFETENSORS]
     version = put(http, name, [1]).json()["version"]
-    etags = [http.get(url, headers={"accept": accept}).headers["etag"] for accept in formats]
-    assert (len(set(etags)), {int(etag.strip('"')) for etag in etags}) == (4, {version})
-    for accept, own in zip(formats, etags, strict=True):
-        for etag in etags:
+    for accept in formats:
+        for etag, status in ((f'"{version}"', 304), (f'"{version + 1}"', 200)):
             reply = http.get(url, headers={"accept": accept, "if-none-match": etag})
-            assert (reply.status_code, reply.headers["etag"]) == (304 if etag == own else 200, own)
-            assert reply.headers["vary"] == "accept"
+            assert (reply.status_code, reply.headers["etag"], reply.headers["vary"]) == (
+                status,
+                f'"{version}"',
+                "accept",
+            )
     for accept in formats:
         etag = http.get(url, headers={"accept": accept}).headers["etag"]
         assert [put(http, name, [2], **{"if-match": etag}).status_code for _ in range(2)] == [200, 412]
