@@ -1,4 +1,4 @@
-"""The graphs that people run every day, each written as its users would write it in tensorops, torch and JAX."""
+"""The graphs that people run every day, each written as its users would write it in each library."""
 
 from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
@@ -32,6 +32,7 @@ class Graph(NamedTuple):
     expr: str
     torch: str
     jax: str
+    numpy: str | None = None
     op: None = None
 
     def arrays(self) -> dict[str, np.ndarray]:
@@ -78,20 +79,23 @@ GRAPHS = {
         "lax.top_k(jnp.where(c, 0.75 * a + 0.25 * b, -jnp.inf), 20)",
     ),
     "top 50": Graph(_LOGITS, "top_k(x, k=50)", "x.topk(50)", "lax.top_k(x, 50)"),
-    "softmax": _function("softmax", axis=-1, jax="nn"),
+    "softmax": _function("softmax", axis=-1, jax="nn")._replace(
+        numpy="(e := np.exp(x - x.max(-1, keepdims=True))) / e.sum(-1, keepdims=True)"
+    ),
     "log_softmax": _function("log_softmax", _LOGITS, -1, "nn"),
     "layer norm": Graph(
         {**_X, "g": Sample((1024,)), "b": Sample((1024,))},
         "(x - mean(x, axis=-1, keepdims=True)) / sqrt(var(x, axis=-1, keepdims=True) + 1e-5) * g + b",
         "F.layer_norm(x, (1024,), g, b)",
         "(x - x.mean(-1, keepdims=True)) / jnp.sqrt(x.var(-1, keepdims=True) + 1e-5) * g + b",
+        "(x - x.mean(-1, keepdims=True)) / np.sqrt(x.var(-1, keepdims=True) + 1e-5) * g + b",
     ),
     "GELU": Graph(_X, "0.5 * x * (1 + erf(x * 0.7071067811865476))", "F.gelu(x)", "nn.gelu(x, approximate=False)"),
-    "sigmoid": _function("sigmoid", jax="nn"),
+    "sigmoid": _function("sigmoid", jax="nn")._replace(numpy="1 / (1 + np.exp(-x))"),
     "tanh": _function("tanh"),
     "exp": _function("exp"),
     "sum of all": _function("sum"),
-    "sum of each row": _function("sum", axis=1),
+    "sum of each row": _function("sum", axis=1)._replace(numpy="x.sum(1)"),
     "sum of each column": _function("sum", axis=0),
     "sum of each row of 3": _function("sum", {"x": Sample((1_400_000, 3))}, 1),
     "max of each row": Graph(_X, "max(x, axis=1)", "x.amax(1)", "x.max(1)"),

@@ -33,12 +33,12 @@ class Contest(ExitStack):
         }
         return self._time(case, entries)
 
-    def race_graph(self, case: str, graph: Graph, peers: Iterable[str]) -> Figures:
+    def race_graph(self, case: str, graph: Graph, peers: Iterable[str], ours: str = "everyday") -> Figures:
         """Results that round are held to ours within a tolerance, since no two libraries give the same bits."""
         figures, turns, results = Figures(case), {}, {}
         for library in (OURS, *peers):
             with figures.attempt(library):
-                worker = self.load(library, library, "everyday", graph)
+                worker = self.load(library, library, ours if library == OURS else "everyday", graph)
                 results[library] = worker.result(library)
                 require_close(results[library], results.get(OURS, results[library]))
                 turns[library] = partial(worker.turn, library, self._run.seconds)

@@ -4,6 +4,7 @@ from functools import partial
 
 import numpy as np
 
+from benchmarks.everyday import Graph
 from benchmarks.harness.prepared import Prepared
 from benchmarks.harness.rows import Unsupported
 from benchmarks.workloads import COORDINATES, SUM, Workload
@@ -15,6 +16,10 @@ def new(workload: Workload) -> Prepared:
         # `nonzero` is quicker than `argwhere`, which goes on to copy the axes into one array.
         return Prepared(call, partial(np.stack, axis=1))
     return Prepared(call)
+
+
+def everyday(graph: Graph) -> Prepared:
+    return Prepared(partial(graph.function(graph.numpy, np=np), **graph.arrays()))
 
 
 def out(workload: Workload) -> Prepared:

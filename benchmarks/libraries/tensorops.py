@@ -2,12 +2,19 @@
 
 from functools import partial
 
+import numpy as np
+
 from benchmarks.everyday import Graph
 from benchmarks.harness.prepared import Prepared
 from benchmarks.workloads import Workload
 from tensorops import ops
 from tensorops.ops.backends.cpu.kernel_cache import HOT_USES, HOT_WORK
+from tensorops.ops.engine import Engine
+from tensorops.ops.graphs.calls import run_call
 from tensorops.ops.local import _engine
+from tensorops.ops.settings import EngineSettings
+from tensorops.schemas.inputs import read_input
+from tensorops.schemas.requests import RunRequest
 
 
 def cold(workload: Workload | Graph) -> Prepared:
@@ -27,6 +34,19 @@ def hot(workload: Workload | Graph) -> Prepared:
         prepared.call()
     _engine().backend.warm_up()
     return prepared
+
+
+def never_seen(graph: Graph) -> Prepared:
+    """Every call is checked and planned anew, and has only the common kernels."""
+    engine = Engine(EngineSettings(max_kernels=0))
+    engine.backend.warm_up()
+    request, read = RunRequest(expr=graph.expr, inputs=graph.arrays()), partial(read_input, limits=engine.limits)
+
+    def call() -> np.ndarray:
+        engine._plans.clear()
+        return engine.run(run_call(request, read, engine.limits))[0].tensor.values
+
+    return Prepared(call)
 
 
 def everyday(graph: Graph) -> Prepared:

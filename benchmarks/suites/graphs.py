@@ -4,6 +4,7 @@ from collections.abc import Iterator
 from functools import partial
 
 from benchmarks import workloads
+from benchmarks.everyday import GRAPHS, Sample
 from benchmarks.harness.equality import fingerprint, require_equal
 from benchmarks.harness.memory import peak_private_bytes
 from benchmarks.harness.rows import OURS, Figures, Row
@@ -22,6 +23,13 @@ def measure(run: Run) -> Iterator[Row]:
     for size, target in ((256 * KI, None), (16 * MI, 1)):
         if run.wants(case := f"new graph, {count(size)}"):
             yield _first_calls(run, case, size).beats("NumPy", by=target)
+
+    with Contest(run) as contest:
+        for name, graph in GRAPHS.items():
+            for rows in (4 * KI, 16 * KI) if graph.numpy else ():
+                if run.wants(case := f"new graph, {name}, {count(rows * KI)}"):
+                    sized = graph._replace(operands={**graph.operands, "x": Sample((rows, KI))})
+                    yield contest.race_graph(case, sized, ["NumPy"], "never_seen").beats("NumPy", by=1)
 
     workload = workloads.chain(16 * MI)
     for state in ("hot", "cold"):

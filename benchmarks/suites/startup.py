@@ -8,7 +8,7 @@ from benchmarks.servers import launch
 
 
 def measure(run: Run) -> Iterator[Row]:
-    for cache, limit, starts in (("warm", 3, run.rounds), ("empty", 30, 1)):
+    for cache, limit, starts in (("warm", 3, run.rounds), ("empty", 5, 3)):
         if not run.wants(case := f"ready, {cache} kernel cache"):
             continue
         figures = Figures(case)

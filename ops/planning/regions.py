@@ -37,7 +37,9 @@ def index_of(box: Box, within: Box | None = None) -> tuple[slice, ...]:
 class Cut(NamedTuple):
     values: list[Value]
     reads: list[tuple[Value, Box]]
-    """The boxes of given values that are needed. Each is the input whose name is its position here."""
+    """The boxes of given values that are needed."""
+    inputs: list[Value]
+    """What stands for each of those. Its name is its position here."""
     uncut: set[Structural]
     """Primitives that had to be computed whole for the sake of a part."""
 
@@ -58,12 +60,13 @@ def cut(values: Sequence[Value], box: Box, given: Container[Value]) -> Cut:
         (value, part): Value(Structural.INPUT, (), value.dtype, shape_of(part), {"name": number})
         for number, (value, part) in enumerate(reads)
     }
+    inputs = list(built.values())
     for key, recipe in reversed(recipes.items()):
         parts = [built[need] for need in recipe.needs]
         built[key] = recipe.build(*parts)
         place([built[key]], key[0].gpu, parts)
     uncut = {Structural(value.primitive) for (value, _), recipe in recipes.items() if recipe.is_uncut}
-    return Cut([built[value, box] for value in values], reads, uncut)
+    return Cut([built[value, box] for value in values], reads, inputs, uncut)
 
 
 class _Recipe(NamedTuple):
@@ -76,7 +79,7 @@ def _recipe(value: Value, box: Box) -> _Recipe:
     primitive, operands, shape = value.primitive, value.operands, shape_of(box)
 
     def rebuilt(*parts: Value) -> Value:
-        return replace(value, operands=parts, shape=shape)
+        return Value(primitive, parts, value.dtype, shape, value.params, value.gpu)
 
     if 0 in shape:
         return _Recipe([], lambda: constant(np.empty(shape, value.dtype.numpy), value.dtype))

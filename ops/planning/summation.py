@@ -18,7 +18,7 @@ LANES = 16
 
 # The longest line that is left whole, and the length of a chunk.
 _ALONG_ROWS = 2**18, 2**14
-_DOWN_COLUMNS = 2**8, 2**6  # Few rows at a time, so that reading them side by side still uses whole pages.
+_DOWN_COLUMNS = 2**8, 2**7  # Few rows at a time, so that reading them side by side still uses whole pages.
 _OF_FLOAT64 = 2**11, 2**10  # Their accumulator is no wider than they are.
 
 

@@ -59,7 +59,8 @@ def _in_order(ufunc: np.ufunc, lines: Array, dtype: Any = None) -> Array:
 
 
 def scan(x: Array, *, how: str, axis: int) -> Array:
-    return _with_one_nan(getattr(np, how).accumulate(x, axis, x.dtype))
+    running: Array = getattr(np, how).accumulate(x, axis, x.dtype)
+    return _with_one_nan(running) if np.isnan(running.take(-1, axis)).any() else running  # A NaN lasts to the end.
 
 
 def _with_one_nan(result: Array) -> Array:

@@ -38,8 +38,8 @@ def test_a_long_step_stops_part_way(tuned, tier, expr, monkeypatch):
     engine, flag, implement = compiling_engine() if tier == "compiled" else tuned, SetAtALook(1), CpuBackend.implement
     works = []
 
-    def watching(backend, step, limits):
-        function = implement(backend, step, limits)
+    def watching(backend, step, *arguments):
+        function = implement(backend, step, *arguments)
         works.append(work_of(step))
 
         def run(*operands):

@@ -19,7 +19,7 @@ from tensorops.ops import reference as definitions
 from tensorops.ops.backends.cpu import fused
 from tensorops.ops.backends.cpu.frames import STREAMED_BYTES, address
 from tensorops.ops.backends.cpu.parallel import team
-from tensorops.ops.backends.cpu.unfused import SMALL, TILE
+from tensorops.ops.backends.cpu.primitives import SMALL
 from tensorops.ops.cancellation import Abandoned, abandoned
 from tensorops.ops.ir.primitives import EXACT, LEAVES, Elementwise, Structural
 from tensorops.ops.planning.kernel import Apply
@@ -38,7 +38,7 @@ def compiled():
 @st.composite
 def shapes(draw):
     """Short and long axes in any order, with sizes about each point where the back end changes its ways."""
-    size = draw(st.sampled_from([1, SMALL, 4 * SMALL, 2**16, TILE, 2 * TILE, 12 * TILE]))
+    size = draw(st.sampled_from([1, SMALL, 4 * SMALL, 2**16, 2**17, 3 * 2**17, 3 * 2**19]))
     others = draw(st.lists(st.sampled_from([1, 2, 3, 5, 8, 33, 70]), max_size=3))
     return tuple(draw(st.permutations([max(size // int(np.prod(others)) + draw(st.integers(-2, 5)), 0), *others])))
 

@@ -88,7 +88,7 @@ def test_many_more_graphs_agree_unfused(tuned, reference, request_):
 
 @pytest.mark.parametrize("expr", [CHAIN, "sum(exp(x - y) * z)", "mean(astype(x, float64) * y)"])
 def test_a_chain_needs_no_full_size_intermediates(tuned, expr):
-    x = np.ones(2**22, np.float32)
+    x = np.ones(2**24, np.float32)
     call = graph_of(tuned, expr=expr, inputs={"x": x, "y": x, "z": x})
     assert tuned.prepare(call).plan.most_bytes <= x.nbytes
     tracemalloc.start()

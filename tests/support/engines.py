@@ -6,7 +6,7 @@ from functools import partial
 import pytest
 
 from tensorops.ops import catalogue
-from tensorops.ops.backends.cpu import CpuBackend, fused, routines, unfused
+from tensorops.ops.backends.cpu import CpuBackend, fused, primitives
 from tensorops.ops.backends.cpu.kernel_cache import KernelCache
 from tensorops.ops.backends.cpu.parallel.threads import Threads
 from tensorops.ops.backends.cpu.target import Target, host
@@ -25,7 +25,7 @@ def engine_with(**settings):
 
 
 class _WaitingCache(KernelCache):
-    def get(self, spec, work=0, *, is_common=False):
+    def get(self, spec, work=0, **options):
         self.load_all([spec])
         kernel = super().get(spec)
         assert kernel, "a kernel failed to compile"
@@ -35,7 +35,7 @@ class _WaitingCache(KernelCache):
 @contextlib.contextmanager
 def _whatever_the_size():
     with pytest.MonkeyPatch.context() as patch:
-        for module, threshold in ((fused, "_WORTH_SCHEDULING"), (unfused, "SMALL"), (routines, "_SMALL")):
+        for module, threshold in ((fused, "_WORTH_SCHEDULING"), (primitives, "SMALL")):
             patch.setattr(module, threshold, 1)
         yield
 

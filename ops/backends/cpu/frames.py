@@ -10,7 +10,7 @@ from tensorops.schemas.limits import MIB
 
 SCRATCH_BYTES = 2 * MIB  # for each thread; only the pages that kernels touch take memory
 
-STREAMED_BYTES = 32 * MIB
+STREAMED_BYTES = 20 * MIB
 """With this much memory traffic the result would not stay in the caches, so it is written past them."""
 
 _DATA_FIELD = object.__basicsize__  # NumPy's ABI puts the data pointer straight after the object's header.

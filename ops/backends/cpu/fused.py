@@ -8,6 +8,7 @@ from tensorops.ops.backends.cpu.codegen import loops
 from tensorops.ops.backends.cpu.codegen.elementwise import can_compile
 from tensorops.ops.backends.cpu.compiler import Spec
 from tensorops.ops.backends.cpu.frames import STREAMED_BYTES
+from tensorops.ops.backends.cpu.kernel_cache import HOT_USES, HOT_WORK
 from tensorops.ops.backends.cpu.launch import Launch, Loaded, Runtime
 from tensorops.ops.backends.cpu.schedule import Schedule, schedule
 from tensorops.ops.backends.cpu.target import Target
@@ -68,10 +69,11 @@ def launch_of(loaded: Loaded, chosen: Schedule, nbytes: int) -> Launch:
 class Fused:
     """A step's shapes never change, so all but the addresses is worked out once for each layout of its operands."""
 
-    def __init__(self, step: Step, runtime: Runtime) -> None:
+    def __init__(self, step: Step, runtime: Runtime, plan_work: int = 0) -> None:
         self._step, self._runtime = step, runtime
         self._results = [(result.shape, result.dtype.numpy) for result in step.results]
-        self._work, self._spent = max(work_of(step), _LEAST_WORK), 0
+        # The small steps of a large plan are compiled with its others.
+        self._work, self._spent = max(work_of(step), min(plan_work, HOT_WORK // HOT_USES), _LEAST_WORK), 0
         self._scheduled: dict[tuple[Shape, ...], Scheduled | None] = {}
         self._launches: dict[tuple[Shape, ...], Launch] = {}
 

@@ -77,7 +77,7 @@ class KernelCache:
                 self._target = host()
         return self._target
 
-    def get(self, spec: Spec, work: int = 0, *, is_common: bool = False) -> Compiled | None:
+    def get(self, spec: Spec, work: int = 0, *, is_common: bool = False, waits: bool = True) -> Compiled | None:
         """The kernel if it is ready, or soon will be. Otherwise `work` counts toward compiling it.
 
         A common kernel is compiled at once, and does not count toward the most that may be loaded.
@@ -96,7 +96,7 @@ class KernelCache:
         elif is_common or work >= HUGE_WORK or (uses + 1 >= HOT_USES and total + work >= HOT_WORK):
             with self._changed:
                 self._room -= self._enqueue([spec]) and not is_common
-                if may_block and work >= _WORTH_WAITING:
+                if waits and may_block and work >= _WORTH_WAITING:
                     started = time.monotonic()
                     self._changed.wait_for(lambda: spec in self._settled, PATIENCE - _call.waited)
                     _call.waited += time.monotonic() - started

@@ -21,7 +21,7 @@ class Loaded(NamedTuple):
 
     def launch(self, arrays: int, words: Sequence[int], tasks: int, traffic: int) -> Launch:
         """Work out all of a call but the addresses. `traffic` is its cost, in bytes of memory traffic."""
-        (orders, rounds), rest, run = self.team.plan(self.kernel.address, tasks, traffic), pack(*words), self.team.run
+        (run, orders, rounds), rest = self.team.plan(self.kernel, tasks, traffic), pack(*words)
         frame = Struct(f"{len(orders)}s{arrays}q{len(rest)}s").pack
 
         def launch(*given: Array) -> None:
@@ -35,10 +35,12 @@ class Runtime(NamedTuple):
 
     kernels: KernelCache
     threads: Threads
+    waits: bool = True
+    """Whether a large step may wait a moment for the compiler."""
 
     def load(self, spec: Spec, work: int, *, is_common: bool = False) -> Loaded | None:
         """`None` until the kernel is compiled."""
         team_of(self.threads.count, self.kernels)  # asked for first, to be ready by the time that the kernel is
-        kernel = self.kernels.get(spec, work, is_common=is_common)
+        kernel = self.kernels.get(spec, work, is_common=is_common, waits=self.waits)
         team = kernel and team_of(self.threads.count, self.kernels)
         return Loaded(kernel, team) if kernel and team else None

@@ -12,7 +12,7 @@ from tensorops.ops.planning.summation import LANES
 
 _LONGEST_PACKED = 8
 _TASK = 2**12  # positions
-_TILE_SIDE = 64
+_TILE_SIDE = 256
 
 # Roughly in cycles: for moving one vector, for starting a loop, and for combining a vector's lanes.
 _COSTS = {Mode.UNIFORM: 0, Mode.CONTIGUOUS: 1, Mode.REVERSED: 1.5, Mode.PACKED: 3, Mode.TRANSPOSED: 5, Mode.STRIDED: 20}
@@ -151,11 +151,12 @@ def _waste(size: int) -> float:
 def _lanes(body: Body, modes: Sequence[Mode], size: int, is_kept: bool, target: Target) -> int:
     if not is_kept or len(body.instructions) > _LIGHT_BODY or any(mode > Mode.REVERSED for mode in modes):
         return LANES
-    if any(isinstance(each, Reduce | Scan) for each in body.instructions):  # several cache lines of each row at a time
-        wanted = target.vector_bytes
-    else:
-        wanted = target.vector_bytes // max(each.dtype.itemsize for each in body.instructions)
-    return wanted if LANES < wanted <= size else LANES
+    states = [each.how for each in body.instructions if isinstance(each, Reduce | Scan)]
+    if not states:
+        widths = [target.vector_bytes // max(each.dtype.itemsize for each in body.instructions)]
+    else:  # several cache lines of each row at a time, as far as the registers go
+        widths = [target.vector_bytes, *[2 * target.vector_bytes] * (states == ["add"])]
+    return max((width for width in widths if width > LANES and 4 * (size % width) <= size), default=LANES)
 
 
 def _cached(body: Body, moves: Sequence[Sequence[bool]], kept: int, elements: int) -> tuple[int, ...]:

@@ -6,6 +6,7 @@ from typing import NamedTuple
 from tensorops.ops.backends.cpu.codegen.builder import Function, Register, bits_of
 
 SIDE = 16
+_BYTES_AHEAD = 256
 
 
 class Block(NamedTuple):
@@ -41,6 +42,11 @@ class Block(NamedTuple):
                 )
             for number, vector in enumerate(vectors):
                 f.store(self.vector_at(number), vector)
+
+    def prefetch(self) -> None:
+        """Ask for a later block of the same runs."""
+        for run in range(0 if self.packed else SIDE):
+            self.f.prefetch(self.address + self.stride * run + _BYTES_AHEAD, level=2)
 
     def write(self, streaming: Register) -> None:
         f, packed = self.f, self.packed

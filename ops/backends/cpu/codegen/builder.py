@@ -287,14 +287,11 @@ class Function:
         return f"b{next(self._names)}"
 
     def range(self, start: Register | int, stop: Register | int, step: Register | int = 1) -> Iterator[Register]:
-        first = self.frame.like(start)
-        counter = Variable(first)
-        with self.when(first < stop):
-            for leave in self.forever():
-                position = counter.value
-                yield position
-                counter.value = following = position + step
-                leave(following >= stop)
+        counter, top, end = Variable(first := self.frame.like(start)), self.label(), self.label()
+        self.line(f"br {first < stop}, label %{top}, label %{end}\n{top}:")
+        yield (position := counter.value)
+        counter.value = following = position + step
+        self.line(f"br {following < stop}, label %{top}, label %{end}\n{end}:")
 
     def forever(self) -> Iterator[Callable[[Register], None]]:
         """Gives a function that leaves the loop if a condition holds."""

@@ -13,7 +13,7 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from tensorops.ops.backends.cpu.codegen.blocks import SIDE, Block
-from tensorops.ops.backends.cpu.codegen.builder import Function, Register, Variable
+from tensorops.ops.backends.cpu.codegen.builder import Function, Register, Variable, bits_of
 from tensorops.ops.backends.cpu.codegen.elementwise import from_memory, stored_kind, widened
 from tensorops.ops.backends.cpu.target import Target
 from tensorops.schemas.dtypes import DType
@@ -46,6 +46,9 @@ class _Matrix(NamedTuple):
     def at(self, row: Register | int, column: Register | int) -> Register:
         return self.address + self.row_stride * row + self.column_stride * column
 
+    def moved(self, row: Register | int, column: Register | int) -> "_Matrix":
+        return self._replace(address=self.at(row, column))
+
 
 class _Task(NamedTuple):
     """A block of the result, with the operands' corners moved to suit."""
@@ -67,6 +70,7 @@ class _Arithmetic:
         self.f, self.dtype, self.itemsize = f, dtype, accumulator_bytes(dtype)
         self.kind = ("float" if self.itemsize == 4 else "double") if dtype.is_float else f"i{8 * self.itemsize}"
         self.result_kind = self.kind if dtype.is_float else stored_kind(dtype)
+        self.result_bytes = bits_of(self.result_kind) // 8
 
     def zeros(self) -> Variable:
         return Variable(self.f.constant(0, self.kind).splat(_LANES))
@@ -79,13 +83,19 @@ class _Arithmetic:
     def multiply_add(self, total: Variable, a: Register, b: Register) -> None:
         total.value = a.intrinsic("fmuladd", b, total.value) if self.dtype.is_float else total.value + a * b
 
-    def add_into(self, address: Register, sums: Register, is_first: Register, active: Register | None = None) -> None:
-        f, mask = self.f, None if active is None else self.f.first_lanes(active, sums.lanes)
-        total = Variable((sums.ne(0) if self.dtype is DType.BOOL else sums).resize(self.result_kind))
-        with f.when(~is_first):
-            earlier = f.load(address, self.result_kind, sums.lanes, mask)
-            total.value = earlier | total.value if self.dtype is DType.BOOL else earlier + total.value
-        f.store(address, total.value, mask)
+    def add_into(
+        self, places: list[tuple[Register, Register]], is_first: Register, active: Register | None = None
+    ) -> None:
+        """Each place is an address in the result, with its sums."""
+        f, is_bool = self.f, self.dtype is DType.BOOL
+        mask = None if active is None else f.first_lanes(active, _LANES)
+        for overwrites in f.either(is_first):
+            for address, sums in places:
+                total = (sums.ne(0) if is_bool else sums).resize(self.result_kind)
+                if not overwrites:
+                    earlier = f.load(address, self.result_kind, sums.lanes, mask)
+                    total = earlier | total if is_bool else earlier + total
+                f.store(address, total, mask)
 
 
 def _tasks(f: Function) -> Iterator[_Task]:
@@ -101,9 +111,9 @@ def _tasks(f: Function) -> Iterator[_Task]:
             rest.value //= size
         a, b, out = (_Matrix(corner.value, *own) for corner, own in zip(corners, strides, strict=True))
         yield _Task(
-            a._replace(address=a.at(row, start)),
-            b._replace(address=b.at(start, column)),
-            out._replace(address=out.at(row, column)),
+            a.moved(row, start),
+            b.moved(start, column),
+            out.moved(row, column),
             (rows - row).min(task_rows),
             (columns - column).min(task_columns),
             stop - start,
@@ -117,43 +127,74 @@ def blocked(f: Function, dtype: DType, is_narrow: bool) -> None:
     A block of b is packed into panels as wide as the register tile, and a few rows of a at a time are run across them.
     """
     math, (height, width) = _Arithmetic(f, dtype), register_tile(dtype, f.target, is_narrow=is_narrow)
-    size, lefts = math.itemsize, range(0, width, _LANES)
-    a_stride = (DEPTH + _LANES) * size  # not a power of two, so that the rows fall in different cache sets
-    packed_b, packed_a, sums = (
-        f.reserve((DEPTH + SIDE) * WIDEST_BLOCK),
-        f.reserve(height * a_stride),
-        f.reserve(height * width * size),
-    )
-
+    packed_b = f.reserve((DEPTH + SIDE) * WIDEST_BLOCK)
     for task in _tasks(f):
         for start in f.range(0, task.depth, DEPTH):
             depth = (task.depth - start).min(DEPTH)
-            _pack_panels(math, task.b._replace(address=task.b.at(start, 0)), depth, task.columns, packed_b, width)
+            _pack_panels(math, task.b.moved(start, 0), depth, task.columns, packed_b, width)
             for top in f.range(0, task.rows, height):
-                rows = (task.rows - top).min(height)
-                for row in f.range(0, height):  # Past the end, the last row is repeated and its sums are dropped.
-                    _pack_row(math, task.a, top + row.min(rows - 1), start, depth, packed_a + row * a_stride)
+                a, rows = task.a.moved(top, start), (task.rows - top).min(height)
+                a_rows = _contiguous_rows(math, a, rows, depth, height)
                 for left in f.range(0, task.columns, width):
-                    totals = [[math.zeros() for _ in lefts] for _ in range(height)]
-                    for k in f.range(0, depth):
-                        panel_row = packed_b + (left * depth + k * width) * size
-                        vectors = [f.load(panel_row + each * size, math.kind, _LANES) for each in lefts]
-                        for number, line in enumerate(totals):
-                            factor = f.load(packed_a + number * a_stride + k * size, math.kind).splat(_LANES)
-                            for total, vector in zip(line, vectors, strict=True):
-                                math.multiply_add(total, factor, vector)
-                    for number, total in enumerate(total for line in totals for total in line):
-                        f.store(sums + number * _LANES * size, total.value)
-                    for row in f.range(0, rows):
-                        for column, active in f.vectors(0, (task.columns - left).min(width), _LANES):
-                            vector = f.load(sums + (row * width + column) * size, math.kind, _LANES)
-                            math.add_into(
-                                task.out.at(top + row, left + column), vector, task.is_first & start.eq(0), active
-                            )
+                    out = task.out.moved(top, left)
+                    for row in range(height):  # this tile of the result, and a share of the next rows of a
+                        for offset in range(0, width * math.itemsize, 64):
+                            f.prefetch(out.at(row, 0) + offset)
+                            f.prefetch(a.at(height + row, left) + offset, level=2)
+                    totals = _tile(math, a_rows, packed_b + left * depth * math.itemsize, depth, width)
+                    _add_tile(math, totals, out, rows, (task.columns - left).min(width), task.is_first & start.eq(0))
 
 
-def _pack_row(math: _Arithmetic, a: _Matrix, row: Register, start: Register, depth: Register, target: Register) -> None:
-    f, source = math.f, a.at(row, start)
+def _tile(
+    math: _Arithmetic, a_rows: list[Register], panel: Register, depth: Register, width: int
+) -> list[list[Register]]:
+    f, size, lefts = math.f, math.itemsize, range(0, width, _LANES)
+    totals = [[math.zeros() for _ in lefts] for _ in a_rows]
+    for k in f.range(0, depth):
+        vectors = [f.load(panel + k * (width * size) + left * size, math.kind, _LANES) for left in lefts]
+        for row, line in zip(a_rows, totals, strict=True):
+            factor = f.load(row + k * size, math.kind).splat(_LANES)
+            for total, vector in zip(line, vectors, strict=True):
+                math.multiply_add(total, factor, vector)
+    return [[total.value for total in line] for line in totals]
+
+
+def _add_tile(
+    math: _Arithmetic, totals: list[list[Register]], out: _Matrix, rows: Register, columns: Register, is_first: Register
+) -> None:
+    """A tile that overhangs the result goes by way of scratch memory."""
+    f, height, width = math.f, len(totals), len(totals[0]) * _LANES
+    cells = [(row, number * _LANES, total) for row, line in enumerate(totals) for number, total in enumerate(line)]
+    for is_whole in f.either(rows.eq(height) & columns.eq(width)):
+        if is_whole:
+            math.add_into([(out.at(row, 0) + left * math.result_bytes, total) for row, left, total in cells], is_first)
+            continue
+        spilled = f.reserve(height * width * math.itemsize)
+        for row, left, total in cells:
+            f.store(spilled + (row * width + left) * math.itemsize, total)
+        for number in f.range(0, rows):
+            for column, active in f.vectors(0, columns, _LANES):
+                sums = f.load(spilled + (number * width + column) * math.itemsize, math.kind, _LANES)
+                math.add_into([(out.at(number, column), sums)], is_first, active)
+
+
+def _contiguous_rows(math: _Arithmetic, a: _Matrix, rows: Register, depth: Register, height: int) -> list[Register]:
+    """Where each row is, as a run of the accumulator's dtype. Past the end, the last row is repeated."""
+    f, stride = (
+        math.f,
+        (DEPTH + _LANES) * math.itemsize,
+    )  # not a power of two, so that rows fall in different cache sets
+    packed = f.reserve(height * stride)
+    is_ready = a.column_stride.eq(math.itemsize) & (math.dtype.itemsize == math.itemsize)
+    with f.when(~is_ready):
+        for row in f.range(0, rows):
+            _pack_row(math, a.moved(row, 0), depth, packed + row * stride)
+    first, step = is_ready.select(a.address, packed), is_ready.select(a.row_stride, stride)
+    return [first + (rows - 1).min(row) * step for row in range(height)]
+
+
+def _pack_row(math: _Arithmetic, a: _Matrix, depth: Register, target: Register) -> None:
+    f, source = math.f, a.address
     in_vectors = a.column_stride.eq(math.dtype.itemsize).select(depth & -_LANES, 0)
     for k in f.range(0, in_vectors, _LANES):
         f.store(target + k * math.itemsize, math.load(source + k * math.dtype.itemsize))
@@ -164,7 +205,7 @@ def _pack_row(math: _Arithmetic, a: _Matrix, row: Register, start: Register, dep
 def _pack_panels(
     math: _Arithmetic, b: _Matrix, depth: Register, columns: Register, target: Register, width: int
 ) -> None:
-    """Lanes past the last column keep whatever is there, as zeros or as b's own values."""
+    """Into panels of so many columns, each row after row, with zeros past the last column."""
     f, itemsize = math.f, math.dtype.itemsize
     buffer, padded = f.reserve(SIDE * SIDE * itemsize), (columns + width - 1) // width * width
 
@@ -202,12 +243,13 @@ def by_rows(f: Function, dtype: DType) -> None:
                     vector = math.load(task.b.at(0, column) + k * dtype.itemsize, _LANES, active)
                     for total, row in zip(totals, rows, strict=True):
                         math.multiply_add(total, math.load(row + k * dtype.itemsize, _LANES, active), vector)
+                        f.prefetch(row + k * dtype.itemsize + task.a.row_stride * (2 * _ROWS_AT_ONCE), level=2)
                 for number, total in enumerate(totals):
                     lanes = total.value
                     while half := lanes.lanes // 2:
                         lanes = lanes.shuffle(range(half)) + lanes.shuffle(range(half, 2 * half))
                     with f.when(top + number < task.rows):
-                        math.add_into(task.out.at(top + number, column), lanes, task.is_first)
+                        math.add_into([(task.out.at(top + number, column), lanes)], task.is_first)
 
 
 def by_columns(f: Function, dtype: DType) -> None:
@@ -221,4 +263,4 @@ def by_columns(f: Function, dtype: DType) -> None:
                     for k in f.range(start, (start + stretch).min(task.depth)):
                         vector = math.load(task.b.at(k, 0) + column * dtype.itemsize, _LANES, active)
                         math.multiply_add(total, math.load(task.a.at(row, k), 1).splat(_LANES), vector)
-                    math.add_into(task.out.at(row, column), total.value, task.is_first & start.eq(0), active)
+                    math.add_into([(task.out.at(row, column), total.value)], task.is_first & start.eq(0), active)

@@ -14,6 +14,9 @@ from tensorops.ops.planning.kernel import Apply, Literal, Load, Pass, Position, 
 from tensorops.schemas.dtypes import DType
 
 _IN_BLOCKS = (Mode.TRANSPOSED, Mode.PACKED)
+_LINE_BYTES = 64
+_BYTES_AHEAD = 512
+_ROWS_AHEAD = 8
 
 
 def render(f: Function, nest: Nest) -> None:
@@ -27,6 +30,8 @@ class _Scope:
     registers: dict[int, Register]
     addresses: list[Register]
     """Of the first lane."""
+    positions: tuple[Register, ...] = ()
+    """On each of the enclosing loops."""
     active: Register | None = None
     """How many lanes hold elements, if not all do."""
     in_block: dict[int, Register] | None = None
@@ -67,6 +72,8 @@ class _Renderer:
                 for each in body.passes():
                     self._pass(scope, each, cached)
                 self._store_all(scope, last_stores)
+                if self.rank == nest.kept:
+                    self._prefetch(scope, wanted)
 
     def _pass(self, line: _Scope, work: Pass, cached: list[int]) -> None:
         """Go over the reduced axes once. `cached` gains the registers that this keeps for later passes."""
@@ -85,6 +92,7 @@ class _Renderer:
                 stored = f.load(self._in_cache(register, progress), stored_kind(dtype), lanes)
                 scope.registers[register] = from_memory(stored, dtype)
             self._fill(scope, wanted)
+            self._prefetch(scope, wanted, is_second_pass=work in self.body.passes()[1:2])
             for register in kept:
                 stored = to_memory(scope.registers[register], instructions[register].dtype)
                 f.store(self._in_cache(register, progress), stored.splat(lanes))
@@ -144,6 +152,7 @@ class _Renderer:
             }
             for address in sorted(blocks.keys() & read):
                 blocks[address].read()
+                blocks[address].prefetch()
             for position in f.range(0, length):
                 places = {address: block.vector_at(position) for address, block in blocks.items()}
                 yield replace(self._moved(corner, axis, position), in_block=places)
@@ -163,7 +172,9 @@ class _Renderer:
                 strides[address] = dtype.itemsize if self.nest.modes[address] is Mode.CONTIGUOUS else strides[address]
         moves = zip(scope.addresses, strides, self.nest.moves[axis], strict=True)
         addresses = [address + position * stride if moved else address for address, stride, moved in moves]
-        return replace(scope, registers=dict(scope.registers), addresses=addresses)
+        return replace(
+            scope, registers=dict(scope.registers), addresses=addresses, positions=(*scope.positions[:axis], position)
+        )
 
     def _dtypes(self) -> Iterator[tuple[int, DType]]:
         yield from ((each.address, each.dtype) for each in self.body.instructions if isinstance(each, Load))
@@ -219,9 +230,7 @@ class _Renderer:
         if mode in _IN_BLOCKS:
             assert scope.in_block is not None
             return f.load(scope.in_block[load.address], kind, lanes)
-        shift = f.constant(0)
-        for index, stride in zip(load.indices, self.index_strides[load.address], strict=True):
-            shift += scope.registers[index] * stride
+        shift = self._shift(scope, load)
         address, mask = scope.addresses[load.address] + shift, None if load.mask is None else scope.registers[load.mask]
         is_scalar = mode is Mode.UNIFORM and shift.lanes == 1
         if scope.active is not None and not (is_scalar and (mask is None or mask.lanes == 1)):
@@ -239,6 +248,43 @@ class _Renderer:
         backwards = range(lanes)[::-1]
         mask = None if mask is None else mask.splat(lanes).shuffle(backwards)
         return f.load(address - (lanes - 1) * load.dtype.itemsize, kind, lanes, mask).shuffle(backwards)
+
+    def _prefetch(self, scope: _Scope, wanted: Sequence[int], *, is_second_pass: bool = False) -> None:
+        """Ask for what the processor cannot foresee. It follows a contiguous stream well enough by itself."""
+        nest, loads = self.nest, [(n, each) for n, each in enumerate(self.body.instructions) if isinstance(each, Load)]
+        for register, load in loads if scope.active is None else ():
+            address: Register | None = None
+            here, level = scope.addresses[load.address], 1
+            if nest.modes[load.address] is not Mode.CONTIGUOUS:
+                continue
+            if load.indices:
+                address = self._later_row(scope, load) if register in wanted else None
+            elif self.is_along and is_second_pass and nest.moves[nest.kept - 1][load.address]:
+                address, level = here + self.strides[nest.kept - 1][load.address], 2  # Memory is idle meanwhile.
+            elif nest.vector_axis != self.rank - 1 and register in wanted and nest.moves[-1][load.address]:
+                address = here + _BYTES_AHEAD  # Many rows are being read side by side.
+            if address is not None:
+                for offset in range(0, nest.lanes * load.dtype.itemsize + bool(load.indices), _LINE_BYTES):
+                    self.f.prefetch(address + offset, level=level)
+
+    def _later_row(self, scope: _Scope, load: Load) -> Register | None:
+        """Where a load through indices will read soon, if those are scalars that can be worked out ahead."""
+        nest, needed = self.nest, self.body.needed_for(load.indices, ())
+        axis = nest.kept - 1 if self.is_along else (nest.vector_axis or 0) - 1
+        if axis < 0 or any(
+            nest.vector_axis in self.axes[each] or isinstance(self.body.instructions[each], Reduce) for each in needed
+        ):
+            return None
+        steps = (self.sizes[axis] - 1 - scope.positions[axis]).min(
+            1 if self.rank > nest.kept and not self.is_along else _ROWS_AHEAD
+        )
+        later = self._moved(replace(scope, registers={}), axis, steps)
+        self._fill(later, needed)
+        return later.addresses[load.address] + self._shift(later, load)
+
+    def _shift(self, scope: _Scope, load: Load) -> Register:
+        pairs = zip(load.indices, self.index_strides[load.address], strict=True)
+        return sum((scope.registers[index] * stride for index, stride in pairs), self.f.constant(0))
 
     def _store_all(self, scope: _Scope, stores: Sequence[Store]) -> None:
         f, lanes = self.f, self.nest.lanes

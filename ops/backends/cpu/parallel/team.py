@@ -3,6 +3,8 @@
 import ctypes
 import os
 import threading
+from collections.abc import Callable
+from functools import partial
 from itertools import pairwise
 from typing import TypeAlias
 
@@ -28,6 +30,7 @@ _ROUND = 256 * MIB  # between two looks at whether the caller still waits
 _PIECES_IN_A_SHARE = 64
 
 Rounds: TypeAlias = list[tuple[int, int]]
+Run: TypeAlias = Callable[[bytes, Rounds], None]
 
 # Followers are no Python threads, which gevent would make greenlets, and whose memory is freed at exit.
 _POINTER, _SIZE = ctypes.c_void_p, ctypes.c_size_t
@@ -41,6 +44,13 @@ def _never_freed(words: int) -> Array:
     if not (start := _calloc(words + at.LINE, 8)):
         raise MemoryError("cannot allocate memory for the kernel threads")
     return np.ctypeslib.as_array((ctypes.c_int64 * words).from_address(start + -start % (8 * at.LINE)))
+
+
+def _in_rounds(kernel: Compiled, frame: bytes, rounds: Rounds) -> None:
+    for start, stop in rounds:
+        if start:
+            checkpoint()
+        kernel.call(frame, start, stop, scratch())
 
 
 class Team:
@@ -58,24 +68,23 @@ class Team:
         self._hiring = threading.Lock()
         self._is_staffed = False
 
-    def plan(self, kernel: int, size: int, traffic: int) -> tuple[bytes, Rounds]:
-        """For a pass over so many tasks: the start of the frame, and the rounds."""
+    def plan(self, kernel: Compiled, size: int, traffic: int) -> tuple[Run, bytes, Rounds]:
+        """For a pass over so many tasks: what runs it, the start of its frame, and its rounds."""
 
         def part(parts: int) -> int:
             return -(-size // max(parts, 1))
 
         members = max(min(self._count, size, traffic // SMALLEST_SHARE), 1)
         piece = part(min(traffic // _SMALLEST_PIECE, members * _PIECES_IN_A_SHARE))
-        orders = pack(address(self._board), kernel, piece, members, traffic >= WORTH_WAKING)
-        return orders, list(pairwise([*range(0, size, max(part(traffic // _ROUND), members)), size]))
+        rounds = list(pairwise([*range(0, size, max(part(traffic // _ROUND), members)), size]))
+        if members == 1:
+            return partial(_in_rounds, kernel), b"", rounds
+        return self._run, pack(address(self._board), kernel.address, piece, members, traffic >= WORTH_WAKING), rounds
 
-    def run(self, frame: bytes, rounds: Rounds) -> None:
+    def _run(self, frame: bytes, rounds: Rounds) -> None:
         if not self._is_staffed:
             self._staff()
-        for start, stop in rounds:
-            if start:
-                checkpoint()
-            self._lead.call(frame, start, stop, scratch())
+        _in_rounds(self._lead, frame, rounds)
 
     def _staff(self) -> None:
         with self._hiring:

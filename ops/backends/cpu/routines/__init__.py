@@ -4,6 +4,7 @@ from collections.abc import Callable
 from functools import partial
 
 from tensorops.ops import reference
+from tensorops.ops.backends.cpu import primitives
 from tensorops.ops.backends.cpu.launch import Runtime
 from tensorops.ops.backends.cpu.routines import coordinates, matmul, scatter_add, top_k
 from tensorops.ops.ir.primitives import Structural
@@ -13,8 +14,6 @@ from tensorops.schemas.limits import Limits
 from tensorops.schemas.tensors import UNKNOWN
 
 COMMON = (*coordinates.COMMON, *matmul.COMMON, *top_k.COMMON, *scatter_add.COMMON)
-
-_SMALL = 2048  # elements, under which NumPy has finished before a kernel's arguments are packed
 
 _ROUTINES: dict[object, Callable[..., Callable[..., Array | None]]] = {
     Structural.NONZERO: coordinates.routine,
@@ -28,7 +27,11 @@ def function(value: Value, limits: Limits, runtime: Runtime) -> Callable[..., Ar
     """A routine gives `None` where it has no compiled kernel, and then NumPy does the work."""
     in_numpy = reference.function(value, limits)
     sizes = [operand.size for operand in value.operands]
-    if max(value.size, *sizes) < _SMALL or 0 in sizes or any(UNKNOWN in each.shape for each in value.operands):
+    if (
+        max(value.size, *sizes) < primitives.SMALL
+        or 0 in sizes
+        or any(UNKNOWN in each.shape for each in value.operands)
+    ):
         return in_numpy
     if value.primitive in (Structural.SORT, Structural.ARGSORT, Structural.TOP_K):
         in_numpy = partial(in_numpy, each=runtime.threads.map)
