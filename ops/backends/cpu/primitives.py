@@ -125,7 +125,7 @@ def _alone(value: Value) -> Step:
 
 @cache
 def _dense(signature: Signature, target: Target) -> Scheduled | None:
-    primitive, sources, result = signature
-    operands = tuple(Value(Structural.INPUT, (), dtype, (SMALL,)) for dtype in sources)
-    step = _alone(Value(primitive, operands, result, (SMALL,)))
+    (primitive, sources, result), shape = signature, (_WORTH_SCHEDULING,)
+    operands = tuple(Value(Structural.INPUT, (), dtype, shape) for dtype in sources)
+    step = _alone(Value(primitive, operands, result, shape))
     return Scheduled.of(step, [(dtype.itemsize,) for dtype in sources], target)
