@@ -29,7 +29,7 @@ LIBRARIES = {
     "torch": Library("torch", "torch", {**_BOTH, "/compiled": "compiled"}),
     "onnxruntime": Library("onnxruntime", "onnxruntime", _BOTH),
     "XLA": Library("xla", "xla", _BOTH),
-    MEMORY_PASS: Library(PROJECT, "memory_pass", {"/all threads": "threaded", "/one thread": "alone"}),
+    MEMORY_PASS: Library("numba", "memory_pass", {"/all threads": "threaded", "/one thread": "alone"}),
     GPU_OURS: Library("cuda", "tensorops_gpu", {"": "kernel"}),
     GPU_COPY: Library("cuda", "cupy", {"": "copy"}),
     "CuPy": Library("cuda", "cupy", {"": "new"}),

@@ -1,5 +1,6 @@
 """A yardstick for elementwise work: read every operand once and write a reused result, with only an xor between."""
 
+import os
 from concurrent.futures import ThreadPoolExecutor
 
 import numba
@@ -7,13 +8,13 @@ import numpy as np
 
 from benchmarks.harness.prepared import Prepared
 from benchmarks.workloads import Workload
-from tensorops.ops.machine import usable_cores
 
-_pool = ThreadPoolExecutor(usable_cores())
+_CORES = int(os.environ["OMP_NUM_THREADS"])
+_pool = ThreadPoolExecutor(_CORES)
 
 
 def threaded(workload: Workload) -> Prepared:
-    return _prepare(workload, usable_cores())
+    return _prepare(workload, _CORES)
 
 
 def alone(workload: Workload) -> Prepared:
