@@ -34,8 +34,8 @@ class Block(NamedTuple):
         f, packed = self.f, self.packed
         for mask in self._if_whole(reading=True):
             if packed:
-                flat = f.load(self.address, self.kind, SIDE * packed)
-                vectors = [flat.shuffle(range(first, SIDE * packed, packed)) for first in range(packed)]
+                flat = [f.load(self.address + n * SIDE * self.itemsize, self.kind, SIDE) for n in range(packed)]
+                vectors = [_picked(flat, range(first, SIDE * packed, packed)) for first in range(packed)]
             else:
                 vectors = _transposed(
                     [f.load(self.address + self.stride * n, self.kind, SIDE, mask) for n in range(SIDE)]
@@ -52,9 +52,11 @@ class Block(NamedTuple):
         f, packed = self.f, self.packed
         for mask in self._if_whole(reading=False):
             if packed:
-                flat = f.load(self.buffer, self.kind, SIDE * packed)
+                vectors = [f.load(self.vector_at(n), self.kind, SIDE) for n in range(packed)]
                 picks = [first * SIDE + run for run in range(SIDE) for first in range(packed)]
-                store_vector(self.address, flat.shuffle(picks), streaming)
+                store_vectors(
+                    self.address, [_picked(vectors, picks[n * SIDE :][:SIDE]) for n in range(packed)], streaming
+                )
                 continue
             for run, vector in enumerate(
                 _transposed([f.load(self.vector_at(n), self.kind, SIDE) for n in range(SIDE)])
@@ -77,15 +79,26 @@ class Block(NamedTuple):
                     f.store(inside if reading else outside, f.load(outside if reading else inside, self.kind))
 
 
-def store_vector(address: Register, vector: Register, streaming: Register) -> None:
-    """`streaming` is 0 if the store is to be non-temporal where its alignment allows, and otherwise 1."""
-    f, nbytes = address.f, vector.lanes * vector.bits // 8
-    alignment = min(nbytes & -nbytes, 64)
+def store_vectors(address: Register, vectors: Sequence[Register], streaming: Register) -> None:
+    """End to end. `streaming` is 0 if the stores are to be non-temporal where alignment allows, and otherwise 1."""
+    f, nbytes = address.f, vectors[0].lanes * vectors[0].bits // 8
+    alignment = min(nbytes, 64)
     for is_ordinary in f.either(((address | streaming) & alignment - 1).ne(0)):
-        if is_ordinary:
-            f.store(address, vector)
-        else:
-            f.store_non_temporal(address, vector, alignment)
+        for number, vector in enumerate(vectors):
+            if is_ordinary:
+                f.store(address + number * nbytes, vector)
+            else:
+                f.store_non_temporal(address + number * nbytes, vector, alignment)
+
+
+def _picked(vectors: Sequence[Register], picks: Sequence[int]) -> Register:
+    """Picks count through all the vectors. They are taken two at a time, or LLVM would move each lane by itself."""
+    first, *others = sorted({pick // SIDE for pick in picks})
+    result = vectors[first].shuffle([pick % SIDE for pick in picks])
+    for number in others:
+        lanes = [SIDE + pick % SIDE if pick // SIDE == number else lane for lane, pick in enumerate(picks)]
+        result = result.shuffle(lanes, vectors[number])
+    return result
 
 
 def _transposed(rows: Sequence[Register]) -> list[Register]:

@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 
 from tensorops.ops.backends.cpu.codegen import accumulators, elementwise
 from tensorops.ops.backends.cpu.codegen.accumulators import Accumulator, Lanes, Progress
-from tensorops.ops.backends.cpu.codegen.blocks import SIDE, Block, store_vector
+from tensorops.ops.backends.cpu.codegen.blocks import SIDE, Block, store_vectors
 from tensorops.ops.backends.cpu.codegen.builder import Function, Register, Variable
 from tensorops.ops.backends.cpu.codegen.elementwise import from_memory, stored_kind, to_memory
 from tensorops.ops.backends.cpu.nest import CACHE_BYTES, Mode, Nest, axes_of_registers
@@ -301,7 +301,7 @@ class _Renderer:
                 address = address if mode is Mode.CONTIGUOUS else self._each_lane(scope, store.address)
                 f.store(address, value.splat(lanes), self._active_lanes(scope))
             elif mode is Mode.CONTIGUOUS:
-                store_vector(address, value.splat(lanes), self.streaming)
+                store_vectors(address, [value.splat(lanes)], self.streaming)
             else:
                 for lane in range(lanes):
                     f.store(address + self._lane_stride(store.address) * lane, value.splat(lanes).lane(lane))
