@@ -1,9 +1,18 @@
 """Stopping work that nobody waits for any more. A thread cannot be interrupted, so long loops look in on a flag."""
 
-import threading
+from collections.abc import Callable
 from contextvars import ContextVar
+from time import perf_counter
+from typing import Protocol, TypeVar
 
-abandoned: ContextVar[threading.Event | None] = ContextVar("abandoned", default=None)
+Result = TypeVar("Result")
+
+
+class Flag(Protocol):
+    def is_set(self) -> bool: ...
+
+
+abandoned: ContextVar[Flag | None] = ContextVar("abandoned", default=None)
 
 
 class Abandoned(Exception):
@@ -14,3 +23,21 @@ def checkpoint() -> None:
     flag = abandoned.get()
     if flag is not None and flag.is_set():
         raise Abandoned
+
+
+class _Moment(float):
+    """A flag that is set from this reading of `perf_counter` on."""
+
+    __slots__ = ()
+
+    def is_set(self) -> bool:
+        return perf_counter() >= self
+
+
+def within(seconds: float, work: Callable[[], Result]) -> Result:
+    """Do work on this thread. It raises `Abandoned` at its first checkpoint after so many seconds."""
+    token = abandoned.set(_Moment(perf_counter() + seconds))
+    try:
+        return work()
+    finally:
+        abandoned.reset(token)

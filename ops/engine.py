@@ -3,6 +3,7 @@
 import contextlib
 import threading
 from collections.abc import Callable, Hashable, Mapping, Sequence
+from dataclasses import dataclass
 from typing import NamedTuple
 
 from cachetools import LRUCache
@@ -43,12 +44,21 @@ class NamedTensor(NamedTuple):
     spec: OutputSpec | None = None
 
 
+@dataclass(slots=True)
+class Timing:
+    """What a plan has been seen to cost, for a caller that must not rely on `Plan.work` alone."""
+
+    seconds: float = 0.0
+    """How long its latest run took."""
+
+
 class Prepared(NamedTuple):
     """A call that has passed its checks."""
 
     results: Sequence[Result]
     plan: Plan
     executable: Executable
+    timing: Timing
     deciding: tuple[Name, ...] = ()
     """The inputs whose values decided a shape. It holds only while they are the same."""
 
@@ -151,7 +161,7 @@ class Engine:
             plan = make_plan([result.value for result in results], self.limits)
         if plan.uses_a_gpu:
             plan = plan._replace(work=max(plan.work, _GPU_WORK))
-        return Prepared(results, plan, self.devices.compile(plan))
+        return Prepared(results, plan, self.devices.compile(plan), Timing())
 
 
 def _key(call: Call) -> Hashable:

@@ -1,12 +1,14 @@
 """A direct call from end to end: read, decode, check and plan, run, encode.
 
-Each stage stays on the event loop while it is small, since a hop to a thread would cost more than it does.
+Each stage stays on the event loop while it is small, since a hop to a thread would cost more than it does. That
+it is small is only an estimate, so a stage that outlasts its allowance there starts again on a thread.
 """
 
 import gc
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import partial
+from time import perf_counter
 from typing import Any, NamedTuple, TypeAlias, TypeVar
 
 from tensorops.ops.engine import NamedTensor, Prepared
@@ -17,7 +19,7 @@ from tensorops.schemas.errors import InvalidRequest
 from tensorops.schemas.limits import KIB, MIB, Limits
 from tensorops.schemas.replies import tensor_document
 from tensorops.service.http import formats, outputs, uploads
-from tensorops.service.http.context import Exchange
+from tensorops.service.http.context import LOOP_ALLOWANCE, Exchange
 from tensorops.service.http.idempotency import once_for
 from tensorops.service.http.intake import SMALL_BODY, read_body
 from tensorops.service.http.reply import Reply
@@ -36,6 +38,7 @@ _QUICK_TEXT = 8 * KIB
 _QUICK_BINARY = 16 * MIB
 _QUICK_NODES = 16
 _QUICK_WORK = 2**19
+_WORK_PER_STEP = 2**11  # in Python, however small the step
 _BYTES_PER_TEXT_BYTE = 24  # what Python's lists and floats take, at worst
 
 
@@ -90,7 +93,7 @@ async def compute(exchange: Exchange, build: Builder, *, dry_run: bool, builds: 
 
 
 def remember(exchange: Exchange, key: Hashable, body: Buffer, call: Call, prepared: Prepared, encode: Encode) -> None:
-    is_small = max(len(body), prepared.plan.most_bytes) <= SMALL_BODY and prepared.plan.work <= _QUICK_WORK
+    is_small = max(len(body), prepared.plan.most_bytes) <= SMALL_BODY and _looks_quick(prepared)
     exchange.service.envelopes.remember(key, body, call, Known(prepared, encode, is_small))
 
 
@@ -168,7 +171,7 @@ async def decode(exchange: Exchange, body: Buffer, parse: Callable[[Any], Parsed
 async def decoding(exchange: Exchange, body_bytes: int, text_bytes: int, work: Callable[[], Parsed]) -> Parsed:
     """Do the work of decoding a body, of which some is text, wherever its size calls for."""
     if text_bytes <= _QUICK_TEXT and body_bytes <= _QUICK_BINARY:
-        parsed = work()
+        parsed = await exchange.try_on_loop(work)
     else:
         exchange.reserve(_BYTES_PER_TEXT_BYTE * min(text_bytes, exchange.service.settings.max_text_bytes))
         parsed = await exchange.offload(_collector_paused()(work))
@@ -179,7 +182,7 @@ async def decoding(exchange: Exchange, body_bytes: int, text_bytes: int, work: C
 async def prepare(exchange: Exchange, call: Call) -> Prepared | None:
     engine = exchange.service.engine
     is_quick = len(call.graph.nodes) <= _QUICK_NODES and not call.graph.reads_values
-    prepared = engine.prepare(call) if is_quick else await exchange.offload(partial(engine.prepare, call))
+    prepared = await (exchange.try_on_loop if is_quick else exchange.offload)(partial(engine.prepare, call))
     exchange.finished("plan")
     return prepared
 
@@ -195,13 +198,18 @@ async def _finish(
     _reserve_for(exchange, prepared)
 
     def finish() -> Reply:
-        results = execute()
-        exchange.finished("run")
-        reply = encode(results)
-        exchange.finished("encode")
-        return reply
+        started = perf_counter()
+        try:
+            results = execute()
+            exchange.finished("run")
+            reply = encode(results)
+            exchange.finished("encode")
+            return reply
+        finally:
+            if prepared:
+                prepared.timing.seconds = perf_counter() - started
 
-    return finish() if _is_quick(prepared) else await exchange.offload(finish)
+    return await (exchange.try_on_loop if _is_quick(prepared) else exchange.offload)(finish)
 
 
 @contextmanager
@@ -215,7 +223,11 @@ def _collector_paused() -> Iterator[None]:
 
 
 def _is_quick(prepared: Prepared | None) -> bool:
-    return prepared is not None and prepared.plan.work <= _QUICK_WORK
+    return prepared is not None and prepared.timing.seconds <= LOOP_ALLOWANCE and _looks_quick(prepared)
+
+
+def _looks_quick(prepared: Prepared) -> bool:
+    return prepared.plan.work + _WORK_PER_STEP * len(prepared.plan.steps) <= _QUICK_WORK
 
 
 def _reserve_for(exchange: Exchange, prepared: Prepared | None, beyond: int = 0) -> int:

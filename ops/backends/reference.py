@@ -7,6 +7,7 @@ import numpy as np
 
 from tensorops.ops import reference
 from tensorops.ops.backends import Executable, StepFunction, link
+from tensorops.ops.cancellation import checkpoint
 from tensorops.ops.ir.primitives import VIEWS, Structural
 from tensorops.ops.ir.value import Value, in_dependency_order
 from tensorops.ops.planning.fusion import Step
@@ -58,6 +59,7 @@ def evaluator(
     def evaluate(*operands: Array) -> list[Array]:
         arrays = dict(zip(given, operands, strict=True))
         for value, function, finished in program:
+            checkpoint()
             arrays[value] = np.asarray(function(*[arrays[operand] for operand in value.operands]))
             for operand in finished:
                 del arrays[operand]

@@ -3,6 +3,7 @@
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple, Protocol
 
+from tensorops.ops.cancellation import checkpoint
 from tensorops.ops.checking.operands import Application, apply
 from tensorops.ops.devices import Devices
 from tensorops.ops.graphs.graph import Call, Name, Node, Output
@@ -65,6 +66,7 @@ def check(call: Call, devices: Devices, limits: Limits, oracle: Oracle) -> list[
     for name, given in call.inputs.items():
         checker.add_input(name, given)
     for node in call.graph.nodes:
+        checkpoint()
         with node.context:
             checker.add_node(node)
     for given in call.inputs.values():  # Those that no node used have not been looked at.

@@ -8,6 +8,7 @@ from functools import lru_cache
 from typing import Any, NamedTuple
 
 from tensorops.ops import catalogue
+from tensorops.ops.cancellation import checkpoint
 from tensorops.ops.graphs.graph import Call, Edge, Graph, Name, Node, Output, split_arguments
 from tensorops.ops.op import Op
 from tensorops.schemas.dtypes import DType
@@ -224,6 +225,7 @@ class _Parser:
         given: dict[str, Any],
         on_scalars: Callable[..., Any] | None = None,
     ) -> _Term:
+        checkpoint()
         context = self._context(tree, op.name)
         with context:
             bound, attrs = split_arguments(op, terms, given)

@@ -7,6 +7,7 @@ from collections import defaultdict
 from collections.abc import Hashable, Sequence
 from dataclasses import dataclass
 
+from tensorops.ops.cancellation import checkpoint
 from tensorops.ops.ir.primitives import ALONG_AXES, EXACT, LEAVES, VIEWS, Elementwise, Structural
 from tensorops.ops.ir.value import Value, in_dependency_order
 from tensorops.ops.planning import indexing
@@ -54,6 +55,7 @@ def fuse(order: Sequence[Value], outputs: Sequence[Value], capacity: int = LARGE
     """Steps that leave each output in contiguous memory. `order` has every value, operands first."""
     fusion = _Fusion(order, outputs, capacity)
     for position in reversed(range(len(order))):
+        checkpoint()
         fusion.visit(order[position], position)
     steps = fusion.steps[::-1]
     for step in steps:

@@ -7,6 +7,7 @@ from typing import NamedTuple
 import numpy as np
 
 from tensorops.ops import reference
+from tensorops.ops.cancellation import checkpoint
 from tensorops.ops.ir import builders as prim
 from tensorops.ops.ir.primitives import ALONG_AXES, LEAVES, VIEWS, Elementwise, Structural
 from tensorops.ops.ir.value import Value, constant, in_dependency_order, place
@@ -29,6 +30,7 @@ def simplify(values: Sequence[Value], results: Sequence[Value]) -> Simplified:
     """`values` has everything that the results need, operands first."""
     simplifier, simplified = _Simplifier(), dict[Value, Value]()
     for value in values:
+        checkpoint()
         operands = tuple(simplified[operand] for operand in value.operands)
         simplified[value] = simplifier.add(value if operands == value.operands else replace(value, operands=operands))
     return Simplified(list(simplifier.checks.values()), [simplified[result] for result in results])

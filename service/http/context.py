@@ -9,6 +9,7 @@ from typing import Any, TypeVar
 from starlette.requests import ClientDisconnect, Request
 from starlette.types import Receive, Scope
 
+from tensorops.ops.cancellation import Abandoned, within
 from tensorops.schemas.errors import DeadlineExceeded
 from tensorops.service.http.protocol import EXTENSION, Connection
 from tensorops.service.http.request_ids import request_id
@@ -16,6 +17,9 @@ from tensorops.service.state import Service
 from tensorops.service.store.changes import Answer, Change, Ticket
 
 Result = TypeVar("Result")
+
+LOOP_ALLOWANCE = 0.02
+"""Seconds for which one stage of a request may hold the event loop."""
 
 _LIST_FIELDS = frozenset({b"accept", b"accept-encoding", b"content-encoding", b"if-match", b"if-none-match"})
 
@@ -73,6 +77,17 @@ class Exchange:
             self.service.admission.release(self._reserved)
         for cyclic in ("tensorops", "extensions"):  # Without these, the request's memory is freed at once.
             self.scope.pop(cyclic, None)
+
+    async def try_on_loop(self, work: Callable[[], Result]) -> Result:
+        """Do work that should be brief, here and now. If it is not, it starts again on a thread.
+
+        So it must change nothing before its last checkpoint.
+        """
+        try:
+            return within(LOOP_ALLOWANCE, work)
+        except Abandoned:
+            pass  # Leaving the handler frees what the first try held.
+        return await self.offload(work)
 
     async def offload(self, work: Callable[[], Result]) -> Result:
         """Do work on a thread, within the deadline, and only for as long as the caller waits."""

@@ -5,7 +5,8 @@ from collections.abc import Callable, Hashable
 from functools import partial
 from time import perf_counter
 
-from tensorops.service.http.context import Exchange
+from tensorops.ops.cancellation import within
+from tensorops.service.http.context import LOOP_ALLOWANCE, Exchange
 from tensorops.service.http.middleware import log
 from tensorops.service.state import Service
 
@@ -24,14 +25,17 @@ def _answer(
     if not (recalled := service.envelopes.recall(key, body)):
         return None
     known, arrays = recalled
+    timing = known.prepared.timing
     try:
-        if not (stencil := known.stencil) or (still_holds and not still_holds()):
+        if timing.seconds > LOOP_ALLOWANCE or not (stencil := known.stencil) or (still_holds and not still_holds()):
             return None
         decoded = perf_counter()
-        (result,) = known.prepared.executable(arrays)
-    except Exception:  # The call changes nothing, so the application can run it again and report this.
+        (result,) = within(LOOP_ALLOWANCE, partial(known.prepared.executable, arrays))
+    except Exception:  # The call changes nothing, so the application can run it again, on a thread if it was slow.
+        timing.seconds = perf_counter() - started
         return None
     ended = perf_counter()
+    timing.seconds = ended - decoded
     content = stencil.before + result.tobytes() + stencil.after
     stages = (("decode", decoded - started), ("run", ended - decoded))
     service.metrics.received_bytes.total += len(body)

@@ -12,6 +12,7 @@ from fastapi import APIRouter, Request, Response
 
 import tensorops
 from tensorops.ops import catalogue
+from tensorops.ops.cancellation import checkpoint
 from tensorops.ops.engine import NamedTensor
 from tensorops.ops.graphs.calls import Reader, op_call
 from tensorops.ops.graphs.graph import Call
@@ -22,7 +23,7 @@ from tensorops.schemas.codecs import JSON, Encoded
 from tensorops.schemas.dtypes import DType
 from tensorops.schemas.errors import InvalidRequest, MalformedBody, NotFound
 from tensorops.schemas.inputs import read_input
-from tensorops.schemas.limits import MIB, Limits
+from tensorops.schemas.limits import KIB, MIB, Limits
 from tensorops.schemas.messages import clip, quote
 from tensorops.schemas.replies import Port
 from tensorops.schemas.requests import OpRequest, ProgramRequest
@@ -44,6 +45,7 @@ router = APIRouter(
 _UNVERSIONED = "1"  # what Triton calls a model's first version
 _WINDOW_BITS = {b"gzip": 31, b"deflate": 15}
 _LARGEST_COMPRESSED = 32 * MIB  # tritonclient refuses to expand more
+_COMPRESSED_AT_A_TIME = 128 * KIB
 _TEXT_PER_BYTE = 12  # at most, for a float16
 _HYPHENATED = re.compile(r"input-([0-9]{1,4})")
 _NEAR_MISS = 0.75  # how alike, by difflib, a mistyped name and the right one are
@@ -240,5 +242,9 @@ def _reply(model: dict[str, str], asked: inference.Inference, encoding: bytes, r
 
 
 def _compressed(content: Encoded, window_bits: int) -> bytes:
-    stream = zlib.compressobj(1, wbits=window_bits)
-    return b"".join([*map(stream.compress, [content] if isinstance(content, bytes) else content), stream.flush()])
+    stream, pieces = zlib.compressobj(1, wbits=window_bits), []
+    for part in map(memoryview, [content] if isinstance(content, bytes) else content):
+        for start in range(0, len(part), _COMPRESSED_AT_A_TIME):
+            checkpoint()
+            pieces.append(stream.compress(part[start : start + _COMPRESSED_AT_A_TIME]))
+    return b"".join([*pieces, stream.flush()])
