@@ -2,7 +2,6 @@
 
 import contextlib
 import logging
-from collections.abc import Iterator
 from functools import cached_property
 
 from tensorops.ops.backends import Executable, HostBackend, cuda
@@ -49,23 +48,21 @@ class Devices:
                 log.exception("%s could not be warmed up", name)
 
     def entries(self) -> list[DeviceEntry | GpuEntry]:
-        """This blocks."""
-        return [*self._on_host.values(), *self.gpu_entries()]
+        """Every device that can be used now. This blocks, and opens a context on each GPU to ask what is free."""
+        entries: list[DeviceEntry | GpuEntry] = [*self._on_host.values()]
+        for name in self._found.gpus:
+            with contextlib.suppress(DeviceUnavailable), (gpu := self._gpu(name)).current():
+                memory = GpuMemory(**{f"{kind}_bytes": nbytes for kind, nbytes in gpu.memory().items()})
+                entries.append(GpuEntry(name=name, emulated=False, tile_sets=[], model=gpu.model, memory=memory))
+        return entries
 
-    def gpu_entries(self) -> Iterator[GpuEntry]:
-        """The GPUs that can be used now. This blocks."""
-        for gpu in self._found.gpus.values():
+    def gpu_memory(self) -> dict[str, dict[str, int]]:
+        """`Gpu.memory` of each GPU that can be used now. This blocks, but opens no context."""
+        found = {}
+        for name in self._found.gpus:
             with contextlib.suppress(DeviceUnavailable):
-                gpu.require_supported()
-                used, free = gpu.memory_in_use()
-                memory = GpuMemory(
-                    total_bytes=gpu.total_bytes,
-                    free_bytes=free,
-                    budget_bytes=gpu.budget_bytes,
-                    used_bytes=used,
-                    resident_bytes=gpu.residents.nbytes,
-                )
-                yield GpuEntry(name=gpu.name, emulated=False, tile_sets=[], model=gpu.model, memory=memory)
+                found[name] = self._gpu(name).memory()
+        return found
 
     def forget_removed(self) -> None:
         """Free the GPUs' copies of resident tensors that have been replaced or deleted."""

@@ -102,9 +102,9 @@ class Service:
             self.database.reclaim()
 
     def _gpu_samples(self) -> Iterator[Sample]:
-        for gpu in self.engine.devices.gpu_entries():
-            for kind, nbytes in gpu.memory:
-                labels = (("device", gpu.name), ("kind", kind.removesuffix("_bytes")))
+        for device, memory in self.engine.devices.gpu_memory().items():
+            for kind, nbytes in memory.items():
+                labels = (("device", device), ("kind", kind))
                 yield Sample("gpu_memory_bytes", "A GPU's memory, and this worker's part in it", nbytes, labels)
 
     def _resident_samples(self) -> Iterator[Sample]:

@@ -121,6 +121,29 @@ def test_out_of_memory_is_a_clean_error_and_the_next_call_runs(stand_in):
     assert stand_in.allocated(0) == 0
 
 
+def test_a_cached_block_that_is_split_does_not_keep_out_a_call_that_fits(stand_in):
+    engine, large, x = engine_with(cuda_memory_bytes=10**6), np.ones(175_000, np.float32), np.tile(X, 4)
+    for _ in range(2):
+        assert run(engine, "sum", on_gpu(large)) == 175_000
+        assert_same_bits(evaluate(engine, "x + x", x=on_gpu(x)), 2 * x)
+
+
+def test_nor_does_one_that_holds_a_resident_tensor(service):
+    assert post_msgpack(service, "/v1/ops/sum", {"inputs": [on_gpu(np.tile(X, 3)[:70_000])]}).is_success
+    put(service, "x", x := np.tile(X, 2)[:40_000])
+    assert_same_bits(doubled(service, "x"), 2 * x)
+
+
+def test_a_context_is_opened_only_on_a_gpu_that_is_used(stand_in, service):
+    wait_for(lambda: service.get("/readyz").is_success)
+    assert stand_in.sources
+    assert 'device="cuda:0",kind="total"' in service.get("/metrics").text
+    assert not stand_in.contexts
+    assert post_msgpack(service, "/v1/ops/add", {"inputs": [on_gpu(X, 1), 1]}).is_success
+    assert 'device="cuda:1",kind="free"' in service.get("/metrics").text
+    assert stand_in.contexts == {1}
+
+
 def test_concurrent_calls_have_a_stream_each_and_streams_are_used_again(stand_in):
     engine = engine_with()
     with ThreadPoolExecutor(4) as pool:

@@ -92,7 +92,7 @@ class StandIn:
 
     def __init__(self, devices=2):
         self.launches, self.uploaded, self.downloaded, self.sources = Counter(), 0, 0, set()
-        self.taken_by_others, self.fault = 0, None
+        self.taken_by_others, self.fault, self.contexts = 0, None, set()
         self.streams, self._spans, self._local = {}, {}, threading.local()
         self.cuda = SimpleNamespace(
             Device=self._device,
@@ -135,6 +135,7 @@ class StandIn:
 
     @contextlib.contextmanager
     def _device(self, number):
+        self.contexts.add(number)
         before, self._local.device = getattr(self._local, "device", None), number
         try:
             yield
@@ -173,9 +174,23 @@ class Stream:
             self.queue.popleft()()
 
 
+class Block:
+    """What the pool got from the driver. Its `parts` are the ranges of it that are in use."""
+
+    def __init__(self, stream, size):
+        self.stream, self.size, self.parts = stream, size, set()
+
+    def gaps(self):
+        parts = sorted(self.parts.copy(), key=lambda part: part.start)
+        return map(range, [0, *(part.stop for part in parts)], [*(part.start for part in parts), self.size])
+
+
 class Pool:
+    """As in CuPy, freed blocks are cached by stream and split to fit, and the limit is on the blocks' total."""
+
     def __init__(self, cupy):
         self._cupy, self._limit, self._sizes = cupy, None, {}
+        self._blocks, self._lock = [], threading.RLock()
 
     def set_limit(self, size):
         self._limit = size
@@ -183,14 +198,39 @@ class Pool:
     def used_bytes(self):
         return sum(self._sizes.copy().values())
 
+    def free_all_blocks(self):
+        with self._lock:
+            self._blocks = [block for block in self._blocks if block.parts]
+
     def malloc(self, size):
         cupy = self._cupy
-        if self.used_bytes() + size > self._limit or cupy.allocated(cupy.device) + size > TOTAL_BYTES:
+        if cupy.allocated(cupy.device) + size > TOTAL_BYTES:
             raise MemoryError
+        with self._lock:
+            block, start = self._best_fit(size) or self._new_block(size)
+            block.parts.add(part := range(start, start + size))
         memory = Memory(size)
+        weakref.finalize(memory, block.parts.discard, part).atexit = False
         self._sizes[memory.ptr], cupy._spans[memory.ptr] = size, (size, cupy.device)
         weakref.finalize(memory, self._free, cupy.stream, memory.ptr, memory.block, memory.start).atexit = False
         return memory
+
+    def _best_fit(self, size):
+        cached = [block for block in self._blocks if block.stream is self._cupy.stream]
+        fitting = [(block, gap) for block in cached for gap in block.gaps() if len(gap) >= size]
+        block, gap = min(fitting, key=lambda fit: len(fit[1]), default=(None, None))
+        return block and (block, gap.start)
+
+    def _new_block(self, size):
+        def fits():
+            return sum(block.size for block in self._blocks) + size <= self._limit
+
+        if not fits():
+            self.free_all_blocks()
+        if not fits():
+            raise MemoryError
+        self._blocks.append(Block(self._cupy.stream, size))
+        return self._blocks[-1], 0
 
     def _free(self, stream, ptr, block, start):
         size = self._sizes.pop(ptr)

@@ -23,6 +23,7 @@ from tensorops.ops.ir.value import Value, select
 from tensorops.ops.planning.fusion import Step
 from tensorops.ops.planning.plan import Plan, make_plan
 from tensorops.schemas.dtypes import FLOATS, Array, DType
+from tensorops.schemas.errors import Overloaded
 from tensorops.schemas.limits import TRUSTED, Limits
 
 _Function: TypeAlias = Callable[..., Sequence[Array | DeviceArray]]
@@ -35,9 +36,9 @@ def compile_placed(plan: Plan, host: HostBackend, gpu_named: Callable[[str], Gpu
     program = [(step, gpu, (_on_gpu if gpu else host.implement)(step, plan.limits)) for step, gpu in placed]
 
     @np.errstate(all="ignore")
-    def run(given: Mapping[str | int, Array]) -> list[Array]:
+    def attempt(given: Mapping[str | int, Array], *, use_cache: bool) -> list[Array]:
         with contextlib.ExitStack() as stack:
-            held = _Held({name: stack.enter_context(open_stream(gpu)) for name, gpu in gpus.items()})
+            held = _Held({name: stack.enter_context(open_stream(gpu, use_cache)) for name, gpu in gpus.items()})
             stack.push(held.release)
             for leaf in plan.leaves:
                 is_input = leaf.primitive is Structural.INPUT
@@ -47,17 +48,24 @@ def compile_placed(plan: Plan, host: HostBackend, gpu_named: Callable[[str], Gpu
                 held.run(step, gpu, function)
             return [held.on_host(output) for output in plan.outputs]
 
+    def run(given: Mapping[str | int, Array]) -> list[Array]:
+        with contextlib.suppress(Overloaded):
+            return attempt(given, use_cache=True)
+        # The pool splits its cached blocks, and all of a block counts toward the budget while any part is in use.
+        for gpu in gpus.values():
+            gpu.residents.clear()
+        return attempt(given, use_cache=False)
+
     return run
 
 
 def warm_up(gpu: Gpu) -> None:
     """Compile `where` and `add` for the floats."""
-    with gpu.current():
-        for dtype in FLOATS:
-            mask, x, y = (Value(Structural.INPUT, (), each, (2,)) for each in (DType.BOOL, dtype, dtype))
-            for result in (select(mask, x, y), x + y):
-                (step,) = make_plan([result], TRUSTED).steps
-                gpu.function(renderer.render(step.kernel().body, has_lines=False))
+    for dtype in FLOATS:
+        mask, x, y = (Value(Structural.INPUT, (), each, (2,)) for each in (DType.BOOL, dtype, dtype))
+        for result in (select(mask, x, y), x + y):
+            (step,) = make_plan([result], TRUSTED).steps
+            gpu.precompile(renderer.render(step.kernel().body, has_lines=False))
 
 
 class _Held:

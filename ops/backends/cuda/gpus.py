@@ -44,7 +44,10 @@ class Gpu:
         self.residents = Residents()
         self.pool = cupy.cuda.MemoryPool()
         self.calls = 0
+        self.has_context = False
+        """A context takes hundreds of megabytes of the GPU's memory, so a process opens one only when it must."""
         self._idle: list[Channel] = []
+        self._precompiled: dict[Source, bytes] = {}
         self._functions: LRUCache[Source, Any] = LRUCache(_MOST_KERNELS)
         self._lock, self._compiling = threading.Lock(), threading.Lock()
 
@@ -59,14 +62,18 @@ class Gpu:
         """Direct this thread's CUDA calls to this GPU."""
         try:
             with self.cuda.Device(self.number):
+                self.has_context = True
                 yield
         except (self.cuda.runtime.CUDARuntimeError, self.cuda.driver.CUDADriverError) as error:
             raise DeviceUnavailable(f"{self.name} failed ({error}); if that persists, restart the service") from error
 
-    def memory_in_use(self) -> tuple[int, int]:
-        """The bytes that this process is using, and those that no process has taken."""
-        with self.current():
-            return self.pool.used_bytes(), self.cuda.runtime.memGetInfo()[0]
+    def memory(self) -> dict[str, int]:
+        """Bytes, by kind. Only a process that has a context can tell how many are `free`."""
+        found = {"total": self.total_bytes, "budget": self.budget_bytes, "used": 0, "resident": self.residents.nbytes}
+        if self.has_context:
+            with self.current():
+                found |= {"used": self.pool.used_bytes(), "free": self.cuda.runtime.memGetInfo()[0]}
+        return found
 
     def take_channel(self) -> Channel:
         with self._lock:
@@ -83,13 +90,18 @@ class Gpu:
             self.calls -= 1
             self._idle.append(channel)
 
+    def precompile(self, kernel: Source) -> None:
+        """Compile a kernel ahead of its first use. NVRTC needs no context."""
+        self._precompiled[kernel] = compiled(self.cuda.nvrtc, kernel.text, self.architecture)
+
     def function(self, kernel: Source) -> Any:
         """The kernel, compiled and loaded. A call whose kernels are loaded never waits for another's compiling."""
         if (function := self._loaded(kernel)) is None:
             with self._compiling:
                 if (function := self._loaded(kernel)) is None:
                     module = self.cuda.Module()
-                    module.load(compiled(self.cuda.nvrtc, kernel.text, self.architecture))
+                    code = self._precompiled.get(kernel) or compiled(self.cuda.nvrtc, kernel.text, self.architecture)
+                    module.load(code)
                     function = module.get_function(ENTRY)
                     with self._lock:
                         self._functions[kernel] = function

@@ -52,6 +52,10 @@ class Residents:
             oldest = next((file for file, copy in self._copies.items() if copy not in spared), None)
             return oldest is not None and self._copies.pop(oldest) is not None
 
+    def clear(self) -> None:
+        with self._lock:
+            self._copies.clear()
+
     def forget_removed(self) -> None:
         with self._lock:
             files = list(self._copies)

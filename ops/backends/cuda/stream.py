@@ -22,8 +22,9 @@ from tensorops.schemas.tensors import Shape, raw_bytes
 class Stream:
     """Its methods need the GPU and the stream to be current, as they are within `current`."""
 
-    def __init__(self, gpu: Gpu) -> None:
-        self._gpu, self._channel = gpu, gpu.take_channel()
+    def __init__(self, gpu: Gpu, use_cache: bool) -> None:
+        """Without `use_cache` each allocation is a new block of its own size, which is slow but wastes nothing."""
+        self._gpu, self._channel, self._use_cache = gpu, gpu.take_channel(), use_cache
         self._staging = np.frombuffer(self._channel.pinned, np.uint8, STAGING_BYTES)
         self._staged = 0  # bytes that transfers under way may still be reading
         # Memory is reused in its own stream's order. What calls share has to outlast this call's queued work.
@@ -103,6 +104,9 @@ class Stream:
     def _allocate(self, nbytes: int) -> Any:
         gpu = self._gpu
         while True:
+            if not self._use_cache:
+                self.synchronize()  # Queued work may still use what has been freed.
+                gpu.pool.free_all_blocks()
             try:
                 return gpu.pool.malloc(nbytes)
             except MemoryError:
@@ -121,7 +125,7 @@ class Stream:
 
 
 @contextlib.contextmanager
-def open_stream(gpu: Gpu) -> Iterator[Stream]:
+def open_stream(gpu: Gpu, use_cache: bool = True) -> Iterator[Stream]:
     """On leaving, for whatever reason, the stream's work has finished."""
-    with gpu.current(), contextlib.closing(Stream(gpu)) as stream:
+    with gpu.current(), contextlib.closing(Stream(gpu, use_cache)) as stream:
         yield stream
