@@ -57,6 +57,7 @@ def create_app(settings: Settings | None = None) -> Gate:
         title="tensorops",
         summary="Exact, fast tensor ops over HTTP, with no model to deploy.",
         version=tensorops.__version__,
+        docs_url=None,  # FastAPI's own loads its script from a CDN.
         redoc_url=None,
         telemetry={"tracing": False, "metrics": False, "logs": False},  # The gate traces every route alike.
         redirect_slashes=False,

@@ -5,10 +5,12 @@ import hmac
 
 from tensorops.schemas.errors import Forbidden, Unauthorized
 from tensorops.service.http.context import Exchange
+from tensorops.service.page import SWAGGER_FILES
 from tensorops.service.settings import Settings, is_loopback
 
 _OPEN_PATHS = frozenset(
     {"/", "/healthz", "/readyz", "/metrics", "/docs", "/openapi.json", "/v2/health/live", "/v2/health/ready"}
+    | {f"/docs/{name}" for name in SWAGGER_FILES}
 )
 
 

@@ -6,6 +6,9 @@ from functools import cache
 from importlib.resources import files
 from typing import NamedTuple
 
+SWAGGER_FILES = ("swagger-ui-bundle.js", "swagger-ui.css", "favicon.png")
+"""What `/docs` loads, from the package fastapi-offline."""
+
 
 class Page(NamedTuple):
     html: bytes

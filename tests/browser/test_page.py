@@ -120,3 +120,13 @@ def test_it_works_with_a_key_and_never_shows_it(browser, tmp_path):
         shown(browser, "tflite.select", "1 2! 0! 0")
         assert "sesame" not in browser.texts("body")[0]
         assert run_curl(browser, TENSOROPS_API_KEY="open-sesame-0123456789")["agree"] is False
+
+
+def test_the_docs_list_the_routes_and_load_nothing_from_elsewhere(browser, http):
+    browser.complaints()
+    browser.open(str(http.base_url.join("/docs")))
+    wait_for(lambda: "/v1/run" in browser.texts(".opblock-summary-path"))
+    loaded = browser.evaluate("performance.getEntriesByType('resource').map(entry => entry.name)")
+    assert len(loaded) >= 3
+    assert all(url.startswith(str(http.base_url)) for url in loaded)
+    assert not browser.complaints()

@@ -1,5 +1,6 @@
 """Keys, and what stands in for them on loopback."""
 
+import re
 import subprocess
 
 import pytest
@@ -20,7 +21,9 @@ def test_every_route_that_computes_or_stores_needs_a_key_which_is_never_logged(t
                     response = http.request(method, path.replace("{", "").replace("}", ""), headers=headers)
                     assert response.status_code == (200 if path in OPEN else 401), path
         assert http.get("/v1/ops").headers["www-authenticate"] == "Bearer"
-        assert http.get("/docs").is_success
+        loaded = re.findall(r'(?:src|href)="(.*?)"', http.get("/docs").text)
+        assert [http.get(f"/{path}").status_code for path in loaded] == [200] * 3
+        assert http.get("/docs/redoc.standalone.js").status_code == 401
         for key in ("Bearer first-secret", "bearer second-secret"):
             assert http.post(
                 "/v1/ops/add", json=ADD, headers={"authorization": key, "host": "elsewhere.test"}
