@@ -12,7 +12,7 @@ from pathlib import Path
 
 import msgpack
 import numpy as np
-from watching import probing, status
+from support.watching import probing, status
 
 from support.servers import Server
 from support.tensors import wire

@@ -15,7 +15,7 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import numpy as np
-from watching import family, status
+from support.watching import family, status
 
 from support.servers import Server
 from tensorops.client import Client
