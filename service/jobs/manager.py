@@ -24,7 +24,7 @@ from tensorops.service.jobs.queue.leases import Leases
 from tensorops.service.jobs.queue.ledger import UNFINISHED, Ledger, NewItem, created_at, new_id
 from tensorops.service.jobs.queue.presence import Presence
 from tensorops.service.jobs.snapshots import Snapshots
-from tensorops.service.jobs.space import Reserve, require_room_for_rows
+from tensorops.service.jobs.space import require_room_for_rows
 from tensorops.service.jobs.storage import Place, own_storage
 from tensorops.service.settings import Settings
 from tensorops.service.store.changes import Once, reserve_key
@@ -43,10 +43,9 @@ class Desk:
         self.checker = Checker(settings, engine)
         self.blobs = Blobs(settings)
         with tensors.database.locked(["queue"]):  # Two processes cannot both switch a new SQLite file to WAL.
-            self.connections = Connections(settings)
+            self.connections = Connections(settings, tensors.database.reserve)
         self.ledger = Ledger(self.connections)
         self.presence = Presence(self.connections, tensors.database.identity, settings)
-        self.reserve = Reserve(settings.data_dir)
 
     def leases(self, worker: str) -> Leases:
         return Leases(self.connections, worker, self.tensors.database.identity, self.settings.job_lease)
@@ -114,7 +113,7 @@ class Desk:
         return list(entries[0]["outputs"])
 
     def cancel(self, job_id: str) -> Job:
-        self.reserve.spend_on(lambda: self.ledger.cancel(job_id))
+        self.ledger.cancel(job_id)
         self.clean_up(job_id)
         return self.ledger.get(job_id)
 
@@ -133,8 +132,6 @@ class Desk:
         for job_id in self.ledger.expired(self.settings.job_retention, self.settings.job_retention_bytes):
             self._remove(job_id)
         self.ledger.forget_keys()
-        if self.settings.database_url is None:
-            self.reserve.restore()
 
     def sweep(self) -> None:
         """Remove items and blobs that nothing needs."""
@@ -177,7 +174,7 @@ class Desk:
             self.ledger.remove(job_id)
         except StorageFull:  # Otherwise the blobs go last, so that no job is seen without its results.
             self._discard(job_id)
-            self.reserve.spend_on(lambda: self.ledger.remove(job_id))
+            self.ledger.remove(job_id)
         self._discard(job_id)
 
     def _discard(self, job_id: str, *parts: str) -> None:

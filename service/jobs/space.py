@@ -1,21 +1,15 @@
 """The room that jobs may take: on the data folder's disk, in the queue's rows, and under the quota."""
 
-import contextlib
-import os
-from collections.abc import Callable
-from pathlib import Path
-
 from tensorops.schemas.errors import LimitExceeded, StorageFull
-from tensorops.schemas.limits import KIB, MIB
+from tensorops.schemas.limits import KIB
 from tensorops.service.jobs.blobs import Blobs
 from tensorops.service.jobs.queue.ledger import Ledger
-from tensorops.service.jobs.storage import Place, own_storage, require_headroom
+from tensorops.service.jobs.storage import own_storage, require_headroom
 from tensorops.service.settings import Settings
 
 SMALL_RESULT = KIB  # about what an error, or an output with a `uri`, takes; the quota never refuses one
 
 _LARGEST_ROW = 999_000_000  # Neither database takes a row of much over 1 GB.
-_RESERVE_BYTES = MIB
 
 
 def require_room_for_rows(settings: Settings, nbytes: int) -> None:
@@ -62,23 +56,3 @@ class Allowance:
     def add(self, nbytes: int, *, in_row: bool) -> None:
         self._added += nbytes
         self._in_rows += nbytes if in_row else 0
-
-
-class Reserve:
-    """A file that is given up when something else has filled the disk, so that jobs can be cancelled or deleted."""
-
-    def __init__(self, folder: Path) -> None:
-        self._path = folder / "jobs.reserve"
-
-    def restore(self) -> None:
-        with contextlib.suppress(OSError, StorageFull):
-            if not self._path.exists():
-                Place(str(self._path)).write([os.urandom(_RESERVE_BYTES)])  # Zeros could be compressed away.
-
-    def spend_on(self, change: Callable[[], object]) -> None:
-        try:
-            change()
-        except StorageFull:
-            with contextlib.suppress(OSError):
-                self._path.unlink()
-            change()

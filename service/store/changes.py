@@ -230,7 +230,8 @@ class _Group:
         new = [*files.values(), *(record.file for record in self.records.values() if record.file)]
         if self.tensors.database.sync:
             self.tensors.files.sync(new)
-        with self.tensors.database.transaction() as connection:
+
+        def write_rows(connection: sqlite3.Connection) -> list[str]:
             before = self.tensors.totals()["bytes"]
             replaced = [file for name in self.versions for file in self._move(connection, name, files.get(name))]
             connection.executemany(
@@ -238,9 +239,18 @@ class _Group:
             )
             if self.tensors.totals()["bytes"] > before:
                 self.tensors.enforce_quota()
-            # If the commit itself fails, it may yet have reached the disk. The sweeper will tell.
-            for file in new:
-                file.kept = True
+            return replaced
+
+        if self.versions and not new:
+            replaced = self.tensors.database.delete(write_rows)
+        else:
+            try:
+                with self.tensors.database.transaction() as connection:
+                    replaced = write_rows(connection)
+                    _keep(new, True)  # If the commit itself fails, it may yet have reached the disk.
+            except StorageFull:
+                _keep(new, False)
+                raise
         for name in replaced:
             self.tensors.files.remove(name)
 
@@ -270,6 +280,11 @@ class _Group:
         file = self.new_files.enter_context(self.tensors.files.create())
         file.write(parts)
         return _Record(once, answer._replace(content=[self.tensors.files.content(file.path.name)]), file)
+
+
+def _keep(files: Sequence[NewFile], kept: bool) -> None:
+    for file in files:
+        file.kept = kept
 
 
 def _row(record: _Record) -> tuple[object, ...]:

@@ -4,13 +4,16 @@ import errno
 import fcntl
 import sqlite3
 import threading
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 from tensorops.schemas.errors import MalformedBody, StorageFull, Unavailable, Unprocessable
 from tensorops.schemas.limits import MIB
+from tensorops.service.store.reserve import Reserve
+
+Result = TypeVar("Result")
 
 # Each script takes the format one version further, and `PRAGMA user_version` counts those applied.
 # A released script never changes: append another.
@@ -61,6 +64,9 @@ MIGRATIONS = [
     """
 ]
 
+NO_OVERWRITING = "PRAGMA secure_delete = FAST"
+"""Some builds overwrite what is deleted, which needs as much room again in the log."""
+
 _OLDEST_SQLITE = (3, 35)  # for RETURNING
 _WORTH_RECLAIMING = MIB
 _LARGEST_IDLE_LOG = 16 * MIB
@@ -77,16 +83,13 @@ class Database:
         self._is_checked, self._checking = False, threading.Lock()
         self._local = threading.local()
         self._connections: list[sqlite3.Connection] = []
-        with ExitStack() as on_failure, self._errors():
-            on_failure.callback(self.close)
-            folder.mkdir(mode=0o700, parents=True, exist_ok=True)
-            (folder / "locks").mkdir(exist_ok=True)
-            with self.locked(["format"]):
-                self._migrate()
-            with row_errors():
-                self.identity: str = self.query("SELECT identity FROM folder")[0][0]
-                """Tells this data folder from every other."""
-            on_failure.pop_all()
+        self.reserve = Reserve(folder)
+        try:
+            self.identity = self.reserve.retrying(self._open)
+            """Tells this data folder from every other."""
+        except BaseException:
+            self.close()
+            raise
 
     def query(self, sql: str, *parameters: Any) -> list[sqlite3.Row]:
         """Read. In WAL mode this never waits for a writer, so the event loop may do it."""
@@ -128,8 +131,23 @@ class Database:
         if self._damage:
             raise Unavailable(self._damage)
 
+    def delete(self, change: Callable[[sqlite3.Connection], Result]) -> Result:
+        """A transaction that removes things, and so may use the reserve. `change` may be called again."""
+
+        def attempt() -> Result:
+            try:
+                with self.transaction() as connection:
+                    return change(connection)
+            except StorageFull:
+                self._checkpoint()
+                raise
+
+        return self.reserve.retrying(attempt)
+
     def reclaim(self) -> None:
-        """Give the space of deleted rows back to the file system."""
+        """Give the space of deleted rows back to the file system, and refill the reserve."""
+        self.reserve.refill()
+        self._checkpoint()
         free = self.query("SELECT freelist_count * page_size FROM pragma_freelist_count, pragma_page_size")[0][0]
         if free < _WORTH_RECLAIMING:
             return
@@ -164,12 +182,26 @@ class Database:
             try:
                 connection.execute(f"PRAGMA synchronous = {'FULL' if self.sync else 'NORMAL'}")
                 connection.execute(f"PRAGMA journal_size_limit = {_LARGEST_IDLE_LOG}")
+                connection.execute(NO_OVERWRITING)
             except sqlite3.Error:
                 connection.close()
                 raise
             self._connections.append(connection)
             self._local.connection = connection
         return self._local.connection  # type: ignore[no-any-return]
+
+    def _checkpoint(self) -> None:
+        """Copy the log into the database, so that the next write reuses the log's space instead of needing more."""
+        self.query("PRAGMA wal_checkpoint(PASSIVE)")
+
+    def _open(self) -> str:
+        with self._errors():
+            self.folder.mkdir(mode=0o700, parents=True, exist_ok=True)
+            (self.folder / "locks").mkdir(exist_ok=True)
+            with self.locked(["format"]):
+                self._migrate()
+        with row_errors():
+            return str(self.query("SELECT identity FROM folder")[0][0])
 
     def _migrate(self) -> None:
         connection = self._connection()
@@ -185,14 +217,19 @@ class Database:
             connection.executescript(f"BEGIN; {script}; PRAGMA user_version = {version}; COMMIT;")
 
 
+def is_disk_full(error: BaseException) -> bool:
+    if isinstance(error, OSError):
+        return error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
+    return getattr(error, "sqlite_errorcode", None) in (sqlite3.SQLITE_FULL, sqlite3.SQLITE_IOERR_SHMSIZE)
+
+
 @contextmanager
 def storage_errors() -> Iterator[None]:
     """A failure of the disk or the database, as the error that a caller should get."""
     try:
         yield
     except (OSError, sqlite3.OperationalError) as error:
-        is_full = getattr(error, "errno", None) in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
-        if is_full or getattr(error, "sqlite_errorcode", None) == sqlite3.SQLITE_FULL:
+        if is_disk_full(error):
             raise StorageFull("the disk is full; nothing was changed") from error
         raise Unavailable(f"storage cannot be used: {getattr(error, 'strerror', None) or error}") from error
 

@@ -42,9 +42,9 @@ class Programs:
         return entry
 
     def delete(self, name: str) -> None:
-        with self._database.transaction() as connection:
-            if not connection.execute("DELETE FROM programs WHERE name = ?", (name,)).rowcount:
-                raise _missing(name)
+        delete = "DELETE FROM programs WHERE name = ?"
+        if not self._database.delete(lambda connection: connection.execute(delete, (name,)).rowcount):
+            raise _missing(name)
         with contextlib.suppress(StorageFull, Unavailable):  # Tidying tries again.
             self._database.reclaim()
 

@@ -121,13 +121,15 @@ class Tensors:
         due = "SELECT 1 FROM tensors WHERE expires <= ?1 UNION ALL SELECT 1 FROM replies WHERE expires <= ?1 LIMIT 1"
         if not self.database.query(due, now):
             return
-        with self.database.transaction() as connection:
+
+        def delete_rows(connection: sqlite3.Connection) -> list[str]:
             tensors = connection.execute("DELETE FROM tensors WHERE expires <= ? RETURNING *", (now,)).fetchall()
             retire(connection, max((row["version"] for row in tensors), default=0))
             replies = connection.execute("DELETE FROM replies WHERE expires <= ? RETURNING file", (now,)).fetchall()
-        for row in (*tensors, *replies):
-            if row["file"]:
-                self.files.remove(row["file"])
+            return [row["file"] for row in (*tensors, *replies) if row["file"]]
+
+        for file in self.database.delete(delete_rows):
+            self.files.remove(file)
 
     def sweep(self) -> None:
         files = "SELECT file FROM (SELECT file FROM tensors UNION ALL SELECT file FROM replies WHERE file IS NOT NULL)"

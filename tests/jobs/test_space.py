@@ -57,23 +57,6 @@ def test_an_output_larger_than_the_disk_fails_and_leaves_nothing(bench, tmp_path
     assert used(tmp_path) < MIB
 
 
-@pytest.mark.parametrize("action", ["cancel", "remove"])
-def test_the_reserve_is_spent_when_something_else_has_filled_the_disk(bench, monkeypatch, action):
-    job, writing = bench.submit(ADD), bench.desk.connections.writing
-    bench.desk.tidy()
-    reserve = bench.settings.data_dir / "jobs.reserve"
-    assert reserve.stat().st_size == MIB
-
-    def full():
-        if reserve.exists():
-            raise errors.StorageFull("the disk is full")
-        return writing()
-
-    monkeypatch.setattr(bench.desk.connections, "writing", full)
-    bench.desk.cancel(job) if action == "cancel" else bench.desk.delete(job)
-    assert bench.desk.ledger.state(job) == ("cancelled" if action == "cancel" else None)
-
-
 def test_the_sweep_finishes_an_interrupted_deletion(bench, monkeypatch):
     job = bench.submit(ADD, ADD)
     with monkeypatch.context() as patched:

@@ -2,7 +2,7 @@
 
 import re
 import sqlite3
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
@@ -14,6 +14,8 @@ from alembic.util import CommandError
 
 from tensorops.schemas.errors import StorageFull, Unavailable
 from tensorops.service.settings import Settings
+from tensorops.service.store.database import NO_OVERWRITING, is_disk_full
+from tensorops.service.store.reserve import Reserve
 
 _SCHEMA_LOCK = 0x74656E736F72  # any number that other users of the database are unlikely to choose
 _SEVERAL_HOSTS = re.compile(r"(?P<start>[\w+]+://(?:[^?]*@)?)(?P<hosts>[^/?@]*,[^/?@]*)(?P<rest>[/?].*)?")
@@ -27,7 +29,8 @@ _DISK_FULL, _READ_ONLY, _NOT_ALLOWED, _NO_SCHEMA = "53100", "25006", "42501", "3
 
 
 class Connections:
-    def __init__(self, settings: Settings) -> None:
+    def __init__(self, settings: Settings, reserve: Reserve) -> None:
+        self._reserve = reserve
         url = _url(settings)
         self._is_sqlite = url.get_backend_name() == "sqlite"
         options = _SQLITE if self._is_sqlite else _POSTGRESQL
@@ -41,7 +44,7 @@ class Connections:
             sql.event.listen(self._engine, "before_cursor_execute", _choose_format, named=True)
             sql.event.listen(self._engine, "handle_error", _leave_a_standby)
         try:
-            self._migrate()
+            self._with_reserve(self._migrate)
         except BaseException:
             self.close()
             raise
@@ -59,6 +62,20 @@ class Connections:
                 connection.exec_driver_sql("BEGIN IMMEDIATE")
             yield connection
 
+    def delete(self, *statements: sql.Executable) -> None:
+        """A transaction that removes things, and so may use the data folder's reserve."""
+
+        def attempt() -> None:
+            try:
+                with self.writing() as connection:
+                    for statement in statements:
+                        connection.execute(statement)
+            except StorageFull:
+                self.shrink()
+                raise
+
+        self._with_reserve(attempt)
+
     def shrink(self) -> None:
         """Give SQLite's log, and the pages that were freed, back to the disk. PostgreSQL looks after itself."""
         if self._is_sqlite:
@@ -74,6 +91,9 @@ class Connections:
 
     def close(self) -> None:
         self._engine.dispose()
+
+    def _with_reserve(self, action: Callable[[], None]) -> None:
+        self._reserve.retrying(action) if self._is_sqlite else action()
 
     def _migrate(self) -> None:
         with self.writing() as connection:
@@ -112,7 +132,8 @@ def _configure_sqlite(raw: Any, sync: bool) -> None:
     if not raw.execute("PRAGMA auto_vacuum").fetchone()[0]:  # Setting it again would be a write.
         raw.execute("PRAGMA auto_vacuum = FULL")
     raw.execute("PRAGMA journal_mode = WAL")
-    raw.execute("PRAGMA secure_delete = FAST")  # Some builds overwrite what is deleted, which needs as much room again.
+    raw.execute("PRAGMA wal_autocheckpoint = 64")  # pages; so few that the reserve has room to checkpoint them
+    raw.execute(NO_OVERWRITING)
     raw.execute(f"PRAGMA synchronous = {'FULL' if sync else 'NORMAL'}")
 
 
@@ -139,7 +160,7 @@ def _database_errors() -> Iterator[None]:
     except (sql.exc.DBAPIError, sql.exc.TimeoutError) as error:
         cause: Any = getattr(error, "orig", error)
         state = getattr(cause, "sqlstate", None)
-        if getattr(cause, "sqlite_errorcode", None) == sqlite3.SQLITE_FULL or state == _DISK_FULL:
+        if is_disk_full(cause) or state == _DISK_FULL:
             raise StorageFull("the disk under the job queue is full") from error
         if state == _READ_ONLY:
             problem = "is read-only; TENSOROPS_DATABASE_URL must lead to a primary that takes writes"

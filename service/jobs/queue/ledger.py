@@ -19,6 +19,7 @@ from tensorops.service.store.changes import KEY_LIFETIME, Once
 UNFINISHED = ("queued", "running")
 
 _BATCH = 256
+_FEW = 2  # so many rows that the reserve has room to change them
 
 
 def _first_error(state: str) -> sql.ScalarSelect[Any]:
@@ -147,15 +148,15 @@ class Ledger:
         if self.get(job_id).state in ("succeeded", "failed"):
             return
         stop = items.update().where(items.c.state.in_(UNFINISHED)).values(state="cancelled", payload=None, result=None)
-        with self._connections.writing() as connection:
-            unfinished = jobs.update().where(jobs.c.id == job_id, jobs.c.finished.is_(None))
-            connection.execute(unfinished.values(state="cancelled", finished=time.time()))
-            connection.execute(stop.where(items.c.state == "running", items.c.job == job_id))
+        unfinished = jobs.update().where(jobs.c.id == job_id, jobs.c.finished.is_(None))
+        self._connections.delete(
+            unfinished.values(state="cancelled", finished=time.time()),
+            stop.where(items.c.state == "running", items.c.job == job_id),
+        )
         self._in_batches(job_id, stop.where)
 
     def remove(self, job_id: str) -> None:
-        with self._connections.writing() as connection:
-            connection.execute(jobs.delete().where(jobs.c.id == job_id))
+        self._connections.delete(jobs.delete().where(jobs.c.id == job_id))
         self._in_batches(job_id, items.delete().where)
 
     def remove_orphans(self) -> None:
@@ -181,8 +182,7 @@ class Ledger:
         return due
 
     def forget_keys(self) -> None:
-        with self._connections.writing() as connection:
-            connection.execute(keys.delete().where(keys.c.expires < time.time()))
+        self._connections.delete(keys.delete().where(keys.c.expires < time.time()))
 
     def state(self, job_id: str) -> str | None:
         with self._connections.reading() as connection:
@@ -200,15 +200,18 @@ class Ledger:
             start, last = connection.execute(of_job.where(items.c.job == job_id)).one()
         size = _BATCH
         while start is not None and start <= last:
+            batch = statement(sql.and_(items.c.job == job_id, items.c.position.between(start, start + size - 1)))
             try:
-                with self._connections.writing() as connection:
-                    batch = sql.and_(items.c.job == job_id, items.c.position.between(start, start + size - 1))
-                    connection.execute(statement(batch))
-                start += size
+                if size > _FEW:
+                    with self._connections.writing() as connection:
+                        connection.execute(batch)
+                else:
+                    self._connections.delete(batch)
+                start, size = start + size, min(2 * size, _BATCH)
             except StorageFull:
-                if size == 1:
+                if size <= _FEW:
                     raise
-                size //= 4
+                size = _FEW
             self._connections.shrink()
 
 
