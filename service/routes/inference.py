@@ -243,8 +243,8 @@ def _reply(model: dict[str, str], asked: inference.Inference, encoding: bytes, r
 
 def _compressed(content: Encoded, window_bits: int) -> bytes:
     stream, pieces = zlib.compressobj(1, wbits=window_bits), []
-    for part in map(memoryview, [content] if isinstance(content, bytes) else content):
+    for part in [content] if isinstance(content, bytes) else content:
         for start in range(0, len(part), _COMPRESSED_AT_A_TIME):
             checkpoint()
-            pieces.append(stream.compress(part[start : start + _COMPRESSED_AT_A_TIME]))
+            pieces.append(stream.compress(memoryview(part)[start : start + _COMPRESSED_AT_A_TIME]))
     return b"".join([*pieces, stream.flush()])
