@@ -12,10 +12,10 @@ from pathlib import Path
 
 import msgpack
 import numpy as np
-from support.watching import probing, status
 
 from support.servers import Server
 from support.tensors import wire
+from support.watching import probing, status
 
 SIZE = 32 * 2**20 - 4096
 JSON, MSGPACK = "application/json", "application/msgpack"

@@ -15,9 +15,9 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import numpy as np
-from support.watching import family, status
 
 from support.servers import Server
+from support.watching import family, status
 from tensorops.client import Client
 
 
