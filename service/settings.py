@@ -14,6 +14,7 @@ from pydantic_settings import NoDecode
 
 from tensorops.ops.machine import usable_cores, usable_memory
 from tensorops.ops.settings import EngineSettings
+from tensorops.schemas.codecs import text as text_codec
 from tensorops.schemas.limits import GIB
 from tensorops.schemas.messages import clip, quote, suggestion
 
@@ -158,9 +159,8 @@ def read_settings_file(path: Path) -> dict[str, Any]:
 
     Those three disagree about `$NAME`, so it is refused: taken as it stands, it would be a key that anyone can guess.
     """
-    content = path.read_bytes()
     found = {}
-    for binding in parse_stream(io.StringIO(content.decode(json.detect_encoding(content), errors="replace"), None)):
+    for binding in parse_stream(io.StringIO(text_codec.decode(path.read_bytes()), newline=None)):
         leading = binding.original.string[: -len(binding.original.string.lstrip()) or None]
         place = f"{path}, line {binding.original.line + leading.count(chr(10))}"
         if binding.error or (binding.key and binding.value is None):

@@ -1,6 +1,5 @@
 """JSON. msgspec reads what it can read exactly, and the standard library the rest. orjson writes arrays."""
 
-import codecs
 import contextlib
 import json
 import math
@@ -76,33 +75,39 @@ def _parse(body: bytes | memoryview, has_negative_zero: bool) -> Any:
         except (ValueError, RecursionError):
             pass
     text = bytes(body)
-    # Slower, but it knows NaN and Infinity, byte-order marks and UTF-16, and gives an error's line and column.
     try:
-        return json.loads(
-            _to_unicode(text),
+        return json.loads(text, cls=_StandardDecoder)
+    except json.JSONDecodeError as error:
+        hint = _hint(error.doc[error.pos : error.pos + 1], text)
+        raise MalformedBody(f"invalid JSON at line {error.lineno}, column {error.colno}: {error.msg}{hint}") from None
+    except UnicodeDecodeError as error:
+        reason = f"the body is not valid {error.encoding.upper()} at byte {error.start}"
+        raise MalformedBody(f"{reason}{_hint('', text)}") from None
+    except RecursionError:
+        raise MalformedBody("the JSON nests too deeply") from None
+
+
+class _StandardDecoder(json.JSONDecoder):
+    """Slower than msgspec, but it reads NaN, Infinity and -0, and gives an error's line and column."""
+
+    def __init__(self) -> None:
+        super().__init__(
             parse_int=_parse_int,
             parse_float=_parse_float,
             parse_constant=_parse_constant,
             object_hook=lambda fields: fields,  # A call into Python lets other threads run.
         )
-    except json.JSONDecodeError as error:
-        hint = _hint(error.doc[error.pos : error.pos + 1], text)
-        raise MalformedBody(f"invalid JSON at line {error.lineno}, column {error.colno}: {error.msg}{hint}") from None
-    except RecursionError:
-        raise MalformedBody("the JSON nests too deeply") from None
 
-
-def _to_unicode(text: bytes) -> str:
-    encoding = json.detect_encoding(text)
-    try:
-        decoded = text.decode(encoding)
-    except UnicodeDecodeError as error:
-        name = codecs.lookup(encoding).name.upper().removesuffix("-SIG")
-        raise MalformedBody(f"the body is not valid {name} at byte {error.start}{_hint('', text)}") from None
-    for escape in _ESCAPE.finditer(decoded) if "\\u" in decoded else ():
-        if escape["lone"]:
-            raise json.JSONDecodeError("half of a surrogate pair", decoded, escape.start())
-    return decoded
+    def decode(self, text: str) -> Any:  # type: ignore[override]
+        """Refuses lone surrogates, which the base class lets through and no reply could encode."""
+        try:
+            text.encode()
+        except UnicodeEncodeError as error:
+            raise json.JSONDecodeError("half of a surrogate pair", text, error.start) from None
+        for escape in _ESCAPE.finditer(text) if "\\u" in text else ():
+            if escape["lone"]:
+                raise json.JSONDecodeError("half of a surrogate pair", text, escape.start())
+        return super().decode(text)
 
 
 def _hint(found: str, text: bytes) -> str:

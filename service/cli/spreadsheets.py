@@ -2,13 +2,13 @@
 
 import csv
 import io
-import json
 import math
 import re
 import sys
 from decimal import Decimal
 from typing import Any, NamedTuple
 
+from tensorops.schemas.codecs import text as text_codec
 from tensorops.schemas.errors import InvalidTensor
 from tensorops.schemas.messages import about, quote
 from tensorops.schemas.tensors import Number
@@ -58,7 +58,8 @@ def read(content: bytes, stated: Format = _UNSTATED, *, may_round: bool = False)
 
     `may_round` is for a caller who has named the dtype. Otherwise an integer among floats must be exact in float64.
     """
-    rows = _data_rows(_rows(_text(content), stated), stated.header)
+    text = text_codec.decode(content, "cp1252")  # Digits are the same in every other code page.
+    rows = _data_rows(_rows(text, stated), stated.header)
     has_decimal_commas = any(
         _WITH_COMMA.fullmatch(cell) and not _IN_THOUSANDS.fullmatch(cell) for row in rows for cell in row.cells
     )
@@ -129,17 +130,10 @@ def _require_exact(rows: list[_Row], table: list[list[Number]]) -> None:
                 )
 
 
-def _text(content: bytes) -> str:
-    try:
-        text = content.decode(json.detect_encoding(content))
-    except UnicodeDecodeError:
-        text = content.decode("cp1252", errors="replace")  # Digits read the same in any such code page.
-    return text.replace("\r\n", "\n").replace("\r", "\n").replace("\u2212", "-").rstrip("\x1a")
-
-
 def _rows(text: str, stated: Format) -> list[_Row]:
-    """Without the comments."""
-    lines = [None if _COMMENT.match(line) else line.strip(" ") for line in text.split("\n")]
+    """Splits the text into rows and cells, and drops comments."""
+    file = io.StringIO(text.replace("\u2212", "-").rstrip("\x1a"), newline=None)  # a minus sign; DOS's end of file
+    lines = [None if _COMMENT.match(line) else line.strip(" \n") for line in file] or [""]
     if named := re.fullmatch(r'"?sep=(.)"?', lines[0] or "", re.IGNORECASE):  # Excel's way to name the delimiter
         lines[0] = None
     if delimiter := stated.delimiter or (named and named[1]):

@@ -25,6 +25,8 @@ def test_json_as_editors_save_it(encoding):
         (b"{'a': 1}", "double quotes"),
         (b"[1] // one", "no comments"),
         (b'["caf\xe9"]', "UTF-8 at byte 5"),
+        (b'["\\ud800"]', "column 3: half of a surrogate pair"),
+        (b'["\xed\xa0\x80"]', "column 3: half of a surrogate pair"),
         (msgpack.packb({"inputs": []}), "application/msgpack"),
         (b"[" * 100_000, "deeply"),
     ],
