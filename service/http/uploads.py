@@ -1,24 +1,25 @@
 """multipart/form-data: one part for each input, named after it, and the rest of the request as JSON in `spec`."""
 
+import contextlib
 import logging
 from typing import Any
 
-from python_multipart.exceptions import FormParserError
-from python_multipart.multipart import MultipartParser, parse_options_header
+from python_multipart.multipart import Field, FormParser, parse_options_header
 
 from tensorops.schemas.codecs import JSON, npy
 from tensorops.schemas.errors import InvalidRequest, MalformedBody
-from tensorops.schemas.limits import Limits
+from tensorops.schemas.limits import MIB, Limits
 from tensorops.schemas.messages import about, quote
 
 MEDIA_TYPE = "multipart/form-data"
+_NEVER_ON_DISK = {"MAX_MEMORY_FILE_SIZE": None}
 
 logging.getLogger("python_multipart").setLevel(logging.CRITICAL)  # Its warnings quote the body; our error says enough.
 
 
 def decode(body: bytes | memoryview, content_type: str, limits: Limits) -> dict[str, Any]:
     """The same document as a JSON body would give. A part is a .npy file, or else JSON, such as a bare scalar."""
-    parts = _split(body, content_type, limits)
+    parts = _parts(body, content_type, limits)
     text_bytes = sum(len(content) for _, content in parts if content[:6] != npy.MAGIC)
     limits.enforce("max_text_bytes", text_bytes, "the parts that are not .npy files have {} bytes")
     by_name: dict[str, list[Any]] = {}
@@ -38,38 +39,23 @@ def decode(body: bytes | memoryview, content_type: str, limits: Limits) -> dict[
     }
 
 
-def _split(body: bytes | memoryview, content_type: str, limits: Limits) -> list[tuple[str, bytearray]]:
-    parts: list[tuple[bytearray, bytearray]] = []  # each one's header lines, and its content
+def _parts(body: bytes | memoryview, content_type: str, limits: Limits) -> list[tuple[str, bytes]]:
+    """Each part's name and content."""
+    parts: list[tuple[str, bytes]] = []
     ended = []
 
-    def begin() -> None:
-        parts.append((bytearray(), bytearray()))
+    def add(part: Any) -> None:
+        content = part.value if isinstance(part, Field) else part.file_object.getvalue()
+        parts.append((part.field_name.decode(errors="replace"), content))
         limits.enforce("max_nodes", len(parts), "the body has at least {} parts")
 
-    def into(slot: int) -> Any:
-        return lambda data, start, end: parts[-1][slot].extend(memoryview(data)[start:end])
-
-    callbacks: Any = {
-        "on_part_begin": begin,
-        "on_header_field": into(0),
-        "on_header_value": into(0),
-        "on_header_end": lambda: parts[-1][0].extend(b"\n"),
-        "on_part_data": into(1),
-        "on_end": lambda: ended.append(True),
-    }
-    try:
-        parser = MultipartParser(parse_options_header(content_type)[1][b"boundary"], callbacks)
-        for start in range(0, len(body), 2**20):
-            parser.write(bytes(body[start : start + 2**20]))
-    except (FormParserError, KeyError, ValueError):
-        ended.clear()
-    if not ended:
-        raise MalformedBody("the multipart body is damaged or cut short, or its Content-Type names no boundary")
-    return [(_name_in(headers), content) for headers, content in parts]
-
-
-def _name_in(headers: bytearray) -> str:
-    for line in bytes(headers).split(b"\n"):
-        if line.lower().startswith(b"content-disposition") and (name := parse_options_header(line)[1].get(b"name")):
-            return name.decode(errors="replace")
-    raise MalformedBody("a part has no name")
+    with contextlib.suppress(ValueError):  # The parser's errors quote the body.
+        boundary = parse_options_header(content_type)[1].get(b"boundary")
+        parser = FormParser(MEDIA_TYPE, add, add, lambda: ended.append(True), boundary, config=_NEVER_ON_DISK)
+        for start in range(0, len(body), MIB):
+            parser.write(bytes(body[start : start + MIB]))
+    if not ended or not all(name for name, _ in parts):
+        raise MalformedBody(
+            "the multipart body is damaged or cut short, a part has no name, or the Content-Type names no boundary"
+        )
+    return parts
