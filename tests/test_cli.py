@@ -4,6 +4,8 @@ import json
 import shlex
 import subprocess
 import sys
+import zipfile
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -13,7 +15,7 @@ from support.servers import free_port
 from support.tensors import assert_same_bits
 from tensorops import errors
 from tensorops.ops.machine import usable_cores, usable_memory
-from tensorops.service.cli import main, spreadsheets
+from tensorops.service.cli import files, main, spreadsheets
 from tensorops.service.settings import read_settings_file
 
 X = np.array([[1.5, -2], [3, 4]], np.float32)
@@ -56,6 +58,37 @@ def test_what_it_writes_it_reads(run, name):
     run("call", "positive", "x.npy", "-o", name)
     run("call", "positive", f"{name}:float32" if "csv" in name else name, "-o", "back.npy")
     assert_same_bits(np.load("back.npy"), X)
+
+
+@pytest.mark.parametrize(
+    ("array", "text"),
+    [
+        (np.array([[True, False]]), "true,false\n"),
+        (np.array([0.1, -0.0, np.nan, -np.inf], np.float32), "0.10000000149011612\n-0.0\nnan\n-inf\n"),
+        (np.array(2**64 - 1, np.uint64), "18446744073709551615\n"),
+    ],
+)
+def test_csv_is_written_exactly(run, tmp_path, array, text):
+    np.save("a.npy", array)
+    run("eval", "a", "a=a.npy", "-o", "a.csv")
+    assert (tmp_path / "a.csv").read_text() == text
+
+
+@pytest.mark.parametrize("name", ["file", "allow_pickle"])
+def test_an_array_in_a_npz_file_may_have_any_name(run, name):
+    files.write_outputs(Path("out.npz"), {name: X})
+    with np.load("out.npz") as archive:
+        assert_same_bits(archive[name], X)
+
+
+def test_npz_files_that_hold_no_tensor(run, tmp_path):
+    np.savez("objects.npz", a=np.array([{}], object))
+    assert "invalid_tensor: objects.npz" in run("call", "abs", "objects.npz", exits=1)
+    (tmp_path / "cut.npz").write_bytes((tmp_path / "objects.npz").read_bytes()[:-30])
+    assert "damaged" in run("call", "abs", "cut.npz", exits=1)
+    with zipfile.ZipFile("book.xlsx", "w") as archive:
+        archive.writestr("xl/workbook.xml", "")
+    assert "save as CSV" in run("call", "abs", "book.xlsx", exits=1)
 
 
 def test_files_of_several_arrays(run):
@@ -131,6 +164,10 @@ def test_help_imports_nothing_heavy():
         "1.5\t\u22122\n3\t4\n".encode("utf-16"),
         b"# from savetxt\n1.500e+00 -2.000e+00\n3.000e+00  4.000e+00\n",
         "größe,höhe\n1.5,-2\n3,4\n".encode("cp1252"),
+        "größe,höhe\n1.5,\u22122\n3,4\n".encode(),
+        "重さ,高さ\n1.5,-2\n3,4\n".encode("shift_jis"),
+        "вес,рост\n1.5,-2\n3,4\n".encode("utf-16-le"),
+        b"1.5,-2\r\n3,4\r\n\x1a",
     ],
 )
 def test_csv_as_people_save_it(content):
@@ -157,6 +194,7 @@ def test_csv_as_people_save_it(content):
         (b"NA,NA\n1,2", "line 1, column 1: .* missing value"),
         (b"NA\n1.5\n3.5", "line 1, column 1: .* missing value"),
         (b"a,b\nNULL,-\n1,2", "line 2, column 1: .* missing value"),
+        ("a,b\n\u2013,\u2013\n1,2".encode("cp1252"), "line 2, column 1: .* missing value"),
         (b"a,b\n,\n1,2", "line 2, column 1: the cell is empty"),
         (b"9007199254740993,1.5", "line 1, column 1: float64.* cannot hold"),
         (b"nan\n" + b"1" * 50, "line 2, column 1: float64.* cannot hold"),
@@ -249,7 +287,7 @@ def test_settings_files(tmp_path, capsys):
 
 
 @pytest.mark.parametrize(
-    "files",
+    "contents",
     [
         {
             "proc/self/cgroup": "0::/a/b",
@@ -264,8 +302,8 @@ def test_settings_files(tmp_path, capsys):
         },
     ],
 )
-def test_a_container_s_quotas_bound_the_defaults(tmp_path, files):
-    for name, content in files.items():
+def test_a_container_s_quotas_bound_the_defaults(tmp_path, contents):
+    for name, content in contents.items():
         (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
         (tmp_path / name).write_text(content)
     assert (usable_cores(tmp_path), usable_memory(tmp_path)) == (1, 4096)

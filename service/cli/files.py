@@ -3,20 +3,20 @@
 import argparse
 import re
 import zipfile
-import zlib
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, BinaryIO
 
 import numpy as np
 
-from tensorops.schemas.codecs import JSON, Buffer, npy, safetensors
+from tensorops.schemas.codecs import JSON, npy, safetensors
+from tensorops.schemas.codecs import text as text_codec
 from tensorops.schemas.dtypes import Array, DType
-from tensorops.schemas.errors import InvalidRequest, InvalidTensor, MalformedBody, NotFound
+from tensorops.schemas.errors import InvalidRequest, InvalidTensor, MalformedBody, NotFound, TensorOpsError
 from tensorops.schemas.inputs import read_input
 from tensorops.schemas.limits import TRUSTED
 from tensorops.schemas.messages import about, listing, quote
-from tensorops.schemas.tensors import Scalar
+from tensorops.schemas.tensors import Scalar, Tensor, clean_bools
 from tensorops.service.cli import spreadsheets
 from tensorops.service.cli.display import as_reply, printable
 from tensorops.service.store.files import read_or_map
@@ -86,22 +86,23 @@ def _read_file(path: Path, suffix: str, csv_format: spreadsheets.Format) -> Any:
         return _from_npz(path, suffix)
     if content[8:9] == b"{" and content[6:8] == b"\0\0":
         return safetensors.decode_one(content, _chosen(safetensors.names(content), suffix), TRUSTED)
-    if path.suffix.lower() == ".json" or bytes(content[:64]).lstrip(b"\xef\xbb\xbf\xff\xfe\0 \t\r\n")[:1] in (
-        b"[",
-        b"{",
-    ):
+    if path.suffix.lower() == ".json" or text_codec.decode(bytes(content[:256])).lstrip().startswith(("[", "{")):
         return _from_document(JSON.decode(content, TRUSTED), suffix)
     return _from_document(spreadsheets.read(bytes(content), csv_format, may_round=bool(suffix)), suffix)
 
 
 def _from_npz(path: Path, key: str) -> Array:
     try:
-        with zipfile.ZipFile(path) as archive:
-            names = [name.removesuffix(".npy") for name in archive.namelist() if name.endswith(".npy")]
+        with path.open("rb") as file, np.load(file, allow_pickle=False) as archive:
+            names = [name for name in archive if f"{name}.npy" in archive]
             if not names:
                 raise MalformedBody("this zip file holds no .npy arrays; from a spreadsheet, save as CSV")
-            return npy.decode(archive.read(f"{_chosen(names, key)}.npy"), TRUSTED)
-    except (zipfile.BadZipFile, zlib.error, EOFError):
+            return clean_bools(Tensor.of(archive[_chosen(names, key)]).values)
+    except (ValueError, MemoryError) as reason:
+        raise InvalidTensor(f"the array cannot be read: {printable(reason)}") from None
+    except TensorOpsError:
+        raise
+    except Exception:  # NumPy passes on whatever unzipping and evaluating a header raise.
         raise MalformedBody("the .npz file is damaged") from None
 
 
@@ -147,29 +148,35 @@ def write_outputs(path: Path, outputs: Mapping[str, Any]) -> None:
         raise NotFound(f"there is no folder {printable(path.parent)}")
     partial = path.with_name(f".{path.name}.partial")
     try:
-        if suffix == ".npz":
-            with zipfile.ZipFile(partial, "w") as archive:
-                for name, array in outputs.items():
-                    with archive.open(f"{name}.npy", "w", force_zip64=True) as member:
-                        member.writelines(npy.encode(array))
-        else:
-            with partial.open("wb") as file:
-                file.writelines(_encoded(suffix, outputs))
+        with partial.open("wb") as file:
+            _write(file, suffix, outputs)
         partial.replace(path)
     finally:
         partial.unlink(missing_ok=True)
 
 
-def _encoded(suffix: str, outputs: Mapping[str, Any]) -> Iterable[Buffer]:
+def _write(file: BinaryIO, suffix: str, outputs: Mapping[str, Any]) -> None:
     if suffix == ".safetensors":
-        return safetensors.encode(outputs)
-    if suffix == ".json":
+        file.writelines(safetensors.encode(outputs))
+    elif suffix == ".json":
         text = JSON.encode(as_reply(outputs))
-        return [text] if isinstance(text, bytes) else text
-    (array,) = outputs.values()
-    if suffix == ".npy":
-        return npy.encode(array)
+        file.writelines([text] if isinstance(text, bytes) else text)
+    elif suffix == ".npy":
+        file.writelines(npy.encode(*outputs.values()))
+    elif suffix == ".csv":
+        _write_csv(file, *outputs.values())
+    else:  # `np.savez` would lose bfloat16's dtype, fail on the name "file" and drop an array named "allow_pickle".
+        with zipfile.ZipFile(file, "w") as archive:
+            for name, array in outputs.items():
+                with archive.open(f"{name}.npy", "w", force_zip64=True) as member:
+                    member.writelines(npy.encode(array))
+
+
+@np.errstate(invalid="ignore")
+def _write_csv(file: BinaryIO, array: Array) -> None:
+    """Floats get the digits of their exact float64 value, as in JSON."""
     if array.ndim > 2:
         raise InvalidTensor(f"CSV has rows and columns, but the result has {array.ndim} axes; use .npy")
-    rows = array if array.ndim == 2 else array.reshape(-1, 1)
-    return (",".join(map(str, row.tolist())).lower().encode() + b"\n" for row in rows)
+    if array.dtype.kind not in "iu":
+        array = np.where(array, "true", "false") if array.dtype == bool else array.astype(np.float64, copy=False)
+    np.savetxt(file, np.atleast_1d(array), fmt="%s", delimiter=",")
