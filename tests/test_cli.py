@@ -53,6 +53,21 @@ def test_call_and_eval(run, where):
     assert json.loads(run("ops", "where", "--json", *where))["name"] == "numpy.where"
 
 
+@pytest.mark.parametrize(
+    "line", ["subtract -1e3 1 --json", "subtract -1e3 --json 1", "--json subtract -1e3 1", "--json -- subtract -1e3 1"]
+)
+def test_negative_operands_keep_their_order_wherever_the_flags_stand(run, line):
+    assert json.loads(run("call", *line.split()))["outputs"][0]["data"] == -1001
+    reply = json.loads(run("compare", "--ops", "numpy", *line.split()))
+    assert reply["results"]["numpy.subtract"]["outputs"][0]["data"] == -1001
+
+
+@pytest.mark.parametrize("line", ["", "nothing", "jobs", "call abs 1 --nothing", "call abs -x", "jobs list 1"])
+def test_a_wrong_command_line_exits_with_2(line):
+    with pytest.raises(SystemExit, match="2"):
+        main(line.split())
+
+
 @pytest.mark.parametrize("name", ["out.npy", "out.npz", "out.safetensors", "out.json", "out.csv"])
 def test_what_it_writes_it_reads(run, name):
     run("call", "positive", "x.npy", "-o", name)

@@ -1,99 +1,63 @@
 """`tensorops compare` and `translate`."""
 
 import argparse
+import json
 import re
 from collections.abc import Mapping
 from functools import partial
 from typing import Any
 
-from tensorops.service.cli.computing import TENSORS, add_csv_format
-from tensorops.service.cli.connecting import add_command, connected
+from tensorops.schemas.comparing import CompareRequest, TranslateRequest
+from tensorops.schemas.inputs import read_input
+from tensorops.schemas.messages import validate
+from tensorops.schemas.python import as_operand, as_operands
+from tensorops.service.cli.connection import connect
+from tensorops.service.cli.display import print_json, print_table, printable
+from tensorops.service.cli.files import read_attrs, read_operands, read_tensor
 
-_DESCRIPTION = re.compile(r"(?P<name>\w+=)?(?P<dtype>[A-Za-z]\w*)\[(?P<sizes>[0-9, ]*)\]")
-_OPERANDS = f"{TENSORS} A dtype and a shape, such as 'float32[2,3]', stand for a tensor without data."
-
-
-def add_to(commands: Any) -> None:
-    gate = "Exits with 0 if all agree, or with --observed if that passes; and else with 1."
-    summary = "run an op in every dialect, and show how the results part"
-    compare = add_command(commands, "compare", _compare, summary, in_process=True, epilog=f"{_OPERANDS} {gate}")
-    _add_call(compare, "such as where or tosa.add; or an expression, whose tensors are then named")
-    compare.add_argument("--ops", metavar="A,B", help="only these ops or dialects, such as tflite.select,onnx")
-    compare.add_argument("--observed", metavar="TENSOR", help="a device's result, to judge against the op's")
-    compare.add_argument("--ulps", type=int, help="how many units of last place it may be off")
-    compare.add_argument("--atol", type=float, help="or by how much, absolutely")
-    compare.add_argument("--rtol", type=float, help="and relatively")
-
-    gate = "Exits with 0 if there is an equivalent graph, and else with 1."
-    summary = "rewrite a select, a search for coordinates or an add in another dialect"
-    translate = add_command(commands, "translate", _translate, summary, in_process=True, epilog=f"{_OPERANDS} {gate}")
-    _add_call(translate, "such as tflite.select")
-    translate.add_argument("--to", required=True, metavar="DIALECT", help="numpy, onnx, tosa, tflite, nd4j or popxl")
+_DESCRIPTION = re.compile(r"\A(\w+=)?([A-Za-z]\w*)(\[[0-9, ]*\])\Z")  # such as x=float32[2,3]
 
 
-def _add_call(parser: argparse.ArgumentParser, op_help: str) -> None:
-    parser.add_argument("op", help=op_help)
-    parser.add_argument("operands", nargs="+", metavar="TENSOR", help="in order, or all as NAME=TENSOR")
-    parser.add_argument("-a", "--attr", action="append", default=[], metavar="NAME=VALUE", help="such as axis=0")
-    add_csv_format(parser)
+def _inputs_and_attrs(options: argparse.Namespace) -> dict[str, Any]:
+    operands = [_DESCRIPTION.sub(r'\1{"dtype": "\2", "shape": \3}', operand) for operand in options.operands]
+    return {"inputs": read_operands(operands, options), "attrs": read_attrs(options.attr)}
 
 
-def _call_in(options: argparse.Namespace) -> dict[str, Any]:
-    from tensorops.service.cli import files
+def _request(url: str | None, fields: Mapping[str, Any]) -> dict[str, Any]:
+    """Translates if the fields have `to`, and else compares: at the service if there is a URL, or else in process."""
+    if url:
+        with connect(url) as client:
+            return client.translate(**fields) if "to" in fields else client.compare(**fields)
 
-    def spelled_out(argument: str) -> str:
-        found = _DESCRIPTION.fullmatch(argument)
-        return (
-            f'{found["name"] or ""}{{"dtype": "{found["dtype"]}", "shape": [{found["sizes"]}]}}' if found else argument
-        )
-
-    inputs = files.read_operands([spelled_out(argument) for argument in options.operands], options)
-    return {"inputs": inputs, "attrs": files.read_attrs(options.attr)}
-
-
-def _in_process(fields: Mapping[str, Any]) -> dict[str, Any]:
-    from tensorops.ops.comparing.comparison import Comparison
-    from tensorops.ops.comparing.translation import translate
+    from tensorops.ops.comparing import comparison, translation
     from tensorops.ops.engine import Engine
     from tensorops.ops.settings import EngineSettings
-    from tensorops.schemas.comparing import CompareRequest, TranslateRequest
-    from tensorops.schemas.inputs import read_input
-    from tensorops.schemas.messages import validate
-    from tensorops.schemas.python import as_operand, as_operands
 
     engine = Engine(EngineSettings())
     read = partial(read_input, limits=engine.limits, need_data=False)
     body = {name: as_operands(value) if name == "inputs" else as_operand(value) for name, value in fields.items()}
     if "to" in body:
-        return translate(engine, validate(TranslateRequest, body), read)
-    comparison = Comparison(engine, validate(CompareRequest, body), read)
-    comparison.prepare()
-    return comparison.run()
+        return translation.translate(engine, validate(TranslateRequest, body), read)
+    compared = comparison.Comparison(engine, validate(CompareRequest, body), read)
+    compared.prepare()
+    return compared.run()
 
 
-def _compare(options: argparse.Namespace) -> int:
-    from tensorops.service.cli import display, files
-
+def compare(options: argparse.Namespace) -> int:
     tolerance = {name: value for name in ("ulps", "atol", "rtol") if (value := getattr(options, name)) is not None}
     fields = {
         "op" if re.fullmatch(r"[\w.@]+", options.op) else "expr": options.op,
-        **_call_in(options),
+        **_inputs_and_attrs(options),
         "ops": options.ops and options.ops.split(","),
-        "observed": None if options.observed is None else files.read_tensor(options.observed, options),
+        "observed": None if options.observed is None else read_tensor(options.observed, options),
         "tolerance": tolerance or None,
     }
-    if options.url:
-        with connected(options) as client:
-            reply = client.compare(**fields)
-    else:
-        reply = _in_process(fields)
-    (display.print_json if options.json else _print_comparison)(reply)
+    reply = _request(options.url, fields)
+    (print_json if options.json else _print_comparison)(reply)
     return int(not (reply["observed"]["passes"] if "observed" in reply else reply["agree"]))
 
 
 def _print_comparison(reply: Mapping[str, Any]) -> None:
-    from tensorops.service.cli.display import print_table, printable
-
     differences = {difference["op"]: difference for difference in reply["differences"]}
     rows = []
     for name, result in reply["results"].items():
@@ -101,8 +65,8 @@ def _print_comparison(reply: Mapping[str, Any]) -> None:
             rows.append((name, "refuses", result["error"]["code"]))
             continue
         agreeing = "baseline" if name == reply["baseline"] else "same"
-        verdict = _figures(differences[name]) if name in differences else agreeing
-        rows.append((name, "; ".join(map(_brief, result["outputs"])), verdict))
+        verdict = _describe_difference(differences[name]) if name in differences else agreeing
+        rows.append((name, "; ".join(map(_describe_tensor, result["outputs"])), verdict))
     print_table(["OP", "RESULT", "VERDICT"], rows)
 
     lines = [difference["rule"] for difference in reply["differences"]]
@@ -111,36 +75,27 @@ def _print_comparison(reply: Mapping[str, Any]) -> None:
     ]
     if observed := reply.get("observed"):
         failed = [each for each in observed["differences"] if each["against"] == reply["baseline"]]
-        lines += [f"observed fails: {_figures(each)}. {each['rule']}" for each in failed]
+        lines += [f"observed fails: {_describe_difference(each)}. {each['rule']}" for each in failed]
         lines.append(f"observed matches {', '.join(observed['matches']) or 'no dialect'}")
     print("", *map(printable, lines or ["All agree."]), sep="\n")
 
 
-def _brief(tensor: Mapping[str, Any]) -> str:
+def _describe_tensor(tensor: Mapping[str, Any]) -> str:
     described = f"{tensor['dtype']} {tensor['shape']}".replace("None", "?")
     return f"{described} {tensor['data'].tolist()}" if "data" in tensor and 0 < tensor["data"].size <= 8 else described
 
 
-def _figures(difference: Mapping[str, Any]) -> str:
+def _describe_difference(difference: Mapping[str, Any]) -> str:
     if difference["kind"] != "values":
         return f"another {difference['kind']}"
     distance = f"by up to {difference['max_ulps']:,} ulps" if "max_ulps" in difference else "a NaN among them"
     return f"{difference['count']:,} differing, first at {difference['first_index']}, {distance}"
 
 
-def _translate(options: argparse.Namespace) -> None:
-    import json
-
-    from tensorops.service.cli import display
-
-    fields = {"op": options.op, "to": options.to, **_call_in(options)}
-    if options.url:
-        with connected(options) as client:
-            graph = client.translate(**fields)
-    else:
-        graph = _in_process(fields)
+def translate(options: argparse.Namespace) -> None:
+    graph = _request(options.url, {"op": options.op, "to": options.to, **_inputs_and_attrs(options)})
     if options.json:
-        display.print_json(graph)
+        print_json(graph)
         return
     for node in graph["nodes"]:
         arguments = [given if isinstance(given, str) else json.dumps(given) for given in node["inputs"]]

@@ -3,7 +3,7 @@
 import sys
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -27,6 +27,22 @@ def print_table(header: Sequence[str], rows: Iterable[Sequence[object]]) -> None
     widths = [max(map(len, column)) for column in zip(*lines, strict=True)]
     for line in lines:
         print("  ".join(cell.ljust(width) for cell, width in zip(line, widths, strict=True)).rstrip())
+
+
+class Table(NamedTuple):
+    """How to print the entries of one of the service's collections."""
+
+    collection: str
+    columns: Sequence[str]
+    flatten: Callable[[dict[str, Any]], dict[str, Any]] = dict
+
+    def print(self, found: dict[str, Any] | list[dict[str, Any]], *, as_json: bool) -> None:
+        """Prints one entry, or a list of them."""
+        if as_json:
+            print_json({self.collection: found} if isinstance(found, list) else found)
+        else:
+            rows = map(self.flatten, found if isinstance(found, list) else [found])
+            print_table([*map(str.upper, self.columns)], ([*map(row.get, self.columns)] for row in rows))
 
 
 def printable(value: object) -> str:

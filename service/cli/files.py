@@ -18,7 +18,7 @@ from tensorops.schemas.limits import TRUSTED
 from tensorops.schemas.messages import about, listing, quote
 from tensorops.schemas.tensors import Scalar, Tensor, clean_bools
 from tensorops.service.cli import spreadsheets
-from tensorops.service.cli.display import as_reply, printable
+from tensorops.service.cli.display import as_reply, print_outputs, printable
 from tensorops.service.store.files import read_or_map
 
 _LITERAL = re.compile(r"\s*([\[{]|[-+]?\.?[0-9][-+.0-9eE]*$|(true|false|-?inf|-?infinity|nan)$)", re.IGNORECASE)
@@ -131,6 +131,14 @@ def _chosen(names: Sequence[str], wanted: str) -> str:
     if wanted in names or (not wanted and len(names) == 1):
         return wanted or names[0]
     raise InvalidRequest(f"the file holds {listing(map(quote, names))}; pick one by adding :NAME after the file's name")
+
+
+def deliver(outputs: Mapping[str, Any], options: argparse.Namespace) -> None:
+    """Writes the outputs to the file that `-o` names, and prints them if there is none or with `--json`."""
+    if options.output:
+        write_outputs(options.output, outputs)
+    if options.json or not options.output:
+        print_outputs(outputs, as_json=options.json)
 
 
 def write_outputs(path: Path, outputs: Mapping[str, Any]) -> None:

@@ -45,7 +45,7 @@ def _parts(body: bytes | memoryview, content_type: str, limits: Limits) -> list[
     ended = []
 
     def add(part: Any) -> None:
-        content = part.value if isinstance(part, Field) else part.file_object.getvalue()
+        content: Any = part.value if isinstance(part, Field) else part.file_object.getvalue()
         parts.append((part.field_name.decode(errors="replace"), content))
         limits.enforce("max_nodes", len(parts), "the body has at least {} parts")
 

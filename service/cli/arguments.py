@@ -1,0 +1,200 @@
+"""The commands and their flags. Each names its handler as `module:function`, so `--help` imports none of them."""
+
+import argparse
+import os
+import re
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import tensorops
+
+_TENSORS = (
+    "A tensor is a .npy, .npz, safetensors, JSON or CSV file; FILE:NAME picks one of several, and FILE:DTYPE gives "
+    "a CSV or JSON file its dtype. It may also be a literal, such as 0.5 or '[1, 2]', or with --url, ref:NAME."
+)
+_DESCRIPTIONS = "A dtype and a shape, such as 'float32[2,3]', stand for a tensor without data."
+_SETTINGS = "Every flag is also a variable, such as TENSOROPS_PORT. docs/operating.md lists the other settings."
+_OPERANDS = "in order, or all as NAME=TENSOR"
+
+
+class _Parser(argparse.ArgumentParser):
+    def __init__(self, **options: Any) -> None:
+        super().__init__(**options)
+        self.commands: dict[str, _Parser] = {}
+        # argparse has no public setting for this, and by default takes `-inf` and `-1e3` for flags.
+        self._negative_number_matcher = re.compile(r"-(inf|\.?[0-9])", re.IGNORECASE)
+
+    def add_commands(self, noun: str) -> Any:
+        commands = self.add_subparsers(title=f"{noun}s", metavar=noun.upper(), required=True)
+        self.commands = commands.choices
+        return commands
+
+    def parse(self, words: Sequence[str]) -> argparse.Namespace:
+        """Flags may stand between tensors. `parse_intermixed_args` allows that, but handles no subcommand or `--`."""
+        if words and words[0] in self.commands:
+            return self.commands[words[0]].parse(words[1:])
+        return self.parse_args(words) if self.commands or "--" in words else self.parse_intermixed_args(words)
+
+
+def parse(words: Sequence[str]) -> argparse.Namespace:
+    parser = _Parser(prog="tensorops", description="Exact, fast tensor ops, in process or over HTTP.")
+    parser.add_argument("--version", action="version", version=f"tensorops {tensorops.__version__}")
+    commands = parser.add_commands("command")
+    for add in (_add_serving, _add_computing, _add_comparing, _add_tensors, _add_programs, _add_jobs):
+        add(commands)
+    return parser.parse(words)
+
+
+def _add_serving(commands: Any) -> None:
+    shared = {"epilog": _SETTINGS, "argument_default": argparse.SUPPRESS}
+    serve = commands.add_parser("serve", help="start the service", **shared)
+    serve.add_argument("--host", help="the address to listen on (default: 127.0.0.1)")
+    serve.add_argument("--port", help="the port to listen on (default: 8000)")
+    serve.add_argument("--uds", metavar="PATH", help="listen on a Unix socket instead")
+    serve.add_argument("--workers", metavar="N", help="server processes, which share the cores (default: 1)")
+    serve.add_argument("--no-auth", action="store_true", help="listen beyond loopback with no TENSOROPS_API_KEYS")
+    serve.add_argument("--ssl-certfile", metavar="PATH", help="serve TLS with this certificate chain")
+    serve.add_argument("--ssl-keyfile", metavar="PATH", help="the certificate's private key")
+    serve.add_argument("--ssl-ca-certs", metavar="PATH", help="require client certificates signed by these")
+    serve.set_defaults(handler="serving:serve")
+
+    worker = commands.add_parser("worker", help="run jobs from a queue", **shared)
+    worker.set_defaults(handler="serving:work")
+    for each in (serve, worker):
+        each.add_argument("--data-dir", metavar="PATH", help="where state is kept (default: ~/.local/share/tensorops)")
+        each.add_argument("--allow-root", action="append", metavar="PATH_OR_URL", help="where jobs may read and write")
+        each.add_argument("--database-url", metavar="URL", help="keep the job queue in PostgreSQL")
+        each.add_argument("--object-store", metavar="PATH_OR_URL", help="keep jobs' payloads and results there")
+        each.add_argument("--dask-scheduler", metavar="ADDRESS", help="run large items' chunks on a Dask cluster")
+        each.add_argument("--settings", metavar="FILE", help="read TENSOROPS_NAME=value lines; variables come first")
+
+    warm = commands.add_parser("warm", help="compile the common kernels now, so that the next start is quick")
+    warm.set_defaults(handler="serving:warm")
+
+
+def _add_computing(commands: Any) -> None:
+    call = _command(commands, "call", "computing:call", "run one op", _TENSORS, local=True)
+    _add_op_call(call, "such as add or tosa.select", nargs="*")
+
+    evaluate = _command(commands, "eval", "computing:evaluate", "compute an expression", _TENSORS, local=True)
+    evaluate.add_argument("expr", help="such as 'where(x > 0, x, 0)'")
+    evaluate.add_argument("inputs", nargs="*", metavar="NAME=TENSOR")
+    _add_output(call, evaluate)
+
+    ops = _command(commands, "ops", "computing:list_ops", "list the ops, or describe one", local=True)
+    ops.add_argument("name", nargs="?", help="an op, or a dialect to list")
+
+
+def _add_comparing(commands: Any) -> None:
+    summary = "run an op in every dialect, and show how the results differ"
+    epilog = f"{_TENSORS} {_DESCRIPTIONS} Exits with 0 if all agree, or with --observed if that passes; else with 1."
+    compare = _command(commands, "compare", "comparing:compare", summary, epilog, local=True)
+    _add_op_call(compare, "such as where or tosa.add; or an expression, whose tensors are then named")
+    compare.add_argument("--ops", metavar="A,B", help="only these ops or dialects, such as tflite.select,onnx")
+    compare.add_argument("--observed", metavar="TENSOR", help="a device's result, to check against the op's")
+    compare.add_argument("--ulps", type=int, help="its tolerance, in units in the last place")
+    compare.add_argument("--atol", type=float, help="its absolute tolerance")
+    compare.add_argument("--rtol", type=float, help="its relative tolerance")
+
+    summary = "rewrite a select, a search for coordinates or an add in another dialect"
+    epilog = f"{_TENSORS} {_DESCRIPTIONS} Exits with 0 if there is an equivalent graph, and else with 1."
+    translate = _command(commands, "translate", "comparing:translate", summary, epilog, local=True)
+    _add_op_call(translate, "such as tflite.select")
+    translate.add_argument("--to", required=True, metavar="DIALECT", help="numpy, onnx, tosa, tflite, nd4j or popxl")
+
+
+def _add_tensors(commands: Any) -> None:
+    group = commands.add_parser("tensors", help="put, get, swap, list and delete resident tensors")
+    actions = group.add_commands("action")
+    _command(actions, "list", "stored:list_tensors", "list resident tensors")
+    put = _command(actions, "put", "stored:put_tensor", "keep a tensor under a name", _TENSORS)
+    get = _command(actions, "get", "stored:get_tensor", "fetch a resident tensor")
+    swap = _command(actions, "swap", "stored:swap_tensor", "replace a tensor and fetch its old value", _TENSORS)
+    for action in (put, get, swap, _command(actions, "delete", "stored:delete_tensor", "delete a resident tensor")):
+        action.add_argument("name")
+    put.add_argument("tensor")
+    put.add_argument("--device", help="such as ipu:0")
+    put.add_argument("--ttl", type=float, metavar="SECONDS", help="how long to keep it")
+    get.add_argument("--slice", help="as in NumPy, such as 1:3,:")
+    swap.add_argument("tensor", help="the new value, or a scalar to fill with")
+    _add_output(get, swap)
+
+
+def _add_programs(commands: Any) -> None:
+    actions = commands.add_parser("programs", help="put, run, list and delete stored programs").add_commands("action")
+    _command(actions, "list", "stored:list_programs", "list stored programs")
+    put = _command(actions, "put", "stored:put_program", "keep a program under a name")
+    run = _command(actions, "run", "stored:run_program", "run a stored program", _TENSORS)
+    for action in (put, run, _command(actions, "delete", "stored:delete_program", "delete a stored program")):
+        action.add_argument("name")
+    put.add_argument("file", type=Path, help="a .onnx model, or a definition in JSON")
+    run.add_argument("inputs", nargs="*", metavar="TENSOR", help=_OPERANDS)
+    _add_output(run)
+
+
+def _add_jobs(commands: Any) -> None:
+    group = commands.add_parser("jobs", help="submit, watch, list and cancel jobs, and fetch their results")
+    actions = group.add_commands("action")
+    submit = _command(actions, "submit", "jobs:submit", "submit a job, and print its id")
+    submit.add_argument("file", type=Path, help='JSON: {"items": [...]}, or just the list')
+    submit.add_argument("--watch", action="store_true", help="then wait for it, as `jobs watch` does")
+    submit.add_argument("--idempotency-key", metavar="KEY", help="so that submitting again makes no second job")
+    _command(actions, "list", "jobs:list_jobs", "list jobs, newest first")
+    results = _command(actions, "results", "jobs:results", "print a job's results; exits with 1 if any item has none")
+    for action in (
+        results,
+        _command(actions, "watch", "jobs:watch", "show a job's progress; exits with 0 only if it succeeds"),
+        _command(actions, "cancel", "jobs:cancel", "cancel a job"),
+        _command(actions, "delete", "jobs:delete", "delete a job and its results"),
+    ):
+        action.add_argument("id")
+    results.add_argument("index", nargs="?", type=int, help="one item's position, from 0")
+    _add_output(results)
+
+
+def _command(commands: Any, name: str, handler: str, summary: str, tensor_help: str = "", local: bool = False) -> Any:
+    """A command with `--url` and `--json`, and with the CSV flags if it reads tensors.
+
+    Without a URL, a `local` command works in process, and any other uses the service on loopback.
+    """
+    description = f"{summary[0].upper()}{summary[1:]}."
+    parser = commands.add_parser(name, help=summary, description=description, epilog=tensor_help)
+    parser.set_defaults(handler=handler)
+    otherwise = "work in this process" if local else "http://127.0.0.1:8000"
+    parser.add_argument(
+        "--url",
+        default=os.environ.get("TENSOROPS_URL") or (None if local else otherwise),
+        help=f"the service to use, with the key in TENSOROPS_API_KEY (default: TENSOROPS_URL, or else {otherwise})",
+    )
+    parser.add_argument("--json", action="store_true", help="print JSON, as the service would answer")
+    if tensor_help:
+        csv = parser.add_argument_group("CSV files", "Each is detected from the file, unless the file is ambiguous.")
+        csv.add_argument("--header", action=argparse.BooleanOptionalAction, help="whether the first row is a header")
+        csv.add_argument("--delimiter", type=_delimiter, metavar="CHAR", help="such as , or ';' or ' ' or tab")
+        csv.add_argument(
+            "--decimal",
+            choices=[".", ","],
+            metavar="CHAR",
+            help="the decimal mark, . or ,; digits may then be in groups",
+        )
+    return parser
+
+
+def _add_op_call(parser: argparse.ArgumentParser, op_help: str, nargs: str = "+") -> None:
+    parser.add_argument("op", help=op_help)
+    parser.add_argument("operands", nargs=nargs, metavar="TENSOR", help=_OPERANDS)
+    parser.add_argument("-a", "--attr", action="append", default=[], metavar="NAME=VALUE", help="such as axis=0")
+
+
+def _add_output(*parsers: argparse.ArgumentParser) -> None:
+    for parser in parsers:
+        formats = ".npy, .npz, .safetensors, .json or .csv"
+        parser.add_argument("-o", "--output", type=Path, metavar="FILE", help=f"write {formats}")
+
+
+def _delimiter(text: str) -> str:
+    mark = {"tab": "\t", "\\t": "\t", "space": " "}.get(text, text)
+    if len(mark) != 1 or mark.isalnum() or mark in '"+-.\r\n':
+        raise argparse.ArgumentTypeError("expected tab, or one character that is not a quote or part of a number")
+    return mark
