@@ -4,7 +4,7 @@
         client.call("tosa.select", c, x, y)
         client.evaluate("where(x > 0, x + y, 0)", x=x, y=y)
 
-`AsyncClient` has the same methods, to be awaited. Refusals are the classes of `tensorops.errors`.
+`AsyncClient` has the same methods, to be awaited. Errors are the classes of `tensorops.errors`.
 """
 
 from tensorops.client.clients import AsyncClient, Client

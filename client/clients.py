@@ -1,4 +1,4 @@
-"""The two ways to drive a conversation: blocking, and with asyncio."""
+"""`Client` and `AsyncClient`, which do the I/O for the flows in `routes`."""
 
 import asyncio
 import os
@@ -10,21 +10,21 @@ from typing import Any, Self, TypeVar
 import httpx
 import numpy as np
 
-from tensorops.client.conversation import Conversation, Received, Send, Sleep
 from tensorops.client.forking import drop_inherited_connections
 from tensorops.client.routes import Routes
-from tensorops.client.transport import DirectBody, DirectTransport, suits
+from tensorops.client.sansio import Flow, Request, Response, Sleep
+from tensorops.client.transport import DirectBody, DirectTransport, supports
 from tensorops.schemas import buffers
 from tensorops.schemas.codecs import Buffer
 from tensorops.schemas.limits import KIB, MIB
 
 Result = TypeVar("Result")
 
-_SLICE = 256 * KIB  # httpx copies what it sends, and a copy this small stays in the cache
-_DIRECT_SLICE = 2 * MIB  # between two reports of progress
+_CHUNK = 256 * KIB  # httpx copies what it sends, and a copy this small stays in the cache
+_DIRECT_CHUNK = 2 * MIB  # between two reports of progress
 
 
-class _Configured(Routes):
+class _BaseClient(Routes):
     _http_class: Any
 
     def __init__(
@@ -39,16 +39,16 @@ class _Configured(Routes):
     ) -> None:
         """`api_key` defaults to `TENSOROPS_API_KEY`. `timeout` is in seconds, for each wait on the network.
 
-        A request that meets an overloaded or unreachable service is tried again up to `retries` times.
-        `transport` is an httpx transport, for a Unix socket or TLS options. `on_progress` is told,
-        as a large body is sent or received, how many bytes have gone and how many there are.
+        A request that meets an overloaded or unreachable service is retried up to `retries` times.
+        `transport` is an httpx transport, for a Unix socket or TLS options. `on_progress` is called
+        with the bytes done and the total while a large body is sent or received.
         """
-        super().__init__(retries)
+        self._retries = retries
         self._report = on_progress or (lambda done, total: None)
         key = api_key or os.environ.get("TENSOROPS_API_KEY")
         headers = {"accept-encoding": "identity", **({"authorization": f"Bearer {key}"} if key else {})}
         base_url = url if "://" in url else f"http://{url}"
-        self._is_direct = transport is None and self._http_class is httpx.Client and suits(httpx.URL(base_url))
+        self._is_direct = transport is None and self._http_class is httpx.Client and supports(httpx.URL(base_url))
         self._transport = DirectTransport() if self._is_direct else transport
         self._connect = partial(
             self._http_class, base_url=base_url, headers=headers, timeout=timeout, transport=self._transport
@@ -63,14 +63,14 @@ class _Configured(Routes):
             self._by_process.setdefault(process, self._connect())
         return self._by_process[process]
 
-    def _stream(self, send: Send, pieces: Any) -> Any:
-        length = sum(map(len, send.parts))
-        headers = {**send.headers, **({"content-length": str(length)} if length else {})}
-        content = pieces if length > _SLICE else b"".join(send.parts)
-        return self._http.stream(send.method, send.path, content=content, headers=headers, params=send.params)
+    def _stream(self, request: Request, pieces: Any) -> Any:
+        length = sum(map(len, request.parts))
+        headers = {**request.headers, **({"content-length": str(length)} if length else {})}
+        content = pieces if length > _CHUNK else b"".join(request.parts)
+        return self._http.stream(request.method, request.path, content=content, headers=headers, params=request.params)
 
-    def _slices(self, parts: list[Buffer]) -> Iterator[Buffer]:
-        sent, total, size = 0, sum(map(len, parts)), _DIRECT_SLICE if self._is_direct else _SLICE
+    def _chunks(self, parts: list[Buffer]) -> Iterator[Buffer]:
+        sent, total, size = 0, sum(map(len, parts)), _DIRECT_CHUNK if self._is_direct else _CHUNK
         for part in parts:
             for start in range(0, len(part), size):
                 piece = memoryview(part)[start : start + size]
@@ -78,7 +78,7 @@ class _Configured(Routes):
                 self._report(sent := sent + len(piece), total)
 
 
-class Client(_Configured):
+class Client(_BaseClient):
     """A pool of connections to one service. It may be shared between threads, and used after a fork."""
 
     _http_class = httpx.Client
@@ -92,33 +92,33 @@ class Client(_Configured):
     def close(self) -> None:
         self._http.close()
 
-    def _drive(self, conversation: Conversation[Result]) -> Result:
+    def _run(self, flow: Flow[Result]) -> Result:
         outcome: Any = None
         while True:
             try:
-                wanted = conversation.send(outcome)
+                step = flow.send(outcome)
             except StopIteration as end:
                 return end.value  # type: ignore[no-any-return]
-            if isinstance(wanted, Sleep):
-                time.sleep(wanted.seconds)
+            if isinstance(step, Sleep):
+                time.sleep(step.seconds)
             else:
-                outcome = self._send(wanted)
+                outcome = self._send(step)
 
-    def _send(self, send: Send) -> Received | httpx.TransportError:
+    def _send(self, request: Request) -> Response | httpx.TransportError:
         try:
-            with self._stream(send, self._slices(send.parts)) as response:
-                body = _Body(response, self._report)
+            with self._stream(request, self._chunks(request.parts)) as response:
+                body = _ResponseBuffer(response, self._report)
                 if self._is_direct and body.size:
                     body.read_from(response.extensions["body"])
                 else:
                     for chunk in response.iter_bytes():
                         body.add(chunk)
-                return body.received()
+                return body.response()
         except httpx.TransportError as error:
             return error
 
 
-class AsyncClient(_Configured):
+class AsyncClient(_BaseClient):
     """`Client` for asyncio: the same methods, to be awaited."""
 
     _http_class = httpx.AsyncClient
@@ -132,32 +132,32 @@ class AsyncClient(_Configured):
     async def aclose(self) -> None:
         await self._http.aclose()
 
-    async def _drive(self, conversation: Conversation[Result]) -> Result:
+    async def _run(self, flow: Flow[Result]) -> Result:
         outcome: Any = None
         while True:
             try:
-                wanted = conversation.send(outcome)
+                step = flow.send(outcome)
             except StopIteration as end:
                 return end.value  # type: ignore[no-any-return]
-            outcome = await (asyncio.sleep(wanted.seconds) if isinstance(wanted, Sleep) else self._send(wanted))
+            outcome = await (asyncio.sleep(step.seconds) if isinstance(step, Sleep) else self._send(step))
 
-    async def _send(self, send: Send) -> Received | httpx.TransportError:
-        async def slices() -> AsyncIterator[Buffer]:
-            for piece in self._slices(send.parts):
+    async def _send(self, request: Request) -> Response | httpx.TransportError:
+        async def chunks() -> AsyncIterator[Buffer]:
+            for piece in self._chunks(request.parts):
                 yield piece
 
         try:
-            async with self._stream(send, slices()) as response:
-                body = _Body(response, self._report)
+            async with self._stream(request, chunks()) as response:
+                body = _ResponseBuffer(response, self._report)
                 async for chunk in response.aiter_bytes():
                     body.add(chunk)
-                return body.received()
+                return body.response()
         except httpx.TransportError as error:
             return error
 
 
-class _Body:
-    """A reply, gathered into the writable memory that its tensors will then be views of."""
+class _ResponseBuffer:
+    """Collects a response body in writable memory. The decoded tensors are views of it."""
 
     def __init__(self, response: httpx.Response, report: Callable[[int, int | None], None]) -> None:
         self._response, self._report = response, report
@@ -174,20 +174,20 @@ class _Body:
 
     def read_from(self, source: DirectBody) -> None:
         self._memory = self._allocate(source.peek())
-        while count := source.read_into(self._memory[self._filled : self._filled + _DIRECT_SLICE]):
+        while count := source.read_into(self._memory[self._filled : self._filled + _DIRECT_CHUNK]):
             self._advance(count)
 
-    def received(self) -> Received:
+    def response(self) -> Response:
         body = memoryview(self._memory if self._filled else b"")[: self._filled]
-        return Received(self._response.status_code, self._response.headers, body)
+        return Response(self._response.status_code, self._response.headers, body)
 
     def _advance(self, count: int) -> None:
         self._filled += count
-        if self._filled > _SLICE:
+        if self._filled > _CHUNK:
             self._report(self._filled, self.size)
 
     def _allocate(self, first: bytes) -> memoryview:
-        """Placed so that the first large tensor is aligned, which spares copying it again."""
+        """Offsets the buffer so that the first large tensor is aligned and needs no copy."""
         assert self.size is not None
         marker = first.find(_LARGE_DATA, 0, 1024)
         padding = -(marker + len(_LARGE_DATA) + 4) % 64 if marker >= 0 else 0

@@ -1,4 +1,4 @@
-"""Using a transport in a forked child.
+"""Fork safety: a child process must not reuse its parent's connections.
 
 The child inherits its parent's sockets. If two processes send on one, each may read the other's reply.
 """
@@ -21,7 +21,7 @@ def drop_inherited_connections(transport: object) -> None:
             continue
         seen.add(id(each))
         if isinstance(each, httpx.HTTPTransport | httpx.AsyncHTTPTransport):
-            each._pool = _emptied(each._pool)
+            each._pool = _empty_copy(each._pool)
         elif wrapped := _wrapped_by(each):
             waiting += wrapped
         elif isinstance(each, httpx.BaseTransport):
@@ -37,7 +37,7 @@ def _wrapped_by(wrapper: object) -> list[object]:
     return found
 
 
-def _emptied(pool: Any) -> Any:
+def _empty_copy(pool: Any) -> Any:
     """An httpcore pool with the same options. Its lock is new too, since a thread of the parent may have held it."""
     _INHERITED.append(pool)
     fresh = copy.copy(pool)

@@ -1,4 +1,4 @@
-"""One request and its reply, with retries."""
+"""Sending a request: retries with backoff, idempotency keys, pagination and error responses."""
 
 import random
 import secrets
@@ -8,49 +8,49 @@ from urllib.parse import quote
 
 import httpx
 
-from tensorops.client import documents
-from tensorops.client.conversation import Conversation, Received, Send, Sleep
-from tensorops.schemas.codecs import MSGPACK, Buffer
+from tensorops.client import serialization
+from tensorops.client.sansio import Flow, Request, Response, Sleep
+from tensorops.schemas.codecs import MSGPACK
 from tensorops.schemas.errors import TensorOpsError, Unavailable
 
-_WORTH_RETRYING = (429, 502, 503)
-_LONGEST_PAUSE = 30
+_RETRYABLE_STATUSES = (429, 502, 503)
+_MAX_BACKOFF = 30
 
 
-class Exchanges:
-    def __init__(self, retries: int) -> None:
-        self._retries = retries
+class Requester:
+    """The flows that the routes are built from."""
 
-    def _ask(
+    _retries: int
+
+    def _request(
         self, method: str, path: str, body: Any = None, headers: Mapping[str, str] | None = None, **params: Any
-    ) -> Conversation[Any]:
-        return documents.decode(
-            (yield from self._exchange(method, path, documents.encode(body), headers or {}, params))
-        )
-
-    def _pages(self, path: str, field: str) -> Conversation[list[dict[str, Any]]]:
-        page = yield from self._ask("GET", path)
-        entries = list(page[field])
-        while page["next"] is not None:
-            page = yield from self._ask("GET", path, after=page["next"])
-            entries += page[field]
-        return entries
-
-    def _exchange(
-        self, method: str, path: str, parts: list[Buffer], headers: Mapping[str, str], params: Mapping[str, Any]
-    ) -> Conversation[Received]:
-        """Send until the service answers. A refusal is raised as the error that the service had."""
-        headers = {"accept": MSGPACK.media_type, **({"content-type": MSGPACK.media_type} if parts else {}), **headers}
-        send = Send(method, path, parts, headers, {name: value for name, value in params.items() if value is not None})
-        attempt = 0
-        while _is_passing(outcome := (yield send)) and attempt < self._retries:
-            yield Sleep(_pause(outcome, attempt))
+    ) -> Flow[Response]:
+        """Sends a body, retrying with backoff. An error response is raised as the service's own error class."""
+        content = body if isinstance(body, serialization.Content) else serialization.encode(body)
+        content_type = {"content-type": content.media_type} if content.parts else {}
+        headers = {"accept": MSGPACK.media_type, **content_type, **(headers or {})}
+        params = {name: value for name, value in params.items() if value is not None}
+        request, attempt = Request(method, path, content.parts, headers, params), 0
+        while _is_retryable(outcome := (yield request)) and attempt < self._retries:
+            yield Sleep(_backoff(outcome, attempt))
             attempt += 1
-        if not isinstance(outcome, Received):
+        if not isinstance(outcome, Response):
             raise Unavailable(f"no answer from {outcome.request.url}: {outcome or type(outcome).__name__}") from outcome
         if outcome.status >= 300:
-            raise _error_in(outcome)
+            raise _to_error(outcome)
         return outcome
+
+    def _fetch(self, *request: Any, **options: Any) -> Flow[dict[str, Any]]:
+        """As `_request`, but returns the decoded body."""
+        return serialization.decode((yield from self._request(*request, **options)))
+
+    def _paginate(self, path: str, field: str) -> Flow[list[dict[str, Any]]]:
+        page = yield from self._fetch("GET", path)
+        entries = list(page[field])
+        while page["next"] is not None:
+            page = yield from self._fetch("GET", path, after=page["next"])
+            entries += page[field]
+        return entries
 
 
 def path(collection: str, name: str, *rest: str) -> str:
@@ -59,29 +59,27 @@ def path(collection: str, name: str, *rest: str) -> str:
     return "/".join(("/v1", collection, segment, *rest))
 
 
-def once(key: str | None = None, if_version: int | None = None) -> dict[str, str]:
-    """The headers of a request that changes something. With its key, trying again cannot make it happen twice."""
-    return {
-        "idempotency-key": key or secrets.token_hex(16),
-        **({} if if_version is None else {"if-match": f'"{if_version}"'}),
-    }
+def idempotent(key: str | None = None, if_version: int | None = None) -> dict[str, str]:
+    """The headers of a write: an idempotency key, so that a retry cannot repeat it, and any `If-Match`."""
+    condition = {} if if_version is None else {"if-match": f'"{if_version}"'}
+    return {"idempotency-key": key or secrets.token_hex(16), **condition}
 
 
-def _is_passing(outcome: Received | httpx.TransportError) -> bool:
+def _is_retryable(outcome: Response | httpx.TransportError) -> bool:
     """Whether trying again may help. After a read timeout the service is probably still at work on the call."""
-    if isinstance(outcome, Received):
-        return outcome.status in _WORTH_RETRYING
+    if isinstance(outcome, Response):
+        return outcome.status in _RETRYABLE_STATUSES
     return isinstance(outcome, httpx.NetworkError | httpx.RemoteProtocolError | httpx.ConnectTimeout)
 
 
-def _pause(outcome: Received | httpx.TransportError, attempt: int) -> float:
-    asked = outcome.headers.get("retry-after", "") if isinstance(outcome, Received) else ""
+def _backoff(outcome: Response | httpx.TransportError, attempt: int) -> float:
+    asked = outcome.headers.get("retry-after", "") if isinstance(outcome, Response) else ""
     least = int(asked) if asked.isdecimal() else 0
-    return float(min(least + random.uniform(0.5, 1) * 0.1 * 2 ** min(attempt, 5), _LONGEST_PAUSE))
+    return float(min(least + random.uniform(0.5, 1) * 0.1 * 2 ** min(attempt, 5), _MAX_BACKOFF))
 
 
-def _error_in(reply: Received) -> TensorOpsError:
+def _to_error(reply: Response) -> TensorOpsError:
     if reply.headers.get("content-type") == "application/problem+json":
-        return TensorOpsError.from_problem(documents.decode(reply))
-    kind = Unavailable if reply.status in (*_WORTH_RETRYING, 504) else TensorOpsError
+        return TensorOpsError.from_problem(serialization.decode(reply))
+    kind = Unavailable if reply.status in (*_RETRYABLE_STATUSES, 504) else TensorOpsError
     return kind(f"got HTTP status {reply.status} from something other than a tensorops service")

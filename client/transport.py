@@ -1,4 +1,4 @@
-"""An httpx transport for plain HTTP that sends from the caller's memory and receives into the result's.
+"""A zero-copy httpx transport for plain HTTP: it sends from the caller's arrays and receives into the result's.
 
 httpx's own copies a body several times on its way, which doubles the time of a large call.
 """
@@ -15,15 +15,15 @@ from typing import TypeAlias
 
 import httpx
 
-_MOST_IDLE = 20
-_LONGEST_IDLE = 5  # seconds, as in httpx. A NAT may forget a connection without telling either end.
+_MAX_IDLE_CONNECTIONS = 20
+_KEEPALIVE_EXPIRY = 5  # seconds, as in httpx. A NAT may forget a connection without telling either end.
 
 _Idle: TypeAlias = list[tuple[http.client.HTTPConnection, float]]
 """Connections, each with the time at which it expires."""
 
 
-def suits(url: httpx.URL) -> bool:
-    """TLS and proxies are left to httpx."""
+def supports(url: httpx.URL) -> bool:
+    """Whether `DirectTransport` can reach the URL. TLS and proxies are left to httpx."""
     is_proxied = urllib.request.getproxies().keys() & {"http", "all"} and not urllib.request.proxy_bypass(url.host)
     return url.scheme == "http" and bool(url.host) and not is_proxied
 
@@ -34,17 +34,19 @@ class DirectTransport(httpx.BaseTransport):
 
     def handle_request(self, request: httpx.Request) -> httpx.Response:
         timeouts = request.extensions["timeout"]
-        connection = self._reused() or http.client.HTTPConnection(request.url.raw_host.decode(), request.url.port or 80)
+        connection = self._take_idle() or http.client.HTTPConnection(
+            request.url.raw_host.decode(), request.url.port or 80
+        )
         try:
             if connection.sock is None:
                 connection.timeout = timeouts["connect"]
-                with _raising(request, httpx.ConnectTimeout, httpx.ConnectError):
+                with _mapping_errors(request, httpx.ConnectTimeout, httpx.ConnectError):
                     connection.connect()
                 connection.sock.settimeout(timeouts["read"])  # type: ignore[attr-defined]
             # A server may refuse and hang up before it has read everything. Its reply then says more than our error.
             with contextlib.suppress(httpx.WriteError):
                 _write(connection, request)
-            with _raising(request, httpx.ReadTimeout, httpx.ReadError):
+            with _mapping_errors(request, httpx.ReadTimeout, httpx.ReadError):
                 reply = connection.getresponse()
         except BaseException:
             connection.close()
@@ -57,11 +59,11 @@ class DirectTransport(httpx.BaseTransport):
         while self._idle:
             self._idle.pop()[0].close()
 
-    def _reused(self) -> http.client.HTTPConnection | None:
+    def _take_idle(self) -> http.client.HTTPConnection | None:
         with contextlib.suppress(IndexError):
             while True:
                 connection, expiry = self._idle.pop()
-                if time.monotonic() < expiry and not _has_ended(connection.sock):
+                if time.monotonic() < expiry and not _is_closed(connection.sock):
                     return connection
                 connection.close()
         return None
@@ -76,35 +78,35 @@ class DirectBody(httpx.SyncByteStream):
         idle: _Idle,
     ) -> None:
         self._reply, self._connection, self._idle = reply, connection, idle
-        self._reading = partial(_raising, request, httpx.ReadTimeout, httpx.ReadError)
+        self._reading = partial(_mapping_errors, request, httpx.ReadTimeout, httpx.ReadError)
         self._is_complete = False
 
     def __iter__(self) -> Iterator[bytes]:
         with self._reading():
             while piece := self._reply.read(2**16):
                 yield piece
-            self._ended()
+            self._finish()
 
     def peek(self) -> bytes:
         with self._reading():
             return self._reply.peek()
 
     def read_into(self, buffer: memoryview) -> int:
-        """Gives 0 at the end."""
+        """Returns the number of bytes read, which is 0 at the end."""
         with self._reading():
             count = self._reply.readinto(buffer)
             if not count:
-                self._ended()
+                self._finish()
             return count
 
     def close(self) -> None:
         self._reply.close()
-        if self._is_complete and self._connection.sock and len(self._idle) < _MOST_IDLE:
-            self._idle.append((self._connection, time.monotonic() + _LONGEST_IDLE))
+        if self._is_complete and self._connection.sock and len(self._idle) < _MAX_IDLE_CONNECTIONS:
+            self._idle.append((self._connection, time.monotonic() + _KEEPALIVE_EXPIRY))
         else:
             self._connection.close()
 
-    def _ended(self) -> None:
+    def _finish(self) -> None:
         if self._reply.length:  # http.client takes a body that is cut short for one that has ended.
             raise http.client.IncompleteRead(b"", self._reply.length)
         self._is_complete = True
@@ -117,7 +119,7 @@ def _write(connection: http.client.HTTPConnection, request: httpx.Request) -> No
             connection.putheader(name, value)
     except ValueError:  # Its own message would repeat the value, which may be a key.
         raise httpx.LocalProtocolError("a header holds a line break") from None
-    writing = partial(_raising, request, httpx.WriteTimeout, httpx.WriteError)
+    writing = partial(_mapping_errors, request, httpx.WriteTimeout, httpx.WriteError)
     with writing():
         connection.endheaders()
     assert isinstance(request.stream, httpx.SyncByteStream)
@@ -128,7 +130,7 @@ def _write(connection: http.client.HTTPConnection, request: httpx.Request) -> No
                 rest = rest[connection.sock.send(rest) :]
 
 
-def _has_ended(idle: socket.socket) -> bool:
+def _is_closed(idle: socket.socket) -> bool:
     """An idle connection has something to read only if the server has closed it."""
     with selectors.DefaultSelector() as selector:
         selector.register(idle, selectors.EVENT_READ)
@@ -136,7 +138,7 @@ def _has_ended(idle: socket.socket) -> bool:
 
 
 @contextlib.contextmanager
-def _raising(
+def _mapping_errors(
     request: httpx.Request, on_timeout: type[httpx.TransportError], otherwise: type[httpx.TransportError]
 ) -> Iterator[None]:
     try:

@@ -90,7 +90,7 @@ def test_a_refusal_is_read_even_if_the_upload_is_cut_off():
 
 
 def test_a_connection_that_has_been_idle_for_long_is_not_trusted(monkeypatch):
-    monkeypatch.setattr(transport, "_LONGEST_IDLE", 0)
+    monkeypatch.setattr(transport, "_KEEPALIVE_EXPIRY", 0)
     with scripted([WHOLE, None], [WHOLE]) as (url, _, _), Client(url, timeout=5, retries=0) as client:
         assert is_answered(client)
         assert is_answered(client)

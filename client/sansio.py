@@ -1,7 +1,7 @@
-"""How one definition of a route serves both clients.
+"""The sans-I/O core, through which one definition of a route serves both clients.
 
-A method is written once, as a generator that yields what it wants done and is sent the outcome. It
-does no I/O itself: `Client` drives it by blocking, and `AsyncClient` by awaiting.
+A route is a generator that yields requests and is sent their responses, like an httpx auth flow. It does no I/O
+itself: `Client` runs it by blocking, and `AsyncClient` by awaiting.
 """
 
 import functools
@@ -19,7 +19,7 @@ Parameters = ParamSpec("Parameters")
 Result = TypeVar("Result")
 
 
-class Send(NamedTuple):
+class Request(NamedTuple):
     method: str
     path: str
     parts: list[Buffer]
@@ -27,7 +27,7 @@ class Send(NamedTuple):
     params: Mapping[str, Any]
 
 
-class Received(NamedTuple):
+class Response(NamedTuple):
     status: int
     headers: httpx.Headers
     body: memoryview
@@ -37,16 +37,16 @@ class Sleep(NamedTuple):
     seconds: float
 
 
-Conversation: TypeAlias = Generator[Send | Sleep, Any, Result]
-"""Is sent a `Received` for each `Send`, or the transport's error in its place."""
+Flow: TypeAlias = Generator[Request | Sleep, Any, Result]
+"""A generator that is sent a `Response` for each `Request` it yields, or else the transport's error."""
 
 
 class route(Generic[Parameters, Result]):
-    """Makes a conversation a method: a plain one on `Client`, and a coroutine on `AsyncClient`."""
+    """Turns a flow into a method: a blocking one on `Client`, and a coroutine on `AsyncClient`."""
 
-    def __init__(self, converse: Callable[Concatenate[Any, Parameters], Conversation[Result]]) -> None:
-        self.converse = converse
-        self.__doc__ = converse.__doc__
+    def __init__(self, flow: Callable[Concatenate[Any, Parameters], Flow[Result]]) -> None:
+        self.flow = flow
+        self.__doc__ = flow.__doc__
 
     @overload
     def __get__(self, client: "Client", owner: type) -> Callable[Parameters, Result]: ...
@@ -56,8 +56,8 @@ class route(Generic[Parameters, Result]):
     def __get__(self, client: None, owner: type) -> Callable[..., Any]: ...
 
     def __get__(self, client: Any, owner: type) -> Any:
-        @functools.wraps(self.converse)
+        @functools.wraps(self.flow)
         def method(client: Any, /, *arguments: Any, **keywords: Any) -> Any:
-            return client._drive(self.converse(client, *arguments, **keywords))
+            return client._run(self.flow(client, *arguments, **keywords))
 
         return method if client is None else method.__get__(client)
