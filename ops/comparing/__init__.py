@@ -1,1 +1,1 @@
-"""What each dialect makes of one call, and how to say the same in another dialect."""
+"""Compares one call's results across dialects, and translates a call from one dialect to another."""

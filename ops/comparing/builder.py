@@ -1,4 +1,4 @@
-"""Writing a graph in one dialect's ops, with casts and reshapes that change no value on the way."""
+"""A graph builder that emits only one dialect's ops, including its casts, reshapes and broadcasts."""
 
 from typing import Any, NamedTuple
 
@@ -11,11 +11,11 @@ from tensorops.schemas.dtypes import DType
 from tensorops.schemas.errors import Untranslatable
 from tensorops.schemas.tensors import Shape
 
-_DIGITS = {DType.BFLOAT16: 8, DType.FLOAT16: 11, DType.FLOAT32: 24, DType.FLOAT64: 53}
+_SIGNIFICAND_BITS = {DType.BFLOAT16: 8, DType.FLOAT16: 11, DType.FLOAT32: 24, DType.FLOAT64: 53}
 
 
 class Term(NamedTuple):
-    """What a node's inputs call a value: a name, or a tensor written out."""
+    """A value in the graph. Its `reference`, which goes in a node's inputs, is a name or an inline tensor."""
 
     reference: Any
     dtype: DType
@@ -26,12 +26,12 @@ def constant(value: Any, dtype: DType, shape: Shape) -> Term:
     return Term({"dtype": dtype.value, "shape": list(shape), "data": value}, dtype, shape)
 
 
-def holds(wide: DType, narrow: DType) -> bool:
-    """Whether every value of one dtype is a value of another."""
+def is_lossless(wide: DType, narrow: DType) -> bool:
+    """Whether `wide` can represent every value of `narrow`."""
     if narrow is DType.BOOL or wide is narrow:
         return True
     if wide.is_float:
-        return wide.bits > narrow.bits if narrow.is_float else _DIGITS[wide] >= narrow.bits
+        return wide.bits > narrow.bits if narrow.is_float else _SIGNIFICAND_BITS[wide] >= narrow.bits
     return wide.is_integer and narrow.is_integer and bool(np.can_cast(narrow.numpy, wide.numpy))
 
 
@@ -51,7 +51,7 @@ class Builder:
         return Term(name, dtype, shape)
 
     def form(self, family: str) -> families.Form:
-        """This dialect's form of a plain op."""
+        """This dialect's equivalent of the NumPy op with that name."""
         forms = families.find(family, 0, {})[0].forms
         found = next((form for form in forms if form.op.dialect == self.dialect), None)
         if found is None:
@@ -83,19 +83,19 @@ class Builder:
         if x.dtype.is_float and dtype.is_integer and self.dialect in ("tosa", "tflite"):
             raise Untranslatable(f"that needs a cast from {x.dtype} to {dtype}, which {self.dialect} saturates")
         form = self.form("astype")
-        for step in _tosa_route(x.dtype, dtype) if self.dialect == "tosa" else [dtype]:
+        for step in _tosa_cast_chain(x.dtype, dtype) if self.dialect == "tosa" else [dtype]:
             x = self.node(form.op, x, dtype=step, shape=x.shape, attrs={form.names["dtype"]: step.value})
         return x
 
 
-def _tosa_route(source: DType, target: DType) -> list[DType]:
-    """TOSA casts only between some pairs. A stop on the way must lose nothing that the last cast would keep."""
+def _tosa_cast_chain(source: DType, target: DType) -> list[DType]:
+    """TOSA casts only between some pairs. An intermediate dtype must lose nothing that the target would keep."""
     if target in CASTS.get(source, ()):
         return [target]
-    for stop in DType:
-        wraps_alike = source.is_integer and stop.is_integer and target.is_integer and stop.bits >= target.bits
-        keeps_rounding = stop.is_float == source.is_float or not target.is_integer
-        is_joined = stop in CASTS.get(source, ()) and target in CASTS[stop]
-        if is_joined and (wraps_alike or (holds(stop, source) and keeps_rounding)):
-            return [stop, target]
+    for via in DType:
+        wraps_alike = source.is_integer and via.is_integer and target.is_integer and via.bits >= target.bits
+        keeps_rounding = via.is_float == source.is_float or not target.is_integer
+        is_joined = via in CASTS.get(source, ()) and target in CASTS[via]
+        if is_joined and (wraps_alike or (is_lossless(via, source) and keeps_rounding)):
+            return [via, target]
     raise Untranslatable(f"that needs a cast from {source} to {target}, which tosa does not have")

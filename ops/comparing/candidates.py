@@ -1,4 +1,4 @@
-"""From one request to a call in each dialect."""
+"""Expands a compare request into one call for each dialect."""
 
 from collections.abc import Callable, Mapping, Sequence
 from functools import partial
@@ -23,11 +23,11 @@ _LONGEST_ATTR = 64
 
 
 class Candidate(NamedTuple):
-    """One dialect's version of what was asked, or why there is none."""
+    """The request as one dialect's call, or the error that building that call raised."""
 
     call: Call | TensorOpsError
     forms: Mapping[Name, tuple[Family, Form]]
-    """By node, the family that it stands for."""
+    """Each node's family and form, by the node's name."""
 
 
 def for_op(request: CompareRequest, read: Reader, limits: Limits) -> tuple[dict[str, Candidate], str]:
@@ -40,7 +40,7 @@ def for_op(request: CompareRequest, read: Reader, limits: Limits) -> tuple[dict[
             "or see GET /v1/compare for the ops that can be compared",
             ("op",),
         )
-    tensors, attrs = _in_family_terms(family, asked, request, read)
+    tensors, attrs = _canonical_arguments(family, asked, request, read)
 
     def candidate(form: Form) -> Candidate:
         try:
@@ -51,11 +51,11 @@ def for_op(request: CompareRequest, read: Reader, limits: Limits) -> tuple[dict[
             return Candidate(error, {})
         return Candidate(call, {call.graph.nodes[0].name: (family, form)})
 
-    return {form.op.name: candidate(form) for form in _narrowed(family, asked, request.ops)}, asked.op.name
+    return {form.op.name: candidate(form) for form in _selected_forms(family, asked, request.ops)}, asked.op.name
 
 
 def for_expr(request: CompareRequest, read: Reader, limits: Limits) -> dict[str, Candidate]:
-    """By dialect, the expression with each plain op replaced by that dialect's form. Any other op stays as it is."""
+    """By dialect, the expression with each NumPy op replaced by that dialect's form. Any other op stays as it is."""
     if request.attrs or not (isinstance(request.inputs, dict) or not request.inputs):
         raise InvalidRequest("an expr takes its inputs as a map by name, and its attrs as keywords")
     inputs = read_inputs(request.inputs if isinstance(request.inputs, dict) else {}, read, limits)
@@ -75,7 +75,7 @@ def for_expr(request: CompareRequest, read: Reader, limits: Limits) -> dict[str,
     }
 
 
-def _narrowed(family: Family, asked: Form, wanted: Sequence[str] | None) -> list[Form]:
+def _selected_forms(family: Family, asked: Form, wanted: Sequence[str] | None) -> list[Form]:
     usual = [form for form in family.forms if asked.is_in_place or not form.is_in_place]
     chosen: dict[str, Form] = {}
     for name in wanted or ():
@@ -90,10 +90,10 @@ def _narrowed(family: Family, asked: Form, wanted: Sequence[str] | None) -> list
     return list(chosen.values()) or usual
 
 
-def _in_family_terms(
+def _canonical_arguments(
     family: Family, asked: Form, request: CompareRequest, read: Reader
 ) -> tuple[list[Input], dict[str, Any]]:
-    """The tensors in order, and the attrs under the family's names. Any form's names for either are understood."""
+    """The tensors in order, and the attrs under the family's names. The request may use any form's names."""
     forms = [asked, *family.forms]
     attr_names = {name: name for form in forms for name in form.op.attr_names}
     attr_names |= {
@@ -132,7 +132,7 @@ def _in_family_terms(
 
 
 def _own_attrs(form: Form, attrs: Mapping[str, Any], as_attr: Callable[[Any], Any]) -> dict[str, Any]:
-    """Attrs under one form's names. Those that only other forms have are left to them."""
+    """Renames the attrs for one form, and drops those that it does not have."""
     own = dict(form.preset)
     for shared, value in attrs.items():
         if (name := form.own_name(shared)) is not None:
@@ -143,7 +143,7 @@ def _own_attrs(form: Form, attrs: Mapping[str, Any], as_attr: Callable[[Any], An
 
 
 def _as_attr(value: Any) -> Any:
-    """What is an operand to one form is an attr to another."""
+    """Converts a small tensor to plain numbers, for a form that takes an attr where others take an operand."""
     if isinstance(value, Scalar):
         return value.value
     if not isinstance(value, Tensor):
@@ -163,14 +163,14 @@ def _in_dialect(call: Call, dialect: str, read: Reader) -> Candidate:
                 target = next((form for form in family.forms if form.op.dialect == dialect), None)
                 if plain and target:
                     forms[node.name] = (family, target)
-                    node = node if dialect == "numpy" else _replaced(node, plain, target, inputs, read)
+                    node = node if dialect == "numpy" else _with_op(node, plain, target, inputs, read)
             nodes.append(node)
     except Unprocessable as error:
         return Candidate(error, forms)
     return Candidate(Call(call.graph._replace(nodes=tuple(nodes), key=(call.graph.key, dialect)), inputs), forms)
 
 
-def _replaced(node: Node, plain: Form, target: Form, inputs: dict[Name, Input], read: Reader) -> Node:
+def _with_op(node: Node, plain: Form, target: Form, inputs: dict[Name, Input], read: Reader) -> Node:
     """The node with another op. An attr that becomes an operand is added to the inputs."""
 
     def as_attr(inputs: Mapping[Name, Input], value: Any) -> Any:

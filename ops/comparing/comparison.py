@@ -1,4 +1,4 @@
-"""Running one request in every dialect, and saying how the results part."""
+"""Runs one request in every dialect, and reports how the results differ."""
 
 import inspect
 from collections.abc import Mapping, Sequence
@@ -7,8 +7,8 @@ from typing import Any, NamedTuple, TypeAlias
 from tensorops.ops.cancellation import checkpoint
 from tensorops.ops.comparing import candidates, departures, distance
 from tensorops.ops.comparing.candidates import Candidate
-from tensorops.ops.comparing.departures import Seen
-from tensorops.ops.comparing.trace import seen_by_node
+from tensorops.ops.comparing.departures import TracedCall
+from tensorops.ops.comparing.trace import trace_nodes
 from tensorops.ops.engine import Engine, NamedTensor, Prepared
 from tensorops.ops.graphs.calls import Reader
 from tensorops.ops.graphs.graph import Call, Name
@@ -22,7 +22,7 @@ from tensorops.schemas.values import infer_dtype, scalar_to_array, to_array
 
 Document: TypeAlias = dict[str, Any]
 
-_SCRATCH = 40  # bytes for each element, while a departure's test works on whole arrays in float64
+_SCRATCH = 40  # bytes for each element, while a departure's predicate works on whole arrays in float64
 
 
 class _Result(NamedTuple):
@@ -30,11 +30,11 @@ class _Result(NamedTuple):
     candidate: Candidate
     outputs: Sequence[NamedTensor]
     error: TensorOpsError | None
-    seen: Mapping[Name, Seen]
+    traced: Mapping[Name, TracedCall]
 
 
 class Comparison:
-    """Made from a request, then `prepare`d, then `run`. Between the steps, a caller can budget memory."""
+    """One compare request. Call `prepare`, reserve the memory that it returns, and then call `run`."""
 
     def __init__(self, engine: Engine, request: CompareRequest, read: Reader, *, dry_run: bool = False) -> None:
         if (request.op is None) == (request.expr is None):
@@ -43,7 +43,7 @@ class Comparison:
         self._prepared: dict[str, Prepared | TensorOpsError | None] = {}
         self._largest = 0
 
-        def noting(document: Any) -> Input:
+        def read_and_measure(document: Any) -> Input:
             given = read(document)
             if isinstance(given, Tensor):
                 self._is_dry |= given.array is None
@@ -51,13 +51,13 @@ class Comparison:
             return given
 
         if request.op is None:
-            self._candidates, self._asked = candidates.for_expr(request, noting, engine.limits), "numpy"
+            self._candidates, self._asked = candidates.for_expr(request, read_and_measure, engine.limits), "numpy"
         else:
-            self._candidates, self._asked = candidates.for_op(request, noting, engine.limits)
+            self._candidates, self._asked = candidates.for_op(request, read_and_measure, engine.limits)
         with about("tolerance", "tolerance"):
             self._tolerance = None if request.tolerance is None else validate(Tolerance, request.tolerance)
         with about("observed", "observed"):
-            self._observed = None if request.observed is None else noting(request.observed)
+            self._observed = None if request.observed is None else read_and_measure(request.observed)
         if self._observed is None and self._tolerance is not None:
             raise InvalidRequest(
                 "a tolerance is for judging observed; dialects are compared bit for bit", ("tolerance",)
@@ -66,7 +66,7 @@ class Comparison:
             raise InvalidTensor("judging observed needs every tensor's data, and no dry run", ("observed",))
 
     def prepare(self) -> int:
-        """Check and plan every dialect's call. Gives the most memory that running them takes."""
+        """Check and plan every dialect's call. Returns the peak memory of running them, in bytes."""
         limits, total, unplanned = self._engine.limits, 0, 0
         for name, (call, _) in () if self._is_dry else self._candidates.items():
             checkpoint()
@@ -117,8 +117,8 @@ class Comparison:
                 raise prepared
             outputs = self._engine.describe(call) if self._is_dry else self._engine.execute(call, prepared)
         except Unprocessable as error:
-            return _Result(name, candidate, (), error, seen_by_node(self._engine, call, error))
-        return _Result(name, candidate, outputs, None, seen_by_node(self._engine, call, outputs))
+            return _Result(name, candidate, (), error, trace_nodes(self._engine, call, error))
+        return _Result(name, candidate, outputs, None, trace_nodes(self._engine, call, outputs))
 
     def _outcome(self, result: _Result) -> Document:
         call = result.candidate.call
@@ -139,11 +139,13 @@ class Comparison:
             return None
         rule = _differing_meanings(result, baseline)
         for (name, own, _), (_, other, _) in zip(result.outputs, baseline.outputs, strict=True):
-            if found := _parting(own, other, None):
-                said = (
-                    _rule(found["kind"], result, baseline, own, other) if found["kind"] == "dtype" or not rule else rule
+            if found := _mismatch(own, other, None):
+                text = (
+                    _explain(found["kind"], result, baseline, own, other)
+                    if found["kind"] == "dtype" or not rule
+                    else rule
                 )
-                return {**pair, **found, "output": name, "rule": said}
+                return {**pair, **found, "output": name, "rule": text}
         return {**pair, "kind": "meaning", "rule": rule} if rule and self._is_dry else None
 
     def _verdict(self, accepted: Sequence[_Result], baseline: _Result | None) -> Document:
@@ -153,20 +155,20 @@ class Comparison:
                 raise InvalidRequest("observed can be judged only where there is one result", ("observed",))
             expected = result.outputs[0].tensor
             observed = self._observed_as(expected)
-            if (found := _parting(observed, expected, self._tolerance)) is None:
+            if (found := _mismatch(observed, expected, self._tolerance)) is None:
                 matches.append(result.name)
                 continue
             rule = (
                 f"Some elements are not {'within the tolerance of' if self._tolerance else 'bit for bit'} what "
                 f"{result.name} gives."
                 if found["kind"] == "values"
-                else f"The observed result is {_type(observed)}, whereas {result.name} gives {_type(expected)}."
+                else f"The observed result is {_show(observed)}, whereas {result.name} gives {_show(expected)}."
             )
             differences.append({"op": "observed", "against": result.name, **found, "rule": rule})
         return {"passes": bool(baseline and baseline.name in matches), "matches": matches, "differences": differences}
 
     def _observed_as(self, expected: Tensor) -> Tensor:
-        """Bare values state no dtype, so they are read in the one they are judged against, if they fit it."""
+        """The observed tensor. Bare values have no dtype, so they take the expected one if they fit it."""
         given: Any = self._observed
         is_bare = type(self._request.observed) is list
         if isinstance(given, Scalar):
@@ -181,7 +183,7 @@ class Comparison:
             return given  # type: ignore[no-any-return]
 
 
-def _parting(actual: Tensor, expected: Tensor, tolerance: Tolerance | None) -> Document | None:
+def _mismatch(actual: Tensor, expected: Tensor, tolerance: Tolerance | None) -> Document | None:
     if actual.dtype is not expected.dtype:
         return {"kind": "dtype"}
     if actual.shape != expected.shape:
@@ -193,25 +195,25 @@ def _parting(actual: Tensor, expected: Tensor, tolerance: Tolerance | None) -> D
 
 
 def _differing_meanings(result: _Result, baseline: _Result) -> str | None:
-    """The first op that the two take to mean different things, in a sentence."""
-    for node in (node for node in result.seen if node in baseline.seen):
+    """A sentence on the first node whose semantics differ between the two results, if any does."""
+    for node in (node for node in result.traced if node in baseline.traced):
         found = [each.candidate.forms.get(node) for each in (result, baseline)]
         if family := next((pair[0] for pair in found if pair), None):
-            # Where a dialect has no form of its own, the expression keeps the plain op.
+            # Where a dialect has no form of its own, the expression keeps the NumPy op.
             own, other = (pair[1] if pair else family.forms[0] for pair in found)
-            said = family.meaning(own, result.seen[node]), family.meaning(other, baseline.seen[node])
-            if said[0] != said[1]:
-                return f"{own.op.name} {said[0]}, whereas {other.op.name} {said[1]}."
+            text = family.meaning(own, result.traced[node]), family.meaning(other, baseline.traced[node])
+            if text[0] != text[1]:
+                return f"{own.op.name} {text[0]}, whereas {other.op.name} {text[1]}."
     return None
 
 
-def _rule(kind: str, result: _Result, baseline: _Result, own: Tensor, other: Tensor) -> str:
+def _explain(kind: str, result: _Result, baseline: _Result, own: Tensor, other: Tensor) -> str:
     if kind == "values":
         return f"{result.name} and {baseline.name} compute it in different steps, which round or treat NaN differently."
     if kind == "dtype" and (meanings := _differing_meanings(result, baseline)):
         return f"{meanings[:-1]}: {own.dtype} against {other.dtype}."
     rules = [_declared_rule(kind, each) for each in (result, baseline)]
-    return f"{result.name} gives {_type(own)}{rules[0]}, whereas {baseline.name} gives {_type(other)}{rules[1]}."
+    return f"{result.name} gives {_show(own)}{rules[0]}, whereas {baseline.name} gives {_show(other)}{rules[1]}."
 
 
 def _declared_rule(kind: str, result: _Result) -> str:
@@ -224,15 +226,15 @@ def _declared_rule(kind: str, result: _Result) -> str:
     return f" ({text[0].lower()}{text[1:].replace('. ', '; ').rstrip('.')})"
 
 
-def _type(tensor: Tensor) -> str:
+def _show(tensor: Tensor) -> str:
     return f"{tensor.dtype} {show(tensor.shape)}"
 
 
 def _departures(result: _Result) -> list[Document]:
     call, found = result.candidate.call, {}
     for node in call.graph.nodes if isinstance(call, Call) else ():
-        if seen := result.seen.get(node.name):
-            for departure in departures.met_by(node.op.name, seen):
-                certain = seen.has_values or not departure.depends_on_values
+        if traced := result.traced.get(node.name):
+            for departure in departures.triggered_by(node.op.name, traced):
+                certain = traced.has_values or not departure.depends_on_values
                 found[node.op.name, departure.text] = {"op": node.op.name, "note": departure.text, "certain": certain}
     return list(found.values())

@@ -14,7 +14,7 @@ _BLOCK = 2**16  # elements, so that the scratch memory does not grow with the ar
 def measure(actual: Array, expected: Array, tolerance: Tolerance | None = None) -> dict[str, Any] | None:
     """`count`, `first_index` and `max_ulps` of the elements that differ, or `None` if none does.
 
-    Without a tolerance the bits must be equal, so two NaNs or two zeros can differ, by 0 units of last place.
+    Without a tolerance the bits must be equal, so two NaNs or two zeros can differ, by 0 ULPs.
     With one, any NaN equals any other, and -0.0 equals 0.0.
     """
     dtype = DType.of(actual.dtype)
@@ -30,7 +30,7 @@ def measure(actual: Array, expected: Array, tolerance: Tolerance | None = None) 
         a, b = a[places], b[places]
         with np.errstate(all="ignore"):
             nans = (a != a).astype(np.int8) + (b != b)
-            ulps = np.where(nans > 0, np.uint64(0), _steps_between(a, b, dtype))
+            ulps = np.where(nans > 0, np.uint64(0), _ulps_between(a, b, dtype))
             kept = np.ones(places.size, bool) if tolerance is None else (nans == 1) | ~_within(a, b, ulps, tolerance)
         if kept.any():
             first = first if count else start + int(places[kept][0])
@@ -50,14 +50,14 @@ def _within(actual: Array, expected: Array, ulps: Array, tolerance: Tolerance) -
     return np.asarray((ulps <= np.uint64(tolerance.ulps)) | is_near)
 
 
-def _steps_between(a: Array, b: Array, dtype: DType) -> Array:
-    """How many values of the dtype apart the elements are, as uint64."""
-    first, second = _in_order(a, dtype), _in_order(b, dtype)
+def _ulps_between(a: Array, b: Array, dtype: DType) -> Array:
+    """The distance in units in the last place (ULPs), as uint64."""
+    first, second = _ordered_bits(a, dtype), _ordered_bits(b, dtype)
     return np.asarray(np.maximum(first, second).view(np.uint64) - np.minimum(first, second).view(np.uint64))
 
 
-def _in_order(x: Array, dtype: DType) -> Array:
-    """64-bit integers that lie next to each other where the values do."""
+def _ordered_bits(x: Array, dtype: DType) -> Array:
+    """Maps values to 64-bit integers, so that neighbouring values differ by 1."""
     if not dtype.is_float:
         return np.asarray(x, np.int64 if dtype.is_signed else np.uint64)
     bits = x.view(f"i{dtype.itemsize}").astype(np.int64)

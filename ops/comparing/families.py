@@ -1,11 +1,11 @@
-"""Which ops of different dialects are forms of one op, and how their attrs correspond."""
+"""The table of equivalent ops. A family is one operation, and a form is one dialect's op for it."""
 
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 from tensorops.ops import catalogue
 from tensorops.ops.comparing import meanings
-from tensorops.ops.comparing.departures import Seen
+from tensorops.ops.comparing.departures import TracedCall
 from tensorops.ops.comparing.meanings import Meaning, always, by_kind, float_to_integer, for_floats, for_integers
 from tensorops.ops.op import Op, Operand
 from tensorops.schemas.comparing import ComparableOp
@@ -18,9 +18,9 @@ class Form(NamedTuple):
     op: Op
     meaning: Meaning | None
     names: Mapping[str, str]
-    """Its own names for the family's attrs. Some are operands to it."""
+    """Maps the family's attr names to this op's, which may take some as operands."""
     preset: Mapping[str, Any]
-    """Attrs without which it would be another op."""
+    """Default attrs that make it this family's operation, such as BitShift's direction."""
     is_in_place: bool
 
     @property
@@ -35,21 +35,21 @@ class Form(NamedTuple):
 class Family(NamedTuple):
     name: str
     forms: Sequence[Form]
-    usual: str = "follows its own definition"
-    """What a form does where it has no meaning of its own."""
+    default_meaning: str = "follows its own definition"
+    """What a form does, unless its own `meaning` says otherwise."""
 
     def form_of(self, op: Op) -> Form | None:
         return next((form for form in self.forms if form.op is op), None)
 
-    def meaning(self, form: Form, seen: Seen) -> str:
-        said = (form.meaning and form.meaning(seen)) or self.usual
+    def meaning(self, form: Form, call: TracedCall) -> str:
+        text = (form.meaning and form.meaning(call)) or self.default_meaning
         shared = {each for each in form.op.attr_names if all(other.own_name(each) for other in self.forms)}
         special = [
             name
             for name, field in form.op.attrs.model_fields.items()
-            if name not in {*shared, *form.names.values()} and seen.attrs[name] != form.preset.get(name, field.default)
+            if name not in {*shared, *form.names.values()} and call.attrs[name] != form.preset.get(name, field.default)
         ]
-        return f"{said} and applies its attr {special[0]}" if special else said
+        return f"{text} and applies its attr {special[0]}" if special else text
 
 
 def form(name: str, meaning: Meaning | None = None, *, preset: Mapping[str, Any] | None = None, **names: str) -> Form:
@@ -58,7 +58,7 @@ def form(name: str, meaning: Meaning | None = None, *, preset: Mapping[str, Any]
 
 
 def _family(*members: Form | str, **more: str) -> Family:
-    """Named after its first form. A string holds the names of forms that need nothing said about them."""
+    """Named after its first form. A string lists ops that have the default meaning and attr names."""
     forms = [
         each for member in members for each in (map(form, member.split()) if isinstance(member, str) else [member])
     ]
@@ -74,17 +74,17 @@ SELECT = _family(
     form("tflite.select@2.4", meanings.picks_rows),
     "tflite.select_v2 popxl.where",
     form("nd4j.where", meanings.picks_rows),
-    usual="broadcasts the condition against the last axes, so that a vector picks columns",
+    default_meaning="broadcasts the condition against the last axes, so that a vector picks columns",
 )
 COORDINATES = _family(
     "numpy.argwhere tflite.where nd4j.where",
     form("onnx.NonZero", always("gives a row for each axis")),
-    usual="gives a row for each true element",
+    default_meaning="gives a row for each true element",
 )
 ADD = _family(
     "numpy.add numpy.add_ onnx.Add tflite.add nd4j.add popxl.add popxl.add_",
     form("tosa.add", meanings.undefined_overflow),
-    usual="adds, wrapping on integer overflow",
+    default_meaning="adds, wrapping on integer overflow",
 )
 
 _TRUNCATES = "rounds an integer quotient toward zero and refuses a divisor of 0"
@@ -93,58 +93,64 @@ _COUNT_UNDEFINED = always("leaves a count outside the width undefined")
 _KEEP_NO_AXES = {"keepdims": False}
 
 _ARITHMETIC = [
-    _family("numpy.subtract onnx.Sub tflite.sub", form("tosa.sub", meanings.undefined_overflow), usual="wraps"),
-    _family("numpy.multiply onnx.Mul tosa.mul tflite.mul", usual="multiplies"),
+    _family(
+        "numpy.subtract onnx.Sub tflite.sub", form("tosa.sub", meanings.undefined_overflow), default_meaning="wraps"
+    ),
+    _family("numpy.multiply onnx.Mul tosa.mul tflite.mul", default_meaning="multiplies"),
     _family(
         "numpy.divide",
         form("onnx.Div", for_integers(_TRUNCATES)),
         form("tflite.div", for_integers(_TRUNCATES)),
         form("tosa.intdiv", always("rounds toward zero and leaves a divisor of 0, and overflow, undefined")),
-        usual="gives the true quotient as a float",
+        default_meaning="gives the true quotient as a float",
     ),
     _family(
         "numpy.floor_divide",
         form("tflite.floor_div", by_kind("floors a float64 quotient and refuses a divisor of 0", _NO_ZERO_DIVISOR)),
-        usual="floors the exact quotient and allows a divisor of 0",
+        default_meaning="floors the exact quotient and allows a divisor of 0",
     ),
     _family(
         "numpy.remainder",
         form("onnx.Mod", for_integers(_NO_ZERO_DIVISOR)),
         form("tflite.floor_mod", by_kind("gives a zero remainder the sign of x", _NO_ZERO_DIVISOR)),
-        usual="gives every remainder the sign of the divisor, which may be 0",
+        default_meaning="gives every remainder the sign of the divisor, which may be 0",
     ),
     _family(
         "numpy.pow onnx.Pow tflite.pow",
         form("tosa.pow", always("leaves a negative base, 0 to the power 0 or less, NaN and infinities undefined")),
-        usual="follows C's pow",
+        default_meaning="follows C's pow",
     ),
     *(
         _family(
             f"numpy.{name} onnx.{name[:3].title()}",
             form(f"tosa.{name}", for_floats("gives NaN if either is, and settles a tie of zeros by position")),
             form(f"tflite.{name}", for_floats("gives y if either is NaN, and on a tie of zeros")),
-            usual="gives NaN if either is",
+            default_meaning="gives NaN if either is",
         )
         for name in ("maximum", "minimum")
     ),
     _family(
         "numpy.negative onnx.Neg tflite.neg",
         form("tosa.negate", for_integers("saturates the lowest int8 or int16, and leaves wider overflow undefined")),
-        usual="leaves the lowest integer as it is",
+        default_meaning="leaves the lowest integer as it is",
     ),
     _family(
         "numpy.abs onnx.Abs tflite.abs",
         form("tosa.abs", meanings.undefined_overflow),
-        usual="leaves the lowest integer as it is",
+        default_meaning="leaves the lowest integer as it is",
     ),
-    _family("numpy.round onnx.Round", form("tflite.round", always("rounds -0.5 to +0.0")), usual="rounds -0.5 to -0.0"),
+    _family(
+        "numpy.round onnx.Round",
+        form("tflite.round", always("rounds -0.5 to +0.0")),
+        default_meaning="rounds -0.5 to -0.0",
+    ),
     _family(
         form("numpy.clip", min="min", max="max"),
         form("onnx.Clip", min="min", max="max"),
         form("tosa.clamp", for_floats("settles a tie of zeros by position"), min="min_val", max="max_val"),
-        usual="takes the maximum and then the minimum",
+        default_meaning="takes the maximum and then the minimum",
     ),
-    _family("onnx.Relu", form("tflite.relu", always("keeps -0.0")), usual="takes the maximum with +0.0"),
+    _family("onnx.Relu", form("tflite.relu", always("keeps -0.0")), default_meaning="takes the maximum with +0.0"),
     _family(
         form("numpy.astype", dtype="dtype"),
         form("onnx.Cast", dtype="to"),
@@ -152,23 +158,23 @@ _ARITHMETIC = [
         form("tflite.cast", float_to_integer("rounds toward zero and saturates"), dtype="out_data_type"),
         form("nd4j.cast", dtype="dtype"),
         form("popxl.cast", dtype="data_type"),
-        usual="rounds a float toward zero and does not saturate",
+        default_meaning="rounds a float toward zero and does not saturate",
     ),
     _family(
         "numpy.bitwise_left_shift",
         form("onnx.BitShift", preset={"direction": "LEFT"}),
         form("tosa.logical_left_shift", _COUNT_UNDEFINED),
-        usual="gives 0 for a count outside the width",
+        default_meaning="gives 0 for a count outside the width",
     ),
     _family(
         "numpy.bitwise_right_shift",
         form("onnx.BitShift", preset={"direction": "RIGHT"}),
         form("tosa.arithmetic_right_shift", _COUNT_UNDEFINED),
-        usual="gives 0 or -1 for a count outside the width",
+        default_meaning="gives 0 or -1 for a count outside the width",
     ),
 ]
 
-_ALIKE = [
+_SAME_MEANING = [
     "numpy.sign onnx.Sign tflite.sign",
     "numpy.square tflite.square",
     "numpy.reciprocal onnx.Reciprocal tosa.reciprocal",
@@ -237,13 +243,13 @@ _STRUCTURAL = [
         _family(
             f"numpy.{plain} onnx.{name}",
             form(f"onnx.{name}@11", meanings.reduces_trailing_axes, preset={"axis": -1}),
-            usual="spans one axis",
+            default_meaning="spans one axis",
         )
         for plain, name in (("softmax", "Softmax"), ("log_softmax", "LogSoftmax"))
     ),
 ]
 
-FAMILIES = [SELECT, COORDINATES, ADD, *_ARITHMETIC, *map(_family, _ALIKE), *_STRUCTURAL]
+FAMILIES = [SELECT, COORDINATES, ADD, *_ARITHMETIC, *map(_family, _SAME_MEANING), *_STRUCTURAL]
 
 
 def families_of(op: Op) -> list[Family]:
@@ -251,7 +257,7 @@ def families_of(op: Op) -> list[Family]:
 
 
 def find(name: str, operand_count: int, attrs: Mapping[str, Any]) -> tuple[Family, Form]:
-    """The family of an op, which may also be named without its dialect. An op in none is a family by itself."""
+    """The family of an op, which may also be named without its dialect. An op in none is its own family."""
     bare = [
         each.op for family in FAMILIES for each in family.forms if each.op.name.lower().endswith(f".{name.lower()}")
     ]

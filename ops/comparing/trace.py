@@ -1,9 +1,9 @@
-"""What each op of a call was given and gave: the view that meanings and departures are judged on."""
+"""Traces a call: records each node's operands, attrs and result, for meanings and departures to inspect."""
 
 import contextlib
 from collections.abc import Mapping, Sequence
 
-from tensorops.ops.comparing.departures import Seen
+from tensorops.ops.comparing.departures import TracedCall
 from tensorops.ops.engine import Engine, NamedTensor
 from tensorops.ops.graphs.graph import Call, Name, Node, Output
 from tensorops.ops.op import Argument, Role
@@ -15,12 +15,12 @@ from tensorops.schemas.values import infer_dtype, scalar_to_array
 _LONGEST_CONSTANT = 64
 
 
-def seen_by_node(engine: Engine, call: Call, outcome: Sequence[NamedTensor] | TensorOpsError) -> dict[Name, Seen]:
-    """With one node, the values are at hand. Inside a larger graph only dtypes and shapes are."""
+def trace_nodes(engine: Engine, call: Call, outcome: Sequence[NamedTensor] | TensorOpsError) -> dict[Name, TracedCall]:
+    """Each node's trace, by name. A lone node's has values; in a larger graph, only dtypes and shapes."""
     nodes = call.graph.nodes
     if len(nodes) == 1 and all(output.source == nodes[0].name for output in call.graph.outputs):
         result = outcome if isinstance(outcome, TensorOpsError) else outcome[0].tensor
-        return _seen(nodes, call.inputs, {nodes[0].name: result})
+        return _traced_calls(nodes, call.inputs, {nodes[0].name: result})
     single = [node for node in nodes if node.op.outputs == ("output",)]
     outputs = tuple(Output(node.name, None, str(node.name)) for node in single)
     try:
@@ -30,7 +30,7 @@ def seen_by_node(engine: Engine, call: Call, outcome: Sequence[NamedTensor] | Te
     except TensorOpsError:
         return {}
     results = {node.name: output.tensor for node, output in zip(single, described, strict=True)}
-    return _seen(single, {**call.inputs, **results}, results)
+    return _traced_calls(single, {**call.inputs, **results}, results)
 
 
 def operand_dtypes(node: Node, given: Sequence[Input]) -> list[DType]:
@@ -46,7 +46,7 @@ def operand_dtypes(node: Node, given: Sequence[Input]) -> list[DType]:
     return [next(targets) if each.operand.role is Role.VALUE else each.dtype for each in arguments]
 
 
-def typed(node: Node, given: Sequence[Input]) -> list[Tensor]:
+def as_tensors(node: Node, given: Sequence[Input]) -> list[Tensor]:
     """The operands, with each bare scalar as a tensor of the dtype that it takes."""
     if all(isinstance(each, Tensor) for each in given):
         return [each for each in given if isinstance(each, Tensor)]
@@ -59,9 +59,9 @@ def typed(node: Node, given: Sequence[Input]) -> list[Tensor]:
     return tensors
 
 
-def _seen(
+def _traced_calls(
     nodes: Sequence[Node], sources: Mapping[Name, Input], results: Mapping[Name, Tensor | TensorOpsError]
-) -> dict[Name, Seen]:
+) -> dict[Name, TracedCall]:
     found = {}
     for node in nodes:
         if not all(edge.source in sources for edge in node.edges):
@@ -69,11 +69,11 @@ def _seen(
         with contextlib.suppress(TensorOpsError):  # A scalar that fits no dtype has been refused already.
             operands, attrs = [], dict(node.attrs)
             for edge, tensor in zip(
-                node.edges, typed(node, [sources[edge.source] for edge in node.edges]), strict=True
+                node.edges, as_tensors(node, [sources[edge.source] for edge in node.edges]), strict=True
             ):
                 if edge.operand.role is not Role.CONSTANT:
                     operands.append(tensor)
                 elif tensor.array is not None and tensor.dtype.is_integer:
                     attrs[edge.argument] = tensor.array.reshape(-1)[:_LONGEST_CONSTANT].tolist()
-            found[node.name] = Seen(operands, attrs, results[node.name])
+            found[node.name] = TracedCall(operands, attrs, results[node.name])
     return found

@@ -1,6 +1,6 @@
-"""Rewriting a select, a search for coordinates or an add as a graph of another dialect's ops.
+"""Translates a select, an argwhere or an add into a graph of another dialect's ops.
 
-A translation gives the source's bits for all values on which the source is defined, or there is none.
+The graph is bit-exact wherever the source op is defined. If no such graph exists, the call is refused.
 """
 
 from collections.abc import Callable, Mapping, Sequence
@@ -9,8 +9,8 @@ from typing import Any, NamedTuple
 
 from tensorops.ops import catalogue
 from tensorops.ops.comparing import families
-from tensorops.ops.comparing.builder import Builder, Term, constant, holds
-from tensorops.ops.comparing.trace import operand_dtypes, typed
+from tensorops.ops.comparing.builder import Builder, Term, constant, is_lossless
+from tensorops.ops.comparing.trace import as_tensors, operand_dtypes
 from tensorops.ops.dialects import DIALECTS
 from tensorops.ops.dialects.tflite.common import MOST_AXES, RANGES
 from tensorops.ops.engine import Engine
@@ -55,12 +55,12 @@ def translate(engine: Engine, request: TranslateRequest, read: Reader) -> dict[s
     call = op_call(form.op, OpRequest(inputs=request.inputs, attrs=request.attrs), read, engine.limits)
     (result,) = engine.describe(call)
     (node,), given = call.graph.nodes, list(call.inputs.values())
-    # A bare scalar takes its dtype from the op beside it, which another op would not do alike. So it is written in.
+    # A bare scalar's dtype depends on the op, so it becomes a constant with the dtype that the source op gives it.
     terms = [
-        constant(_plain(tensor), tensor.dtype, ())
+        constant(_json_value(tensor), tensor.dtype, ())
         if isinstance(each, Scalar)
         else Term(name, tensor.dtype, tensor.shape)
-        for name, each, tensor in zip(call.inputs, given, typed(node, given), strict=True)
+        for name, each, tensor in zip(call.inputs, given, as_tensors(node, given), strict=True)
     ]
     builder, source = Builder(target), _Source(form.op, terms, operand_dtypes(node, given), node.attrs, result.tensor)
     try:
@@ -81,21 +81,21 @@ def translate(engine: Engine, request: TranslateRequest, read: Reader) -> dict[s
     return graph
 
 
-def _plain(scalar: Tensor) -> Any:
+def _json_value(scalar: Tensor) -> Any:
     value = scalar.values.item()
     return {"nan": "NaN", "inf": "Infinity", "-inf": "-Infinity"}.get(repr(value), value)
 
 
-def _carrier(dtype: DType, allowed: DTypes, what: str) -> DType:
+def _working_dtype(dtype: DType, allowed: DTypes, what: str) -> DType:
     """The dtype itself, or else the narrowest of its kind that holds its values."""
-    fitting = [each for each in in_order(allowed) if holds(each, dtype) and each.is_float == dtype.is_float]
+    fitting = [each for each in in_order(allowed) if is_lossless(each, dtype) and each.is_float == dtype.is_float]
     if not fitting:
         raise Untranslatable(f"{what} takes neither {dtype} nor a dtype that holds all its values")
     return min(fitting, key=lambda each: (each is not dtype, each.bits))
 
 
 def _aligned(builder: Builder, terms: Sequence[Term], result: Tensor, *, equal_shapes: bool = False) -> list[Term]:
-    """Operands that broadcast as in NumPy, in the shapes that the target wants them in."""
+    """Reshapes or broadcasts the operands explicitly, where the target lacks NumPy's broadcasting."""
     if builder.dialect == "tosa":
         return [builder.with_rank(term, len(result.shape)) for term in terms]
     if equal_shapes or (builder.dialect == "tflite" and len(result.shape) > MOST_AXES):
@@ -107,16 +107,16 @@ def _select(builder: Builder, source: _Source) -> Term:
     (mask, *values), dtype, shape = source.operands, source.result.dtype, source.result.shape
     versions = [catalogue.OPS[name] for name in _SELECTS[builder.dialect]]
     op = next((each for each in versions if dtype in each.operands[1].dtypes), versions[0])
-    carrier = _carrier(dtype, op.operands[1].dtypes, op.name)
-    if dtype.is_float and carrier is not dtype:
+    working = _working_dtype(dtype, op.operands[1].dtypes, op.name)
+    if dtype.is_float and working is not dtype:
         raise Untranslatable(f"{op.name} does not take {dtype}, and a cast would not keep the bits of a NaN")
     if mask.dtype not in op.operands[0].dtypes:
         mask = builder.cast(mask, DType.BOOL)
     if source.op.unversioned_name in _ROW_MASKS and mask.shape not in (shape, ()):
         mask = builder.reshape(mask, (shape[0], *[1] * (len(shape) - 1)))
-    values = [builder.cast(builder.cast(value, dtype), carrier) for value in values]
+    values = [builder.cast(builder.cast(value, dtype), working) for value in values]
     operands = _aligned(builder, [mask, *values], source.result, equal_shapes=builder.dialect == "nd4j")
-    return builder.cast(builder.node(op, *operands, dtype=carrier, shape=shape), dtype)
+    return builder.cast(builder.node(op, *operands, dtype=working, shape=shape), dtype)
 
 
 def _coordinates(builder: Builder, source: _Source) -> Term:
@@ -139,13 +139,13 @@ def _coordinates(builder: Builder, source: _Source) -> Term:
 
 def _add(builder: Builder, source: _Source) -> Term:
     op, shape, dtype = builder.form("add").op, source.result.shape, source.dtypes[-1]
-    carrier = _carrier(dtype, op.operands[0].dtypes, op.name)
-    values = [builder.cast(builder.cast(value, dtype), carrier) for value in source.operands]
+    working = _working_dtype(dtype, op.operands[0].dtypes, op.name)
+    values = [builder.cast(builder.cast(value, dtype), working) for value in source.operands]
     x, y = _aligned(builder, values, source.result)
-    if builder.dialect == "tosa" and dtype.is_integer and carrier is dtype and source.op.dialect != "tosa":
+    if builder.dialect == "tosa" and dtype.is_integer and working is dtype and source.op.dialect != "tosa":
         total = _wrapping_sum(builder, x, y, source.result)
     else:
-        total = builder.node(op, x, y, dtype=carrier, shape=shape)
+        total = builder.node(op, x, y, dtype=working, shape=shape)
     total = builder.cast(builder.cast(total, dtype), source.result.dtype)
     low, high = RANGES[source.attrs.get("fused_activation_function", "NONE")]
     return _clamped(builder, _clamped(builder, total, low, is_upper=False), high, is_upper=True)
@@ -165,7 +165,7 @@ def _clamped(builder: Builder, x: Term, bound: int | None, *, is_upper: bool) ->
     if bound is None:
         return x
     greater = builder.form("greater").op
-    wide = builder.cast(x, _carrier(x.dtype, greater.operands[0].dtypes, greater.name))
+    wide = builder.cast(x, _working_dtype(x.dtype, greater.operands[0].dtypes, greater.name))
     limits = [constant([bound], each.dtype, (1,) * len(x.shape)) for each in (wide, x)]
     pair = (wide, limits[0]) if is_upper else (limits[0], wide)
     beyond = builder.node(greater, *pair, dtype=DType.BOOL, shape=x.shape)

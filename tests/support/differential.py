@@ -81,8 +81,8 @@ def judge(op, inputs, attrs, ours, theirs, kernels=None):
         return "refused", ""
     if we_refuse and is_out_of_date(op, ours):
         return "departure", ""
-    seen = departures.Seen([Tensor.of(x) for x in inputs], attrs, ours if we_refuse else Tensor.of(ours))
-    met = [each for each in departures.met_by(op.name, seen) if each.kernels in (None, kernels)]
+    traced = departures.TracedCall([Tensor.of(x) for x in inputs], attrs, ours if we_refuse else Tensor.of(ours))
+    met = [each for each in departures.triggered_by(op.name, traced) if each.kernels in (None, kernels)]
     if we_refuse or they_refuse or (ours.dtype, ours.shape) != (theirs.dtype, theirs.shape):
         if any(each.at is None for each in met):
             return "departure", ""
@@ -93,7 +93,7 @@ def judge(op, inputs, attrs, ours, theirs, kernels=None):
     if not differs.any():
         return "equal", ""
     for each in met:  # A departure excuses only the elements that it names.
-        differs = differs & ~np.asarray(each.at(seen) if each.at else False)
+        differs = differs & ~np.asarray(each.at(traced) if each.at else False)
     if not differs.any():
         return "departure", ""
     fitting = [np.broadcast_to(x, ours.shape) for x in inputs if try_broadcast(x.shape, ours.shape) == ours.shape]

@@ -1,29 +1,29 @@
-"""Where the real runtimes depart from their dialects' rules.
+"""Known departures: bugs and gaps through which a real runtime deviates from its dialect's specification.
 
-One list serves the catalogue's notes, the warnings of a comparison, and what the differential tests excuse.
+One list serves the catalogue's notes, the warnings of a comparison, and the differential tests' exceptions.
 """
 
 from functools import cache
 
 import numpy as np
 
-from tensorops.ops.comparing.departures import litert, onnxruntime, tosa, unrun
-from tensorops.ops.comparing.departures.departure import Departure, Seen
+from tensorops.ops.comparing.departures import litert, onnxruntime, source_only, tosa
+from tensorops.ops.comparing.departures.departure import Departure, TracedCall
 
-__all__ = ["Departure", "Seen", "met_by", "of"]
+__all__ = ["Departure", "TracedCall", "of", "triggered_by"]
 
 
 @cache
 def of(op: str) -> list[Departure]:
-    return [each for system in (litert, tosa, onnxruntime, unrun) for each in system.DEPARTURES if op in each.ops]
+    return [each for system in (litert, tosa, onnxruntime, source_only) for each in system.DEPARTURES if op in each.ops]
 
 
-def met_by(op: str, seen: Seen) -> list[Departure]:
-    """Those that a call brings about; without its values, those that some values would."""
+def triggered_by(op: str, call: TracedCall) -> list[Departure]:
+    """The departures that a call triggers. If its values are unknown, those that some values would trigger."""
 
-    def is_met(departure: Departure) -> bool:
+    def is_triggered(departure: Departure) -> bool:
         by_values = departure.at or departure.given
-        return bool(departure.when(seen) and (not by_values or not seen.has_values or np.any(by_values(seen))))
+        return bool(departure.when(call) and (not by_values or not call.has_values or np.any(by_values(call))))
 
     with np.errstate(all="ignore"):
-        return [departure for departure in of(op) if is_met(departure)]
+        return [departure for departure in of(op) if is_triggered(departure)]

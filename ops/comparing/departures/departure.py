@@ -1,4 +1,4 @@
-"""How a departure is declared, and the tests on a call that its declaration is written in."""
+"""The `Departure` record, and the predicates on a call that departures are declared with."""
 
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple, TypeAlias
@@ -10,8 +10,8 @@ from tensorops.schemas.errors import TensorOpsError
 from tensorops.schemas.tensors import Tensor
 
 
-class Seen(NamedTuple):
-    """A call, and what the dialect's rules make of it."""
+class TracedCall(NamedTuple):
+    """One op's operands and attrs, with the result or the error that its dialect gives."""
 
     operands: Sequence[Tensor]
     attrs: Mapping[str, Any]
@@ -46,7 +46,7 @@ class Seen(NamedTuple):
         return self.outcome.values
 
 
-Test: TypeAlias = Callable[[Seen], Any]
+Predicate: TypeAlias = Callable[[TracedCall], Any]
 
 
 class Departure(NamedTuple):
@@ -54,14 +54,14 @@ class Departure(NamedTuple):
 
     ops: Sequence[str]
     text: str
-    when: Test
-    """Whether a call with these dtypes, shapes and attrs can meet it."""
-    at: Test | None = None
+    when: Predicate
+    """Whether a call with these dtypes, shapes and attrs can trigger it."""
+    at: Predicate | None = None
     """Which elements of the result it can change. `None` if it changes acceptance, or the result's dtype or shape."""
-    given: Test | None = None
-    """For one that changes acceptance: which values bring it about."""
+    given: Predicate | None = None
+    """For a departure that changes whether the call is accepted: which values trigger it."""
     kernels: str | None = None
-    """Which of the runtime's sets of kernels has it, if not all."""
+    """The runtime's kernel set that has it, or `None` for all."""
 
     @property
     def depends_on_values(self) -> bool:
@@ -72,41 +72,41 @@ def named(dialect: str, names: str) -> list[str]:
     return [f"{dialect}.{name}" for name in names.split()]
 
 
-def accepted(names: str = "") -> Test:
+def accepted(names: str = "") -> Predicate:
     """The call is accepted, and its dtype is among these, if any are named."""
     among = dtypes(names)
-    return lambda seen: seen.code is None and (not among or seen.dtype in among)
+    return lambda call: call.code is None and (not among or call.dtype in among)
 
 
-def accepted_floats(seen: Seen) -> bool:
-    return seen.code is None and seen.operands[0].dtype.is_float
+def accepted_floats(call: TracedCall) -> bool:
+    return call.code is None and call.operands[0].dtype.is_float
 
 
-def refused_for(names: str) -> Test:
+def refused_for(names: str) -> Predicate:
     """The call is refused because its values all have one of these dtypes."""
     among = dtypes(names)
-    return lambda seen: (
-        seen.code == "dtype_unsupported"
-        and seen.dtype in among
-        and all(operand.dtype is seen.dtype for operand in seen.operands[-2:])
+    return lambda call: (
+        call.code == "dtype_unsupported"
+        and call.dtype in among
+        and all(operand.dtype is call.dtype for operand in call.operands[-2:])
     )
 
 
-def has_empty_operand(seen: Seen) -> bool:
-    return any(0 in operand.shape for operand in seen.operands)
+def has_empty_operand(call: TracedCall) -> bool:
+    return any(0 in operand.shape for operand in call.operands)
 
 
 def is_subnormal(x: Array) -> Array:
     return np.asarray((x != 0) & (abs(x) < np.finfo(x.dtype).tiny))
 
 
-def lowest_over_minus_one(seen: Seen) -> Array:
-    return np.asarray((seen.x == seen.dtype.bounds[0]) & (seen.y == -1))
+def lowest_over_minus_one(call: TracedCall) -> Array:
+    return np.asarray((call.x == call.dtype.bounds[0]) & (call.y == -1))
 
 
-def nan_results(seen: Seen) -> Array:
-    return np.asarray(np.isnan(seen.result))
+def nan_results(call: TracedCall) -> Array:
+    return np.asarray(np.isnan(call.result))
 
 
-def zero_results(seen: Seen) -> Array:
-    return np.asarray(seen.result == 0)
+def zero_results(call: TracedCall) -> Array:
+    return np.asarray(call.result == 0)

@@ -1,10 +1,10 @@
-"""ai-edge-litert 2.4.1, as run on x86-64."""
+"""Departures of ai-edge-litert 2.4.1, as run on x86-64."""
 
 import numpy as np
 
 from tensorops.ops.comparing.departures.departure import (
     Departure,
-    Seen,
+    TracedCall,
     accepted,
     accepted_floats,
     has_empty_operand,
@@ -24,21 +24,21 @@ def _taken_as_quantised(ops: str, names: str) -> Departure:
     return Departure(named("tflite", ops), text, refused_for(names))
 
 
-def _repeats_an_axis(seen: Seen) -> bool:
-    order, rank = seen.attrs.get("perm", ()), len(seen.operands[0].shape)
-    return seen.code == "shape_mismatch" and rank > 0 and len({axis % rank for axis in order}) < len(order)
+def _repeats_an_axis(call: TracedCall) -> bool:
+    order, rank = call.attrs.get("perm", ()), len(call.operands[0].shape)
+    return call.code == "shape_mismatch" and rank > 0 and len({axis % rank for axis in order}) < len(order)
 
 
-def _has_one_element_each(seen: Seen) -> bool:
-    return seen.code == "shape_mismatch" and all(set(operand.shape) <= {1} for operand in seen.operands)
+def _has_one_element_each(call: TracedCall) -> bool:
+    return call.code == "shape_mismatch" and all(set(operand.shape) <= {1} for operand in call.operands)
 
 
-def _overshoots_int16(seen: Seen) -> np.ndarray:
+def _overshoots_int16(call: TracedCall) -> np.ndarray:
     x, y = (
-        (values.astype(np.float64) - seen.attrs.get(f"{name}_zero_point", 0)) * seen.attrs[f"{name}_scale"]
-        for name, values in (("x", seen.x), ("y", seen.y))
+        (values.astype(np.float64) - call.attrs.get(f"{name}_zero_point", 0)) * call.attrs[f"{name}_scale"]
+        for name, values in (("x", call.x), ("y", call.y))
     )
-    return np.asarray(abs(x + y) / seen.attrs["output_scale"] > 2**15 - 2**8 - 1)
+    return np.asarray(abs(x + y) / call.attrs["output_scale"] > 2**15 - 2**8 - 1)
 
 
 DEPARTURES = [
@@ -46,13 +46,13 @@ DEPARTURES = [
         FUSED,
         "LiteRT's built-in kernels clamp infinities to the largest finite value.",
         accepted_floats,
-        at=lambda seen: np.isinf(seen.result),
+        at=lambda call: np.isinf(call.result),
     ),
     Departure(
         FUSED,
         "XNNPACK, LiteRT's default, keeps infinities but flushes float32 subnormals to zero.",
         accepted("float32"),
-        at=lambda seen: is_subnormal(seen.x) | is_subnormal(seen.y) | is_subnormal(seen.result),
+        at=lambda call: is_subnormal(call.x) | is_subnormal(call.y) | is_subnormal(call.result),
         kernels="xnnpack",
     ),
     Departure(
@@ -68,8 +68,8 @@ DEPARTURES = [
     Departure(
         ["tflite.mul"],
         "For uint32, LiteRT wraps RELU_N1_TO_1's lower bound, so that every result is 1.",
-        lambda seen: accepted("uint32")(seen) and seen.attrs.get("fused_activation_function") == "RELU_N1_TO_1",
-        at=lambda seen: seen.result == 0,
+        lambda call: accepted("uint32")(call) and call.attrs.get("fused_activation_function") == "RELU_N1_TO_1",
+        at=lambda call: call.result == 0,
     ),
     Departure(
         named("tflite", "div floor_div"),
@@ -87,19 +87,19 @@ DEPARTURES = [
         named("tflite", "add mul maximum minimum"),
         "LiteRT's optimised kernels for float32 add and mul, and for int8 maximum and minimum, "
         "broadcast some operands past rank 8.",
-        lambda seen: seen.code == "rank_exceeded" and seen.dtype in dtypes("float32 int8"),
+        lambda call: call.code == "rank_exceeded" and call.dtype in dtypes("float32 int8"),
         kernels="builtin",
     ),
     Departure(
         ["tflite.pow"],
         "LiteRT allows a rank past 8 when y has one element.",
-        lambda seen: seen.code == "rank_exceeded" and set(seen.operands[1].shape) <= {1},
+        lambda call: call.code == "rank_exceeded" and set(call.operands[1].shape) <= {1},
     ),
     Departure(
         ["tflite.pow"],
         "LiteRT raises int32 by way of float64, so a power that overflows does not wrap.",
         accepted("int32"),
-        at=lambda seen: abs(seen.x.astype(np.float64) ** seen.y) >= 2**31,
+        at=lambda call: abs(call.x.astype(np.float64) ** call.y) >= 2**31,
     ),
     Departure(
         ["tflite.quantized_add"],
@@ -113,7 +113,7 @@ DEPARTURES = [
         ["tflite.quantized_add"],
         "XNNPACK, LiteRT's default, rounds in another way, so an 8-bit result may differ by 1.",
         accepted("int8 uint8"),
-        at=lambda seen: np.ones(seen.result.shape, bool),
+        at=lambda call: np.ones(call.result.shape, bool),
         kernels="xnnpack",
     ),
     Departure(
@@ -124,18 +124,18 @@ DEPARTURES = [
     Departure(
         ["tflite.transpose"],
         "LiteRT does not write the result for a scalar.",
-        lambda seen: seen.code is None and not seen.operands[0].shape,
-        at=lambda seen: True,
+        lambda call: call.code is None and not call.operands[0].shape,
+        at=lambda call: True,
     ),
     Departure(
         named("tflite", "maximum minimum"),
         "LiteRT does not look at the dtype of empty operands.",
-        lambda seen: seen.code == "dtype_unsupported" and has_empty_operand(seen),
+        lambda call: call.code == "dtype_unsupported" and has_empty_operand(call),
     ),
     Departure(
         ["tflite.reshape"],
         "LiteRT allows a -1 beside a 0, although any size would then fit.",
-        lambda seen: seen.code == "shape_mismatch" and {-1, 0} <= set(seen.attrs.get("shape", ())),
+        lambda call: call.code == "shape_mismatch" and {-1, 0} <= set(call.attrs.get("shape", ())),
     ),
     Departure(["tflite.transpose"], "LiteRT does not check that no axis repeats.", _repeats_an_axis),
 ]
