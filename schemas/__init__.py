@@ -1,1 +1,1 @@
-"""What crosses the wire: dtypes, tensors, requests, replies, errors and their encodings."""
+"""The wire format: dtypes, tensors, requests, replies and errors, and their codecs."""

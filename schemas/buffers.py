@@ -1,4 +1,4 @@
-"""Large buffers that are used again, because the page faults of fresh memory cost more than filling it."""
+"""A pool of large buffers. Page faults on fresh memory cost more than filling it."""
 
 import contextlib
 import math
@@ -11,19 +11,19 @@ import numpy as np
 from tensorops.schemas.dtypes import Array
 from tensorops.schemas.limits import KIB, MIB
 
-_SMALLEST = 512 * KIB
+_MIN_POOLED_BYTES = 512 * KIB
 _HUGE_PAGE = 2 * MIB
-_KEPT_BYTES = 512 * MIB
+_MAX_IDLE_BYTES = 512 * MIB
 
 
-class _Loan(weakref.ref[Array]):
+class _Lease(weakref.ref[Array]):
     __slots__ = ("memory",)
     memory: mmap.mmap
 
 
 # No lock guards these, since a buffer can come back on any thread at any moment. Each change is one atomic step.
 _idle: list[mmap.mmap] = []  # oldest first
-_loans: dict[int, _Loan] = {}
+_leases: dict[int, _Lease] = {}
 
 
 def empty(shape: tuple[int, ...], dtype: np.dtype[Any]) -> Array:
@@ -33,22 +33,22 @@ def empty(shape: tuple[int, ...], dtype: np.dtype[Any]) -> Array:
     as the peer takes to read.
     """
     nbytes = math.prod(shape) * dtype.itemsize
-    if nbytes < _SMALLEST:
+    if nbytes < _MIN_POOLED_BYTES:
         return np.empty(shape, dtype)
-    memory = _take(nbytes)
+    memory = _acquire(nbytes)
     array = np.ndarray(shape, dtype, memory)  # NumPy makes it the base of every view derived from it.
-    loan = _Loan(array, _give_back)
-    loan.memory = memory
-    _loans[id(loan)] = loan
+    lease = _Lease(array, _release)
+    lease.memory = memory
+    _leases[id(lease)] = lease
     return array
 
 
 def offset_in(whole: bytes | memoryview, part: Array) -> int:
-    """Where an array starts in a buffer. Unless it is a view of that buffer, this lies outside it."""
+    """An array's byte offset within a buffer. It is out of range unless the array is a view of that buffer."""
     return part.ctypes.data - np.frombuffer(whole, np.uint8).ctypes.data
 
 
-def _take(nbytes: int) -> mmap.mmap:
+def _acquire(nbytes: int) -> mmap.mmap:
     longest = nbytes + (_HUGE_PAGE if nbytes < 8 * _HUGE_PAGE else nbytes // 8)
     for memory in _idle[::-1]:
         if nbytes <= len(memory) <= longest:
@@ -57,8 +57,8 @@ def _take(nbytes: int) -> mmap.mmap:
             except ValueError:  # Another thread was quicker.
                 continue
             return memory
-    _free(nbytes)  # Idle buffers of other sizes make way, so that the pool never adds to a large call's peak.
-    unit = _HUGE_PAGE if nbytes > _HUGE_PAGE else _SMALLEST
+    _free(nbytes)  # Evicts idle buffers of other sizes, so that the pool never adds to a large call's peak.
+    unit = _HUGE_PAGE if nbytes > _HUGE_PAGE else _MIN_POOLED_BYTES
     try:
         memory = mmap.mmap(-1, -(-nbytes // unit) * unit, access=mmap.ACCESS_COPY)
     except OSError as error:
@@ -68,11 +68,11 @@ def _take(nbytes: int) -> mmap.mmap:
     return memory
 
 
-def _give_back(loan: _Loan) -> None:
-    memory = _loans.pop(id(loan)).memory
-    if len(memory) <= _KEPT_BYTES:
+def _release(lease: _Lease) -> None:
+    memory = _leases.pop(id(lease)).memory
+    if len(memory) <= _MAX_IDLE_BYTES:
         _idle.append(memory)
-        if len(_idle) > 1 and (excess := sum(map(len, _idle[:])) - _KEPT_BYTES) > 0:
+        if len(_idle) > 1 and (excess := sum(map(len, _idle[:])) - _MAX_IDLE_BYTES) > 0:
             _free(excess)
 
 

@@ -10,7 +10,7 @@ from tensorops.schemas.requests import Attrs, Encoding, NodeSpec, Operands
 
 
 class Tolerance(Model):
-    """How far an observed element may lie from a dialect's. It passes by `ulps`, or by `atol + rtol * |expected|`."""
+    """The tolerance for `observed`. An element passes by `ulps`, or by `atol + rtol * |expected|`."""
 
     ulps: Annotated[int, Field(ge=0, lt=2**64, strict=True)] = 0
     atol: Annotated[float, Field(ge=0, allow_inf_nan=False)] = 0
@@ -27,13 +27,13 @@ class CompareRequest(Model):
     ops: Annotated[
         list[str] | None, Field(min_length=1, max_length=32, description="Only these ops, or these dialects")
     ] = None
-    observed: Annotated[SkipValidation[TensorForm | None], Field(description="A device's result, to be judged")] = None
+    observed: Annotated[SkipValidation[TensorForm | None], Field(description="A device's result, to be checked")] = None
     tolerance: SkipValidation[Tolerance | None] = None
     encoding: Encoding = None
 
 
 class Outcome(BaseModel):
-    """What one dialect gives, or why it refuses. For an expression, `ops` are those that it was written in."""
+    """One dialect's outputs or error. For an expression, `ops` lists the ops that it ran as."""
 
     outputs: list[TensorReply] | None = None
     error: Problem | None = None
@@ -41,7 +41,7 @@ class Outcome(BaseModel):
 
 
 class Difference(BaseModel):
-    """How `op` parts from `against`. The three figures come with a difference of values."""
+    """How `op` differs from `against`. `count`, `first_index` and `max_ulps` come with the kind `values`."""
 
     op: str
     against: str | None
@@ -50,11 +50,11 @@ class Difference(BaseModel):
     output: str | None = None
     count: int | None = None
     first_index: list[int] | None = None
-    max_ulps: Annotated[int | None, Field(description="Left out if a NaN stands against a number")] = None
+    max_ulps: Annotated[int | None, Field(description="Left out if one is NaN and the other a number")] = None
 
 
 class KnownDeparture(BaseModel):
-    """Something that the real runtime does otherwise. It is not `certain` if that depends on values not seen."""
+    """A known deviation of the real runtime. It is not `certain` if it depends on values that are unknown."""
 
     op: str
     note: str
@@ -62,7 +62,7 @@ class KnownDeparture(BaseModel):
 
 
 class Verdict(BaseModel):
-    """Whether the observed result is within the tolerance of the baseline's, and which results it is within it of."""
+    """Whether the observed result is within the tolerance of the baseline's, and which ops' results it matches."""
 
     passes: bool
     matches: list[str]
@@ -70,7 +70,7 @@ class Verdict(BaseModel):
 
 
 class CompareReply(BaseModel):
-    """Each dialect's result, and how the others part from the `baseline`."""
+    """Each dialect's result, and how the others differ from the `baseline`."""
 
     agree: bool
     baseline: str | None

@@ -1,4 +1,4 @@
-"""The thirteen element types, their spellings and their categories."""
+"""The thirteen element types, their aliases and their categories."""
 
 from enum import StrEnum
 from typing import Any, TypeAlias

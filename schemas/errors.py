@@ -1,11 +1,11 @@
-"""The error tree. Each class is one code of the HTTP contract; codes are stable, wording may change."""
+"""The exception hierarchy. Each class is one code of the HTTP contract; codes are stable, wording may change."""
 
 from collections.abc import Mapping
 from typing import Any, ClassVar, Self
 
 
 class TensorOpsError(Exception):
-    """Something was refused. `detail` says why, and `loc` is the path to the cause within the request."""
+    """The base class of every error. `detail` says why, and `loc` is the path to the cause within the request."""
 
     code: ClassVar[str] = "internal"
     status: ClassVar[int] = 500
@@ -19,7 +19,7 @@ class TensorOpsError(Exception):
         return self.detail
 
     def _within(self, subject: str, *loc: str | int) -> Self:
-        """The same error, as seen from the op, node or operand around it."""
+        """A copy that names the enclosing op, node or operand in its `detail` and `loc`."""
         return type(self)(f"{subject}: {self.detail}" if subject else self.detail, (*loc, *self.loc))
 
     def to_problem(self) -> dict[str, Any]:
@@ -55,7 +55,7 @@ class Unauthorized(TensorOpsError):
 
 
 class Forbidden(TensorOpsError):
-    """The request reaches for something that the operator has not allowed."""
+    """The request refers to something that the operator has not allowed."""
 
     code, status = "forbidden", 403
 

@@ -61,7 +61,7 @@ class InferError(Model):
 
 
 class Inference(NamedTuple):
-    """A request in our own terms."""
+    """A decoded infer request, with its inputs in the form that `/v1` takes."""
 
     id: str | None
     inputs: list[tuple[str, dict[str, Any]]]
@@ -80,7 +80,7 @@ def decode(body: Buffer, header_length: int, limits: Limits) -> Inference:
     for index, document in enumerate(request.inputs):
         with about(f"inputs[{index}]", "inputs", index):
             given = validate(InferInput, document)
-            parameters = _only(given.parameters, "binary_data_size", "device", "tile_set")
+            parameters = _known_parameters(given.parameters, "binary_data_size", "device", "tile_set")
             data, size = _with_nans(given), parameters.pop("binary_data_size", None)
             if size is not None:
                 if data is not None or type(size) is not int or not 0 <= size <= len(view) - position:
@@ -96,7 +96,8 @@ def decode(body: Buffer, header_length: int, limits: Limits) -> Inference:
     by_default = bool(parameters.get("binary_data_output"))
     outputs = [validate(InferOutput, document) for document in request.outputs or ()]
     binary = {
-        output.name: bool(_only(output.parameters, "binary_data").get("binary_data", by_default)) for output in outputs
+        output.name: bool(_known_parameters(output.parameters, "binary_data").get("binary_data", by_default))
+        for output in outputs
     }
     attrs = {
         name: JSON.decode(value.encode(errors="replace"), limits)
@@ -111,7 +112,7 @@ def decode(body: Buffer, header_length: int, limits: Limits) -> Inference:
 def encode(
     model: dict[str, str], request: Inference, results: Iterable[tuple[str, Tensor]]
 ) -> tuple[Encoded, int | None]:
-    """The reply, and the length of its JSON if bytes follow that."""
+    """The reply's body, and the length of its JSON header if binary tensors follow it."""
     by_name = dict(results)
     entries, payloads = [], []
     for name, is_binary in (request.binary_by_output or dict.fromkeys(by_name, request.binary_by_default)).items():
@@ -135,13 +136,13 @@ def encode(
 
 
 def position_in(name: str, kind: str) -> int:
-    """The 2 of `INPUT2`, `input__2` or a variadic operand's `arrays[2]`; or -1."""
+    """The index in a positional name, such as `INPUT2`, `input__2` or `arrays[2]`, or else -1."""
     found = re.fullmatch(rf"{kind}_*([0-9]{{1,4}})|\w+\[([0-9]{{1,4}})\]", name, re.IGNORECASE)
     return int(found[1] or found[2]) if found else -1
 
 
-def _only(parameters: dict[str, Any] | None, *known: str) -> dict[str, Any]:
-    """The protocol lets a client add parameters of its own. Those that would change the answer cannot be ignored."""
+def _known_parameters(parameters: dict[str, Any] | None, *known: str) -> dict[str, Any]:
+    """Drops a client's custom parameters, but refuses unsupported ones that would change the result."""
     for name in _UNSUPPORTED:
         if parameters and parameters.get(name):
             raise InvalidRequest(f"the parameter {quote(name)} is not supported")
@@ -149,7 +150,7 @@ def _only(parameters: dict[str, Any] | None, *known: str) -> dict[str, Any]:
 
 
 def _with_nans(given: InferInput) -> list[Any] | None:
-    """MLServer writes NaN as null."""
+    """The input's data with null as NaN, which is how MLServer writes it."""
     if given.datatype.startswith("FP") and type(given.data) is list and None in given.data:
         return ["NaN" if value is None else value for value in given.data]
     return given.data

@@ -1,4 +1,4 @@
-"""Every form in which a request may write a tensor."""
+"""Parses a request's tensors: nested lists, raw bytes, base64, msgpack-numpy maps and scalars."""
 
 import binascii
 import math
@@ -69,7 +69,7 @@ Values: TypeAlias = list[Any] | bool | int | float | str
 
 
 class Model(BaseModel):
-    """A part of a request. A mistyped field is refused, never ignored."""
+    """The base class of request models. An unknown field is refused, never ignored."""
 
     model_config = ConfigDict(extra="forbid")
 

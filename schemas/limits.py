@@ -1,4 +1,4 @@
-"""The size limits, and the one way to refuse what is over them."""
+"""The size limits on a request, and their enforcement."""
 
 import sys
 from typing import Annotated
@@ -30,4 +30,4 @@ class Limits(BaseModel):
 
 
 TRUSTED = Limits(max_text_bytes=sys.maxsize, max_lists=sys.maxsize, max_nodes=sys.maxsize)
-"""For what does not come from a caller: the service's replies, a user's own files, and what was accepted earlier."""
+"""The limits for trusted data: the service's replies, a user's own files, and requests accepted earlier."""

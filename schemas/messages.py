@@ -1,4 +1,4 @@
-"""Wording shared by error messages. A caller's text is always quoted and cut short."""
+"""Helpers for error messages. A caller's text is always quoted and truncated."""
 
 import difflib
 from collections.abc import Iterable
@@ -15,7 +15,7 @@ _LONGEST_QUOTE = 64
 
 
 def clip(text: object) -> str:
-    """A caller's text at a bounded length, with anything unprintable escaped."""
+    """Truncates a caller's text, and escapes anything unprintable."""
     text = str(text)
     short = text if len(text) <= _LONGEST_QUOTE else f"{text[:_LONGEST_QUOTE]}..."
     return short if short.isprintable() else ascii(short)[1:-1]
@@ -34,14 +34,14 @@ def listing(items: Iterable[object], conjunction: str = "and") -> str:
 
 
 def suggestion(word: str, known: Iterable[str]) -> str:
-    """A clause that offers the nearest known names, or nothing when none is near."""
+    """A "did you mean" clause with the closest known names, or "" if none is close."""
     by_folded = {clip(name).lower(): clip(name) for name in known}
     nearest = difflib.get_close_matches(clip(word).lower(), by_folded, n=3)
     return f"; did you mean {listing((by_folded[name] for name in nearest), 'or')}?" if nearest else ""
 
 
 class about:
-    """A context in which errors gain a subject before their detail and a path before their `loc`."""
+    """A context manager that prefixes an error's `detail` with a subject, and its `loc` with a path."""
 
     __slots__ = ("loc", "subject")
 
@@ -63,7 +63,7 @@ class about:
 def validate(
     model: type[Model], document: Any, refusal: type[TensorOpsError] = InvalidRequest, *, noun: str = "field"
 ) -> Model:
-    """Validate with pydantic, and turn its first complaint into one of our errors. Input is never echoed."""
+    """Validate with pydantic, and turn its first error into one of our errors. Input is never echoed."""
     known = model.__pydantic_fields__
     if type(document) is dict and not document.keys() <= known.keys():
         # Caught here because pydantic would build an error for each of a million unknown keys.

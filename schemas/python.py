@@ -1,4 +1,4 @@
-"""From what a Python caller passes to what a request holds. The in-process interface and the client share it."""
+"""Converts a Python caller's arguments to request fields, for both the in-process interface and the client."""
 
 import sys
 from collections.abc import Callable, Mapping, Sequence

@@ -1,4 +1,4 @@
-"""Reply bodies: the models that OpenAPI shows, and the documents that go out."""
+"""Reply bodies: the models that OpenAPI shows, and the plain maps that are encoded."""
 
 import binascii
 from datetime import datetime

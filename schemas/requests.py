@@ -32,7 +32,7 @@ TimeToLive: TypeAlias = Annotated[float, Field(gt=0, le=10**9)]
 
 
 class OutputSpec(Model):
-    """What the caller says about one output. A declared dtype or shape is checked; a null size matches any."""
+    """The options for one output. A declared dtype or shape is checked; a null size matches any."""
 
     name: str | None = None
     dtype: DType | None = None

@@ -1,4 +1,4 @@
-"""Tensors as the rest of the program sees them, once decoded."""
+"""Decoded tensors and scalars, with their shapes and placement."""
 
 import math
 from collections.abc import Iterator
@@ -13,7 +13,7 @@ Shape: TypeAlias = tuple[int, ...]
 Number: TypeAlias = bool | int | float
 
 UNKNOWN = -1
-"""Stands in a shape for a size that depends on data."""
+"""A dynamic size in a shape: one that depends on data."""
 
 _ADDRESSABLE_ELEMENTS = 2**59  # NumPy refuses a shape past 2^63 bytes even when another axis makes it empty.
 
@@ -40,7 +40,7 @@ class Tensor(NamedTuple):
     placement: Placement = ANYWHERE
     array: Array | None = None
     origin: object = None
-    """For a tensor that a request only pointed to, what it pointed to."""
+    """For a tensor given by `ref` or `uri`, the source that the request named."""
 
     @classmethod
     def of(cls, array: Array, placement: Placement = ANYWHERE) -> "Tensor":
@@ -69,7 +69,7 @@ Input: TypeAlias = Tensor | Scalar
 
 
 def show(shape: Shape) -> str:
-    """A shape as messages write it."""
+    """Formats a shape for a message, such as `[2, ?]`."""
     return f"[{', '.join('?' if size == UNKNOWN else str(size) for size in shape)}]"
 
 

@@ -1,4 +1,4 @@
-"""Python numbers and nested lists to arrays, refusing any value that would change on the way."""
+"""Converts numbers and nested lists to arrays. Floats are rounded once, and any other change of value is refused."""
 
 import math
 import re
@@ -26,7 +26,7 @@ _PACKED_FLOAT, _PACKED_BOOL = np.dtype([("tag", "u1"), ("value", ">f8")]), np.dt
 _RAGGED = "the lists are ragged; every list at one depth needs the same length"
 
 
-class _Misfit(Exception):
+class _BadValue(Exception):
     """A batch holds a value that does not fit. The argument finishes the sentence "element 3 ..."."""
 
 
@@ -37,11 +37,11 @@ def flatten(values: Any) -> tuple[Leaves, Shape]:
     level, shape = [values], []
     while level and type(level[0]) is list:
         shape.append(len(level[0]))
-        level = level[0] if len(level) == 1 else _joined(level, shape[-1])
+        level = level[0] if len(level) == 1 else _concatenate_rows(level, shape[-1])
     return level, tuple(shape)
 
 
-def _joined(rows: list[Any], length: int) -> list[Any]:
+def _concatenate_rows(rows: list[Any], length: int) -> list[Any]:
     elements: list[Any] = []
     step = _BATCH // (length + 1) + 1
     for start in range(0, len(rows), step):
@@ -69,8 +69,8 @@ def to_array(values: Leaves, dtype: DType) -> Array:
         batch = values[start : start + _BATCH]
         try:
             array[start : start + _BATCH] = _convert(batch, dtype)
-        except _Misfit:
-            index, reason = _first_misfit(batch, dtype)
+        except _BadValue:
+            index, reason = _first_bad_value(batch, dtype)
             raise InvalidTensor(f"element {start + index} {reason}") from None
     return array
 
@@ -78,56 +78,56 @@ def to_array(values: Leaves, dtype: DType) -> Array:
 def scalar_to_array(value: Number, dtype: DType) -> Array:
     try:
         return _convert([value], dtype).reshape(())
-    except _Misfit as misfit:
-        raise InvalidTensor(f"the scalar {misfit}") from None
+    except _BadValue as error:
+        raise InvalidTensor(f"the scalar {error}") from None
 
 
-def _first_misfit(batch: Leaves, dtype: DType) -> tuple[int, str]:
+def _first_bad_value(batch: Leaves, dtype: DType) -> tuple[int, str]:
     low, high, reason = 0, len(batch), ""
     while low < high:
         middle = (low + high) // 2
         try:
             _convert(batch[low : middle + 1], dtype)
             low = middle + 1
-        except _Misfit as misfit:
-            high, reason = middle, str(misfit)
+        except _BadValue as error:
+            high, reason = middle, str(error)
     return low, reason
 
 
 def _convert(batch: Leaves, dtype: DType) -> Array:
     if isinstance(batch, np.ndarray):
-        if not _converts_plainly(batch, dtype):
+        if not _is_safe_cast(batch, dtype):
             return _convert(batch.tolist(), dtype)
         return _narrowed(np.asarray(batch, np.float64), dtype) if dtype.is_float else batch.astype(dtype.numpy)
-    if (uniform := _if_uniform(batch, dtype)) is not None:
+    if (uniform := _convert_homogeneous(batch, dtype)) is not None:
         return _narrowed(uniform, dtype) if dtype.is_float else uniform
     kinds = set(map(type, batch))
     if list in kinds:
         raise InvalidTensor(_RAGGED)
     if type(None) in kinds:
-        raise _Misfit('is null; write a missing float as "NaN"')
+        raise _BadValue('is null; write a missing float as "NaN"')
     if Decimal in kinds:  # how the JSON decoder passes on a number too large for float64
-        raise _Misfit(f"is outside the range of {dtype}")
+        raise _BadValue(f"is outside the range of {dtype}")
     if not kinds <= {bool, int, float, str}:
-        raise _Misfit("is not a number or a bool")
+        raise _BadValue("is not a number or a bool")
     if dtype is DType.BOOL:
         if not set(batch) <= {0, 1}:
-            raise _Misfit("is not a bool; use true, false, 1 or 0")
+            raise _BadValue("is not a bool; use true, false, 1 or 0")
         return np.array(batch, np.bool_)
     if bool in kinds:
-        raise _Misfit(f"is a bool, but the dtype is {dtype}; send a number")
+        raise _BadValue(f"is a bool, but the dtype is {dtype}; send a number")
     return _to_floats(batch, kinds, dtype) if dtype.is_float else _to_integers(batch, kinds, dtype)
 
 
-def _converts_plainly(batch: Array, dtype: DType) -> bool:
+def _is_safe_cast(batch: Array, dtype: DType) -> bool:
     if batch.dtype.kind != "i":
         return dtype.is_float if batch.dtype.kind == "f" else dtype is DType.BOOL
     low, high = (-(2**53), 2**53) if dtype.is_float else dtype.bounds
     return bool(low <= int(batch.min()) and int(batch.max()) <= high)
 
 
-def _if_uniform(batch: list[Any], dtype: DType) -> Array | None:
-    """A long run of nothing but floats for a float dtype, or of bools for bool.
+def _convert_homogeneous(batch: list[Any], dtype: DType) -> Array | None:
+    """The fast path for a long list of only floats, or only bools. Returns `None` for any other list.
 
     Packed as msgpack, each is a tag and a fixed number of bytes, which NumPy can check and read in bulk.
     That is several times as quick as looking at each element's type from Python.
@@ -153,9 +153,9 @@ def _to_floats(batch: list[Any], kinds: set[type], dtype: DType) -> Array:
             batch = [NON_FINITE[value] if type(value) is str else value for value in batch]
         wide = np.array(batch, np.float64)
     except KeyError:
-        raise _Misfit('is text; the only text that a float may be is "NaN", "Infinity" or "-Infinity"') from None
+        raise _BadValue('is text; the only text that a float may be is "NaN", "Infinity" or "-Infinity"') from None
     except OverflowError:
-        raise _Misfit(f"is outside the range of {dtype}") from None
+        raise _BadValue(f"is outside the range of {dtype}") from None
     if dtype is not DType.FLOAT64 and int in kinds and (np.abs(wide) >= 2**53).any():
         wide = np.array([integer_to_odd(value) if type(value) is int else value for value in batch], np.float64)
     return _narrowed(wide, dtype)
@@ -164,7 +164,7 @@ def _to_floats(batch: list[Any], kinds: set[type], dtype: DType) -> Array:
 def _narrowed(wide: Array, dtype: DType) -> Array:
     narrow = round_to(wide, dtype)
     if (np.isinf(narrow) & ~np.isinf(wide)).any():
-        raise _Misfit(f"is outside the range of {dtype}; use a wider dtype, or an infinity")
+        raise _BadValue(f"is outside the range of {dtype}; use a wider dtype, or an infinity")
     return narrow
 
 
@@ -175,17 +175,17 @@ def _to_integers(batch: list[Any], kinds: set[type], dtype: DType) -> Array:
         return np.array(batch, dtype.numpy)
     except OverflowError:
         low, high = dtype.bounds
-        raise _Misfit(f"is outside the range of {dtype}, {low} to {high}; use a wider dtype") from None
+        raise _BadValue(f"is outside the range of {dtype}, {low} to {high}; use a wider dtype") from None
 
 
 def _exact_integer(value: float | str, dtype: DType) -> int:
     if isinstance(value, str):
         if dtype.bits == 64 and _DECIMAL_INTEGER.fullmatch(value):
             return int(value)
-        raise _Misfit("is text; only int64 and uint64 may be written as text, in decimal digits")
+        raise _BadValue("is text; only int64 and uint64 may be written as text, in decimal digits")
     if not value.is_integer():
-        raise _Misfit(f"is not a whole number, but the dtype is {dtype}; round it, or use a float dtype")
+        raise _BadValue(f"is not a whole number, but the dtype is {dtype}; round it, or use a float dtype")
     # From 2^53 on, parsing has rounded neighbouring integers together. Only a short literal such as 1e18 is certain.
     if dtype.bits == 64 and abs(value) >= 2**53 and Decimal(f"{value:.15g}") != int(value):
-        raise _Misfit("is a float too large to be an exact integer; write it as an integer or a decimal string")
+        raise _BadValue("is a float too large to be an exact integer; write it as an integer or a decimal string")
     return int(value)

@@ -23,7 +23,7 @@ _SINGLE_QUOTED = re.compile(r"[^=]*=\s*'")
 
 
 def _comma_separated(text: Any) -> Any:
-    """Or a JSON list, for entries that hold commas."""
+    """Splits at commas, or parses a JSON list, whose entries may hold commas."""
     if not isinstance(text, str):
         return text
     return (
@@ -103,7 +103,7 @@ class Settings(EngineSettings):
     log_level: Literal["debug", "info", "warning", "error"] = Field("info", description="`debug` logs every request")
 
     def as_variables(self) -> dict[str, str]:
-        """What was set, for a child process to read."""
+        """The settings that were given, as environment variables for a child process."""
 
         def plain(value: Any) -> str:
             return value.get_secret_value() if isinstance(value, SecretStr) else str(value)
@@ -145,7 +145,7 @@ def is_loopback(host: str) -> bool:
 
 
 def mistyped(variable: str) -> str | None:
-    """For what looks like a slip for one of our variables, words that say so."""
+    """A warning if the variable looks like a misspelt setting, and else `None`."""
     known = [f"TENSOROPS_{name.upper()}" for name in Settings.model_fields]
     if not variable.upper().startswith("TENSOROPS_") or variable.upper() in (*known, "TENSOROPS_URL"):
         return None

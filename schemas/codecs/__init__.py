@@ -9,14 +9,14 @@ from tensorops.schemas.limits import Limits
 Buffer: TypeAlias = bytes | memoryview
 
 Encoded: TypeAlias = bytes | list[Buffer] | Iterator[Buffer]
-"""A small body whole; a large one as parts that are all there, or that are made as they are read."""
+"""An encoded body: bytes if it is small, and else a list of buffers or a lazy iterator of them."""
 
 
 class Codec(NamedTuple):
     media_type: str
     decode: Callable[[Buffer, Limits], Any]
     decode_call: Callable[[Buffer, Limits], Any]
-    """For a body whose inputs are read at once, and not kept. Their data may come as arrays."""
+    """A faster `decode` for a call that is run and not stored: its inputs' data may come back as arrays."""
     encode: Callable[[Any], Encoded]
     text_bytes: Callable[[Buffer], int]
     """A quick upper bound on the part of a body that is slow to decode."""

@@ -1,4 +1,7 @@
-"""JSON. msgspec reads what it can read exactly, and the standard library the rest. orjson writes arrays."""
+"""The JSON codec. msgspec parses what it can parse exactly, and the standard library the rest.
+
+orjson encodes arrays, and simdjson, in `json_arrays`, parses long ones. docs/performance.md has what each saves.
+"""
 
 import contextlib
 import json
@@ -12,15 +15,15 @@ import msgspec
 import numpy as np
 import orjson
 
-from tensorops.schemas.codecs.json_arrays import NEGATIVE_ZERO, SHORTEST, lift
+from tensorops.schemas.codecs.json_arrays import MIN_BYTES, NEGATIVE_ZERO, extract
 from tensorops.schemas.dtypes import Array
 from tensorops.schemas.errors import MalformedBody, TensorOpsError
 from tensorops.schemas.limits import KIB, Limits
 from tensorops.schemas.tensors import clean_bools
 from tensorops.schemas.values import NON_FINITE
 
-_GLANCE = 128 * KIB  # bytes scanned at a time
-_LISTS_IN_A_FIELD = 32  # of the widest map, since one with millions of fields takes seconds to build
+_SCAN_BYTES = 128 * KIB  # bytes scanned at a time
+_LISTS_PER_FIELD = 32  # of the widest map, since one with millions of fields takes seconds to build
 _PIECE = 32 * KIB  # elements encoded at a time
 _FEW = 32  # elements, which are quicker to write from a list
 _ESCAPE = re.compile(r"\\(?:ud[89ab]..\\ud[c-f]..|(?P<lone>ud[89a-f])|.)", re.IGNORECASE)
@@ -28,30 +31,30 @@ _ESCAPE = re.compile(r"\\(?:ud[89ab]..\\ud[c-f]..|(?P<lone>ud[89a-f])|.)", re.IG
 
 def decode_call(body: bytes | memoryview, limits: Limits) -> Any:
     """As `decode`, but the `data` of a tensor among the `inputs` may come as an array in place of lists."""
-    lifted = lift(body) if SHORTEST < len(body) <= limits.max_text_bytes else None
-    if lifted and lifted.lists + lifted.rest.count(b"[") + lifted.rest.count(b"{") <= limits.max_lists:
+    extracted = extract(body) if MIN_BYTES < len(body) <= limits.max_text_bytes else None
+    if extracted and extracted.lists + extracted.rest.count(b"[") + extracted.rest.count(b"{") <= limits.max_lists:
         with contextlib.suppress(TensorOpsError):  # An error must give its place in the body as it was sent.
-            if lifted.put_back(document := decode(lifted.rest, limits)):
+            if extracted.restore(document := decode(extracted.rest, limits)):
                 return document
-    lifted = document = None  # Their memory goes first.
+    extracted = document = None  # Frees their memory before the second parse.
     return decode(body, limits)
 
 
 def decode(body: bytes | memoryview, limits: Limits) -> Any:
     limits.enforce("max_text_bytes", len(body), "the JSON body has {} bytes", "send tensors as msgpack bin")
-    if len(body) <= min(_GLANCE, limits.max_lists):
+    if len(body) <= min(_SCAN_BYTES, limits.max_lists):
         return _parse(body, NEGATIVE_ZERO.search(body) is not None)
     counts, has_negative_zero = dict.fromkeys(b"[{:", 0), False
-    for start in range(0, len(body), _GLANCE):  # NumPy scans several times as fast as `re` and `bytes.count`.
-        piece = np.frombuffer(body, np.uint8)[start : start + _GLANCE + 2]
+    for start in range(0, len(body), _SCAN_BYTES):  # NumPy scans several times as fast as `re` and `bytes.count`.
+        piece = np.frombuffer(body, np.uint8)[start : start + _SCAN_BYTES + 2]
         for mark in counts:
-            counts[mark] += int(np.count_nonzero(piece[:_GLANCE] == mark))
+            counts[mark] += int(np.count_nonzero(piece[:_SCAN_BYTES] == mark))
         is_candidate = (piece[:-2] == ord("-")) & (piece[1:-1] == ord("0")) & (piece[2:] != ord("."))
         has_negative_zero |= bool(is_candidate.any() and NEGATIVE_ZERO.search(piece.data))
     lists, maps, fields = counts.values()
     limits.enforce("max_lists", lists + maps, "the body has {} lists and maps", "send data flat")
-    if fields * _LISTS_IN_A_FIELD > limits.max_lists:
-        weight = _widest_map(body) * _LISTS_IN_A_FIELD
+    if fields * _LISTS_PER_FIELD > limits.max_lists:
+        weight = _widest_map(body) * _LISTS_PER_FIELD
         limits.enforce("max_lists", weight, "one map has so many fields that it counts as {} lists")
     return _parse(body, has_negative_zero)
 
@@ -141,8 +144,8 @@ class _Large(Exception):
     """The document holds an array that is better encoded in pieces."""
 
 
-def _as_text(array: Array) -> bytes:
-    """An array of no more than a piece, as nested lists."""
+def _encode_array(array: Array) -> bytes:
+    """Encodes up to `_PIECE` elements as nested lists."""
     if array.size == 0:
         return b"[]"
     if array.dtype.kind not in "biu":
@@ -160,13 +163,13 @@ def _as_text(array: Array) -> bytes:
     return orjson.dumps(plain, option=orjson.OPT_SERIALIZE_NUMPY)
 
 
-def _if_small(array: Array) -> msgspec.Raw:
+def _encode_small_array(array: Array) -> msgspec.Raw:
     if array.size > _PIECE:
         raise _Large
-    return msgspec.Raw(_as_text(array))
+    return msgspec.Raw(_encode_array(array))
 
 
-_encode_whole = msgspec.json.Encoder(enc_hook=_if_small).encode
+_encode_whole = msgspec.json.Encoder(enc_hook=_encode_small_array).encode
 
 
 def encode(document: Any) -> bytes | Iterator[bytes]:
@@ -174,11 +177,11 @@ def encode(document: Any) -> bytes | Iterator[bytes]:
     try:
         return _encode_whole(document)
     except _Large:
-        return _gathered(_pieces(document))
+        return _coalesced(_pieces(document))
 
 
-def _gathered(pieces: Iterator[bytes | memoryview]) -> Iterator[bytes]:
-    """Sending a piece has a fixed cost, so keys and brackets go with what follows them."""
+def _coalesced(pieces: Iterator[bytes | memoryview]) -> Iterator[bytes]:
+    """Joins small pieces, such as keys and brackets, since each write to the socket has a fixed cost."""
     waiting, size = [], 0
     for piece in pieces:
         waiting.append(piece)
@@ -200,7 +203,7 @@ def _pieces(document: Any) -> Iterator[bytes | memoryview]:
         rows = _PIECE // document[0].size
         for start in range(0, len(document), rows):
             yield b"," if start else b"["
-            yield memoryview(_as_text(document[start : start + rows]))[1:-1]
+            yield memoryview(_encode_array(document[start : start + rows]))[1:-1]
         yield b"]"
     elif (isinstance(document, list) and document) or (isinstance(document, np.ndarray) and document.size > _PIECE):
         for index, item in enumerate(document):

@@ -1,4 +1,4 @@
-"""Long JSON lists straight into arrays, with no Python object for each element.
+"""Parses long JSON lists directly into arrays, with no Python object for each element.
 
 simdjson reads a list in pieces that stay in the cache. Only regular lists of plain numbers, or of bools, are
 taken. Anything else, every mistake included, is left to the ordinary decoder, so the two never disagree.
@@ -24,30 +24,30 @@ try:
 except ImportError:  # It has no wheels for the newest Pythons.
     Parser = None  # type: ignore[assignment, misc]
 
-SHORTEST = 4 * KIB
+MIN_BYTES = 4 * KIB
 NEGATIVE_ZERO = re.compile(rb"-0[\s,\]}]")  # Go writes -0.0 so, and the quick parsers would drop the sign.
 
 _PIECE = 128 * KIB
 _LOOK_AHEAD = 64 * KIB
-_MOST_LISTS_TRIED = 1000
-_DEEPEST = 32
+_MAX_LISTS_TRIED = 1000
+_MAX_DEPTH = 32
 _DATA = re.compile(rb'"data"\s{0,64}:\s{0,64}\[')
 _NOT_STRUCTURE = bytes(set(range(256)) - set(b"[,]"))
 
 
-class Lifted(NamedTuple):
+class Extracted(NamedTuple):
     rest: bytes
     """The body, with a token in place of each list."""
     arrays: dict[str, Array]
-    """By token."""
+    """The parsed lists, by token."""
 
     @property
     def lists(self) -> int:
         """How many lists the arrays were written as."""
         return sum(sum(accumulate((1, *array.shape[:-1]), mul)) for array in self.arrays.values())
 
-    def put_back(self, document: Any) -> bool:
-        """Into the decoded `rest`. False unless each token is the data of an input, which is what it looked like."""
+    def restore(self, document: Any) -> bool:
+        """Replaces the tokens in the decoded `rest` with their arrays. False unless each is the data of an input."""
         found = 0
         holders = [document, *_members(document, "nodes")]
         for given in (given for holder in holders for given in _members(holder, "inputs")):
@@ -57,15 +57,15 @@ class Lifted(NamedTuple):
         return found == len(self.arrays)
 
 
-def lift(body: bytes | memoryview) -> Lifted | None:
-    """Take out the long lists that follow the key "data". Each array is bool, int64 or float64."""
+def extract(body: bytes | memoryview) -> Extracted | None:
+    """Extracts the long lists that follow the key "data". Each array is bool, int64 or float64."""
     kept: list[bytes | memoryview] = []
     arrays, copied, position = {}, 0, 0
-    for _ in range(0 if Parser is None else _MOST_LISTS_TRIED):
+    for _ in range(0 if Parser is None else _MAX_LISTS_TRIED):
         if not (key := _DATA.search(body, position, position + _LOOK_AHEAD)):
             break
         position = key.end()
-        if _end_in(bytes(body[position : position + SHORTEST])) is not None:
+        if _end_in(bytes(body[position : position + MIN_BYTES])) is not None:
             continue
         try:
             array, length = _read(_pieces(body, position - 1))
@@ -74,7 +74,7 @@ def lift(body: bytes | memoryview) -> Lifted | None:
         arrays[token := secrets.token_hex(16)] = array
         kept += [body[copied : position - 1], b'"%s"' % token.encode()]
         copied = position = position + length
-    return Lifted(b"".join([*kept, body[copied:]]), arrays) if arrays else None
+    return Extracted(b"".join([*kept, body[copied:]]), arrays) if arrays else None
 
 
 def _members(document: Any, field: str) -> Any:
@@ -102,18 +102,18 @@ def _pieces(body: bytes | memoryview, start: int) -> Iterator[bytearray]:
 
 def _read(pieces: Iterator[bytearray]) -> tuple[Array, int]:
     """The array, and the length of its text after the first bracket."""
-    parser, parts, outlines, depth, length = Parser(), [], [], 0, 0
+    parser, parts, skeletons, depth, length = Parser(), [], [], 0, 0
     for piece in pieces:
         length += len(piece) - 1
         is_flat = piece.find(b"[", 1) < 0 and piece.find(b"]", 0, -1) < 0
-        outline = b"" if is_flat else piece.translate(None, _NOT_STRUCTURE)[1:-1]
-        before, depth = depth, depth + outline.count(b"[") - outline.count(b"]")
-        _require(0 <= depth < _DEEPEST)
+        skeleton = b"" if is_flat else piece.translate(None, _NOT_STRUCTURE)[1:-1]
+        before, depth = depth, depth + skeleton.count(b"[") - skeleton.count(b"]")
+        _require(0 <= depth < _MAX_DEPTH)
         parts.append(_values(parser, bytearray(b"[" * before) + piece + b"]" * depth if before or depth else piece))
-        outlines.append(outline or b"," * (parts[-1].size - 1))
+        skeletons.append(skeleton or b"," * (parts[-1].size - 1))
     _require(len({part.dtype.kind == "b" for part in parts}) == 1)
-    shape = _shape(b"[%s]" % b",".join(outlines))
-    _require(sum(map(len, parts)) == prod(shape))  # The outline of an empty list is that of a list of one.
+    shape = _shape(b"[%s]" % b",".join(skeletons))
+    _require(sum(map(len, parts)) == prod(shape))  # The skeleton of an empty list is that of a list of one.
     dtype = np.result_type(*{part.dtype for part in parts})
     values = np.concatenate(parts, out=buffers.empty((prod(shape),), dtype))
     if values.dtype.kind == "f" and max(values.max(), -values.min()) >= 2**53:
@@ -134,16 +134,16 @@ def _values(parser: Any, text: bytearray) -> Array:
     return values
 
 
-def _shape(outline: bytes) -> Shape:
-    """From brackets and commas alone: (2, 3) for `[[,,],[,,]]`."""
-    rank = len(outline[: _DEEPEST + 1]) - len(outline[: _DEEPEST + 1].lstrip(b"["))
+def _shape(skeleton: bytes) -> Shape:
+    """The shape of a list from its brackets and commas alone: (2, 3) for `[[,,],[,,]]`."""
+    rank = len(skeleton[: _MAX_DEPTH + 1]) - len(skeleton[: _MAX_DEPTH + 1].lstrip(b"["))
     shape: list[int] = []
     item = b""
     for closed in range(1, rank + 1):
-        first = outline[rank - closed : outline.index(b"]" * closed) + closed]  # the first list of this depth
+        first = skeleton[rank - closed : skeleton.index(b"]" * closed) + closed]  # the first list of this depth
         shape.insert(0, (len(first) - 1) // (len(item) + 1))
         item = b"[" + (item + b",") * (shape[0] - 1) + item + b"]"
-    _require(item == outline)
+    _require(item == skeleton)
     return tuple(shape)
 
 

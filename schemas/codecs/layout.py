@@ -1,4 +1,4 @@
-"""Where a tensor lies within a file."""
+"""The layout of a tensor within a .npy or safetensors file: its dtype, shape, offset and order."""
 
 import math
 from collections.abc import Iterator
@@ -35,7 +35,7 @@ class Layout(NamedTuple):
             )
 
     def view(self, payload: Any) -> Array:
-        """The payload as it is stored."""
+        """A view of the payload, in the file's byte order."""
         return np.frombuffer(payload, self.stored).reshape(self.shape, order="F" if self.fortran_order else "C")
 
     def array(self, payload: Any) -> Array:
@@ -44,7 +44,7 @@ class Layout(NamedTuple):
         return clean_bools(Tensor.of(self.view(payload)).values)
 
 
-def after(header: bytes, *arrays: Array) -> list[bytes | memoryview] | Iterator[bytes | memoryview]:
+def with_header(header: bytes, *arrays: Array) -> list[bytes | memoryview] | Iterator[bytes | memoryview]:
     """A header and then the arrays' bytes: their own memory, or else pieces that are copied as they are read."""
     if all(array.flags.c_contiguous for array in arrays):
         return [header, *map(raw_bytes, arrays)]

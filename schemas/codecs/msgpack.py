@@ -1,4 +1,4 @@
-"""msgpack. Large tensors are neither copied out of a body nor into one."""
+"""The msgpack codec. Large tensors are zero-copy in both directions."""
 
 import struct
 from collections.abc import Iterator
@@ -75,7 +75,7 @@ def text_bytes(body: bytes | memoryview) -> int:
 
 
 class _Reader:
-    """Takes a body apart down to its bins, and counts the rest against the limits before decoding it."""
+    """Decodes a body with its bins as views, and checks the rest against the limits before decoding it."""
 
     def __init__(self, limits: Limits, unsplit: int, writable: memoryview | None = None) -> None:
         self.limits, self.unsplit, self.writable = limits, unsplit, writable
@@ -134,7 +134,7 @@ def _refuse_extension(code: int, data: bytes) -> None:
 
 
 def _share_small_integers(values: list[Any]) -> None:
-    """One byte can hold -32, for which Python makes an object of 32 bytes each time."""
+    """Interns small negative integers, which take 1 byte in msgpack but 32 each as Python objects."""
     for start in range(0, len(values), _AT_A_TIME):
         batch = values[start : start + _AT_A_TIME]
         if set(map(type, batch)) == {int}:
@@ -179,7 +179,7 @@ def encode(document: Any) -> bytes | list[bytes | memoryview]:
 
 
 def encode_to_keep(document: Any) -> bytes:
-    """A caller's document, whole, to be decoded again later."""
+    """Encodes a caller's document as one bytes object, for storage."""
     try:
         encoded = encode(document)
     except (OverflowError, TypeError, UnicodeError):

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from tensorops.schemas.codecs.layout import Layout, after
+from tensorops.schemas.codecs.layout import Layout, with_header
 from tensorops.schemas.dtypes import Array, DType
 from tensorops.schemas.errors import DTypeUnsupported, InvalidTensor, MalformedBody
 from tensorops.schemas.inputs import check_shape
@@ -19,7 +19,7 @@ LONGEST_HEADER = 10_012  # NumPy's own limit, with the magic, version and length
 
 
 def read_layout(head: bytes | memoryview, limits: Limits) -> Layout:
-    """From the first `LONGEST_HEADER` bytes of a file, or all of a shorter one."""
+    """Parses the header, given a file's first `LONGEST_HEADER` bytes or all of a shorter one."""
     if head[: len(MAGIC)] != MAGIC:
         hint = "; it is a zip file, so take one array out of the .npz" if head[:2] == b"PK" else ""
         raise MalformedBody(f"this is not a .npy file{hint}")
@@ -54,4 +54,4 @@ def header(dtype: DType, shape: Shape) -> bytes:
 
 
 def encode(array: Array) -> list[bytes | memoryview] | Iterator[bytes | memoryview]:
-    return after(header(DType.of(array.dtype), array.shape), array)
+    return with_header(header(DType.of(array.dtype), array.shape), array)

@@ -5,7 +5,7 @@ from typing import Annotated
 
 import msgspec
 
-from tensorops.schemas.codecs.layout import Layout, after
+from tensorops.schemas.codecs.layout import Layout, with_header
 from tensorops.schemas.dtypes import Array, DType
 from tensorops.schemas.errors import InvalidRequest, InvalidTensor, MalformedBody
 from tensorops.schemas.inputs import check_shape
@@ -30,7 +30,7 @@ class _Entry(msgspec.Struct):
 
 
 def _read_header(head: bytes | memoryview) -> tuple[dict[str, _Entry], int]:
-    """The entries, in the order in which their tensors lie, and where the data starts."""
+    """The header's entries in file order, and the offset at which the data starts."""
     start = 8 + int.from_bytes(head[:8], "little")
     if start > min(len(head), LONGEST_HEADER):
         raise MalformedBody("this is not a safetensors file, or its header is cut short or over 1 MiB")
@@ -60,7 +60,7 @@ def _layout(name: str, entry: _Entry, start: int, limits: Limits) -> Layout:
 
 
 def read_layouts(head: bytes | memoryview, limits: Limits) -> dict[str, Layout]:
-    """From the first `LONGEST_HEADER` bytes of a file, or all of a shorter one. In the order in which they lie."""
+    """Each tensor's layout in file order, given a file's first `LONGEST_HEADER` bytes or all of a shorter one."""
     entries, start = _read_header(head)
     return {name: _layout(name, entry, start, limits) for name, entry in entries.items()}
 
@@ -98,4 +98,4 @@ def encode(arrays: Mapping[str, Array]) -> list[bytes | memoryview] | Iterator[b
         )
     text = msgspec.json.encode({name: entries[name] for name in arrays})
     text += b" " * (-len(text) % 8)
-    return after(len(text).to_bytes(8, "little") + text, *ordered.values())
+    return with_header(len(text).to_bytes(8, "little") + text, *ordered.values())

@@ -1,4 +1,4 @@
-"""Showing results on a terminal. A user's text is never taken for markup."""
+"""Prints results to a terminal. A user's text is escaped, and never read as markup."""
 
 import sys
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
@@ -51,7 +51,7 @@ def printable(value: object) -> str:
 
 
 def as_reply(outputs: Mapping[str, Any]) -> dict[str, Any]:
-    """Arrays and descriptions by name, as the service's reply."""
+    """Outputs by name in the form of the service's reply."""
     documents = [
         tensor_document(name, Tensor.of(out)) if isinstance(out, np.ndarray) else out for name, out in outputs.items()
     ]
@@ -71,7 +71,7 @@ def print_outputs(outputs: Mapping[str, Any], *, as_json: bool) -> None:
 
 
 def grid(array: Array) -> str:
-    """Rows and columns. A large array shows only its edges."""
+    """Formats an array in rows and columns. A large one shows only its edges."""
     if array.size == 0:
         return ""
     text = np.array2string(array, 1000, threshold=_MOST_SHOWN, separator="  ", formatter={"all": str})
@@ -83,7 +83,7 @@ def grid(array: Array) -> str:
 
 @contextmanager
 def progress_bar(label: str, *, in_bytes: bool = False) -> Iterator[Callable[[float, float | None], None]]:
-    """A bar on standard error, if that is a terminal, and the function that moves it."""
+    """Shows a progress bar on standard error, if that is a terminal. Yields the function that updates it."""
     from rich.console import Console
     from rich.progress import BarColumn, DownloadColumn, Progress, TaskProgressColumn, TextColumn, TimeElapsedColumn
 

@@ -1,4 +1,4 @@
-"""Tensors as they are named on a command line, and the files that results go to."""
+"""Reads tensor arguments from files and literals, and writes results to files."""
 
 import argparse
 import re
@@ -26,7 +26,7 @@ _WORDS = {"true": True, "false": False}
 
 
 def read_operands(arguments: Sequence[str], options: argparse.Namespace) -> list[Any] | dict[str, Any]:
-    """By name if they are written `name=tensor`, and else by position."""
+    """A map if the arguments are written `name=tensor`, and else a list."""
     named = [re.fullmatch(r"(\w+)=(.*)", text, re.DOTALL) for text in arguments if not _is_file(text)]
     if not any(named):
         return [read_tensor(text, options) for text in arguments]
@@ -142,7 +142,7 @@ def deliver(outputs: Mapping[str, Any], options: argparse.Namespace) -> None:
 
 
 def write_outputs(path: Path, outputs: Mapping[str, Any]) -> None:
-    """In the format that the suffix names. The file appears whole or not at all, so it may be one of the inputs."""
+    """Writes the format that the suffix names. The file is replaced atomically, so it may be one of the inputs."""
     suffix = path.suffix.lower()
     if suffix not in (".npy", ".npz", ".safetensors", ".json", ".csv"):
         raise InvalidRequest(

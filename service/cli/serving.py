@@ -12,7 +12,7 @@ from tensorops.service.settings import Settings, mistyped, read_settings_file
 
 
 def settings_from(options: argparse.Namespace) -> Settings:
-    """Flags, then variables, then the settings file. A bad one ends the program, and its value is never shown."""
+    """Flags override variables, which override the settings file. A bad setting exits, without showing its value."""
     for name in os.environ:
         if hint := mistyped(name):
             print(f"tensorops: ignoring the variable {hint}", file=sys.stderr)

@@ -1,4 +1,4 @@
-"""CSV as spreadsheets and people write it. What could mean two things is refused, with its line and the remedy."""
+"""Reads CSV as spreadsheets and people write it. An ambiguous file is refused, with its line and the remedy."""
 
 import csv
 import io
@@ -33,14 +33,14 @@ _NO_DELIMITER = "\x1f"
 
 
 class Format(NamedTuple):
-    """What the command line says of a file. `None` leaves it to be worked out."""
+    """The CSV flags. What is `None` is detected from the file."""
 
     header: bool | None = None
     delimiter: str | None = None
     decimal: str | None = None
 
 
-_UNSTATED = Format()
+_DETECT = Format()
 
 
 class _Row(NamedTuple):
@@ -53,7 +53,7 @@ class _Row(NamedTuple):
         return [cell for cell in self.cells if cell]
 
 
-def read(content: bytes, stated: Format = _UNSTATED, *, may_round: bool = False) -> Any:
+def read(content: bytes, stated: Format = _DETECT, *, may_round: bool = False) -> Any:
     """Rows of numbers or bools. As in NumPy's `loadtxt`, a single row or column is a vector.
 
     `may_round` is for a caller who has named the dtype. Otherwise an integer among floats must be exact in float64.
@@ -163,7 +163,7 @@ def _split(lines: list[str | None], delimiter: str) -> list[_Row]:
 
 
 def _is_one_column(rows: list[_Row], delimiter: str, stated: Format) -> bool:
-    """A comma or a space may be part of a number. That is in doubt under a one-cell header, if it fits every line."""
+    """Whether the commas or spaces are inside numbers. Raises if every line could be read either way."""
     start = _first_values(rows) or int(bool(stated.header))
     is_headed = 0 < start <= len(rows) and len(rows[start - 1].cells) == 1
     cut = [row for row in rows[start:] if len(row.cells) > 1]
@@ -185,7 +185,7 @@ def _is_one_column(rows: list[_Row], delimiter: str, stated: Format) -> bool:
 
 
 def _first_values(rows: list[_Row]) -> int:
-    """The first row that is not just words. Words for a missing value are data, unless there are others beside them."""
+    """The index of the first row that is not just words. A row of only `NA`, `NULL` and the like counts as data."""
     for number, row in enumerate(rows):
         if any(map(_HAS_A_VALUE.fullmatch, row.cells)) or (row.filled and all(map(_MISSING.fullmatch, row.filled))):
             return number
@@ -201,11 +201,11 @@ def _data_start(rows: list[_Row], has_header: bool | None) -> int:
             return above
         # A row of empty cells under the header is how pandas writes one of missing values.
         return next((number for number in range(above + 1, start) if rows[number].text), start)
-    if has_header is None and (sign := _sign_of_a_header(first, below)):
+    if has_header is None and (evidence := _header_evidence(first, below)):
         raise InvalidTensor(
-            f"line {first.line} {sign}, so it could be a header (--header) or data (--no-header); say which"
+            f"line {first.line} {evidence}, so it could be a header (--header) or data (--no-header); say which"
         )
-    if has_header and (above is None or _sign_of_a_header(first, below)):
+    if has_header and (above is None or _header_evidence(first, below)):
         if not below:
             raise InvalidTensor("there is nothing below the header")
         return rows.index(below[0])
@@ -214,8 +214,8 @@ def _data_start(rows: list[_Row], has_header: bool | None) -> int:
     return start
 
 
-def _sign_of_a_header(first: _Row, below: list[_Row]) -> str | None:
-    """What sets the first row with numbers in it apart from the others, if anything does."""
+def _header_evidence(first: _Row, below: list[_Row]) -> str | None:
+    """Why the first row of numbers might be a header, or `None` if it looks like the other rows."""
     if not below:
         return None
     labels = first.filled
@@ -241,7 +241,7 @@ def _are_column_numbers(cells: list[str]) -> bool:
 
 
 def _data_rows(rows: list[_Row], has_header: bool | None) -> list[_Row]:
-    """Without the titles and header above the values, or the empty columns beside them."""
+    """Drops the titles and header above the values, and the empty columns beside them."""
     start = _data_start(rows, has_header)
     if start and not has_header:
         _note(f"took what is above line {rows[start].line} for a {'header' if has_header is None else 'title'}")

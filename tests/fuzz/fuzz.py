@@ -63,10 +63,10 @@ def in_msgpack(data):
 
 def in_json_lists(data):
     """Whatever goes straight into an array, the ordinary decoder must read alike."""
-    json_arrays.SHORTEST, json_arrays._PIECE = 2, 32
+    json_arrays.MIN_BYTES, json_arrays._PIECE = 2, 32
     body = b'{"inputs": [{"data": %s}]}' % data
-    lifted = json_arrays.lift(body)
-    if lifted and lifted.put_back(quick := JSON.decode(lifted.rest, LIMITS)):
+    extracted = json_arrays.extract(body)
+    if extracted and extracted.restore(quick := JSON.decode(extracted.rest, LIMITS)):
         try:
             plain = JSON.decode(body, LIMITS)
         except TensorOpsError as error:

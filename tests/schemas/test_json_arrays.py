@@ -54,7 +54,7 @@ def tiny_pieces():
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(json_arrays, "_PIECE", 64)
         for module in (json_arrays, json_codec):
-            patch.setattr(module, "SHORTEST", 2)
+            patch.setattr(module, "MIN_BYTES", 2)
         yield
 
 
