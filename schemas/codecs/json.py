@@ -25,6 +25,7 @@ from tensorops.schemas.values import NON_FINITE
 _SCAN_BYTES = 128 * KIB  # bytes scanned at a time
 _LISTS_PER_FIELD = 32  # of the widest map, since one with millions of fields takes seconds to build
 _PIECE = 32 * KIB  # elements encoded at a time
+_MOST_AT_ONCE = 4 * _PIECE  # of all the arrays in a document that is encoded whole
 _FEW = 32  # elements, which are quicker to write from a list
 _ESCAPE = re.compile(r"\\(?:ud[89ab]..\\ud[c-f]..|(?P<lone>ud[89a-f])|.)", re.IGNORECASE)
 
@@ -141,7 +142,7 @@ def _parse_float(digits: str) -> float | Decimal:
 
 
 class _Large(Exception):
-    """The document holds an array that is better encoded in pieces."""
+    """The document holds arrays that are better encoded in pieces."""
 
 
 def _encode_array(array: Array) -> bytes:
@@ -163,19 +164,22 @@ def _encode_array(array: Array) -> bytes:
     return orjson.dumps(plain, option=orjson.OPT_SERIALIZE_NUMPY)
 
 
-def _encode_small_array(array: Array) -> msgspec.Raw:
-    if array.size > _PIECE:
-        raise _Large
-    return msgspec.Raw(_encode_array(array))
-
-
-_encode_whole = msgspec.json.Encoder(enc_hook=_encode_small_array).encode
+_encode_whole = msgspec.json.Encoder(enc_hook=lambda array: msgspec.Raw(_encode_array(array))).encode
 
 
 def encode(document: Any) -> bytes | Iterator[bytes]:
-    """Arrays become nested lists. Text takes many times an array's memory, so a large one is encoded lazily."""
+    """Arrays become nested lists. Text takes many times an array's memory, so much of it is encoded lazily."""
+    total = 0
+
+    def if_small(array: Array) -> msgspec.Raw:
+        nonlocal total
+        total += array.size * max(array.ndim - 1, 1)  # An element may have a list of its own on each later axis.
+        if array.size > _PIECE or total > _MOST_AT_ONCE:
+            raise _Large
+        return msgspec.Raw(_encode_array(array))
+
     try:
-        return _encode_whole(document)
+        return msgspec.json.encode(document, enc_hook=if_small)
     except _Large:
         return _coalesced(_pieces(document))
 

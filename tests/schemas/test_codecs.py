@@ -58,6 +58,14 @@ def test_arrays_encode_alike_at_any_size(shape):
     }
 
 
+@pytest.mark.parametrize(("count", "shape"), [(20, (30_000,)), (2, (4096, *[1] * 31))])
+def test_many_small_arrays_are_encoded_lazily_too(count, shape):
+    array = np.ones(shape, np.int8)
+    pieces = JSON.encode({"outputs": [array] * count})
+    assert not isinstance(pieces, bytes)
+    assert json.loads(b"".join(pieces)) == {"outputs": [array.tolist()] * count}
+
+
 def test_a_large_tensor_is_not_copied_in_either_direction():
     x = np.arange(MIB, dtype=np.int32)
     body = msgpack.packb({"inputs": [[1, 2], wire(x)], "attrs": {"a": "b" * 40}})
