@@ -41,7 +41,7 @@ log = logging.getLogger("tensorops.jobs")
 Returned = TypeVar("Returned")
 
 _POLL = 0.05
-_REPORT = 0.2
+_HEARTBEAT = 0.25  # also how soon a worker learns that its job is cancelled
 _RETRY = 1.0
 
 
@@ -75,14 +75,11 @@ class _Heartbeat:
             cancellation.abandoned.reset(token)
 
     def _beat(self) -> None:
-        renewed, reported = time.monotonic(), 0.0
-        while not self._ended.wait(min(_REPORT, self._interval)):
-            if self.fraction != reported or time.monotonic() - renewed >= self._interval:
-                with suppress(Unavailable, StorageFull):  # The lease may yet outlast the outage.
-                    renewed, reported = time.monotonic(), self.fraction
-                    if not self._leases.renew(self._lease, reported):
-                        self._lost.set()
-                    self._presence.renew()
+        while not self._ended.wait(min(_HEARTBEAT, self._interval)):
+            with suppress(Unavailable, StorageFull):  # The lease may yet outlast the outage.
+                if not self._leases.renew(self._lease, self.fraction):
+                    self._lost.set()
+                self._presence.renew()
             if self._stopping.is_set():
                 self._lost.set()
 
