@@ -16,8 +16,8 @@ MOST_INLINE = 16
 
 
 def extreme_shape(rng):
-    long, fits = pick(rng, LONG), pick(rng, LONG[:5])
-    side = pick(rng, [300, 2**11, 2**12])
+    long, fits = pick(rng, LONG), pick(rng, [2**12, 2**20, 2**24, 2**25, 2**27])
+    side = pick(rng, [300, 2**12, 2**13])
     shapes = [
         [long, 0],
         [long, pick(rng, LONG), 0],
@@ -113,7 +113,7 @@ def extreme_request(rng, op):
         return {"nodes": graph.nodes, "outputs": [result]}
     ending = pick(rng, ["alone", "alone", "repeated", "reduced"])
     if ending == "repeated":
-        outputs = [graph.add("onnx.Identity", result) for _ in range(pick(rng, [2, 40]))]
+        outputs = [graph.add("onnx.Identity", result) for _ in range(pick(rng, [2, 40, 900]))]
     elif ending == "reduced":  # A small reply, however much work it takes.
         outputs = [graph.add(pick(rng, ["sum", "any", "count_nonzero"]), result, axis=pick(rng, [None, 0, -1]))]
     else:
