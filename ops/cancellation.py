@@ -34,10 +34,10 @@ class _Moment(float):
         return perf_counter() >= self
 
 
-def within(seconds: float, work: Callable[[], Result]) -> Result:
+def within(seconds: float, work: Callable[..., Result], *arguments: object) -> Result:
     """Do work on this thread. It raises `Abandoned` at its first checkpoint after so many seconds."""
     token = abandoned.set(_Moment(perf_counter() + seconds))
     try:
-        return work()
+        return work(*arguments)
     finally:
         abandoned.reset(token)

@@ -71,7 +71,7 @@ class Inference(NamedTuple):
     binary_by_default: bool
 
 
-def decode(body: Buffer, header_length: int, limits: Limits) -> Inference:
+def decode(header_length: int, body: Buffer, limits: Limits) -> Inference:
     """The body is `header_length` bytes of JSON, and then the inputs' bytes in order."""
     view = memoryview(body)
     request = validate(InferRequest, JSON.decode_call(view[:header_length], limits))

@@ -1,4 +1,4 @@
-"""Admission: a memory budget, and a bounded queue for the threads that keep large work off the event loop."""
+"""Admission control: what may run on the event loop, a bounded queue for the rest, and a memory budget."""
 
 import asyncio
 import threading
@@ -8,11 +8,27 @@ from contextvars import copy_context
 from typing import Any, TypeVar
 
 from tensorops.ops import cancellation
+from tensorops.ops.engine import Prepared
 from tensorops.schemas.errors import Overloaded
+from tensorops.schemas.limits import KIB
 from tensorops.service.settings import Settings
 from tensorops.service.telemetry.metrics import Metrics
 
 Result = TypeVar("Result")
+
+SMALL_BYTES = 64 * KIB
+"""A body or a result up to this size takes nothing from the memory budget."""
+LOOP_ALLOWANCE = 0.02
+"""Seconds for which one stage of a request may hold the event loop."""
+_QUICK_WORK = 2**19
+_WORK_PER_STEP = 2**11  # in Python, however small the step
+
+
+def is_quick(prepared: Prepared | None) -> bool:
+    """Whether a plan may run on the event loop, by its estimate and by its latest run."""
+    if prepared is None or prepared.timing.seconds > LOOP_ALLOWANCE:
+        return False
+    return prepared.plan.work + _WORK_PER_STEP * len(prepared.plan.steps) <= _QUICK_WORK
 
 
 class Admission:

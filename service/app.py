@@ -1,5 +1,6 @@
 """The application factory."""
 
+from functools import partial
 from typing import Any
 
 from fastapi import Depends, FastAPI, Request, Response
@@ -13,8 +14,9 @@ import tensorops
 from tensorops.schemas.errors import InvalidRequest, MethodNotAllowed, NotFound
 from tensorops.schemas.messages import clip, quote
 from tensorops.schemas.replies import Problem
-from tensorops.service.http.context import Exchange
-from tensorops.service.http.middleware import Gate, refusal
+from tensorops.service.http.authentication import Authentication
+from tensorops.service.http.middleware import RequestMiddleware, refusal
+from tensorops.service.pipeline.context import Context
 from tensorops.service.routes import (
     catalogue,
     compare,
@@ -37,7 +39,7 @@ _DIRECT = (compute.run_op, compute.run_graph, programs.run_program, inference.in
 
 class _Api(FastAPI):
     def build_middleware_stack(self) -> ASGIApp:
-        """Without the outermost layer, which would answer any exception with a plain 500 before the gate saw it."""
+        """Without the outermost layer, which would answer any exception with a plain 500 before ours saw it."""
         stack = super().build_middleware_stack()
         return stack.app if isinstance(stack, ServerErrorMiddleware) else stack
 
@@ -51,7 +53,7 @@ class _Api(FastAPI):
         return super().openapi()
 
 
-def create_app(settings: Settings | None = None) -> Gate:
+def create_app(settings: Settings | None = None) -> RequestMiddleware:
     service = Service(settings or Settings())
     api = _Api(
         title="tensorops",
@@ -59,7 +61,7 @@ def create_app(settings: Settings | None = None) -> Gate:
         version=tensorops.__version__,
         docs_url=None,  # FastAPI's own loads its script from a CDN.
         redoc_url=None,
-        telemetry={"tracing": False, "metrics": False, "logs": False},  # The gate traces every route alike.
+        telemetry={"tracing": False, "metrics": False, "logs": False},  # Our middleware traces every route alike.
         redirect_slashes=False,
         lifespan=lambda _: service.running(),
         responses=documenting.refusals(Problem, "application/problem+json"),
@@ -71,21 +73,25 @@ def create_app(settings: Settings | None = None) -> Gate:
     api.include_router(operating.router)
     api.include_router(page.router)
     routes = [route for module in (compute, programs, inference) for route in module.router.routes]
-    return Gate(api, service, [route for route in routes if isinstance(route, APIRoute) and route.endpoint in _DIRECT])
+    direct = [route for route in routes if isinstance(route, APIRoute) and route.endpoint in _DIRECT]
+    api.state.service = service
+    return RequestMiddleware(
+        api, direct, Authentication(service.settings), service.telemetry, partial(Context, service)
+    )
 
 
 async def _refuse(request: Request, error: Exception) -> Response:
     """FastAPI's and Starlette's own refusals, in our form. Their defaults would echo the input."""
-    exchange, path, headers = Exchange.of(request), request.scope["path"], {}
+    context, path, headers = Context.of(request), request.scope["path"], {}
     if isinstance(error, RequestValidationError):
         first = error.errors()[0]
         error = InvalidRequest(f"the parameter {quote(first['loc'][-1])}: {first['msg'].removeprefix('Value error, ')}")
     elif isinstance(error, HTTPException) and error.status_code == 405:
         headers = {"allow": _allowed_methods(path)}
-        error = MethodNotAllowed(f"{quote(path)} does not take {clip(exchange.method)}; /docs lists the routes")
+        error = MethodNotAllowed(f"{quote(path)} does not take {clip(context.method)}; /docs lists the routes")
     elif isinstance(error, HTTPException):
         error = NotFound(f"there is no route {quote(path)}; /docs lists the routes")
-    reply = refusal(exchange, error, path)
+    reply = refusal(context, error)
     reply.headers.update(headers)
     return reply
 

@@ -11,7 +11,7 @@ from starlette.types import ASGIApp
 
 from tensorops.schemas.limits import MIB
 from tensorops.service.extras import require_extras
-from tensorops.service.http.protocol import Protocol
+from tensorops.service.replay.protocol import ReplayProtocol
 from tensorops.service.settings import Settings
 from tensorops.service.store.database import Database
 from tensorops.service.telemetry import logs
@@ -37,7 +37,7 @@ def serve(settings: Settings) -> None:
             port=settings.port,
             uds=str(settings.uds) if settings.uds else None,
             workers=settings.workers,
-            http=Protocol,
+            http=ReplayProtocol,
             ws="none",
             lifespan="on",
             proxy_headers=False,
@@ -59,8 +59,10 @@ def application() -> ASGIApp:
     from tensorops.service.app import create_app  # only a worker needs it
 
     settings = Settings()
-    Protocol.header_timeout = settings.read_timeout
     app = create_app(settings)
+    ReplayProtocol.header_timeout = settings.read_timeout
+    service = app.api.state.service
+    ReplayProtocol.cache, ReplayProtocol.telemetry = service.request_cache, service.telemetry
     gc.freeze()  # What exists by now lives on, so full collections need not walk it.
     # glibc keeps up to twice the largest block that it has seen freed. Until then, every call would fault in its
     # temporaries afresh (see M_MMAP_THRESHOLD in mallopt(3)).

@@ -12,14 +12,14 @@ from tensorops.schemas.errors import TensorOpsError
 from tensorops.service.admission import Admission
 from tensorops.service.extras import require_extras
 from tensorops.service.jobs.supervisor import Supervisor
-from tensorops.service.replay.request_cache import Envelopes
+from tensorops.service.replay.request_cache import RequestCache
 from tensorops.service.settings import Settings
 from tensorops.service.store.committer import Committer
 from tensorops.service.store.database import Database
 from tensorops.service.store.programs import Programs
 from tensorops.service.store.tensors import Tensors
 from tensorops.service.telemetry.metrics import Metrics, Sample
-from tensorops.service.telemetry.tracing import tracer_for
+from tensorops.service.telemetry.requests import Telemetry
 
 log = logging.getLogger("tensorops.store")
 
@@ -34,9 +34,9 @@ class Service:
         self.settings = settings
         self.metrics = Metrics()
         self.engine = Engine(settings, on_compiled=lambda outcome: self.metrics.compiles.labels(outcome).inc())
-        self.tracer = tracer_for(settings)
+        self.telemetry = Telemetry(settings, self.metrics)
         self.admission = Admission(settings, self.metrics)
-        self.envelopes = Envelopes()
+        self.request_cache = RequestCache()
         self.database = Database(settings.data_dir, sync=settings.sync)
         self.tensors = Tensors(self.database, settings.max_resident_bytes)
         self.programs = Programs(self.tensors, self.engine)
@@ -64,8 +64,8 @@ class Service:
             await asyncio.to_thread(self.admission.close)
             await asyncio.to_thread(self.jobs.stop)
             self.database.close()
-            if self.tracer:
-                await asyncio.to_thread(self.tracer.close)
+            if self.telemetry.tracer:
+                await asyncio.to_thread(self.telemetry.tracer.close)
 
     def require_stores(self) -> None:
         """Raise `Unavailable` if a store cannot be reached. It blocks."""

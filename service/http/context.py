@@ -6,75 +6,57 @@ from collections.abc import Callable, Sequence
 from time import perf_counter
 from typing import Any, TypeVar
 
-from starlette.requests import ClientDisconnect, Request
+from starlette.requests import ClientDisconnect
 from starlette.types import Receive, Scope
 
 from tensorops.ops.cancellation import Abandoned, within
 from tensorops.schemas.errors import DeadlineExceeded
+from tensorops.service.admission import LOOP_ALLOWANCE, Admission
 from tensorops.service.http.protocol import EXTENSION, Connection
-from tensorops.service.http.request_ids import request_id
-from tensorops.service.state import Service
-from tensorops.service.store.changes import Answer, Change, Ticket
+from tensorops.service.settings import Settings
+from tensorops.service.telemetry.metrics import Metrics
+from tensorops.service.telemetry.record import RequestRecord
 
 Result = TypeVar("Result")
-
-LOOP_ALLOWANCE = 0.02
-"""Seconds for which one stage of a request may hold the event loop."""
 
 _LIST_FIELDS = frozenset({b"accept", b"accept-encoding", b"content-encoding", b"if-match", b"if-none-match"})
 
 
-class Exchange:
-    def __init__(self, service: Service, scope: Scope, receive: Receive, method: str) -> None:
-        self.service, self.scope, self.receive = service, scope, receive
-        self.method = method
-        """As it was sent. In `scope`, HEAD is GET."""
-        self.headers = _combined(list(scope["headers"]))
-        self.connection: Connection | None = scope.get("extensions", {}).get(EXTENSION)
-        self.request_id = request_id(self.headers.get(b"x-request-id"))
-        self.code: str | None = None
-        """Why it was refused."""
-        self.op = ""
-        """The label that metrics count it under."""
-        self.started = self._stage_started = perf_counter()
-        self.stages: list[tuple[str, float]] = []
-        self._reserved = 0
-        self._deadline: float | None = None
-        self._work: asyncio.Future[Any] | None = None
-        scope["tensorops"] = self
+class RequestContext(RequestRecord):
+    _reserved = 0
+    _deadline: float | None = None
+    _work: "asyncio.Future[Any] | None" = None
 
-    @staticmethod
-    def of(request: Request) -> "Exchange":
-        exchange: Exchange = request.scope["tensorops"]
-        return exchange
+    def __init__(
+        self, settings: Settings, metrics: Metrics, admission: Admission, scope: Scope, receive: Receive, method: str
+    ) -> None:
+        """`method` is as it was sent. In `scope`, HEAD is GET."""
+        super().__init__(method, scope["path"], _combined(list(scope["headers"])))
+        self.settings, self.metrics, self.admission = settings, metrics, admission
+        self.scope, self.receive = scope, receive
+        self.connection: Connection | None = scope.get("extensions", {}).get(EXTENSION)
+        self.cache_key = self.connection.cache_key if self.connection else b""
+        scope["tensorops"] = self
 
     @property
     def is_ending(self) -> bool:
         """Whether the caller has left, or the server is shutting down."""
         return bool(self.connection and (self.connection.lost.done() or self.connection.is_draining))
 
-    def header(self, name: bytes) -> str:
-        return self.headers.get(name, b"").decode("latin-1")
-
-    def finished(self, stage: str) -> None:
-        now = perf_counter()
-        self.stages.append((stage, now - self._stage_started))
-        self._stage_started = now
-
     def reserve(self, nbytes: int) -> None:
         """Take from the memory budget until the reply is sent."""
-        self.service.admission.reserve(nbytes, self._reserved)
+        self.admission.reserve(nbytes, self._reserved)
         self._reserved += nbytes
 
     def require_room(self, nbytes: int) -> None:
         """Refuse now what `reserve` would, but take nothing yet."""
-        self.service.admission.require_room(nbytes, self._reserved)
+        self.admission.require_room(nbytes, self._reserved)
 
     def close(self) -> None:
         if self._work is not None and not self._work.done():  # Abandoned work holds its memory until it stops.
             self._work.add_done_callback(lambda _: self.close())
         elif self._reserved:
-            self.service.admission.release(self._reserved)
+            self.admission.release(self._reserved)
         for cyclic in ("tensorops", "extensions"):  # Without these, the request's memory is freed at once.
             self.scope.pop(cyclic, None)
 
@@ -97,29 +79,16 @@ class Exchange:
             self.finished("queue")
             return work()
 
-        future = self.service.admission.submit(after_queueing, abandoned)
+        future = self.admission.submit(after_queueing, abandoned)
         try:
             await self._wait(future, while_connected=True)
         finally:
             abandoned.set()
         return self._outcome(future)
 
-    async def commit(self, change: Change) -> Answer:
-        """Apply a change within the deadline; a slow one, only while the caller waits. A commit that begins, ends."""
-        ticket = Ticket()
-        future = self.service.committer.submit(change._replace(ticket=ticket))
-        if change.is_slow:
-            self.service.admission.hold_place(future)
-        try:
-            await self._wait(future, while_connected=change.is_slow)
-        finally:
-            if not future.done() and not ticket.withdraw():
-                await asyncio.wait([future])  # The request's files must stay until then.
-        return self._outcome(future)
-
     async def _wait(self, work: "asyncio.Future[Any]", *, while_connected: bool) -> None:
         self._work = work
-        self._deadline = self._deadline or perf_counter() + self.service.settings.deadline
+        self._deadline = self._deadline or perf_counter() + self.settings.deadline
         watched = [work, self.connection.lost] if self.connection and while_connected else [work]
         await asyncio.wait(watched, timeout=self._deadline - perf_counter(), return_when=asyncio.FIRST_COMPLETED)
 
@@ -128,7 +97,7 @@ class Exchange:
             return work.result()
         if self.connection and self.connection.lost.done():
             raise ClientDisconnect
-        limit = self.service.settings.deadline
+        limit = self.settings.deadline
         raise DeadlineExceeded(f"the call took longer than {limit:g} s (TENSOROPS_DEADLINE); submit it as a job")
 
 

@@ -6,25 +6,25 @@ from functools import lru_cache
 from tensorops.schemas.codecs import BY_MEDIA_TYPE, JSON, Codec
 from tensorops.schemas.errors import UnsupportedMediaType
 from tensorops.schemas.messages import listing, quote
-from tensorops.service.http.context import Exchange
+from tensorops.service.http.context import RequestContext
 
 # No type at all, and what curl and a browser's fetch send when they are not told one.
 _UNLABELLED = frozenset({"", "application/x-www-form-urlencoded", "text/plain"})
 _DOCUMENTS = tuple(BY_MEDIA_TYPE)
 
 
-def body_type(exchange: Exchange, *others: str) -> str:
+def body_type(context: RequestContext, *others: str) -> str:
     """The request's media type, which must be JSON, msgpack or one of `others`."""
-    return _body_type(exchange.headers.get(b"content-type", b""), others)
+    return _body_type(context.headers.get(b"content-type", b""), others)
 
 
-def reply_type(exchange: Exchange, *others: str) -> str:
+def reply_type(context: RequestContext, *others: str) -> str:
     """What `Accept` likes best of JSON, msgpack and `others`; or else the request's own format."""
-    return _reply_type(exchange.headers.get(b"accept", b""), exchange.headers.get(b"content-type", b""), others)
+    return _reply_type(context.headers.get(b"accept", b""), context.headers.get(b"content-type", b""), others)
 
 
-def reply_codec(exchange: Exchange) -> Codec:
-    return BY_MEDIA_TYPE[reply_type(exchange)]
+def reply_codec(context: RequestContext) -> Codec:
+    return BY_MEDIA_TYPE[reply_type(context)]
 
 
 def _bare(header: str) -> str:

@@ -11,19 +11,24 @@ from typing import Any, cast
 from uvicorn.protocols.http.httptools_impl import RequestResponseCycle
 
 from tensorops.schemas.limits import KIB
-from tensorops.service.replay.protocol import ExpressProtocol, Shortcut
+from tensorops.service.http.parsing import ParsingProtocol
 
 EXTENSION = "tensorops.connection"
 
 _DROPPED = memoryview(bytearray(256 * KIB))
 
 
-class Protocol(ExpressProtocol):
+class Protocol(ParsingProtocol):
     header_timeout = 30.0
     is_shutting_down = False
+    is_between_requests = True
+    cache_key = b""
+    """What a subclass knows the request being parsed by. It is passed on to the application."""
 
     def connection_made(self, transport: asyncio.Transport) -> None:  # type: ignore[override]
         super().connection_made(transport)
+        self.waiting_since: float | None = self.loop.time()
+        """When the connection last had nothing to do, unless the application has a request now."""
         self._watchdog = self.loop.call_later(self.header_timeout, self._watch)
         self.lost: asyncio.Future[None] = self.loop.create_future()
 
@@ -32,10 +37,24 @@ class Protocol(ExpressProtocol):
         self.lost.set_result(None)
         super().connection_lost(exc)
 
+    def on_message_begin(self) -> None:
+        self.is_between_requests = False
+        super().on_message_begin()
+
     def on_headers_complete(self) -> None:
+        self.waiting_since = None
         super().on_headers_complete()
-        self.scope["extensions"] = {EXTENSION: cast(Any, Connection(self, self.cycle, self.raw_head))}
-        self.raw_head = b""
+        self.scope["extensions"] = {EXTENSION: cast(Any, Connection(self, self.cycle, self.cache_key))}
+        self.cache_key = b""
+
+    def on_message_complete(self) -> None:
+        self.is_between_requests = True
+        super().on_message_complete()
+
+    def on_response_complete(self) -> None:
+        self.waiting_since = None if self.pipeline else self.loop.time()
+        super().on_response_complete()
+        self._unset_keepalive_if_required()  # `_watch` stands in for uvicorn's timer.
 
     def shutdown(self) -> None:
         self.is_shutting_down = True
@@ -55,10 +74,10 @@ class Protocol(ExpressProtocol):
 class Connection:
     """One request's hold on its connection."""
 
-    __slots__ = ("_cycle", "_protocol", "_raw_head")
+    __slots__ = ("_cycle", "_protocol", "cache_key")
 
-    def __init__(self, protocol: Protocol, cycle: RequestResponseCycle, raw_head: bytes) -> None:
-        self._protocol, self._cycle, self._raw_head = protocol, cycle, raw_head
+    def __init__(self, protocol: Protocol, cycle: RequestResponseCycle, cache_key: bytes) -> None:
+        self._protocol, self._cycle, self.cache_key = protocol, cycle, cache_key
 
     @property
     def is_draining(self) -> bool:
@@ -76,9 +95,9 @@ class Connection:
     def can_read_directly(self) -> bool:
         return self._cycle.more_body and self._protocol.scheme == "http"
 
-    def offer(self, body_length: int, shortcut: Shortcut) -> None:
-        """Let later requests with this one's head be answered so."""
-        self._protocol.offer(self._raw_head, body_length, shortcut)
+    @property
+    def keeps_alive(self) -> bool:
+        return self._cycle.keep_alive
 
     def abort(self) -> None:
         self._protocol.transport.abort()

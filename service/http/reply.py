@@ -1,15 +1,17 @@
 """Sending a reply. A large one goes out of the result's own memory, at the pace of its reader."""
 
 import asyncio
-from collections.abc import AsyncIterator, Mapping
+from collections.abc import AsyncIterator, Callable, Mapping, Sequence
+from typing import TypeAlias
 
 from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 
+from tensorops.ops.engine import NamedTensor
 from tensorops.schemas.codecs import JSON, Buffer, Encoded
 from tensorops.schemas.errors import TensorOpsError, Timeout, Unauthorized
 from tensorops.schemas.limits import KIB, MIB
-from tensorops.service.http.context import Exchange
+from tensorops.service.http.context import RequestContext
 
 _SLICE = 4 * MIB
 _HIGH_WATER = 64 * KIB  # A send returns once the transport holds no more than this.
@@ -20,6 +22,7 @@ class Reply(Response):
         self, content: Encoded, media_type: str | None, status: int = 200, headers: Mapping[str, str] | None = None
     ) -> None:
         self.content, self.status_code, self.background = content, status, None
+        self.media_type, self.extra_headers = media_type, headers or {}
         self.raw_headers = [(b"content-type", media_type.encode())] if media_type else []
         if isinstance(content, bytes | list) and status not in (204, 304):
             length = len(content) if isinstance(content, bytes) else sum(map(len, content))
@@ -33,12 +36,12 @@ class Reply(Response):
             await send(start)
             await send({"type": "http.response.body", "body": self.content})
             return
-        exchange: Exchange = scope["tensorops"]
-        if exchange.method == "HEAD":
+        context: RequestContext = scope["tensorops"]
+        if context.method == "HEAD":
             await send(start)
             await send({"type": "http.response.body"})
             return
-        connection, patience = exchange.connection, exchange.service.settings.write_timeout
+        connection, patience = context.connection, context.settings.write_timeout
         try:
             async with asyncio.timeout(patience) as stall:
                 await send(start)
@@ -67,6 +70,10 @@ class Reply(Response):
             for start in range(0, end, _SLICE):
                 yield part[start : min(start + _SLICE, end)]
             yield bytes(part[end:])
+
+
+Encoder: TypeAlias = Callable[[Sequence[NamedTensor]], Reply]
+"""Makes the reply to a call from its outputs. One that was stored has no data, and the stored tensor as `origin`."""
 
 
 def problem(error: TensorOpsError, path: str) -> Reply:

@@ -1,1 +1,1 @@
-"""Answering a repeated request from what was worked out for an earlier one."""
+"""Replay: answering a request that repeats an earlier one in all but its tensors' data, without decoding it."""

@@ -1,28 +1,23 @@
 """A binary reply is the same every time but for its tensor's bytes, so the rest need be encoded only once."""
 
-from collections.abc import Callable
-from typing import TYPE_CHECKING, NamedTuple, TypeAlias
+from typing import NamedTuple
 
 import numpy as np
 
-from tensorops.ops.engine import NamedTensor, Prepared
+from tensorops.ops.engine import Prepared
 from tensorops.schemas.codecs import joined
 from tensorops.schemas.tensors import UNKNOWN
 from tensorops.service.http.parsing import as_lines
-
-if TYPE_CHECKING:
-    from tensorops.service.http.reply import Reply
-
-Encode: TypeAlias = Callable[[list[NamedTensor]], "Reply"]
+from tensorops.service.http.reply import Encoder
 
 
-class Stencil(NamedTuple):
+class ReplyTemplate(NamedTuple):
     header_lines: bytes
     before: bytes
     after: bytes
 
 
-def stencil_of(prepared: Prepared, encode: Encode) -> Stencil | None:
+def template_of(prepared: Prepared, encode: Encoder) -> ReplyTemplate | None:
     """Found by encoding two results. `None` unless there is one output, and the replies differ in just its bytes."""
     value = prepared.results[0].value
     if len(prepared.results) > 1 or UNKNOWN in value.shape or not value.size:
@@ -33,4 +28,4 @@ def stencil_of(prepared: Prepared, encode: Encode) -> Stencil | None:
     start = next((at for at, (a, b) in enumerate(zip(first, second, strict=False)) if a != b), 0)
     before, after = first[:start], first[start + value.nbytes :]
     fits = [first, second] == [before + fill + after for fill in fills]
-    return Stencil(as_lines(replies[0].raw_headers), before, after) if fits else None
+    return ReplyTemplate(as_lines(replies[0].raw_headers), before, after) if fits else None

@@ -1,94 +1,126 @@
-"""Remembering what a body's envelope came to.
+"""Caches the parsed and planned call of a binary request.
 
-A busy caller sends the same call again and again, with other data. Every byte of such a body is the same
-but for the tensors' own, and those no check ever sees. So once an envelope has been validated, checked and
-planned, a later body that matches it byte for byte needs only views of its tensors.
+Validation never looks at a tensor's bytes. So a request that equals an accepted one in its HTTP head, and in every
+byte of its body between the tensors, has the same credentials, route, limits, call and reply format.
 """
 
-from collections.abc import Hashable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
+from cachetools import FIFOCache
 
 from tensorops.ops.engine import Prepared
-from tensorops.ops.graphs.graph import Call, Name
+from tensorops.ops.graphs.graph import Name
 from tensorops.schemas.buffers import offset_in
 from tensorops.schemas.codecs import Buffer
-from tensorops.schemas.dtypes import Array, DType
-from tensorops.schemas.limits import KIB
-from tensorops.schemas.tensors import Shape, Tensor, clean_bools
-from tensorops.service.replay.reply_template import Encode, Stencil, stencil_of
+from tensorops.schemas.dtypes import Array
+from tensorops.schemas.limits import KIB, MIB
+from tensorops.schemas.tensors import Input, Shape, Tensor, clean_bools
+from tensorops.service.admission import SMALL_BYTES
+from tensorops.service.http.context import RequestContext
+from tensorops.service.http.reply import Encoder
+from tensorops.service.replay.reply_template import ReplyTemplate, template_of
 
-LONGEST = 4 * KIB
-_LARGEST_PLAN = 128 * KIB
-_MOST_KEYS = 256
-_PER_KEY = 4
-_BOOL = DType.BOOL.numpy
+_CACHE_BYTES = 64 * MIB
+_LARGEST_ENTRY = 256 * KIB
+_LARGEST_BODY = 16 * MIB
+_LONGEST_TEXT = 4 * KIB
+_PER_HEAD = 16  # calls whose bodies have one length
+_NEED_THE_PARSER = frozenset({b"expect", b"upgrade", b"transfer-encoding", b"content-encoding"})
 
 
 @dataclass(frozen=True)
-class Known:
-    """What an envelope came to."""
-
-    prepared: Prepared
-    encode: Encode
-    is_small: bool
-    """In its body, its work and its results."""
-
-    @cached_property
-    def stencil(self) -> Stencil | None:
-        return stencil_of(self.prepared, self.encode) if self.is_small else None
-
-
-class _Envelope(NamedTuple):
+class CachedCall:
+    path: str
+    op: str
+    body_length: int
     text: list[tuple[slice, bytes]]
     """What lies between the tensors, and where."""
-    gaps: list[tuple[Name, Shape, np.dtype[Any], int]]
-    """Each tensor's form, and where its bytes start."""
+    views: list[tuple[Name, Shape, np.dtype[Any], int]]
+    """The inputs whose bytes are in the body, with their offsets."""
     fixed: dict[Name, Array]
-    """The tensors that the text spells out."""
-    known: Known
+    """The inputs that the text spells out, or that belong to a stored program."""
+    prepared: Prepared
+    encode: Encoder
+    is_current: Callable[[], bool] | None
+    is_plain: bool
+    """Whether the body is small, and comes as it is on a connection that stays open."""
+    nbytes: int
+
+    @cached_property
+    def template(self) -> ReplyTemplate | None:
+        return template_of(self.prepared, self.encode) if self.prepared.plan.most_bytes <= SMALL_BYTES else None
 
 
-class Envelopes:
-    """Used only from the event loop. A key must hold all else that decides the call and the reply's form."""
+def is_cacheable(
+    context: RequestContext, body: Buffer, text_bytes: Callable[[Buffer], int], prepared: Prepared
+) -> bool:
+    if not context.cache_key or prepared.deciding or prepared.plan.own_bytes > _LARGEST_ENTRY:
+        return False
+    return len(body) <= _LARGEST_BODY and text_bytes(body) < min(len(body), _LONGEST_TEXT)
+
+
+class RequestCache:
+    """Used only from the event loop. The key is the request's head, less the headers that identify it."""
 
     def __init__(self) -> None:
-        self._by_key: dict[Hashable, list[_Envelope]] = {}
+        self.by_head: FIFOCache[bytes, list[CachedCall]] = FIFOCache(
+            _CACHE_BYTES, lambda calls: sum(call.nbytes for call in calls)
+        )
 
-    def recall(self, key: Hashable, body: Buffer) -> tuple[Known, dict[Name, Array]] | None:
-        """With the call's inputs, as views of this body."""
-        for text, gaps, fixed, known in self._by_key.get((key, len(body)), ()):
-            for where, expected in text:
-                if body[where] != expected:
-                    break
-            else:
-                arrays = fixed.copy()
-                for name, shape, dtype, start in gaps:
-                    array = np.ndarray(shape, dtype, body, start)
-                    arrays[name] = clean_bools(array) if dtype is _BOOL else array
-                return known, arrays
-        return None
+    def find(self, head: bytes, body: Buffer) -> tuple[CachedCall, dict[Name, Array]] | None:
+        return match(self.by_head.get(head, []), body)
 
-    def remember(self, key: Hashable, body: Buffer, call: Call, known: Known) -> None:
-        """The inputs that are views of the body become the envelope's gaps. Any others are a part of it."""
-        gaps, fixed, taken = [], {}, []
-        for name, given in call.inputs.items():
+    def add(
+        self,
+        context: RequestContext,
+        body: Buffer,
+        inputs: Mapping[Name, Input],
+        prepared: Prepared,
+        encode: Encoder,
+        is_current: Callable[[], bool] | None,
+    ) -> None:
+        views, fixed, edges = [], {}, [0, len(body)]
+        for name, given in inputs.items():
             if not isinstance(given, Tensor):
                 continue
-            if given.nbytes and 0 <= (start := offset_in(body, given.values)) < len(body):
-                gaps.append((name, given.shape, given.dtype.numpy, start))
-                taken += [start, start + given.nbytes]
-            else:
+            if not given.nbytes:
                 fixed[name] = given.values.copy()  # Even an empty view would pin the body.
-        edges = [0, *sorted(taken), len(body)]
+            elif 0 <= (start := offset_in(body, given.values)) < len(body):
+                views.append((name, given.shape, given.dtype.numpy, start))
+                edges += [start, start + given.nbytes]
+            else:
+                fixed[name] = given.values
+        edges.sort()
         spans = [slice(start, end) for start, end in zip(edges[::2], edges[1::2], strict=True) if start < end]
-        is_small = sum(span.stop - span.start for span in spans) <= LONGEST
-        if known.prepared.deciding or not (gaps and is_small and known.prepared.plan.own_bytes <= _LARGEST_PLAN):
+        head, text_bytes = context.cache_key, sum(span.stop - span.start for span in spans)
+        nbytes = len(head) + 2 * text_bytes + prepared.plan.own_bytes + sum(each.nbytes for each in fixed.values())
+        if not views or text_bytes > _LONGEST_TEXT or nbytes > _LARGEST_ENTRY:
             return
-        envelope = _Envelope([(span, bytes(body[span])) for span in spans], gaps, fixed, known)
-        self._by_key[key, len(body)] = [envelope, *self._by_key.pop((key, len(body)), ())][:_PER_KEY]
-        if len(self._by_key) > _MOST_KEYS:
-            del self._by_key[next(iter(self._by_key))]
+        text = [(span, bytes(body[span])) for span in spans]
+        keeps_alive = bool(context.connection and context.connection.keeps_alive)
+        is_plain = keeps_alive and len(body) <= SMALL_BYTES and _NEED_THE_PARSER.isdisjoint(context.headers)
+        cached = CachedCall(
+            context.path, context.op, len(body), text, views, fixed, prepared, encode, is_current, is_plain, nbytes
+        )
+        self.by_head[head] = [cached, *self.by_head.pop(head, [])][:_PER_HEAD]
+
+
+def match(calls: list[CachedCall], body: Buffer) -> tuple[CachedCall, dict[Name, Array]] | None:
+    """The call that this body repeats, with its inputs as views of the body."""
+    for cached in calls:
+        for where, expected in cached.text:
+            if body[where] != expected:
+                break
+        else:
+            if len(body) != cached.body_length or (cached.is_current and not cached.is_current()):
+                return None
+            arrays = cached.fixed.copy()
+            for name, shape, dtype, start in cached.views:
+                array = np.ndarray(shape, dtype, body, start)
+                arrays[name] = clean_bools(array) if dtype.kind == "b" else array
+            return cached, arrays
+    return None

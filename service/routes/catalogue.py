@@ -6,7 +6,7 @@ from fastapi import APIRouter, Response
 
 from tensorops.ops import catalogue
 from tensorops.schemas.replies import Catalogue, Devices, OpEntry
-from tensorops.service.routes.common import CurrentExchange, answer
+from tensorops.service.routes.common import CurrentContext, answer
 from tensorops.service.routes.compute import OpName
 from tensorops.service.routes.documenting import gives
 
@@ -14,19 +14,19 @@ router = APIRouter(tags=["Catalogue"])
 
 
 @router.get("/v1/ops", responses=gives(Catalogue))
-async def list_ops(exchange: CurrentExchange) -> Response:
+async def list_ops(context: CurrentContext) -> Response:
     """Every op, with its rules and an example."""
     entries = await asyncio.to_thread(lambda: [catalogue.describe(op) for op in catalogue.OPS.values()])
-    return answer(exchange, Catalogue(ops=entries))
+    return answer(context, Catalogue(ops=entries))
 
 
 @router.get("/v1/ops/{op}", responses=gives(OpEntry))
-async def describe_op(exchange: CurrentExchange, op: OpName) -> Response:
+async def describe_op(context: CurrentContext, op: OpName) -> Response:
     """One op's operands, dtypes, shape rule, attrs and notes, and an example."""
-    return answer(exchange, catalogue.describe(catalogue.find(op)))
+    return answer(context, catalogue.describe(catalogue.find(op)))
 
 
 @router.get("/v1/devices", responses=gives(Devices))
-async def list_devices(exchange: CurrentExchange) -> Response:
+async def list_devices(context: CurrentContext) -> Response:
     """The devices that tensors can be placed on."""
-    return answer(exchange, Devices(devices=await asyncio.to_thread(exchange.service.engine.devices.entries)))
+    return answer(context, Devices(devices=await asyncio.to_thread(context.service.engine.devices.entries)))

@@ -9,15 +9,15 @@ from pydantic import BaseModel
 from tensorops.schemas.errors import InvalidRequest
 from tensorops.schemas.messages import listing, quote, suggestion
 from tensorops.service.http import formats
-from tensorops.service.http.context import Exchange
 from tensorops.service.http.reply import Reply
+from tensorops.service.pipeline.context import Context
 
 
-async def _exchange(request: Request) -> Exchange:
-    return Exchange.of(request)
+async def _context(request: Request) -> Context:
+    return Context.of(request)
 
 
-CurrentExchange = Annotated[Exchange, Depends(_exchange)]
+CurrentContext = Annotated[Context, Depends(_context)]
 After = Annotated[str, Query(description="The `next` of the page before")]
 PageSize = Annotated[int, Query(ge=1, le=1000)]
 
@@ -31,17 +31,17 @@ async def known_parameters_only(request: Request) -> None:
             raise InvalidRequest(f"unknown query parameter {quote(name)}{hint}")
 
 
-async def unconditional(exchange: CurrentExchange) -> None:
+async def unconditional(context: CurrentContext) -> None:
     """A precondition that a route cannot honour must not be ignored."""
-    if exchange.headers.keys() & {b"if-match", b"if-none-match"}:
+    if context.headers.keys() & {b"if-match", b"if-none-match"}:
         raise InvalidRequest("this route takes no If-Match or If-None-Match; only resident tensors have versions")
 
 
 UNCONDITIONAL = [Depends(unconditional)]
 
 
-def answer(exchange: Exchange, document: Any, status: int = 200, headers: Mapping[str, str] | None = None) -> Reply:
+def answer(context: Context, document: Any, status: int = 200, headers: Mapping[str, str] | None = None) -> Reply:
     """A reply in JSON or msgpack, whichever the caller wants."""
-    codec = formats.reply_codec(exchange)
+    codec = formats.reply_codec(context)
     plain = document.model_dump(mode="json") if isinstance(document, BaseModel) else document
     return Reply(codec.encode(plain), codec.media_type, status, headers)

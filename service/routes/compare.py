@@ -13,11 +13,11 @@ from tensorops.ops.comparing.translation import translate
 from tensorops.ops.graphs.calls import Reader
 from tensorops.schemas.comparing import ComparableOps, CompareReply, CompareRequest, TranslateReply, TranslateRequest
 from tensorops.schemas.messages import validate
-from tensorops.service import pipeline
-from tensorops.service.http.context import Exchange
-from tensorops.service.http.intake import SMALL_BODY
+from tensorops.service.admission import SMALL_BYTES
+from tensorops.service.pipeline import decoding
+from tensorops.service.pipeline.context import Context
 from tensorops.service.residents import refs
-from tensorops.service.routes.common import CurrentExchange, answer
+from tensorops.service.routes.common import CurrentContext, answer
 from tensorops.service.routes.documenting import gives, takes
 
 Made = TypeVar("Made")
@@ -42,37 +42,37 @@ _TRANSLATE_EXAMPLES = {
 }
 
 
-async def _with_inputs(exchange: Exchange, make: Callable[[Reader], Made]) -> Made:
-    tensors, limits = exchange.service.tensors, exchange.service.settings
-    return await exchange.offload(lambda: refs.with_inputs(tensors, limits, make, need_data=False).value)
+async def _with_inputs(context: Context, make: Callable[[Reader], Made]) -> Made:
+    tensors, limits = context.service.tensors, context.settings
+    return await context.offload(lambda: refs.with_inputs(tensors, limits, make, need_data=False).value)
 
 
 @router.get("/v1/compare", responses=gives(ComparableOps))
-async def list_comparable_ops(exchange: CurrentExchange) -> Response:
+async def list_comparable_ops(context: CurrentContext) -> Response:
     """Every op that more than one dialect has, with its forms and an example."""
-    return answer(exchange, ComparableOps(ops=await asyncio.to_thread(comparable_ops)))
+    return answer(context, ComparableOps(ops=await asyncio.to_thread(comparable_ops)))
 
 
 @router.post("/v1/compare", responses=gives(CompareReply), openapi_extra=takes(CompareRequest, _COMPARE_EXAMPLES))
 async def compare_dialects(
-    exchange: CurrentExchange,
+    context: CurrentContext,
     dry_run: Annotated[bool, Query(description="Compare only the rules, even if the tensors have data")] = False,
 ) -> Response:
     """Run each dialect's form of an op or an expression, and say how the results part."""
-    exchange.op = "compare"
-    request = await pipeline.decode(exchange, await pipeline.receive(exchange), partial(validate, CompareRequest))
-    comparison = await _with_inputs(exchange, partial(Comparison, exchange.service.engine, request, dry_run=dry_run))
-    if (needed := await exchange.offload(comparison.prepare)) > SMALL_BODY:
-        exchange.reserve(needed)
-    return await exchange.offload(lambda: answer(exchange, comparison.run()))
+    context.op = "compare"
+    request = await decoding.decode(context, await decoding.receive(context), partial(validate, CompareRequest))
+    comparison = await _with_inputs(context, partial(Comparison, context.service.engine, request, dry_run=dry_run))
+    if (needed := await context.offload(comparison.prepare)) > SMALL_BYTES:
+        context.reserve(needed)
+    return await context.offload(lambda: answer(context, comparison.run()))
 
 
 @router.post(
     "/v1/translate", responses=gives(TranslateReply), openapi_extra=takes(TranslateRequest, _TRANSLATE_EXAMPLES)
 )
-async def translate_op(exchange: CurrentExchange) -> Response:
+async def translate_op(context: CurrentContext) -> Response:
     """Rewrite a select, a search for coordinates or an add as a graph in another dialect's ops."""
-    exchange.op = "translate"
-    request = await pipeline.decode(exchange, await pipeline.receive(exchange), partial(validate, TranslateRequest))
-    graph = await _with_inputs(exchange, partial(translate, exchange.service.engine, request))
-    return answer(exchange, graph)
+    context.op = "translate"
+    request = await decoding.decode(context, await decoding.receive(context), partial(validate, TranslateRequest))
+    graph = await _with_inputs(context, partial(translate, context.service.engine, request))
+    return answer(context, graph)

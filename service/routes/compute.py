@@ -1,19 +1,25 @@
 """Running an op or a graph."""
 
+from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Annotated, Any
 
 from fastapi import APIRouter, Path, Query, Request, Response
 
 from tensorops.ops import catalogue
+from tensorops.ops.engine import NamedTensor
 from tensorops.ops.graphs.calls import Reader, op_call, run_call
-from tensorops.schemas.limits import Limits
 from tensorops.schemas.messages import validate
-from tensorops.schemas.replies import OutputsReply
+from tensorops.schemas.replies import OutputsReply, tensor_document
 from tensorops.schemas.requests import OpRequest, RunRequest
-from tensorops.service.http import outputs, uploads
-from tensorops.service.http.context import Exchange
-from tensorops.service.pipeline import Asked, compute
+from tensorops.service.http import formats, multipart, outputs
+from tensorops.service.http.reply import Encoder, Reply
+from tensorops.service.pipeline import calls, decoding
+from tensorops.service.pipeline.calls import Builder, ParsedCall
+from tensorops.service.pipeline.context import Context
+from tensorops.service.pipeline.idempotency import once_for
 from tensorops.service.routes.documenting import gives, takes
+from tensorops.service.store.tensors import Resident
 
 router = APIRouter(tags=["Running"], responses=gives(OutputsReply, *outputs.FILE_TYPES))
 
@@ -41,29 +47,53 @@ _RUN_EXAMPLES = {
 }
 
 
-@router.post("/v1/ops/{op}", openapi_extra=takes(OpRequest, _OP_EXAMPLES, uploads.MEDIA_TYPE))
+@router.post("/v1/ops/{op}", openapi_extra=takes(OpRequest, _OP_EXAMPLES, multipart.MEDIA_TYPE))
 async def run_op(request: Request, op: OpName, dry_run: DryRun = False) -> Response:
     """Run one op and return its outputs. `GET /v1/ops/{op}` has an example body for each op."""
-    exchange = Exchange.of(request)
-    exchange.op = "unknown"
+    context = Context.of(request)
+    context.op = "unknown"
     found = catalogue.find(op)
-    exchange.op = found.name
+    context.op = found.name
 
-    def build(document: Any, read: Reader, limits: Limits) -> Asked:
+    def build(document: Any, read: Reader) -> ParsedCall:
         body = validate(OpRequest, document)
-        return Asked(op_call(found, body, read, limits), body.encoding, may_update=True)
+        call = op_call(found, body, read, context.settings)
+        return ParsedCall(call, v1_encoder(context, body.encoding), may_update=True)
 
-    return await compute(exchange, build, dry_run=dry_run, builds=found)
+    return await run_v1(context, build, dry_run=dry_run)
 
 
-@router.post("/v1/run", openapi_extra=takes(RunRequest, _RUN_EXAMPLES, uploads.MEDIA_TYPE))
+@router.post("/v1/run", openapi_extra=takes(RunRequest, _RUN_EXAMPLES, multipart.MEDIA_TYPE))
 async def run_graph(request: Request, dry_run: DryRun = False) -> Response:
     """Run an expression or a graph of ops. All of it is checked before any of it runs."""
-    exchange = Exchange.of(request)
-    exchange.op = "graph"
+    context = Context.of(request)
+    context.op = "graph"
 
-    def build(document: Any, read: Reader, limits: Limits) -> Asked:
+    def build(document: Any, read: Reader) -> ParsedCall:
         body = validate(RunRequest, document)
-        return Asked(run_call(body, read, limits), body.encoding)
+        return ParsedCall(run_call(body, read, context.settings), v1_encoder(context, body.encoding))
 
-    return await compute(exchange, build, dry_run=dry_run, builds="graph")
+    return await run_v1(context, build, dry_run=dry_run)
+
+
+async def run_v1(
+    context: Context, build: Builder, *, dry_run: bool, is_current: Callable[[], bool] | None = None
+) -> Reply:
+    body = await decoding.receive(context, multipart.MEDIA_TYPE, is_call=True)
+    once = await once_for(context, body.data) if b"idempotency-key" in context.headers and not dry_run else None
+    return await calls.run_call(context, body, build, dry_run=dry_run, once=once, is_current=is_current)
+
+
+def v1_encoder(context: Context, encoding: str | None) -> Encoder:
+    return partial(_reply, formats.reply_type(context, *outputs.FILE_TYPES), encoding)
+
+
+def _reply(media_type: str, encoding: str | None, results: Sequence[NamedTensor]) -> Reply:
+    tensors, etags = [], []
+    for name, tensor, _ in results:
+        tensors.append(tensor_document(name, tensor, encoding))
+        if isinstance(stored := tensor.origin, Resident):
+            tensors[-1].update(ref=stored.name, version=stored.version)
+            etags.append(stored.etag)
+    headers = {"etag": etags[0]} if len(etags) == 1 else None
+    return Reply(*outputs.encode(media_type, {"outputs": tensors}, tensors), headers=headers)

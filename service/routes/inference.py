@@ -27,13 +27,14 @@ from tensorops.schemas.limits import KIB, MIB, Limits
 from tensorops.schemas.messages import clip, quote
 from tensorops.schemas.replies import Port
 from tensorops.schemas.requests import OpRequest, ProgramRequest
-from tensorops.service import pipeline
-from tensorops.service.http.context import Exchange
-from tensorops.service.http.intake import read_body
+from tensorops.service.http.body import read_body
 from tensorops.service.http.reply import Reply
+from tensorops.service.pipeline.calls import ParsedCall, run_call
+from tensorops.service.pipeline.context import Context
+from tensorops.service.pipeline.decoding import Body, Decoder
 from tensorops.service.residents import refs
 from tensorops.service.routes import operating
-from tensorops.service.routes.common import CurrentExchange, answer
+from tensorops.service.routes.common import CurrentContext, answer
 from tensorops.service.routes.documenting import refusals, takes
 from tensorops.service.routes.programs import program_named
 from tensorops.service.state import Service
@@ -57,16 +58,16 @@ _EXAMPLES = {
 
 
 @router.get("/health/live")
-async def v2_live(exchange: CurrentExchange) -> Response:
+async def v2_live(context: CurrentContext) -> Response:
     """As `/healthz`."""
-    return answer(exchange, {"status": "ok", "live": True})
+    return answer(context, {"status": "ok", "live": True})
 
 
 @router.get("/health/ready")
-async def v2_ready(exchange: CurrentExchange) -> Response:
+async def v2_ready(context: CurrentContext) -> Response:
     """As `/readyz`."""
-    await operating.readyz(exchange)
-    return answer(exchange, {"status": "ready", "ready": True})
+    await operating.readyz(context)
+    return answer(context, {"status": "ready", "ready": True})
 
 
 @router.post(
@@ -80,35 +81,31 @@ async def infer(request: Request, model: str) -> Response:
 @router.post("/models/{model}/versions/{version}/infer", openapi_extra=takes(inference.InferRequest, _EXAMPLES))
 async def infer_version(request: Request, model: str, version: str) -> Response:
     """Run a version of an op: version `1.1` of `tosa.select` is `tosa.select@1.1`."""
-    exchange = Exchange.of(request)
-    exchange.op = "unknown"
-    service = exchange.service
+    context = Context.of(request)
+    context.op = "unknown"
+    service = context.service
     op, limits = _op_named(service, model, version), service.settings
-    exchange.op = op.name if op else "program"
-    target = op or await program_named(exchange, model)
+    context.op = op.name if op else "program"
+    target, is_current = (
+        (op, lambda: _op_named(service, model, version) is op) if op else await program_named(context, model)
+    )
 
-    stated = exchange.header(inference.HEADER_LENGTH.encode())
-    body = await read_body(exchange, "max_body_bytes" if stated else "max_text_bytes")
+    stated = context.header(inference.HEADER_LENGTH.encode())
+    body = await read_body(context, "max_body_bytes" if stated else "max_text_bytes")
     if stated and not (stated.isascii() and stated.isdigit() and len(stated) < 20 and 0 < int(stated) <= len(body)):
         raise MalformedBody("Inference-Header-Content-Length must be the length of the JSON that starts the body")
     text_bytes = int(stated) if stated else len(body)
 
-    # Some clients list every encoding unasked. Only one that names a single encoding has asked for it.
-    key = (target, model, version, text_bytes, wanted := exchange.headers.get(b"accept-encoding", b""))
-    if reply := await pipeline.repeat(exchange, key, body, lambda: _op_named(service, model, version) is op):
-        return reply
+    decode = partial(inference.decode, text_bytes)
 
-    def parse() -> tuple[inference.Inference, Call]:
-        asked = inference.decode(body, text_bytes, limits)
-        call = refs.with_inputs(service.tensors, limits, partial(_call_of, target, asked, limits)).value
-        return asked._replace(inputs=[]), call
+    def build(parsed: inference.Inference, read: Reader) -> ParsedCall:
+        # Some clients list every encoding unasked. Only one that names a single encoding has asked for it.
+        names, encoding = {"model_name": model, "model_version": version}, context.headers.get(b"accept-encoding", b"")
+        encode = partial(_reply, names, parsed._replace(inputs=[]), encoding)
+        return ParsedCall(_call_of(target, parsed, limits, read), encode, may_repeat=parsed.id is None)
 
-    asked, call = await pipeline.decoding(exchange, len(body), text_bytes, parse)
-    encode = partial(_reply, {"model_name": model, "model_version": version}, asked, wanted)
-    seen_before = service.engine.cached(call)
-    if seen_before and op and stated and asked.id is None:
-        pipeline.remember(exchange, key, body, call, seen_before, encode)
-    return await pipeline.run(exchange, call, seen_before or await pipeline.prepare(exchange, call), encode)
+    decoder = Decoder(decode, lambda _: text_bytes, decode)
+    return await run_call(context, Body(body, decoder), build, is_current=is_current)
 
 
 @router.get("")
@@ -119,17 +116,17 @@ async def server_metadata() -> dict[str, Any]:
 
 @router.get("/models/{model}/ready", name="model_ready")
 @router.get("/models/{model}/versions/{version}/ready", name="model_version_ready")
-async def model_ready(exchange: CurrentExchange, model: str, version: str = _UNVERSIONED) -> dict[str, Any]:
+async def model_ready(context: CurrentContext, model: str, version: str = _UNVERSIONED) -> dict[str, Any]:
     """200 for any model that exists."""
-    _op_named(exchange.service, model, version)
+    _op_named(context.service, model, version)
     return {"name": model, "ready": True}
 
 
 @router.get("/models/{model}", name="model_metadata")
 @router.get("/models/{model}/versions/{version}", name="model_version_metadata")
-async def model_metadata(exchange: CurrentExchange, model: str, version: str = _UNVERSIONED) -> dict[str, Any]:
+async def model_metadata(context: CurrentContext, model: str, version: str = _UNVERSIONED) -> dict[str, Any]:
     """A model's inputs and outputs. The protocol cannot say "any", so an op shows one dtype and rank that it takes."""
-    service = exchange.service
+    service = context.service
     op = _op_named(service, model, version)
     if op is None:
         entry = service.programs.entry(model)
@@ -147,9 +144,9 @@ async def model_metadata(exchange: CurrentExchange, model: str, version: str = _
 
 
 @router.post("/repository/index")
-async def repository_index(exchange: CurrentExchange) -> list[dict[str, str]]:
+async def repository_index(context: CurrentContext) -> list[dict[str, str]]:
     """Every op and stored program."""
-    programs = await asyncio.to_thread(exchange.service.programs.page, "", -1)
+    programs = await asyncio.to_thread(context.service.programs.page, "", -1)
     models = [(op.unversioned_name, _version_of(op)) for op in catalogue.OPS.values()]
     models += [(program.name, _UNVERSIONED) for program in programs]
     return [{"name": name, "version": version, "state": "READY"} for name, version in models]
@@ -161,24 +158,24 @@ def _version_of(op: Op) -> str:
 
 def _op_named(service: Service, model: str, version: str) -> Op | None:
     """The op, or `None` for a stored program. A program comes first, so a new op can never hide one."""
-    if model not in catalogue.OPS and service.programs.exists(model):
+    if model not in catalogue.OPS and service.programs.revision(model):
         if version != _UNVERSIONED:
             raise NotFound(f"the program {quote(model)} has only version {_UNVERSIONED}")
         return None
     return catalogue.find(model if version == _UNVERSIONED else f"{model}@{version}")
 
 
-def _call_of(target: Op | Program, asked: inference.Inference, limits: Limits, read: Reader) -> Call:
+def _call_of(target: Op | Program, parsed: inference.Inference, limits: Limits, read: Reader) -> Call:
     known = list(target.declared if isinstance(target, Program) else target.by_name)
     by_folded = {name.lower(): name for name in known}
-    inputs: Any = {name if name in known else by_folded.get(name.lower(), name): given for name, given in asked.inputs}
-    if len(inputs) < len(asked.inputs):
+    inputs: Any = {name if name in known else by_folded.get(name.lower(), name): given for name, given in parsed.inputs}
+    if len(inputs) < len(parsed.inputs):
         raise InvalidRequest("two inputs have one name")
-    numbered = _by_position(asked.inputs)
+    numbered = _by_position(parsed.inputs)
     if not inputs.keys() <= set(known) and numbered.keys() == set(range(len(inputs))):
         inputs = [numbered[position] for position in range(len(inputs))]
-    limits.enforce("max_nodes", len(asked.attrs), "got {} parameters")
-    attrs = {name: value for name, value in asked.attrs.items() if _is_meant_for(target, name)}
+    limits.enforce("max_nodes", len(parsed.attrs), "got {} parameters")
+    attrs = {name: value for name, value in parsed.attrs.items() if _is_meant_for(target, name)}
     if isinstance(target, Op):
         return op_call(target, OpRequest(inputs=inputs, attrs=attrs), read, limits)
     if attrs:
@@ -231,8 +228,10 @@ def _ports(ports: Iterable[Port]) -> list[dict[str, Any]]:
     ]
 
 
-def _reply(model: dict[str, str], asked: inference.Inference, encoding: bytes, results: list[NamedTensor]) -> Reply:
-    content, length = inference.encode(model, asked, [result[:2] for result in results])
+def _reply(
+    model: dict[str, str], parsed: inference.Inference, encoding: bytes, results: Sequence[NamedTensor]
+) -> Reply:
+    content, length = inference.encode(model, parsed, [result[:2] for result in results])
     headers = {} if length is None else {inference.HEADER_LENGTH: str(length)}
     if encoding in _WINDOW_BITS:
         most_bytes = sum(result.tensor.nbytes for result in results) * (1 if length else _TEXT_PER_BYTE)

@@ -2,17 +2,17 @@
 
 import asyncio
 from time import monotonic
-from typing import Annotated
+from typing import Annotated, Any
 
 from fastapi import APIRouter, Query, Response
 
 from tensorops.schemas.replies import Job, JobPage, OutputsReply, ResultPage
 from tensorops.schemas.requests import JobRequest
-from tensorops.service import pipeline
 from tensorops.service.http import formats, outputs
-from tensorops.service.http.idempotency import once_for
 from tensorops.service.http.reply import Reply
-from tensorops.service.routes.common import UNCONDITIONAL, After, CurrentExchange, PageSize, answer
+from tensorops.service.pipeline import decoding
+from tensorops.service.pipeline.idempotency import once_for
+from tensorops.service.routes.common import UNCONDITIONAL, After, CurrentContext, PageSize, answer
 from tensorops.service.routes.documenting import gives, takes
 
 router = APIRouter(prefix="/v1/jobs", tags=["Jobs"])
@@ -30,45 +30,45 @@ _LONGEST_POLL = 0.25
     openapi_extra=takes(JobRequest, _EXAMPLES),
     responses=gives(Job, status=202),
 )
-async def submit_job(exchange: CurrentExchange) -> Response:
+async def submit_job(context: CurrentContext) -> Response:
     """Check every item, and accept the job once it is on disk."""
-    jobs = exchange.service.jobs
-    body = await pipeline.receive(exchange)
-    once = await once_for(exchange, body)
+    jobs = context.service.jobs
+    body = await decoding.receive(context)
+    once = await once_for(context, body.data)
     job = await jobs.ask(lambda desk: desk.ledger.recorded(once)) if once else None
     if job is None:
-        document = await pipeline.decode(exchange, body, lambda document: document)
-        exchange.reserve(2 * len(body))
-        job = await exchange.offload(lambda: jobs.desk().submit(document, once))
+        document: Any = await decoding.decode(context, body)
+        context.reserve(2 * len(body.data))
+        job = await context.offload(lambda: jobs.desk().submit(document, once))
         jobs.nudge()
-    return answer(exchange, job, 202, {"location": f"/v1/jobs/{job.id}"})
+    return answer(context, job, 202, {"location": f"/v1/jobs/{job.id}"})
 
 
 @router.get("", responses=gives(JobPage))
-async def list_jobs(exchange: CurrentExchange, after: After = "", limit: PageSize = 100) -> Response:
+async def list_jobs(context: CurrentContext, after: After = "", limit: PageSize = 100) -> Response:
     """Jobs, newest first."""
-    found = await exchange.service.jobs.ask(lambda desk: desk.ledger.page(after, limit + 1))
-    return answer(exchange, JobPage(jobs=found[:limit], next=found[limit - 1].id if found[limit:] else None))
+    found = await context.service.jobs.ask(lambda desk: desk.ledger.page(after, limit + 1))
+    return answer(context, JobPage(jobs=found[:limit], next=found[limit - 1].id if found[limit:] else None))
 
 
 @router.get("/{job_id}", responses=gives(Job))
 async def get_job(
-    exchange: CurrentExchange,
+    context: CurrentContext,
     job_id: str,
     wait: Annotated[float, Query(ge=0, le=3600, description="Seconds to wait for the job to end")] = 0,
 ) -> Response:
     """A job's state and progress."""
     deadline, pause = monotonic() + wait, 0.01
     while True:
-        job = await exchange.service.jobs.ask(lambda desk: desk.ledger.get(job_id))
-        if job.finished_at or monotonic() >= deadline or exchange.is_ending:
-            return answer(exchange, job)
+        job = await context.service.jobs.ask(lambda desk: desk.ledger.get(job_id))
+        if job.finished_at or monotonic() >= deadline or context.is_ending:
+            return answer(context, job)
         await asyncio.sleep(min(pause := min(1.3 * pause, _LONGEST_POLL), deadline - monotonic()))
 
 
 @router.get("/{job_id}/results", responses=gives(ResultPage))
 async def list_results(
-    exchange: CurrentExchange,
+    context: CurrentContext,
     job_id: str,
     after: Annotated[int, Query(ge=-1, description="The `next` of the page before")] = -1,
     limit: PageSize = 1000,
@@ -76,32 +76,32 @@ async def list_results(
     """A page of the items' results, in order. It is shorter than `limit` where the results are large."""
 
     def page() -> Response:
-        results, total = exchange.service.jobs.desk().results(job_id, after + 1, limit)
+        results, total = context.service.jobs.desk().results(job_id, after + 1, limit)
         is_last = not results or results[-1]["index"] == total - 1
-        return answer(exchange, {"results": results, "next": None if is_last else results[-1]["index"]})
+        return answer(context, {"results": results, "next": None if is_last else results[-1]["index"]})
 
-    return await exchange.offload(page)
+    return await context.offload(page)
 
 
 @router.get("/{job_id}/results/{index}", responses=gives(OutputsReply, *outputs.FILE_TYPES))
-async def get_result(exchange: CurrentExchange, job_id: str, index: int) -> Response:
+async def get_result(context: CurrentContext, job_id: str, index: int) -> Response:
     """What the direct call would have answered, errors included. Until the item has run, `not_ready`."""
 
     def reply() -> Response:
-        tensors = exchange.service.jobs.desk().result(job_id, index)
-        return Reply(*outputs.encode(formats.reply_type(exchange, *outputs.FILE_TYPES), {"outputs": tensors}, tensors))
+        tensors = context.service.jobs.desk().result(job_id, index)
+        return Reply(*outputs.encode(formats.reply_type(context, *outputs.FILE_TYPES), {"outputs": tensors}, tensors))
 
-    return await exchange.offload(reply)
+    return await context.offload(reply)
 
 
 @router.post("/{job_id}/cancel", responses=gives(Job))
-async def cancel_job(exchange: CurrentExchange, job_id: str) -> Response:
+async def cancel_job(context: CurrentContext, job_id: str) -> Response:
     """Stop a job. Items that have finished keep their results, and a job that has ended stays as it is."""
-    return answer(exchange, await exchange.service.jobs.ask(lambda desk: desk.cancel(job_id)))
+    return answer(context, await context.service.jobs.ask(lambda desk: desk.cancel(job_id)))
 
 
 @router.delete("/{job_id}", status_code=204)
-async def delete_job(exchange: CurrentExchange, job_id: str) -> Response:
+async def delete_job(context: CurrentContext, job_id: str) -> Response:
     """Stop a job and forget it, with its results. What it wrote to a `uri` or stored stays."""
-    await exchange.service.jobs.ask(lambda desk: desk.delete(job_id))
+    await context.service.jobs.ask(lambda desk: desk.delete(job_id))
     return Response(status_code=204)

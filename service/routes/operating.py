@@ -10,34 +10,34 @@ from prometheus_client.exposition import CONTENT_TYPE_PLAIN_0_0_4
 from tensorops.schemas.errors import Unavailable
 from tensorops.schemas.replies import Health
 from tensorops.service.http.reply import Reply
-from tensorops.service.routes.common import CurrentExchange, answer
+from tensorops.service.routes.common import CurrentContext, answer
 from tensorops.service.routes.documenting import gives
 
 router = APIRouter(tags=["Operating"])
 
 
 @router.get("/healthz", responses=gives(Health))
-async def healthz(exchange: CurrentExchange) -> Response:
+async def healthz(context: CurrentContext) -> Response:
     """The process is alive."""
-    return answer(exchange, {"status": "ok"})
+    return answer(context, {"status": "ok"})
 
 
 @router.get("/readyz", responses=gives(Health))
 async def readyz(
-    exchange: CurrentExchange,
+    context: CurrentContext,
     exclude: Annotated[Literal["jobs"] | None, Query(description="Leave out the stores that only jobs need")] = None,
 ) -> Response:
     """The kernels are warm, the stores are reachable, and the service is not shutting down. Otherwise 503."""
-    if exchange.connection and exchange.connection.is_draining:
+    if context.connection and context.connection.is_draining:
         raise Unavailable("the service is shutting down")
-    if not exchange.service.warm.is_set():
+    if not context.service.warm.is_set():
         raise Unavailable("the kernels are being compiled; calls are answered meanwhile, more slowly")
-    service = exchange.service
+    service = context.service
     await asyncio.to_thread(service.tensors.require_reachable if exclude else service.require_stores)
-    return answer(exchange, {"status": "ready"})
+    return answer(context, {"status": "ready"})
 
 
 @router.get("/metrics", response_class=PlainTextResponse)
-async def metrics(exchange: CurrentExchange) -> Response:
+async def metrics(context: CurrentContext) -> Response:
     """Prometheus metrics, added up over all workers."""
-    return Reply(await asyncio.to_thread(exchange.service.metrics.render), CONTENT_TYPE_PLAIN_0_0_4)
+    return Reply(await asyncio.to_thread(context.service.metrics.render), CONTENT_TYPE_PLAIN_0_0_4)

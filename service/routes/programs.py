@@ -1,6 +1,8 @@
 """Stored programs."""
 
 import asyncio
+from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 from fastapi import APIRouter, Request, Response
@@ -12,11 +14,12 @@ from tensorops.schemas.limits import Limits
 from tensorops.schemas.messages import validate
 from tensorops.schemas.replies import OutputsReply, ProgramEntry, ProgramPage
 from tensorops.schemas.requests import ProgramDefinition, ProgramRequest
-from tensorops.service import pipeline
-from tensorops.service.http import formats, outputs, uploads
-from tensorops.service.http.context import Exchange
-from tensorops.service.routes.common import UNCONDITIONAL, After, CurrentExchange, PageSize, answer
-from tensorops.service.routes.compute import DryRun
+from tensorops.service.http import formats, multipart, outputs
+from tensorops.service.pipeline import decoding
+from tensorops.service.pipeline.calls import ParsedCall
+from tensorops.service.pipeline.context import Context
+from tensorops.service.routes.common import UNCONDITIONAL, After, CurrentContext, PageSize, answer
+from tensorops.service.routes.compute import DryRun, run_v1, v1_encoder
 from tensorops.service.routes.documenting import gives, takes
 
 router = APIRouter(prefix="/v1/programs", tags=["Programs"])
@@ -30,10 +33,10 @@ _CALLS = {"The blend": {"inputs": {"x": [0, 4], "y": [8, 8]}}}
 
 
 @router.get("", responses=gives(ProgramPage))
-async def list_programs(exchange: CurrentExchange, after: After = "", limit: PageSize = 1000) -> Response:
+async def list_programs(context: CurrentContext, after: After = "", limit: PageSize = 1000) -> Response:
     """Stored programs."""
-    found = await asyncio.to_thread(exchange.service.programs.page, after, limit + 1)
-    return answer(exchange, ProgramPage(programs=found[:limit], next=found[limit - 1].name if found[limit:] else None))
+    found = await asyncio.to_thread(context.service.programs.page, after, limit + 1)
+    return answer(context, ProgramPage(programs=found[:limit], next=found[limit - 1].name if found[limit:] else None))
 
 
 @router.put(
@@ -42,51 +45,54 @@ async def list_programs(exchange: CurrentExchange, after: After = "", limit: Pag
     openapi_extra=takes(ProgramDefinition, _DEFINITIONS, _ONNX),
     responses=gives(ProgramEntry),
 )
-async def put_program(exchange: CurrentExchange, name: StoredName) -> Response:
+async def put_program(context: CurrentContext, name: StoredName) -> Response:
     """Keep a graph, an expression or an ONNX model under a name. It is checked as far as its declarations allow."""
-    body = await pipeline.receive(exchange, _ONNX)
-    exchange.reserve(4 * len(body))
-    if formats.body_type(exchange, _ONNX) == _ONNX:
-        definition = await exchange.offload(lambda: _from_onnx(bytes(body), exchange.service.settings))
+    body = await decoding.receive(context, _ONNX)
+    context.reserve(4 * len(body.data))
+    if formats.body_type(context, _ONNX) == _ONNX:
+        definition = await context.offload(lambda: _from_onnx(bytes(body.data), context.settings))
     else:
-        definition = await pipeline.decode(exchange, body, lambda document: document)
-    return answer(exchange, await exchange.offload(lambda: exchange.service.programs.put(name, definition)))
+        definition = await decoding.decode(context, body)
+    return answer(context, await context.offload(lambda: context.service.programs.put(name, definition)))
 
 
 @router.get("/{name}", responses=gives(ProgramEntry))
-async def get_program(exchange: CurrentExchange, name: StoredName) -> Response:
+async def get_program(context: CurrentContext, name: StoredName) -> Response:
     """A program's inputs and outputs."""
-    return answer(exchange, exchange.service.programs.entry(name))
+    return answer(context, context.service.programs.entry(name))
 
 
 @router.delete("/{name}", status_code=204, dependencies=UNCONDITIONAL)
-async def delete_program(exchange: CurrentExchange, name: StoredName) -> Response:
+async def delete_program(context: CurrentContext, name: StoredName) -> Response:
     """Delete a program."""
-    await asyncio.to_thread(exchange.service.programs.delete, name)
+    await asyncio.to_thread(context.service.programs.delete, name)
     return Response(status_code=204)
 
 
 @router.post(
     "/{name}/run",
-    openapi_extra=takes(ProgramRequest, _CALLS, uploads.MEDIA_TYPE),
+    openapi_extra=takes(ProgramRequest, _CALLS, multipart.MEDIA_TYPE),
     responses=gives(OutputsReply, *outputs.FILE_TYPES),
 )
 async def run_program(request: Request, name: str, dry_run: DryRun = False) -> Response:
     """Run a stored program. Bare values take the dtype that it declares."""
-    exchange = Exchange.of(request)
-    exchange.op = "program"
-    program = await program_named(exchange, name)
+    context = Context.of(request)
+    context.op = "program"
+    program, is_current = await program_named(context, name)
 
-    def build(document: Any, read: Reader, limits: Limits) -> pipeline.Asked:
+    def build(document: Any, read: Reader) -> ParsedCall:
         body = validate(ProgramRequest, document)
-        return pipeline.Asked(program.call(body, read, limits), body.encoding or program.encoding)
+        call = program.call(body, read, context.settings)
+        return ParsedCall(call, v1_encoder(context, body.encoding or program.encoding))
 
-    return await pipeline.compute(exchange, build, dry_run=dry_run)
+    return await run_v1(context, build, dry_run=dry_run, is_current=is_current)
 
 
-async def program_named(exchange: Exchange, name: str) -> Program:
-    programs = exchange.service.programs
-    return programs.loaded(name) or await exchange.offload(lambda: programs.load(name))
+async def program_named(context: Context, name: str) -> tuple[Program, Callable[[], bool]]:
+    """The program, and a function that tells whether it is still the one stored under that name."""
+    programs = context.service.programs
+    program, revision = programs.loaded(name) or await context.offload(partial(programs.load, name))
+    return program, lambda: programs.revision(name) == revision
 
 
 def _from_onnx(content: bytes, limits: Limits) -> dict[str, Any]:

@@ -10,17 +10,17 @@ from tensorops.schemas.inputs import Device, InlineTensor, StoredName, TileSet, 
 from tensorops.schemas.replies import ResidentEntry, ResidentPage, TensorReply, tensor_document
 from tensorops.schemas.requests import TimeToLive
 from tensorops.schemas.tensors import Placement, Scalar, Tensor
+from tensorops.service.admission import SMALL_BYTES
 from tensorops.service.http import formats, outputs
-from tensorops.service.http.conditions import Conditions
-from tensorops.service.http.context import Exchange
-from tensorops.service.http.idempotency import once_for
-from tensorops.service.http.intake import SMALL_BODY
 from tensorops.service.http.reply import Reply
+from tensorops.service.pipeline.conditions import Conditions
+from tensorops.service.pipeline.context import Context
+from tensorops.service.pipeline.idempotency import once_for
+from tensorops.service.pipeline.uploads import Upload, filled_like, write_upload
+from tensorops.service.pipeline.writing import reply_of, write
 from tensorops.service.residents.refs import expiry
 from tensorops.service.residents.subscripts import sliced
-from tensorops.service.residents.uploads import Upload, filled_like, write_upload
-from tensorops.service.residents.writing import reply_of, write
-from tensorops.service.routes.common import After, CurrentExchange, PageSize, answer
+from tensorops.service.routes.common import After, CurrentContext, PageSize, answer
 from tensorops.service.routes.documenting import gives, takes
 from tensorops.service.store.changes import Answer, Draft
 from tensorops.service.store.tensors import Resident
@@ -34,95 +34,95 @@ Encoding = Annotated[Literal["b64"] | None, Query(description="`b64` puts the da
 
 
 @router.get("", responses=gives(ResidentPage))
-async def list_tensors(exchange: CurrentExchange, after: After = "", limit: PageSize = 1000) -> Response:
+async def list_tensors(context: CurrentContext, after: After = "", limit: PageSize = 1000) -> Response:
     """Resident tensors, without their data."""
-    found = exchange.service.tensors.page(after, limit + 1)
+    found = context.service.tensors.page(after, limit + 1)
     following = found[limit - 1].name if len(found) > limit else None
-    return answer(exchange, {"tensors": [resident.entry() for resident in found[:limit]], "next": following})
+    return answer(context, {"tensors": [resident.entry() for resident in found[:limit]], "next": following})
 
 
 @router.put("/{name}", openapi_extra=_BODY, responses=gives(ResidentEntry))
 async def put_tensor(
-    exchange: CurrentExchange,
+    context: CurrentContext,
     name: StoredName,
     ttl: Annotated[TimeToLive | None, Query(description="Seconds for which it is kept")] = None,
     device: Annotated[Device | None, Query(description="For a body that cannot state one")] = None,
     tile_set: TileSet | None = None,
 ) -> Response:
     """Keep a tensor under a name. A .npy or safetensors body is streamed to disk."""
-    codec = formats.reply_codec(exchange)
+    codec = formats.reply_codec(context)
 
     def apply(draft: Draft, upload: Upload) -> Answer:
-        tensor = _placed(exchange, filled_like(None, upload.given), Placement(device, tile_set))
+        tensor = _placed(context, filled_like(None, upload.given), Placement(device, tile_set))
         kept = draft.put(name, tensor, expiry(ttl), upload.file)
         return Answer(200, {"content-type": codec.media_type, "etag": kept.etag}, codec.encode(kept.entry()))
 
-    return await write_upload(exchange, name, apply)
+    return await write_upload(context, name, apply)
 
 
 @router.get("/{name}", responses=_ONE_TENSOR)
 async def get_tensor(
-    exchange: CurrentExchange,
+    context: CurrentContext,
     name: StoredName,
     part: Annotated[str | None, Query(alias="slice", max_length=1024, description="As in NumPy: `1:3,:`")] = None,
     encoding: Encoding = None,
 ) -> Response:
     """A resident tensor, or a slice of it. The ETag is its version."""
-    resident, conditions = exchange.service.tensors.get(name), Conditions.of(exchange)
+    resident, conditions = context.service.tensors.get(name), Conditions.of(context)
     conditions.require_match(name, resident)
-    media_type, etag = formats.reply_type(exchange, *outputs.FILE_TYPES), resident.etag
+    media_type, etag = formats.reply_type(context, *outputs.FILE_TYPES), resident.etag
     if conditions.is_unchanged(resident):
         return Reply(b"", None, 304, {"etag": etag})
     tensor = (
         resident.tensor if part is None else Tensor.of(sliced(resident.tensor.values, part), resident.tensor.placement)
     )
     if encoding or not (tensor.values.flags.c_contiguous or media_type in outputs.FILE_TYPES):
-        _reserve_copy(exchange, tensor)
+        _reserve_copy(context, tensor)
     reading = resident._replace(tensor=tensor)
-    if tensor.nbytes <= SMALL_BODY:
+    if tensor.nbytes <= SMALL_BYTES:
         return reply_of(_tensor_answer(reading, etag, media_type, encoding))
     return reply_of(await asyncio.to_thread(_tensor_answer, reading, etag, media_type, encoding))
 
 
 @router.delete("/{name}", status_code=204)
-async def delete_tensor(exchange: CurrentExchange, name: StoredName) -> Response:
+async def delete_tensor(context: CurrentContext, name: StoredName) -> Response:
     """Delete a resident tensor. Its versions are never used again."""
 
     def apply(draft: Draft) -> Answer:
         draft.delete(name)
         return Answer(204, {}, b"")
 
-    return await write(exchange, frozenset([name]), apply, await once_for(exchange, b""))
+    return await write(context, frozenset([name]), apply, await once_for(context, b""))
 
 
 @router.post("/{name}/swap", openapi_extra=_BODY, responses=_ONE_TENSOR)
-async def swap_tensor(exchange: CurrentExchange, name: StoredName, encoding: Encoding = None) -> Response:
+async def swap_tensor(context: CurrentContext, name: StoredName, encoding: Encoding = None) -> Response:
     """Replace the value and return the old one, in one step. A scalar fills the tensor. The ETag is the new version."""
-    media_type = formats.reply_type(exchange, *outputs.FILE_TYPES)
+    media_type = formats.reply_type(context, *outputs.FILE_TYPES)
 
     def apply(draft: Draft, upload: Upload) -> Answer:
         old = draft.get(name)
         if encoding or isinstance(upload.given, Scalar):
-            _reserve_copy(exchange, old.tensor)
+            _reserve_copy(context, old.tensor)
         tensor = filled_like(old.tensor, upload.given)
-        tensor = _placed(exchange, tensor, Placement() if any(tensor.placement) else old.tensor.placement)
+        tensor = _placed(context, tensor, Placement() if any(tensor.placement) else old.tensor.placement)
         return _tensor_answer(old, draft.put(name, tensor, old.expires, upload.file).etag, media_type, encoding)
 
-    return await write_upload(exchange, name, apply, keeps_dtype=True)
+    return await write_upload(context, name, apply, keeps_dtype=True)
 
 
-def _placed(exchange: Exchange, tensor: Tensor, fallback: Placement) -> Tensor:
+def _placed(context: Context, tensor: Tensor, fallback: Placement) -> Tensor:
     if any(own and other and own != other for own, other in zip(tensor.placement, fallback, strict=True)):
         raise InvalidTensor("the body and the query state different placements")
     placement = placement_of(tensor.placement.device or fallback.device, tensor.placement.tile_set or fallback.tile_set)
-    exchange.service.engine.devices.require(placement.device)
+    context.service.engine.devices.require(placement.device)
     return tensor._replace(placement=placement)
 
 
-def _reserve_copy(exchange: Exchange, tensor: Tensor) -> None:
+def _reserve_copy(context: Context, tensor: Tensor) -> None:
     remedy = "accept application/x-npy, which streams"
-    exchange.service.settings.enforce("max_result_bytes", tensor.nbytes, "this would copy {} bytes into memory", remedy)
-    exchange.reserve(tensor.nbytes)
+    context.settings.enforce("max_result_bytes", tensor.nbytes, "this would copy {} bytes into memory", remedy)
+    context.reserve(tensor.nbytes)
 
 
 def _tensor_answer(resident: Resident, etag: str, media_type: str, encoding: str | None) -> Answer:

@@ -48,8 +48,10 @@ class Programs:
         with contextlib.suppress(StorageFull, Unavailable):  # Tidying tries again.
             self._database.reclaim()
 
-    def exists(self, name: str) -> bool:
-        return bool(self._database.query("SELECT 1 FROM programs WHERE name = ?", name))
+    def revision(self, name: str) -> str | None:
+        """It is new at every PUT. There is none if no program has the name."""
+        rows = self._database.query("SELECT revision FROM programs WHERE name = ?", name)
+        return rows[0][0] if rows else None
 
     def entry(self, name: str) -> ProgramEntry:
         with row_errors():
@@ -60,14 +62,14 @@ class Programs:
         with row_errors():
             return [ProgramEntry.model_validate_json(row["entry"]) for row in rows]
 
-    def loaded(self, name: str) -> Program | None:
-        """The program, if this worker has already parsed its current revision."""
+    def loaded(self, name: str) -> tuple[Program, str] | None:
+        """The program and its revision, if this worker has already parsed it."""
         (revision,) = self._columns(name, "revision")
         with self._lock:
             entry = self._loaded.get(revision)
-        return entry[0] if entry else None
+        return (entry[0], revision) if entry else None
 
-    def load(self, name: str) -> Program:
+    def load(self, name: str) -> tuple[Program, str]:
         revision, stored = self._columns(name, "revision, definition")
         with row_errors():
             definition = msgpack.decode(stored, TRUSTED)
@@ -75,7 +77,7 @@ class Programs:
         weight = min(len(stored) + 4096 * (len(program.graph.nodes) + 64), _CACHE_BYTES)
         with self._lock:
             self._loaded[revision] = (program, weight)
-        return program
+        return program, revision
 
     def _columns(self, name: str, columns: str) -> tuple[Any, ...]:
         if not (rows := self._database.query(f"SELECT {columns} FROM programs WHERE name = ?", name)):

@@ -4,12 +4,8 @@ They are made after the reply has gone, from the times that the metrics use, so 
 """
 
 import time
-from typing import TYPE_CHECKING
 
-from tensorops.service.settings import Settings
-
-if TYPE_CHECKING:
-    from tensorops.service.http.context import Exchange
+from tensorops.service.telemetry.record import RequestRecord
 
 
 class Tracer:
@@ -24,20 +20,20 @@ class Tracer:
         self._provider.add_span_processor(BatchSpanProcessor(OTLPSpanExporter(f"{endpoint.rstrip('/')}/v1/traces")))
         self._tracer = self._provider.get_tracer("tensorops")
 
-    def record(self, exchange: "Exchange", name: str, status: int) -> None:
+    def record(self, request: RequestRecord, name: str, status: int) -> None:
         from opentelemetry import propagate, trace
 
         now = time.time_ns()
-        start = now - int(1e9 * (time.perf_counter() - exchange.started))
-        caller = propagate.extract({field: exchange.header(field.encode()) for field in ("traceparent", "tracestate")})
+        start = now - int(1e9 * (time.perf_counter() - request.started))
+        caller = propagate.extract({field: request.header(field.encode()) for field in ("traceparent", "tracestate")})
         attributes: dict[str, str | int] = {
-            "http.request.method": exchange.method,
+            "http.request.method": request.method,
             "http.response.status_code": status,
-            "tensorops.request_id": exchange.request_id.decode(),
-            **({"error.type": exchange.code} if exchange.code else {}),
+            "tensorops.request_id": request.request_id.decode(),
+            **({"error.type": request.code} if request.code else {}),
         }
         span = self._tracer.start_span(name, caller, trace.SpanKind.SERVER, attributes, start_time=start)
-        for stage, seconds in exchange.stages:
+        for stage, seconds in request.stages:
             child = self._tracer.start_span(stage, trace.set_span_in_context(span), start_time=start)
             child.end(start := start + int(1e9 * seconds))
         if status >= 500:
@@ -46,7 +42,3 @@ class Tracer:
 
     def close(self) -> None:
         self._provider.shutdown()
-
-
-def tracer_for(settings: Settings) -> Tracer | None:
-    return Tracer(settings.otlp_endpoint) if settings.otlp_endpoint else None

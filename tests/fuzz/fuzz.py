@@ -37,7 +37,7 @@ with (
     from tensorops.schemas.replies import tensor_document
     from tensorops.schemas.requests import OpItem, OpRequest, RunRequest
     from tensorops.service.cli import spreadsheets
-    from tensorops.service.http import uploads
+    from tensorops.service.http import multipart
 
 LIMITS = EngineSettings(backend="reference", max_result_bytes=2**20)
 ENGINE = Engine(LIMITS)
@@ -77,7 +77,7 @@ def in_json_lists(data):
 
 
 def in_v2(data):
-    asked = inference.decode(data[1:], min(data[0], len(data) - 1) if data else 0, LIMITS)
+    asked = inference.decode(min(data[0], len(data) - 1) if data else 0, data[1:], LIMITS)
     call = op_call(catalogue.find("abs"), OpRequest(inputs=dict(asked.inputs), attrs=asked.attrs), read, LIMITS)
     joined(inference.encode({}, asked, (result[:2] for result in ENGINE.run(call)))[0])
 
@@ -138,7 +138,10 @@ TARGETS = {
         lambda: [joined(safetensors.encode({"a": X, "b": X > 1}))],
     ),
     "v2": (in_v2, lambda: [v2_example()]),
-    "multipart": (lambda data: answer(uploads.decode(data, "multipart/form-data; boundary=b", LIMITS)), lambda: [FORM]),
+    "multipart": (
+        lambda data: answer(multipart.decode("multipart/form-data; boundary=b", data, LIMITS)),
+        lambda: [FORM],
+    ),
     "csv": (spreadsheets.read, lambda: [b'a;b\r\n1,5;"2"\r\nnan;-3e2\r\n', b"1,2\ntrue,4.5\n"]),
 }
 

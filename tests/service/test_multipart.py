@@ -7,7 +7,7 @@ import pytest
 from support.tensors import assert_same_bits, npy_bytes
 from tensorops import errors
 from tensorops.schemas.limits import Limits
-from tensorops.service.http import uploads
+from tensorops.service.http import multipart
 
 TYPE = "multipart/form-data; boundary=b"
 FORM = b'--b\r\ncontent-disposition: form-data; name="x"\r\n\r\n[1]\r\n--b--\r\n'
@@ -17,11 +17,11 @@ def test_files_and_fields_of_any_size_keep_their_order():
     x = np.arange(300_000)
     files = [("a", ("a.npy", npy_bytes(x))), ("a", (None, npy_bytes(-x))), ("größe", ("b.json", b"2"))]
     body = httpx.Request("POST", "http://localhost", files=files, headers={"content-type": TYPE}).read()
-    inputs = uploads.decode(body, TYPE, Limits())["inputs"]
+    inputs = multipart.decode(TYPE, body, Limits())["inputs"]
     assert_same_bits(np.stack(inputs["a"]), np.stack([x, -x]))
     assert inputs["größe"] == 2
     with pytest.raises(errors.LimitExceeded, match="at least 3 parts"):
-        uploads.decode(body, TYPE, Limits(max_nodes=2))
+        multipart.decode(TYPE, body, Limits(max_nodes=2))
 
 
 @pytest.mark.parametrize(
@@ -35,6 +35,6 @@ def test_files_and_fields_of_any_size_keep_their_order():
     ],
 )
 def test_malformed_forms(body, content_type, said):
-    assert uploads.decode(FORM, TYPE, Limits()) == {"inputs": {"x": [1]}}
+    assert multipart.decode(TYPE, FORM, Limits()) == {"inputs": {"x": [1]}}
     with pytest.raises(errors.MalformedBody, match=said):
-        uploads.decode(body, content_type, Limits())
+        multipart.decode(content_type, body, Limits())

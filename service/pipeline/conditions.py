@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 from tensorops.schemas.errors import VersionMismatch
 from tensorops.schemas.messages import quote
-from tensorops.service.http.context import Exchange
+from tensorops.service.pipeline.context import Context
 from tensorops.service.store.tensors import Resident
 
 _MEMBER = re.compile(r'(?:"[^"]*"|[^,])+')  # A comma within quotes does not end a tag.
@@ -18,8 +18,8 @@ class Conditions(NamedTuple):
     none_match: list[str] | None
 
     @classmethod
-    def of(cls, exchange: Exchange) -> "Conditions":
-        return cls(_tags(exchange.headers.get(b"if-match")), _tags(exchange.headers.get(b"if-none-match")))
+    def of(cls, context: Context) -> "Conditions":
+        return cls(_tags(context.headers.get(b"if-match")), _tags(context.headers.get(b"if-none-match")))
 
     @property
     def are_given(self) -> bool:

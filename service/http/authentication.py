@@ -1,10 +1,10 @@
-"""Who gets in: callers with a key; or, where there are no keys, anyone but a web page from elsewhere."""
+"""Authentication by API key. With no keys, anyone gets in but a web page from another origin."""
 
 import hashlib
 import hmac
 
 from tensorops.schemas.errors import Forbidden, Unauthorized
-from tensorops.service.http.context import Exchange
+from tensorops.service.http.context import RequestContext
 from tensorops.service.page import SWAGGER_FILES
 from tensorops.service.settings import Settings, is_loopback
 
@@ -14,20 +14,20 @@ _OPEN_PATHS = frozenset(
 )
 
 
-class Access:
+class Authentication:
     def __init__(self, settings: Settings) -> None:
         self._digests = [hashlib.sha256(key.get_secret_value().encode()).digest() for key in settings.api_keys]
         self._is_loopback_only = not (settings.no_auth or settings.uds)
         self._known_host = b""
 
-    def check(self, exchange: Exchange, method: str, path: str) -> None:
+    def check(self, context: RequestContext, method: str, path: str) -> None:
         if not self._digests:
-            self._refuse_other_sites(exchange, method)
+            self._refuse_other_sites(context, method)
         elif path not in _OPEN_PATHS:
-            self._require_key(exchange)
+            self._require_key(context)
 
-    def _require_key(self, exchange: Exchange) -> None:
-        scheme, _, key = exchange.headers.get(b"authorization", b"").partition(b" ")
+    def _require_key(self, context: RequestContext) -> None:
+        scheme, _, key = context.headers.get(b"authorization", b"").partition(b" ")
         if scheme.lower() != b"bearer":
             raise Unauthorized("this route needs a key; send the header Authorization: Bearer KEY")
         # Digests have one length, and all are compared, so the time taken tells nothing about any key.
@@ -35,8 +35,8 @@ class Access:
         if not sum(hmac.compare_digest(offered, digest) for digest in self._digests):
             raise Unauthorized("the key is not one of TENSOROPS_API_KEYS")
 
-    def _refuse_other_sites(self, exchange: Exchange, method: str) -> None:
-        headers = exchange.headers
+    def _refuse_other_sites(self, context: RequestContext, method: str) -> None:
+        headers = context.headers
         host = headers.get(b"host", b"")
         if self._is_loopback_only and host and host != self._known_host:
             name = host.decode("latin-1")

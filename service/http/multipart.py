@@ -17,7 +17,7 @@ _NEVER_ON_DISK = {"MAX_MEMORY_FILE_SIZE": None}
 logging.getLogger("python_multipart").setLevel(logging.CRITICAL)  # Its warnings quote the body; our error says enough.
 
 
-def decode(body: bytes | memoryview, content_type: str, limits: Limits) -> dict[str, Any]:
+def decode(content_type: str, body: bytes | memoryview, limits: Limits) -> dict[str, Any]:
     """The same document as a JSON body would give. A part is a .npy file, or else JSON, such as a bare scalar."""
     parts = _parts(body, content_type, limits)
     text_bytes = sum(len(content) for _, content in parts if content[:6] != npy.MAGIC)

@@ -13,59 +13,57 @@ from tensorops.schemas import buffers
 from tensorops.schemas.errors import MalformedBody, Timeout, UnsupportedMediaType
 from tensorops.schemas.limits import KIB, MIB
 from tensorops.schemas.messages import quote
-from tensorops.service.http.context import Exchange
-
-SMALL_BODY = 64 * KIB
-"""A body up to this size takes nothing from the memory budget."""
+from tensorops.service.admission import SMALL_BYTES
+from tensorops.service.http.context import RequestContext
 
 _LEAST_RATE = KIB  # bytes a second
 _WINDOW_BITS = {b"gzip": 31, b"x-gzip": 31, b"deflate": 15}
 _REMEDIES = {"max_text_bytes": "send tensors as msgpack bin", "max_body_bytes": "use resident tensors or a job"}
 
 
-async def read_body(exchange: Exchange, limit: str = "max_body_bytes") -> bytes | memoryview:
+async def read_body(context: RequestContext, limit: str = "max_body_bytes") -> bytes | memoryview:
     """The whole body, decompressed. `limit` names a setting that bounds it, as `max_body_bytes` always does."""
-    settings, connection = exchange.service.settings, exchange.connection
+    settings, connection = context.settings, context.connection
     limit = min(limit, "max_body_bytes", key=lambda name: getattr(settings, name))
-    length = _plain_length(exchange, limit)
+    length = _plain_length(context, limit)
     body: bytes | memoryview
-    if length is not None and length <= SMALL_BODY and connection and connection.has_whole_body:
-        body = (await exchange.receive()).get("body", b"")
-        exchange.service.metrics.received_bytes.total += length
-    elif length is not None and length > SMALL_BODY:
-        exchange.require_room(length)  # Only what has come is reserved, or a mere promise could keep others out.
+    if length is not None and length <= SMALL_BYTES and connection and connection.has_whole_body:
+        body = (await context.receive()).get("body", b"")
+        context.metrics.received_bytes.total += length
+    elif length is not None and length > SMALL_BYTES:
+        context.require_room(length)  # Only what has come is reserved, or a mere promise could keep others out.
         body = buffers.empty((length,), np.dtype(np.uint8)).data
-        await _fill(exchange, body, limit)
+        await _fill(context, body, limit)
     else:
-        grown, arrived = bytearray(), reserving(exchange)
-        async for chunk in stream_body(exchange, limit):
+        grown, arrived = bytearray(), reserving(context)
+        async for chunk in stream_body(context, limit):
             arrived(len(chunk))
             grown += chunk
         body = memoryview(grown)
-    exchange.finished("read")
+    context.finished("read")
     return body
 
 
-async def stream_body(exchange: Exchange, limit: str) -> AsyncIterator[bytes]:
+async def stream_body(context: RequestContext, limit: str) -> AsyncIterator[bytes]:
     """The body in pieces, decompressed, within the setting that `limit` names."""
-    _plain_length(exchange, limit)
-    settings, total, received = exchange.service.settings, 0, 0
-    inflater = _inflater(exchange)
-    more, waited, due = True, 0.0, _least_bytes(exchange)
+    _plain_length(context, limit)
+    settings, total, received = context.settings, 0, 0
+    inflater = _inflater(context)
+    more, waited, due = True, 0.0, _least_bytes(context)
     while more:
         if received >= due:
-            waited, due = 0.0, received + _least_bytes(exchange)
+            waited, due = 0.0, received + _least_bytes(context)
         started = monotonic()  # The time that our own reader takes does not count against the caller.
         try:
             async with asyncio.timeout(settings.read_timeout - waited):
-                message = await exchange.receive()
+                message = await context.receive()
         except TimeoutError:
-            raise _stalled(exchange) from None
+            raise _stalled(context) from None
         waited += monotonic() - started
         if message["type"] == "http.disconnect":
             raise ClientDisconnect
         chunk, more = message.get("body", b""), message.get("more_body", False)
-        exchange.service.metrics.received_bytes.total += len(chunk)
+        context.metrics.received_bytes.total += len(chunk)
         received += len(chunk)
         for piece in inflater.feed(chunk, is_last=not more) if inflater else [chunk]:
             total += len(piece)
@@ -75,33 +73,33 @@ async def stream_body(exchange: Exchange, limit: str) -> AsyncIterator[bytes]:
                 await asyncio.sleep(0)  # A small chunk can expand for a long time.
 
 
-def reserving(exchange: Exchange) -> Callable[[int], None]:
+def reserving(context: RequestContext) -> Callable[[int], None]:
     """A function to tell of each piece of a body. Once the body is no longer small, it reserves what has come."""
     total = reserved = 0
 
     def arrived(nbytes: int) -> None:
         nonlocal total, reserved
-        if (total := total + nbytes) > SMALL_BODY:
-            exchange.reserve(total - reserved)
+        if (total := total + nbytes) > SMALL_BYTES:
+            context.reserve(total - reserved)
             reserved = total
 
     return arrived
 
 
-async def _fill(exchange: Exchange, buffer: memoryview, limit: str) -> None:
-    arrived = reserving(exchange)
-    if exchange.connection and exchange.connection.can_read_directly:
+async def _fill(context: RequestContext, buffer: memoryview, limit: str) -> None:
+    arrived = reserving(context)
+    if context.connection and context.connection.can_read_directly:
         try:
-            window = exchange.service.settings.read_timeout
-            await exchange.connection.read_into(buffer, arrived, window, _least_bytes(exchange))
+            window = context.settings.read_timeout
+            await context.connection.read_into(buffer, arrived, window, _least_bytes(context))
         except TimeoutError:
-            raise _stalled(exchange) from None
+            raise _stalled(context) from None
         except ConnectionError:
             raise ClientDisconnect from None
-        exchange.service.metrics.received_bytes.total += len(buffer)
+        context.metrics.received_bytes.total += len(buffer)
         return
     filled = 0
-    async for chunk in stream_body(exchange, limit):
+    async for chunk in stream_body(context, limit):
         arrived(len(chunk))
         buffer[filled : filled + len(chunk)] = chunk
         filled += len(chunk)
@@ -109,22 +107,22 @@ async def _fill(exchange: Exchange, buffer: memoryview, limit: str) -> None:
         raise MalformedBody("the body is shorter than its Content-Length")
 
 
-def _plain_length(exchange: Exchange, limit: str) -> int | None:
+def _plain_length(context: RequestContext, limit: str) -> int | None:
     """The body's length, where the headers tell it. One that is over the limit is refused unread."""
-    declared = exchange.headers.get(b"content-length", b"")
+    declared = context.headers.get(b"content-length", b"")
     if not declared.isdigit():
         return None
-    exchange.service.settings.enforce(limit, int(declared), "the body has {} bytes", _REMEDIES.get(limit, ""))
-    return None if exchange.headers.get(b"content-encoding", b"identity") != b"identity" else int(declared)
+    context.settings.enforce(limit, int(declared), "the body has {} bytes", _REMEDIES.get(limit, ""))
+    return None if context.headers.get(b"content-encoding", b"identity") != b"identity" else int(declared)
 
 
-def _least_bytes(exchange: Exchange) -> int:
+def _least_bytes(context: RequestContext) -> int:
     """What an upload must bring within each `read_timeout`."""
-    return math.ceil(_LEAST_RATE * min(exchange.service.settings.read_timeout, 3600))
+    return math.ceil(_LEAST_RATE * min(context.settings.read_timeout, 3600))
 
 
-def _stalled(exchange: Exchange) -> Timeout:
-    least, seconds = _least_bytes(exchange), exchange.service.settings.read_timeout
+def _stalled(context: RequestContext) -> Timeout:
+    least, seconds = _least_bytes(context), context.settings.read_timeout
     return Timeout(f"the upload stalled: fewer than {least:,} bytes came in {seconds:g} s (TENSOROPS_READ_TIMEOUT)")
 
 
@@ -148,8 +146,8 @@ class _Inflater:
             raise MalformedBody("the compressed body is cut short")
 
 
-def _inflater(exchange: Exchange) -> _Inflater | None:
-    encoding = exchange.headers.get(b"content-encoding", b"").lower()
+def _inflater(context: RequestContext) -> _Inflater | None:
+    encoding = context.headers.get(b"content-encoding", b"").lower()
     if encoding in (b"", b"identity"):
         return None
     if encoding not in _WINDOW_BITS:

@@ -16,13 +16,12 @@ from tensorops.schemas.errors import InvalidTensor
 from tensorops.schemas.limits import MIB, Limits
 from tensorops.schemas.tensors import Input, Scalar, Tensor, clean_bools, raw_bytes
 from tensorops.schemas.values import infer_dtype, scalar_to_array
-from tensorops.service import pipeline
 from tensorops.service.http import formats, outputs
-from tensorops.service.http.context import Exchange
-from tensorops.service.http.idempotency import Fingerprint, once_for
-from tensorops.service.http.intake import reserving, stream_body
+from tensorops.service.http.body import reserving, stream_body
 from tensorops.service.http.reply import Reply
-from tensorops.service.residents import writing
+from tensorops.service.pipeline import decoding, writing
+from tensorops.service.pipeline.context import Context
+from tensorops.service.pipeline.idempotency import Fingerprint, once_for
 from tensorops.service.residents.refs import Reading, with_inputs
 from tensorops.service.store.changes import Answer, Draft, Once
 from tensorops.service.store.files import NewFile, read_or_map
@@ -38,10 +37,10 @@ class Upload(NamedTuple):
 
 
 async def write_upload(
-    exchange: Exchange, name: str, apply: Callable[[Draft, Upload], Answer], *, keeps_dtype: bool = False
+    context: Context, name: str, apply: Callable[[Draft, Upload], Answer], *, keeps_dtype: bool = False
 ) -> Reply:
     """Receive a tensor, and change `name` with it. With `keeps_dtype`, bare lists take the dtype that `name` has."""
-    service, media_type = exchange.service, formats.body_type(exchange, *outputs.FILE_TYPES)
+    service, media_type = context.service, formats.body_type(context, *outputs.FILE_TYPES)
 
     def upload_in(document: Any, read: Reading) -> Upload:
         if type(document) is list:
@@ -54,19 +53,19 @@ async def write_upload(
 
     with ExitStack() as files:
         if media_type in outputs.FILE_TYPES:
-            streamed, once = await _stream_to_disk(exchange, name, media_type, files)
+            streamed, once = await _stream_to_disk(context, name, media_type, files)
             upload = Derived(streamed)
         else:
-            body = await pipeline.receive(exchange)
-            once = await once_for(exchange, body)
-            if earlier := writing.earlier_reply(exchange, once):
+            body = await decoding.receive(context)
+            once = await once_for(context, body.data)
+            if earlier := writing.earlier_reply(context, once):
                 return earlier
-            upload = await pipeline.decode(exchange, body, parse)
+            upload = await decoding.decode(context, body, parse)
 
         def apply_current(draft: Draft) -> Answer:
             return apply(draft, upload.value if upload.is_current(draft.describe) else upload.remade(draft.find))
 
-        return await writing.write(exchange, frozenset([name]), apply_current, once, reads=upload.seen)
+        return await writing.write(context, frozenset([name]), apply_current, once, reads=upload.seen)
 
 
 def filled_like(model: Tensor | None, given: Input) -> Tensor:
@@ -77,12 +76,10 @@ def filled_like(model: Tensor | None, given: Input) -> Tensor:
     return Tensor.of(np.full(model.shape if model else (), value, value.dtype))
 
 
-async def _stream_to_disk(
-    exchange: Exchange, name: str, media_type: str, files: ExitStack
-) -> tuple[Upload, Once | None]:
+async def _stream_to_disk(context: Context, name: str, media_type: str, files: ExitStack) -> tuple[Upload, Once | None]:
     """`files` closes any file that this makes."""
-    service, fingerprint = exchange.service, Fingerprint(exchange)
-    batches = _in_batches(exchange)
+    service, fingerprint = context.service, Fingerprint(context)
+    batches = _in_batches(context)
     head = await anext(batches)
     layout = await asyncio.to_thread(_layout_in, head, media_type, service.settings)
     file: NewFile | None = None
@@ -116,10 +113,10 @@ async def _stream_to_disk(
     return await asyncio.to_thread(finish), fingerprint.once()
 
 
-async def _in_batches(exchange: Exchange) -> AsyncIterator[bytearray]:
+async def _in_batches(context: Context) -> AsyncIterator[bytearray]:
     """The body. Two batches are in memory at a time, and they are reserved as the first of them arrives."""
-    batch, is_first, arrived = bytearray(), True, reserving(exchange)
-    async for chunk in stream_body(exchange, "max_upload_bytes"):
+    batch, is_first, arrived = bytearray(), True, reserving(context)
+    async for chunk in stream_body(context, "max_upload_bytes"):
         if is_first:
             arrived(2 * len(chunk))
         batch += chunk

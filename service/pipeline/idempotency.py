@@ -8,15 +8,15 @@ from python_multipart.multipart import parse_options_header
 from tensorops.schemas.codecs import Buffer
 from tensorops.schemas.errors import InvalidRequest
 from tensorops.schemas.limits import KIB
-from tensorops.service.http.context import Exchange
+from tensorops.service.pipeline.context import Context
 from tensorops.service.store.changes import Once
 
 
 class Fingerprint:
     """A digest of a request that has a key: its method, target and body. Without a key it does nothing."""
 
-    def __init__(self, exchange: Exchange) -> None:
-        self._key, scope = exchange.header(b"idempotency-key"), exchange.scope
+    def __init__(self, context: Context) -> None:
+        self._key, scope = context.header(b"idempotency-key"), context.scope
         if len(self._key) > 255:
             raise InvalidRequest("an Idempotency-Key may have 255 characters at most")
         self._digest = hashlib.sha256(ascii((scope["method"], scope["path"], scope["query_string"])).encode())
@@ -29,11 +29,11 @@ class Fingerprint:
         return Once(self._key, self._digest.digest()) if self._key else None
 
 
-async def once_for(exchange: Exchange, body: Buffer) -> Once | None:
-    if b"idempotency-key" not in exchange.headers:
+async def once_for(context: Context, body: Buffer) -> Once | None:
+    if b"idempotency-key" not in context.headers:
         return None
-    fingerprint = Fingerprint(exchange)
-    if boundary := parse_options_header(exchange.header(b"content-type"))[1].get(b"boundary"):
+    fingerprint = Fingerprint(context)
+    if boundary := parse_options_header(context.header(b"content-type"))[1].get(b"boundary"):
         body = await asyncio.to_thread(lambda: bytes(body).replace(boundary, b""))  # It is drawn anew for each try.
     if len(body) > 256 * KIB:
         await asyncio.to_thread(fingerprint.add, body)

@@ -3,20 +3,20 @@
 from collections.abc import Callable, Iterable
 
 from tensorops.schemas.errors import InvalidRequest
-from tensorops.service.http.conditions import Conditions
-from tensorops.service.http.context import Exchange
 from tensorops.service.http.reply import Reply
+from tensorops.service.pipeline.conditions import Conditions
+from tensorops.service.pipeline.context import Context
 from tensorops.service.store.changes import Answer, Change, Draft, Once, recorded
 
 
-def earlier_reply(exchange: Exchange, once: Once | None) -> Reply | None:
+def earlier_reply(context: Context, once: Once | None) -> Reply | None:
     """The reply to the first request with this key. Ask before reading any ref, which may have gone since."""
-    earlier = recorded(exchange.service.tensors, once) if once else None
+    earlier = recorded(context.service.tensors, once) if once else None
     return reply_of(earlier) if earlier else None
 
 
 async def write(
-    exchange: Exchange,
+    context: Context,
     names: frozenset[str],
     apply: Callable[[Draft], Answer],
     once: Once | None,
@@ -25,7 +25,7 @@ async def write(
     is_slow: bool = False,
 ) -> Reply:
     """Commit a change, if the request's conditions hold. The arguments are those of `Change`."""
-    conditions = Conditions.of(exchange)
+    conditions = Conditions.of(context)
     if conditions.are_given and len(names) > 1:
         raise InvalidRequest("If-Match and If-None-Match need a call that writes one tensor, not several")
 
@@ -34,7 +34,7 @@ async def write(
             conditions.require(name, draft.describe(name))
         return apply(draft)
 
-    return reply_of(await exchange.commit(Change(names, if_conditions_hold, once, frozenset(reads), is_slow)))
+    return reply_of(await context.commit(Change(names, if_conditions_hold, once, frozenset(reads), is_slow)))
 
 
 def reply_of(answer: Answer) -> Reply:

@@ -1,4 +1,4 @@
-"""A connection that repeats a small call is answered by a shortcut. Nothing but its speed may show that."""
+"""A call that differs from an earlier one only in its tensors is replayed. Nothing but its speed may show that."""
 
 import asyncio
 import gzip
@@ -21,13 +21,14 @@ from support.servers import Server, raw_request, wait_for
 from support.tensors import array_of, wire
 from tensorops.service.app import create_app
 from tensorops.service.http.protocol import Protocol
+from tensorops.service.replay.protocol import ReplayProtocol
 from tensorops.service.settings import Settings
 
-WARM = 4  # calls after which the shortcut is taken
+WARM = 4  # calls after which a request is replayed
 
 
-def body_of(value, divisor=1):
-    return msgpack.packb({"inputs": [wire(np.full(8, value, np.int32)), wire(np.full(8, divisor, np.int32))]})
+def body_of(value, divisor=1, shape=8):
+    return msgpack.packb({"inputs": [wire(np.full(shape, each, np.int32)) for each in (value, divisor)]})
 
 
 def replies_in(stream):
@@ -65,22 +66,26 @@ class Wire(asyncio.Transport):
 def converse(tmp_path_factory):
     """Feeds reads to one connection. Gives the replies, and how many requests the application saw."""
     app = create_app(Settings(data_dir=tmp_path_factory.mktemp("data"), api_keys=["k" * 32]))
+    service = app.api.state.service
 
-    async def feed(reads, shortcuts):
+    class Replaying(ReplayProtocol):
+        cache, telemetry = service.request_cache, service.telemetry
+
+    async def feed(reads, replay, forget):
         seen = []
+        if forget:
+            service.request_cache.by_head.clear()
 
         async def counting(scope, receive, send):
             seen.append(scope["path"])
             await app(scope, receive, send)
 
         config = uvicorn.Config(counting, ws="none", log_config=None, access_log=False, proxy_headers=False)
-        protocol, transport = Protocol(config, ServerState(), {}), Wire()
+        protocol, transport = (Replaying if replay else Protocol)(config, ServerState(), {}), Wire()
         protocol.connection_made(transport)
-        if not shortcuts:
-            protocol.offer = lambda *offered: None
         for read in reads:
             if callable(read):
-                read(app.service, protocol)
+                read(service, protocol)
             elif not transport.is_closed:
                 protocol.data_received(read)
             while protocol.tasks and (protocol.pipeline or not protocol.cycle.more_body):
@@ -89,9 +94,9 @@ def converse(tmp_path_factory):
         protocol.connection_lost(None)
         return list(replies_in(io.BytesIO(transport.written))), len(seen)
 
-    yield lambda reads, shortcuts=True: asyncio.run(feed(reads, shortcuts))
-    app.service.admission.close()
-    app.service.database.close()
+    yield lambda reads, replay=True, forget=True: asyncio.run(feed(reads, replay, forget))
+    service.admission.close()
+    service.database.close()
 
 
 def call(body, path="/v1/ops/onnx.Div", more="", key="k" * 32):
@@ -127,6 +132,8 @@ REQUESTS = {
     "other data": call(body_of(-9, 3)),
     "a zero divisor": call(body_of(1, 0)),
     "other dtypes in as many bytes": call(body_of(6, 2).replace(b"int32", b"int64")),
+    "another shape in as many bytes": call(body_of(6, 2, (2, 4))),
+    "a third shape in as many bytes": call(body_of(6, 2, (4, 2))),
     "a wrong key": call(body_of(6, 2), key="x" * 32),
     "as JSON": call(body_of(6, 2), more="accept: application/json\r\n"),
     "as a file": call(body_of(6, 2), more="accept: application/x-npy\r\n"),
@@ -150,7 +157,7 @@ def test_any_requests_cut_into_any_reads_get_the_application_s_own_replies(conve
     reads = [stream[start:end] for start, end in zip([0, *sorted(cuts)], [*sorted(cuts), None], strict=True)]
     warm = [REQUESTS[name] for name in dict.fromkeys(names) if "id" not in name.split() for _ in range(WARM)]
     warm += [REQUESTS["plain"]] * WARM
-    (quick, seen), (plain, all_seen) = converse(warm + reads), converse(warm + reads, shortcuts=False)
+    (quick, seen), (plain, all_seen) = converse(warm + reads), converse(warm + reads, replay=False)
     assert visible(quick) == visible(plain)
     assert seen < all_seen
 
@@ -181,6 +188,45 @@ def test_a_program_stored_later_takes_over_its_name_on_v2(converse):
     assert seen <= WARM
 
 
+def test_calls_of_many_shapes_are_replayed_in_any_order(converse):
+    shapes = [(rows, columns) for rows in range(1, 7) for columns in range(1, 7)]
+    requests = {shape: call(body_of(6, 2, shape)) for shape in shapes}
+    converse([*requests.values()] * WARM)
+    replies, seen = converse([requests[shape] for shape in shapes[::-1]], forget=False)
+    results = [array_of(msgpack.unpackb(body)["outputs"][0]) for _, _, body in replies]
+    assert [result.tolist() for result in results] == [np.full(shape, 3).tolist() for shape in shapes[::-1]]
+    assert seen == 0
+
+
+def test_another_connection_needs_the_key_too(converse):
+    converse([call(body_of(1))] * WARM)
+    replies, _ = converse([call(body_of(1), key="x" * 32)], forget=False)
+    assert replies[0][0] == 401
+
+
+def test_a_stored_program_is_replayed_until_it_is_replaced_or_deleted(converse):
+    def store(expr):
+        return lambda service, protocol: service.programs.put("p", {"inputs": ["a", "b"], "expr": expr})
+
+    inputs = {"a": wire(np.full(8, 7, np.int32)), "b": wire(np.full(8, 2, np.int32))}
+    calls = [call(msgpack.packb({"inputs": inputs}), "/v1/programs/p/run")] * 8
+    replies, seen = converse(
+        [store("a + b"), *calls, store("a - b"), *calls, lambda service, _: service.programs.delete("p"), calls[0]]
+    )
+    assert list(map(value_in, replies[:-1])) == [9] * 8 + [5] * 8
+    assert replies[-1][0] == 404
+    assert seen < 2 * WARM
+
+
+@pytest.mark.parametrize(
+    "request_", [call(body_of(1), more="connection: close\r\n"), call(body_of(1)).replace(b"HTTP/1.1", b"HTTP/1.0")]
+)
+def test_a_connection_that_is_to_close_does(converse, request_):
+    for _ in range(2 * WARM):
+        replies, _ = converse([request_, request_], forget=False)
+        assert [headers["connection"] for _, headers, _ in replies] == ["close"]
+
+
 def warmed(server):
     connection = server.connect()
     with connection.makefile("rb") as stream:
@@ -205,7 +251,7 @@ def test_concurrent_connections_are_answered_and_counted(server):
     assert [server.metric(s) - was for s, was in zip(samples, before, strict=True)] == [200, 200, 200 * len(body_of(0))]
 
 
-def test_a_real_server_takes_the_shortcut(server):
+def test_a_real_server_replays(server):
     with warmed(server) as connection, connection.makefile("rb") as stream:
         before = server.metric('stage_seconds_total{stage="read"}')  # a stage that only the application has
         connection.sendall(raw_request(body_of(2)))

@@ -1,0 +1,1 @@
+"""The one way through the service: read, decode, check and plan, run, store, encode."""

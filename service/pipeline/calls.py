@@ -1,0 +1,158 @@
+"""A call from its body to its reply. Each route brings a decoder, and a function that builds the call and its encoder.
+
+A stage stays on the event loop while it is small, since a hop to a thread would cost more than it does. That
+it is small is only an estimate, so a stage that outlasts its allowance there starts again on a thread.
+"""
+
+from collections.abc import Callable
+from functools import partial
+from time import perf_counter
+from typing import Any, NamedTuple, TypeAlias
+
+from tensorops.ops.engine import NamedTensor, Prepared
+from tensorops.ops.graphs.calls import Reader
+from tensorops.ops.graphs.graph import Call
+from tensorops.schemas.errors import InvalidRequest
+from tensorops.service.admission import SMALL_BYTES, is_quick
+from tensorops.service.http.reply import Encoder, Reply
+from tensorops.service.pipeline import writing
+from tensorops.service.pipeline.context import Context
+from tensorops.service.pipeline.decoding import Body, decode
+from tensorops.service.replay.request_cache import is_cacheable
+from tensorops.service.residents import refs
+from tensorops.service.store.changes import Answer, Draft, Once
+from tensorops.service.store.snapshots import Derived
+
+_QUICK_NODES = 16
+
+
+class ParsedCall(NamedTuple):
+    call: Call
+    encode: Encoder
+    may_update: bool = False
+    """Whether it may add into a resident tensor."""
+    may_repeat: bool = True
+    """False if the body holds something unique, such as an id, so that caching it is no use."""
+
+
+Builder: TypeAlias = Callable[[Any, Reader], ParsedCall]
+"""Takes a decoded body."""
+
+
+async def run_call(
+    context: Context,
+    body: Body,
+    build: Builder,
+    *,
+    dry_run: bool = False,
+    once: Once | None = None,
+    is_current: Callable[[], bool] | None = None,
+) -> Reply:
+    """`is_current` is needed if `build` depends on more than the request, such as a stored program."""
+    service, limits = context.service, context.settings
+    if earlier := writing.earlier_reply(context, once):
+        return earlier
+    if found := service.request_cache.find(context.cache_key, body.data):
+        cached, arrays = found
+        context.finished("decode")
+        return await _run(context, cached.prepared, partial(cached.prepared.run, arrays), cached.encode)
+
+    def parse(document: Any) -> Derived[ParsedCall]:
+        return refs.with_inputs(service.tensors, limits, partial(build, document), need_data=not dry_run)
+
+    parsed = await decode(context, body, parse)
+    call, encode, may_update, may_repeat = parsed.value
+    updated = refs.updated_by(call, may_update=may_update) if parsed.seen else None
+    specs = refs.specs_of(call)
+    refs.require_distinct_stores(specs)
+    if any(spec.uri is not None for spec in specs):
+        raise InvalidRequest("a uri can be written only in a job; POST the call to /v1/jobs", ("outputs",))
+    if dry_run:
+        return encode(await context.offload(partial(service.engine.describe, call)))
+
+    seen_before = service.engine.cached(call)
+    prepared = seen_before or await _prepare(context, call)
+    if names := frozenset([updated] if updated else [spec.store for spec in specs if spec.store]):
+        return await _run_and_store(context, parsed, prepared, names, updated, once)
+    in_place = body.decoder.decode_in_place if may_repeat and not (once or parsed.seen) else None
+    if seen_before and in_place and is_cacheable(context, body.data, body.decoder.text_bytes, seen_before):
+        inputs = parse(in_place(body.data, limits)).value.call.inputs
+        service.request_cache.add(context, body.data, inputs, seen_before, encode, is_current)
+    return await _run(context, prepared, partial(service.engine.execute, call, prepared), encode)
+
+
+async def _prepare(context: Context, call: Call) -> Prepared | None:
+    is_small = len(call.graph.nodes) <= _QUICK_NODES and not call.graph.reads_values
+    prepared = await (context.try_on_loop if is_small else context.offload)(
+        partial(context.service.engine.prepare, call)
+    )
+    context.finished("plan")
+    return prepared
+
+
+async def _run(
+    context: Context, prepared: Prepared | None, execute: Callable[[], list[NamedTensor]], encode: Encoder
+) -> Reply:
+    """Run a call that changes nothing."""
+    _reserve_for(context, prepared)
+
+    def run() -> Reply:
+        started = perf_counter()
+        try:
+            results = execute()
+            context.finished("run")
+            reply = encode(results)
+            context.finished("encode")
+            return reply
+        finally:
+            if prepared:
+                prepared.timing.seconds = perf_counter() - started
+
+    return await (context.try_on_loop if is_quick(prepared) else context.offload)(run)
+
+
+async def _run_and_store(
+    context: Context,
+    parsed: Derived[ParsedCall],
+    prepared: Prepared | None,
+    names: frozenset[str],
+    updated: str | None,
+    once: Once | None,
+) -> Reply:
+    """Run a call that writes these names, as one step.
+
+    A slow call is computed like any other, with no name locked. Only if what it read has changed by then is it computed
+    again, under the locks. A quick call, or an add in place, costs no more than its commit and is computed with it.
+    """
+    engine = context.service.engine
+    reserved = _reserve_for(context, prepared)
+    is_slow = not (updated or is_quick(prepared))
+    ahead = await context.offload(partial(engine.execute, parsed.value.call, prepared)) if is_slow else []
+
+    def apply(draft: Draft) -> Answer:
+        if parsed.is_current(draft.describe):
+            outputs = ahead or engine.execute(parsed.value.call, prepared)
+        else:
+            ahead.clear()
+            call = parsed.remade(draft.find).call
+            replanned = engine.prepare(call)
+            _reserve_for(context, replanned, beyond=reserved)
+            outputs = engine.execute(call, replanned)
+        reply = parsed.value.encode(
+            [
+                output._replace(tensor=output.tensor._replace(array=None, origin=kept)) if kept else output
+                for output, kept in refs.apply_outputs(outputs, updated, draft)
+            ]
+        )
+        return Answer(200, {"content-type": reply.media_type or "", **reply.extra_headers}, reply.content)
+
+    return await writing.write(context, names, apply, once, reads=parsed.seen, is_slow=is_slow)
+
+
+def _reserve_for(context: Context, prepared: Prepared | None, beyond: int = 0) -> int:
+    """Reserve what a plan needs `beyond` what was reserved for an earlier one, and give that amount."""
+    needed = (prepared.plan.most_bytes if prepared else context.settings.max_result_bytes) - beyond
+    if needed <= SMALL_BYTES:
+        return 0
+    context.reserve(needed)
+    return needed
