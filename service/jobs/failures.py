@@ -1,4 +1,4 @@
-"""Which failures of an item are tried again, and which end it.
+"""The retry policy for a job's items.
 
 A failure is transient if something that the item needs cannot be reached, or an input changed under it. The item then
 waits, for longer each time, with the reason on its job, and fails once it has had `job_attempts` tries without
@@ -12,7 +12,7 @@ from tensorops.schemas.errors import Conflict, StorageFull, TensorOpsError, Unav
 from tensorops.schemas.limits import TRUSTED
 
 NO_ROOM = b""
-"""In place of an encoded error, when there is no room for one."""
+"""Recorded instead of an encoded error when the disk is full."""
 
 _MOST_DOUBLINGS = 6
 
@@ -30,7 +30,7 @@ def is_transient(error: TensorOpsError) -> bool:
 
 
 def pause_after(attempts: int, lease_seconds: float) -> float:
-    """Seconds until the next try: half a lease at first, and then twice as long each time."""
+    """Exponential backoff, in seconds, starting at half a lease."""
     return lease_seconds / 2 * (1 << min(attempts - 1, _MOST_DOUBLINGS))
 
 
@@ -39,12 +39,12 @@ def given_up(error: TensorOpsError, attempts: int) -> TensorOpsError:
 
 
 def encode(error: TensorOpsError) -> bytes:
-    """For the item's row. An error is never a blob, so that it can be recorded when the object store is down."""
+    """Encodes an error for the item's row. It is never a blob, so it can be recorded while the object store is down."""
     return bytes(joined(msgpack.encode({"error": error.to_problem()})))
 
 
 def decode(result: bytes) -> dict[str, Any]:
-    """The problem details."""
+    """Returns the problem details that `encode` stored."""
     if result == NO_ROOM:
         return StorageFull("the disk is full, so there was no room for the item's result").to_problem()
     return dict(msgpack.decode(result, TRUSTED)["error"])

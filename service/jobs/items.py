@@ -1,4 +1,4 @@
-"""One item of a job: its checks, which run at submission and again in the worker, and its running."""
+"""Checks and plans one item of a job, at submission and again in the worker."""
 
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
@@ -30,7 +30,7 @@ _READ_AT_ONCE = 64 * KIB  # so that a small tensor can decide a shape
 _SMALL_WORK = 2**18
 
 
-class Streamed(NamedTuple):
+class StreamedPlan(NamedTuple):
     results: Sequence[Result]
     inputs: Mapping[Value, Source]
     stages: Sequence[Stage]
@@ -42,22 +42,22 @@ class Item(NamedTuple):
     call: Call
     encoding: str | None
     sources: Mapping[int, Source]
-    """For each input that was only pointed to, by the identity of its `origin`."""
-    how: Streamed | Prepared | None
+    """The source of each `ref` or `uri` input, keyed by the `id` of its `origin`."""
+    plan: StreamedPlan | Prepared | None
     destinations: Sequence[Destination] = ()
     stores: bool = False
     replaces_an_input: bool = False
     versions_read: Mapping[str, int] = {}
-    """Of the resident tensors that it reads."""
+    """The version of each resident tensor that it reads."""
 
     @property
     def is_small(self) -> bool:
-        """Whether it is over so soon, and changes so little, that it can be run in a batch."""
-        is_quick = isinstance(self.how, Prepared) and self.how.plan.work <= _SMALL_WORK
+        """Whether it is quick and has no side effects, so that it can be leased in a batch."""
+        is_quick = isinstance(self.plan, Prepared) and self.plan.plan.work <= _SMALL_WORK
         return is_quick and not (self.sources or self.destinations or self.stores)
 
 
-class Checker:
+class ItemChecker:
     def __init__(self, settings: Settings, engine: Engine) -> None:
         self.settings, self.engine = settings, engine
         self.roots = Roots(settings.allow_root)
@@ -96,37 +96,37 @@ class Checker:
         if not (sources or specs):
             return Item(call, request.encoding, sources, self.engine.prepare(call))
 
-        how = self._decide(call, sources, specs)
-        for result in how.results if how else ():
+        plan = self._decide(call, sources, specs)
+        for result in plan.results if plan else ():
             if result.spec and result.spec.uri is not None and result.value.dtype is DType.BFLOAT16:
                 raise DTypeUnsupported(
                     f"neither .npy nor Zarr has bfloat16; cast what goes to {quote(result.spec.uri)}"
                 )
         # An entry of `outputs` that names a node with several results speaks for each of them.
-        specs = [result.spec for result in how.results if result.spec] if how else specs
+        specs = [result.spec for result in plan.results if result.spec] if plan else specs
         refs.require_distinct_stores(specs)
         destinations = [Destination.of(spec.uri, spec.overwrite, self.roots) for spec in specs if spec.uri is not None]
-        places = {
+        paths = {
             self.roots.resolve(given.origin.uri)
             for given in call.inputs.values()
             if isinstance(given, Tensor) and isinstance(given.origin, Location)
         }
-        replaces_an_input = any(destination.place in places for destination in destinations)
+        replaces_an_input = any(destination.path in paths for destination in destinations)
         stores = any(spec.store for spec in specs)
-        return Item(call, request.encoding, sources, how, destinations, stores, replaces_an_input, versions)
+        return Item(call, request.encoding, sources, plan, destinations, stores, replaces_an_input, versions)
 
     def in_memory(self, item: Item) -> list[NamedTensor]:
         """Run an item that does not stream."""
-        assert not isinstance(item.how, Streamed)
+        assert not isinstance(item.plan, StreamedPlan)
         inputs = dict(item.call.inputs)
         for name, given in inputs.items():
             if isinstance(given, Tensor) and given.array is None:
                 inputs[name] = given._replace(array=read_whole(item.sources[id(given.origin)]))
-        return self.engine.execute(item.call._replace(inputs=inputs), item.how)
+        return self.engine.execute(item.call._replace(inputs=inputs), item.plan)
 
     def _decide(
         self, call: Call, sources: Mapping[int, Source], specs: Sequence[OutputSpec]
-    ) -> Streamed | Prepared | None:
+    ) -> StreamedPlan | Prepared | None:
         """Stream what is large and can. Anything else must fit in memory."""
         unread = sum(
             given.nbytes for given in call.inputs.values() if isinstance(given, Tensor) and given.array is None
@@ -147,8 +147,8 @@ class Checker:
         self.settings.enforce("job_memory_bytes", needed, f"{refusal}; and in one piece it takes {{}} bytes")
         return prepared
 
-    def _streamed(self, call: Call, sources: Mapping[int, Source]) -> Streamed | None:
-        """`None` for what is too small to be worth it."""
+    def _streamed(self, call: Call, sources: Mapping[int, Source]) -> StreamedPlan | None:
+        """Returns `None` if the item is too small to be worth streaming."""
         engine, memory = self.engine, self.settings.job_memory_bytes
         arrays = {
             name: given.array
@@ -169,11 +169,11 @@ class Checker:
             given = call.inputs[name := leaf.params["name"]]
             inputs[leaf] = InMemory(arrays[name]) if name in arrays else sources[id(getattr(given, "origin", None))]
         stages = divide(
-            [result.value for result in results], {leaf: source.grain for leaf, source in inputs.items()}, memory
+            [result.value for result in results], {leaf: source.block_shape for leaf, source in inputs.items()}, memory
         )
         returned = sum(result.value.nbytes for result in results if not (result.spec and result.spec.uri is not None))
         require_returnable(returned, self.settings)
-        return Streamed(results, inputs, stages)
+        return StreamedPlan(results, inputs, stages)
 
 
 def require_returnable(nbytes: int, settings: Settings) -> None:

@@ -1,9 +1,9 @@
-"""What the routes do with jobs. Every method blocks, so it runs on a thread."""
+"""The job operations behind the routes. Every method blocks, so it runs on a thread."""
 
 import contextlib
 import time
 from functools import partial
-from typing import Any
+from typing import Any, TypeAlias
 
 import numpy as np
 
@@ -16,91 +16,91 @@ from tensorops.schemas.limits import MIB, TRUSTED
 from tensorops.schemas.messages import about, quote, validate
 from tensorops.schemas.replies import Job
 from tensorops.schemas.requests import JobRequest
-from tensorops.service.jobs import failures
+from tensorops.service.jobs import failures, saved_refs
 from tensorops.service.jobs.blobs import Blobs
-from tensorops.service.jobs.items import Checker
-from tensorops.service.jobs.queue.connecting import Connections
+from tensorops.service.jobs.items import ItemChecker
+from tensorops.service.jobs.queue.connections import Connections
+from tensorops.service.jobs.queue.folder_lease import FolderLease
+from tensorops.service.jobs.queue.job_store import UNFINISHED, JobStore, NewItem, created_at, new_id
 from tensorops.service.jobs.queue.leases import Leases
-from tensorops.service.jobs.queue.ledger import UNFINISHED, Ledger, NewItem, created_at, new_id
-from tensorops.service.jobs.queue.presence import Presence
-from tensorops.service.jobs.snapshots import Snapshots
 from tensorops.service.jobs.space import require_room_for_rows
-from tensorops.service.jobs.storage import Place, own_storage
+from tensorops.service.jobs.storage import StoragePath, own_storage
 from tensorops.service.settings import Settings
-from tensorops.service.store.changes import Once, reserve_key
-from tensorops.service.store.snapshots import Snapshot, derive
+from tensorops.service.store.changes import IdempotencyKey, reserve_key
+from tensorops.service.store.snapshots import Snapshot, with_snapshot
 from tensorops.service.store.tensors import Tensors
 
 _PAGE_BYTES = 16 * MIB
 _NEEDED_TO_RUN = ("items", "refs", "work")
 _ROW_BYTES = 256  # about what an item takes in the database, besides its payload
 _ORPHAN_AGE = 3600  # seconds; no submission takes so long between writing its blobs and its row
+_Checked: TypeAlias = list[tuple[bool, bytes]]  # for each item, whether it is small, and its payload
 
 
-class Desk:
+class JobManager:
     def __init__(self, settings: Settings, engine: Engine, tensors: Tensors) -> None:
         self.settings, self.tensors = settings, tensors
-        self.checker = Checker(settings, engine)
+        self.checker = ItemChecker(settings, engine)
         self.blobs = Blobs(settings)
-        with tensors.database.locked(["queue"]):  # Two processes cannot both switch a new SQLite file to WAL.
+        with tensors.database.locked("queue"):  # Two processes cannot both switch a new SQLite file to WAL.
             self.connections = Connections(settings, tensors.database.reserve)
-        self.ledger = Ledger(self.connections)
-        self.presence = Presence(self.connections, tensors.database.identity, settings)
+        self.store = JobStore(self.connections)
+        self.folder_lease = FolderLease(self.connections, tensors.database.identity, settings)
 
     def leases(self, worker: str) -> Leases:
         return Leases(self.connections, worker, self.tensors.database.identity, self.settings.job_lease)
 
-    def submit(self, document: Any, once: Once | None) -> Job:
+    def submit(self, document: Any, key: IdempotencyKey | None) -> Job:
         """Check every item, and answer once the job is on disk."""
         documents = validate(JobRequest, document).items
         if not documents:
             raise InvalidRequest("a job needs at least one item", ("items",))
         self.settings.enforce("max_job_items", len(documents), "the job has {} items", "split it")
-        self.ledger.require_room(len(documents), self.settings.max_queued_items)
-        return self._enqueue(*derive(self.tensors, partial(self._check, documents)).value, once)
+        self.store.require_room(len(documents), self.settings.max_queued_items)
+        return self._enqueue(*with_snapshot(self.tensors, partial(self._check, documents)).value, key)
 
-    def _check(self, documents: list[Any], snapshot: Snapshot) -> tuple[Snapshots, list[tuple[bool, bytes]], bool]:
-        snapshots, written, checked, stores = Snapshots(snapshot), set[Place](), [], False
+    def _check(self, documents: list[Any], snapshot: Snapshot) -> tuple[Snapshot, _Checked, bool]:
+        written, checked, stores = set[StoragePath](), [], False
         for index, given in enumerate(documents):
             checkpoint()
             with about(f"items[{index}]", "items", index):
-                item = self.checker.check(given, snapshots.take)
+                item = self.checker.check(given, partial(saved_refs.read, snapshot))
                 for destination in item.destinations:
                     destination.require_free()
-                    if destination.place in written:
+                    if destination.path in written:
                         raise InvalidRequest(f"another output also goes to {quote(destination.uri)}", ("outputs",))
-                    written.add(destination.place)
+                    written.add(destination.path)
                 checked.append((item.is_small, msgpack.encode_to_keep(given)))
             stores |= item.stores
-        return snapshots, checked, stores
+        return snapshot, checked, stores
 
-    def _enqueue(self, snapshots: Snapshots, checked: list[tuple[bool, bytes]], stores: bool, once: Once | None) -> Job:
-        if once:
-            reserve_key(self.tensors, once)
+    def _enqueue(self, snapshot: Snapshot, checked: _Checked, stores: bool, key: IdempotencyKey | None) -> Job:
+        if key:
+            reserve_key(self.tensors, key)
         job_id = new_id()
         try:
-            refs = snapshots.save(self.blobs, job_id)
+            refs = saved_refs.save(self.blobs, job_id, snapshot)
             new = [
                 NewItem(is_small and len(payload) <= MIB, self.blobs.keep(self.blobs.item(job_id, index), [payload]))
                 for index, (is_small, payload) in enumerate(checked)
             ]
             require_room_for_rows(self.settings, sum(len(item.payload or b"") + _ROW_BYTES for item in new))
-            self.presence.renew()
+            self.folder_lease.renew()
             checkpoint()
         except Exception:
             self._discard(job_id)
             raise
         # Resident tensors belong to one data folder, so only that folder's workers can store them.
         is_tied = stores or (refs and not self.blobs.is_shared)
-        job = self.ledger.add(job_id, new, refs, self.tensors.database.identity if is_tied else None, once)
+        job = self.store.add(job_id, new, refs, self.tensors.database.identity if is_tied else None, key)
         if job.id != job_id:
             self._discard(job_id)
         return job
 
     def results(self, job_id: str, start: int, limit: int) -> tuple[list[dict[str, Any]], int]:
         """From `start` on, each item's index with its outputs or its error; and the number of items in the job."""
-        job = self.ledger.get(job_id)
-        rows = self.ledger.results(job_id, start, limit, _PAGE_BYTES) if 0 <= start < job.progress.total else []
+        job = self.store.get(job_id)
+        rows = self.store.results(job_id, start, limit, _PAGE_BYTES) if 0 <= start < job.progress.total else []
         return [{"index": row.position, **self._result(job, row)} for row in rows], job.progress.total
 
     def result(self, job_id: str, index: int) -> list[dict[str, Any]]:
@@ -113,32 +113,32 @@ class Desk:
         return list(entries[0]["outputs"])
 
     def cancel(self, job_id: str) -> Job:
-        self.ledger.cancel(job_id)
+        self.store.cancel(job_id)
         self.clean_up(job_id)
-        return self.ledger.get(job_id)
+        return self.store.get(job_id)
 
     def delete(self, job_id: str) -> None:
-        self.ledger.get(job_id)
+        self.store.get(job_id)
         self._remove(job_id)
 
     def clean_up(self, job_id: str) -> None:
         """If a job has ended, remove the blobs that only its running needed; and if it is gone, all of them."""
-        state = self.ledger.state(job_id)
+        state = self.store.state(job_id)
         if state not in UNFINISHED:
             self._discard(job_id, *(_NEEDED_TO_RUN if state else ()))
 
     def tidy(self) -> None:
-        """Remove jobs and idempotency keys that are past keeping."""
-        for job_id in self.ledger.expired(self.settings.job_retention, self.settings.job_retention_bytes):
+        """Remove jobs and idempotency keys that have expired."""
+        for job_id in self.store.expired(self.settings.job_retention, self.settings.job_retention_bytes):
             self._remove(job_id)
-        self.ledger.forget_keys()
+        self.store.forget_keys()
 
     def sweep(self) -> None:
-        """Remove items and blobs that nothing needs."""
-        self.ledger.remove_orphans()
+        """Remove orphaned items and blobs."""
+        self.store.remove_orphans()
         with own_storage():
             found = self.blobs.root.listing()
-        states = self.ledger.states()
+        states = self.store.states()
         for job_id in found:
             if job_id in states and states[job_id] not in UNFINISHED:
                 self.blobs.remove(job_id, *_NEEDED_TO_RUN)
@@ -146,7 +146,7 @@ class Desk:
                 self.blobs.remove(job_id)
 
     def require_reachable(self) -> None:
-        self.ledger.backlog()
+        self.store.backlog()
         if not self.blobs.root.is_local:
             with own_storage():
                 self.blobs.root.require_listable()
@@ -171,10 +171,10 @@ class Desk:
 
     def _remove(self, job_id: str) -> None:
         try:
-            self.ledger.remove(job_id)
+            self.store.remove(job_id)
         except StorageFull:  # Otherwise the blobs go last, so that no job is seen without its results.
             self._discard(job_id)
-            self.ledger.remove(job_id)
+            self.store.remove(job_id)
         self._discard(job_id)
 
     def _discard(self, job_id: str, *parts: str) -> None:

@@ -1,4 +1,4 @@
-"""Running a checked item, and making what it writes happen once however often it is tried."""
+"""Runs a checked item. Its writes are idempotent, so they take effect once however often it is retried."""
 
 from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
@@ -15,13 +15,13 @@ from tensorops.schemas.replies import tensor_document
 from tensorops.schemas.requests import OutputSpec
 from tensorops.schemas.tensors import Placement, Tensor
 from tensorops.service.jobs.failures import InputChanged
-from tensorops.service.jobs.items import Checker, Item, Streamed, require_returnable
-from tensorops.service.jobs.storage import Place, own_storage, require_headroom
+from tensorops.service.jobs.items import Item, ItemChecker, StreamedPlan, require_returnable
+from tensorops.service.jobs.storage import StoragePath, own_storage, require_headroom
 from tensorops.service.jobs.streaming.destinations import Destination
 from tensorops.service.jobs.streaming.running import Executor, run_stages
-from tensorops.service.jobs.streaming.sources import InMemory, Raw, Source, raw_pieces_of, unchanged
+from tensorops.service.jobs.streaming.sources import InMemory, RawFile, Source, raw_pieces_of, unchanged
 from tensorops.service.residents import refs
-from tensorops.service.store.changes import Answer, Change, Draft, Once, commit, recorded
+from tensorops.service.store.changes import Answer, Change, IdempotencyKey, Transaction, commit, recorded
 from tensorops.service.store.tensors import Resident, Tensors
 
 _BEFORE_PUBLISHING = 0.95  # the share of a streamed item's progress that its stages stand for
@@ -29,9 +29,9 @@ _BEFORE_PUBLISHING = 0.95  # the share of a streamed item's progress that its st
 
 class Attempt(NamedTuple):
     owner: str
-    """Names the item."""
+    """The job's id and the item's index."""
     token: int
-    work: Place
+    work: StoragePath
     report: Callable[[float], None]
     require_lease: Callable[[], None]
     require_folder: Callable[[], None]
@@ -40,8 +40,8 @@ class Attempt(NamedTuple):
     """Raises unless a result of so many bytes can be kept."""
 
     @property
-    def once(self) -> Once:
-        return Once(f"\n{self.owner}", b"")  # No header can hold a line break, so no caller's key is ever this one.
+    def key(self) -> IdempotencyKey:
+        return IdempotencyKey(f"\n{self.owner}", b"")  # No caller's key has a line break, so this is never one.
 
 
 class Computed(NamedTuple):
@@ -57,7 +57,7 @@ class Computed(NamedTuple):
         return frozenset(spec.store for _, _, spec in self.outputs if spec and spec.store)
 
     def require_current(self, describe: Callable[[str], Resident | None]) -> None:
-        """Storing under a name that was read must not undo what others have done to it since."""
+        """Raises `VersionMismatch` if a tensor that the item both reads and stores has changed since it was read."""
         for name in self.stored & self.versions_read.keys():
             current, read = describe(name), self.versions_read[name]
             if current is None or current.version != read:
@@ -68,13 +68,13 @@ class Computed(NamedTuple):
 
 
 class Runner(NamedTuple):
-    checker: Checker
+    checker: ItemChecker
     executor: Executor
     tensors: Tensors
 
     def run(self, check: Callable[[], Item], attempt: Attempt) -> list[dict[str, Any]]:
         """The item's outputs, as a reply lists them."""
-        computed = (attempt.token > 1 and _set_aside(attempt.work)) or self._compute(check(), attempt)
+        computed = (attempt.token > 1 and _saved_results(attempt.work)) or self._compute(check(), attempt)
         outputs, sources, encoding, _ = computed
         returned = [_without_kept_data(output) for output in outputs]
         documents = [tensor_document(name, tensor, encoding) for name, tensor, _ in returned]
@@ -82,7 +82,7 @@ class Runner(NamedTuple):
         attempt.require_room(sum(tensor.nbytes for _, tensor, _ in returned if tensor.array is not None))
         if computed.stored:
             attempt.require_folder()
-            if not recorded(self.tensors, attempt.once):
+            if not recorded(self.tensors, attempt.key):
                 computed.require_current(self.tensors.describe)
                 stored_bytes = sum(tensor.nbytes for _, tensor, spec in outputs if spec and spec.store)
                 with own_storage():
@@ -104,8 +104,8 @@ class Runner(NamedTuple):
             attempt.require_folder()
         try:
             with unchanged(item.sources.values()):
-                if isinstance(item.how, Streamed):
-                    outputs, sources = self._stream(item.how, attempt)
+                if isinstance(item.plan, StreamedPlan):
+                    outputs, sources = self._stream(item.plan, attempt)
                 else:
                     outputs = self.checker.in_memory(item)
                     sources = [InMemory(output.tensor.values) for output in outputs]
@@ -115,10 +115,10 @@ class Runner(NamedTuple):
             raise
         computed = Computed(outputs, sources, item.encoding, item.versions_read)
         if item.replaces_an_input:
-            _put_aside(computed, attempt.work)
+            _save_results(computed, attempt.work)
         return computed
 
-    def _stream(self, streamed: Streamed, attempt: Attempt) -> tuple[list[NamedTensor], list[Source]]:
+    def _stream(self, streamed: StreamedPlan, attempt: Attempt) -> tuple[list[NamedTensor], list[Source]]:
         results, inputs, stages = streamed
         values = [result.value for result in results]
         sources = run_stages(
@@ -135,7 +135,7 @@ class Runner(NamedTuple):
         return outputs, sources
 
     def _publish(self, destination: Destination, source: Source, number: int, attempt: Attempt) -> None:
-        """An attempt can die between publishing and reporting. The marker tells the next to look for its result."""
+        """Writes an output to its `uri`. A marker file tells a later attempt that it may be there already."""
         marker = attempt.work / f"publishing-{number}"
         with own_storage():
             destination = destination._replace(resumed=marker.fs.exists(marker.url))
@@ -150,21 +150,20 @@ class Runner(NamedTuple):
         destination.publish(source, f"{attempt.owner}-{number}", attempt.token, claim)
 
     def _store(self, computed: Computed, attempt: Attempt) -> list[dict[str, Any]]:
-        def apply(draft: Draft) -> Answer:
-            computed.require_current(draft.describe)
-            kept = refs.store_outputs(computed.outputs, draft.put)
-            return Answer(
-                200, {}, msgpack.encode([{"ref": each.name, "version": each.version} if each else {} for each in kept])
-            )
+        def apply(transaction: Transaction) -> Answer:
+            computed.require_current(transaction.describe)
+            stored = refs.apply_outputs(computed.outputs, None, transaction)
+            entries = [{"ref": each.name, "version": each.version} if each else {} for _, each in stored]
+            return Answer(200, {}, msgpack.encode(entries))
 
-        (outcome,) = commit(self.tensors, [Change(computed.stored, apply, attempt.once)])
+        (outcome,) = commit(self.tensors, [Change(computed.stored, apply, attempt.key)])
         if isinstance(outcome, Exception):
             raise outcome
         return list(msgpack.decode(joined(outcome.content), TRUSTED))
 
 
-def _put_aside(computed: Computed, work: Place) -> None:
-    """Once an input has been replaced, the item cannot be computed again. So first, all its results are saved."""
+def _save_results(computed: Computed, work: StoragePath) -> None:
+    """Saves the results of an item that overwrites its own input, and so could not be computed again."""
     entries = [(name, *tensor[:3], spec and spec.model_dump()) for name, tensor, spec in computed.outputs]
     with own_storage():
         for number, source in enumerate(computed.sources):
@@ -172,15 +171,15 @@ def _put_aside(computed: Computed, work: Place) -> None:
         (work / "aside").write([msgpack.encode_to_keep([entries, computed.encoding, computed.versions_read])])
 
 
-def _set_aside(work: Place) -> Computed | None:
-    """What an earlier attempt saved, if any did."""
+def _saved_results(work: StoragePath) -> Computed | None:
+    """Loads what `_save_results` wrote in an earlier attempt, if anything."""
     with own_storage():
         if "aside" not in work.listing():
             return None
         entries, encoding, *versions = msgpack.decode((work / "aside").read(), TRUSTED)
     computed = Computed([], [], encoding, dict(*versions))  # Release 0.1.0 saved no versions.
     for number, (name, dtype, shape, placement, spec) in enumerate(entries):
-        source = Raw(work / f"aside-{number}", Layout(DType(dtype).numpy, tuple(shape), 0))
+        source = RawFile(work / f"aside-{number}", Layout(DType(dtype).numpy, tuple(shape), 0))
         array = None if spec and spec["uri"] is not None else source.read(whole(source.shape))
         tensor = Tensor(source.dtype, source.shape, Placement(*placement), array)
         computed.outputs.append(NamedTensor(name, tensor, spec and OutputSpec(**spec)))

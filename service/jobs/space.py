@@ -1,9 +1,9 @@
-"""The room that jobs may take: on the data folder's disk, in the queue's rows, and under the quota."""
+"""Limits on the space that jobs take: free disk, the size of a database row, and the retention quota."""
 
 from tensorops.schemas.errors import LimitExceeded, StorageFull
 from tensorops.schemas.limits import KIB
 from tensorops.service.jobs.blobs import Blobs
-from tensorops.service.jobs.queue.ledger import Ledger
+from tensorops.service.jobs.queue.job_store import JobStore
 from tensorops.service.jobs.storage import own_storage, require_headroom
 from tensorops.service.settings import Settings
 
@@ -18,11 +18,11 @@ def require_room_for_rows(settings: Settings, nbytes: int) -> None:
             require_headroom(settings.data_dir, 2 * nbytes)  # SQLite writes them to its log first.
 
 
-class Allowance:
-    """Room for the results of one lease."""
+class ResultQuota:
+    """Counts the results of one lease against those limits."""
 
-    def __init__(self, settings: Settings, ledger: Ledger, blobs: Blobs) -> None:
-        self._settings, self._ledger, self._blobs = settings, ledger, blobs
+    def __init__(self, settings: Settings, store: JobStore, blobs: Blobs) -> None:
+        self._settings, self._store, self._blobs = settings, store, blobs
         self._held: int | None = None
         self._added = self._in_rows = 0
 
@@ -39,7 +39,7 @@ class Allowance:
         if nbytes <= SMALL_RESULT:
             return
         if self._held is None:
-            self._held = self._ledger.unfinished_result_bytes()
+            self._held = self._store.unfinished_result_bytes()
         if 0 < (quota := self._settings.job_retention_bytes) < self._held + self._added:
             raise StorageFull(
                 f"the results of unfinished jobs are over the quota of {quota:,} bytes "

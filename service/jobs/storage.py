@@ -1,4 +1,4 @@
-"""Files and objects, local or in S3, and which of them a job may touch."""
+"""Paths on a local disk or in S3, their errors, and the roots that a job may access."""
 
 import contextlib
 import errno
@@ -23,15 +23,15 @@ _S3_LIBRARIES = ("botocore", "aiobotocore", "aiohttp")
 _SMALLEST_PART = 50 * MIB
 _MOST_PARTS = 10_000  # of one upload to S3
 _HEADROOM = 64 * MIB
-_LASTING = (errno.EEXIST, errno.EINVAL, errno.ELOOP, errno.ENAMETOOLONG, errno.ENOTEMPTY, errno.ENOTSUP, errno.EROFS)
+_PERMANENT = (errno.EEXIST, errno.EINVAL, errno.ELOOP, errno.ENAMETOOLONG, errno.ENOTEMPTY, errno.ENOTSUP, errno.EROFS)
 
 
-class Place(NamedTuple):
+class StoragePath(NamedTuple):
     url: str
     """An absolute path, or `s3://bucket/key`."""
 
     @classmethod
-    def of(cls, text: str) -> "Place":
+    def of(cls, text: str) -> "StoragePath":
         """From a path or URL. A path's symbolic links are followed."""
         if text.startswith(_S3):
             return cls(text.rstrip("/"))
@@ -47,8 +47,8 @@ class Place(NamedTuple):
         # Other processes write here too, so a listing must never come from a cache.
         return fsspec.filesystem("file") if self.is_local else fsspec.filesystem("s3", use_listings_cache=False)
 
-    def __truediv__(self, name: str) -> "Place":
-        return Place(f"{self.url.rstrip('/')}/{name}")
+    def __truediv__(self, name: str) -> "StoragePath":
+        return StoragePath(f"{self.url.rstrip('/')}/{name}")
 
     def read(self, start: int | None = None, end: int | None = None) -> bytes:
         return bytes(self.fs.cat_file(self.url, start=start, end=end))
@@ -88,7 +88,7 @@ class Place(NamedTuple):
         return {name[start:]: info for name, info in self.fs.find(self.url, detail=True).items()}
 
     def require_listable(self) -> None:
-        """One request to S3, which a policy that is limited to this prefix allows, whether or not anything is there."""
+        """Checks S3 with one listing request, which a policy that is limited to this prefix allows."""
         bucket, _, prefix = (self / "").url.removeprefix(_S3).partition("/")
         self.fs.call_s3("list_objects_v2", Bucket=bucket, Prefix=prefix, MaxKeys=1)
 
@@ -119,7 +119,7 @@ def write_synced(path: Path, pieces: Iterable[Buffer]) -> None:
 
 
 def require_headroom(folder: Path, nbytes: int) -> None:
-    """Jobs leave the end of a disk free, because a database on it needs room even to delete."""
+    """Raises `StorageFull` unless the write leaves some space free, which a database needs even to delete."""
     total, _, free = shutil.disk_usage(folder)
     headroom = min(_HEADROOM, total // 8)
     if total and free - nbytes < headroom:  # Some network file systems give no sizes.
@@ -145,7 +145,7 @@ def _is_from_s3(error: Exception) -> bool:
 
 @contextlib.contextmanager
 def own_storage() -> Iterator[None]:
-    """Failures of our own folder or object store, as `StorageFull` or else `Unavailable`."""
+    """Translates errors of the service's own folder or object store to `StorageFull` or `Unavailable`."""
     try:
         with storage_errors():
             yield
@@ -164,7 +164,7 @@ def users_storage(uri: str) -> Iterator[None]:
         except (FileNotFoundError, NotADirectoryError, IsADirectoryError):
             raise NotFound(f"there is no .npy file or Zarr array at {quote(uri)}, or no folder for one") from None
         except OSError as error:
-            if isinstance(error, PermissionError) or error.errno in _LASTING:
+            if isinstance(error, PermissionError) or error.errno in _PERMANENT:
                 reason = os.strerror(error.errno or errno.EACCES).lower()
                 raise Forbidden(f"the service cannot use {quote(uri)}: {reason}") from None
             raise
@@ -172,35 +172,35 @@ def users_storage(uri: str) -> Iterator[None]:
 
 class Roots:
     def __init__(self, roots: Sequence[str]) -> None:
-        self._roots = [Place.of(root) for root in roots]
+        self._roots = [StoragePath.of(root) for root in roots]
 
-    def resolve(self, uri: str) -> Place:
-        """Where a caller's `uri` leads, which must be under a root. A relative path starts from the first root."""
+    def resolve(self, uri: str) -> StoragePath:
+        """Resolves a caller's `uri`, which must be under a root. A relative path starts from the first root."""
         if not self._roots:
             raise Forbidden("no uri is allowed, because the service was started without --allow-root")
         is_path = "://" not in uri or uri.startswith("file://")
         is_plain = uri.isprintable() and len(uri) <= 1024 and all(len(part.encode()) <= 200 for part in uri.split("/"))
         if not is_plain or "%00" in uri or not (is_path or uri.startswith(_S3)):
             raise self._refusal(uri)
-        place = Place.of(uri if "://" in uri or uri.startswith("/") else (self._roots[0] / uri).url)
+        path = StoragePath.of(uri if "://" in uri or uri.startswith("/") else (self._roots[0] / uri).url)
         # Some S3 servers resolve dots, and fsspec gives a meaning to the other marks.
-        is_odd = not place.is_local and (
-            {"", ".", ".."} & set(place.url[len(_S3) :].split("/"))
-            or any(mark in place.url for mark in ("?", "*", "[", "::", "\\"))
+        is_odd = not path.is_local and (
+            {"", ".", ".."} & set(path.url[len(_S3) :].split("/"))
+            or any(mark in path.url for mark in ("?", "*", "[", "::", "\\"))
         )
-        if is_odd or not self._hold(place):
+        if is_odd or not self._contains(path):
             raise self._refusal(uri)
-        return place
+        return path
 
-    def require_no_way_out(self, folder: Place, uri: str) -> None:
-        """A Zarr array is a tree of files, any of which could be a link."""
+    def require_no_escaping_links(self, folder: StoragePath, uri: str) -> None:
+        """Refuses a folder that holds a symbolic link to another folder, or to a file outside the roots."""
         for parent, folders, files in os.walk(folder.url) if folder.is_local else ():
             for path in (Path(parent, name) for name in (*folders, *files)):
-                if path.is_symlink() and (path.is_dir() or not self._hold(Place.of(str(path)))):
+                if path.is_symlink() and (path.is_dir() or not self._contains(StoragePath.of(str(path)))):
                     raise self._refusal(uri)
 
-    def _hold(self, place: Place) -> bool:
-        return any(f"{place.url}/".startswith((root / "").url) for root in self._roots)
+    def _contains(self, path: StoragePath) -> bool:
+        return any(f"{path.url}/".startswith((root / "").url) for root in self._roots)
 
     def _refusal(self, uri: str) -> TensorOpsError:
         return Forbidden(f"{quote(uri)} is not a plain path under a root that --allow-root names")

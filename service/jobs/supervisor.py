@@ -1,4 +1,4 @@
-"""Jobs within `tensorops serve`.
+"""Supervises the job worker of `tensorops serve`.
 
 Items run in a process of their own, so they cannot hold the server's GIL or take it down with them.
 That process exists only while there is work, and a service that never gets a job never loads the queue's code.
@@ -25,22 +25,22 @@ from tensorops.service.store.tensors import Tensors
 from tensorops.service.telemetry.metrics import Sample
 
 if TYPE_CHECKING:
-    from tensorops.service.jobs.manager import Desk
+    from tensorops.service.jobs.manager import JobManager
 
 log = logging.getLogger("tensorops.jobs")
 
 Returned = TypeVar("Returned")
 
-_TURN = 0.5
-_TURNS_PER_TIDY = 10
-_TURNS_PER_SWEEP = 600
+_TICK = 0.5
+_TICKS_PER_TIDY = 10
+_TICKS_PER_SWEEP = 600
 _STATES = ("queued", "running", "succeeded", "failed", "cancelled")
 
 
 class Supervisor:
     def __init__(self, settings: Settings, engine: Engine, tensors: Tensors) -> None:
         self._settings, self._engine, self._tensors = settings, engine, tensors
-        self._desk: Desk | None = None
+        self._manager: JobManager | None = None
         self._opening = threading.Lock()
         self._wake = threading.Event()
         self._is_stopping = False
@@ -48,24 +48,24 @@ class Supervisor:
         self._pool = ThreadPoolExecutor(8, "tensorops-queue")
         self._thread = threading.Thread(target=self._supervise, name="tensorops-jobs", daemon=True)
 
-    def desk(self) -> "Desk":
+    def manager(self) -> "JobManager":
         """Opens the queue if need be. It blocks."""
         with self._opening:
-            if self._desk is None:
-                from tensorops.service.jobs.manager import Desk
+            if self._manager is None:
+                from tensorops.service.jobs.manager import JobManager
 
-                self._desk = Desk(self._settings, self._engine, self._tensors)
-            return self._desk
+                self._manager = JobManager(self._settings, self._engine, self._tensors)
+            return self._manager
 
-    async def ask(self, question: Callable[["Desk"], Returned]) -> Returned:
-        """On threads of its own, so that a database that is slow to answer holds up no probe and no direct call."""
-        return await asyncio.get_running_loop().run_in_executor(self._pool, lambda: question(self.desk()))
+    async def in_thread(self, action: Callable[["JobManager"], Returned]) -> Returned:
+        """Uses a separate thread pool, so that a slow job database holds up no probe and no direct call."""
+        return await asyncio.get_running_loop().run_in_executor(self._pool, lambda: action(self.manager()))
 
     def start(self) -> None:
         self._thread.start()
 
-    def nudge(self) -> None:
-        """There may be work."""
+    def wake(self) -> None:
+        """Checks for work now, instead of at the next tick."""
         self._wake.set()
 
     def stop(self) -> None:
@@ -73,16 +73,16 @@ class Supervisor:
         self._wake.set()
         self._thread.join()
         self._pool.shutdown(cancel_futures=True)
-        if self._desk:
-            self._desk.connections.close()
+        if self._manager:
+            self._manager.connections.close()
 
     def require_reachable(self) -> None:
         if self._is_in_use:
-            self.desk().require_reachable()
+            self.manager().require_reachable()
 
     def samples(self) -> Iterator[Sample]:
-        waiting, oldest = self.desk().ledger.backlog() if self._is_in_use else (0, None)
-        outcomes = {row[0]: row[1:] for row in self.desk().ledger.outcomes()} if self._is_in_use else {}
+        waiting, oldest = self.manager().store.backlog() if self._is_in_use else (0, None)
+        outcomes = {row[0]: row[1:] for row in self.manager().store.outcomes()} if self._is_in_use else {}
         yield Sample("job_items_waiting", "Items that are queued or running", waiting)
         yield Sample(
             "job_oldest_seconds", "The age of the oldest unfinished job", time.time() - oldest if oldest else 0
@@ -95,40 +95,38 @@ class Supervisor:
 
     @property
     def _is_in_use(self) -> bool:
-        return bool(self._desk or self._settings.database_url or self._settings.job_database.exists())
+        return bool(self._manager or self._settings.database_url or self._settings.job_database.exists())
 
     def _supervise(self) -> None:
-        """Of the server processes that share a data folder, the one that holds the lock does this."""
+        """The background loop. Of the processes that share a data folder, only the holder of the lock is active."""
         with (self._settings.data_dir / "locks" / "jobs").open("ab") as lock:
-            turns = count()
+            ticks = count()
             while not self._is_stopping:
                 try:
                     if self._is_in_use and _try_to_lock(lock.fileno()):
-                        self._take_turn(next(turns))
+                        self._tick(next(ticks))
                 except TensorOpsError as error:
                     log.warning("jobs wait: %s", error.detail)
                 except Exception:
                     log.exception("internal error")
-                self._wake.wait(_TURN)
+                self._wake.wait(_TICK)
                 self._wake.clear()
             self._end_worker()
 
-    def _take_turn(self, turn: int) -> None:
-        desk = self.desk()
-        desk.presence.renew()
+    def _tick(self, tick: int) -> None:
+        manager = self.manager()
+        manager.folder_lease.renew()
         if self._worker and self._worker.poll() is not None:
             if self._worker.returncode:
                 log.warning("the job worker stopped with status %d", self._worker.returncode)
             self._end_worker()
-        name = (
-            self._tensors.database.identity
-        )  # always the same, so a new worker takes back the last one's items at once
-        if self._settings.run_jobs and not self._worker and desk.leases(name).any_unfinished():
+        name = self._tensors.database.identity  # constant, so a new worker takes over the last one's items at once
+        if self._settings.run_jobs and not self._worker and manager.leases(name).any_unfinished():
             self._start_worker(name)
-        if turn % _TURNS_PER_TIDY == 0:
-            desk.tidy()
-        if turn % _TURNS_PER_SWEEP == 0:
-            desk.sweep()
+        if tick % _TICKS_PER_TIDY == 0:
+            manager.tidy()
+        if tick % _TICKS_PER_SWEEP == 0:
+            manager.sweep()
 
     def _start_worker(self, name: str) -> None:
         command = [sys.executable, "-P", "-m", f"{__package__}.worker", name]

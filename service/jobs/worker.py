@@ -20,13 +20,13 @@ from tensorops.schemas.codecs import Buffer, msgpack
 from tensorops.schemas.errors import LimitExceeded, StorageFull, TensorOpsError, Unavailable
 from tensorops.schemas.limits import TRUSTED
 from tensorops.service.extras import require_extras
-from tensorops.service.jobs import failures, snapshots
+from tensorops.service.jobs import failures, saved_refs
 from tensorops.service.jobs.items import Item
-from tensorops.service.jobs.manager import Desk
+from tensorops.service.jobs.manager import JobManager
+from tensorops.service.jobs.queue.folder_lease import FolderLease
 from tensorops.service.jobs.queue.leases import Lease, Leased, Leases, Outcome
-from tensorops.service.jobs.queue.presence import Presence
 from tensorops.service.jobs.runner import Attempt, Runner
-from tensorops.service.jobs.space import SMALL_RESULT, Allowance
+from tensorops.service.jobs.space import SMALL_RESULT, ResultQuota
 from tensorops.service.jobs.storage import own_storage
 from tensorops.service.jobs.streaming.cluster import DaskExecutor
 from tensorops.service.jobs.streaming.running import LocalExecutor
@@ -46,20 +46,20 @@ _RETRY = 1.0
 
 
 class _Heartbeat:
-    """Keeps a lease and reports progress. If the lease is lost, the work stops at its next checkpoint."""
+    """Renews a lease and reports progress. If the lease is lost, the work stops at its next checkpoint."""
 
     def __init__(
-        self, leases: Leases, lease: Lease, presence: Presence, seconds: float, stopping: threading.Event
+        self, leases: Leases, lease: Lease, folder_lease: FolderLease, seconds: float, stopping: threading.Event
     ) -> None:
         self._leases, self._lease, self._interval, self._stopping = leases, lease, seconds / 4, stopping
-        self._presence, self.fraction = presence, 0.0
+        self._folder_lease, self.fraction = folder_lease, 0.0
         self._lost, self._ended = threading.Event(), threading.Event()
 
     def report(self, fraction: float) -> None:
         self.fraction = fraction
 
     def require_lease(self) -> None:
-        if not _patiently(partial(self._leases.renew, self._lease, self.fraction), self._stopping):
+        if not _retrying(partial(self._leases.renew, self._lease, self.fraction), self._stopping):
             raise Abandoned
 
     @contextmanager
@@ -79,7 +79,7 @@ class _Heartbeat:
             with suppress(Unavailable, StorageFull):  # The lease may yet outlast the outage.
                 if not self._leases.renew(self._lease, self.fraction):
                     self._lost.set()
-                self._presence.renew()
+                self._folder_lease.renew()
             if self._stopping.is_set():
                 self._lost.set()
 
@@ -89,13 +89,13 @@ class Worker:
         self._settings, self._stopping = settings, stopping
         tensors = Tensors(Database(settings.data_dir, sync=settings.sync), settings.max_resident_bytes)
         try:
-            self._desk = Desk(settings, Engine(settings), tensors)
+            self._manager = JobManager(settings, Engine(settings), tensors)
         except BaseException:
             tensors.database.close()
             raise
-        self._leases = self._desk.leases(name)
+        self._leases = self._manager.leases(name)
         executor = DaskExecutor(settings.dask_scheduler) if settings.dask_scheduler else LocalExecutor(settings)
-        self._runner = Runner(self._desk.checker, executor, tensors)
+        self._runner = Runner(self._manager.checker, executor, tensors)
 
     def run(self, longest_idle: float) -> None:
         self._leases.recover(own=True)
@@ -103,7 +103,7 @@ class Worker:
         while not self._stopping.is_set() and time.monotonic() - busy < longest_idle:
             try:
                 if time.monotonic() - recovered > _RETRY:
-                    self._desk.presence.renew()
+                    self._manager.folder_lease.renew()
                     self._leases.recover()
                     recovered = time.monotonic()
                 if lease := self._leases.take():
@@ -117,28 +117,28 @@ class Worker:
                 busy = time.monotonic()
 
     def _serve(self, lease: Lease) -> None:
-        desk = self._desk
-        heartbeat = _Heartbeat(self._leases, lease, desk.presence, self._settings.job_lease, self._stopping)
-        allowance = Allowance(self._settings, desk.ledger, desk.blobs)
+        manager = self._manager
+        heartbeat = _Heartbeat(self._leases, lease, manager.folder_lease, self._settings.job_lease, self._stopping)
+        quota = ResultQuota(self._settings, manager.store, manager.blobs)
         try:
             with heartbeat.beating():
-                outcomes = [self._outcome(lease, item, heartbeat, allowance) for item in lease.items]
+                outcomes = [self._outcome(lease, item, heartbeat, quota) for item in lease.items]
                 counted = self._record(lease, outcomes, heartbeat)
         except Abandoned:
-            _patiently(partial(self._leases.release, lease), self._stopping)
+            _retrying(partial(self._leases.release, lease), self._stopping)
             counted = set()
         else:
             with own_storage():
                 for item, outcome in zip(lease.items, outcomes, strict=True):
                     if item.position not in counted and outcome.result is None:
-                        desk.blobs.result(lease.job, item.position, item.token).remove()
+                        manager.blobs.result(lease.job, item.position, item.token).remove()
                 if len(lease.items) == 1 and counted and not outcomes[0].retry_at:
-                    desk.blobs.work(lease.job, lease.items[0].position).remove()
+                    manager.blobs.work(lease.job, lease.items[0].position).remove()
         if not counted:  # The job may have been cancelled or deleted, and chunks written since.
-            desk.clean_up(lease.job)
+            manager.clean_up(lease.job)
 
     def _record(self, lease: Lease, outcomes: Sequence[Outcome], heartbeat: _Heartbeat) -> set[int]:
-        """Finished work waits for the database to come back. If that is there but refuses the results, they fail."""
+        """Records outcomes, waiting out any outage of the database. Results that it refuses become failures."""
         for tries in range(1, self._settings.job_attempts + 2):
             try:
                 return self._leases.finish(lease, outcomes)
@@ -154,16 +154,16 @@ class Worker:
         ]
         return self._leases.finish(lease, outcomes)
 
-    def _outcome(self, lease: Lease, leased: Leased, heartbeat: _Heartbeat, allowance: Allowance) -> Outcome:
-        position, attempts, blobs = leased.position, leased.attempts, self._desk.blobs
+    def _outcome(self, lease: Lease, leased: Leased, heartbeat: _Heartbeat, quota: ResultQuota) -> Outcome:
+        position, attempts, blobs = leased.position, leased.attempts, self._manager.blobs
         about = {"job": lease.job, "item": position}
         try:
-            if allowance.is_used_up():
+            if quota.is_used_up():
                 return Outcome(position, False, failures.NO_ROOM, 0)
-            encoded = msgpack.encode({"outputs": self._outputs(lease, leased, heartbeat, allowance)})
+            encoded = msgpack.encode({"outputs": self._outputs(lease, leased, heartbeat, quota)})
             parts: list[Buffer] = [encoded] if isinstance(encoded, bytes) else encoded
             in_row, size = blobs.keep(blobs.result(lease.job, position, leased.token), parts), sum(map(len, parts))
-            allowance.add(size, in_row=in_row is not None)
+            quota.add(size, in_row=in_row is not None)
             return Outcome(position, True, in_row, size)
         except Abandoned:
             raise
@@ -186,14 +186,12 @@ class Worker:
         if isinstance(error, Unavailable | StorageFull):  # These are for the operator to mend.
             log.warning("an item failed: %s", error.detail, extra=about)
         outcome = _failure(position, error)
-        allowance.add(outcome.result_bytes, in_row=True)
+        quota.add(outcome.result_bytes, in_row=True)
         return outcome
 
-    def _outputs(
-        self, lease: Lease, leased: Leased, heartbeat: _Heartbeat, allowance: Allowance
-    ) -> list[dict[str, Any]]:
+    def _outputs(self, lease: Lease, leased: Leased, heartbeat: _Heartbeat, quota: ResultQuota) -> list[dict[str, Any]]:
         cancellation.checkpoint()
-        blobs = self._desk.blobs
+        blobs = self._manager.blobs
         self._settings.enforce(
             "job_attempts", leased.attempts, "the item's worker stopped each time, and this would be try {}"
         )
@@ -208,11 +206,11 @@ class Worker:
         def restore(name: str) -> tuple[Resident, Source]:
             if not blobs.is_shared:
                 require_folder()
-            return snapshots.restore(blobs, lease.job, lease.refs, name)
+            return saved_refs.restore(blobs, lease.job, lease.refs, name)
 
         def check() -> Item:
             payload = blobs.fetch(blobs.item(lease.job, leased.position), leased.payload)
-            return self._desk.checker.check(msgpack.decode(payload, TRUSTED), restore)
+            return self._manager.checker.check(msgpack.decode(payload, TRUSTED), restore)
 
         attempt = Attempt(
             f"{lease.job}-{leased.position}",
@@ -221,7 +219,7 @@ class Worker:
             heartbeat.report,
             heartbeat.require_lease,
             require_folder,
-            allowance.require,
+            quota.require,
         )
         return self._runner.run(check, attempt)
 
@@ -231,8 +229,8 @@ def _failure(position: int, error: TensorOpsError) -> Outcome:
     return Outcome(position, False, result, len(result))
 
 
-def _patiently(action: Callable[[], Returned], stopping: threading.Event) -> Returned:
-    """Wait for the queue's database. Without it no item can go on or fail, so its outages count against none."""
+def _retrying(action: Callable[[], Returned], stopping: threading.Event) -> Returned:
+    """Retries until the queue's database is back. Its outages do not count toward any item's attempts."""
     while True:
         try:
             return action()
@@ -260,8 +258,8 @@ def work(settings: Settings, name: str | None = None, longest_idle: float = floa
             stopping.wait(_RETRY)
 
 
-def _beside_a_server() -> None:
-    """The supervisor holds our standard input open for as long as it lives."""
+def _run_as_child() -> None:
+    """The entry point under a `Supervisor`. The process exits when its standard input, a pipe from that, closes."""
 
     def exit_with_the_server() -> None:
         os.read(0, 1)
@@ -273,4 +271,4 @@ def _beside_a_server() -> None:
 
 
 if __name__ == "__main__":
-    _beside_a_server()
+    _run_as_child()

@@ -20,8 +20,8 @@ from tensorops.service.pipeline.context import Context
 from tensorops.service.pipeline.decoding import Body, decode
 from tensorops.service.replay.request_cache import is_cacheable
 from tensorops.service.residents import refs
-from tensorops.service.store.changes import Answer, Draft, Once
-from tensorops.service.store.snapshots import Derived
+from tensorops.service.store.changes import Answer, Transaction, IdempotencyKey
+from tensorops.service.store.snapshots import SnapshotResult
 
 _QUICK_NODES = 16
 
@@ -45,19 +45,19 @@ async def run_call(
     build: Builder,
     *,
     dry_run: bool = False,
-    once: Once | None = None,
+    key: IdempotencyKey | None = None,
     is_current: Callable[[], bool] | None = None,
 ) -> Reply:
     """`is_current` is needed if `build` depends on more than the request, such as a stored program."""
     service, limits = context.service, context.settings
-    if earlier := writing.earlier_reply(context, once):
+    if earlier := writing.earlier_reply(context, key):
         return earlier
     if found := service.request_cache.find(context.cache_key, body.data):
         cached, arrays = found
         context.finished("decode")
         return await _run(context, cached.prepared, partial(cached.prepared.run, arrays), cached.encode)
 
-    def parse(document: Any) -> Derived[ParsedCall]:
+    def parse(document: Any) -> SnapshotResult[ParsedCall]:
         return refs.with_inputs(service.tensors, limits, partial(build, document), need_data=not dry_run)
 
     parsed = await decode(context, body, parse)
@@ -73,8 +73,8 @@ async def run_call(
     seen_before = service.engine.cached(call)
     prepared = seen_before or await _prepare(context, call)
     if names := frozenset([updated] if updated else [spec.store for spec in specs if spec.store]):
-        return await _run_and_store(context, parsed, prepared, names, updated, once)
-    in_place = body.decoder.decode_in_place if may_repeat and not (once or parsed.seen) else None
+        return await _run_and_store(context, parsed, prepared, names, updated, key)
+    in_place = body.decoder.decode_in_place if may_repeat and not (key or parsed.seen) else None
     if seen_before and in_place and is_cacheable(context, body.data, body.decoder.text_bytes, seen_before):
         inputs = parse(in_place(body.data, limits)).value.call.inputs
         service.request_cache.add(context, body.data, inputs, seen_before, encode, is_current)
@@ -113,11 +113,11 @@ async def _run(
 
 async def _run_and_store(
     context: Context,
-    parsed: Derived[ParsedCall],
+    parsed: SnapshotResult[ParsedCall],
     prepared: Prepared | None,
     names: frozenset[str],
     updated: str | None,
-    once: Once | None,
+    key: IdempotencyKey | None,
 ) -> Reply:
     """Run a call that writes these names, as one step.
 
@@ -129,24 +129,24 @@ async def _run_and_store(
     is_slow = not (updated or is_quick(prepared))
     ahead = await context.offload(partial(engine.execute, parsed.value.call, prepared)) if is_slow else []
 
-    def apply(draft: Draft) -> Answer:
-        if parsed.is_current(draft.describe):
+    def apply(transaction: Transaction) -> Answer:
+        if parsed.is_current(transaction.describe):
             outputs = ahead or engine.execute(parsed.value.call, prepared)
         else:
             ahead.clear()
-            call = parsed.remade(draft.find).call
+            call = parsed.remade(transaction.find).call
             replanned = engine.prepare(call)
             _reserve_for(context, replanned, beyond=reserved)
             outputs = engine.execute(call, replanned)
         reply = parsed.value.encode(
             [
                 output._replace(tensor=output.tensor._replace(array=None, origin=kept)) if kept else output
-                for output, kept in refs.apply_outputs(outputs, updated, draft)
+                for output, kept in refs.apply_outputs(outputs, updated, transaction)
             ]
         )
         return Answer(200, {"content-type": reply.media_type or "", **reply.extra_headers}, reply.content)
 
-    return await writing.write(context, names, apply, once, reads=parsed.seen, is_slow=is_slow)
+    return await writing.write(context, names, apply, key, reads=parsed.seen, is_slow=is_slow)
 
 
 def _reserve_for(context: Context, prepared: Prepared | None, beyond: int = 0) -> int:

@@ -7,7 +7,7 @@ from starlette.types import Receive, Scope
 
 from tensorops.service.http.context import RequestContext
 from tensorops.service.state import Service
-from tensorops.service.store.changes import Answer, Change, Ticket
+from tensorops.service.store.changes import Answer, Change, CancelToken
 
 
 class Context(RequestContext):
@@ -22,13 +22,13 @@ class Context(RequestContext):
 
     async def commit(self, change: Change) -> Answer:
         """Apply a change within the deadline; a slow one, only while the caller waits. A commit that begins, ends."""
-        ticket = Ticket()
-        future = self.service.committer.submit(change._replace(ticket=ticket))
+        token = CancelToken()
+        future = self.service.committer.submit(change._replace(cancel_token=token))
         if change.is_slow:
             self.admission.hold_place(future)
         try:
             await self._wait(future, while_connected=change.is_slow)
         finally:
-            if not future.done() and not ticket.withdraw():
+            if not future.done() and not token.withdraw():
                 await asyncio.wait([future])  # The request's files must stay until then.
         return self._outcome(future)

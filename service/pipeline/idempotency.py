@@ -9,7 +9,7 @@ from tensorops.schemas.codecs import Buffer
 from tensorops.schemas.errors import InvalidRequest
 from tensorops.schemas.limits import KIB
 from tensorops.service.pipeline.context import Context
-from tensorops.service.store.changes import Once
+from tensorops.service.store.changes import IdempotencyKey
 
 
 class Fingerprint:
@@ -25,11 +25,11 @@ class Fingerprint:
         if self._key:
             self._digest.update(piece)
 
-    def once(self) -> Once | None:
-        return Once(self._key, self._digest.digest()) if self._key else None
+    def key(self) -> IdempotencyKey | None:
+        return IdempotencyKey(self._key, self._digest.digest()) if self._key else None
 
 
-async def once_for(context: Context, body: Buffer) -> Once | None:
+async def idempotency_key(context: Context, body: Buffer) -> IdempotencyKey | None:
     if b"idempotency-key" not in context.headers:
         return None
     fingerprint = Fingerprint(context)
@@ -39,4 +39,4 @@ async def once_for(context: Context, body: Buffer) -> Once | None:
         await asyncio.to_thread(fingerprint.add, body)
     else:
         fingerprint.add(body)
-    return fingerprint.once()
+    return fingerprint.key()

@@ -21,11 +21,11 @@ from tensorops.service.http.body import reserving, stream_body
 from tensorops.service.http.reply import Reply
 from tensorops.service.pipeline import decoding, writing
 from tensorops.service.pipeline.context import Context
-from tensorops.service.pipeline.idempotency import Fingerprint, once_for
-from tensorops.service.residents.refs import Reading, with_inputs
-from tensorops.service.store.changes import Answer, Draft, Once
+from tensorops.service.pipeline.idempotency import Fingerprint, idempotency_key
+from tensorops.service.residents.refs import InputReader, with_inputs
+from tensorops.service.store.changes import Answer, Transaction, IdempotencyKey
 from tensorops.service.store.files import NewFile, read_or_map
-from tensorops.service.store.snapshots import Derived
+from tensorops.service.store.snapshots import SnapshotResult
 
 _BATCH = 4 * MIB
 
@@ -37,35 +37,35 @@ class Upload(NamedTuple):
 
 
 async def write_upload(
-    context: Context, name: str, apply: Callable[[Draft, Upload], Answer], *, keeps_dtype: bool = False
+    context: Context, name: str, apply: Callable[[Transaction, Upload], Answer], *, keeps_dtype: bool = False
 ) -> Reply:
     """Receive a tensor, and change `name` with it. With `keeps_dtype`, bare lists take the dtype that `name` has."""
     service, media_type = context.service, formats.body_type(context, *outputs.FILE_TYPES)
 
-    def upload_in(document: Any, read: Reading) -> Upload:
+    def upload_in(document: Any, read: InputReader) -> Upload:
         if type(document) is list:
             current = read.snapshot.find(name) if keeps_dtype else None
             document = {"dtype": current and current.tensor.dtype, "data": document}
         return Upload(read(document))
 
-    def parse(document: Any) -> Derived[Upload]:
+    def parse(document: Any) -> SnapshotResult[Upload]:
         return with_inputs(service.tensors, service.settings, partial(upload_in, document))
 
     with ExitStack() as files:
         if media_type in outputs.FILE_TYPES:
-            streamed, once = await _stream_to_disk(context, name, media_type, files)
-            upload = Derived(streamed)
+            streamed, key = await _stream_to_disk(context, name, media_type, files)
+            upload = SnapshotResult(streamed)
         else:
             body = await decoding.receive(context)
-            once = await once_for(context, body.data)
-            if earlier := writing.earlier_reply(context, once):
+            key = await idempotency_key(context, body.data)
+            if earlier := writing.earlier_reply(context, key):
                 return earlier
             upload = await decoding.decode(context, body, parse)
 
-        def apply_current(draft: Draft) -> Answer:
-            return apply(draft, upload.value if upload.is_current(draft.describe) else upload.remade(draft.find))
+        def apply_current(transaction: Transaction) -> Answer:
+            return apply(transaction, upload.value if upload.is_current(transaction.describe) else upload.remade(transaction.find))
 
-        return await writing.write(context, frozenset([name]), apply_current, once, reads=upload.seen)
+        return await writing.write(context, frozenset([name]), apply_current, key, reads=upload.seen)
 
 
 def filled_like(model: Tensor | None, given: Input) -> Tensor:
@@ -76,7 +76,7 @@ def filled_like(model: Tensor | None, given: Input) -> Tensor:
     return Tensor.of(np.full(model.shape if model else (), value, value.dtype))
 
 
-async def _stream_to_disk(context: Context, name: str, media_type: str, files: ExitStack) -> tuple[Upload, Once | None]:
+async def _stream_to_disk(context: Context, name: str, media_type: str, files: ExitStack) -> tuple[Upload, IdempotencyKey | None]:
     """`files` closes any file that this makes."""
     service, fingerprint = context.service, Fingerprint(context)
     batches = _in_batches(context)
@@ -110,7 +110,7 @@ async def _stream_to_disk(context: Context, name: str, media_type: str, files: E
             clean.sync()  # now, so that the commit does not hold the name's lock while gigabytes are written
         return Upload(Tensor.of(stored), clean)
 
-    return await asyncio.to_thread(finish), fingerprint.once()
+    return await asyncio.to_thread(finish), fingerprint.key()
 
 
 async def _in_batches(context: Context) -> AsyncIterator[bytearray]:

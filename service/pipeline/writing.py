@@ -6,20 +6,20 @@ from tensorops.schemas.errors import InvalidRequest
 from tensorops.service.http.reply import Reply
 from tensorops.service.pipeline.conditions import Conditions
 from tensorops.service.pipeline.context import Context
-from tensorops.service.store.changes import Answer, Change, Draft, Once, recorded
+from tensorops.service.store.changes import Answer, Change, Transaction, IdempotencyKey, recorded
 
 
-def earlier_reply(context: Context, once: Once | None) -> Reply | None:
+def earlier_reply(context: Context, key: IdempotencyKey | None) -> Reply | None:
     """The reply to the first request with this key. Ask before reading any ref, which may have gone since."""
-    earlier = recorded(context.service.tensors, once) if once else None
+    earlier = recorded(context.service.tensors, key) if key else None
     return reply_of(earlier) if earlier else None
 
 
 async def write(
     context: Context,
     names: frozenset[str],
-    apply: Callable[[Draft], Answer],
-    once: Once | None,
+    apply: Callable[[Transaction], Answer],
+    key: IdempotencyKey | None,
     *,
     reads: Iterable[str] = (),
     is_slow: bool = False,
@@ -29,12 +29,12 @@ async def write(
     if conditions.are_given and len(names) > 1:
         raise InvalidRequest("If-Match and If-None-Match need a call that writes one tensor, not several")
 
-    def if_conditions_hold(draft: Draft) -> Answer:
+    def if_conditions_hold(transaction: Transaction) -> Answer:
         for name in names if conditions.are_given else ():
-            conditions.require(name, draft.describe(name))
-        return apply(draft)
+            conditions.require(name, transaction.describe(name))
+        return apply(transaction)
 
-    return reply_of(await context.commit(Change(names, if_conditions_hold, once, frozenset(reads), is_slow)))
+    return reply_of(await context.commit(Change(names, if_conditions_hold, key, frozenset(reads), is_slow)))
 
 
 def reply_of(answer: Answer) -> Reply:

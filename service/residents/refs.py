@@ -19,14 +19,14 @@ from tensorops.schemas.limits import Limits
 from tensorops.schemas.messages import quote, validate
 from tensorops.schemas.requests import OutputSpec
 from tensorops.schemas.tensors import Input, Placement, Tensor, show
-from tensorops.service.store.changes import Draft
-from tensorops.service.store.snapshots import Derived, Snapshot, derive
+from tensorops.service.store.changes import Transaction
+from tensorops.service.store.snapshots import Snapshot, SnapshotResult, with_snapshot
 from tensorops.service.store.tensors import Resident, Tensors
 
 Value = TypeVar("Value")
 
 
-class Reading:
+class InputReader:
     """Reads one request's inputs."""
 
     def __init__(self, snapshot: Snapshot, limits: Limits, *, need_data: bool = True) -> None:
@@ -42,14 +42,14 @@ class Reading:
 
 
 def with_inputs(
-    tensors: Tensors, limits: Limits, make: Callable[[Reading], Value], *, need_data: bool = True
-) -> Derived[Value]:
-    """Make something of a request's inputs, with all its refs as of one moment. `make` may be called again."""
-    return derive(tensors, lambda snapshot: make(Reading(snapshot, limits, need_data=need_data)))
+    tensors: Tensors, limits: Limits, make: Callable[[InputReader], Value], *, need_data: bool = True
+) -> SnapshotResult[Value]:
+    """Calls `make` with a reader that sees all refs as of one moment. It may be called more than once."""
+    return with_snapshot(tensors, lambda snapshot: make(InputReader(snapshot, limits, need_data=need_data)))
 
 
 def as_stated(resident: Resident, ref: ResidentRef) -> Tensor:
-    """The resident tensor, held to whatever else the reference says of it."""
+    """The resident tensor, checked against any version, dtype, shape and placement that the ref states."""
     tensor, name = resident.tensor, quote(ref.ref)
     if ref.version not in (None, resident.version):
         raise VersionMismatch(f"{name} is at version {resident.version}, not {ref.version}")
@@ -87,28 +87,23 @@ def specs_of(call: Call) -> list[OutputSpec]:
 
 
 def apply_outputs(
-    outputs: Sequence[NamedTensor], updated: str | None, draft: Draft
+    outputs: Sequence[NamedTensor], updated: str | None, transaction: Transaction
 ) -> list[tuple[NamedTensor, Resident | None]]:
-    """Put a call's outputs where they are to be kept. Gives each with the version that it became, if any."""
-    if updated is None:
-        return list(zip(outputs, store_outputs(outputs, draft.put), strict=True))
-    (output,), before = outputs, draft.get(updated)
-    output = output._replace(tensor=output.tensor._replace(placement=before.tensor.placement))
-    return [(output, draft.put(updated, output.tensor, before.expires))]
-
-
-def store_outputs(
-    outputs: Sequence[NamedTensor], put: Callable[[str, Tensor, float | None], Resident]
-) -> list[Resident | None]:
+    """Writes the outputs that have a `store`, or the one of an add in place. Returns each with its new version."""
+    if updated is not None:
+        (output,), before = outputs, transaction.get(updated)
+        output = output._replace(tensor=output.tensor._replace(placement=before.tensor.placement))
+        return [(output, transaction.put(updated, output.tensor, before.expires))]
     require_distinct_stores([output.spec for output in outputs if output.spec])
-    return [
-        put(spec.store, _settled(tensor), expiry(spec.ttl)) if spec and spec.store else None
+    stored = [
+        transaction.put(spec.store, _placed(tensor), expiry(spec.ttl)) if spec and spec.store else None
         for _, tensor, spec in outputs
     ]
+    return list(zip(outputs, stored, strict=True))
 
 
-def _settled(result: Tensor) -> Tensor:
-    """Outside its graph, a result is where it was computed, and no longer follows other operands."""
+def _placed(result: Tensor) -> Tensor:
+    """A result with no stated device is stored as being on the CPU, where it was computed."""
     return result if result.placement.device else result._replace(placement=Placement("cpu"))
 
 

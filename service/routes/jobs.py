@@ -11,7 +11,7 @@ from tensorops.schemas.requests import JobRequest
 from tensorops.service.http import formats, outputs
 from tensorops.service.http.reply import Reply
 from tensorops.service.pipeline import decoding
-from tensorops.service.pipeline.idempotency import once_for
+from tensorops.service.pipeline.idempotency import idempotency_key
 from tensorops.service.routes.common import UNCONDITIONAL, After, CurrentContext, PageSize, answer
 from tensorops.service.routes.documenting import gives, takes
 
@@ -34,20 +34,20 @@ async def submit_job(context: CurrentContext) -> Response:
     """Check every item, and accept the job once it is on disk."""
     jobs = context.service.jobs
     body = await decoding.receive(context)
-    once = await once_for(context, body.data)
-    job = await jobs.ask(lambda desk: desk.ledger.recorded(once)) if once else None
+    key = await idempotency_key(context, body.data)
+    job = await jobs.in_thread(lambda manager: manager.store.recorded(key)) if key else None
     if job is None:
         document: Any = await decoding.decode(context, body)
         context.reserve(2 * len(body.data))
-        job = await context.offload(lambda: jobs.desk().submit(document, once))
-        jobs.nudge()
+        job = await context.offload(lambda: jobs.manager().submit(document, key))
+        jobs.wake()
     return answer(context, job, 202, {"location": f"/v1/jobs/{job.id}"})
 
 
 @router.get("", responses=gives(JobPage))
 async def list_jobs(context: CurrentContext, after: After = "", limit: PageSize = 100) -> Response:
     """Jobs, newest first."""
-    found = await context.service.jobs.ask(lambda desk: desk.ledger.page(after, limit + 1))
+    found = await context.service.jobs.in_thread(lambda manager: manager.store.page(after, limit + 1))
     return answer(context, JobPage(jobs=found[:limit], next=found[limit - 1].id if found[limit:] else None))
 
 
@@ -60,7 +60,7 @@ async def get_job(
     """A job's state and progress."""
     deadline, pause = monotonic() + wait, 0.01
     while True:
-        job = await context.service.jobs.ask(lambda desk: desk.ledger.get(job_id))
+        job = await context.service.jobs.in_thread(lambda manager: manager.store.get(job_id))
         if job.finished_at or monotonic() >= deadline or context.is_ending:
             return answer(context, job)
         await asyncio.sleep(min(pause := min(1.3 * pause, _LONGEST_POLL), deadline - monotonic()))
@@ -76,7 +76,7 @@ async def list_results(
     """A page of the items' results, in order. It is shorter than `limit` where the results are large."""
 
     def page() -> Response:
-        results, total = context.service.jobs.desk().results(job_id, after + 1, limit)
+        results, total = context.service.jobs.manager().results(job_id, after + 1, limit)
         is_last = not results or results[-1]["index"] == total - 1
         return answer(context, {"results": results, "next": None if is_last else results[-1]["index"]})
 
@@ -88,7 +88,7 @@ async def get_result(context: CurrentContext, job_id: str, index: int) -> Respon
     """What the direct call would have answered, errors included. Until the item has run, `not_ready`."""
 
     def reply() -> Response:
-        tensors = context.service.jobs.desk().result(job_id, index)
+        tensors = context.service.jobs.manager().result(job_id, index)
         return Reply(*outputs.encode(formats.reply_type(context, *outputs.FILE_TYPES), {"outputs": tensors}, tensors))
 
     return await context.offload(reply)
@@ -97,11 +97,11 @@ async def get_result(context: CurrentContext, job_id: str, index: int) -> Respon
 @router.post("/{job_id}/cancel", responses=gives(Job))
 async def cancel_job(context: CurrentContext, job_id: str) -> Response:
     """Stop a job. Items that have finished keep their results, and a job that has ended stays as it is."""
-    return answer(context, await context.service.jobs.ask(lambda desk: desk.cancel(job_id)))
+    return answer(context, await context.service.jobs.in_thread(lambda manager: manager.cancel(job_id)))
 
 
 @router.delete("/{job_id}", status_code=204)
 async def delete_job(context: CurrentContext, job_id: str) -> Response:
     """Stop a job and forget it, with its results. What it wrote to a `uri` or stored stays."""
-    await context.service.jobs.ask(lambda desk: desk.delete(job_id))
+    await context.service.jobs.in_thread(lambda manager: manager.delete(job_id))
     return Response(status_code=204)

@@ -15,14 +15,14 @@ from tensorops.service.http import formats, outputs
 from tensorops.service.http.reply import Reply
 from tensorops.service.pipeline.conditions import Conditions
 from tensorops.service.pipeline.context import Context
-from tensorops.service.pipeline.idempotency import once_for
+from tensorops.service.pipeline.idempotency import idempotency_key
 from tensorops.service.pipeline.uploads import Upload, filled_like, write_upload
 from tensorops.service.pipeline.writing import reply_of, write
 from tensorops.service.residents.refs import expiry
 from tensorops.service.residents.subscripts import sliced
 from tensorops.service.routes.common import After, CurrentContext, PageSize, answer
 from tensorops.service.routes.documenting import gives, takes
-from tensorops.service.store.changes import Answer, Draft
+from tensorops.service.store.changes import Answer, Transaction
 from tensorops.service.store.tensors import Resident
 
 router = APIRouter(prefix="/v1/tensors", tags=["Resident tensors"])
@@ -52,9 +52,9 @@ async def put_tensor(
     """Keep a tensor under a name. A .npy or safetensors body is streamed to disk."""
     codec = formats.reply_codec(context)
 
-    def apply(draft: Draft, upload: Upload) -> Answer:
+    def apply(transaction: Transaction, upload: Upload) -> Answer:
         tensor = _placed(context, filled_like(None, upload.given), Placement(device, tile_set))
-        kept = draft.put(name, tensor, expiry(ttl), upload.file)
+        kept = transaction.put(name, tensor, expiry(ttl), upload.file)
         return Answer(200, {"content-type": codec.media_type, "etag": kept.etag}, codec.encode(kept.entry()))
 
     return await write_upload(context, name, apply)
@@ -88,11 +88,11 @@ async def get_tensor(
 async def delete_tensor(context: CurrentContext, name: StoredName) -> Response:
     """Delete a resident tensor. Its versions are never used again."""
 
-    def apply(draft: Draft) -> Answer:
-        draft.delete(name)
+    def apply(transaction: Transaction) -> Answer:
+        transaction.delete(name)
         return Answer(204, {}, b"")
 
-    return await write(context, frozenset([name]), apply, await once_for(context, b""))
+    return await write(context, frozenset([name]), apply, await idempotency_key(context, b""))
 
 
 @router.post("/{name}/swap", openapi_extra=_BODY, responses=_ONE_TENSOR)
@@ -100,13 +100,13 @@ async def swap_tensor(context: CurrentContext, name: StoredName, encoding: Encod
     """Replace the value and return the old one, in one step. A scalar fills the tensor. The ETag is the new version."""
     media_type = formats.reply_type(context, *outputs.FILE_TYPES)
 
-    def apply(draft: Draft, upload: Upload) -> Answer:
-        old = draft.get(name)
+    def apply(transaction: Transaction, upload: Upload) -> Answer:
+        old = transaction.get(name)
         if encoding or isinstance(upload.given, Scalar):
             _reserve_copy(context, old.tensor)
         tensor = filled_like(old.tensor, upload.given)
         tensor = _placed(context, tensor, Placement() if any(tensor.placement) else old.tensor.placement)
-        return _tensor_answer(old, draft.put(name, tensor, old.expires, upload.file).etag, media_type, encoding)
+        return _tensor_answer(old, transaction.put(name, tensor, old.expires, upload.file).etag, media_type, encoding)
 
     return await write_upload(context, name, apply, keeps_dtype=True)
 

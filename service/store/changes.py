@@ -12,7 +12,7 @@ import time
 import zlib
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager, nullcontext
-from typing import NamedTuple
+from typing import NamedTuple, TypeAlias
 
 from tensorops.ops import cancellation
 from tensorops.schemas.codecs import Encoded
@@ -21,7 +21,7 @@ from tensorops.schemas.limits import KIB
 from tensorops.schemas.tensors import Tensor, raw_bytes
 from tensorops.service.store.database import Database, row_errors, storage_errors
 from tensorops.service.store.files import NewFile
-from tensorops.service.store.tensors import Resident, Tensors, counted, missing, retire
+from tensorops.service.store.tensors import Resident, Tensors, counted, required, retire
 
 KEY_LIFETIME = 25 * 3600
 
@@ -29,10 +29,10 @@ _LOCK_STRIPES = 256
 _INLINE_REPLY = 64 * KIB
 
 
-class Once(NamedTuple):
+class IdempotencyKey(NamedTuple):
     """An idempotency key, and a digest of the request that came with it."""
 
-    key: str
+    text: str
     fingerprint: bytes
 
     def require_same(self, fingerprint: bytes) -> None:
@@ -41,6 +41,8 @@ class Once(NamedTuple):
 
 
 class Answer(NamedTuple):
+    """The reply to a change, in the form in which it is recorded under an idempotency key."""
+
     status: int
     headers: dict[str, str]
     content: Encoded
@@ -52,8 +54,8 @@ class _Version(NamedTuple):
     is_deleted: bool = False
 
 
-class Draft:
-    """The tensors as one change sees them: what is committed, under what earlier changes of its group did."""
+class Transaction:
+    """One change's uncommitted writes. Its reads see those, then those of its group, then what is committed."""
 
     def __init__(self, tensors: Tensors, versions: dict[str, _Version]) -> None:
         self._tensors = tensors
@@ -68,9 +70,7 @@ class Draft:
         return self.describe(name) if name in self.versions else self._tensors.find(name)
 
     def get(self, name: str) -> Resident:
-        if (resident := self.find(name)) is None:
-            raise missing(name)
-        return resident
+        return required(name, self.find(name))
 
     def put(self, name: str, tensor: Tensor, expires: float | None, file: NewFile | None = None) -> Resident:
         """`file`, if given, already holds the tensor's bytes."""
@@ -79,9 +79,7 @@ class Draft:
         return resident
 
     def delete(self, name: str) -> None:
-        if (resident := self.describe(name)) is None:
-            raise missing(name)
-        self.versions[name] = _Version(resident, is_deleted=True)
+        self.versions[name] = _Version(required(name, self.describe(name)), is_deleted=True)
 
     def _last_version(self, name: str) -> int:
         if name in self.versions:
@@ -90,15 +88,15 @@ class Draft:
         return int(self._tensors.database.query(last, name)[0][0])
 
 
-class Ticket:
-    """Settles which comes first: the caller's withdrawing a change, or the start of its commit."""
+class CancelToken:
+    """Lets the caller withdraw a change, up to the moment at which its commit starts."""
 
     def __init__(self) -> None:
         self._withdrawn, self._is_committing = threading.Event(), False
         self._lock = threading.Lock()
 
     def withdraw(self) -> bool:
-        """False if it is too late."""
+        """Returns false if the commit has started."""
         with self._lock:
             if not self._is_committing:
                 self._withdrawn.set()
@@ -120,24 +118,24 @@ class Ticket:
 
 class Change(NamedTuple):
     names: frozenset[str]
-    """Those that it writes."""
-    apply: Callable[[Draft], Answer]
-    """It may be called more than once, so it has no effect but on the draft."""
-    once: Once | None = None
+    """The tensors that it writes."""
+    apply: Callable[[Transaction], Answer]
+    """It may be called more than once, so it has no effect but on the transaction."""
+    key: IdempotencyKey | None = None
     reads: frozenset[str] = frozenset()
-    """Any others that it reads. They cannot change from when it is applied until it is committed."""
+    """Other tensors that it reads. They are locked from when it is applied until it is committed."""
     is_slow: bool = False
     """Whether applying it may take much longer than writing its results."""
-    ticket: Ticket | None = None
+    cancel_token: CancelToken | None = None
 
 
-def recorded(tensors: Tensors, once: Once) -> Answer | None:
+def recorded(tensors: Tensors, key: IdempotencyKey) -> Answer | None:
     """The reply that the first request with this key got."""
-    rows = tensors.database.query("SELECT * FROM replies WHERE key = ?", once.key)
+    rows = tensors.database.query("SELECT * FROM replies WHERE key = ?", key.text)
     if not rows:
         return None
     (row,) = rows
-    once.require_same(row["fingerprint"])
+    key.require_same(row["fingerprint"])
     with storage_errors():
         content = row["body"] if row["file"] is None else [tensors.files.content(row["file"])]
     if row["file"] is not None and row["bytes"] not in (0, len(content[0])):
@@ -146,10 +144,10 @@ def recorded(tensors: Tensors, once: Once) -> Answer | None:
         return Answer(row["status"], json.loads(row["headers"]), content)
 
 
-def reserve_key(tensors: Tensors, once: Once) -> None:
+def reserve_key(tensors: Tensors, key: IdempotencyKey) -> None:
     """Take a key for a request whose reply is kept elsewhere, so that no change to a tensor can use it."""
-    (outcome,) = commit(tensors, [Change(frozenset(), lambda draft: Answer(202, {}, b""), once)])
-    if isinstance(outcome, Exception) and not recorded(tensors, once):  # The same request may have been quicker.
+    (outcome,) = commit(tensors, [Change(frozenset(), lambda transaction: Answer(202, {}, b""), key)])
+    if isinstance(outcome, Exception) and not recorded(tensors, key):  # The same request may have been quicker.
         raise outcome
 
 
@@ -174,13 +172,13 @@ def commit(tensors: Tensors, changes: Sequence[Change]) -> list[Answer | Excepti
 
 @contextmanager
 def _locked(database: Database, changes: Sequence[Change]) -> Iterator[None]:
-    """Hold the changes' names. Those that are only read are shared with other readers."""
+    """Lock the changes' names: exclusively those that are written, and shared those that are only read."""
     written = {_stripe(name) for change in changes for name in change.names}
     with ExitStack() as held:
         for stripe in sorted(written.union(_stripe(name) for change in changes for name in change.reads)):
             # flock lets new readers pass a waiting writer for ever. Here they queue behind it.
-            with database.locked([f"{stripe}-queue"]):
-                held.enter_context(database.locked([stripe], shared=stripe not in written))
+            with database.locked(f"{stripe}-queue"):
+                held.enter_context(database.locked(stripe, shared=stripe not in written))
         yield
 
 
@@ -189,7 +187,7 @@ def _stripe(name: str) -> str:
 
 
 class _Record(NamedTuple):
-    once: Once
+    key: IdempotencyKey
     answer: Answer
     file: NewFile | None
 
@@ -201,22 +199,22 @@ class _Group:
         self.records: dict[str, _Record] = {}
 
     def add(self, change: Change) -> Answer | Exception:
-        once = change.once
+        key = change.key
         try:
-            if once and (earlier := self.records.get(once.key)):
-                once.require_same(earlier.once.fingerprint)
+            if key and (earlier := self.records.get(key.text)):
+                key.require_same(earlier.key.fingerprint)
                 return earlier.answer
-            if once and (answer := recorded(self.tensors, once)):
+            if key and (answer := recorded(self.tensors, key)):
                 return answer
-            draft = Draft(self.tensors, self.versions)
-            with change.ticket.applying() if change.ticket else nullcontext():
-                answer = change.apply(draft)
-                record = self._record(once, answer) if once else None
+            transaction = Transaction(self.tensors, self.versions)
+            with change.cancel_token.applying() if change.cancel_token else nullcontext():
+                answer = change.apply(transaction)
+                record = self._record(key, answer) if key else None
         except Exception as error:
             return error
-        self.versions = draft.versions
+        self.versions = transaction.versions
         if record:
-            self.records[record.once.key] = record
+            self.records[record.key.text] = record
         return record.answer if record else answer
 
     def commit(self) -> None:
@@ -273,13 +271,13 @@ class _Group:
         file.write([raw_bytes(resident.tensor.values)])
         return file
 
-    def _record(self, once: Once, answer: Answer) -> _Record:
+    def _record(self, key: IdempotencyKey, answer: Answer) -> _Record:
         parts = [answer.content] if isinstance(answer.content, bytes) else answer.content
         if isinstance(parts, list) and sum(map(len, parts)) <= _INLINE_REPLY:
-            return _Record(once, answer._replace(content=b"".join(parts)), None)
+            return _Record(key, answer._replace(content=b"".join(parts)), None)
         file = self.new_files.enter_context(self.tensors.files.create())
         file.write(parts)
-        return _Record(once, answer._replace(content=[self.tensors.files.content(file.path.name)]), file)
+        return _Record(key, answer._replace(content=[self.tensors.files.content(file.path.name)]), file)
 
 
 def _keep(files: Sequence[NewFile], kept: bool) -> None:
@@ -288,7 +286,12 @@ def _keep(files: Sequence[NewFile], kept: bool) -> None:
 
 
 def _row(record: _Record) -> tuple[object, ...]:
-    once, (status, headers, content), file = record
+    key, (status, headers, content), file = record
     body = content if isinstance(content, bytes) else None
     size = counted(file.size if file else len(body or b""))
-    return (*once, status, json.dumps(headers), body, file and file.path.name, size, time.time() + KEY_LIFETIME)
+    return (*key, status, json.dumps(headers), body, file and file.path.name, size, time.time() + KEY_LIFETIME)
+
+
+Draft: TypeAlias = Transaction  # `pipeline` and `http` still import these three names.
+Once: TypeAlias = IdempotencyKey
+Ticket: TypeAlias = CancelToken

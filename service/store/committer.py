@@ -1,4 +1,4 @@
-"""The queue of one worker's changes. Those that wait behind one commit share the next."""
+"""Group commit: the changes that queue up behind one commit share the next."""
 
 import asyncio
 from concurrent.futures import ThreadPoolExecutor

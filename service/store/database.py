@@ -4,8 +4,8 @@ import errno
 import fcntl
 import sqlite3
 import threading
-from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -86,7 +86,7 @@ class Database:
         self.reserve = Reserve(folder)
         try:
             self.identity = self.reserve.retrying(self._open)
-            """Tells this data folder from every other."""
+            """A random id of this data folder."""
         except BaseException:
             self.close()
             raise
@@ -109,17 +109,15 @@ class Database:
     @contextmanager
     def transaction(self) -> Iterator[sqlite3.Connection]:
         # SQLite makes a second writer poll, with growing sleeps. Waiting on a lock wakes it at once.
-        with self._errors(), self.locked(["commit"]), self._connection() as connection:
+        with self._errors(), self.locked("commit"), self._connection() as connection:
             connection.execute("BEGIN IMMEDIATE")
             yield connection
 
     @contextmanager
-    def locked(self, locks: Iterable[str], *, shared: bool = False) -> Iterator[None]:
-        """Hold these locks against other threads and processes. They die with their holder."""
-        with ExitStack() as held:
-            for lock in sorted(set(locks)):
-                file = held.enter_context((self.folder / "locks" / lock).open("a+b", buffering=0))
-                fcntl.flock(file, fcntl.LOCK_SH if shared else fcntl.LOCK_EX)
+    def locked(self, name: str, *, shared: bool = False) -> Iterator[None]:
+        """Hold a lock against other threads and processes. It is released if its holder dies."""
+        with (self.folder / "locks" / name).open("a+b", buffering=0) as file:
+            fcntl.flock(file, fcntl.LOCK_SH if shared else fcntl.LOCK_EX)
             yield
 
     def require_intact(self) -> None:
@@ -151,7 +149,7 @@ class Database:
         free = self.query("SELECT freelist_count * page_size FROM pragma_freelist_count, pragma_page_size")[0][0]
         if free < _WORTH_RECLAIMING:
             return
-        with self._errors(), self.locked(["commit"]):
+        with self._errors(), self.locked("commit"):
             # A database that was made without auto_vacuum gets it by being rewritten, once.
             is_incremental = self.query("PRAGMA auto_vacuum")[0][0] == _INCREMENTAL
             vacuum = "PRAGMA incremental_vacuum" if is_incremental else "PRAGMA auto_vacuum = INCREMENTAL; VACUUM"
@@ -198,7 +196,7 @@ class Database:
         with self._errors():
             self.folder.mkdir(mode=0o700, parents=True, exist_ok=True)
             (self.folder / "locks").mkdir(exist_ok=True)
-            with self.locked(["format"]):
+            with self.locked("format"):
                 self._migrate()
         with row_errors():
             return str(self.query("SELECT identity FROM folder")[0][0])
@@ -225,7 +223,7 @@ def is_disk_full(error: BaseException) -> bool:
 
 @contextmanager
 def storage_errors() -> Iterator[None]:
-    """A failure of the disk or the database, as the error that a caller should get."""
+    """Translates errors of the disk or the database to `StorageFull` or `Unavailable`."""
     try:
         yield
     except (OSError, sqlite3.OperationalError) as error:
@@ -236,7 +234,7 @@ def storage_errors() -> Iterator[None]:
 
 @contextmanager
 def row_errors() -> Iterator[None]:
-    """For decoding rows. SQLite has no checksums, so it can return what was never written."""
+    """Reports a row that cannot be decoded as damage. SQLite has no checksums to find it sooner."""
     try:
         yield
     except (ValueError, TypeError, LookupError, MalformedBody, Unprocessable) as error:

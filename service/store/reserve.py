@@ -28,7 +28,7 @@ class Reserve:
                 file.write(os.urandom(min(_STEP, _SIZE - size)))  # Zeros could be compressed away.
 
     def retrying(self, action: Callable[[], Result]) -> Result:
-        """Do what frees space, or must come before that. Each time that it finds the disk full, it gets more room."""
+        """Runs an action, and retries it with more of the reserve released each time that the disk is full."""
         with contextlib.suppress(StorageFull):
             return action()
         try:

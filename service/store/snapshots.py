@@ -1,6 +1,6 @@
-"""Reading several resident tensors as of one moment.
+"""Snapshot isolation: reading several resident tensors as of one moment.
 
-A request's refs come to light one by one as it is parsed. Each is read when it appears, and at the end all are checked
+A request's refs are found one by one as it is parsed. Each is read when it appears, and at the end all are checked
 together. If any has changed, the request is parsed again, on all of them read at once.
 """
 
@@ -8,14 +8,14 @@ from collections.abc import Callable, Mapping
 from typing import Generic, NamedTuple, TypeAlias, TypeVar
 
 from tensorops.schemas.errors import TensorOpsError
-from tensorops.service.store.tensors import Resident, Tensors, missing
+from tensorops.service.store.tensors import Resident, Tensors, required
 
 Value = TypeVar("Value")
 Find: TypeAlias = Callable[[str], Resident | None]
 
 
 class Snapshot:
-    """The tensors that one reader has seen. A name that it asks for twice means one version."""
+    """The tensors that one reader has read. Reading a name again gives the same version."""
 
     def __init__(self, find: Find) -> None:
         self._find = find
@@ -27,12 +27,10 @@ class Snapshot:
         return self.seen[name]
 
     def get(self, name: str) -> Resident:
-        if (resident := self.find(name)) is None:
-            raise missing(name)
-        return resident
+        return required(name, self.find(name))
 
 
-class Derived(NamedTuple, Generic[Value]):
+class SnapshotResult(NamedTuple, Generic[Value]):
     """A value, and the resident tensors that it was made from."""
 
     value: Value
@@ -43,11 +41,11 @@ class Derived(NamedTuple, Generic[Value]):
         return _is_current(self.seen, describe)
 
     def remade(self, find: Find) -> Value:
-        """The value from other versions of those tensors."""
+        """Makes the value again, from other versions of those tensors."""
         return self.make(Snapshot(find)) if self.make else self.value
 
 
-def derive(tensors: Tensors, make: Callable[[Snapshot], Value]) -> Derived[Value]:
+def with_snapshot(tensors: Tensors, make: Callable[[Snapshot], Value]) -> SnapshotResult[Value]:
     """Make a value from tensors that were all current at one moment. `make` may be called more than once."""
     together: dict[str, Resident | None] = {}
     while True:
@@ -56,24 +54,27 @@ def derive(tensors: Tensors, make: Callable[[Snapshot], Value]) -> Derived[Value
         try:
             value = make(snapshot)
         except TensorOpsError:  # A refusal must not come of a mix of moments either.
-            if _is_of_one_moment(tensors, snapshot.seen, len(together)):
+            if _is_consistent(tensors, snapshot.seen, len(together)):
                 raise
         else:
             if not snapshot.seen:
-                return Derived(value)  # without `make`, which holds on to the decoded request
-            if _is_of_one_moment(tensors, snapshot.seen, len(together)):
-                return Derived(value, snapshot.seen, make)
+                return SnapshotResult(value)  # without `make`, which holds on to the decoded request
+            if _is_consistent(tensors, snapshot.seen, len(together)):
+                return SnapshotResult(value, snapshot.seen, make)
         together = tensors.find_all(snapshot.seen)
 
 
-def _is_of_one_moment(tensors: Tensors, seen: Mapping[str, Resident | None], read_together: int) -> bool:
+def _is_consistent(tensors: Tensors, seen: Mapping[str, Resident | None], read_together: int) -> bool:
     return len(seen) <= max(read_together, 1) or _is_current(seen, tensors.describe_all(seen).get)
 
 
 def _is_current(seen: Mapping[str, Resident | None], describe: Find) -> bool:
-    """No name ever has the same version twice, so the versions tell."""
+    """Whether none has changed. Comparing versions is enough, since a name never has the same one twice."""
     return all(_version(describe(name)) == _version(resident) for name, resident in seen.items())
 
 
 def _version(resident: Resident | None) -> int | None:
     return None if resident is None else resident.version
+
+
+Derived: TypeAlias = SnapshotResult[Value]  # as `pipeline` still imports it

@@ -1,4 +1,4 @@
-"""Reading resident tensors, and tidying up after them. `changes` does the writing."""
+"""Reading resident tensors, and removing expired ones and orphaned files. `changes` does the writing."""
 
 import json
 import sqlite3
@@ -50,8 +50,10 @@ def counted(size: int) -> int:
     return size if size > _UNCOUNTED else 0
 
 
-def missing(name: str) -> NotFound:
-    return NotFound(f"there is no resident tensor {quote(name)}; PUT it first")
+def required(name: str, found: Resident | None) -> Resident:
+    if found is None:
+        raise NotFound(f"there is no resident tensor {quote(name)}; PUT it first")
+    return found
 
 
 class Tensors:
@@ -67,13 +69,11 @@ class Tensors:
         for _ in range(_UNLOCKED_TRIES):
             if (found := self._opened(names, may_vanish=True)) is not None:
                 return found
-        with storage_errors(), self.database.locked(["commit"]):  # A file is removed only after a commit.
+        with storage_errors(), self.database.locked("commit"):  # A file is removed only after a commit.
             return self._opened(names, may_vanish=False) or {}
 
     def get(self, name: str) -> Resident:
-        if (resident := self.find(name)) is None:
-            raise missing(name)
-        return resident
+        return required(name, self.find(name))
 
     def describe(self, name: str) -> Resident | None:
         """As `find`, without the data."""

@@ -14,8 +14,8 @@ import zarr
 from support.jobs import Bench
 from tensorops import errors
 from tensorops.service.jobs import failures
-from tensorops.service.jobs.queue import presence
-from tensorops.service.jobs.storage import Place
+from tensorops.service.jobs.queue import folder_lease
+from tensorops.service.jobs.storage import StoragePath
 from tensorops.service.jobs.streaming import running
 
 ADD = {"op": "add", "inputs": [[1], 2]}
@@ -35,7 +35,7 @@ def break_writes(monkeypatch, number):
         tried.append(place)
         raise OSError(number, os.strerror(number))
 
-    monkeypatch.setattr(Place, "write", write)
+    monkeypatch.setattr(StoragePath, "write", write)
     return tried
 
 
@@ -44,17 +44,17 @@ def test_an_item_waits_with_its_reason_while_others_go_on(bench, monkeypatch):
     with monkeypatch.context() as patched:
         tried = break_writes(patched, errno.EIO)
         bench.work()
-    waiting = bench.desk.ledger.get(job)
+    waiting = bench.manager.store.get(job)
     assert (waiting.state, waiting.progress.done, len(tried)) == ("running", 2, 1)
     assert waiting.reason == "storage cannot be used: Input/output error"
-    assert bench.desk.ledger.get(other).state == "succeeded"
+    assert bench.manager.store.get(other).state == "succeeded"
     with pytest.raises(errors.NotReady):
-        bench.desk.result(job, 1)
+        bench.manager.result(job, 1)
     later = time.time() + bench.settings.job_lease
     monkeypatch.setattr(time, "time", lambda: later)
     ended = bench.finish(job)
     assert (ended.state, ended.reason) == ("succeeded", None)
-    assert bench.desk.result(job, 1)[0]["data"][-1] == 99999
+    assert bench.manager.result(job, 1)[0]["data"][-1] == 99999
 
 
 @pytest.mark.parametrize(
@@ -67,7 +67,7 @@ def test_an_item_that_cannot_write_ends(bench, monkeypatch, no_pauses, number, t
     assert (ended.state, len(tried)) == ("failed", tries)
     assert said in ended.reason
     with pytest.raises(error, match=said):
-        bench.desk.result(job, 0)
+        bench.manager.result(job, 0)
 
 
 def test_progress_starts_the_count_again(bench, monkeypatch, no_pauses):
@@ -101,14 +101,14 @@ def test_results_that_the_database_keeps_refusing_fail(bench, monkeypatch):
 
 def test_a_job_whose_data_folder_is_gone_fails(tmp_path, monkeypatch, no_pauses):
     url = f"sqlite:///{tmp_path}/shared.db"
-    monkeypatch.setattr(presence, "_SHORTEST_LIFE", 0)
+    monkeypatch.setattr(folder_lease, "_SHORTEST_LIFE", 0)
     with closing(Bench(tmp_path, database_url=url, job_lease=0.05)) as before:
         job = before.submit({**ADD, "outputs": [{"store": "kept"}]}, ADD)
     with closing(Bench(tmp_path, database_url=url, data_dir=tmp_path / "empty")) as after:
         ended = after.finish(job)
         assert (ended.state, ended.progress.done) == ("failed", 1)
         assert "the data folder that accepted the job" in ended.reason
-        assert after.desk.tensors.describe("kept") is None
+        assert after.manager.tensors.describe("kept") is None
 
 
 class TestDamagedZarr:

@@ -13,7 +13,7 @@ from support.tensors import npy_bytes
 from tensorops import errors
 from tensorops.schemas.tensors import Tensor
 from tensorops.service.jobs import failures
-from tensorops.service.jobs.storage import Place
+from tensorops.service.jobs.storage import StoragePath
 from tensorops.service.jobs.streaming import running
 from tensorops.service.jobs.streaming.sources import zarr_store
 from tensorops.service.store.changes import Answer, Change, commit
@@ -36,7 +36,7 @@ def rooted(request, tmp_path):
         request.getfixturevalue("s3")
         root = f"s3://bucket/{tmp_path.name}"
     with closing(Bench(tmp_path, allow_root=[root])) as bench:
-        yield bench, Place.of(root)
+        yield bench, StoragePath.of(root)
 
 
 def save(place, array):
@@ -56,11 +56,11 @@ def write(uri, **flags):
 
 
 def put(bench, values):
-    def apply(draft):
-        draft.delete("t") if values is None else draft.put("t", Tensor.of(np.array(values)), None)
+    def apply(transaction):
+        transaction.delete("t") if values is None else transaction.put("t", Tensor.of(np.array(values)), None)
         return Answer(200, {}, b"")
 
-    assert commit(bench.desk.tensors, [Change(frozenset("t"), apply)]) == [Answer(200, {}, b"")]
+    assert commit(bench.manager.tensors, [Change(frozenset("t"), apply)]) == [Answer(200, {}, b"")]
 
 
 class TestStoringWhatWasRead:
@@ -71,8 +71,8 @@ class TestStoringWhatWasRead:
         put(bench, values)
         bench.work()
         with pytest.raises(errors.VersionMismatch, match="read 't' at version 1"):
-            bench.desk.result(job, 0)
-        found = bench.desk.tensors.find("t")
+            bench.manager.result(job, 0)
+        found = bench.manager.tensors.find("t")
         assert (found and found.tensor.array.tolist()) == values
         assert not list(bench.root.iterdir())
 
@@ -81,7 +81,7 @@ class TestStoringWhatWasRead:
         job = bench.submit(INCREMENT)
         monkeypatch.setattr(bench.leases, "renew", lambda *_: put(bench, [100]) or True)
         assert "version" in bench.finish(job).reason
-        assert bench.desk.tensors.get("t").tensor.array.tolist() == [100]
+        assert bench.manager.tensors.get("t").tensor.array.tolist() == [100]
 
     def test_an_attempt_does_not_trip_on_its_own_store(self, bench, monkeypatch):
         put(bench, [0])
@@ -91,7 +91,7 @@ class TestStoringWhatWasRead:
             bench.work()
         bench.leases.recover(own=True)
         assert bench.finish(job).state == "succeeded"
-        assert bench.desk.tensors.get("t").tensor.array.tolist() == [1]
+        assert bench.manager.tensors.get("t").tensor.array.tolist() == [1]
 
 
 @pytest.mark.parametrize("name", ["x.npy", "x.zarr"])
@@ -108,9 +108,9 @@ def test_an_input_that_is_replaced_midway_is_read_again(rooted, monkeypatch, nam
     monkeypatch.setattr(failures, "pause_after", lambda *_: 0)
     job = bench.submit({"op": "sum", "inputs": [{"uri": name}]})
     bench.worker._serve(bench.leases.take())
-    assert bench.desk.ledger.get(job).reason == f"'{name}' changed while it was being read"
+    assert bench.manager.store.get(job).reason == f"'{name}' changed while it was being read"
     bench.finish(job)
-    assert bench.desk.result(job, 0)[0]["data"] == SIZE
+    assert bench.manager.result(job, 0)[0]["data"] == SIZE
 
 
 @pytest.mark.parametrize("name", ["out.npy", "out.zarr"])
@@ -120,7 +120,7 @@ def test_an_output_that_appears_at_the_last_moment_stays(rooted, monkeypatch, na
     monkeypatch.setattr(bench.leases, "renew", lambda *_: save(root / name, np.ones(3)) or True)
     bench.work()
     with pytest.raises(errors.Conflict, match="overwrite"):
-        bench.desk.result(job, 0)
+        bench.manager.result(job, 0)
     assert load(root / name).tolist() == [1, 1, 1]
 
 
@@ -158,7 +158,7 @@ def test_only_an_array_replaces_an_array(rooted, kind):
 @pytest.mark.slow
 @pytest.mark.servers
 def test_chunks_in_s3_are_cleared_only_by_the_item_that_began_them(tmp_path, s3, monkeypatch):
-    upload = Place.upload
+    upload = StoragePath.upload
 
     def failing_at_the_end(place, *arguments, **options):
         if place.url.endswith("zarr.json"):
@@ -169,9 +169,9 @@ def test_chunks_in_s3_are_cleared_only_by_the_item_that_began_them(tmp_path, s3,
     with closing(Bench(tmp_path, allow_root=["s3://bucket/begun"])) as bench:
         job = bench.submit(write("out.zarr"))
         with monkeypatch.context() as patched:
-            patched.setattr(Place, "upload", failing_at_the_end)
+            patched.setattr(StoragePath, "upload", failing_at_the_end)
             bench.worker._serve(bench.leases.take())
         with pytest.raises(errors.Conflict, match="overwrite"):
             bench.submit(write("out.zarr"))
         assert bench.finish(job).state == "succeeded"
-    assert load(Place("s3://bucket/begun/out.zarr")).tolist() == [7]
+    assert load(StoragePath("s3://bucket/begun/out.zarr")).tolist() == [7]

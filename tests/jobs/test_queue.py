@@ -19,7 +19,7 @@ ADD = {"op": "add", "inputs": [[1], 2]}
 
 
 def test_the_migrations_make_the_tables_that_the_code_uses(bench):
-    with bench.desk.connections.reading() as connection:
+    with bench.manager.connections.reading() as connection:
         assert not compare_metadata(
             MigrationContext.configure(connection, opts={"version_table": "tensorops_version"}), metadata
         )
@@ -33,7 +33,7 @@ def test_a_silent_worker_s_items_are_taken_over_and_its_late_report_is_ignored(t
         assert not silent.leases.renew(stale, 0.5)
         assert not silent.leases.finish(stale, [Outcome(0, False, b"wrong", 5)])
         other.worker._serve(fresh)
-        assert other.desk.result(job, 0)[0]["data"].tolist() == [3]
+        assert other.manager.result(job, 0)[0]["data"].tolist() == [3]
 
 
 def test_an_item_that_keeps_stopping_its_worker_fails_alone(bench):
@@ -43,9 +43,9 @@ def test_an_item_that_keeps_stopping_its_worker_fails_alone(bench):
             bench.leases.recover(own=True)  # as the next worker does when this one has died
         else:
             bench.worker._serve(lease)
-    assert bench.desk.ledger.get(job).progress.model_dump() == {"done": 2, "failed": 1, "total": 3, "fraction": 1}
+    assert bench.manager.store.get(job).progress.model_dump() == {"done": 2, "failed": 1, "total": 3, "fraction": 1}
     with pytest.raises(errors.LimitExceeded, match="TENSOROPS_JOB_ATTEMPTS"):
-        bench.desk.result(job, 1)
+        bench.manager.result(job, 1)
 
 
 def test_an_attempt_that_dies_after_its_effects_does_not_repeat_or_trip_on_them(bench, monkeypatch):
@@ -55,7 +55,7 @@ def test_an_attempt_that_dies_after_its_effects_does_not_repeat_or_trip_on_them(
         bench.work()
     bench.leases.recover(own=True)
     bench.work()
-    assert bench.desk.result(job, 0)[0]["version"] == bench.desk.tensors.get("kept").version == 1
+    assert bench.manager.result(job, 0)[0]["version"] == bench.manager.tensors.get("kept").version == 1
     assert np.load(bench.root / "out.npy").tolist() == [1]
 
 
@@ -74,9 +74,9 @@ def test_an_output_that_replaces_its_own_input_is_applied_once(bench, monkeypatc
         bench.work()
     bench.leases.recover(own=True)
     bench.work()
-    assert bench.desk.result(job, 0)[2]["data"] == 1
+    assert bench.manager.result(job, 0)[2]["data"] == 1
     assert (np.load(bench.root / "x.npy") == 1.5).all()
-    assert (bench.desk.tensors.get("doubled").tensor.array == 2).all()
+    assert (bench.manager.tensors.get("doubled").tensor.array == 2).all()
 
 
 def test_jobs_take_turns(bench):
@@ -93,7 +93,7 @@ def test_a_job_that_stores_waits_for_a_worker_of_its_own_folder(tmp_path):
         large = here.submit({"expr": "arange(100000)"})
         here.submit({**ADD, "outputs": [{"store": "kept"}]})
         there.work()
-        assert here.desk.result(large, 0)[0]["data"][-1] == 99999
+        assert here.manager.result(large, 0)[0]["data"][-1] == 99999
         assert here.leases.take() is not None
 
 
@@ -102,11 +102,11 @@ def test_retention_by_age_and_by_bytes(tmp_path):
         jobs = [bench.submit({"expr": "arange(100000)"}) for _ in range(3)]
         bench.work()
         waiting = bench.submit(ADD)
-        bench.desk.tidy()
-        assert set(bench.desk.ledger.states()) == {*jobs[1:], waiting}
+        bench.manager.tidy()
+        assert set(bench.manager.store.states()) == {*jobs[1:], waiting}
         bench.settings.job_retention = 1e-6
-        bench.desk.tidy()
-        assert set(bench.desk.ledger.states()) == {waiting}
+        bench.manager.tidy()
+        assert set(bench.manager.store.states()) == {waiting}
         assert not list((tmp_path / "data/jobs").iterdir())
 
 

@@ -66,11 +66,11 @@ def test_pgbouncer_in_transaction_mode(tmp_path, postgres):
     ):
         for bench in [one, two] * 10:
             assert bench.run(ADD)[0]["data"].tolist() == [3]
-        one.desk.delete(job := one.submit(ADD))
+        one.manager.delete(job := one.submit(ADD))
         assert "out of range" in one.finish(one.submit({"op": "take", "inputs": [[1], [5]]})).reason
-        assert two.desk.cancel(two.submit(ADD)).state == "cancelled"
-        two.desk.sweep()
-        assert one.desk.ledger.state(job) is None
+        assert two.manager.cancel(two.submit(ADD)).state == "cancelled"
+        two.manager.sweep()
+        assert one.manager.store.state(job) is None
 
 
 def test_a_result_of_over_half_a_gigabyte_in_the_database(tmp_path, postgres):
@@ -88,11 +88,11 @@ def test_s3_credentials_that_reach_only_the_store_s_prefix(tmp_path, monkeypatch
             monkeypatch.setenv(name, "limited")
         with closing(Bench(tmp_path, object_store="s3://bucket/jobs")) as bench:
             with pytest.raises(PermissionError):
-                bench.desk.blobs.root.fs.ls("bucket")
-            bench.desk.require_reachable()
+                bench.manager.blobs.root.fs.ls("bucket")
+            bench.manager.require_reachable()
             assert bench.run({"expr": "arange(100000)"})[0]["data"][-1] == 99999
         with closing(Bench(tmp_path, object_store="s3://bucket/other")) as bench, pytest.raises(errors.Unavailable):
-            bench.desk.require_reachable()
+            bench.manager.require_reachable()
 
 
 @pytest.mark.parametrize(
@@ -132,7 +132,7 @@ def test_a_dask_cluster_that_cannot_work(tmp_path, monkeypatch, caplog, lacking,
         bench = stack.enter_context(closing(Bench(tmp_path, dask_scheduler=address)))
         job = bench.submit({"op": "sum", "inputs": [bench.saved("x.npy", np.ones(200_000))]})
         assert bench.run(ADD)[0]["data"].tolist() == [3]
-        seen = bench.desk.ledger.get(job)
+        seen = bench.manager.store.get(job)
         assert seen.state == state
         assert said in seen.reason
         assert said in caplog.text

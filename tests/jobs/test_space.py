@@ -11,7 +11,7 @@ from support.jobs import Bench
 from tensorops import errors
 from tensorops.schemas.limits import MIB
 from tensorops.service.jobs.queue.tables import items
-from tensorops.service.jobs.storage import Place
+from tensorops.service.jobs.storage import StoragePath
 
 ADD = {"op": "add", "inputs": [[1], 2]}
 IN_A_ROW, IN_A_FILE = {"expr": "arange(7000)"}, {"expr": "arange(100000)"}
@@ -34,7 +34,7 @@ def test_results_stop_short_of_filling_the_disk_and_deleting_frees_it(bench, tmp
     assert ended.progress.done > 0 < ended.progress.failed
     assert "the disk is full" in ended.reason
     assert 2 * MIB < used(tmp_path) < DISK
-    bench.desk.delete(job)
+    bench.manager.delete(job)
     assert used(tmp_path) < MIB
 
 
@@ -43,8 +43,8 @@ def test_once_there_is_no_room_even_for_errors_the_rest_fail_without_taking_any(
     monkeypatch.setattr(shutil, "disk_usage", lambda _: (DISK, None, DISK // 8))
     assert "the disk is full" in bench.finish(job).reason
     with pytest.raises(errors.StorageFull):
-        bench.desk.result(job, 1)
-    with bench.desk.connections.reading() as connection:
+        bench.manager.result(job, 1)
+    with bench.manager.connections.reading() as connection:
         assert [(row.payload, row.result) for row in connection.execute(items.select())] == [(None, b"")] * 2
     with pytest.raises(errors.StorageFull):
         bench.submit(ADD)
@@ -60,17 +60,17 @@ def test_an_output_larger_than_the_disk_fails_and_leaves_nothing(bench, tmp_path
 def test_the_sweep_finishes_an_interrupted_deletion(bench, monkeypatch):
     job = bench.submit(ADD, ADD)
     with monkeypatch.context() as patched:
-        patched.setattr(bench.desk.ledger, "_in_batches", lambda *_: None)
-        bench.desk.delete(job)
-    bench.desk.sweep()
-    with bench.desk.connections.reading() as connection:
+        patched.setattr(bench.manager.store, "_in_batches", lambda *_: None)
+        bench.manager.delete(job)
+    bench.manager.sweep()
+    with bench.manager.connections.reading() as connection:
         assert not connection.execute(items.select()).all()
 
 
 def test_cancelling_frees_what_the_job_would_have_read(bench):
     job = bench.submit({"op": "abs", "inputs": [np.arange(50_000).tolist()]})
     assert used(bench.settings.data_dir / "jobs")
-    bench.desk.cancel(job)
+    bench.manager.cancel(job)
     assert not used(bench.settings.data_dir / "jobs")
 
 
@@ -80,14 +80,14 @@ def test_a_running_job_counts_toward_the_quota(tmp_path):
         bench.work()
         job = bench.submit(*[IN_A_FILE] * 5, {"expr": "arange(300000)"}, ADD)
         bench.worker._serve(bench.leases.take())
-        bench.desk.tidy()
-        assert set(bench.desk.ledger.states()) == {newer, job}
+        bench.manager.tidy()
+        assert set(bench.manager.store.states()) == {newer, job}
         ended = bench.finish(job)
         assert (ended.progress.done, ended.progress.failed) == (4, 3)
         assert "TENSOROPS_JOB_RETENTION_BYTES" in ended.reason
 
 
 def test_an_upload_of_terabytes_stays_within_s3_s_number_of_parts(monkeypatch):
-    monkeypatch.setattr(Place, "fs", fs := mock.MagicMock())
-    Place("s3://bucket/out.npy").upload([], size := 4 * 2**40)
+    monkeypatch.setattr(StoragePath, "fs", fs := mock.MagicMock())
+    StoragePath("s3://bucket/out.npy").upload([], size := 4 * 2**40)
     assert size / fs.open.call_args.kwargs["block_size"] < 10_000

@@ -11,7 +11,7 @@ from support.jobs import RASTER
 from support.tensors import assert_close, assert_same_bits
 from tensorops import errors, ops
 from tensorops.service.jobs import failures
-from tensorops.service.jobs.items import Streamed
+from tensorops.service.jobs.items import StreamedPlan
 from tensorops.service.jobs.streaming import running
 
 RNG = np.random.default_rng(0)
@@ -48,7 +48,7 @@ def item(bench, expr, inputs=INPUTS, **more):
     ],
 )
 def test_exact_results(bench, expr):
-    assert isinstance(bench.desk.checker.check(item(bench, expr), None).how, Streamed)
+    assert isinstance(bench.manager.checker.check(item(bench, expr), None).plan, StreamedPlan)
     expected = ops.evaluate(expr, **INPUTS)
     for output, wanted in zip(
         bench.run(item(bench, expr)), expected if isinstance(expected, tuple) else [expected], strict=True
@@ -81,7 +81,7 @@ def test_the_raster_job_from_and_to_every_format(bench, form, target):
     written = np.load(bench.root / target) if target.endswith("npy") else zarr.open_array(bench.root / target)[...]
     assert_same_bits(written, ops.evaluate(RASTER, stack=stack))
     assert not list(bench.root.rglob("*.partial"))
-    assert not list(bench.desk.settings.data_dir.glob("jobs/*/work/*"))
+    assert not list(bench.manager.settings.data_dir.glob("jobs/*/work/*"))
 
 
 def test_memory_stays_within_the_budget(bench):
@@ -94,8 +94,8 @@ def test_memory_stays_within_the_budget(bench):
         assert tracemalloc.get_traced_memory()[1] < budget
     finally:
         tracemalloc.stop()
-    assert bench.desk.result(job, 0)[0]["ref"] == "mean"
-    assert (bench.desk.tensors.get("mean").tensor.array == 1).all()
+    assert bench.manager.result(job, 0)[0]["ref"] == "mean"
+    assert (bench.manager.tensors.get("mean").tensor.array == 1).all()
 
 
 def test_what_cannot_stream_runs_if_it_fits_and_is_else_refused_with_the_reason(bench):
@@ -134,7 +134,7 @@ def test_a_later_attempt_resumes_unless_the_input_has_changed(bench, monkeypatch
         bench.saved("x.npy", x)
     bench.work()
     assert done.count(0) == 1 + changes
-    assert_same_bits(bench.desk.result(job, 0)[0]["data"], x + 1)
+    assert_same_bits(bench.manager.result(job, 0)[0]["data"], x + 1)
 
 
 class TestPlaces:
@@ -165,7 +165,7 @@ class TestPlaces:
         (bench.root / "later").symlink_to(tmp_path)
         bench.work()
         with pytest.raises(errors.Forbidden):
-            bench.desk.result(job, 0)
+            bench.manager.result(job, 0)
 
     def test_what_is_not_a_tensor(self, bench):
         (bench.root / "text.npy").write_text("1,2")
@@ -186,8 +186,8 @@ class TestPlaces:
 
         first, racing = bench.submit(write(1)), bench.submit(write(2))
         bench.work()
-        assert bench.desk.result(first, 0)
-        for refused in (lambda: bench.desk.result(racing, 0), lambda: bench.submit(write(3))):
+        assert bench.manager.result(first, 0)
+        for refused in (lambda: bench.manager.result(racing, 0), lambda: bench.submit(write(3))):
             with pytest.raises(errors.Conflict, match="overwrite"):
                 refused()
         bench.run(write(4, overwrite=True))

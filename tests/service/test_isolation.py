@@ -38,9 +38,9 @@ def after_reading_a(monkeypatch):
     def arrange(**arrays):
         find, is_due = Tensors.find, [True]
 
-        def apply(draft):
+        def apply(transaction):
             for name, array in arrays.items():
-                draft.put(name, Tensor.of(np.array(array)), None)
+                transaction.put(name, Tensor.of(np.array(array)), None)
             return Answer(200, {}, b"")
 
         def find_and_change(tensors, name):

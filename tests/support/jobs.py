@@ -30,10 +30,10 @@ class Bench:
             }
         )
         self.worker = Worker(self.settings, name, threading.Event())
-        self.desk, self.leases = self.worker._desk, self.worker._leases
+        self.manager, self.leases = self.worker._manager, self.worker._leases
 
     def submit(self, *items):
-        return self.desk.submit({"items": list(items)}, None).id
+        return self.manager.submit({"items": list(items)}, None).id
 
     def work(self):
         while lease := self.leases.take():
@@ -41,20 +41,20 @@ class Bench:
 
     def finish(self, job):
         """Work until it has ended, through any pauses between tries."""
-        return wait_for(lambda: self.work() or ((now := self.desk.ledger.get(job)).finished_at and now))
+        return wait_for(lambda: self.work() or ((now := self.manager.store.get(job)).finished_at and now))
 
     def run(self, item):
         job = self.submit(item)
         self.work()
-        return self.desk.result(job, 0)
+        return self.manager.result(job, 0)
 
     def saved(self, name, array):
         np.save(self.root / name, array)
         return {"uri": name}
 
     def close(self):
-        self.desk.connections.close()
-        self.desk.tensors.database.close()
+        self.manager.connections.close()
+        self.manager.tensors.database.close()
 
 
 def slow_item(uri_in, uri_out):

@@ -1,4 +1,4 @@
-"""The job queue: `ledger` for those who submit and watch, and `leases` for workers.
+"""The job queue: `job_store` serves the routes, and `leases` the workers.
 
 A transaction that changes a job's items and its counts locks the job's row first.
 """

@@ -1,4 +1,4 @@
-"""Taking items and reporting on them.
+"""Leases on items, with fencing tokens.
 
 A worker holds items under a lease that it keeps renewing. If the lease runs out, anyone may take the
 items again, with a higher token; whatever the earlier holder then reports is ignored.
@@ -11,8 +11,8 @@ from typing import Any, NamedTuple
 
 import sqlalchemy as sql
 
-from tensorops.service.jobs.queue.connecting import Connections
-from tensorops.service.jobs.queue.presence import folder_is_present
+from tensorops.service.jobs.queue.connections import Connections
+from tensorops.service.jobs.queue.folder_lease import folder_is_leased
 from tensorops.service.jobs.queue.tables import items, jobs
 
 _BATCH = 256
@@ -88,7 +88,7 @@ class Leases:
             candidates = connection.execute(
                 sql.select(*columns).where(*queued).order_by(items.c.position).limit(_BATCH)
             ).all()
-            # An item whose worker died goes alone from then on, so that the blame falls on the right one.
+            # An item whose worker died goes alone from then on, so that only the item at fault uses up its attempts.
             batch = list(takewhile(lambda item: item.is_small and not item.attempts, candidates)) or candidates[:1]
             now = time.time()
             taken = connection.execute(
@@ -112,7 +112,7 @@ class Leases:
         return Lease(job.id, job.refs, sorted(Leased(*row) for row in taken), is_foreign) if taken else None
 
     def renew(self, lease: Lease, fraction: float) -> bool:
-        """Whether the lease still holds. An item that is further on than ever is forgiven its earlier tries."""
+        """Whether the lease still holds. New progress resets the item's count of attempts."""
         is_further = items.c.fraction < fraction
         changes = {
             "lease_end": time.time() + self._seconds,
@@ -124,7 +124,7 @@ class Leases:
             return bool(connection.execute(items.update().where(*self._held(lease)).values(changes)).rowcount)
 
     def release(self, lease: Lease) -> None:
-        """Give back what is unfinished, without blame."""
+        """Queue the unfinished items again, without counting the attempt."""
         with self._connections.writing() as connection:
             connection.execute(
                 items.update()
@@ -164,8 +164,8 @@ class Leases:
         return {outcome.position for outcome in counted}
 
     def _runnable(self) -> tuple[sql.ColumnElement[bool], ...]:
-        """A job whose folder is gone is anyone's, so that its items are tried, and in the end fail."""
-        is_ours = sql.or_(jobs.c.folder.is_(None), jobs.c.folder == self._folder, ~folder_is_present())
+        """Any worker may take a job whose data folder is gone, so that its items fail instead of waiting for ever."""
+        is_ours = sql.or_(jobs.c.folder.is_(None), jobs.c.folder == self._folder, ~folder_is_leased())
         return (jobs.c.finished.is_(None), is_ours)
 
     def _held(self, lease: Lease) -> tuple[sql.ColumnElement[bool], ...]:

@@ -43,7 +43,7 @@ items = Table(
 keys = Table(
     "tensorops_keys",
     metadata,
-    Column("key", String(255), primary_key=True),  # an idempotency key, or one that `presence` keeps for a data folder
+    Column("key", String(255), primary_key=True),  # an idempotency key, or a data folder's `FolderLease`
     Column("fingerprint", LargeBinary, nullable=False),
     Column("reply", JSON, nullable=False),
     Column("expires", Double, nullable=False),

@@ -1,4 +1,4 @@
-"""Doing a stage's tasks on a Dask cluster."""
+"""Runs a stage's tasks on a Dask cluster."""
 
 import pickle
 import pkgutil
@@ -9,19 +9,18 @@ from functools import cache
 from typing import Any
 
 import tensorops
-from tensorops.ops.backends import Backend
 from tensorops.ops.cancellation import Abandoned, checkpoint
 from tensorops.ops.engine import Engine
 from tensorops.ops.settings import EngineSettings
 from tensorops.schemas.errors import LimitExceeded, TensorOpsError, Unavailable
 from tensorops.service.jobs.failures import Misconfigured
-from tensorops.service.jobs.streaming.running import Tasks
+from tensorops.service.jobs.streaming.running import Tasks, tile_engine
 
 VERSION = tensorops.__version__
 
-_PATIENCE = 5  # seconds to wait for the scheduler, or for it to have a worker; other jobs wait meanwhile
+_TIMEOUT = 5  # seconds to wait for the scheduler, or for it to have a worker; other jobs wait meanwhile
 _POLL = 0.05
-_CENSUS = 1.0  # seconds between counts of the workers
+_COUNT_INTERVAL = 1.0  # seconds between counts of the workers
 
 
 class DaskExecutor:
@@ -36,7 +35,7 @@ class DaskExecutor:
         if not numbers:
             return
         try:
-            with distributed.Client(self._scheduler, timeout=_PATIENCE, set_as_default=False) as client:
+            with distributed.Client(self._scheduler, timeout=_TIMEOUT, set_as_default=False) as client:
                 try:
                     _run_all(client, tasks, numbers, on_done)
                 except Exception as error:
@@ -67,7 +66,7 @@ def _run_all(client: Any, tasks: Tasks, numbers: Sequence[int], on_done: Callabl
     # Made by a task, it can be made again if lost. Scattered data could not.
     shared = client.submit(pickle.loads, pickle.dumps(tasks), pure=False)
     waiting = set(client.map(_run_one, numbers, tasks=shared, pure=False))
-    counted = staffed = time.monotonic()
+    counted = had_workers = time.monotonic()
     while waiting:
         checkpoint()
         for future in [future for future in waiting if future.done()]:
@@ -76,19 +75,19 @@ def _run_all(client: Any, tasks: Tasks, numbers: Sequence[int], on_done: Callabl
             on_done()
         if client.status != "running":
             raise ConnectionError
-        if waiting and time.monotonic() - counted > _CENSUS:
+        if waiting and time.monotonic() - counted > _COUNT_INTERVAL:
             counted = time.monotonic()
             if client.nthreads():
-                staffed = counted
-            elif counted - staffed > _PATIENCE:
+                had_workers = counted
+            elif counted - had_workers > _TIMEOUT:
                 raise Unavailable("the Dask scheduler has no workers")
         time.sleep(_POLL)
 
 
 def _run_one(number: int, tasks: Tasks) -> None:
-    tasks.run(number, _backend())
+    tasks.run(number, _engine())
 
 
 @cache
-def _backend() -> Backend:
-    return Engine(EngineSettings(threads=1)).devices  # Dask has a thread for each core already.
+def _engine() -> Engine:
+    return tile_engine(EngineSettings())

@@ -20,7 +20,14 @@ from tensorops.schemas.errors import Conflict, InvalidTensor, NotFound
 from tensorops.schemas.limits import TRUSTED
 from tensorops.schemas.messages import quote
 from tensorops.schemas.tensors import raw_bytes
-from tensorops.service.jobs.storage import Place, Roots, make_folder, require_headroom, users_storage, write_synced
+from tensorops.service.jobs.storage import (
+    Roots,
+    StoragePath,
+    make_folder,
+    require_headroom,
+    users_storage,
+    write_synced,
+)
 from tensorops.service.jobs.streaming.sources import (
     ZARR_METADATA,
     Source,
@@ -37,7 +44,7 @@ _NODE_METADATA = (*ZARR_METADATA, ".zgroup")
 
 class Destination(NamedTuple):
     uri: str
-    place: Place
+    path: StoragePath
     overwrite: bool
     resumed: bool = False
     """Whether an earlier attempt of the same item began to write here."""
@@ -52,11 +59,11 @@ class Destination(NamedTuple):
 
     def require_free(self) -> None:
         """Nothing may be there; or, to be overwritten, only an array of the kind that suits the name."""
-        url = self.place.url
+        url = self.path.url
         with users_storage(self.uri):
-            if self.place.is_local and not next(above for above in Path(url).parents if above.exists()).is_dir():
+            if self.path.is_local and not next(above for above in Path(url).parents if above.exists()).is_dir():
                 raise NotADirectoryError
-            if not self.place.fs.exists(url):
+            if not self.path.fs.exists(url):
                 return
             is_unfinished = self.is_zarr and self._is_unfinished_zarr()
             is_array = is_unfinished or (self._is_zarr_array() if self.is_zarr else self._is_npy_file())
@@ -86,13 +93,13 @@ class Destination(NamedTuple):
 
         with users_storage(self.uri):
             try:
-                if self.place.is_local:
+                if self.path.is_local:
                     self._publish_locally(source, owner, attempt, claimed)
                 elif self.is_zarr:
                     self._publish_zarr_remotely(source, claim)
                 else:
                     size = math.prod(source.shape) * source.dtype.itemsize
-                    self.place.upload(_npy_pieces(source, claimed), size, replace=self.overwrite)
+                    self.path.upload(_npy_pieces(source, claimed), size, replace=self.overwrite)
             except OSError as error:
                 # Without `overwrite` the last step fails if someone else has just got there. S3 servers say EINVAL too.
                 if isinstance(error, FileExistsError) or error.errno in (errno.ENOTEMPTY, errno.EINVAL):
@@ -100,7 +107,7 @@ class Destination(NamedTuple):
                 raise
 
     def _publish_locally(self, source: Source, owner: str, attempt: int, claim: Callable[[], None]) -> None:
-        path = Path(self.place.url)
+        path = Path(self.path.url)
         make_folder(path.parent)
         for earlier in range(attempt):
             shutil.rmtree(path.with_name(f".{owner}.{earlier}.partial"), ignore_errors=True)
@@ -109,7 +116,7 @@ class Destination(NamedTuple):
         try:
             new = folder / "new"
             if self.is_zarr:
-                _write_zarr(source, zarr_store(Place(str(new))), lambda nbytes: require_headroom(folder, nbytes))
+                _write_zarr(source, zarr_store(StoragePath(str(new))), lambda nbytes: require_headroom(folder, nbytes))
                 for each in (*new.rglob("*"), new):
                     sync(each)
             else:
@@ -131,16 +138,16 @@ class Destination(NamedTuple):
         claim()
         if self.overwrite:
             for name in ZARR_METADATA:
-                (self.place / name).remove()
-            self.place.remove()
+                (self.path / name).remove()
+            self.path.remove()
         elif self.resumed:
-            (self.place / "c").remove()
+            (self.path / "c").remove()
         held: dict[str, Any] = {}
 
         def upload(key: str) -> None:
-            if not self.overwrite and any(self.place.fs.exists((self.place / name).url) for name in _NODE_METADATA):
+            if not self.overwrite and any(self.path.fs.exists((self.path / name).url) for name in _NODE_METADATA):
                 raise FileExistsError
-            (self.place / key).upload([held.pop(key).to_bytes()], replace=self.overwrite)
+            (self.path / key).upload([held.pop(key).to_bytes()], replace=self.overwrite)
 
         def upload_chunks(_: int = 0) -> None:
             for key in [key for key in held if key not in ZARR_METADATA]:
@@ -153,20 +160,20 @@ class Destination(NamedTuple):
 
     def _is_npy_file(self) -> bool:
         """By its name or its first bytes. An empty file counts too, since replacing it loses nothing."""
-        info = self.place.fs.info(self.place.url)
+        info = self.path.fs.info(self.path.url)
         is_named = self.uri.lower().endswith(".npy")
         return info["type"] == "file" and (
-            is_named or not info["size"] or self.place.read(0, len(npy.MAGIC)) == npy.MAGIC
+            is_named or not info["size"] or self.path.read(0, len(npy.MAGIC)) == npy.MAGIC
         )
 
     def _is_zarr_array(self) -> bool:
         """Not a group, which in format 3 has a zarr.json as well, and with no other array or group inside."""
-        metadata = {name for name in self.place.files() if name.rpartition("/")[2] in _NODE_METADATA}
+        metadata = {name for name in self.path.files() if name.rpartition("/")[2] in _NODE_METADATA}
         if not metadata or not metadata <= set(ZARR_METADATA):
             return False
         if "zarr.json" not in metadata:
             return True
-        file = self.place / "zarr.json"
+        file = self.path / "zarr.json"
         try:
             return bool(file.fs.isfile(file.url) and json.loads(file.read())["node_type"] == "array")
         except (ValueError, TypeError, KeyError, RecursionError):
@@ -174,7 +181,7 @@ class Destination(NamedTuple):
 
     def _is_unfinished_zarr(self) -> bool:
         """In S3, chunks without metadata are an array that is being written, or whose writer was killed."""
-        return not self.place.is_local and all(map(_CHUNK_KEY.fullmatch, self.place.files()))
+        return not self.path.is_local and all(map(_CHUNK_KEY.fullmatch, self.path.files()))
 
 
 def _npy_pieces(source: Source, at_end: Callable[[], None]) -> Iterator[Buffer]:

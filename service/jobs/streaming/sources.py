@@ -25,7 +25,7 @@ from tensorops.schemas.limits import KIB, MIB, Limits
 from tensorops.schemas.messages import about, clip, quote
 from tensorops.schemas.tensors import Shape, Tensor, clean_bools, raw_bytes
 from tensorops.service.jobs.failures import InputChanged, is_transient
-from tensorops.service.jobs.storage import Place, Roots, is_storage_error, own_storage, users_storage
+from tensorops.service.jobs.storage import Roots, StoragePath, is_storage_error, own_storage, users_storage
 from tensorops.service.store.files import read_or_map
 
 _PIECE_BYTES = 16 * MIB
@@ -44,11 +44,11 @@ class Source(Protocol):
     def shape(self) -> Shape: ...
 
     @property
-    def grain(self) -> Shape | None:
+    def block_shape(self) -> Shape | None:
         """The shape of the blocks that it can only be read in, if any."""
 
     @property
-    def stamp(self) -> str:
+    def fingerprint(self) -> str:
         """Changes if the contents may have, so that chunks made from other contents are not used."""
 
     def read(self, box: Box) -> Array: ...
@@ -56,11 +56,11 @@ class Source(Protocol):
 
 @dataclass(frozen=True)
 class InMemory:
-    """A tensor written in the item itself."""
+    """A tensor that is in memory already."""
 
     array: Array
-    grain = None
-    stamp = ""
+    block_shape = None
+    fingerprint = ""
 
     @property
     def dtype(self) -> DType:
@@ -75,15 +75,15 @@ class InMemory:
 
 
 @dataclass(frozen=True)
-class Raw:
-    """Elements that lie one after another in a file. A local file is mapped, so reading it takes no memory of ours."""
+class RawFile:
+    """An uncompressed array in a file. A local file is mapped, so reading it takes no memory of ours."""
 
-    place: Place
+    path: StoragePath
     layout: Layout
-    stamp: str = ""
+    fingerprint: str = ""
     uri: str | None = None
-    """How the caller named it, if it is theirs."""
-    grain = None
+    """The caller's name for it, or `None` for a file of the service's own."""
+    block_shape = None
 
     @property
     def dtype(self) -> DType:
@@ -96,8 +96,8 @@ class Raw:
     def read(self, box: Box) -> Array:
         layout = self.layout
         with own_storage() if self.uri is None else users_storage(self.uri):
-            if self.place.is_local:
-                payload = memoryview(read_or_map(Path(self.place.url)))[layout.offset : layout.offset + layout.nbytes]
+            if self.path.is_local:
+                payload = memoryview(read_or_map(Path(self.path.url)))[layout.offset : layout.offset + layout.nbytes]
                 layout.require_length(len(payload))
                 part = layout.view(payload)[index_of(box) or ...]
             elif layout.fortran_order:
@@ -123,7 +123,7 @@ class Raw:
             starts = [
                 self.layout.offset + sum(map(int.__mul__, (*position, box[axis].start), steps)) for position in batch
             ]
-            runs = self.place.fs.cat_ranges([self.place.url] * len(batch), starts, [start + length for start in starts])
+            runs = self.path.fs.cat_ranges([self.path.url] * len(batch), starts, [start + length for start in starts])
             for position, run in zip(batch, runs, strict=True):
                 if isinstance(run, Exception):
                     raise run
@@ -138,9 +138,9 @@ class Raw:
 @dataclass(frozen=True)
 class Zarr:
     array: Any
-    place: Place
+    path: StoragePath
     uri: str
-    stamp: str
+    fingerprint: str
 
     @property
     def dtype(self) -> DType:
@@ -151,7 +151,7 @@ class Zarr:
         return tuple(self.array.shape)
 
     @property
-    def grain(self) -> Shape:
+    def block_shape(self) -> Shape:
         return tuple(self.array.chunks)
 
     def read(self, box: Box) -> Array:
@@ -168,13 +168,13 @@ class Chunks:
     dtype: DType
     edges: Sequence[Sequence[int]]
     """For each axis, where the boxes start, and where the last one ends."""
-    files: Sequence[Sequence[Place]]
+    files: Sequence[Sequence[StoragePath]]
     """For each box in row-major order, the files of its partial results."""
     bytes_before: int = 0
     """For each element of a box, what the values that come before this one in a file take."""
     how: str = "add"
-    grain = None
-    stamp = ""
+    block_shape = None
+    fingerprint = ""
 
     @cached_property
     def shape(self) -> Shape:
@@ -194,15 +194,15 @@ class Chunks:
                 out[index_of(common, box)] = self._combined(self.files[int(number)], held, common)
         return out
 
-    def _combined(self, files: Sequence[Place], held: Box, wanted: Box) -> Array:
+    def _combined(self, files: Sequence[StoragePath], held: Box, wanted: Box) -> Array:
         layout = Layout(self.dtype.numpy, shape_of(held), self.bytes_before * math.prod(shape_of(held)))
         within = tuple(range(part.start, part.stop) for part in index_of(wanted, held))
         with np.errstate(all="ignore"):
-            return reduce(partial(combined, self.how), (Raw(file, layout).read(within) for file in files))
+            return reduce(partial(combined, self.how), (RawFile(file, layout).read(within) for file in files))
 
 
 def combined(how: str, total: Array, part: Array) -> Array:
-    """Two partial results of a reduction. Floats are added up in float64."""
+    """Combines two partial results of a reduction. Floats are added up in float64."""
     return np.asarray(
         getattr(np, how)(total, part, dtype=np.float64 if how == "add" and part.dtype.kind == "f" else None)
     )
@@ -220,9 +220,9 @@ def pieces_of(source: Source) -> Iterator[Box]:
 
 
 def read_whole(source: Source) -> Array:
-    """A caller's file is copied, since a result could be a view of its mapping, and the file can be written to."""
+    """Reads it all. A caller's file is copied, since it can be written to and a result could be a view of it."""
     array = source.read(whole(source.shape))
-    return array.copy("K") if isinstance(source, Raw) and source.uri is not None and source.place.is_local else array
+    return array.copy("K") if isinstance(source, RawFile) and source.uri is not None and source.path.is_local else array
 
 
 def raw_pieces_of(source: Source) -> Iterator[memoryview]:
@@ -235,13 +235,11 @@ def unchanged(sources: Iterable[Source]) -> Iterator[None]:
 
     def verify() -> None:
         for source in sources:
-            if isinstance(source, Raw | Zarr) and source.uri is not None:
-                place = source.place
+            if isinstance(source, RawFile | Zarr) and source.uri is not None:
+                path = source.path
                 with users_storage(source.uri):
-                    stamp = (
-                        _stamp_of_all(place.files()) if isinstance(source, Zarr) else _stamp(place.fs.info(place.url))
-                    )
-                if stamp != source.stamp:
+                    now = _digest(path.files()) if isinstance(source, Zarr) else _fingerprint(path.fs.info(path.url))
+                if now != source.fingerprint:
                     raise InputChanged(f"{quote(source.uri)} changed while it was being read")
 
     try:
@@ -254,36 +252,36 @@ def unchanged(sources: Iterable[Source]) -> Iterator[None]:
 
 
 def open_source(uri: str, roots: Roots, limits: Limits) -> Source:
-    place = roots.resolve(uri)
+    path = roots.resolve(uri)
     with users_storage(uri), about(quote(uri)):
-        info = place.fs.info(place.url)
+        info = path.fs.info(path.url)
         if info["type"] == "directory":
-            roots.require_no_way_out(place, uri)
-            return _open_zarr(place, uri, limits)
+            roots.require_no_escaping_links(path, uri)
+            return _open_zarr(path, uri, limits)
         if info["type"] != "file":
             raise InvalidTensor("this is not an ordinary file")
         try:
             layout = npy.read_layout(
-                place.read(0, min(npy.LONGEST_HEADER, info["size"])) if info["size"] else b"", limits
+                path.read(0, min(npy.LONGEST_HEADER, info["size"])) if info["size"] else b"", limits
             )
         except MalformedBody as error:
             raise InvalidTensor(error.detail) from None
         layout.require_length(info["size"] - layout.offset)
-        return Raw(place, layout, _stamp(info), uri)
+        return RawFile(path, layout, _fingerprint(info), uri)
 
 
-def _open_zarr(place: Place, uri: str, limits: Limits) -> Zarr:
+def _open_zarr(path: StoragePath, uri: str, limits: Limits) -> Zarr:
     import zarr
 
-    if not any(place.fs.exists((place / name).url) for name in ZARR_METADATA):
+    if not any(path.fs.exists((path / name).url) for name in ZARR_METADATA):
         raise InvalidTensor("this folder is not a Zarr array; for a group, name one array inside it")
-    files = place.files()  # before anything is read, so that any later change shows
+    files = path.files()  # before anything is read, so that any later change shows
     for name, info in files.items():
         # Reading a pipe or a device may never end.
-        if info["type"] != "file" and place.is_local and not Path(place.url, name).is_file():
+        if info["type"] != "file" and path.is_local and not Path(path.url, name).is_file():
             raise InvalidTensor(f"{quote(name)} in it is not an ordinary file")
     with _decoding("its Zarr metadata cannot be read"):
-        array = zarr.open(zarr_store(place, read_only=True), mode="r")
+        array = zarr.open(zarr_store(path, read_only=True), mode="r")
         if not isinstance(array, zarr.Array):
             raise InvalidTensor("this folder is a Zarr group; name one array inside it")
         dtype, chunks = np.dtype(array.dtype), tuple(array.chunks)
@@ -298,12 +296,12 @@ def _open_zarr(place: Place, uri: str, limits: Limits) -> Zarr:
     if any(getattr(codec, "codec_id", "") == "pickle" for codec in codecs):
         raise InvalidTensor("the Zarr array holds pickled data, which is never read")
     limits.enforce("max_result_bytes", math.prod(chunks) * dtype.itemsize, "one chunk of it takes {} bytes")
-    return Zarr(array, place, uri, _stamp_of_all(files))
+    return Zarr(array, path, uri, _digest(files))
 
 
 @contextmanager
 def _decoding(problem: str) -> Iterator[None]:
-    """Zarr and each of its codecs have errors of their own for bad data, so all but storage's are put down to that."""
+    """Reports any error but a storage error as bad data, since Zarr and each of its codecs raise their own types."""
     try:
         yield
     except MemoryError:
@@ -314,21 +312,21 @@ def _decoding(problem: str) -> Iterator[None]:
         raise InvalidTensor(f"{problem} ({type(error).__name__})") from None
 
 
-def zarr_store(place: Place, *, read_only: bool = False) -> Any:
+def zarr_store(path: StoragePath, *, read_only: bool = False) -> Any:
     from zarr.storage import FsspecStore, LocalStore
 
-    if place.is_local:
-        return LocalStore(place.url, read_only=read_only)
-    return FsspecStore.from_url(place.url, read_only=read_only)
+    if path.is_local:
+        return LocalStore(path.url, read_only=read_only)
+    return FsspecStore.from_url(path.url, read_only=read_only)
 
 
-def _stamp(info: dict[str, Any]) -> str:
+def _fingerprint(info: dict[str, Any]) -> str:
     # `created` is a file's ctime, which moves even if a writer keeps the size and sets mtime back.
     return repr([info.get(field) for field in ("size", "mtime", "created", "ETag", "LastModified")])
 
 
-def _stamp_of_all(files: dict[str, dict[str, Any]]) -> str:
-    return hashlib.sha256(repr(sorted((name, _stamp(info)) for name, info in files.items())).encode()).hexdigest()
+def _digest(files: dict[str, dict[str, Any]]) -> str:
+    return hashlib.sha256(repr(sorted((name, _fingerprint(info)) for name, info in files.items())).encode()).hexdigest()
 
 
 def _native(array: Array) -> Array:

@@ -25,19 +25,18 @@ from tensorops.schemas.limits import KIB, MIB, Limits
 from tensorops.schemas.messages import listing
 from tensorops.schemas.tensors import UNKNOWN, Shape
 
-UNBOUNDED = Limits(max_result_bytes=sys.maxsize)
-
+_UNBOUNDED = Limits(max_result_bytes=sys.maxsize)
 _SHORTEST_RUN = 2**17  # elements of a reduction's result that are worth a task of their own
 _MOST_TILES = 2**20
 
 
 class CannotStream(LimitExceeded):
-    """The detail is the reason."""
+    """An item cannot be divided into tasks that fit in memory. The detail says why."""
 
 
 @dataclass(frozen=True)
 class Stage:
-    """Tiles of one shape, the domain, go by. A task is a run of tiles that all go into one box of the results."""
+    """One pass over a shape, the domain, in tiles. A task is a run of tiles that make one box of the results."""
 
     results: Sequence[Value]
     kind: Structural | None
@@ -48,7 +47,7 @@ class Stage:
 
     @property
     def computed(self) -> list[Value]:
-        """What has the domain's shape."""
+        """The values that are computed for each tile: the results, or the operands of a reduction or `NONZERO`."""
         return [result.operands[0] if self.kind else result for result in self.results]
 
     @property
@@ -95,7 +94,7 @@ class Stage:
         return islice(product(*choices), start, stop)
 
 
-def divide(results: Sequence[Value], grains: Mapping[Value, Shape | None], memory: int) -> list[Stage]:
+def divide(results: Sequence[Value], block_shapes: Mapping[Value, Shape | None], memory: int) -> list[Stage]:
     """Stages, in running order, after which every result that is not empty can be read.
 
     `grains` has each input, with the shape of the blocks that it is stored in. A task takes at most `memory`.
@@ -117,31 +116,32 @@ def divide(results: Sequence[Value], grains: Mapping[Value, Shape | None], memor
         if result not in ends and result.size:
             groups[sys.maxsize, result.shape].append(result)
 
-    stages, given = [], set(grains)
+    stages, given = [], set(block_shapes)
     for key in sorted(groups, key=lambda key: key[0]):  # type: ignore[arg-type, return-value]
         kind = Structural(groups[key][0].primitive) if key[0] != sys.maxsize else None
-        stages.append(_tiled(Stage(groups[key], kind), given, grains, memory))
+        stages.append(_tiled(Stage(groups[key], kind), given, block_shapes, memory))
         given.update(groups[key] if kind else ())
     return stages
 
 
-def _tiled(stage: Stage, given: Container[Value], grains: Mapping[Value, Shape | None], memory: int) -> Stage:
+def _tiled(stage: Stage, given: Container[Value], block_shapes: Mapping[Value, Shape | None], memory: int) -> Stage:
     """Halve the tile, an axis at a time, until it takes a sixteenth of the memory or halving no longer helps."""
     domain, reduced = stage.domain, stage.reduced
     target = min(memory // 16, 64 * MIB)
     is_ordered = stage.kind is Structural.NONZERO  # Its tiles must follow one another in row-major order.
-    grain = [1] * len(domain)
+    block_shape = [1] * len(domain)
     for value, _ in cut(stage.computed, whole(domain), given).reads:
         # Aligned at the last axis, which also suits a stack of several arrays.
-        for axis, (size, block) in enumerate(zip(value.shape[::-1], (grains.get(value) or ())[::-1], strict=False), 1):
+        blocks = zip(value.shape[::-1], (block_shapes.get(value) or ())[::-1], strict=False)
+        for axis, (size, block) in enumerate(blocks, 1):
             if axis <= len(domain) and size == domain[-axis]:
-                grain[-axis] = max(grain[-axis], block)
+                block_shape[-axis] = max(block_shape[-axis], block)
 
     def footprint(tile: Sequence[int]) -> int:
         part = cut(stage.computed, whole(tuple(tile)), given)
         kept = math.prod(1 if axis in reduced else size for axis, size in enumerate(tile))
         read = sum(math.prod(map(len, box)) * value.dtype.itemsize for value, box in part.reads)
-        plan = make_plan(finishing(stage, part.values), UNBOUNDED)
+        plan = make_plan(tile_results(stage, part.values), _UNBOUNDED)
         return read + plan.most_bytes + (8 * kept * len(stage.results) if reduced else 0)
 
     def halvings(tile: list[int]) -> Iterator[list[int]]:
@@ -149,7 +149,7 @@ def _tiled(stage: Stage, given: Container[Value], grains: Mapping[Value, Shape |
         is_roomy = math.prod(tile[axis] for axis in others) >= 2 * _SHORTEST_RUN
         order = [*others, *reduced] if is_roomy else [*reduced, *others]
         order = [axis for axis in order if tile[axis] > 1][: 1 if is_ordered else None]
-        for step in (grain, [1] * len(tile)):  # A stored block is split only as a last resort.
+        for step in (block_shape, [1] * len(tile)):  # A stored block is split only as a last resort.
             for axis in order:
                 if tile[axis] > step[axis]:
                     yield [*tile[:axis], -(-tile[axis] // (2 * step[axis])) * step[axis], *tile[axis + 1 :]]
@@ -169,8 +169,8 @@ def _tiled(stage: Stage, given: Container[Value], grains: Mapping[Value, Shape |
     return Stage(stage.results, stage.kind, tuple(tile), max(memory // (2 * needed + 1), 1))
 
 
-def finishing(stage: Stage, parts: Sequence[Value]) -> list[Value]:
-    """What a task makes of one tile of each computed value."""
+def tile_results(stage: Stage, parts: Sequence[Value]) -> list[Value]:
+    """The stage's partial results for one tile, given that tile of each computed value."""
     if stage.kind is Structural.NONZERO:
         made = [prim.nonzero(parts[0])]
     elif stage.kind is Structural.REDUCE:

@@ -1,4 +1,4 @@
-"""Opening the queue's database, SQLite or PostgreSQL, and bringing its schema up to date."""
+"""Connects to the queue's database, SQLite or PostgreSQL, and migrates its schema."""
 
 import re
 import sqlite3
@@ -42,7 +42,7 @@ class Connections:
             sql.event.listen(self._engine, "connect", lambda raw, _: _configure_sqlite(raw, settings.sync))
         else:
             sql.event.listen(self._engine, "before_cursor_execute", _choose_format, named=True)
-            sql.event.listen(self._engine, "handle_error", _leave_a_standby)
+            sql.event.listen(self._engine, "handle_error", _disconnect_from_standby)
         try:
             self._with_reserve(self._migrate)
         except BaseException:
@@ -145,8 +145,8 @@ def _choose_format(cursor: Any, context: Any, **_: Any) -> None:
         cursor.format = Format.BINARY
 
 
-def _leave_a_standby(context: sql.engine.ExceptionContext) -> None:
-    """After a failover, new connections may lead to the new primary."""
+def _disconnect_from_standby(context: sql.engine.ExceptionContext) -> None:
+    """Drops a connection that has become read-only. After a failover, a new one may reach the new primary."""
     if getattr(context.original_exception, "sqlstate", None) == _READ_ONLY:
         context.is_disconnect = True
 

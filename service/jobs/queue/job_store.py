@@ -12,9 +12,9 @@ from tensorops.schemas.errors import NotFound, Overloaded, StorageFull
 from tensorops.schemas.messages import quote
 from tensorops.schemas.replies import Job, Progress
 from tensorops.service.jobs import failures
-from tensorops.service.jobs.queue.connecting import Connections
+from tensorops.service.jobs.queue.connections import Connections
 from tensorops.service.jobs.queue.tables import items, jobs, keys
-from tensorops.service.store.changes import KEY_LIFETIME, Once
+from tensorops.service.store.changes import KEY_LIFETIME, IdempotencyKey
 
 UNFINISHED = ("queued", "running")
 
@@ -23,7 +23,7 @@ _FEW = 2  # so many rows that the reserve has room to change them
 
 
 def _first_error(state: str) -> sql.ScalarSelect[Any]:
-    """Items are tried in order, so of those that are queued, only the first can be the first with an error."""
+    """The recorded error, if any, of a job's first item in this state. Items are tried in order."""
     first = sql.select(items.c.result).where(items.c.state == state, items.c.job == jobs.c.id)
     return first.order_by(items.c.position).limit(1).scalar_subquery()
 
@@ -48,7 +48,7 @@ class NewItem(NamedTuple):
 
 
 def new_id() -> str:
-    """Ids sort by time, and tell their age."""
+    """A job id. It starts with the time, so ids sort by age."""
     return f"{time.time_ns() // 1000:014x}{secrets.token_hex(6)}"
 
 
@@ -56,44 +56,37 @@ def created_at(job_id: str) -> float | None:
     return int(job_id[:14], 16) / 1e6 if len(job_id) == 26 and set(job_id) <= set("0123456789abcdef") else None
 
 
-class Ledger:
+class JobStore:
     def __init__(self, connections: Connections) -> None:
         self._connections = connections
 
     def add(
-        self, job_id: str, new: Sequence[NewItem], refs: dict[str, Any], folder: str | None, once: Once | None
+        self, job_id: str, new: Sequence[NewItem], refs: dict[str, Any], folder: str | None, key: IdempotencyKey | None
     ) -> Job:
         """Queue a job. If its key has been used meanwhile, give that job instead."""
         now = time.time()
         try:
             with self._connections.writing() as connection:
-                row = {
-                    "id": job_id,
-                    "state": "queued",
-                    "total": len(new),
-                    "refs": refs,
-                    "folder": folder,
-                    "created": now,
-                }
-                connection.execute(jobs.insert(), row)
+                row = {"id": job_id, "total": len(new), "refs": refs, "folder": folder, "created": now}
+                connection.execute(jobs.insert().values(state="queued"), row)
                 job = _described(connection.execute(_JOBS.where(jobs.c.id == job_id)).one())
-                if once:
-                    reply = job.model_dump(mode="json")
-                    connection.execute(keys.insert(), {**once._asdict(), "reply": reply, "expires": now + KEY_LIFETIME})
+                if key:
+                    record = {"key": key.text, "fingerprint": key.fingerprint, "reply": job.model_dump(mode="json")}
+                    connection.execute(keys.insert().values(expires=now + KEY_LIFETIME), record)
                 rows = [{"job": job_id, "position": position, **item._asdict()} for position, item in enumerate(new)]
                 connection.execute(items.insert(), rows)
         except sql.exc.IntegrityError:
-            if once and (earlier := self.recorded(once)):
+            if key and (earlier := self.recorded(key)):
                 return earlier
             raise
         return job
 
-    def recorded(self, once: Once) -> Job | None:
+    def recorded(self, key: IdempotencyKey) -> Job | None:
         with self._connections.reading() as connection:
-            row = connection.execute(keys.select().where(keys.c.key == once.key)).first()
+            row = connection.execute(keys.select().where(keys.c.key == key.text)).first()
         if row is None:
             return None
-        once.require_same(row.fingerprint)
+        key.require_same(row.fingerprint)
         return Job.model_validate(row.reply)
 
     def backlog(self) -> tuple[int, float | None]:
@@ -172,7 +165,7 @@ class Ledger:
             return int(connection.scalar(total) or 0)
 
     def expired(self, retention: float, most_bytes: int) -> list[str]:
-        """Finished jobs that are too old, or for whose results there is no more room. The newest always has room."""
+        """Finished jobs that are too old, or for whose results there is no more room. The newest is spared that."""
         finished = sql.select(jobs.c.id, jobs.c.finished, jobs.c.result_bytes).where(jobs.c.finished.is_not(None))
         due, total = [], self.unfinished_result_bytes()
         with self._connections.reading() as connection:
