@@ -66,7 +66,7 @@ def test_every_op_with_extreme_shapes(tmp_path, seed):
                     if (longest := max(waits[probed:], default=0)) > GRACE:
                         complaint = f"/healthz took {longest:.1f} s"
                     if complaint:
-                        complaints.append(f"{op.name} as {accept}: {complaint}: {request}")
+                        complaints.append(f"{op.name} as {accept}: {complaint}: {request!s:.2000}")
                 answered[op.name] = statuses.count(200)
         assert not complaints, "\n".join(complaints)
         assert max(waits) < GRACE
