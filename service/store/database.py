@@ -175,7 +175,8 @@ class Database:
 
     def _connection(self) -> sqlite3.Connection:
         if not hasattr(self._local, "connection"):
-            connection = sqlite3.connect(self.folder / "store.db", 30, isolation_level=None, check_same_thread=False)
+            path = self.folder / "store.db"
+            connection = sqlite3.connect(path, timeout=30, isolation_level=None, check_same_thread=False)
             connection.row_factory = sqlite3.Row
             try:
                 connection.execute(f"PRAGMA synchronous = {'FULL' if self.sync else 'NORMAL'}")
