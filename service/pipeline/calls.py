@@ -20,7 +20,7 @@ from tensorops.service.pipeline.context import Context
 from tensorops.service.pipeline.decoding import Body, decode
 from tensorops.service.replay.request_cache import is_cacheable
 from tensorops.service.residents import refs
-from tensorops.service.store.changes import Answer, Transaction, IdempotencyKey
+from tensorops.service.store.changes import Answer, IdempotencyKey, Transaction
 from tensorops.service.store.snapshots import SnapshotResult
 
 _QUICK_NODES = 16

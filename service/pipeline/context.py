@@ -7,7 +7,7 @@ from starlette.types import Receive, Scope
 
 from tensorops.service.http.context import RequestContext
 from tensorops.service.state import Service
-from tensorops.service.store.changes import Answer, Change, CancelToken
+from tensorops.service.store.changes import Answer, CancelToken, Change
 
 
 class Context(RequestContext):

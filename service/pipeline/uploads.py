@@ -23,7 +23,7 @@ from tensorops.service.pipeline import decoding, writing
 from tensorops.service.pipeline.context import Context
 from tensorops.service.pipeline.idempotency import Fingerprint, idempotency_key
 from tensorops.service.residents.refs import InputReader, with_inputs
-from tensorops.service.store.changes import Answer, Transaction, IdempotencyKey
+from tensorops.service.store.changes import Answer, IdempotencyKey, Transaction
 from tensorops.service.store.files import NewFile, read_or_map
 from tensorops.service.store.snapshots import SnapshotResult
 
@@ -63,7 +63,10 @@ async def write_upload(
             upload = await decoding.decode(context, body, parse)
 
         def apply_current(transaction: Transaction) -> Answer:
-            return apply(transaction, upload.value if upload.is_current(transaction.describe) else upload.remade(transaction.find))
+            return apply(
+                transaction,
+                upload.value if upload.is_current(transaction.describe) else upload.remade(transaction.find),
+            )
 
         return await writing.write(context, frozenset([name]), apply_current, key, reads=upload.seen)
 
@@ -76,7 +79,9 @@ def filled_like(model: Tensor | None, given: Input) -> Tensor:
     return Tensor.of(np.full(model.shape if model else (), value, value.dtype))
 
 
-async def _stream_to_disk(context: Context, name: str, media_type: str, files: ExitStack) -> tuple[Upload, IdempotencyKey | None]:
+async def _stream_to_disk(
+    context: Context, name: str, media_type: str, files: ExitStack
+) -> tuple[Upload, IdempotencyKey | None]:
     """`files` closes any file that this makes."""
     service, fingerprint = context.service, Fingerprint(context)
     batches = _in_batches(context)

@@ -6,7 +6,7 @@ from tensorops.schemas.errors import InvalidRequest
 from tensorops.service.http.reply import Reply
 from tensorops.service.pipeline.conditions import Conditions
 from tensorops.service.pipeline.context import Context
-from tensorops.service.store.changes import Answer, Change, Transaction, IdempotencyKey, recorded
+from tensorops.service.store.changes import Answer, Change, IdempotencyKey, Transaction, recorded
 
 
 def earlier_reply(context: Context, key: IdempotencyKey | None) -> Reply | None:
