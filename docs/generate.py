@@ -2,7 +2,7 @@
 
 from pathlib import Path
 
-from tensorops.ops import catalogue
+from tensorops.ops import catalogue, descriptions
 from tensorops.ops.dialects import DIALECTS
 from tensorops.schemas.dtypes import ANY, FLOATS, INTEGERS, NUMERIC
 from tensorops.schemas.replies import AttrEntry, OpEntry, OperandEntry
@@ -47,7 +47,7 @@ def page() -> str:
     parts = [INTRODUCTION]
     for dialect in DIALECTS:
         parts.append(f"## {dialect.name}\n")
-        parts += [section(catalogue.describe(op)) for op in sorted(dialect.ops, key=lambda op: op.name)]
+        parts += [section(descriptions.describe(op)) for op in sorted(dialect.ops, key=lambda op: op.name)]
     return "\n".join(parts)
 
 

@@ -1,19 +1,12 @@
-"""Finding an op by name, and describing it from its declaration."""
+"""Finding an op by name, and an example of its use."""
 
-import inspect
-import re
-from functools import cache
 from typing import Any
 
-from pydantic import TypeAdapter
-
-from tensorops.ops.comparing import departures
 from tensorops.ops.dialects import DIALECTS
 from tensorops.ops.op import Op, Operand, Role
-from tensorops.schemas.dtypes import DType, in_order
+from tensorops.schemas.dtypes import DType
 from tensorops.schemas.errors import UnknownOp
 from tensorops.schemas.messages import listing, quote, suggestion
-from tensorops.schemas.replies import AttrEntry, OpEntry, OperandEntry
 
 OPS: dict[str, Op] = {op.name: op for dialect in DIALECTS for op in dialect.ops}
 
@@ -55,63 +48,11 @@ def versions(op: Op) -> list[Op]:
     return [other for other in OPS.values() if other.unversioned_name == op.unversioned_name]
 
 
-@cache
-def describe(op: Op) -> OpEntry:
-    has_values = any(operand.role is Role.VALUE for operand in op.operands)
-    return OpEntry(
-        name=op.name,
-        summary=_one_line(op.summary),
-        operands=[
-            OperandEntry(
-                name=operand.name,
-                dtypes=in_order(operand.dtypes),
-                optional=operand.optional,
-                variadic=operand.variadic,
-                decides_shape=operand.role is Role.CONSTANT,
-            )
-            for operand in op.operands
-        ],
-        dtypes=_doc(op.dtype) if has_values else "As listed for each operand.",
-        shape_rule=" ".join(map(_doc, op.shape)) or "Any shapes that the summary allows.",
-        attrs=[
-            AttrEntry(
-                name=name,
-                type=_type_name(TypeAdapter(field.annotation or Any).json_schema()),
-                required=field.is_required(),
-                default=None if field.is_required() else field.default,
-            )
-            for name, field in op.attrs.model_fields.items()
-        ],
-        outputs=["output_0", "output_1", "..."] if op.outputs is None else list(op.outputs),
-        notes=[*op.notes, *(departure.text for departure in departures.of(op.name))],
-        evidence=op.evidence,
-        example={"inputs": _example_inputs(op), **op.example},
-    )
-
-
-def _doc(rule: Any) -> str:
-    return _one_line(inspect.getdoc(rule) or "")
-
-
-def _one_line(text: str) -> str:
-    return re.sub(r"\s+", " ", text)
-
-
-def _type_name(schema: dict[str, Any]) -> str:
-    if "anyOf" in schema:
-        return " or ".join(map(_type_name, schema["anyOf"]))
-    if "$ref" in schema or schema.get("title") == "DType":
-        return "dtype"
-    if "enum" in schema:
-        return " or ".join(f'"{choice}"' for choice in schema["enum"])
-    return "list" if schema["type"] == "array" else str(schema["type"])
-
-
-def _example_inputs(op: Op) -> list[Any]:
-    """Small square tensors, which suit any op that does not bring its own."""
+def example(op: Op) -> dict[str, Any]:
+    """A request for an op. Its inputs are small square tensors, unless the op brings its own."""
     wanted = [operand for operand in op.operands if op.all_or_none or not operand.optional]
     wanted += wanted[-1:] if wanted and wanted[-1].variadic else []
-    return [_example_tensor(operand, position) for position, operand in enumerate(wanted)]
+    return {"inputs": [_example_tensor(operand, position) for position, operand in enumerate(wanted)], **op.example}
 
 
 def _example_tensor(operand: Operand, position: int) -> dict[str, Any]:

@@ -283,7 +283,7 @@ def comparable_ops() -> list[ComparableOp]:
         first = family.forms[0]
         # The fewer dtypes a form takes, the more of the others take its example too.
         strictest = min(family.forms, key=lambda each: len(each.op.operands[0].dtypes) if each.op.operands else 0)
-        example = catalogue.describe(first.op if first.op.example else strictest.op).example
+        example = catalogue.example(first.op if first.op.example else strictest.op)
         given = dict(zip((operand.name for operand in first.tensors), example["inputs"], strict=False))
         is_variadic = any(operand.variadic for operand in first.tensors)
         entries.append(

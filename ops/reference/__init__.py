@@ -7,8 +7,8 @@ import numpy as np
 
 from tensorops.ops.cancellation import checkpoint
 from tensorops.ops.ir.primitives import Elementwise, Structural
+from tensorops.ops.ir.tiling import Tiling
 from tensorops.ops.ir.value import Value
-from tensorops.ops.planning.tiling import Tiling
 from tensorops.ops.reference import elementwise, reductions, sorting, structural
 from tensorops.schemas.dtypes import Array, DType
 from tensorops.schemas.limits import Limits

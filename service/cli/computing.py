@@ -37,7 +37,7 @@ def evaluate(options: argparse.Namespace) -> None:
 
 
 def list_ops(options: argparse.Namespace) -> None:
-    from tensorops.ops import catalogue
+    from tensorops.ops import catalogue, descriptions
 
     is_listing = options.name in (None, *(op.dialect for op in catalogue.OPS.values()))
     if options.url:
@@ -45,7 +45,7 @@ def list_ops(options: argparse.Namespace) -> None:
             entries = client.list_ops() if is_listing else [client.get_op(options.name)]
     else:
         ops = catalogue.OPS.values() if is_listing else [catalogue.find(options.name)]
-        entries = [catalogue.describe(op).model_dump(mode="json") for op in ops]
+        entries = [descriptions.describe(op).model_dump(mode="json") for op in ops]
     if is_listing:
         entries = [entry for entry in entries if options.name in (None, entry["name"].partition(".")[0])]
         rows = [(entry["name"], entry["summary"].partition(". ")[0].rstrip(".")) for entry in entries]

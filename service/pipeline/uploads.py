@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from tensorops.ops.planning.tiling import Tiling
+from tensorops.ops.ir.tiling import Tiling
 from tensorops.schemas.codecs import npy, safetensors
 from tensorops.schemas.codecs.layout import Layout
 from tensorops.schemas.dtypes import Array

@@ -16,8 +16,8 @@ from tensorops.ops.cancellation import checkpoint
 from tensorops.ops.engine import NamedTensor
 from tensorops.ops.graphs.calls import Reader, op_call
 from tensorops.ops.graphs.graph import Call
-from tensorops.ops.graphs.programs import Program
 from tensorops.ops.op import Op
+from tensorops.ops.programs import Program
 from tensorops.schemas import inference
 from tensorops.schemas.codecs import JSON, Encoded
 from tensorops.schemas.dtypes import DType
@@ -211,7 +211,7 @@ def _all_attrs() -> frozenset[str]:
 
 def _ports_of_example(op: Op, service: Service) -> tuple[list[Port], list[Port]]:
     read = partial(read_input, limits=service.settings)
-    call = op_call(op, OpRequest(**catalogue.describe(op).example), read, service.settings)
+    call = op_call(op, OpRequest(**catalogue.example(op)), read, service.settings)
     inputs = [(str(name), getattr(given, "dtype", DType.INT64)) for name, given in call.inputs.items()]
     outputs = [(name, tensor.dtype) for name, tensor, _ in service.engine.describe(call)]
     return tuple([Port(name=name, dtype=dtype, shape=None) for name, dtype in ports] for ports in (inputs, outputs))  # type: ignore[return-value]

@@ -8,7 +8,7 @@ from typing import Any
 from fastapi import APIRouter, Request, Response
 
 from tensorops.ops.graphs.calls import Reader
-from tensorops.ops.graphs.programs import Program
+from tensorops.ops.programs import Program
 from tensorops.schemas.inputs import StoredName
 from tensorops.schemas.limits import Limits
 from tensorops.schemas.messages import validate

@@ -9,7 +9,7 @@ from cachetools import LRUCache
 
 from tensorops.ops.cancellation import checkpoint
 from tensorops.ops.engine import Engine
-from tensorops.ops.graphs.programs import Program
+from tensorops.ops.programs import Program
 from tensorops.schemas.codecs import msgpack
 from tensorops.schemas.errors import NotFound, StorageFull, Unavailable
 from tensorops.schemas.limits import MIB, TRUSTED

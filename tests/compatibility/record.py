@@ -56,7 +56,7 @@ def examples():
         if op.dialect not in ("numpy", "onnx", "tosa") or any(
             word in name.lower() for word in ("where", "select", "add")
         ):
-            yield "POST", f"/v1/ops/{name}", catalogue.describe(op).example, {}
+            yield "POST", f"/v1/ops/{name}", catalogue.example(op), {}
 
 
 def main(record):

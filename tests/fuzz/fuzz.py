@@ -83,7 +83,7 @@ def in_v2(data):
 
 
 def examples():
-    yield from ({"op": name, **catalogue.describe(op).example} for name, op in catalogue.OPS.items())
+    yield from ({"op": name, **catalogue.example(op)} for name, op in catalogue.OPS.items())
     nodes = [
         {"name": "t", "op": "top_k", "inputs": ["x"], "attrs": {"k": 1}},
         {"name": "s", "op": "add", "inputs": ["t.values", 1]},

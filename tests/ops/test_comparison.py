@@ -9,7 +9,7 @@ import pytest
 
 from support.random_calls import random_call
 from tensorops import errors
-from tensorops.ops import catalogue
+from tensorops.ops import catalogue, descriptions
 from tensorops.ops.comparing import departures, distance, families
 from tensorops.ops.comparing.comparison import Comparison
 from tensorops.ops.comparing.families import comparable_ops
@@ -124,7 +124,7 @@ def test_departures_are_those_that_the_inputs_trigger(compare):
 def test_every_departure_is_of_an_op_and_in_its_notes():
     for system in (departures.litert, departures.tosa, departures.onnxruntime, departures.source_only):
         for departure in system.DEPARTURES:
-            assert all(departure.text in catalogue.describe(catalogue.OPS[op]).notes for op in departure.ops)
+            assert all(departure.text in descriptions.describe(catalogue.OPS[op]).notes for op in departure.ops)
 
 
 def test_a_devices_result_is_judged(compare):

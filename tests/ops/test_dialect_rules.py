@@ -8,7 +8,7 @@ import pytest
 
 from support.tensors import assert_same_bits
 from tensorops import errors, ops
-from tensorops.ops import catalogue
+from tensorops.ops import catalogue, descriptions
 from tensorops.ops.op import Role
 from tensorops.schemas.dtypes import DType
 
@@ -126,7 +126,7 @@ def test_onnx_integer_division_truncates_and_refuses_zero():
 
 @pytest.mark.parametrize("op", catalogue.OPS.values(), ids=catalogue.OPS)
 def test_each_op_runs_its_example_and_refuses_each_undeclared_dtype(op):
-    entry = catalogue.describe(op)
+    entry = descriptions.describe(op)
     inputs, attrs = entry.example["inputs"], entry.example.get("attrs", {})
     assert entry.summary.endswith(".")
     assert ops.call(op.name, *inputs, **attrs) is not None

@@ -8,9 +8,9 @@ from support.tensors import assert_same_bits
 from tensorops import ops
 from tensorops.errors import InvalidValue, LimitExceeded
 from tensorops.ops import engine as engine_module
-from tensorops.ops.graphs.programs import Program
 from tensorops.ops.ir.primitives import Elementwise, Structural
 from tensorops.ops.planning.groups import LARGEST_GROUP
+from tensorops.ops.programs import Program
 from tensorops.schemas.inputs import read_input
 from tensorops.schemas.requests import ProgramRequest
 

@@ -5,7 +5,7 @@ import math
 import numpy as np
 
 from support.random_calls import pick, random_attrs
-from tensorops.ops import catalogue
+from tensorops.ops import descriptions
 from tensorops.ops.op import Role
 from tensorops.schemas.dtypes import DType, in_order
 
@@ -95,7 +95,7 @@ class _Graph:
                 inputs[operand.name] = [given] * pick(rng, [1, 2, 40]) if operand.variadic else given
         attrs = {
             entry.name: _attr(rng, entry, shape)
-            for entry in catalogue.describe(op).attrs
+            for entry in descriptions.describe(op).attrs
             if entry.required or rng.random() < 0.5
         }
         if op.name in ("tosa.rescale", "tflite.quantized_add"):  # Their attrs must agree with each other.

@@ -14,8 +14,8 @@ from typing import Any, Protocol
 import numpy as np
 
 from tensorops.ops.cancellation import checkpoint
+from tensorops.ops.ir.tiling import Tiling
 from tensorops.ops.planning.regions import Box, index_of, shape_of, whole
-from tensorops.ops.planning.tiling import Tiling
 from tensorops.schemas.codecs import npy
 from tensorops.schemas.codecs.layout import Layout
 from tensorops.schemas.dtypes import Array, DType

@@ -13,7 +13,7 @@ import numpy as np
 from tensorops.ops.backends.cpu.compiler import Compiled, Spec
 from tensorops.ops.backends.cpu.frames import SCRATCH_BYTES, address, pack, scratch
 from tensorops.ops.backends.cpu.kernel_cache import KernelCache
-from tensorops.ops.backends.cpu.parallel import board as at
+from tensorops.ops.backends.cpu.parallel import shared_state as at
 from tensorops.ops.backends.cpu.parallel import work_stealing
 from tensorops.ops.cancellation import checkpoint
 from tensorops.schemas.dtypes import Array
@@ -58,13 +58,13 @@ class Team:
 
     def __init__(self, count: int, lead: Compiled, follow: Compiled) -> None:
         self._count, self._lead, self._follow = count, lead, follow
-        self._board = _never_freed(at.SEATS + count * at.LINE)
+        self._shared = _never_freed(at.SLOTS + count * at.LINE)
         self._disband()
         os.register_at_fork(after_in_child=self._disband)
 
     def _disband(self) -> None:
-        """A forked child has the board, perhaps in the middle of a pass, but none of the threads."""
-        self._board[:] = 0
+        """A forked child has the shared state, perhaps in the middle of a pass, but none of the threads."""
+        self._shared[:] = 0
         self._hiring = threading.Lock()
         self._is_staffed = False
 
@@ -79,7 +79,7 @@ class Team:
         rounds = list(pairwise([*range(0, size, max(part(traffic // _ROUND), members)), size]))
         if members == 1:
             return partial(_in_rounds, kernel), b"", rounds
-        return self._run, pack(address(self._board), kernel.address, piece, members, traffic >= WORTH_WAKING), rounds
+        return self._run, pack(address(self._shared), kernel.address, piece, members, traffic >= WORTH_WAKING), rounds
 
     def _run(self, frame: bytes, rounds: Rounds) -> None:
         if not self._is_staffed:
@@ -92,9 +92,9 @@ class Team:
                 return
             self._is_staffed = True
             for member in range(1, self._count):
-                self._board[at.SEATS + member * at.LINE + at.BELL] = _new_lock()
+                self._shared[at.SLOTS + member * at.LINE + at.WAKE_LOCK] = _new_lock()
                 frame = _never_freed(at.LINE + SCRATCH_BYTES // 8)
-                frame[:3] = address(self._board), member, address(frame[at.LINE :])
+                frame[:3] = address(self._shared), member, address(frame[at.LINE :])
                 _start_thread(self._follow.address, address(frame))  # If that fails, the others do its share.
 
 

@@ -15,8 +15,8 @@ from tensorops.ops.backends.cpu.codegen.builder import Function, Register, Varia
 from tensorops.ops.backends.cpu.compiler import Spec
 from tensorops.ops.backends.cpu.frames import STREAMED_BYTES
 from tensorops.ops.backends.cpu.launch import Runtime
+from tensorops.ops.ir.tiling import Tiling
 from tensorops.ops.ir.value import Value
-from tensorops.ops.planning.tiling import Tiling
 from tensorops.ops.reference.structural import enforce_coordinates
 from tensorops.schemas import buffers
 from tensorops.schemas.dtypes import Array

@@ -14,8 +14,8 @@ OPEN, KERNEL, FRAME, PIECE, MEMBERS = range(LINE, LINE + 5)
 INSIDE = 2 * LINE
 """How many followers may be reading the pass."""
 
-SEATS = 3 * LINE
+SLOTS = 3 * LINE
 """From here on each thread has a line, the leader first."""
 
-NEXT, END, ASLEEP, BELL = range(4)
-"""Within a seat: what is left of its share, whether its thread sleeps, and the lock that it sleeps on."""
+NEXT, END, ASLEEP, WAKE_LOCK = range(4)
+"""Within a slot: what is left of its share, whether its thread sleeps, and the lock that it sleeps on."""
