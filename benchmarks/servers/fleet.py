@@ -1,8 +1,9 @@
 """Setting servers against each other on a workload."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack
 from functools import partial
+from itertools import cycle
 from typing import NamedTuple
 
 from benchmarks.harness.equality import fingerprint, require_equal
@@ -19,9 +20,12 @@ from benchmarks.workloads import Workload
 class Route(NamedTuple):
     start: Callable[[Run], Server]
     format: Callable[[Workload], Exchange]
+    set_up: Callable[[Workload], bytes] | None = None
+    """A request to send before any other."""
 
 
 TENSOROPS = Route(launch.tensorops, formats.v1_msgpack)
+PROGRAM = Route(launch.tensorops, formats.v1_program, formats.program_definition)
 BARE_SOCKET = Route(launch.bare_socket, formats.same_bytes)
 FASTAPI = Route(launch.fastapi, formats.v1_msgpack)
 MLSERVER = Route(launch.mlserver, formats.v2_json)
@@ -41,26 +45,30 @@ class Fleet(ExitStack):
             self._servers[route.start] = self.enter_context(route.start(self._run))
         return self._servers[route.start]
 
-    def checked(self, route: Route, workload: Workload) -> tuple[int, bytes]:
-        """A port, and a request that the server there has answered with the expected result."""
-        port, (message, read) = self.server(route).port, route.format(workload)
+    def checked(self, route: Route, workloads: Sequence[Workload]) -> tuple[int, list[bytes]]:
+        """A port, and requests that the server there has answered with the expected results."""
+        port, exchanges = self.server(route).port, list(map(route.format, workloads))
         with Connection(port) as connection:
-            reply = connection.send(message)
-        if read:
-            require_equal(fingerprint(read(reply)), workload.fingerprint())
-        return port, message
+            if route.set_up:
+                connection.send(route.set_up(workloads[0]))
+            for workload, (message, read) in zip(workloads, exchanges, strict=True):
+                reply = connection.send(message)
+                if read:
+                    require_equal(fingerprint(read(reply)), workload.fingerprint())
+        return port, [exchange.message for exchange in exchanges]
 
-    def timer(self, route: Route, workload: Workload) -> Callable[[], float]:
-        """A turn for `interleave`."""
-        return partial(self._turn, *self.checked(route, workload))
+    def timer(self, route: Route, *workloads: Workload) -> Callable[[], float]:
+        """A turn for `interleave`, which goes round the workloads."""
+        port, messages = self.checked(route, workloads)
+        return partial(self._turn, port, cycle(messages))
 
-    def race(self, case: str, workload: Workload, routes: Mapping[str, Route]) -> Figures:
+    def race(self, case: str, workloads: Sequence[Workload], routes: Mapping[str, Route]) -> Figures:
         figures, turns = Figures(case), {}
         for name, route in routes.items():
             with figures.attempt(name):
-                turns[name] = self.timer(route, workload)
+                turns[name] = self.timer(route, *workloads)
         return interleave(figures, turns, self._run.rounds)
 
-    def _turn(self, port: int, message: bytes) -> float:
+    def _turn(self, port: int, messages: Iterator[bytes]) -> float:
         with Connection(port) as connection:  # An idle one might be closed during the other turns.
-            return turn(partial(connection.send, message), 3 * self._run.seconds)
+            return turn(lambda: connection.send(next(messages)), 3 * self._run.seconds)

@@ -13,6 +13,7 @@ from benchmarks.workloads import Workload
 _MSGPACK = {"Content-Type": "application/msgpack"}
 _JSON = {"Content-Type": "application/json"}
 _INFER = "/v2/models/where/infer"
+_PROGRAM = "/v1/programs/measured"
 _DATATYPES = {"bool": "BOOL", "float32": "FP32"}
 _DTYPES = {datatype: dtype for dtype, datatype in _DATATYPES.items()}
 
@@ -24,12 +25,19 @@ class Exchange(NamedTuple):
 
 
 def v1_msgpack(workload: Workload) -> Exchange:
-    def read(reply: Reply) -> np.ndarray:
-        (output,) = msgpack.unpackb(reply.body)["outputs"]
-        return np.frombuffer(output["data"], output["dtype"]).reshape(output["shape"])
-
     path, document = _v1(workload, lambda array: array.data)
-    return Exchange(request("POST", path, msgpack.packb(document), _MSGPACK), read)
+    return Exchange(request("POST", path, msgpack.packb(document), _MSGPACK), _read_msgpack)
+
+
+def program_definition(workload: Workload) -> bytes:
+    """The request that stores the program which `v1_program` calls."""
+    return request("PUT", _PROGRAM, _compact({"expr": workload.expr, "inputs": list(workload.operands)}), _JSON)
+
+
+def v1_program(workload: Workload) -> Exchange:
+    _, document = _v1(workload._replace(op=None), lambda array: array.data)
+    body = msgpack.packb({"inputs": document["inputs"]})
+    return Exchange(request("POST", f"{_PROGRAM}/run", body, _MSGPACK), _read_msgpack)
 
 
 def v1_json(workload: Workload) -> Exchange:
@@ -65,6 +73,11 @@ def v2_json(workload: Workload) -> Exchange:
 def same_bytes(workload: Workload) -> Exchange:
     """For the bare socket: as many bytes up as the operands have, and as many down as the result."""
     return Exchange(request("POST", f"/{workload.result.nbytes}", b"".join(workload.arrays().values())), None)
+
+
+def _read_msgpack(reply: Reply) -> np.ndarray:
+    (output,) = msgpack.unpackb(reply.body)["outputs"]
+    return np.frombuffer(output["data"], output["dtype"]).reshape(output["shape"])
 
 
 def _v1(workload: Workload, data: Callable[[np.ndarray], object]) -> tuple[str, dict[str, Any]]:

@@ -1,10 +1,19 @@
--- Sends the prebuilt request in the file that the first argument names, and ends with a line of JSON.
+-- Sends the prebuilt requests in the files that the arguments name, in turn, and ends with a line of JSON.
 
 function init(args)
-  local message = assert(io.open(args[1], "rb")):read("*a")
-  -- Replacing the formatter, with no `request` function, lets wrk send it without calling Lua each time.
-  wrk.format = function() return message end
+  local messages, sent = {}, 0
+  for number, path in ipairs(args) do
+    local file = assert(io.open(path, "rb"))
+    messages[number] = file:read("*a")
+    file:close()
+  end
+  function request()
+    sent = sent + 1
+    return messages[sent % #messages + 1]
+  end
 end
+
+function request() end  -- wrk calls it for each request only if it exists when the script has loaded.
 
 function done(summary, latency)
   local e = summary.errors

@@ -3,6 +3,7 @@
 import json
 import shutil
 import subprocess
+from collections.abc import Sequence
 from pathlib import Path
 from typing import NamedTuple
 
@@ -15,13 +16,13 @@ class Load(NamedTuple):
     p99: float
 
 
-def load(port: int, message: Path, connections: int, seconds: int) -> Load:
-    """Send the request in this file over and over. One failure voids the figures."""
+def load(port: int, messages: Sequence[Path], connections: int, seconds: int) -> Load:
+    """Send the requests in these files in turn, over and over. One failure voids the figures."""
     if not shutil.which("wrk"):
         raise Missing("wrk is not on PATH; install your system's package of that name")
     script = Path(__file__).with_suffix(".lua")
     options = ["--threads=1", f"--connections={connections}", f"--duration={seconds}s", f"--script={script}"]
-    command = ["wrk", *options, f"http://{LOOPBACK}:{port}", "--", str(message)]
+    command = ["wrk", *options, f"http://{LOOPBACK}:{port}", "--", *map(str, messages)]
     finished = subprocess.run(command, capture_output=True, text=True)
     if finished.returncode:
         raise Missing(f"wrk failed: {finished.stderr.strip()}")

@@ -60,7 +60,7 @@ def _updates(run: Run) -> Iterator[Row]:
     with launch.tensorops(run) as server, Client(f"{LOOPBACK}:{server.port}") as client, figures.attempt(OURS):
         client.put_tensor("sum", np.zeros(KI, np.int32))
         for _ in range(run.rounds):
-            figures.add(OURS, wrk.load(server.port, message, _CALLERS, 1).requests_per_second)
+            figures.add(OURS, wrk.load(server.port, [message], _CALLERS, 1).requests_per_second)
             figures.add("floor", 1000)
         total, version = client.get_tensor_and_version("sum")
         if (total != version - 1).any():
