@@ -12,7 +12,7 @@ import time
 import zlib
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager, nullcontext
-from typing import NamedTuple, TypeAlias
+from typing import NamedTuple
 
 from tensorops.ops import cancellation
 from tensorops.schemas.codecs import Encoded
@@ -290,8 +290,3 @@ def _row(record: _Record) -> tuple[object, ...]:
     body = content if isinstance(content, bytes) else None
     size = counted(file.size if file else len(body or b""))
     return (*key, status, json.dumps(headers), body, file and file.path.name, size, time.time() + KEY_LIFETIME)
-
-
-Draft: TypeAlias = Transaction  # `pipeline` and `http` still import these three names.
-Once: TypeAlias = IdempotencyKey
-Ticket: TypeAlias = CancelToken

@@ -75,6 +75,3 @@ def _is_current(seen: Mapping[str, Resident | None], describe: Find) -> bool:
 
 def _version(resident: Resident | None) -> int | None:
     return None if resident is None else resident.version
-
-
-Derived: TypeAlias = SnapshotResult[Value]  # as `pipeline` still imports it
