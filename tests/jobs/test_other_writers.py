@@ -155,6 +155,42 @@ def test_only_an_array_replaces_an_array(rooted, kind):
     assert (root / "ds.zarr").files().keys() == before
 
 
+@pytest.mark.parametrize("name", ["inside.npy", "notes/README", "c/0.bak"])
+def test_a_file_that_was_put_inside_an_array_is_not_removed_with_it(rooted, name):
+    bench, root = rooted
+    save(root / "out.zarr", np.zeros(0))
+    (root / "out.zarr" / name).write([b"kept"])
+    with pytest.raises(errors.Conflict, match="never replaced"):
+        bench.submit(write("out.zarr", overwrite=True))
+    (root / "out.zarr" / name).remove()
+    bench.run(write("out.zarr", overwrite=True))
+    assert load(root / "out.zarr").tolist() == [7]
+
+
+@pytest.mark.parametrize(("zarr_format", "encoding"), [(2, "v2"), (3, "v2"), (3, "default")])
+@pytest.mark.parametrize("separator", "./")
+def test_an_array_is_replaced_however_its_chunks_are_named(rooted, zarr_format, encoding, separator):
+    bench, root = rooted
+    zarr.create_array(
+        zarr_store(root / "out.zarr"),
+        data=np.ones((2, 2)),
+        chunks=(1, 1),
+        zarr_format=zarr_format,
+        chunk_key_encoding={"name": encoding, "separator": separator},
+        attributes={"units": "m"},
+    )
+    bench.run(write("out.zarr", overwrite=True))
+    assert load(root / "out.zarr").tolist() == [7]
+
+
+def test_an_empty_shard_is_damage_and_not_the_fill_value(rooted):
+    bench, root = rooted
+    zarr.create_array(zarr_store(root / "in.zarr"), data=np.ones(8), chunks=(2,), shards=(4,))
+    (root / "in.zarr/c/1").write([])
+    with pytest.raises(errors.InvalidTensor, match="'c/1' is damaged"):
+        bench.submit({"expr": "sum(x)", "inputs": {"x": {"uri": "in.zarr"}}})
+
+
 @pytest.mark.slow
 @pytest.mark.servers
 def test_chunks_in_s3_are_cleared_only_by_the_item_that_began_them(tmp_path, s3, monkeypatch):

@@ -29,6 +29,7 @@ from tensorops.service.jobs.storage import (
     write_synced,
 )
 from tensorops.service.jobs.streaming.sources import (
+    ZARR_CHUNK_KEY,
     ZARR_METADATA,
     Source,
     open_source,
@@ -38,7 +39,9 @@ from tensorops.service.jobs.streaming.sources import (
 )
 from tensorops.service.store.files import sync
 
-_CHUNK_KEY = re.compile(r"c(/[0-9]+)*")
+_OWN_CHUNK_KEY = re.compile(r"c(/[0-9]+)*")
+# Besides chunks and attributes: what an interrupted write or a file browser leaves, and S3's markers of folders.
+_ARRAY_DATA = re.compile(rf"{ZARR_CHUNK_KEY.pattern}|\.zattrs|.*\.partial|(.*/)?(\.DS_Store)?")
 _NODE_METADATA = (*ZARR_METADATA, ".zgroup")
 
 
@@ -167,11 +170,11 @@ class Destination(NamedTuple):
         )
 
     def _is_zarr_array(self) -> bool:
-        """Not a group, which in format 3 has a zarr.json as well, and with no other array or group inside."""
-        metadata = {name for name in self.path.files() if name.rpartition("/")[2] in _NODE_METADATA}
-        if not metadata or not metadata <= set(ZARR_METADATA):
+        """Not a group, which in format 3 has a zarr.json as well, and with nothing inside but its own files."""
+        others = {name for name in self.path.files() if not _ARRAY_DATA.fullmatch(name)}
+        if not others or not others <= set(ZARR_METADATA):
             return False
-        if "zarr.json" not in metadata:
+        if "zarr.json" not in others:
             return True
         file = self.path / "zarr.json"
         try:
@@ -181,7 +184,7 @@ class Destination(NamedTuple):
 
     def _is_unfinished_zarr(self) -> bool:
         """In S3, chunks without metadata are an array that is being written, or whose writer was killed."""
-        return not self.path.is_local and all(map(_CHUNK_KEY.fullmatch, self.path.files()))
+        return not self.path.is_local and all(map(_OWN_CHUNK_KEY.fullmatch, self.path.files()))
 
 
 def _npy_pieces(source: Source, at_end: Callable[[], None]) -> Iterator[Buffer]:

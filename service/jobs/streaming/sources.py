@@ -4,6 +4,7 @@ import bisect
 import hashlib
 import itertools
 import math
+import re
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -34,6 +35,7 @@ _LONGEST_DETOUR = 16 * MIB
 _REQUESTS_AT_ONCE = 32 * MIB
 
 ZARR_METADATA = ("zarr.json", ".zarray")
+ZARR_CHUNK_KEY = re.compile(r"(c|[0-9]+)([./][0-9]+)*")
 
 
 class Source(Protocol):
@@ -280,6 +282,8 @@ def _open_zarr(path: StoragePath, uri: str, limits: Limits) -> Zarr:
         # Reading a pipe or a device may never end.
         if info["type"] != "file" and path.is_local and not Path(path.url, name).is_file():
             raise InvalidTensor(f"{quote(name)} in it is not an ordinary file")
+        if not info["size"] and ZARR_CHUNK_KEY.fullmatch(name):  # Zarr would read an empty shard as the fill value.
+            raise InvalidTensor(f"its chunk {quote(name)} is damaged: the file is empty")
     with _decoding("its Zarr metadata cannot be read"):
         array = zarr.open(zarr_store(path, read_only=True), mode="r")
         if not isinstance(array, zarr.Array):
