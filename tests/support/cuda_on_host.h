@@ -7,6 +7,7 @@
 struct Index { unsigned x; };
 static thread_local Index blockIdx, threadIdx;
 
+inline void* __cvta_global_to_generic(unsigned long x) { return reinterpret_cast<void*>(x); }
 inline float __uint_as_float(unsigned x) { return __builtin_bit_cast(float, x); }
 inline unsigned __float_as_uint(float x) { return __builtin_bit_cast(unsigned, x); }
 inline double __longlong_as_double(long long x) { return __builtin_bit_cast(double, x); }

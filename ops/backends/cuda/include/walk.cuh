@@ -15,13 +15,17 @@ struct Walk {
     View views[N];
 };
 
+// What is at an address. Told that it is in global memory, the compiler need not look up the space at every access.
+template <class T>
+T& global(int64 address) { return *static_cast<T*>(__cvta_global_to_generic(address)); }
+
 // One place in each view.
 template <int N>
 struct Cursor {
     int64 at[N];
 
     template <class T>
-    T& item(int view, int64 offset = 0) const { return *reinterpret_cast<T*>(at[view] + offset); }
+    T& item(int view, int64 offset = 0) const { return global<T>(at[view] + offset); }
 };
 
 // The cursor moved to the element that is number `index`, in row-major order, over the axes from `first` up to `stop`.
@@ -57,23 +61,23 @@ struct alignas(sizeof(T) * LANES) Pack {
 
     static Pack load(int64 row, int64 stride, int64 start, int64 count) {
         const int64 at = row + start * stride;
-        if (is_whole(at, stride, count)) return *reinterpret_cast<const Pack*>(at);
+        if (is_whole(at, stride, count)) return global<Pack>(at);
         Pack pack;
-        pack.lanes[0] = *reinterpret_cast<const T*>(at);
+        pack.lanes[0] = global<T>(at);
 #pragma unroll
         for (int lane = 1; lane < LANES; ++lane)
-            pack.lanes[lane] = stride && lane < count ? *reinterpret_cast<const T*>(at + lane * stride) : pack.lanes[0];
+            pack.lanes[lane] = stride && lane < count ? global<T>(at + lane * stride) : pack.lanes[0];
         return pack;
     }
 
     void store(int64 row, int64 stride, int64 start, int64 count) const {
         const int64 at = row + start * stride;
         if (is_whole(at, stride, count)) {
-            *reinterpret_cast<Pack*>(at) = *this;
+            global<Pack>(at) = *this;
             return;
         }
 #pragma unroll
         for (int lane = 0; lane < LANES; ++lane)
-            if (lane < count) *reinterpret_cast<T*>(at + lane * stride) = lanes[lane];
+            if (lane < count) global<T>(at + lane * stride) = lanes[lane];
     }
 };
