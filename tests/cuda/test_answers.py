@@ -113,7 +113,7 @@ def test_random_fused_graphs(engine, expr, dtype, rng):
 
 def test_random_graphs_of_views_reductions_scans_and_gathers(engine):
     for seed in range(150):
-        graph = RandomGraph(seed)
+        graph = RandomGraph(seed, is_portable=True)
         expected = engine.backend.compile(make_plan(graph.results, engine.limits))(graph.inputs)
         place(graph.results, "cuda:0", ())
         for pair in zip(

@@ -47,7 +47,9 @@ LAYOUTS = [
 
 
 class RandomGraph:
-    def __init__(self, seed, steps=8):
+    def __init__(self, seed, steps=8, *, is_portable=False):
+        """A portable graph has no transcendental function in float64, where each platform has its own library."""
+        self.is_portable = is_portable
         self.rng, self.inputs = np.random.default_rng(seed), {}
         self.dtype = self.pick([DType.FLOAT32] * 8 + list(DType))
         shape = [
@@ -94,6 +96,9 @@ class RandomGraph:
         """To a 16-bit float by way of float32, as kernels can."""
         return (x.to(DType.FLOAT32) if dtype.is_half and x.dtype is not dtype else x).to(dtype)
 
+    def narrowed(self, x):
+        return x.to(DType.FLOAT32) if self.is_portable and x.dtype is DType.FLOAT64 else x
+
     def combined(self, x):
         y = self.partner(x)
         if self.rng.random() < 0.2:
@@ -103,7 +108,7 @@ class RandomGraph:
 
     def mapped(self, x):
         if x.dtype.is_float and self.rng.random() < 0.7:
-            return self.pick([prim.exp, prim.log, prim.tanh, prim.erf, prim.sqrt, abs])(x)
+            return self.pick([prim.exp, prim.log, prim.tanh, prim.erf, prim.sqrt, abs])(self.narrowed(x))
         return self.cast(x, self.pick([self.dtype, *DType]))
 
     def transposed(self, x):
@@ -154,7 +159,7 @@ class RandomGraph:
         return x * total if keepdims and self.rng.random() < 0.6 else total
 
     def normalised(self, x):
-        return composites.softmax(x, self.axis(x)) if x.dtype.is_float else x
+        return composites.softmax(self.narrowed(x), self.axis(x)) if x.dtype.is_float else x
 
     def searched(self, x):
         return prim.arg_reduce(self.pick(["argmax", "argmin"]), x, self.axis(x), keepdims=self.rng.random() < 0.5)
