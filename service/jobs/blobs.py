@@ -8,9 +8,11 @@ JOB/work/INDEX/           a streamed item's finished chunks, until it ends
 
 import sys
 from pathlib import Path
+from typing import Any
 
-from tensorops.schemas.codecs import Buffer
-from tensorops.schemas.limits import KIB
+from tensorops.schemas.codecs import Buffer, msgpack
+from tensorops.schemas.errors import MalformedBody, Unavailable
+from tensorops.schemas.limits import KIB, TRUSTED
 from tensorops.service.jobs.storage import StoragePath, own_storage
 from tensorops.service.settings import Settings
 from tensorops.service.store.files import read_or_map
@@ -44,11 +46,14 @@ class Blobs:
             path.write(parts)
         return None
 
-    def fetch(self, path: StoragePath, in_row: bytes | None) -> Buffer:
-        if in_row is not None:
-            return in_row
+    def load(self, path: StoragePath, in_row: bytes | None) -> Any:
+        """Decodes the msgpack that `keep` was given."""
         with own_storage():
-            return read_or_map(Path(path.url)) if path.is_local else path.read()
+            stored = in_row or (read_or_map(Path(path.url)) if path.is_local else path.read())
+        try:
+            return msgpack.decode(stored, TRUSTED)
+        except MalformedBody:
+            raise Unavailable("the job's stored data is damaged; submit the job again") from None
 
     def remove(self, job: str, *parts: str) -> None:
         """Remove these parts of a job, or all of it."""

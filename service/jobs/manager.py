@@ -12,7 +12,7 @@ from tensorops.ops.engine import Engine
 from tensorops.schemas.codecs import msgpack
 from tensorops.schemas.dtypes import DType
 from tensorops.schemas.errors import InvalidRequest, NotFound, NotReady, StorageFull, TensorOpsError
-from tensorops.schemas.limits import MIB, TRUSTED
+from tensorops.schemas.limits import MIB
 from tensorops.schemas.messages import about, quote, validate
 from tensorops.schemas.replies import Job
 from tensorops.schemas.requests import JobRequest
@@ -161,9 +161,7 @@ class JobManager:
             return {"error": NotReady(f"item {row.position} {reason}").to_problem()}
         if row.state == "failed" and row.result is not None:
             return {"error": failures.decode(row.result)}
-        document = msgpack.decode(
-            self.blobs.fetch(self.blobs.result(job.id, row.position, row.token), row.result), TRUSTED
-        )
+        document = self.blobs.load(self.blobs.result(job.id, row.position, row.token), row.result)
         for output in document.get("outputs", ()):
             if "data" in output:
                 output["data"] = np.frombuffer(output["data"], DType(output["dtype"]).numpy).reshape(output["shape"])

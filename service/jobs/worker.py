@@ -18,7 +18,6 @@ from tensorops.ops.cancellation import Abandoned
 from tensorops.ops.engine import Engine
 from tensorops.schemas.codecs import Buffer, msgpack
 from tensorops.schemas.errors import LimitExceeded, StorageFull, TensorOpsError, Unavailable
-from tensorops.schemas.limits import TRUSTED
 from tensorops.service.extras import require_extras
 from tensorops.service.jobs import failures, saved_refs
 from tensorops.service.jobs.items import Item
@@ -209,8 +208,8 @@ class Worker:
             return saved_refs.restore(blobs, lease.job, lease.refs, name)
 
         def check() -> Item:
-            payload = blobs.fetch(blobs.item(lease.job, leased.position), leased.payload)
-            return self._manager.checker.check(msgpack.decode(payload, TRUSTED), restore)
+            document = blobs.load(blobs.item(lease.job, leased.position), leased.payload)
+            return self._manager.checker.check(document, restore)
 
         attempt = Attempt(
             f"{lease.job}-{leased.position}",

@@ -166,3 +166,12 @@ class TestDamagedZarr:
             path.symlink_to(bench.root / "pipe")
         with pytest.raises(errors.InvalidTensor, match="not an ordinary file"):
             self.total(bench)
+
+
+@pytest.mark.parametrize("length", [0, 300_000])
+def test_a_damaged_result_is_not_blamed_on_the_request(bench, length):
+    job = bench.submit({"expr": "arange(50000)"})
+    bench.work()
+    os.truncate(bench.manager.blobs.result(job, 0, 1).url, length)
+    with pytest.raises(errors.Unavailable, match="stored data is damaged"):
+        bench.manager.result(job, 0)
