@@ -104,7 +104,7 @@ def test_s3_credentials_that_reach_only_the_store_s_prefix(tmp_path, monkeypatch
     ],
 )
 def test_a_dask_cluster_that_cannot_work(tmp_path, monkeypatch, caplog, lacking, state, said):
-    monkeypatch.setattr(cluster, "_PATIENCE", 2)
+    monkeypatch.setattr(cluster, "_TIMEOUT", 2)
     port = free_port()
     address, quiet = (
         f"tcp://127.0.0.1:{port}",

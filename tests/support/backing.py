@@ -11,6 +11,7 @@ import tempfile
 from pathlib import Path
 
 import pytest
+from zarr.core.sync import sync
 
 from support.servers import Process, free_port, wait_for
 
@@ -119,8 +120,18 @@ def s3(folder):
 
         fs = s3fs.S3FileSystem(use_listings_cache=False, skip_instance_cache=True)
         fs.mkdir("bucket")
-        s3fs.S3FileSystem.clear_instance_cache()  # An instance keeps the address of the server that it first met.
-        yield fs
+        try:
+            yield fs
+        finally:
+            _forget_connections(s3fs.S3FileSystem)
+
+
+def _forget_connections(filesystem):
+    """An instance keeps the address of the server that it first met. Nothing closes those that Zarr opened."""
+    for each in filesystem._cache.values():
+        if each.asynchronous and each._s3:
+            sync(each._s3.close())
+    filesystem.clear_instance_cache()
 
 
 @contextlib.contextmanager
