@@ -1,11 +1,11 @@
 """Rules that the conformance cases leave out, and sweeps over the whole catalogue."""
 
 import re
-from pathlib import Path
 
 import numpy as np
 import pytest
 
+from support.op_cases import Case, all_cases
 from support.tensors import assert_same_bits
 from tensorops import errors, ops
 from tensorops.ops import catalogue, descriptions
@@ -142,12 +142,29 @@ def test_each_op_runs_its_example_and_refuses_each_undeclared_dtype(op):
     )
 
 
+def ops_without_a_passing_case(cases):
+    """Runs every case here, so the count needs nothing from other tests or other workers."""
+    passed = set()
+    for case in cases:
+        try:
+            result = ops.call(case.op, *case.inputs, **case.attrs)
+            for actual, expected in zip(result if type(result) is tuple else [result], case.expected, strict=True):
+                case.assert_matches(actual, expected)
+                passed |= {case.op} if actual.size else set()
+        except Exception as failure:
+            failure.add_note(f"in a case of {case.op}")
+            raise
+    return catalogue.OPS.keys() - passed
+
+
 def test_every_op_has_cases():
-    """ONNX's operators have its node tests, and NumPy's ufuncs are swept. Any other op is named in some test."""
-    text = "".join(
-        file.read_text() for file in Path(__file__).parent.parent.rglob("*") if file.suffix in (".py", ".jsonl")
-    )
-    for name, op in catalogue.OPS.items():
-        short = name.removeprefix("numpy.")
-        if not ((op.dialect == "onnx" and "@" not in name) or isinstance(getattr(np, short, None), np.ufunc)):
-            assert re.search(rf"[\" ]{re.escape(short)}[\" (]", text), name
+    """An op counts once it has run and matched a result from outside. support/op_cases.py has the sources."""
+    assert ops_without_a_passing_case(all_cases()) == set()
+
+
+def test_an_op_counts_only_through_a_case_that_it_passes():
+    case = Case("numpy.abs", [np.array([-1])], {}, [np.array([1])], assert_same_bits)
+    assert ops_without_a_passing_case([case]) == catalogue.OPS.keys() - {"numpy.abs"}
+    assert "numpy.abs" in ops_without_a_passing_case([case._replace(inputs=[ROWS[:0]], expected=[ROWS[:0]])])
+    with pytest.raises(AssertionError):
+        ops_without_a_passing_case([case._replace(expected=[np.array([-1])])])

@@ -1,18 +1,14 @@
 """Stored programs, from definitions and from ONNX files."""
 
-from pathlib import Path
-
 import msgpack
 import numpy as np
 import onnx
 import pytest
 from onnx import TensorProto, helper, numpy_helper
-from onnx.backend.test.loader import load_model_tests
 
+from support.op_cases import node_tests
 from support.servers import in_process, post_msgpack, refusal
 from support.tensors import array_of, wire
-from tensorops.ops.catalogue import OPS
-from tensorops.ops.dialects.onnx.common import DTYPE_BY_CODE
 
 VECTOR = {"dtype": "float32", "shape": [None]}
 BLEND = {"inputs": {"alpha": 0.5, "x": VECTOR, "y": VECTOR}, "expr": "alpha * x + (1 - alpha) * y"}
@@ -121,49 +117,18 @@ def test_a_model_is_refused_with_all_that_is_missing(http):
         refusal(put_onnx(http, "m", content), "malformed_body")
 
 
-def node_tests():
-    """ONNX's own tests that are one node, of an operator and dtypes that we have."""
-    for case in load_model_tests(kind="node"):
-        path = Path(case.model_dir)
-        graph = onnx.load(path / "model.onnx").graph
-        has_our_dtypes = all(
-            value.type.tensor_type.elem_type in DTYPE_BY_CODE for value in (*graph.input, *graph.output)
-        )
-        if (
-            len(graph.node) == 1
-            and f"onnx.{graph.node[0].op_type}" in OPS
-            and "expanded" not in case.name
-            and has_our_dtypes
-        ):
-            yield case, path, graph
-
-
 def test_onnx_s_own_node_tests(http):
-    cases, failures = list(node_tests()), {}
-    for case, path, graph in cases:
-        inputs, expected = (
-            [
-                numpy_helper.to_array(onnx.load_tensor(path / f"test_data_set_0/{kind}_{n}.pb"))
-                for n in range(len(values))
-            ]
-            for kind, values in (("input", graph.input), ("output", graph.output))
-        )
+    tests, failures = list(node_tests()), {}
+    for test in tests:
         try:
-            assert (stored := put_onnx(http, "node", (path / "model.onnx").read_bytes())).is_success, stored.text
-            response = post_msgpack(http, "/v1/programs/node/run", {"inputs": list(map(wire, inputs))})
+            assert (stored := put_onnx(http, "node", test.model.SerializeToString())).is_success, stored.text
+            response = post_msgpack(http, "/v1/programs/node/run", {"inputs": list(map(wire, test.inputs))})
             assert response.is_success, response.text
             outputs = msgpack.unpackb(response.content)["outputs"]
-            assert [output["name"] for output in outputs] == [value.name for value in graph.output]
-            for actual, wanted in zip(map(array_of, outputs), expected, strict=True):
-                assert (actual.dtype, actual.shape) == (wanted.dtype, wanted.shape)
-                if wanted.dtype.kind in "biu":
-                    np.testing.assert_array_equal(actual, wanted)
-                else:
-                    np.testing.assert_allclose(actual.astype(float), wanted.astype(float), case.rtol, case.atol)
+            assert [output["name"] for output in outputs] == [value.name for value in test.model.graph.output]
+            for actual, expected in zip(map(array_of, outputs), test.expected, strict=True):
+                test.assert_matches(actual, expected)
         except AssertionError as error:
-            failures[case.name] = str(error)[:300]
+            failures[test.name] = str(error)[:300]
     assert not failures
-    assert len(cases) == 583
-    assert {f"onnx.{graph.node[0].op_type}" for _, _, graph in cases} == {
-        name for name in OPS if name.startswith("onnx.") and "@" not in name
-    }
+    assert len(tests) == 583

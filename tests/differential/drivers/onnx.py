@@ -15,6 +15,7 @@ def code_of(dtype):
 
 
 def model_of(name, inputs, attrs):
+    opset = attrs.pop("opset", OPSET)
     attrs = {key: code_of(value) if key == "to" else value for key, value in attrs.items()}
     names = [f"input{index}" for index in range(len(inputs))]
     described = [
@@ -22,7 +23,7 @@ def model_of(name, inputs, attrs):
     ]
     node = helper.make_node(name, names, ["output"], **attrs)
     graph = helper.make_graph([node], name, described, [onnx.ValueInfoProto(name="output")])
-    return helper.make_model(graph, opset_imports=[helper.make_opsetid("", OPSET)], ir_version=11).SerializeToString()
+    return helper.make_model(graph, opset_imports=[helper.make_opsetid("", opset)], ir_version=11).SerializeToString()
 
 
 def run(name, inputs, attrs):

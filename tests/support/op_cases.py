@@ -1,0 +1,151 @@
+"""Cases for every op whose expected results come from outside: a real runtime, ONNX's node tests, or NumPy."""
+
+import json
+import math
+from collections.abc import Callable
+from functools import partial
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+import onnx
+from onnx import helper, numpy_helper
+from onnx.backend.test.loader import load_model_tests
+
+from support.differential import unequal
+from support.tensors import CASES, array_of, assert_close, assert_same_bits
+from tensorops.ops import catalogue
+from tensorops.ops.dialects.onnx.common import DTYPE_BY_CODE
+
+RECORDED = Path(__file__).parent.parent / "cases" / "recorded"
+
+
+class Case(NamedTuple):
+    op: str
+    inputs: list
+    attrs: dict
+    expected: list
+    assert_matches: Callable
+
+
+def all_cases():
+    return [*from_runtimes(), *from_onnx(), *from_numpy()]
+
+
+def from_runtimes():
+    """The conformance cases that have a result, and those that `differential/record_cases.py` recorded."""
+
+    def assert_agrees(op, actual, expected):
+        assert (actual.dtype, actual.shape) == (expected.dtype, expected.shape)
+        with np.errstate(all="ignore"):
+            assert not unequal(catalogue.OPS[op], actual, expected).any(), (actual, expected)
+
+    def case_of(case, assert_matches):
+        inputs, outputs = ([*map(array_of, tensors)] for tensors in (case["inputs"], case["expect"]["outputs"]))
+        return Case(case["op"], inputs, case["attrs"], outputs, assert_matches)
+
+    yield from (case_of(case, assert_same_bits) for case in CASES if "outputs" in case["expect"])
+    for file in sorted(RECORDED.glob("*.jsonl")):
+        for case in map(json.loads, file.read_text().splitlines()):
+            yield case_of(case, assert_close if "Softmax" in case["op"] else partial(assert_agrees, case["op"]))
+
+
+class NodeTest(NamedTuple):
+    name: str
+    model: onnx.ModelProto
+    inputs: list
+    expected: list
+    assert_matches: Callable
+
+
+def node_tests():
+    """ONNX's own tests that are one node, of an operator and dtypes that we have. Each has its own tolerance."""
+
+    def assert_matches(test, actual, expected):
+        assert (actual.dtype, actual.shape) == (expected.dtype, expected.shape)
+        if expected.dtype.kind in "biu":
+            np.testing.assert_array_equal(actual, expected)
+        else:
+            np.testing.assert_allclose(actual.astype(float), expected.astype(float), test.rtol, test.atol)
+
+    def arrays(test, kind, values):
+        files = (f"{test.model_dir}/test_data_set_0/{kind}_{n}.pb" for n in range(len(values)))
+        return [numpy_helper.to_array(onnx.load_tensor(file)) for file in files]
+
+    for test in (test for test in load_model_tests(kind="node") if "expanded" not in test.name):
+        model = onnx.load(f"{test.model_dir}/model.onnx")
+        graph = model.graph
+        codes = {value.type.tensor_type.elem_type for value in (*graph.input, *graph.output)}
+        if len(graph.node) == 1 and f"onnx.{graph.node[0].op_type}" in catalogue.OPS and codes <= set(DTYPE_BY_CODE):
+            inputs, expected = arrays(test, "input", graph.input), arrays(test, "output", graph.output)
+            yield NodeTest(test.name, model, inputs, expected, partial(assert_matches, test))
+
+
+def from_onnx():
+    """Each operator's first node test with a result that is not empty, as a direct call. test_programs.py runs all."""
+
+    def attr(attribute):
+        value = helper.get_attribute_value(attribute)
+        if isinstance(value, onnx.TensorProto):
+            return numpy_helper.to_array(value)
+        return value.decode() if isinstance(value, bytes) else value
+
+    cases = {}
+    for test in sorted(node_tests(), key=lambda test: (test.expected[0].size == 0, test.name)):
+        (node,) = test.model.graph.node
+        by_name = dict(zip((value.name for value in test.model.graph.input), test.inputs, strict=True))
+        op, attrs = f"onnx.{node.op_type}", {each.name: attr(each) for each in node.attribute}
+        cases.setdefault(op, Case(op, [*map(by_name.get, node.input)], attrs, test.expected, test.assert_matches))
+    return cases.values()
+
+
+def scatter_add(x, indices, updates):
+    np.add.at(total := x.copy(), indices, updates)
+    return total
+
+
+def top_k(x, k):
+    order = np.argsort(-x, stable=True)[:k]
+    return x[order], order
+
+
+IN_NUMPY = {
+    "numpy.add_": np.add,
+    "numpy.astype": lambda x, dtype: x.astype(dtype),
+    "numpy.concat": lambda *arrays: np.concat(arrays),
+    "numpy.erf": lambda x: np.vectorize(math.erf)(x).astype(x.dtype),
+    "numpy.expand_dims": partial(np.expand_dims, axis=0),
+    "numpy.getitem": lambda x, key: x[..., slice(*key[1])],
+    "numpy.log_softmax": lambda x: x - np.logaddexp.reduce(x, -1, keepdims=True),
+    "numpy.saturating_add": np.add,
+    "numpy.scatter_add": scatter_add,
+    "numpy.sigmoid": lambda x: 1 / (1 + np.exp(-x)),
+    "numpy.softmax": lambda x: np.exp(x) / np.exp(x).sum(-1, keepdims=True),
+    "numpy.stack": lambda *arrays: np.stack(arrays),
+    "numpy.tile": lambda x, repetitions: np.tile(x, repetitions),
+    "numpy.to_device": lambda x, device: x,
+    "numpy.top_k": top_k,
+    "nd4j.add": np.add,
+    "nd4j.broadcast_to": np.broadcast_to,
+    "nd4j.cast": lambda x, dtype: x.astype(dtype),
+    "nd4j.permute": np.transpose,
+    "nd4j.reshape": np.reshape,
+    "popxl.cast": lambda x, data_type: x.astype(data_type),
+    "popxl.io_tile_copy": np.copy,
+    "popxl.ipu_copy": lambda x, destination: x,
+    "popxl.reshape": np.reshape,
+    "popxl.transpose": np.transpose,
+}
+"""Ops that NumPy has under another name or signature, or as a formula. ND4J and PopXL cannot be run."""
+
+
+def from_numpy():
+    """Each op's example from the catalogue, as NumPy computes it. test_numpy_dialect.py sweeps dtypes and edges."""
+    for name, op in catalogue.OPS.items():
+        if function := IN_NUMPY.get(name) or getattr(np, name.removeprefix("numpy."), None):
+            example = catalogue.describe(op).example
+            inputs, attrs = example["inputs"], example.get("attrs", {})
+            arrays = [np.array(x["data"], x["dtype"]) if isinstance(x, dict) else np.array(x) for x in inputs]
+            with np.errstate(all="ignore"):
+                result = function(*arrays, **attrs)
+            yield Case(name, inputs, attrs, list(result) if isinstance(result, tuple) else [result], assert_close)
