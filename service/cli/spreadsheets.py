@@ -1,7 +1,6 @@
 """Reads CSV as spreadsheets and people write it. An ambiguous file is refused, with its line and the remedy."""
 
 import csv
-import io
 import math
 import re
 import sys
@@ -16,6 +15,7 @@ from tensorops.schemas.tensors import Number
 _COMMENT = re.compile(r"\s*#(?![A-Z/0]+[!?]|N/A|##)")  # but not a spreadsheet's error, such as #DIV/0!
 _INTEGER = re.compile(r"[-+]?[0-9]{1,40}")
 _FLOAT = re.compile(r"[-+]?(([0-9]+\.?[0-9]*|\.[0-9]+)(e[-+]?[0-9]+)?|inf|infinity|nan)")
+_PLAIN = re.compile(r"-?[0-9]{1,40}(\.[0-9]*)?(e[-+]?[0-9]{1,2})?")  # the usual cell, which cannot overflow
 _WITH_COMMA = re.compile(r"[-+]?[0-9]*,[0-9]+(e[-+]?[0-9]+)?")
 _IN_THOUSANDS = re.compile(r"[-+]?[1-9][0-9]{0,2},[0-9]{3}")
 _HAS_A_VALUE = re.compile(r"[^a-z]*\d[^a-z]*|.*[0-9]e[-+]?[0-9]+|[-+]?(inf|infinity|nan)|true|false|#.*|n/a")
@@ -61,18 +61,24 @@ def read(content: bytes, stated: Format = _DETECT, *, may_round: bool = False) -
     text = text_codec.decode(content, "cp1252")  # Digits are the same in every other code page.
     rows = _data_rows(_rows(text, stated), stated.header)
     has_decimal_commas = any(
-        _WITH_COMMA.fullmatch(cell) and not _IN_THOUSANDS.fullmatch(cell) for row in rows for cell in row.cells
+        "," in cell and _WITH_COMMA.fullmatch(cell) and not _IN_THOUSANDS.fullmatch(cell)
+        for row in rows
+        for cell in row.cells
     )
+    points_are_decimal = stated.decimal == "." or not (stated.decimal or has_decimal_commas)
     table: list[list[Number]] = []
     for line, cells, _ in rows:
         if len(cells) != len(rows[0].cells):
             raise InvalidTensor(
                 f"line {line} has {len(cells)} values, but line {rows[0].line} has {len(rows[0].cells)}"
             )
-        table.append([])
+        table.append(values := [])
         for column, cell in enumerate(cells, 1):
+            if points_are_decimal and (plain := _PLAIN.fullmatch(cell)):
+                values.append(float(cell) if plain.lastindex else int(cell))
+                continue
             with about(f"line {line}, column {column}"):
-                table[-1].append(_value(cell, stated.decimal, has_decimal_commas))
+                values.append(_value(cell, stated.decimal, has_decimal_commas))
     if not may_round and any(type(value) is float for values in table for value in values):
         _require_exact(rows, table)
     return table[0] if len(table) == 1 else [row[0] for row in table] if len(table[0]) == 1 else table
@@ -119,10 +125,8 @@ def _value(cell: str, decimal: str | None, has_decimal_commas: bool) -> Number:
 def _require_exact(rows: list[_Row], table: list[list[Number]]) -> None:
     for row, values in zip(rows, table, strict=True):
         for column, (cell, value) in enumerate(zip(row.cells, values, strict=True), 1):
-            is_whole = type(value) is int or cell.lstrip("+-").isdecimal()
-            is_rounded = (
-                is_whole and abs(value) >= 2**53 and float(value) != (value if type(value) is int else Decimal(cell))
-            )
+            is_large_integer = abs(value) >= 2**53 and (type(value) is int or cell.lstrip("+-").isdecimal())
+            is_rounded = is_large_integer and float(value) != (value if type(value) is int else Decimal(cell))
             if is_rounded or (value == 0 and re.match(r"[-+0.,]*[1-9]", cell)):
                 raise InvalidTensor(
                     f"line {row.line}, column {column}: float64, which the file needs, cannot hold {quote(cell)}; "
@@ -132,8 +136,8 @@ def _require_exact(rows: list[_Row], table: list[list[Number]]) -> None:
 
 def _rows(text: str, stated: Format) -> list[_Row]:
     """Splits the text into rows and cells, and drops comments."""
-    file = io.StringIO(text.replace("\u2212", "-").rstrip("\x1a"), newline=None)  # a minus sign; DOS's end of file
-    lines = [None if _COMMENT.match(line) else line.strip(" \n") for line in file] or [""]
+    text = text.replace("\u2212", "-").rstrip("\x1a")  # a minus sign; DOS's end of file
+    lines = [None if _COMMENT.match(line) else line.strip(" ") for line in re.split(r"\r\n?|\n", text)]
     if named := re.fullmatch(r'"?sep=(.)"?', lines[0] or "", re.IGNORECASE):  # Excel's way to name the delimiter
         lines[0] = None
     if delimiter := stated.delimiter or (named and named[1]):
@@ -150,9 +154,7 @@ def _rows(text: str, stated: Format) -> list[_Row]:
 
 
 def _split(lines: list[str | None], delimiter: str) -> list[_Row]:
-    reader = csv.reader(
-        io.StringIO("\n".join(line or "" for line in lines)), delimiter=delimiter, skipinitialspace=True
-    )
+    reader = csv.reader((f"{line or ''}\n" for line in lines), delimiter=delimiter, skipinitialspace=True)
     try:
         parsed = [(reader.line_num, [cell.strip().lower() for cell in cells]) for cells in reader]
     except csv.Error as reason:
