@@ -62,7 +62,9 @@ def test_negative_operands_keep_their_order_wherever_the_flags_stand(run, line):
     assert reply["results"]["numpy.subtract"]["outputs"][0]["data"] == -1001
 
 
-@pytest.mark.parametrize("line", ["", "nothing", "jobs", "call abs 1 --nothing", "call abs -x", "jobs list 1"])
+@pytest.mark.parametrize(
+    "line", ["", "nothing", "jobs", "call abs 1 --nothing", "call abs -x", "jobs list 1", "eval 1 --skip-rows -1"]
+)
 def test_a_wrong_command_line_exits_with_2(line):
     with pytest.raises(SystemExit, match="2"):
         main(line.split())
@@ -104,6 +106,14 @@ def test_npz_files_that_hold_no_tensor(run, tmp_path):
     with zipfile.ZipFile("book.xlsx", "w") as archive:
         archive.writestr("xl/workbook.xml", "")
     assert "save as CSV" in run("call", "abs", "book.xlsx", exits=1)
+
+
+def test_a_zip_file_s_other_members_are_ignored(run):
+    np.savez("a.npz", a=X)
+    with zipfile.ZipFile("a.npz", "a") as archive:
+        archive.writestr("a", "notes")
+    run("call", "positive", "a.npz", "-o", "back.npy")
+    assert_same_bits(np.load("back.npy"), X)
 
 
 def test_files_of_several_arrays(run):
@@ -206,11 +216,12 @@ def test_csv_as_people_save_it(content):
         (b"#N/A,#N/A\n3,4", "line 1, column 1"),
         (b"a,b\n", "no numbers"),
         ("a\n\uff11\n2".encode(), "line 2, column 1"),
-        (b"NA,NA\n1,2", "line 1, column 1: .* missing value"),
-        (b"NA\n1.5\n3.5", "line 1, column 1: .* missing value"),
-        (b"a,b\nNULL,-\n1,2", "line 2, column 1: .* missing value"),
-        ("a,b\n\u2013,\u2013\n1,2".encode("cp1252"), "line 2, column 1: .* missing value"),
-        (b"a,b\n,\n1,2", "line 2, column 1: the cell is empty"),
+        (b"NA,NA\n1,2", "line 1 has no values, .* missing value"),
+        (b"NA\n1.5\n3.5", "line 1 has no values, .* missing value"),
+        (b"a,b\nNULL,-\n1,2", "line 2 has no values, .* missing value"),
+        ("a,b\n\u2013,\u2013\n1,2".encode("cp1252"), "line 2 has no values, .* missing value"),
+        (b"a,b\n,\n1,2", "line 2 has no values, .* missing value"),
+        (b"1,2\nNA,4", "line 2, column 1: .* missing value"),
         (b"9007199254740993,1.5", "line 1, column 1: float64.* cannot hold"),
         (b"nan\n" + b"1" * 50, "line 2, column 1: float64.* cannot hold"),
         (b"1,1e-400", "line 1, column 2: float64.* cannot hold"),
@@ -243,6 +254,9 @@ def test_csv_that_could_mean_two_things(content, said):
         ('"2023","2024" / 1,2', {"--header": [1, 2], "--no-header": [[2023, 2024], [1, 2]]}),
         ("Sales / 2023;2024 / 1,5;2,5", {"--header": [1.5, 2.5], "--no-header": [[2023, 2024], [1.5, 2.5]]}),
         ("base,2024 / 1,2", {"--header": [1, 2]}),
+        ("a,b / -,- / 1,2 / 3,4", {"--skip-rows 2": [[1, 2], [3, 4]]}),
+        ('Report / "" / 1.5 / 2', {"--skip-rows 2": [1.5, 2]}),
+        ('"" / 1.5 / 2', {"--skip-rows 1": [1.5, 2]}),
     ],
 )
 def test_csv_in_doubt_names_the_flags_that_settle_it(run, tmp_path, lines, readings):
@@ -276,6 +290,19 @@ def test_csv_in_doubt_names_the_flags_that_settle_it(run, tmp_path, lines, readi
 )
 def test_csv_that_is_not_in_doubt(lines, stated, values):
     assert spreadsheets.read(lines.replace(" / ", "\n").encode(), spreadsheets.Format(**stated)) == values
+
+
+def test_points_that_could_mark_thousands_are_noted(capsys):
+    assert spreadsheets.read(b"1;3.000\n2;12.500") == [[1, 3], [2, 12.5]]
+    assert "'3.000' for a decimal point; if it marks thousands, add --decimal ," in capsys.readouterr().err
+    assert spreadsheets.read(b"1;3.000\n2;12.500", spreadsheets.Format(decimal=",")) == [[1, 3000], [2, 12500]]
+    assert spreadsheets.read(b"1;3.000\n2;0.500") == [[1, 3], [2, 0.5]]
+    assert not capsys.readouterr().err
+
+
+@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32-le", "utf-32-be"])
+def test_a_very_short_csv(encoding):
+    assert spreadsheets.read("7\n".encode(encoding)) == [7]
 
 
 def test_a_named_dtype_lets_a_csv_value_be_rounded(run, tmp_path):

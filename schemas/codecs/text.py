@@ -7,7 +7,8 @@ def decode(content: bytes, default: str = "utf-8") -> str:
     """Any Unicode encoding, with or without a byte-order mark, or else `default`. Invalid bytes become U+FFFD."""
     import chardet  # Its import takes 50 ms, and most runs read no text file.
 
+    sample = content if len(content) > 64 else content * 32  # chardet needs several characters to go by.
     found = chardet.detect(
-        content, max_bytes=len(content) + 1, include_encodings=(*_UNICODE, default), no_match_encoding=default
+        sample, max_bytes=len(sample) + 1, include_encodings=(*_UNICODE, default), no_match_encoding=default
     )
     return content.decode(found["encoding"] or "utf-8", errors="replace")  # A stray control character gives None.

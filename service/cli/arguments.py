@@ -172,12 +172,8 @@ def _command(commands: Any, name: str, handler: str, summary: str, tensor_help: 
         csv = parser.add_argument_group("CSV files", "Each is detected from the file, unless the file is ambiguous.")
         csv.add_argument("--header", action=argparse.BooleanOptionalAction, help="whether the first row is a header")
         csv.add_argument("--delimiter", type=_delimiter, metavar="CHAR", help="such as , or ';' or ' ' or tab")
-        csv.add_argument(
-            "--decimal",
-            choices=[".", ","],
-            metavar="CHAR",
-            help="the decimal mark, . or ,; digits may then be in groups",
-        )
+        csv.add_argument("--decimal", choices=[".", ","], metavar="CHAR", help=". or ,; digits may then be in groups")
+        csv.add_argument("--skip-rows", type=_count, default=0, metavar="N", help="ignore the first N lines")
     return parser
 
 
@@ -191,6 +187,12 @@ def _add_output(*parsers: argparse.ArgumentParser) -> None:
     for parser in parsers:
         formats = ".npy, .npz, .safetensors, .json or .csv"
         parser.add_argument("-o", "--output", type=Path, metavar="FILE", help=f"write {formats}")
+
+
+def _count(text: str) -> int:
+    if not text.isdecimal():
+        raise argparse.ArgumentTypeError("expected a whole number, 0 or more")
+    return int(text)
 
 
 def _delimiter(text: str) -> str:

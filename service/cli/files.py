@@ -52,8 +52,9 @@ def read_tensor(argument: str, options: argparse.Namespace) -> Any:
         if argument.startswith("ref:"):
             return {"ref": argument[4:]}
     name, _, suffix = (argument, "", "") if _is_file(argument) or ":" not in argument else argument.rpartition(":")
+    csv_format = spreadsheets.Format(options.header, options.delimiter, options.decimal, options.skip_rows)
     with about(printable(name)):
-        return _read_file(Path(name), suffix, spreadsheets.Format(options.header, options.delimiter, options.decimal))
+        return _read_file(Path(name), suffix, csv_format)
 
 
 def read_json(path: Path) -> Any:
@@ -94,10 +95,10 @@ def _read_file(path: Path, suffix: str, csv_format: spreadsheets.Format) -> Any:
 def _from_npz(path: Path, key: str) -> Array:
     try:
         with path.open("rb") as file, np.load(file, allow_pickle=False) as archive:
-            names = [name for name in archive if f"{name}.npy" in archive]
+            names = [name.removesuffix(".npy") for name in archive.zip.namelist() if name.endswith(".npy")]
             if not names:
                 raise MalformedBody("this zip file holds no .npy arrays; from a spreadsheet, save as CSV")
-            return clean_bools(Tensor.of(archive[_chosen(names, key)]).values)
+            return clean_bools(Tensor.of(archive[f"{_chosen(names, key)}.npy"]).values)
     except (ValueError, MemoryError) as reason:
         raise InvalidTensor(f"the array cannot be read: {printable(reason)}") from None
     except TensorOpsError:

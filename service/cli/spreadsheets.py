@@ -38,6 +38,7 @@ class Format(NamedTuple):
     header: bool | None = None
     delimiter: str | None = None
     decimal: str | None = None
+    skip_rows: int = 0
 
 
 _DETECT = Format()
@@ -65,6 +66,8 @@ def read(content: bytes, stated: Format = _DETECT, *, may_round: bool = False) -
         for row in rows
         for cell in row.cells
     )
+    if not stated.decimal and not has_decimal_commas and ";" in rows[0].text:
+        _note_points_in_thousands(rows)
     points_are_decimal = stated.decimal == "." or not (stated.decimal or has_decimal_commas)
     table: list[list[Number]] = []
     for line, cells, _ in rows:
@@ -122,6 +125,13 @@ def _value(cell: str, decimal: str | None, has_decimal_commas: bool) -> Number:
     return number(cell.replace(",", ".") if _WITH_COMMA.fullmatch(cell) or decimal == "," else cell)
 
 
+def _note_points_in_thousands(rows: list[_Row]) -> None:
+    """Semicolons suggest a locale in which 3.000 is three thousand. Any other use of a point rules that out."""
+    pointed = [cell for row in rows for cell in row.cells if "." in cell]
+    if pointed and all(map(_GROUPED[","].fullmatch, pointed)):
+        _note(f"took the point in {quote(pointed[0])} for a decimal point; if it marks thousands, add --decimal ,")
+
+
 def _require_exact(rows: list[_Row], table: list[list[Number]]) -> None:
     for row, values in zip(rows, table, strict=True):
         for column, (cell, value) in enumerate(zip(row.cells, values, strict=True), 1):
@@ -140,6 +150,7 @@ def _rows(text: str, stated: Format) -> list[_Row]:
     lines = [None if _COMMENT.match(line) else line.strip(" ") for line in re.split(r"\r\n?|\n", text)]
     if named := re.fullmatch(r'"?sep=(.)"?', lines[0] or "", re.IGNORECASE):  # Excel's way to name the delimiter
         lines[0] = None
+    lines[: stated.skip_rows] = [None] * min(stated.skip_rows, len(lines))
     if delimiter := stated.delimiter or (named and named[1]):
         return _split(lines, delimiter)
     # Only lines of values count, since a title may hold any punctuation.
@@ -198,6 +209,8 @@ def _data_start(rows: list[_Row], has_header: bool | None) -> int:
     start = _first_values(rows)
     first, below = rows[start], [row for row in rows[start + 1 :] if row.filled]
     above = next((number for number in reversed(range(start)) if rows[number].filled), None)
+    if above is None and not has_header and rows[0].text == '""':  # how pandas writes a column's missing value
+        return 0
     if above is not None and len(rows[above].filled) >= len(first.filled):  # A title is narrower.
         if has_header is False:
             return above
@@ -245,6 +258,11 @@ def _are_column_numbers(cells: list[str]) -> bool:
 def _data_rows(rows: list[_Row], has_header: bool | None) -> list[_Row]:
     """Drops the titles and header above the values, and the empty columns beside them."""
     start = _data_start(rows, has_header)
+    if all(map(_MISSING.fullmatch, rows[start].filled)) and start + 1 < len(rows):
+        raise InvalidTensor(
+            f"line {rows[start].line} has no values, so it could be missing values (write nan in each cell) "
+            f"or part of the header (--skip-rows {rows[start].line}); say which"
+        )
     if start and not has_header:
         _note(f"took what is above line {rows[start].line} for a {'header' if has_header is None else 'title'}")
     header, rows = rows[start - 1].cells if start else [], rows[start:]
