@@ -5,20 +5,18 @@ import os
 import time
 from collections.abc import AsyncIterator, Callable, Iterator
 from functools import partial
-from typing import Any, Self, TypeVar
+from typing import Any, Self
 
 import httpx
 import numpy as np
 
 from tensorops.client.forking import drop_inherited_connections
 from tensorops.client.routes import Routes
-from tensorops.client.sansio import Flow, Request, Response, Sleep
+from tensorops.client.sansio import Flow, Request, Response, Result, Sleep
 from tensorops.client.transport import DirectBody, DirectTransport, supports
 from tensorops.schemas import buffers
 from tensorops.schemas.codecs import Buffer
 from tensorops.schemas.limits import KIB, MIB
-
-Result = TypeVar("Result")
 
 _CHUNK = 256 * KIB  # httpx copies what it sends, and a copy this small stays in the cache
 _DIRECT_CHUNK = 2 * MIB  # between two reports of progress

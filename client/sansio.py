@@ -6,14 +6,12 @@ itself: `Client` runs it by blocking, and `AsyncClient` by awaiting.
 
 import functools
 from collections.abc import Callable, Coroutine, Generator, Mapping
-from typing import TYPE_CHECKING, Any, Concatenate, Generic, NamedTuple, ParamSpec, TypeAlias, TypeVar, overload
+from contextlib import AbstractAsyncContextManager, AbstractContextManager
+from typing import Any, Concatenate, Generic, NamedTuple, ParamSpec, TypeAlias, TypeVar, overload
 
 import httpx
 
 from tensorops.schemas.codecs import Buffer
-
-if TYPE_CHECKING:
-    from tensorops.client.clients import AsyncClient, Client
 
 Parameters = ParamSpec("Parameters")
 Result = TypeVar("Result")
@@ -42,16 +40,18 @@ Flow: TypeAlias = Generator[Request | Sleep, Any, Result]
 
 
 class route(Generic[Parameters, Result]):
-    """Turns a flow into a method: a blocking one on `Client`, and a coroutine on `AsyncClient`."""
+    """Turns a flow into a method: a blocking one on a client used in `with`, and a coroutine on one in `async with`."""
 
     def __init__(self, flow: Callable[Concatenate[Any, Parameters], Flow[Result]]) -> None:
         self.flow = flow
         self.__doc__ = flow.__doc__
 
     @overload
-    def __get__(self, client: "Client", owner: type) -> Callable[Parameters, Result]: ...
+    def __get__(self, client: AbstractContextManager[Any], owner: type) -> Callable[Parameters, Result]: ...
     @overload
-    def __get__(self, client: "AsyncClient", owner: type) -> Callable[Parameters, Coroutine[Any, Any, Result]]: ...
+    def __get__(
+        self, client: AbstractAsyncContextManager[Any], owner: type
+    ) -> Callable[Parameters, Coroutine[Any, Any, Result]]: ...
     @overload
     def __get__(self, client: None, owner: type) -> Callable[..., Any]: ...
 
