@@ -70,7 +70,7 @@ def decode(reply: Response) -> dict[str, Any]:
 def decode_tensor(reply: Response) -> Array:
     """Decodes a safetensors response that holds one array."""
     (array,) = safetensors.decode(reply.body, TRUSTED).values()
-    return _writable_and_aligned(array)
+    return np.require(array, requirements=["WRITEABLE", "ALIGNED"])
 
 
 def outputs(reply: Mapping[str, Any]) -> dict[str, Any]:
@@ -82,8 +82,5 @@ def outputs(reply: Mapping[str, Any]) -> dict[str, Any]:
 
 def to_array(tensor: Mapping[str, Any]) -> Array:
     data = tensor["data"] if "data" in tensor else binascii.a2b_base64(tensor["b64"])
-    return _writable_and_aligned(np.frombuffer(data, DType(tensor["dtype"]).numpy).reshape(tensor["shape"]))
-
-
-def _writable_and_aligned(array: Array) -> Array:
-    return array if array.flags.writeable and array.flags.aligned else array.copy()
+    array = np.frombuffer(data, DType(tensor["dtype"]).numpy).reshape(tensor["shape"])
+    return np.require(array, requirements=["WRITEABLE", "ALIGNED"])

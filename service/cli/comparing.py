@@ -11,7 +11,7 @@ from tensorops.schemas.comparing import CompareRequest, TranslateRequest
 from tensorops.schemas.inputs import read_input
 from tensorops.schemas.messages import validate
 from tensorops.schemas.python import as_operand, as_operands
-from tensorops.service.cli.connection import connect
+from tensorops.service.cli.connection import with_client
 from tensorops.service.cli.display import print_json, print_table, printable
 from tensorops.service.cli.files import read_attrs, read_operands, read_tensor
 
@@ -26,8 +26,7 @@ def _inputs_and_attrs(options: argparse.Namespace) -> dict[str, Any]:
 def _request(url: str | None, fields: Mapping[str, Any]) -> dict[str, Any]:
     """Translates if the fields have `to`, and else compares: at the service if there is a URL, or else in process."""
     if url:
-        with connect(url) as client:
-            return client.translate(**fields) if "to" in fields else client.compare(**fields)
+        return with_client(url, lambda client: (client.translate if "to" in fields else client.compare)(**fields))
 
     from tensorops.ops.comparing import comparison, translation
     from tensorops.ops.engine import Engine

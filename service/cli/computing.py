@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from tensorops.schemas.errors import InvalidRequest
-from tensorops.service.cli.connection import connect
+from tensorops.service.cli.connection import with_client
 from tensorops.service.cli.display import print_json, print_table
 from tensorops.service.cli.files import deliver, read_attrs, read_operands
 
@@ -13,8 +13,7 @@ from tensorops.service.cli.files import deliver, read_attrs, read_operands
 def call(options: argparse.Namespace) -> None:
     inputs, attrs = read_operands(options.operands, options), read_attrs(options.attr)
     if options.url:
-        with connect(options.url) as client:
-            outputs = client.run_op(options.op, inputs, attrs)
+        outputs = with_client(options.url, lambda client: client.run_op(options.op, inputs, attrs))
     else:
         from tensorops.ops.local import run_op
 
@@ -27,8 +26,7 @@ def evaluate(options: argparse.Namespace) -> None:
     if not isinstance(inputs, dict):
         raise InvalidRequest("name each input, as in x=x.npy")
     if options.url:
-        with connect(options.url) as client:
-            outputs = client.run(inputs, expr=options.expr)
+        outputs = with_client(options.url, lambda client: client.run(inputs, expr=options.expr))
     else:
         from tensorops.ops.local import run_expr
 
@@ -39,15 +37,15 @@ def evaluate(options: argparse.Namespace) -> None:
 def list_ops(options: argparse.Namespace) -> None:
     from tensorops.ops import catalogue, descriptions
 
-    is_listing = options.name in (None, *(op.dialect for op in catalogue.OPS.values()))
+    name = options.name
+    is_listing = name in (None, *(op.dialect for op in catalogue.OPS.values()))
     if options.url:
-        with connect(options.url) as client:
-            entries = client.list_ops() if is_listing else [client.get_op(options.name)]
+        entries = with_client(options.url, lambda client: client.list_ops() if is_listing else [client.get_op(name)])
     else:
-        ops = catalogue.OPS.values() if is_listing else [catalogue.find(options.name)]
+        ops = catalogue.OPS.values() if is_listing else [catalogue.find(name)]
         entries = [descriptions.describe(op).model_dump(mode="json") for op in ops]
     if is_listing:
-        entries = [entry for entry in entries if options.name in (None, entry["name"].partition(".")[0])]
+        entries = [entry for entry in entries if name in (None, entry["name"].partition(".")[0])]
         rows = [(entry["name"], entry["summary"].partition(". ")[0].rstrip(".")) for entry in entries]
         print_json({"ops": entries}) if options.json else print_table(["OP", "SUMMARY"], rows)
     else:

@@ -1,10 +1,10 @@
 """The command line's connection to a service."""
 
 import time
-from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from collections.abc import Callable
+from contextlib import ExitStack
 from functools import cache
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, TypeVar
 
 from tensorops.schemas.errors import InvalidRequest
 from tensorops.service.cli.display import progress_bar
@@ -12,12 +12,12 @@ from tensorops.service.cli.display import progress_bar
 if TYPE_CHECKING:
     from tensorops.client import Client
 
+Result = TypeVar("Result")
 _PROGRESS_DELAY = 0.5  # seconds
 
 
-@contextmanager
-def connect(url: str) -> Iterator["Client"]:
-    """A client that shows a progress bar, on a terminal, once a transfer has gone on for a while."""
+def with_client(url: str, send: Callable[["Client"], Result]) -> Result:
+    """Calls `send` with a client. On a terminal, a long transfer shows a progress bar, which is gone on return."""
     import httpx  # A command that works in process never pays for these imports.
 
     from tensorops.client import Client
@@ -34,4 +34,4 @@ def connect(url: str) -> Iterator["Client"]:
             client = Client(url, retries=1, on_progress=on_progress)
         except httpx.InvalidURL as reason:
             raise InvalidRequest(f"--url is not a URL: {reason}") from None
-        yield stack.enter_context(client)
+        return send(stack.enter_context(client))

@@ -1,6 +1,7 @@
 """Reads tensor arguments from files and literals, and writes results to files."""
 
 import argparse
+import os
 import re
 import zipfile
 from collections.abc import Mapping, Sequence
@@ -22,7 +23,7 @@ from tensorops.service.cli.display import as_reply, print_outputs, printable
 from tensorops.service.store.files import read_or_map
 
 _LITERAL = re.compile(r"\s*([\[{]|[-+]?\.?[0-9][-+.0-9eE]*$|(true|false|-?inf|-?infinity|nan)$)", re.IGNORECASE)
-_WORDS = {"true": True, "false": False}
+_is_file = os.path.exists  # `Path.exists` raises for a literal that is too long for a file's name.
 
 
 def read_operands(arguments: Sequence[str], options: argparse.Namespace) -> list[Any] | dict[str, Any]:
@@ -62,17 +63,10 @@ def read_json(path: Path) -> Any:
         return JSON.decode(path.read_bytes(), TRUSTED)
 
 
-def _is_file(text: str) -> bool:
-    try:
-        return Path(text).exists()
-    except OSError:  # too long for a file's name
-        return False
-
-
 def _literal(text: str) -> Any:
     if text.lstrip()[:1] in ("[", "{") or text == "null":
         return JSON.decode(text.encode(errors="replace"), TRUSTED)
-    return _WORDS[text.lower()] if text.lower() in _WORDS else spreadsheets.number(text)
+    return spreadsheets.scalar(text)
 
 
 def _read_file(path: Path, suffix: str, csv_format: spreadsheets.Format) -> Any:

@@ -5,7 +5,7 @@ import sys
 
 from tensorops.client import Client
 from tensorops.schemas.errors import InvalidRequest, TensorOpsError
-from tensorops.service.cli.connection import connect
+from tensorops.service.cli.connection import with_client
 from tensorops.service.cli.display import Table, as_reply, print_json, printable, progress_bar
 from tensorops.service.cli.files import deliver, read_json
 
@@ -21,18 +21,16 @@ def submit(options: argparse.Namespace) -> int:
     items = document["items"] if type(document) is dict and document.keys() == {"items"} else document
     if type(items) is not list or not all(type(item) is dict for item in items):
         raise InvalidRequest('the file must hold {"items": [...]}, or just the list, and each item must be a map')
-    with connect(options.url) as client:
-        job = client.submit_job(items, idempotency_key=options.idempotency_key)
-        if options.watch:
-            print(f"submitted {job['id']}", file=sys.stderr)
-            return _follow(client, job["id"], options)
+    job = with_client(options.url, lambda client: client.submit_job(items, idempotency_key=options.idempotency_key))
+    if options.watch:
+        print(f"submitted {job['id']}", file=sys.stderr)
+        return with_client(options.url, lambda client: _follow(client, job["id"], options))
     print_json(job) if options.json else print(job["id"])
     return 0
 
 
 def watch(options: argparse.Namespace) -> int:
-    with connect(options.url) as client:
-        return _follow(client, options.id, options)
+    return with_client(options.url, lambda client: _follow(client, options.id, options))
 
 
 def _follow(client: Client, job_id: str, options: argparse.Namespace) -> int:
@@ -48,17 +46,14 @@ def _follow(client: Client, job_id: str, options: argparse.Namespace) -> int:
 
 
 def list_jobs(options: argparse.Namespace) -> None:
-    with connect(options.url) as client:
-        jobs = client.list_jobs()
-    _JOBS.print(jobs, as_json=options.json)
+    _JOBS.print(with_client(options.url, Client.list_jobs), as_json=options.json)
 
 
 def results(options: argparse.Namespace) -> int:
-    with connect(options.url) as client:
-        if options.index is not None:
-            deliver(client.get_job_result(options.id, options.index), options)
-            return 0
-        items = client.list_job_results(options.id)
+    if options.index is not None:
+        deliver(with_client(options.url, lambda client: client.get_job_result(options.id, options.index)), options)
+        return 0
+    items = with_client(options.url, lambda client: client.list_job_results(options.id))
     failures = {index: item for index, item in enumerate(items) if isinstance(item, TensorOpsError)}
     successes = {index: item for index, item in enumerate(items) if isinstance(item, dict)}
     if options.json and not options.output:
@@ -72,11 +67,8 @@ def results(options: argparse.Namespace) -> int:
 
 
 def cancel(options: argparse.Namespace) -> None:
-    with connect(options.url) as client:
-        job = client.cancel_job(options.id)
-    _JOBS.print(job, as_json=options.json)
+    _JOBS.print(with_client(options.url, lambda client: client.cancel_job(options.id)), as_json=options.json)
 
 
 def delete(options: argparse.Namespace) -> None:
-    with connect(options.url) as client:
-        client.delete_job(options.id)
+    with_client(options.url, lambda client: client.delete_job(options.id))

@@ -87,8 +87,10 @@ def read(content: bytes, stated: Format = _DETECT, *, may_round: bool = False) -
     return table[0] if len(table) == 1 else [row[0] for row in table] if len(table[0]) == 1 else table
 
 
-def number(text: str) -> Number:
+def scalar(text: str) -> Number:
     text = text.strip().lower()
+    if text in ("true", "false"):
+        return text == "true"
     if _INTEGER.fullmatch(text):
         return int(text)
     if not _FLOAT.fullmatch(text):
@@ -101,8 +103,6 @@ def number(text: str) -> Number:
 
 
 def _value(cell: str, decimal: str | None, has_decimal_commas: bool) -> Number:
-    if cell in ("true", "false"):
-        return cell == "true"
     if not cell or _MISSING.fullmatch(cell):
         raise InvalidTensor(f"the cell is {quote(cell) if cell else 'empty'}; write nan for a missing value")
     if decimal:
@@ -122,7 +122,7 @@ def _value(cell: str, decimal: str | None, has_decimal_commas: bool) -> Number:
         for mark, pattern in _GROUPED.items():
             if pattern.fullmatch(cell):
                 raise InvalidTensor(f"{quote(cell)} has its digits in groups; to read it, add --decimal {mark}")
-    return number(cell.replace(",", ".") if _WITH_COMMA.fullmatch(cell) or decimal == "," else cell)
+    return scalar(cell.replace(",", ".") if _WITH_COMMA.fullmatch(cell) or decimal == "," else cell)
 
 
 def _note_points_in_thousands(rows: list[_Row]) -> None:

@@ -2,8 +2,9 @@
 
 import argparse
 
+from tensorops.client import Client
 from tensorops.schemas.errors import InvalidRequest, TensorOpsError
-from tensorops.service.cli.connection import connect
+from tensorops.service.cli.connection import with_client
 from tensorops.service.cli.display import Table, print_outputs
 from tensorops.service.cli.files import deliver, read_json, read_operands, read_tensor
 
@@ -16,27 +17,25 @@ _PROGRAMS = Table(
 
 
 def list_tensors(options: argparse.Namespace) -> None:
-    with connect(options.url) as client:
-        entries = client.list_tensors()
-    _TENSORS.print(entries, as_json=options.json)
+    _TENSORS.print(with_client(options.url, Client.list_tensors), as_json=options.json)
 
 
 def put_tensor(options: argparse.Namespace) -> None:
-    tensor = read_tensor(options.tensor, options)
-    with connect(options.url) as client:
-        entry = client.put_tensor(options.name, tensor, device=options.device, ttl=options.ttl)
+    name, tensor = options.name, read_tensor(options.tensor, options)
+    entry = with_client(
+        options.url, lambda client: client.put_tensor(name, tensor, device=options.device, ttl=options.ttl)
+    )
     _TENSORS.print(entry, as_json=options.json)
 
 
 def get_tensor(options: argparse.Namespace) -> None:
-    with connect(options.url) as client:
-        array = client.get_tensor(options.name, options.slice)
+    array = with_client(options.url, lambda client: client.get_tensor(options.name, options.slice))
     deliver({options.name: array}, options)
 
 
 def swap_tensor(options: argparse.Namespace) -> None:
-    with connect(options.url) as client:
-        old = {options.name: client.swap_tensor(options.name, read_tensor(options.tensor, options))}
+    tensor = read_tensor(options.tensor, options)
+    old = {options.name: with_client(options.url, lambda client: client.swap_tensor(options.name, tensor))}
     try:
         deliver(old, options)
     except (TensorOpsError, OSError):
@@ -45,31 +44,25 @@ def swap_tensor(options: argparse.Namespace) -> None:
 
 
 def delete_tensor(options: argparse.Namespace) -> None:
-    with connect(options.url) as client:
-        client.delete_tensor(options.name)
+    with_client(options.url, lambda client: client.delete_tensor(options.name))
 
 
 def list_programs(options: argparse.Namespace) -> None:
-    with connect(options.url) as client:
-        entries = client.list_programs()
-    _PROGRAMS.print(entries, as_json=options.json)
+    _PROGRAMS.print(with_client(options.url, Client.list_programs), as_json=options.json)
 
 
 def put_program(options: argparse.Namespace) -> None:
     program = options.file.read_bytes() if options.file.suffix.lower() == ".onnx" else read_json(options.file)
     if not isinstance(program, bytes | dict):
         raise InvalidRequest('a definition is a map, such as {"expr": "x + y"}')
-    with connect(options.url) as client:
-        entry = client.put_program(options.name, program)
+    entry = with_client(options.url, lambda client: client.put_program(options.name, program))
     _PROGRAMS.print(entry, as_json=options.json)
 
 
 def run_program(options: argparse.Namespace) -> None:
-    with connect(options.url) as client:
-        outputs = client.run_program(options.name, read_operands(options.inputs, options))
-    deliver(outputs, options)
+    inputs = read_operands(options.inputs, options)
+    deliver(with_client(options.url, lambda client: client.run_program(options.name, inputs)), options)
 
 
 def delete_program(options: argparse.Namespace) -> None:
-    with connect(options.url) as client:
-        client.delete_program(options.name)
+    with_client(options.url, lambda client: client.delete_program(options.name))
