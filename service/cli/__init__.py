@@ -1,7 +1,7 @@
 """The `tensorops` command.
 
-The exit code is 0 for success, 1 if the work was refused or failed, 2 for a wrong command line and 3 if the service
-cannot be reached.
+The exit code is 0 for success, 1 if the work was refused or failed, 2 for a wrong command line or setting, and 3 if
+the service cannot be reached or answers 503.
 """
 
 import json
