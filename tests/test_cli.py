@@ -193,6 +193,8 @@ def test_help_imports_nothing_heavy():
         "重さ,高さ\n1.5,-2\n3,4\n".encode("shift_jis"),
         "вес,рост\n1.5,-2\n3,4\n".encode("utf-16-le"),
         b"1.5,-2\r\n3,4\r\n\x1a",
+        b"left,right\n-,-\n1.5,-2\n3,4\n",
+        b"id  n\n--  -\n1.5  -2\n3  4\n",
     ],
 )
 def test_csv_as_people_save_it(content):
@@ -221,6 +223,8 @@ def test_csv_as_people_save_it(content):
         (b"a,b\nNULL,-\n1,2", "line 2 has no values, .* missing value"),
         ("a,b\n\u2013,\u2013\n1,2".encode("cp1252"), "line 2 has no values, .* missing value"),
         (b"a,b\n,\n1,2", "line 2 has no values, .* missing value"),
+        (b"a\n-\n1\n2", "line 2 has no values, .* missing value"),
+        (b"-,-\n1,2", "line 1 has no values, .* missing value"),
         (b"1,2\nNA,4", "line 2, column 1: .* missing value"),
         (b"9007199254740993,1.5", "line 1, column 1: float64.* cannot hold"),
         (b"nan\n" + b"1" * 50, "line 2, column 1: float64.* cannot hold"),
@@ -254,7 +258,7 @@ def test_csv_that_could_mean_two_things(content, said):
         ('"2023","2024" / 1,2', {"--header": [1, 2], "--no-header": [[2023, 2024], [1, 2]]}),
         ("Sales / 2023;2024 / 1,5;2,5", {"--header": [1.5, 2.5], "--no-header": [[2023, 2024], [1.5, 2.5]]}),
         ("base,2024 / 1,2", {"--header": [1, 2]}),
-        ("a,b / -,- / 1,2 / 3,4", {"--skip-rows 2": [[1, 2], [3, 4]]}),
+        ("a,b / NA,- / 1,2 / 3,4", {"--skip-rows 2": [[1, 2], [3, 4]]}),
         ('Report / "" / 1.5 / 2', {"--skip-rows 2": [1.5, 2]}),
         ('"" / 1.5 / 2', {"--skip-rows 1": [1.5, 2]}),
     ],

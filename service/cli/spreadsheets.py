@@ -200,7 +200,10 @@ def _is_one_column(rows: list[_Row], delimiter: str, stated: Format) -> bool:
 def _first_values(rows: list[_Row]) -> int:
     """The index of the first row that is not just words. A row of only `NA`, `NULL` and the like counts as data."""
     for number, row in enumerate(rows):
-        if any(map(_HAS_A_VALUE.fullmatch, row.cells)) or (row.filled and all(map(_MISSING.fullmatch, row.filled))):
+        # Hyphens under a header of several columns underline it, or say that the columns have no units.
+        is_underline = number and len(rows[number - 1].filled) > 1 and not "".join(row.cells).strip("-")
+        is_missing = row.filled and all(map(_MISSING.fullmatch, row.filled)) and not is_underline
+        if is_missing or any(map(_HAS_A_VALUE.fullmatch, row.cells)):
             return number
     raise InvalidTensor("found no numbers; the formats read are .npy, .npz, safetensors, JSON and CSV")
 
