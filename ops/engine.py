@@ -1,12 +1,9 @@
 """Check, plan and run. Every route, and the in-process interface, comes through here."""
 
 import contextlib
-import threading
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
-
-from cachetools import LRUCache
 
 from tensorops.ops.backends import Executable, HostBackend
 from tensorops.ops.backends.cpu import CpuBackend
@@ -18,6 +15,7 @@ from tensorops.ops.checking.dynamic_shapes import Ahead, Guessing, NeedsData, No
 from tensorops.ops.devices import Devices
 from tensorops.ops.graphs.graph import Call, Name
 from tensorops.ops.planning.plan import Plan, make_plan
+from tensorops.ops.planning.plan_cache import PlanCache
 from tensorops.ops.settings import EngineSettings
 from tensorops.schemas.dtypes import Array
 from tensorops.schemas.errors import (
@@ -27,11 +25,10 @@ from tensorops.schemas.errors import (
     ShapeMismatch,
     TensorOpsError,
 )
-from tensorops.schemas.limits import KIB, MIB
+from tensorops.schemas.limits import KIB
 from tensorops.schemas.requests import OutputSpec
 from tensorops.schemas.tensors import UNKNOWN, Scalar, Tensor
 
-_PLAN_CACHE_BYTES = 32 * MIB
 _LARGEST_DECIDING = 64 * KIB
 _GUESSES = (1, 2, 5040, 10080, 0, 5040 * 2**20)  # one that broadcasts, some that divide in many ways, and the extremes
 _GPU_WORK = 2**24  # Any call on a GPU waits for transfers, and perhaps for NVRTC, so none counts as quick.
@@ -86,22 +83,17 @@ class Engine:
             else ReferenceBackend()
         )
         self.devices = Devices(settings, self.backend)
-        self._plans: LRUCache[Hashable, tuple[Prepared, int]] = LRUCache(_PLAN_CACHE_BYTES, lambda entry: entry[1])
-        self._lock = threading.Lock()
+        self.plans = PlanCache()
 
     def run(self, call: Call) -> list[NamedTensor]:
         return self.execute(call, self.prepare(call))
 
     def cached(self, call: Call) -> Prepared | None:
         """What `prepare` gave an earlier call with the same graph, dtypes, shapes, placement and deciding values."""
-        key = _key(call)
-        with self._lock:
-            entry = self._plans.get(key)
-        if entry and entry[0].deciding:
-            key = (key, _deciding_values(call, entry[0].deciding))
-            with self._lock:
-                entry = self._plans.get(key)
-        return entry and entry[0]
+        prepared: Prepared | None = self.plans.get(key := _key(call))
+        if prepared and prepared.deciding:
+            prepared = self.plans.get((key, _deciding_values(call, prepared.deciding)))
+        return prepared
 
     def prepare(self, call: Call) -> Prepared | None:
         """Check and plan. `None` means that some shapes depend on data, so planning has to go with running."""
@@ -117,12 +109,10 @@ class Engine:
         prepared = prepared._replace(deciding=tuple(oracle.inputs_read))
         key, values = _key(call), _deciding_values(call, prepared.deciding)
         weight = 4 * len(repr(key)) + prepared.plan.own_bytes + sum(len(data or b"") for _, data in values)
-        weight = min(weight, _PLAN_CACHE_BYTES // 8)  # The limit on nodes bounds a plan, so even the largest is kept.
         if all(data is not None for _, data in values):
-            with self._lock:  # The latest plan also tells a later call which of its inputs to look at.
-                self._plans[key] = (prepared, weight)
-                if values:
-                    self._plans[key, values] = (prepared, weight)
+            self.plans.put(key, prepared, weight)  # The latest also tells a later call which of its inputs to look at.
+            if values:
+                self.plans.put((key, values), prepared, weight)
         return prepared
 
     def execute(self, call: Call, prepared: Prepared | None) -> list[NamedTensor]:

@@ -14,18 +14,11 @@ from tensorops.ops.graphs.graph import Call
 from tensorops.ops.settings import EngineSettings
 from tensorops.schemas.dtypes import Array, DType
 from tensorops.schemas.inputs import read_input
-from tensorops.schemas.limits import KIB
 from tensorops.schemas.python import as_attrs, as_operands, as_results
 from tensorops.schemas.requests import OpRequest, RunRequest
 from tensorops.schemas.tensors import Input, Tensor, clean_bools
 
-_LARGEST_KEPT = 256 * KIB
-_MOST_KEPT = 256
-
 _Repeat: TypeAlias = Callable[[Iterable[Array]], Any]
-
-_repeats: dict[Hashable, _Repeat] = {}
-"""A call on arrays alone is decided by what it computes and their forms, so it is built and checked only once."""
 
 _form = attrgetter("__class__", "dtype", "shape")
 
@@ -73,9 +66,10 @@ def _expr_call(expr: str, inputs: Mapping[str, Any]) -> Call:
 
 
 def _recall(what: Hashable, given: Iterable[Any]) -> tuple[Hashable, _Repeat | None]:
+    """A call on arrays alone is decided by what it computes and their forms, so its plan is found without a graph."""
     try:
         key = (what, *map(_form, given))
-        return key, _repeats.get(key)
+        return key, _engine().plans.get(key)
     except (AttributeError, TypeError):  # Not all are arrays.
         return None, None
 
@@ -84,15 +78,8 @@ def _run(call: Call, key: Hashable = None, given: Collection[Any] = ()) -> dict[
     engine = _engine()
     outputs = engine.run(call)
     is_plain = key and all(type(array) is np.ndarray and array.dtype.isnative for array in given)
-    if (
-        is_plain
-        and (prepared := engine.cached(call))
-        and not prepared.deciding
-        and prepared.plan.own_bytes <= _LARGEST_KEPT
-    ):
-        if len(_repeats) >= _MOST_KEPT:
-            _repeats.clear()
-        _repeats[key] = _repeating(call, prepared, len(given))
+    if is_plain and (prepared := engine.cached(call)) and not prepared.deciding:
+        engine.plans.put(key, _repeating(call, prepared, len(given)), 4 * len(repr(key)) + prepared.plan.own_bytes)
     return {output.name: clean_bools(output.tensor.values) for output in outputs}
 
 

@@ -43,7 +43,7 @@ def never_seen(graph: Graph) -> Prepared:
     request, read = RunRequest(expr=graph.expr, inputs=graph.arrays()), partial(read_input, limits=engine.limits)
 
     def call() -> np.ndarray:
-        engine._plans.clear()
+        engine.plans._entries.clear()
         return engine.run(run_call(request, read, engine.limits))[0].tensor.values
 
     return Prepared(call)

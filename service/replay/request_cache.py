@@ -28,7 +28,7 @@ _CACHE_BYTES = 64 * MIB
 _LARGEST_ENTRY = 256 * KIB
 _LARGEST_BODY = 16 * MIB
 _LONGEST_TEXT = 4 * KIB
-_PER_HEAD = 16  # calls whose bodies have one length
+_PER_HEAD = 64  # calls whose bodies have one length
 _NEED_THE_PARSER = frozenset({b"expect", b"upgrade", b"transfer-encoding", b"content-encoding"})
 
 

@@ -90,7 +90,6 @@ def test_a_float_sum_is_accurate_and_the_same_on_any_number_of_threads(tuned):
 
 def test_a_repeated_call_follows_each_operand_s_layout(compiled, monkeypatch):
     monkeypatch.setattr(local, "_engine", lambda: compiled)
-    monkeypatch.setattr(local, "_repeats", {})
     rng = np.random.default_rng(0)
     for first, second in itertools.product([np.asarray, strided, np.asfortranarray, unaligned], repeat=2):
         x, y = rng.random((2, 301, 299))
