@@ -16,6 +16,8 @@ from benchmarks.servers.formats import Exchange
 from benchmarks.servers.launch import Server
 from benchmarks.workloads import Workload
 
+_WARM_UPS = 2
+
 
 class Route(NamedTuple):
     start: Callable[[Run], Server]
@@ -46,7 +48,10 @@ class Fleet(ExitStack):
         return self._servers[route.start]
 
     def checked(self, route: Route, workloads: Sequence[Workload]) -> tuple[int, list[bytes]]:
-        """A port, and requests that the server there has answered with the expected results."""
+        """A port, and requests that the server there has answered with the expected results.
+
+        Each is sent a few times, so that what is timed afterwards finds a server's caches warm.
+        """
         port, exchanges = self.server(route).port, list(map(route.format, workloads))
         with Connection(port) as connection:
             if route.set_up:
@@ -55,6 +60,8 @@ class Fleet(ExitStack):
                 reply = connection.send(message)
                 if read:
                     require_equal(fingerprint(read(reply)), workload.fingerprint())
+            for message, _ in exchanges * _WARM_UPS:
+                connection.send(message)
         return port, [exchange.message for exchange in exchanges]
 
     def timer(self, route: Route, *workloads: Workload) -> Callable[[], float]:
