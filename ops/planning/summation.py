@@ -8,9 +8,8 @@ from dataclasses import replace
 from math import prod
 
 from tensorops.ops.ir import builders as prim
-from tensorops.ops.ir.primitives import Elementwise
 from tensorops.ops.ir.shapes import replaced
-from tensorops.ops.ir.value import Value, elementwise
+from tensorops.ops.ir.value import Value
 from tensorops.schemas.dtypes import DType
 
 LANES = 16
@@ -19,6 +18,7 @@ LANES = 16
 # The longest line that is left whole, and the length of a chunk.
 _ALONG_ROWS = 2**18, 2**14
 _DOWN_COLUMNS = 2**8, 2**7  # Few rows at a time, so that reading them side by side still uses whole pages.
+_FITS_THE_CACHE = 2**16  # elements, whose columns are left whole
 _OF_FLOAT64 = 2**11, 2**10  # Their accumulator is no wider than they are.
 
 
@@ -30,6 +30,8 @@ def in_order(value: Value) -> Value:
     longest, chunk = _DOWN_COLUMNS if after >= LANES else [limit // max(after, 1) for limit in _ALONG_ROWS]
     if is_float_sum and x.dtype is DType.FLOAT64:
         longest, chunk = min((longest, chunk), _OF_FLOAT64)
+    else:
+        longest = max(longest, _FITS_THE_CACHE // max(after, 1))
     # Whether a product of floats overflows depends on its order, so it goes from first to last, as in NumPy.
     if length <= longest or not x.size or (how == "multiply" and x.dtype.is_float):
         totals = LANES if is_float_sum and after < LANES <= length else 1
@@ -39,14 +41,14 @@ def in_order(value: Value) -> Value:
     rows = chunk // (length // x.shape[first])
     if rows <= 1:
         return in_order(prim.reduced(how, in_order(prim.reduced(how, x, tuple(others))), (first,)))
+    # Chunks that leave no rest save a step.
+    rows = next((each for each in range(rows, rows * 3 // 4, -1)[:256] if not x.shape[first] % each), rows)
     count, rest = divmod(x.shape[first], rows)
     whole = prim.slice_axis(x, first, slice(count * rows)) if rest else x
     chunks = prim.reshape(whole, replaced(x.shape, first, count, rows))
     partials = in_order(prim.reduced(how, chunks, tuple(axis + 1 for axis in (first, *others))))
-    total = in_order(prim.reduced(how, prim.reshape(partials, replaced(value.shape, first, count)), (first,)))
-    if not rest:
-        return total
-    last = in_order(prim.reduced(how, prim.slice_axis(x, first, slice(count * rows, None)), axes))
-    if value.dtype.is_float:  # Unlike the elementwise primitives, a reduction has one NaN and tells the zeros apart.
-        return in_order(prim.reduced(how, prim.concat([total, last], first), (first,)))
-    return elementwise(Elementwise(how), total, last)
+    partials = prim.reshape(partials, replaced(value.shape, first, count))
+    if rest:
+        last = in_order(prim.reduced(how, prim.slice_axis(x, first, slice(count * rows, None)), axes))
+        partials = prim.concat([partials, last], first)
+    return in_order(prim.reduced(how, partials, (first,)))

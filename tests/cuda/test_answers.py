@@ -21,8 +21,9 @@ from support.tensors import (
     wire,
 )
 from tensorops.errors import InvalidValue, TensorOpsError
+from tensorops.ops import catalogue
 from tensorops.ops.backends.cuda import stream, structural
-from tensorops.ops.catalogue import OPS, describe
+from tensorops.ops.catalogue import OPS
 from tensorops.ops.ir.primitives import ALONG_AXES, LEAVES, Structural
 from tensorops.ops.ir.value import place
 from tensorops.ops.planning.groups import LARGEST_GROUP
@@ -78,7 +79,7 @@ def test_conformance_cases(engine):
 def test_the_example_of_every_op(engine):
     for name, op in OPS.items():
         if not op.place:
-            example = describe(op).example
+            example = catalogue.example(op)
             agree(engine, call_of(engine, name, *example["inputs"], **example.get("attrs", {})), roughly)
 
 

@@ -143,7 +143,7 @@ def from_numpy():
     """Each op's example from the catalogue, as NumPy computes it. test_numpy_dialect.py sweeps dtypes and edges."""
     for name, op in catalogue.OPS.items():
         if function := IN_NUMPY.get(name) or getattr(np, name.removeprefix("numpy."), None):
-            example = catalogue.describe(op).example
+            example = catalogue.example(op)
             inputs, attrs = example["inputs"], example.get("attrs", {})
             arrays = [np.array(x["data"], x["dtype"]) if isinstance(x, dict) else np.array(x) for x in inputs]
             with np.errstate(all="ignore"):

@@ -14,9 +14,9 @@ _LONGEST_PACKED = 8
 _TASK = 2**12  # positions
 _TILE_SIDE = 256
 
-# Roughly in cycles: for moving one vector, for starting a loop, and for combining a vector's lanes.
-_COSTS = {Mode.UNIFORM: 0, Mode.CONTIGUOUS: 1, Mode.REVERSED: 1.5, Mode.PACKED: 3, Mode.TRANSPOSED: 5, Mode.STRIDED: 20}
-_LOOP_COST, _FOLD_COST = 4, 12
+# Roughly in cycles: for moving one vector; for starting a loop, combining a vector's lanes, and a total in memory.
+_COSTS = {Mode.UNIFORM: 0, Mode.CONTIGUOUS: 1, Mode.REVERSED: 1.5, Mode.PACKED: 3, Mode.TRANSPOSED: 6, Mode.STRIDED: 20}
+_LOOP_COST, _FOLD_COST, _TOTALS_COST = 4, 6, 5
 
 _WORTH_CACHING = 8  # instructions
 _LIGHT_BODY = 32
@@ -39,7 +39,7 @@ class Schedule(NamedTuple):
             size = -(-room // nest.lanes) * nest.lanes if axis == nest.vector_axis else room
             if nest.vector_axis == axis - 1:
                 size = _TILE_SIDE
-            sizes.append(min(size, kept[axis].size))
+            sizes.append(size if 2 * size <= kept[axis].size else kept[axis].size)
             room = max(room // sizes[-1], 1)
         return sizes[::-1]
 
@@ -88,7 +88,9 @@ def _choices(body: Body, layout: Layout) -> Iterator[_Choice]:
         yield _Choice([*others, kept[vector]], len(others))
         for inner in (number for number in real if number != vector and not layout.reduced):
             others = [axis for number, axis in enumerate(kept) if number not in (vector, inner)]
-            yield _Choice([*others, kept[vector], kept[inner]], len(others))
+            axes = [*others, kept[vector], kept[inner]]
+            if max(_modes(body, axes, len(others))) >= Mode.TRANSPOSED:  # Only blocks repay jumping from row to row.
+                yield _Choice(axes, len(others))
     if layout.reduced and not any(map(_is_serial, body.instructions)):
         yield _Choice(kept, len(kept) + len(layout.reduced) - 1)
     yield _Choice(kept, None)
@@ -136,6 +138,8 @@ def _cost(body: Body, choice: _Choice, reduced: list[Axis]) -> float:
         )
         work += _COSTS[mode] * (_waste(inner) if mode is Mode.TRANSPOSED else 1) / (line if is_outside_the_line else 1)
     work += 2 * any(store.address for store in body.stores if modes[store.address] is Mode.TRANSPOSED)
+    if vector_axis < len(choice.kept):
+        work += _TOTALS_COST * sum(isinstance(each, Reduce) and each.totals > 1 for each in body.instructions)
     per_position = work * _waste(axes[vector_axis].size) / LANES
     if vector_axis < len(axes) - 1:
         return per_position + _LOOP_COST / LANES / min(inner, SIDE)

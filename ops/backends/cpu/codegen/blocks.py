@@ -46,7 +46,7 @@ class Block(NamedTuple):
     def prefetch(self) -> None:
         """Ask for a later block of the same runs."""
         for run in range(0 if self.packed else SIDE):
-            self.f.prefetch(self.address + self.stride * run + _BYTES_AHEAD, level=2)
+            self.f.prefetch(self.address + self.stride * run + _BYTES_AHEAD)
 
     def write(self, streaming: Register) -> None:
         f, packed = self.f, self.packed

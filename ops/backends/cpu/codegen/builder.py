@@ -278,8 +278,8 @@ class Function:
         """Write past the caches. An ordinary store first reads the line that it is about to overwrite."""
         self.line(f"store {value}, {self.pointer(address)}, align {alignment}, !nontemporal !0")
 
-    def prefetch(self, address: Register, *, level: int = 1) -> None:
-        """It is only a hint, so the address may be anything."""
+    def prefetch(self, address: Register, *, level: int = 2) -> None:
+        """It is only a hint, so the address may be anything. Far more can be under way to level 2 than to level 1."""
         hints = [self.constant(number, "i32") for number in (0, 4 - level, 1)]
         self.call("llvm.prefetch.p0", [self.pointer(address), *hints])
 

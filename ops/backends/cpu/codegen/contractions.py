@@ -139,16 +139,25 @@ def blocked(f: Function, dtype: DType, is_narrow: bool) -> None:
                     out = task.out.moved(top, left)
                     for row in range(height):  # this tile of the result, and a share of the next rows of a
                         for offset in range(0, width * math.itemsize, 64):
-                            f.prefetch(out.at(row, 0) + offset)
-                            f.prefetch(a.at(height + row, left) + offset, level=2)
-                    totals = _tile(math, a_rows, packed_b + left * depth * math.itemsize, depth, width)
-                    _add_tile(math, totals, out, rows, (task.columns - left).min(width), task.is_first & start.eq(0))
+                            f.prefetch(out.at(row, 0) + offset, level=1)
+                            f.prefetch(a.at(height + row, left) + offset)
+                    panel, columns = packed_b + left * depth * math.itemsize, task.columns - left
+                    for first, lanes in _strips(f, columns, width):
+                        totals = _tile(math, a_rows, panel + first * math.itemsize, depth, width, lanes)
+                        own = (columns - first).min(lanes)
+                        _add_tile(math, totals, out.moved(0, first), rows, own, task.is_first & start.eq(0))
+
+
+def _strips(f: Function, columns: Register, width: int) -> Iterator[tuple[Register | int, int]]:
+    """Where each part of a panel starts, and its width. One that is mostly padding is done a vector at a time."""
+    for is_whole in f.either(columns > width // 2) if width > _LANES else [True]:
+        yield from [(0, width)] if is_whole else ((first, _LANES) for first in f.range(0, columns, _LANES))
 
 
 def _tile(
-    math: _Arithmetic, a_rows: list[Register], panel: Register, depth: Register, width: int
+    math: _Arithmetic, a_rows: list[Register], panel: Register, depth: Register, width: int, lanes: int
 ) -> list[list[Register]]:
-    f, size, lefts = math.f, math.itemsize, range(0, width, _LANES)
+    f, size, lefts = math.f, math.itemsize, range(0, lanes, _LANES)
     totals = [[math.zeros() for _ in lefts] for _ in a_rows]
     for k in f.range(0, depth):
         vectors = [f.load(panel + k * (width * size) + left * size, math.kind, _LANES) for left in lefts]
@@ -243,7 +252,7 @@ def by_rows(f: Function, dtype: DType) -> None:
                     vector = math.load(task.b.at(0, column) + k * dtype.itemsize, _LANES, active)
                     for total, row in zip(totals, rows, strict=True):
                         math.multiply_add(total, math.load(row + k * dtype.itemsize, _LANES, active), vector)
-                        f.prefetch(row + k * dtype.itemsize + task.a.row_stride * (2 * _ROWS_AT_ONCE), level=2)
+                        f.prefetch(row + k * dtype.itemsize + task.a.row_stride * (2 * _ROWS_AT_ONCE))
                 for number, total in enumerate(totals):
                     lanes = total.value
                     while half := lanes.lanes // 2:

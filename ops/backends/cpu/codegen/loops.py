@@ -17,6 +17,7 @@ _IN_BLOCKS = (Mode.TRANSPOSED, Mode.PACKED)
 _LINE_BYTES = 64
 _BYTES_AHEAD = 512
 _ROWS_AHEAD = 8
+_MOST_PREFETCHED = 4096  # bytes of one row
 
 
 def render(f: Function, nest: Nest) -> None:
@@ -84,6 +85,7 @@ class _Renderer:
         kept = [register for register in wanted if register in self.caches]
         states = {register: self._accumulator(register) for register in terms}
         self.scans = {each: self._accumulator(each) for each in wanted if isinstance(instructions[each], Scan)}
+        self._prefetch_line(line, wanted)
         done = Variable(f.constant(0))
         for scope in self._loops(line, range(self.nest.kept, self.rank), wanted, work.stores):
             progress = Progress(done.value, scope.active if self.is_along else None)
@@ -251,36 +253,53 @@ class _Renderer:
 
     def _prefetch(self, scope: _Scope, wanted: Sequence[int], *, is_second_pass: bool = False) -> None:
         """Ask for what the processor cannot foresee. It follows a contiguous stream well enough by itself."""
-        nest, loads = self.nest, [(n, each) for n, each in enumerate(self.body.instructions) if isinstance(each, Load)]
-        for register, load in loads if scope.active is None else ():
-            address: Register | None = None
-            here, level = scope.addresses[load.address], 1
-            if nest.modes[load.address] is not Mode.CONTIGUOUS:
-                continue
+        nest = self.nest
+        for register, load in self._contiguous_loads() if scope.active is None else ():
+            here = scope.addresses[load.address]
             if load.indices:
-                address = self._later_row(scope, load) if register in wanted else None
+                axis = nest.kept - 1 if self.is_along else nest.kept - 2
+                if register in wanted and (self.is_along or self.rank == nest.kept) and self._is_foreseeable(load):
+                    steps = (self.sizes[axis] - 1 - scope.positions[axis]).min(_ROWS_AHEAD)
+                    later = self._moved(replace(scope, registers={}), axis, steps)
+                    self._prefetch_vector(self._gathered_address(later, load), load)
             elif self.is_along and is_second_pass and nest.moves[nest.kept - 1][load.address]:
-                address, level = here + self.strides[nest.kept - 1][load.address], 2  # Memory is idle meanwhile.
+                self._prefetch_vector(here + self.strides[nest.kept - 1][load.address], load)  # Memory is idle now.
             elif nest.vector_axis != self.rank - 1 and register in wanted and nest.moves[-1][load.address]:
-                address = here + _BYTES_AHEAD  # Many rows are being read side by side.
-            if address is not None:
-                for offset in range(0, nest.lanes * load.dtype.itemsize + bool(load.indices), _LINE_BYTES):
-                    self.f.prefetch(address + offset, level=level)
+                self._prefetch_vector(here + _BYTES_AHEAD, load)  # Many rows are being read side by side.
 
-    def _later_row(self, scope: _Scope, load: Load) -> Register | None:
-        """Where a load through indices will read soon, if those are scalars that can be worked out ahead."""
-        nest, needed = self.nest, self.body.needed_for(load.indices, ())
-        axis = nest.kept - 1 if self.is_along else (nest.vector_axis or 0) - 1
-        if axis < 0 or any(
-            nest.vector_axis in self.axes[each] or isinstance(self.body.instructions[each], Reduce) for each in needed
-        ):
-            return None
-        steps = (self.sizes[axis] - 1 - scope.positions[axis]).min(
-            1 if self.rank > nest.kept and not self.is_along else _ROWS_AHEAD
+    def _prefetch_line(self, line: _Scope, wanted: Sequence[int]) -> None:
+        """Ask for all of a line's gathered rows in a loop of their own, in which their TLB misses overlap."""
+        f, nest = self.f, self.nest
+        for register, load in () if self.is_along else self._contiguous_loads():
+            if load.indices and register in wanted and self._is_foreseeable(load):
+                start, stop = self.bounds[nest.kept - 1]
+                nbytes = ((stop - start) * load.dtype.itemsize).min(_MOST_PREFETCHED)
+                with f.when(line.positions[-1].eq(start)):
+                    own = replace(line, registers=dict(line.registers))
+                    for scope in self._loops(own, range(nest.kept, self.rank), (), ()):
+                        address = self._gathered_address(scope, load)
+                        for part in f.range(address & -_LINE_BYTES, address + nbytes, _LINE_BYTES):
+                            f.prefetch(part)
+
+    def _contiguous_loads(self) -> Iterator[tuple[int, Load]]:
+        for register, each in enumerate(self.body.instructions):
+            if isinstance(each, Load) and self.nest.modes[each.address] is Mode.CONTIGUOUS:
+                yield register, each
+
+    def _is_foreseeable(self, load: Load) -> bool:
+        """Whether its indices are scalars that can be worked out ahead."""
+        return not any(
+            self.nest.vector_axis in self.axes[each] or isinstance(self.body.instructions[each], Reduce | Scan)
+            for each in self.body.needed_for(load.indices, ())
         )
-        later = self._moved(replace(scope, registers={}), axis, steps)
-        self._fill(later, needed)
-        return later.addresses[load.address] + self._shift(later, load)
+
+    def _gathered_address(self, scope: _Scope, load: Load) -> Register:
+        self._fill(scope, self.body.needed_for(load.indices, scope.registers))
+        return scope.addresses[load.address] + self._shift(scope, load)
+
+    def _prefetch_vector(self, address: Register, load: Load) -> None:
+        for offset in range(0, self.nest.lanes * load.dtype.itemsize + bool(load.indices), _LINE_BYTES):
+            self.f.prefetch(address + offset)
 
     def _shift(self, scope: _Scope, load: Load) -> Register:
         pairs = zip(load.indices, self.index_strides[load.address], strict=True)

@@ -25,8 +25,9 @@ _AHEAD = 16  # rows that are fetched before their turn
 def routine(value: Value, limits: Limits, runtime: Runtime) -> Callable[[Array, Array, Array], Array | None]:
     dtype, axis, count = value.dtype, value.params["axis"], value.operands[1].size
     planes, length, width = prod(value.shape[:axis]), value.shape[axis], prod(value.shape[axis + 1 :])
-    share = -(-length // max(runtime.threads.count // planes, 1))
-    shares, batch, spec = -(-length // share), max(_ROUND // width, 1), Spec(_add_rows, (dtype,))
+    # Picking out a share's single elements would take longer than adding them all.
+    share = length if width == 1 else -(-length // max(runtime.threads.count // planes, 1))
+    shares, batch, spec = -(-length // share), max(_ROUND // width, 1), Spec(_add_rows, (dtype, width == 1))
 
     def run(x: Array, indices: Array, updates: Array) -> Array | None:
         if not can_compile(Elementwise.ADD, dtype, dtype, runtime.kernels.target):
@@ -51,7 +52,7 @@ def routine(value: Value, limits: Limits, runtime: Runtime) -> Callable[[Array, 
     return run
 
 
-def _add_rows(f: Function, dtype: DType) -> None:
+def _add_rows(f: Function, dtype: DType, has_one_column: bool) -> None:
     """A task is a share of one plane's rows."""
     x, out, indices, updates, is_first, rows, length, width, share, shares, index_stride = f.words(11)
     plane_stride, row_stride, column_stride = f.words(3)
@@ -71,6 +72,11 @@ def _add_rows(f: Function, dtype: DType) -> None:
                 (each * width) * itemsize for each in (plane * length + lowest, (length - lowest).min(share))
             )
             f.call("memcpy", [f.pointer(out + own), f.pointer(x + own), nbytes], "ptr")
+        if has_one_column:
+            totals, terms = out + plane * length * itemsize, updates + plane * plane_stride
+            for row in f.range(0, rows):
+                add(totals + f.load(indices + row * index_stride) * itemsize, terms + row * row_stride, 1)
+            continue
         for first in f.range(0, rows, _BATCH):
             found = Variable(f.constant(0))
             for row in f.range(first, (first + _BATCH).min(rows)):
@@ -91,4 +97,4 @@ def _add_rows(f: Function, dtype: DType) -> None:
                     add(place + column * itemsize, source + column * column_stride, 1)
 
 
-COMMON = (Spec(_add_rows, (DType.FLOAT32,)),)
+COMMON = tuple(Spec(_add_rows, (DType.FLOAT32, has_one_column)) for has_one_column in (False, True))
