@@ -20,6 +20,8 @@ from tensorops.schemas.tensors import Input, Tensor, clean_bools
 
 _Repeat: TypeAlias = Callable[[Iterable[Array]], Any]
 
+_PLAIN = (int, bool, float, str, type(None))  # attrs whose repr says all about them
+
 _form = attrgetter("__class__", "dtype", "shape")
 
 
@@ -29,7 +31,8 @@ def call(op: str, /, *inputs: Any, **attrs: Any) -> Any:
     An operand is an array, nested lists, a number, or a tensor written as in a request. The result is a
     new array, or a tuple of them for an op with several. No operand is changed, not even by `add_`.
     """
-    key, repeat = (None, None) if attrs else _recall(op, inputs)
+    is_plain = not attrs or all(type(value) in _PLAIN for value in attrs.values())
+    key, repeat = _recall((op, None, repr(attrs)) if attrs else op, inputs) if is_plain else (None, None)
     return repeat(inputs) if repeat else as_results(_run(_op_call(op, inputs, attrs), key, inputs))
 
 

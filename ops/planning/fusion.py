@@ -80,8 +80,6 @@ class _Fusion:
         uses = _distinct(self._uses.pop(value, []))
         if value.primitive in LEAVES:
             self._load(uses)
-        elif not uses and value not in self._needed_at:
-            return  # It is in a part of a concatenation that nothing reaches.
         elif not _fits_a_kernel(value):
             self._alone(value, position, uses)
         elif value.primitive in VIEWS:

@@ -116,15 +116,14 @@ class Group:
         return node.operands
 
     def _parts(self, node: Node) -> Iterator[Node]:
-        """The parts of a concatenation that the kernel can reach, each masked to its own stretch."""
+        """The parts of a concatenation, each masked to its own stretch."""
         axis = node.value.params["axis"]
         along = node.index[axis]
         for part in node.value.operands:
             size = part.shape[axis]
             ends = (along, indexing.weighted_sum([(along, -1)]).shifted(size - 1))
-            if all(end.bounds[1] >= 0 for end in ends):
-                index = (*node.index[:axis], ZERO if size == 1 else along, *node.index[axis + 1 :])
-                yield Node(self, part, index, (*node.mask, *(end for end in ends if end.bounds[0] < 0)))
+            index = (*node.index[:axis], ZERO if size == 1 else along, *node.index[axis + 1 :])
+            yield Node(self, part, index, (*node.mask, *(end for end in ends if end.bounds[0] < 0)))
             along = along.shifted(-size)
 
     def _line_through(self, node: Node) -> tuple[list[Loop], Index] | None:

@@ -96,12 +96,12 @@ class _Linearizer:
         return inner[steps[-1]]
 
     def _chosen(self, node: Node, parts: Sequence[Node], registers: Sequence[int]) -> int:
-        if not parts:  # It lies wholly under another part's mask.
-            return self._add(Literal(node.value.dtype, 0))
         chosen = registers[0]
         for part, register in zip(parts[1:], registers[1:], strict=True):
-            is_here = self._all_hold(part.mask[len(node.mask) :])
-            chosen = self._add(Apply(Elementwise.SELECT, node.value.dtype, (is_here, register, chosen)))
+            if own := part.mask[len(node.mask) :]:
+                chosen = self._add(Apply(Elementwise.SELECT, node.value.dtype, (self._all_hold(own), register, chosen)))
+            else:
+                chosen = register
         return chosen
 
     def _all_hold(self, mask: Sequence[Affine]) -> int:

@@ -11,11 +11,11 @@ from tensorops.ops.planning.plan import work_of
 LONG_STEPS = [
     "full([16000, 16000], 1, int8) @ full([16000, 16000], 2, int8)",
     "full([9000, 9000], 1, float32) @ full([9000, 9000], 2, float32)",
-    "argsort(arange(2**25) * 2654435761 % 1000003)",
-    "sort(astype(arange(2**25) * 2654435761 % 1000003, float32))",
-    "scatter_add(full([4], 0, float64), full([2**26], 1, int64), 1.0)",
-    "searchsorted(arange(2**20), arange(2**25) * 2654435761 % 1000003)",
-    "sum(erf(tanh(exp(reshape(astype(arange(2**14), float32), [-1, 1]) * astype(arange(2**14), float32)))))",
+    f"argsort(arange({2**25}) * 2654435761 % 1000003)",
+    f"sort(astype(arange({2**25}) * 2654435761 % 1000003, float32))",
+    f"scatter_add(full([4], 0, float64), full([{2**26}], 1, int64), 1.0)",
+    f"searchsorted(arange({2**20}), arange({2**25}) * 2654435761 % 1000003)",
+    f"sum(erf(tanh(exp(reshape(astype(arange({2**14}), float32), [-1, 1]) * astype(arange({2**14}), float32)))))",
 ]
 
 

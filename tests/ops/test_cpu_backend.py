@@ -14,6 +14,7 @@ from hypothesis import strategies as st
 
 from support.engines import AVX2, arrays, call_of, compiling_engine, engine_with, graph_of, run
 from support.tensors import assert_close, assert_same_bits, edges, moderate, random_bits, strided, unaligned
+from tensorops import errors
 from tensorops.ops import local
 from tensorops.ops import reference as definitions
 from tensorops.ops.backends.cpu import fused
@@ -95,6 +96,14 @@ def test_a_repeated_call_follows_each_operand_s_layout(compiled, monkeypatch):
         x, y = rng.random((2, 301, 299))
         assert_same_bits(local.call("add", first(x), second(y)), x + y)
         assert_same_bits(local.evaluate("x + 2", x=second(x)), x + 2)
+
+
+def test_a_repeated_call_follows_its_attrs():
+    x = np.arange(6.0).reshape(2, 3)
+    for axis, keepdims in 2 * list(itertools.product([0, 1, None], [False, True])):
+        assert_same_bits(local.call("sum", x, axis=axis, keepdims=keepdims), np.asarray(x.sum(axis, keepdims=keepdims)))
+    with pytest.raises(errors.TensorOpsError):
+        local.call("sum", x, axis=1.5)
 
 
 def test_any_non_zero_byte_is_true(tuned):

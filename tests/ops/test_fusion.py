@@ -7,7 +7,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from support.engines import arrays, compiling_engine, graph_of
+from support.engines import arrays, compiling_engine, evaluate, graph_of
 from support.tensors import assert_same_bits, assert_same_values, moderate, random_bits, strided
 from tensorops.schemas.dtypes import NUMERIC, in_order
 
@@ -97,3 +97,13 @@ def test_a_chain_needs_no_full_size_intermediates(tuned, expr):
         assert tracemalloc.get_traced_memory()[1] < x.nbytes / 2  # The result's own buffer is not traced.
     finally:
         tracemalloc.stop()
+
+
+@pytest.mark.parametrize("key", [":3", "7", "5:", "::-6", "4:6"])
+@pytest.mark.parametrize("part", ["y", "y * 2", "sort(y)", "cumulative_sum(y)", "concat(y[:2], x[:3])"])
+def test_a_slice_that_leaves_out_a_part_of_a_concatenation(reference, tuned, part, key):
+    inputs = {"x": np.arange(5.0), "y": np.arange(9.0, 4, -1)}
+    names = {**vars(np), **inputs, "concat": lambda *parts: np.concat(parts)}
+    expected = np.asarray(eval(expr := f"concat(x, {part})[{key}] + 1", names))
+    for engine in (reference, tuned, compiling_engine()):
+        assert_same_bits(*evaluate(engine, expr, **inputs), expected)

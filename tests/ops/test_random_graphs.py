@@ -28,6 +28,7 @@ def _in_miniature(monkeypatch):
     monkeypatch.setattr(summation, "_ALONG_ROWS", (512, 128))
     monkeypatch.setattr(summation, "_DOWN_COLUMNS", (40, 16))
     monkeypatch.setattr(summation, "_OF_FLOAT64", (100, 32))
+    monkeypatch.setattr(summation, "_FITS_THE_CACHE", 256)
     monkeypatch.setattr(unfused, "TILE_BYTES", 2048)
     monkeypatch.setattr(unfused, "_SHORTEST_ROW", 4)
 

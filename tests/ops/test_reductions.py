@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 
 from support.engines import AVX2, compiling_engine, evaluate, run
+from support.random_graphs import behind_a_fence
 from support.tensors import assert_same_bits, strided
 from tensorops.schemas.dtypes import DType
 
@@ -93,3 +94,11 @@ def test_zeros_and_nans_in_any_position(engine, length):
         x.view("u4")[position] = 0xFFC01234
         assert_same_bits(np.stack(evaluate(engine, "sum(x), max(x), min(x)", x=x)), np.float32([np.nan] * 3))
         assert [each.item() for each in evaluate(engine, "argmax(x), argmin(x)", x=x)] == [position] * 2
+
+
+@pytest.mark.parametrize("width", [16, 44, 128, 300, 1300])
+def test_bags_of_gathered_rows(compiled, reference, width):
+    rng = np.random.default_rng(0)
+    inputs = {"table": rng.standard_normal((50, width), "f4"), "ids": behind_a_fence(rng.integers(-50, 50, (9, 20)))}
+    for expr in ("mean(take(table, ids, axis=0), axis=1)", "max(take(table, ids[:, ::-1], axis=0), axis=1)"):
+        assert_same_bits(*evaluate(compiled, expr, **inputs), *evaluate(reference, expr, **inputs))

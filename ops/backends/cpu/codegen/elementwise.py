@@ -33,14 +33,24 @@ def stored_kind(dtype: DType) -> str:
 
 def from_memory(x: Register, dtype: DType) -> Register:
     if dtype is DType.BFLOAT16:
+        if _shuffles_words(x):
+            zeros = x.like(0).splat(x.lanes)
+            return zeros.shuffle([lane + half for lane in range(x.lanes) for half in (0, x.lanes)], x).view("float")
         return (x.resize("i32") << 16).view("float")
     return x.ne(0) if dtype is DType.BOOL else x
 
 
 def to_memory(x: Register, dtype: DType) -> Register:
     if dtype is DType.BFLOAT16:
+        if _shuffles_words(x):
+            return x.view("i16").shuffle(range(1, 2 * x.lanes, 2))
         return x.view("i32").binary("lshr", 16).resize("i16")
     return x.resize("i8") if dtype is DType.BOOL else x
+
+
+def _shuffles_words(x: Register) -> bool:
+    """AVX-512 moves 16-bit lanes anywhere in one instruction, where a conversion and a shift take two or three."""
+    return x.lanes > 1 and x.f.target.has("avx512bw")
 
 
 def apply(primitive: Elementwise, source: DType, result: DType, *operands: Register) -> Register:
