@@ -45,7 +45,8 @@ class _Linearizer:
         self._conditions: dict[Affine, int] = {}
 
     def register(self, node: Node) -> int:
-        node = node.same_as or node
+        while node.same_as:
+            node = node.same_as
         if node not in self._registers:
             self._registers[node] = self._load(node) if node.operands is None else self._computed(node, node.operands)
         return self._registers[node]

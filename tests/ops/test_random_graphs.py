@@ -62,6 +62,10 @@ def test_many_more_compiled(reference, target):
     agree(engine, reference, range(600, 650), steps=40)
 
 
+def test_uses_that_are_merged_and_then_merged_again_under_a_view(reference):
+    agree(compiling_engine(), reference, [50339, 51339], steps=16)
+
+
 def test_not_yet_compiled(tuned, reference):
     agree(tuned, reference, range(1000, 1200))
 
