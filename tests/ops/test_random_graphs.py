@@ -8,7 +8,8 @@ from functools import partial
 import numpy as np
 import pytest
 
-from support.engines import AVX2, compiling_engine
+from support.engines import AVX2, compiling_engine, evaluate
+from support.random_expressions import RandomExpression
 from support.random_graphs import RandomGraph, fenced
 from support.tensors import assert_same_values
 from tensorops.ops import reference as definitions
@@ -64,6 +65,14 @@ def test_many_more_compiled(reference, target):
 
 def test_uses_that_are_merged_and_then_merged_again_under_a_view(reference):
     agree(compiling_engine(), reference, [50339, 51339], steps=16)
+
+
+@pytest.mark.parametrize("seeds", [range(60), pytest.param(range(60, 600), marks=pytest.mark.slow)], ids=str)
+def test_expressions_give_what_numpy_does(tuned, seeds):
+    for engine in (compiling_engine(), tuned):
+        for each in map(RandomExpression, seeds):
+            (result,) = evaluate(engine, each.text, **each.inputs)
+            np.testing.assert_array_equal(result, each.expected, each.text, strict=True)
 
 
 def test_not_yet_compiled(tuned, reference):
