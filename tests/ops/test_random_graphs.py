@@ -10,7 +10,7 @@ import pytest
 
 from support.engines import AVX2, compiling_engine, evaluate
 from support.random_expressions import RandomExpression
-from support.random_graphs import RandomGraph, fenced
+from support.random_graphs import RandomGraph, behind_a_fence, fenced
 from support.tensors import assert_same_values
 from tensorops.ops import reference as definitions
 from tensorops.ops.backends.cpu import unfused
@@ -73,6 +73,13 @@ def test_expressions_give_what_numpy_does(tuned, seeds):
         for each in map(RandomExpression, seeds):
             (result,) = evaluate(engine, each.text, **each.inputs)
             np.testing.assert_array_equal(result, each.expected, each.text, strict=True)
+
+
+@pytest.mark.parametrize("dtype", ["i2", "f4", "i8"])
+def test_a_reversed_part_is_not_read_where_it_is_masked_off(dtype):
+    x, y = (behind_a_fence(np.ones((rows, 33), dtype), at_the_start=True) for rows in (33, 70))
+    (result,) = evaluate(compiling_engine(), "flip(concat(x, y, axis=0), axis=1) + 1", x=x, y=y)
+    assert (result == 2).all()
 
 
 def test_not_yet_compiled(tuned, reference):

@@ -34,6 +34,8 @@ def object_code(text: str, cpu: str, features: str) -> bytes:
 
 def main() -> None:
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # Ctrl-C is for the parent to handle.
+    # That pass folds a masked load into a shuffle under the same mask, which then reads the lanes that are masked off.
+    llvm.set_option("tensorops", "--disable-peephole")
     llvm.initialize_native_target()
     llvm.initialize_native_asmprinter()
     llvm.initialize_native_asmparser()
