@@ -16,6 +16,7 @@ struct Walk {
 };
 
 // What is at an address. Told that it is in global memory, the compiler need not look up the space at every access.
+// Only packs are moved this way: given such an access in a loop over a line, NVRTC 12.9 can run for ever.
 template <class T>
 T& global(int64 address) { return *static_cast<T*>(__cvta_global_to_generic(address)); }
 
@@ -25,7 +26,7 @@ struct Cursor {
     int64 at[N];
 
     template <class T>
-    T& item(int view, int64 offset = 0) const { return global<T>(at[view] + offset); }
+    T& item(int view, int64 offset = 0) const { return *reinterpret_cast<T*>(at[view] + offset); }
 };
 
 // The cursor moved to the element that is number `index`, in row-major order, over the axes from `first` up to `stop`.
