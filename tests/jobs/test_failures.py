@@ -150,7 +150,9 @@ class TestDamagedZarr:
         with pytest.raises(errors.InvalidTensor):
             self.total(bench)
 
-    @pytest.mark.filterwarnings("ignore:The codec `vlen-utf8`")  # older releases of Zarr
+    @pytest.mark.filterwarnings(
+        "ignore:The codec `vlen-utf8`", "ignore:The dtype `StringDType"
+    )  # older releases of Zarr
     def test_strings(self, bench):
         zarr.create_array(bench.root / "x.zarr", shape=(2,), dtype=str)
         with pytest.raises(errors.InvalidTensor, match="not real numbers"):

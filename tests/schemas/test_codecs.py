@@ -20,7 +20,7 @@ def test_json_as_editors_save_it(encoding):
 @pytest.mark.parametrize(
     ("text", "said"),
     [
-        (b'{"a": 1,\n}', "line 2, column 1"),
+        (b'{"a": 1,\n?}', "line 2, column 1"),
         (b"", "empty"),
         (b"{'a': 1}", "double quotes"),
         (b"[1] // one", "no comments"),

@@ -122,6 +122,7 @@ IN_NUMPY = {
     "numpy.sigmoid": lambda x: 1 / (1 + np.exp(-x)),
     "numpy.softmax": lambda x: np.exp(x) / np.exp(x).sum(-1, keepdims=True),
     "numpy.stack": lambda *arrays: np.stack(arrays),
+    "numpy.take_along_axis": partial(np.take_along_axis, axis=-1),
     "numpy.tile": lambda x, repetitions: np.tile(x, repetitions),
     "numpy.to_device": lambda x, device: x,
     "numpy.top_k": top_k,

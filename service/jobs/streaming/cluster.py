@@ -64,7 +64,7 @@ def _require_tensorops(client: Any) -> None:
 
 def _run_all(client: Any, tasks: Tasks, numbers: Sequence[int], on_done: Callable[[], None]) -> None:
     # Made by a task, it can be made again if lost. Scattered data could not.
-    shared = client.submit(pickle.loads, pickle.dumps(tasks), pure=False)
+    shared = client.submit(_load, pickle.dumps(tasks), pure=False)
     waiting = set(client.map(_run_one, numbers, tasks=shared, pure=False))
     counted = had_workers = time.monotonic()
     while waiting:
@@ -82,6 +82,11 @@ def _run_all(client: Any, tasks: Tasks, numbers: Sequence[int], on_done: Callabl
             elif counted - had_workers > _TIMEOUT:
                 raise Unavailable("the Dask scheduler has no workers")
         time.sleep(_POLL)
+
+
+def _load(pickled: bytes) -> Any:
+    """A worker's threads all import this module first. If some began with another, they could meet it half run."""
+    return pickle.loads(pickled)
 
 
 def _run_one(number: int, tasks: Tasks) -> None:
