@@ -4,6 +4,7 @@ import contextlib
 import math
 import mmap
 import weakref
+from collections import deque
 from typing import Any
 
 import numpy as np
@@ -24,6 +25,7 @@ class _Lease(weakref.ref[Array]):
 # No lock guards these, since a buffer can come back on any thread at any moment. Each change is one atomic step.
 _idle: list[mmap.mmap] = []  # oldest first
 _leases: dict[int, _Lease] = {}
+_evicted: deque[int] = deque(maxlen=32)  # the lengths of the latest
 
 
 def empty(shape: tuple[int, ...], dtype: np.dtype[Any]) -> Array:
@@ -57,7 +59,10 @@ def _acquire(nbytes: int) -> mmap.mmap:
             except ValueError:  # Another thread was quicker.
                 continue
             return memory
-    _free(nbytes)  # Evicts idle buffers of other sizes, so that the pool never adds to a large call's peak.
+    # Buffers of other sizes make way, so that the pool does not add to a large call's peak. But a size that is missed
+    # soon after it was evicted takes turns with them, as in a graph that is run again and again.
+    if not any(nbytes <= length <= longest for length in list(_evicted)):
+        _free(nbytes)
     unit = _HUGE_PAGE if nbytes > _HUGE_PAGE else _MIN_POOLED_BYTES
     try:
         memory = mmap.mmap(-1, -(-nbytes // unit) * unit, access=mmap.ACCESS_COPY)
@@ -79,4 +84,5 @@ def _release(lease: _Lease) -> None:
 def _free(nbytes: int) -> None:
     with contextlib.suppress(IndexError):
         while nbytes > 0:
-            nbytes -= len(_idle.pop(0))
+            _evicted.append(length := len(_idle.pop(0)))
+            nbytes -= length

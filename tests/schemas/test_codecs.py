@@ -1,5 +1,6 @@
 import json
 import tracemalloc
+import weakref
 
 import msgpack
 import numpy as np
@@ -113,3 +114,13 @@ def test_a_buffer_is_reused_only_after_its_last_view_is_gone():
     assert second.ctypes.data != address
     del view
     assert fresh().ctypes.data == address
+
+
+def test_buffers_whose_sizes_take_turns_stay_in_the_pool():
+    def one_run():
+        return [buffers.empty((size,), np.dtype(np.int8)).base for size in (41 * MIB, 23 * MIB, 3 * MIB)]
+
+    for _ in range(3):
+        one_run()
+    earlier = [*map(weakref.ref, one_run())]
+    assert all(memory is before() for memory, before in zip(one_run(), earlier, strict=True))
