@@ -30,6 +30,11 @@ class Target(NamedTuple):
         return self.has("avx512bw")
 
     @property
+    def prefetches_in_bursts(self) -> bool:
+        """AMD's cores overlap the TLB misses of prefetches only if those come together. Intel's stall on a burst."""
+        return self.cpu.startswith("znver")
+
+    @property
     def has_float16(self) -> bool:
         return not IS_X86 or self.has("f16c")
 

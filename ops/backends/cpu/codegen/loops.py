@@ -258,8 +258,10 @@ class _Renderer:
             here = scope.addresses[load.address]
             if load.indices:
                 axis = nest.kept - 1 if self.is_along else nest.kept - 2
-                if register in wanted and (self.is_along or self.rank == nest.kept) and self._is_foreseeable(load):
-                    steps = (self.sizes[axis] - 1 - scope.positions[axis]).min(_ROWS_AHEAD)
+                has_many_rows = not self.is_along and self.rank > nest.kept
+                is_left_to_a_burst = has_many_rows and self.f.target.prefetches_in_bursts
+                if register in wanted and not is_left_to_a_burst and self._is_foreseeable(load):
+                    steps = (self.sizes[axis] - 1 - scope.positions[axis]).min(1 if has_many_rows else _ROWS_AHEAD)
                     later = self._moved(replace(scope, registers={}), axis, steps)
                     self._prefetch_vector(self._gathered_address(later, load), load)
             elif self.is_along and is_second_pass and nest.moves[nest.kept - 1][load.address]:
@@ -270,7 +272,7 @@ class _Renderer:
     def _prefetch_line(self, line: _Scope, wanted: Sequence[int]) -> None:
         """Ask for all of a line's gathered rows in a loop of their own, in which their TLB misses overlap."""
         f, nest = self.f, self.nest
-        for register, load in () if self.is_along else self._contiguous_loads():
+        for register, load in self._contiguous_loads() if f.target.prefetches_in_bursts and not self.is_along else ():
             if load.indices and register in wanted and self._is_foreseeable(load):
                 start, stop = self.bounds[nest.kept - 1]
                 nbytes = ((stop - start) * load.dtype.itemsize).min(_MOST_PREFETCHED)
