@@ -36,11 +36,12 @@ class DaskExecutor:
             return
         try:
             with distributed.Client(self._scheduler, timeout=_TIMEOUT, set_as_default=False) as client:
+                _require_tensorops(client)
                 try:
                     _run_all(client, tasks, numbers, on_done)
                 except Exception as error:
                     if not isinstance(error, Abandoned | TensorOpsError | OSError):
-                        _require_tensorops(client)
+                        _require_tensorops(client)  # A worker may have joined since.
                     raise
         except distributed.KilledWorker:
             raise LimitExceeded("a chunk kept stopping the Dask workers that ran it; give them more memory") from None
@@ -49,7 +50,7 @@ class DaskExecutor:
 
 
 def _require_tensorops(client: Any) -> None:
-    """Find out whether tasks failed because this module cannot be imported. The scheduler unpickles them too."""
+    """A worker that cannot unpickle its task may quit without a word. The scheduler unpickles tasks too."""
     probe = (pkgutil.resolve_name, f"{__name__}:VERSION")
     found = {f"worker {at}": answer for at, answer in client.run(*probe, on_error="return").items()}
     try:
