@@ -4,6 +4,7 @@ A tensor argument may be an array, anything with `__array__` or DLPack, nested
 lists, a number, or a map as in a request: `{"ref": "name"}`, or `{"data": array, "device": "ipu:0"}`.
 """
 
+import os
 import time
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, TypeAlias
@@ -11,7 +12,7 @@ from typing import Any, TypeAlias
 from tensorops.client import serialization
 from tensorops.client.retries import Requester, idempotent, path
 from tensorops.client.sansio import Flow, Request, Response, route
-from tensorops.client.serialization import Content, computation, decode_tensor, encode_tensor
+from tensorops.client.serialization import computation, decode_tensor, encode_tensor
 from tensorops.schemas.codecs import safetensors
 from tensorops.schemas.dtypes import Array
 from tensorops.schemas.errors import NotReady, TensorOpsError
@@ -81,6 +82,8 @@ class Routes(Requester):
         dry_run: bool = False,
         key: str | None = None,
         if_version: int | None = None,
+        *,
+        all_tensors: bool = False,
     ) -> Flow[Document]:
         body = computation(request)
         inputs = body["inputs"].values() if isinstance(body["inputs"], dict) else body["inputs"]
@@ -88,7 +91,8 @@ class Routes(Requester):
         entries = (*inputs, *body.get("attrs", {}).values(), *body.get("outputs", ()))
         may_write = key or any(isinstance(entry, dict) and entry.keys() & {"ref", "store"} for entry in entries)
         headers = idempotent(key, if_version) if may_write else {}
-        return serialization.outputs((yield from self._fetch("POST", target, body, headers, dry_run=dry_run or None)))
+        flags = {"dry_run": dry_run or None, "all_tensors": all_tensors or None}
+        return serialization.outputs((yield from self._fetch("POST", target, body, headers, **flags)))
 
     # Dialects
 
@@ -143,9 +147,12 @@ class Routes(Requester):
     # Programs
 
     @route
-    def put_program(self, name: str, program: Mapping[str, Any] | bytes) -> Flow[Document]:
-        """Store a definition such as `{"expr": "x + y"}`, or an ONNX model's bytes. Returns its inputs and outputs."""
-        body = Content([program], "application/x-onnx") if isinstance(program, bytes) else computation(program)
+    def put_program(self, name: str, program: Mapping[str, Any] | bytes | str | os.PathLike[str]) -> Flow[Document]:
+        """Store a definition such as `{"expr": "x + y"}`, a model's bytes, or the file of either at a path.
+
+        A model's external data is sent along with its file. Returns the program's inputs and outputs.
+        """
+        body = serialization.encode_program(program)
         return (yield from self._fetch("PUT", path("programs", name), body))
 
     @route
@@ -167,13 +174,14 @@ class Routes(Requester):
         inputs: Inputs,
         *,
         outputs: Outputs = None,
+        all_tensors: bool = False,
         dry_run: bool = False,
         idempotency_key: str | None = None,
     ) -> Flow[Document]:
-        """Run a stored program. The result is as from `run_op`."""
+        """Run a stored program. `outputs` may name inner tensors. The result is as from `run_op`."""
         key = idempotency_key or idempotent()["idempotency-key"]  # The program itself may store its outputs.
         body = {"inputs": inputs, "outputs": outputs}
-        return (yield from self._compute(path("programs", name, "run"), body, dry_run, key))
+        return (yield from self._compute(path("programs", name, "run"), body, dry_run, key, all_tensors=all_tensors))
 
     # Resident tensors
 

@@ -1,12 +1,15 @@
 """Encodes a caller's arrays into request bodies, and decodes responses back into arrays."""
 
 import binascii
+import os
 from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
+import httpx
 import numpy as np
 
 from tensorops.client.sansio import Response
+from tensorops.schemas import program_files
 from tensorops.schemas.codecs import BY_MEDIA_TYPE, JSON, MSGPACK, Buffer, msgpack, safetensors
 from tensorops.schemas.dtypes import Array, DType
 from tensorops.schemas.errors import InvalidTensor
@@ -34,6 +37,19 @@ def computation(document: Mapping[str, Any]) -> dict[str, Any]:
         "nodes": lambda nodes: [computation(node) for node in nodes],
     }
     return {field: converters.get(field, as_operand)(value) for field, value in document.items() if value is not None}
+
+
+def encode_program(program: Mapping[str, Any] | bytes | str | os.PathLike[str]) -> Content:
+    if isinstance(program, Mapping):
+        return encode(computation(program))
+    if isinstance(program, bytes):
+        return Content([program], program_files.ONNX)
+    media_type, content, external = program_files.read(program)
+    if not external:
+        return Content([content], JSON.media_type if media_type == JSON.media_type else program_files.ONNX)
+    form = httpx.Request("PUT", "/", files=[("model", content), *external.items()])
+    assert isinstance(form.stream, httpx.SyncByteStream)
+    return Content(list(form.stream), form.headers["content-type"])
 
 
 def encode_tensor(given: Any) -> Content:

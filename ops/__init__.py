@@ -10,6 +10,6 @@
 Refusals are the classes of `tensorops.errors`. Limits and threads follow the `TENSOROPS_*` variables.
 """
 
-from tensorops.ops.local import call, evaluate
+from tensorops.ops.local import call, evaluate, load
 
-__all__ = ["call", "evaluate"]
+__all__ = ["call", "evaluate", "load"]

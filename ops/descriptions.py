@@ -1,6 +1,7 @@
 """An op's entry in the catalogue and the manual, made from its declaration."""
 
 import inspect
+import json
 import re
 from functools import cache
 from typing import Any
@@ -41,7 +42,9 @@ def describe(op: Op) -> OpEntry:
             )
             for name, field in op.attrs.model_fields.items()
         ],
-        outputs=["output_0", "output_1", "..."] if op.outputs is None else list(op.outputs),
+        outputs=["output_0", "output_1", "..."]
+        if op.outputs is None
+        else [*op.outputs, *(f"{name}?" for name in op.optional_outputs)],
         notes=[*op.notes, *(departure.text for departure in departures.of(op.name))],
         evidence=op.evidence,
         example=catalogue.example(op),
@@ -62,5 +65,5 @@ def _type_name(schema: dict[str, Any]) -> str:
     if "$ref" in schema or schema.get("title") == "DType":
         return "dtype"
     if "enum" in schema:
-        return " or ".join(f'"{choice}"' for choice in schema["enum"])
+        return " or ".join(map(json.dumps, schema["enum"]))
     return "list" if schema["type"] == "array" else str(schema["type"])

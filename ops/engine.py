@@ -144,11 +144,11 @@ class Engine:
     def _check(self, call: Call, oracle: Oracle) -> list[Result]:
         return check(call, self.devices, self.limits, oracle)
 
-    def _prepare(self, call: Call, oracle: Oracle) -> Prepared:
+    def _prepare(self, call: Call, oracle: Ahead) -> Prepared:
         results = self._check(call, oracle)
         nodes = call.graph.nodes
         with nodes[0].context if len(nodes) == 1 else contextlib.nullcontext():
-            plan = make_plan([result.value for result in results], self.limits)
+            plan = make_plan(oracle.remaining([result.value for result in results]), self.limits)
         if plan.uses_a_gpu:
             plan = plan._replace(work=max(plan.work, _GPU_WORK))
         return Prepared(results, plan, self.devices.compile(plan), Timing())

@@ -1,5 +1,6 @@
 """The in-process interface."""
 
+import os
 from collections.abc import Callable, Collection, Hashable, Iterable, Mapping, Sequence
 from functools import cache
 from operator import attrgetter
@@ -7,15 +8,21 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
-from tensorops.ops import catalogue
+from tensorops.ops import catalogue, importers
 from tensorops.ops.engine import Engine, Prepared
 from tensorops.ops.graphs.calls import op_call, run_call
 from tensorops.ops.graphs.graph import Call
+from tensorops.ops.programs import Program
 from tensorops.ops.settings import EngineSettings
+from tensorops.schemas import program_files
+from tensorops.schemas.codecs import JSON
 from tensorops.schemas.dtypes import Array, DType
+from tensorops.schemas.errors import InvalidRequest
 from tensorops.schemas.inputs import read_input
+from tensorops.schemas.limits import TRUSTED
+from tensorops.schemas.messages import quote, suggestion
 from tensorops.schemas.python import as_attrs, as_operands, as_results
-from tensorops.schemas.requests import OpRequest, RunRequest
+from tensorops.schemas.requests import OpRequest, ProgramRequest, RunRequest
 from tensorops.schemas.tensors import Input, Tensor, clean_bools
 
 _Repeat: TypeAlias = Callable[[Iterable[Array]], Any]
@@ -40,6 +47,39 @@ def evaluate(expr: str, /, **inputs: Any) -> Any:
     """Compute an expression over the named inputs. The result is a new array, or a tuple if there are several."""
     key, repeat = _recall((expr, *inputs), given := inputs.values())
     return repeat(given) if repeat else as_results(_run(_expr_call(expr, inputs), key, given))
+
+
+def load(path: str | os.PathLike[str]) -> "LoadedProgram":
+    """Read a program: an ONNX model, with any external data beside it, or a definition in JSON."""
+    media_type, content, external = program_files.read(path)
+    if media_type == JSON.media_type:
+        return LoadedProgram(JSON.decode(content, TRUSTED))
+    return LoadedProgram(importers.definition_of(content, external, _engine().limits))
+
+
+class LoadedProgram:
+    """What `load` gives. `inputs` and `outputs` describe it, as the service would."""
+
+    def __init__(self, definition: Any) -> None:
+        self._program = program = Program(definition, _engine().limits)
+        self.inputs = [port.model_dump(mode="json") for port in program.inputs()]
+        self.outputs = [port.model_dump(mode="json") for port in program.outputs(_engine())]
+
+    def run(
+        self,
+        inputs: Sequence[Any] | Mapping[str, Any],
+        outputs: Sequence[str] | None = None,
+        *,
+        all_tensors: bool = False,
+    ) -> dict[str, Array]:
+        """Arrays by name: the program's outputs, or the tensors that `outputs` names, inner ones too."""
+        known = {*self._program.graph.tensors, *(port["name"] for port in self.outputs)}
+        names = [outputs] if isinstance(outputs, str) else list(outputs or ())
+        if unknown := [name for name in names if name not in known]:
+            raise InvalidRequest(f"the program has no tensor {quote(unknown[0])}{suggestion(unknown[0], known)}")
+        request = ProgramRequest(inputs=as_operands(inputs), outputs=[*names] or None)
+        arrays = _run(self._program.call(request, _read, _engine().limits, all_tensors=all_tensors))
+        return {name: arrays[name] for name in names} if names and arrays.keys() >= set(names) else arrays
 
 
 def run_op(op: str, inputs: Sequence[Any] | Mapping[str, Any], attrs: Mapping[str, Any]) -> dict[str, Array]:

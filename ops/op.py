@@ -5,12 +5,13 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from enum import Enum, auto
 from functools import cached_property
-from typing import Any, NamedTuple, TypeAlias, TypeVar
+from typing import Any, NamedTuple, Protocol, TypeAlias, TypeVar
 
 from pydantic import BaseModel, create_model
 
-from tensorops.schemas.dtypes import ANY, BOOL, INTEGERS, DType, DTypes
-from tensorops.schemas.errors import ArityMismatch
+from tensorops.ops.ir.value import Value
+from tensorops.schemas.dtypes import ANY, BOOL, INTEGERS, Array, DType, DTypes
+from tensorops.schemas.errors import ArityMismatch, OutputMismatch
 from tensorops.schemas.inputs import Model, is_list_of_tensors
 from tensorops.schemas.messages import listing, quote, suggestion
 from tensorops.schemas.tensors import Number, Placement, Shape
@@ -73,6 +74,16 @@ DTypeRule: TypeAlias = Callable[[Sequence[Argument]], Sequence[DType]]
 ShapeRule: TypeAlias = Callable[[Sequence[Argument]], None]
 
 
+class Checker(Protocol):
+    """What a lowering may ask of the checker."""
+
+    def call(self, op: str, operands: Sequence[Value | None], attrs: Mapping[str, Any]) -> list[Value]:
+        """Check and lower another op."""
+
+    def values_of(self, value: Value) -> Array:
+        """The contents of a value that decides a shape."""
+
+
 @dataclass(frozen=True, eq=False)
 class Op:
     name: str
@@ -85,6 +96,10 @@ class Op:
     shape: Sequence[ShapeRule] = ()
     outputs: Sequence[str] | None = ("output",)
     """`None` where the number of results varies; they are then `output_0` and so on."""
+    optional_outputs: Sequence[str] = ()
+    """Further results, which are given only when they are asked for."""
+    takes_checker: bool = False
+    """Whether the lowering takes a `Checker` before the operands."""
     all_or_none: bool = False
     """Whether the optional operands come only together."""
     place: Callable[..., Placement] | None = None
@@ -105,6 +120,16 @@ class Op:
     @property
     def unversioned_name(self) -> str:
         return self.name.partition("@")[0]
+
+    @cached_property
+    def results(self) -> list[str] | None:
+        """The names of all its results, the optional ones too."""
+        return None if self.outputs is None else [*self.outputs, *self.optional_outputs]
+
+    def result_name(self, position: int) -> str:
+        if self.results is not None and position >= len(self.results):
+            raise OutputMismatch(f"gives only {listing(self.results)}, but more results are named", ("outputs",))
+        return self.results[position] if self.results else f"output_{position}"
 
     @cached_property
     def attrs(self) -> type[BaseModel]:

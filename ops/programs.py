@@ -1,7 +1,7 @@
 """A program: a graph with declared inputs, defined once and called many times."""
 
 import contextlib
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from functools import partial
 from typing import Any, TypeGuard
 
@@ -9,7 +9,8 @@ from tensorops.ops.checking.dynamic_shapes import NeedsData
 from tensorops.ops.engine import MAY_DEPEND_ON_SIZES, Engine
 from tensorops.ops.graphs import expression
 from tensorops.ops.graphs.calls import Reader, graph_of, output_specs
-from tensorops.ops.graphs.graph import Call, Name
+from tensorops.ops.graphs.graph import Call, Graph, Name
+from tensorops.ops.ir.value import constant
 from tensorops.schemas.dtypes import DType
 from tensorops.schemas.errors import (
     ArityMismatch,
@@ -21,16 +22,21 @@ from tensorops.schemas.errors import (
     ShapeMismatch,
 )
 from tensorops.schemas.inputs import ResidentRef, placement_of, read_input
-from tensorops.schemas.limits import Limits
+from tensorops.schemas.limits import KIB, Limits
 from tensorops.schemas.messages import about, listing, quote, suggestion, validate
 from tensorops.schemas.replies import Port
 from tensorops.schemas.requests import DeclaredInput, ProgramDefinition, ProgramRequest
-from tensorops.schemas.tensors import UNKNOWN, Input, Placement, Scalar, Shape, Tensor, show
+from tensorops.schemas.tensors import ANYWHERE, UNKNOWN, Input, Placement, Scalar, Shape, Tensor, show
+
+LARGEST_CONSTANT = 4 * KIB
+"""Up to this size, a tensor that is written in a program is a part of its plans. A larger one is an input to them."""
 
 
 class Program:
     def __init__(self, document: Any, limits: Limits) -> None:
         definition = validate(ProgramDefinition, document)
+        limits.enforce_program_nodes(len(definition.nodes or ()))
+        limits = limits.model_copy(update={"max_nodes": max(limits.max_nodes, limits.max_program_nodes)})
         read = partial(_read_or_defer, limits=limits)
         self.encoding = definition.encoding
         self.declared: dict[str, DeclaredInput] = {}
@@ -44,9 +50,13 @@ class Program:
                     self.declared[name] = DeclaredInput(
                         dtype=default.dtype if isinstance(default, Tensor) and not _is_deferred(default) else None
                     )
-        self.graph, self._inline = graph_of(definition, list(self.declared), read, limits)
+        graph, inline = graph_of(definition, list(self.declared), read, limits)
+        graph, inline = _with_constant_nodes_as_inputs(graph, inline)
+        constants = {name: constant(each.values.copy(), each.dtype) for name, each in inline.items() if _is_small(each)}
+        self._inline = {name: each for name, each in inline.items() if name not in constants}
+        self.graph = graph._replace(key=object(), constants=constants)
 
-    def call(self, request: ProgramRequest, read: Reader, limits: Limits) -> Call:
+    def call(self, request: ProgramRequest, read: Reader, limits: Limits, *, all_tensors: bool = False) -> Call:
         given = request.inputs if isinstance(request.inputs, dict) else self._named(request.inputs)
         if unknown := [name for name in given if name not in self.declared]:
             hint = suggestion(unknown[0], self.declared) or f"; it takes {listing(map(quote, self.declared))}"
@@ -62,8 +72,10 @@ class Program:
         own_specs = (*self.graph.by_position, *(output.spec for output in self.graph.outputs if output.spec))
         if specs and any(spec.model_fields_set - {"name"} for spec in own_specs):
             raise InvalidRequest("this program declares or stores its outputs itself, so a call cannot", ("outputs",))
-        graph = self.graph._replace(key=(self.graph.key, repr(specs)), by_position=specs) if specs else self.graph
-        return Call(graph, inputs)
+        if not (specs or all_tensors):
+            return Call(self.graph, inputs)
+        key = (self.graph.key, repr(specs), all_tensors)
+        return Call(self.graph._replace(key=key, by_position=specs, gives_all_tensors=all_tensors), inputs)
 
     def inputs(self) -> list[Port]:
         return [
@@ -105,6 +117,26 @@ class Program:
             names = listing(map(quote, order))
             raise ArityMismatch(f"the program takes {names}, or only those without defaults; got {len(given)} inputs")
         return dict(zip(order, given, strict=False))
+
+
+def _with_constant_nodes_as_inputs(graph: Graph, inline: Mapping[Name, Input]) -> Call:
+    """Half of a model's nodes only pass on a tensor that is written in them. These need no checking at each call."""
+    inline, nodes = dict(inline), []
+    for node in graph.nodes:
+        is_plain = (
+            node.op.name == "onnx.Constant" and not node.when and all(value is None for value in node.attrs.values())
+        )
+        given = inline.get(node.edges[0].source) if is_plain and node.edges else None
+        if isinstance(given, Tensor) and given.origin is None and isinstance(node.name, str):
+            inline[node.name] = inline.pop(node.edges[0].source)
+        else:
+            nodes.append(node)
+    return Call(graph._replace(nodes=tuple(nodes)), inline)
+
+
+def _is_small(given: Input) -> TypeGuard[Tensor]:
+    is_plain = isinstance(given, Tensor) and given.origin is None and given.placement == ANYWHERE
+    return is_plain and given.nbytes <= LARGEST_CONSTANT  # type: ignore[union-attr]
 
 
 def _read_or_defer(document: Any, limits: Limits) -> Input:

@@ -64,8 +64,13 @@ TileSet: TypeAlias = Literal["compute", "io"]
 StoredName: TypeAlias = Annotated[str, AfterValidator(_stored_name)]
 Size: TypeAlias = Annotated[int, Field(ge=0, strict=True), BeforeValidator(_whole)]
 Ints: TypeAlias = int | Annotated[list[int], Field(max_length=32, fail_fast=True)]
+Int64: TypeAlias = Annotated[int, Field(ge=-(2**63), lt=2**63)]
 BareNumber: TypeAlias = Annotated[StrictBool | StrictInt | StrictFloat, BeforeValidator(_non_finite)]
 Values: TypeAlias = list[Any] | bool | int | float | str
+
+
+def listed(ints: Ints) -> list[int]:
+    return [ints] if isinstance(ints, int) else ints
 
 
 class Model(BaseModel):

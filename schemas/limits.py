@@ -17,6 +17,7 @@ class Limits(BaseModel):
     max_result_bytes: Annotated[int, Field(gt=0, description="Results and intermediates of one call")] = GIB
     max_rank: Annotated[int, Field(gt=0, le=32, description="Axes of a tensor")] = 32
     max_nodes: Annotated[int, Field(gt=0, description="Nodes in a graph, and operands of an op")] = 1000
+    max_program_nodes: Annotated[int, Field(gt=0, description="Nodes and weights in a stored program")] = 50_000
 
     def enforce(self, setting: str, amount: int, what: str, remedy: str = "") -> None:
         """Refuse an `amount` over the limit named `setting`. `what` has `{}` where the amount goes."""
@@ -27,6 +28,10 @@ class Limits(BaseModel):
                 f"{what.format(shown)}, over the limit of {limit:,} (TENSOROPS_{setting.upper()})"
                 + (f"; {remedy}" if remedy else "")
             )
+
+    def enforce_program_nodes(self, count: int) -> None:
+        if count > self.max_nodes:  # What may be run may also be stored.
+            self.enforce("max_program_nodes", count, "the program has at least {} nodes and weights")
 
 
 TRUSTED = Limits(max_text_bytes=sys.maxsize, max_lists=sys.maxsize, max_nodes=sys.maxsize)

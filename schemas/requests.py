@@ -28,6 +28,7 @@ def _listed_or_named(entries: Any) -> Any:
 
 listed = AfterValidator(_listed)
 
+NodeName: TypeAlias = Annotated[str, Field(min_length=1, max_length=1024)]
 TimeToLive: TypeAlias = Annotated[float, Field(gt=0, le=10**9)]
 
 
@@ -72,10 +73,16 @@ class OpRequest(Model):
 class NodeSpec(Model):
     """One op in a graph. Among its inputs a string is a name, and anything else a tensor."""
 
-    name: Annotated[str, Field(min_length=1, max_length=1024)]
+    name: NodeName
     op: str
     inputs: Operands = Field(default_factory=list)
     attrs: Attrs | None = None
+    outputs: Annotated[
+        Annotated[list[NodeName | None], Field(max_length=1024, fail_fast=True)] | None,
+        Field(description="Names for its results, in order"),
+    ] = None
+    when: Annotated[NodeName | None, Field(description="A bool scalar. If it is false, the node is skipped")] = None
+    hidden: Annotated[bool, Field(description="Whether `all_tensors` leaves it out")] = False
 
 
 class GraphSpec(Model):
@@ -109,7 +116,7 @@ class ProgramDefinition(GraphSpec):
 
 
 class ProgramRequest(Model):
-    """A program's inputs, as a list or by name. Entries of `outputs` go by position."""
+    """A program's inputs, as a list or by name. An entry of `outputs` names one of its tensors, or goes by position."""
 
     inputs: Operands = Field(default_factory=list)
     outputs: Outputs | None = None

@@ -74,7 +74,7 @@ def show(shape: Shape) -> str:
 
 
 def require_addressable(shape: Shape) -> None:
-    if math.prod(size for size in shape if size > 0) > _ADDRESSABLE_ELEMENTS:
+    if abs(math.prod(shape) or math.prod(filter(None, shape))) > _ADDRESSABLE_ELEMENTS:
         raise LimitExceeded("the sizes of a shape, leaving out zeros, multiply to more than the fixed limit of 2^59")
 
 

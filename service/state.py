@@ -94,6 +94,7 @@ class Service:
     def _tidy(self, turn: int) -> None:
         self.metrics.flush()
         self.tensors.files.forget_removed()
+        self.programs.forget_removed()
         self.engine.devices.forget_removed()
         self.tensors.expire()
         if turn % _TIDIES_PER_SWEEP == 0:

@@ -9,11 +9,12 @@ import numpy as np
 import pytest
 
 from support.engines import call_of, engine_with
+from support.random_layers import LAYERS, Draw
 from support.servers import Server
 from support.tensors import edges
 from tensorops.ops.catalogue import OPS
 from tensorops.ops.op import Role
-from tensorops.schemas.dtypes import in_order
+from tensorops.schemas.dtypes import DType, in_order
 from tensorops.schemas.errors import TensorOpsError
 
 SHAPES = [(), (), (1,), (2,), (3,), (0,), (2, 3), (2, 3), (3, 2), (1, 3), (0, 3), (2, 0), (2, 1, 3)]
@@ -80,23 +81,48 @@ def odd_call(rng, op):
     return [operand(declared) for declared in op.operands], {name: attr() for name in wanted}
 
 
+def nearly_valid_call(rng, op):
+    """Most odd calls of a larger operator fail its first check. This has one odd operand or attr, or two."""
+    inputs, attrs, _ = LAYERS[op.name.removeprefix("onnx.")](draw := Draw(rng))
+    attrs.pop("opset", None)
+    for _ in range(draw.int(1, 2)):
+        (odd_inputs, odd_attrs), place = odd_call(rng, op), draw.int(0, min(len(inputs), len(op.operands)) - 1)
+        if odd_attrs and draw.int(0, 1):
+            attrs[name] = odd_attrs[name := draw.pick(*odd_attrs)]
+        elif isinstance(x := inputs[place], np.ndarray) and x.ndim and draw.int(0, 3):
+            shorter = x[(*[slice(None)] * draw.int(0, x.ndim - 1), slice(draw.int(0, 2)))]
+            inputs[place] = draw.pick(shorter, shorter, x[None], rng.choice(edges(DType.of(x.dtype)), x.shape))
+        else:
+            inputs[place] = odd_inputs[place]
+    return inputs, attrs
+
+
+def runs(engine, op, inputs, attrs):
+    try:
+        with contextlib.suppress(TensorOpsError):
+            call = call_of(engine, op.name, *inputs, **attrs)
+            for result, foretold in zip(engine.run(call), engine.describe(call), strict=True):
+                array, tensor = result.tensor.array, foretold.tensor
+                assert array.dtype == tensor.dtype.numpy
+                assert all(size in (-1, real) for size, real in zip(tensor.shape, array.shape, strict=True))
+            return True
+    except Exception as error:
+        pytest.fail(f"{op.name} {inputs} {attrs}: {error!r}")
+    return False
+
+
 @pytest.mark.parametrize("dialect", sorted({op.dialect for op in OPS.values()}))
 def test_odd_calls_are_refused_or_give_what_was_foretold(dialect):
-    engine, rng, ran = engine_with(max_result_bytes=2**20), np.random.default_rng(0), 0
-    for op in (op for op in OPS.values() if op.dialect == dialect):
-        for _ in range(150 if op.attr_names or len(op.operands) > 1 else 20):
-            inputs, attrs = odd_call(rng, op)
-            try:
-                with contextlib.suppress(TensorOpsError):
-                    call = call_of(engine, op.name, *inputs, **attrs)
-                    for result, foretold in zip(engine.run(call), engine.describe(call), strict=True):
-                        array, tensor = result.tensor.array, foretold.tensor
-                        assert array.dtype == tensor.dtype.numpy
-                        assert all(size in (-1, real) for size, real in zip(tensor.shape, array.shape, strict=True))
-                    ran += 1
-            except Exception as error:
-                pytest.fail(f"{op.name} {inputs} {attrs}: {error!r}")
-    assert ran
+    engine, rng = engine_with(max_result_bytes=2**20), np.random.default_rng(0)
+    counts = {op: 150 if op.attr_names or len(op.operands) > 1 else 20 for op in OPS.values() if op.dialect == dialect}
+    assert sum(runs(engine, op, *odd_call(rng, op)) for op, count in counts.items() for _ in range(count))
+
+
+@pytest.mark.slow
+def test_nearly_valid_layers_are_refused_or_give_what_was_foretold():
+    engine, rng = engine_with(max_result_bytes=2**20), np.random.default_rng(0)
+    layers = [OPS[f"onnx.{name}"] for name in LAYERS]
+    assert sum(runs(engine, op, *nearly_valid_call(rng, op)) for op in layers for _ in range(100))
 
 
 @pytest.mark.slow

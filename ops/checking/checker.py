@@ -1,23 +1,26 @@
 """The checker: holds each node of a graph to its op's rules, and lowers it to primitives."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Hashable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple, Protocol
 
+from tensorops.ops import catalogue
 from tensorops.ops.cancellation import checkpoint
 from tensorops.ops.checking.operands import Application, apply
 from tensorops.ops.devices import Devices
-from tensorops.ops.graphs.graph import Call, Name, Node, Output
+from tensorops.ops.graphs.graph import Call, Graph, Name, Node, Output, split_arguments
 from tensorops.ops.ir.primitives import Structural
 from tensorops.ops.ir.value import Value, constant, in_dependency_order, place
-from tensorops.ops.op import Argument, Role
+from tensorops.ops.op import Argument, Op, Operand, Role
+from tensorops.ops.planning.simplifier import folded
 from tensorops.schemas.dtypes import Array, DType
 from tensorops.schemas.errors import InvalidGraph, InvalidTensor, LimitExceeded, OutputMismatch
 from tensorops.schemas.limits import Limits
-from tensorops.schemas.messages import about, clip, listing, quote
+from tensorops.schemas.messages import about, clip, listing, quote, suggestion
 from tensorops.schemas.requests import OutputSpec
 from tensorops.schemas.tensors import ANYWHERE, UNKNOWN, Input, Placement, Scalar, Shape, require_addressable, show
 from tensorops.schemas.values import infer_dtype, scalar_to_array
 
+_LARGEST_SHAPE = 64
 _PRIMITIVES_PER_NODE = 32  # on average, at the limit of nodes
 
 
@@ -62,7 +65,8 @@ class _Slot(NamedTuple):
 
 
 def check(call: Call, devices: Devices, limits: Limits, oracle: Oracle) -> list[Result]:
-    checker = _Checker(devices, limits, oracle)
+    checker = _Checker(devices, limits, oracle, len(call.graph.nodes))
+    checker.slots.update({name: {"output": _Slot(value)} for name, value in call.graph.constants.items()})
     for name, given in call.inputs.items():
         checker.add_input(name, given)
     for node in call.graph.nodes:
@@ -73,22 +77,33 @@ def check(call: Call, devices: Devices, limits: Limits, oracle: Oracle) -> list[
         devices.require(None if isinstance(given, Scalar) else given.placement.device)
 
     results = [result for output in call.graph.outputs for result in checker.results(output)]
-    results = _declared_by_position(results, call.graph.by_position)
+    results = _as_asked(checker, results, call.graph)
     names = [result.name for result in results]
     if len(set(names)) < len(names):
         repeated = next(name for name in names if names.count(name) > 1)
         raise InvalidGraph(f"the output {quote(repeated)} is asked for twice", ("outputs",))
+    if call.graph.gives_all_tensors:
+        inner = (result for name in call.graph.visible for result in checker.results(call.graph.tensors[name]))
+        taken = set(names)
+        results += [result for result in inner if result.name not in taken]
     for result in results:
         result.verify(result.value.shape)
     return results
 
 
 class _Checker:
-    def __init__(self, devices: Devices, limits: Limits, oracle: Oracle) -> None:
+    def __init__(self, devices: Devices, limits: Limits, oracle: Oracle, node_count: int) -> None:
         self.devices, self.limits, self.oracle = devices, limits, oracle
+        self.most_primitives = _PRIMITIVES_PER_NODE * max(limits.max_nodes, 1000, node_count)
         self.slots: dict[Name, dict[str, _Slot]] = {}
+        self.skipped: set[Name] = set()
+        self.optional: dict[Name, Sequence[str]] = {}
+        self.conditions: dict[tuple[Name, str | None], bool] = {}
         self.contexts: dict[Name, about] = {}
         self.lowered: set[Value] = set()
+        # A model's layers repeat the same checks, and the same arithmetic on shapes.
+        self.applications: dict[Hashable, Application] = {}
+        self.foldings: dict[Hashable, list[Value]] = {}
 
     def add_input(self, name: Name, given: Input) -> None:
         if isinstance(given, Scalar):
@@ -98,33 +113,65 @@ class _Checker:
         self.slots[name] = {"output": slot}
 
     def add_node(self, node: Node) -> None:
-        op = node.op
-        slots = [self._argument_slot(edge.source, edge.result) for edge in node.edges]
         self.contexts[node.name] = node.context
+        if node.when and not self._holds(*node.when):
+            self.slots[node.name] = {}
+            self.skipped.add(node.name)
+            return
+        op, edges = node.op, node.edges
+        if self.skipped:
+            edges = tuple(edge for edge in edges if not (edge.operand.optional and edge.source in self.skipped))
+        slots = [self._argument_slot(edge.source, edge.result) for edge in edges]
         if (scalar := _fold(node, slots)) is not None:
             self.slots[node.name] = {"output": _Slot(scalar)}
             return
-        arguments = [
-            Argument(edge.argument, edge.operand, infer_dtype([value.value]), (), placement, value.value)
-            if isinstance(value, Scalar)
-            else Argument(edge.argument, edge.operand, value.dtype, value.shape, placement)
-            for edge, (value, placement) in zip(node.edges, slots, strict=True)
-        ]
-        application = apply(op, arguments, self.devices)
-        placement = op.place(application.placement, **node.attrs) if op.place else application.placement
-        self.devices.require(placement.device)
-
-        lowered = op.lower(*self._operands(application, slots), **node.attrs)
-        values = [lowered] if isinstance(lowered, Value) else list(lowered)
-        place(values, placement.gpu, self.lowered)
-        self._adopt(values, node.context)
-        names = op.outputs or [f"output_{index}" for index in range(len(values))]
+        key = _constants_key(node, slots) if edges is node.edges else None
+        if (values := self.foldings.get(key)) is not None:
+            placement = ANYWHERE
+        else:
+            values, placement = self._lower(op, [edge[:2] for edge in edges], slots, node.attrs)
+            place(values, placement.gpu, self.lowered)
+            self._adopt(values, node.context)
+            if key and (constants := folded(values)):
+                values = self.foldings[key] = constants
+        names = op.results or [f"output_{index}" for index in range(len(values))]
         self.slots[node.name] = {name: _Slot(value, placement) for name, value in zip(names, values, strict=True)}
+        self.optional[node.name] = op.optional_outputs
+
+    def call(self, op: str, operands: Sequence[Value | None], attrs: Mapping[str, Any]) -> list[Value]:
+        found = catalogue.find(op)
+        bound, attrs = split_arguments(found, operands, attrs)
+        read = (given if isinstance(given, Value) else constant(given, DType.INT64) for _, _, given in bound)
+        return self._lower(found, [each[:2] for each in bound], [*map(_Slot, read)], attrs)[0]
+
+    def values_of(self, value: Value) -> Array:
+        return self.oracle.values_of(value)
+
+    def _lower(
+        self, op: Op, operands: Sequence[tuple[str, Operand]], slots: Sequence[_Slot], attrs: Mapping[str, Any]
+    ) -> tuple[list[Value], Placement]:
+        forms = [repr(value) if isinstance(value, Scalar) else (value.dtype, value.shape, at) for value, at in slots]
+        key = (op, *[name for name, _ in operands], *forms)
+        if (application := self.applications.get(key)) is None:
+            application = self.applications[key] = apply(op, [*map(_argument, operands, slots)], self.devices)
+        placement = op.place(application.placement, **attrs) if op.place else application.placement
+        self.devices.require(placement.device)
+        lowered = op.lower(*[self] * op.takes_checker, *self._operands(application, slots), **attrs)
+        return [lowered] if isinstance(lowered, Value) else list(lowered), placement
+
+    def _holds(self, source: Name, result: str | None) -> bool:
+        if source not in self.skipped and (source, result) not in self.conditions:
+            given = self._argument_slot(source, result).value
+            value = _as_value(given, infer_dtype([given.value])) if isinstance(given, Scalar) else given
+            if value.dtype is not DType.BOOL or value.size != 1:
+                raise InvalidGraph(f"when needs a single bool, got {value.dtype} {show(value.shape)}", ("when",))
+            self.conditions[source, result] = bool(self.oracle.values_of(value).item())
+        return self.conditions.get((source, result), False)
 
     def results(self, output: Output) -> Iterator[Result]:
-        slots = self.slots[output.source]
+        slots = self._usual_slots(output.source)
         context = self.contexts.get(output.source, about(""))
-        if output.result is not None or list(slots) == ["output"]:
+        if output.result is not None or list(slots) == ["output"] or output.source in self.skipped:
             with context:
                 picked = {output.name or "output": self._slot(output.source, output.result)}
         else:
@@ -134,11 +181,17 @@ class _Checker:
                 settled = _as_value(value, infer_dtype([value.value])) if isinstance(value, Scalar) else value
             yield Result(name, settled, placement, output.spec, context)
 
+    def _usual_slots(self, source: Name) -> dict[str, _Slot]:
+        slots, optional = self.slots[source], self.optional.get(source)
+        return {name: slot for name, slot in slots.items() if name not in optional} if optional else slots
+
     def _slot(self, source: Name, result: str | None) -> _Slot:
-        slots = self.slots[source]
+        slots = self.slots[source] if result else self._usual_slots(source)
         if result in slots or (result is None and len(slots) == 1):
             return slots[result or next(iter(slots))]
         subject = quote(source) if isinstance(source, str) else "the call"
+        if source in self.skipped:
+            raise InvalidGraph(f"{subject} has no result, since it was skipped for its `when`")
         asked = "several results" if result is None else f"no result {quote(result)}"
         raise InvalidGraph(f"{subject} has {asked}; pick one by adding {listing((f'.{name}' for name in slots), 'or')}")
 
@@ -153,6 +206,9 @@ class _Checker:
         op = application.op
         given: dict[str, list[Any]] = {name: [] for name in op.by_name}
         for argument, dtype, (source, _) in zip(application.arguments, application.dtypes, slots, strict=True):
+            if isinstance(source, Value) and argument.operand.role is not Role.CONSTANT:
+                given[argument.operand.name].append(source.to(dtype))
+                continue
             with about(argument.name):
                 if isinstance(source, Scalar) and op.bools_are_numbers and isinstance(source.value, bool):
                     source = Scalar(int(source.value))
@@ -170,8 +226,26 @@ class _Checker:
                 value.params["error"] = context.applied_to(value.params["error"])
         for value in values:
             self.limits.enforce("max_rank", value.rank, "the result would have {} axes")
-        if len(self.lowered) > _PRIMITIVES_PER_NODE * max(self.limits.max_nodes, 1000):
+        if len(self.lowered) > self.most_primitives:
             raise LimitExceeded("the graph comes to more steps than TENSOROPS_MAX_NODES allows; split it up")
+
+
+def _argument(operand: tuple[str, Operand], slot: _Slot) -> Argument:
+    if isinstance(slot.value, Scalar):
+        return Argument(*operand, infer_dtype([slot.value.value]), (), slot.placement, slot.value.value)
+    return Argument(*operand, slot.value.dtype, slot.value.shape, slot.placement)
+
+
+def _constants_key(node: Node, slots: Sequence[_Slot]) -> Hashable:
+    """All that decides a node's results, if its operands are constants no larger than a shape."""
+    contents = []
+    for value, _ in slots:
+        if isinstance(value, Scalar) or value.primitive is not Structural.CONSTANT or value.size > _LARGEST_SHAPE:
+            return None
+        contents.append((value.dtype, value.shape, value.params["array"].tobytes()))
+    if node.op.place or not contents or any(placement != ANYWHERE for _, placement in slots):
+        return None
+    return node.op, repr(node.attrs), *[edge.argument for edge in node.edges], *contents
 
 
 def _as_value(scalar: Scalar, dtype: DType) -> Value:
@@ -190,6 +264,30 @@ def _fold(node: Node, slots: Sequence[_Slot]) -> Scalar | None:
             raise InvalidTensor("the result is an integer too large for any dtype") from None
         return None  # The op then gives NumPy's answer, such as an infinity, or its own error.
     return Scalar(number)
+
+
+def _as_asked(checker: _Checker, results: list[Result], graph: Graph) -> list[Result]:
+    """Entries go by position, and leave the other results in place, unless one names another tensor than its own."""
+    specs, names = graph.by_position, [result.name for result in results]
+    named = {
+        position: graph.tensors[spec.name]._replace(spec=spec)
+        for position, spec in enumerate(specs)
+        if spec.name and spec.name in graph.tensors and [spec.name] != names[position : position + 1]
+    }
+    if not named:
+        return _declared_by_position(results, specs)
+    asked: list[Result] = []
+    for position, spec in enumerate(specs):
+        if position in named:
+            asked += checker.results(named[position])
+        elif position < len(results):
+            asked.append(results[position]._replace(name=spec.name or names[position], spec=spec))
+        else:
+            hint = suggestion(spec.name or "", graph.tensors)
+            raise OutputMismatch(
+                f"there is no tensor {quote(spec.name)}, nor an output at its position{hint}", ("outputs", position)
+            )
+    return asked
 
 
 def _declared_by_position(results: list[Result], specs: Sequence[OutputSpec]) -> list[Result]:

@@ -1,11 +1,11 @@
 """Three ways to answer the checker when a shape depends on data: ahead of running, by a guess, or by running."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 
 from tensorops.ops.backends import Backend
 from tensorops.ops.graphs.graph import Name
 from tensorops.ops.ir.primitives import Structural
-from tensorops.ops.ir.value import Value, constant
+from tensorops.ops.ir.value import Value, constant, in_dependency_order
 from tensorops.ops.planning.plan import Plan, make_plan
 from tensorops.schemas.dtypes import Array
 from tensorops.schemas.errors import InvalidTensor
@@ -13,6 +13,7 @@ from tensorops.schemas.limits import Limits
 from tensorops.schemas.tensors import UNKNOWN
 
 _TRIVIAL_WORK = 2**14
+_PRODUCTS = (Structural.MATMUL, Structural.CORRELATE)
 
 
 class NotWithoutRunning(Exception):
@@ -35,11 +36,11 @@ class Ahead:
             return value.params["array"]  # type: ignore[no-any-return]
         if value.primitive is Structural.INPUT:
             return self._input(value)
-        plan = make_plan([value], self.limits)
-        for leaf in plan.leaves:
-            if leaf.primitive is Structural.INPUT:
-                self._input(leaf)
-        return self._run(plan)
+        return self._computed(value)
+
+    def remaining(self, values: Sequence[Value]) -> Sequence[Value]:
+        """The same values, in terms of what has been computed already."""
+        return values
 
     def sized(self, value: Value) -> Value:
         raise NotWithoutRunning
@@ -52,10 +53,18 @@ class Ahead:
         self.inputs_read[leaf.params["name"]] = None
         return self.arrays[leaf.params["name"]]
 
-    def _run(self, plan: Plan) -> Array:
+    def _computed(self, value: Value) -> Array:
+        plan = self._plan([value])
         if plan.work > _TRIVIAL_WORK:
             raise NotWithoutRunning
         return self.backend.compile(plan)(self.arrays)[0]
+
+    def _plan(self, values: Sequence[Value]) -> Plan:
+        plan = make_plan(self.remaining(values), self.limits)
+        for leaf in plan.leaves:
+            if leaf.primitive is Structural.INPUT:
+                self._input(leaf)
+        return plan
 
 
 class Guessing(Ahead):
@@ -71,7 +80,7 @@ class Guessing(Ahead):
 
 
 class Running(Ahead):
-    """Computes whatever is asked, there and then."""
+    """Computes whatever is asked, there and then. It keeps the last products on the way, for later nodes."""
 
     def __init__(self, arrays: Mapping[Name, Array], backend: Backend, limits: Limits) -> None:
         super().__init__(arrays, backend, limits)
@@ -80,11 +89,30 @@ class Running(Ahead):
 
     def sized(self, value: Value) -> Value:
         if value not in self.computed:
-            self.computed[value] = constant(self.values_of(value), value.dtype)
+            self.values_of(value)
         return self.computed[value]
 
-    def _run(self, plan: Plan) -> Array:
-        (array,) = self.backend.compile(plan)(self.arrays)
-        self.held_bytes += array.nbytes
-        self.limits.enforce("max_result_bytes", self.held_bytes, "intermediates would take {} bytes")
-        return array
+    def remaining(self, values: Sequence[Value]) -> Sequence[Value]:
+        rebuilt = {value: known for value, known in self.computed.items() if UNKNOWN not in value.shape}
+        for value in in_dependency_order(values, rebuilt):
+            rebuilt[value] = value.of(tuple(rebuilt[operand] for operand in value.operands))
+        return [rebuilt[value] for value in values]
+
+    def _computed(self, value: Value) -> Array:
+        if value not in self.computed:
+            wanted = list(dict.fromkeys([value, *self._last_products(value)]))
+            for each, array in zip(wanted, self.backend.compile(self._plan(wanted))(self.arrays), strict=True):
+                self.computed[each] = constant(array, each.dtype)
+                self.held_bytes += array.nbytes
+            self.limits.enforce("max_result_bytes", self.held_bytes, "intermediates would take {} bytes")
+        return self.computed[value].params["array"]  # type: ignore[no-any-return]
+
+    def _last_products(self, value: Value) -> list[Value]:
+        products = [each for each in in_dependency_order([value], self.computed) if each.primitive in _PRODUCTS]
+        earlier = set(in_dependency_order([each for product in products for each in product.operands], self.computed))
+        last = [product for product in products if product not in earlier]
+        return (
+            last
+            if 4 * sum(product.nbytes for product in last) <= self.limits.max_result_bytes - self.held_bytes
+            else []
+        )

@@ -84,6 +84,8 @@ def apply(op: Op, arguments: list[Argument], devices: Devices) -> Application:
 
 
 def _accepts(op: Op, arguments: list[Argument], devices: Devices) -> bool:
+    if {argument.operand.name for argument in arguments} - op.by_name.keys():
+        return False
     rebound = [argument._replace(operand=op.by_name[argument.operand.name]) for argument in arguments]
     try:
         Application(op=op, arguments=rebound, devices=devices)

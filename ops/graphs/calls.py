@@ -5,6 +5,7 @@ from graphlib import CycleError, TopologicalSorter
 from typing import Any, TypeAlias
 
 from tensorops.ops import catalogue
+from tensorops.ops.cancellation import checkpoint
 from tensorops.ops.graphs import expression
 from tensorops.ops.graphs.graph import Call, Edge, Graph, Name, Node, Output, split_arguments
 from tensorops.ops.op import Op
@@ -34,7 +35,9 @@ def op_call(op: Op, request: OpRequest, read: Reader, limits: Limits) -> Call:
         specs = output_specs(request.outputs, limits)
     node = Node(_THE_ONE_NODE, op, tuple([Edge(name, operand, name) for name, operand, _ in bound]), attrs, context)
     key = (op.name, repr(attrs) if attrs else None, repr(specs) if specs else None)
-    return Call(Graph((node,), _ITS_RESULTS, key, specs), inputs)
+    optional = op.optional_outputs[: max(len(specs) - len(op.outputs or ()), 0)]
+    outputs = (*_ITS_RESULTS, *(Output(_THE_ONE_NODE, name, name) for name in optional)) if optional else _ITS_RESULTS
+    return Call(Graph((node,), outputs, key, specs), inputs)
 
 
 def run_call(request: RunRequest, read: Reader, limits: Limits) -> Call:
@@ -78,20 +81,32 @@ class _NodeReader:
     def __init__(self, documents: Sequence[Any], input_names: Sequence[str], read: Reader, limits: Limits) -> None:
         limits.enforce("max_nodes", len(documents), "the graph has {} nodes")
         self.read, self.limits = read, limits
-        self.names = set(input_names)
         self.inline: dict[Name, Input] = {}
-        self.specs: list[NodeSpec] = []
+        self.specs: list[tuple[NodeSpec, Op]] = []
+        self.tensors = {name: Output(name, None, name) for name in input_names}
+        self.visible: list[str] = []
         self.edge_count = 0
         for position, document in enumerate(documents):
+            checkpoint()
             with about(f"nodes[{position}]", "nodes", position):
                 spec = validate(NodeSpec, document)
-                if spec.name in self.names:
-                    raise InvalidGraph(f"the name {quote(spec.name)} is taken by an input or another node", ("name",))
-            self.names.add(spec.name)
-            self.specs.append(spec)
+            with about(f"node {quote(spec.name)}", "nodes", position):
+                self.specs.append((spec, op := catalogue.find(spec.op)))
+                named = [
+                    Output(spec.name, op.result_name(n), name) for n, name in enumerate(spec.outputs or ()) if name
+                ]
+            own = [] if spec.name in (spec.outputs or ()) else [Output(spec.name, None, spec.name)]
+            with about(f"nodes[{position}]", "nodes", position):
+                self._name([*own, *named])
+            self.visible += [] if spec.hidden or spec.when else [str(each.name) for each in named or own]
+
+    def _name(self, outputs: Sequence[Output]) -> None:
+        for output in outputs:
+            if self.tensors.setdefault(str(output.name), output) is not output:
+                raise InvalidGraph(f"the name {quote(output.name)} is taken by an input or another node", ("name",))
 
     def call(self, wanted: Sequence[OutputSpec]) -> Call:
-        nodes = _in_running_order([self._node(spec, position) for position, spec in enumerate(self.specs)])
+        nodes = _in_running_order([self._node(*pair, position) for position, pair in enumerate(self.specs)])
         if not wanted:
             raise InvalidRequest("a graph of nodes needs outputs: the names of the results to give back", ("outputs",))
         outputs = []
@@ -101,14 +116,21 @@ class _NodeReader:
                     raise InvalidRequest("needs the name of a node")
                 outputs.append(Output(*self._resolve(spec.name), spec.name, spec))
         described = [
-            (node.name, node.op.name, node.context.loc, node.attrs, [e[::2] + e[3:] for e in node.edges])
+            (node.name, node.op.name, node.context.loc, node.attrs, node.when, [e[::2] + e[3:] for e in node.edges])
             for node in nodes
         ]
-        return Call(Graph(nodes, tuple(outputs), repr((described, outputs))), self.inline)
+        parts = [
+            Output(spec.name, part, f"{spec.name}.{part}")
+            for spec, op in self.specs
+            for part in op.results or ()
+            if part != "output"
+        ]
+        tensors = {str(part.name): part for part in parts} | self.tensors
+        graph = Graph(nodes, tuple(outputs), repr((described, outputs)), (), tensors, tuple(self.visible))
+        return Call(graph, self.inline)
 
-    def _node(self, spec: NodeSpec, position: int) -> Node:
-        with about(f"node {quote(spec.name)}", "nodes", position):
-            op = catalogue.find(spec.op)
+    def _node(self, spec: NodeSpec, op: Op, position: int) -> Node:
+        checkpoint()
         context = about(f"node {quote(spec.name)} ({op.name})", "nodes", position)
         with context:
             self.limits.enforce("max_nodes", len(spec.inputs), "got {} operands")
@@ -118,28 +140,30 @@ class _NodeReader:
             edges = []
             for argument, operand, given in bound:
                 with about(argument, "inputs"):
-                    if isinstance(given, str) and (given in self.names or operand.name not in (spec.attrs or ())):
+                    if isinstance(given, str) and (given in self.tensors or operand.name not in (spec.attrs or ())):
                         edges.append(Edge(argument, operand, *self._resolve(given)))
                     else:
                         edges.append(Edge(argument, operand, len(self.inline)))
                         self.inline[len(self.inline)] = self.read(given)
-        return Node(spec.name, op, tuple(edges), attrs, context)
+            when = self._resolve(spec.when) if spec.when else None
+        return Node(spec.name, op, tuple(edges), attrs, context, when=when)
 
-    def _resolve(self, reference: str) -> tuple[str, str | None]:
-        if reference in self.names:
-            return reference, None
+    def _resolve(self, reference: str) -> tuple[Name, str | None]:
+        if reference in self.tensors:
+            return self.tensors[reference][:2]
         source, _, result = reference.rpartition(".")
-        if source in self.names:
-            return source, result
+        if source in self.tensors:
+            return self.tensors[source].source, result
         raise InvalidGraph(
-            f"the graph has no input or node named {quote(reference)}{suggestion(reference, self.names)}"
+            f"the graph has no input or node named {quote(reference)}{suggestion(reference, self.tensors)}"
         )
 
 
 def _in_running_order(nodes: Sequence[Node]) -> tuple[Node, ...]:
     """The order given where that works, so that the first error reported is the first that a reader meets."""
     place = {node.name: position for position, node in enumerate(nodes)}
-    needs = {node.name: [edge.source for edge in node.edges if edge.source in place] for node in nodes}
+    used = {node.name: [*(edge.source for edge in node.edges), *(node.when or ())[:1]] for node in nodes}
+    needs = {name: [source for source in sources if source in place] for name, sources in used.items()}
     if all(place[source] < place[name] for name, sources in needs.items() for source in sources):
         return tuple(nodes)
     try:

@@ -63,7 +63,7 @@ _INSTEAD: dict[type[ast.AST], str] = {
     ast.IfExp: "; use where(condition, x, y)",
     ast.In: "; use isin",
 }
-_ALLOWED = "; an expression has inputs, numbers, operators, comparisons, basic slices and op calls"
+_ALLOWED = "; an expression has inputs, numbers, operators, comparisons, subscripts and op calls"
 
 
 class _Term(NamedTuple):
@@ -84,54 +84,121 @@ def parse(text: str, inputs: tuple[str, ...], limits: Limits) -> Call:
 def free_names(text: str) -> list[str]:
     """The names that an expression uses as inputs, in the order written."""
     try:
-        tree = ast.parse(text[:_LONGEST].lstrip(), "expr", "eval")
-    except (SyntaxError, ValueError, RecursionError, MemoryError):
+        statements = _Source.of(text[:_LONGEST]).parsed()
+    except (InvalidGraph, RecursionError, MemoryError):
         return []  # `parse` says what is wrong
-    calls = [node for node in ast.walk(tree) if isinstance(node, ast.Call)]
-    callees = {part for call in calls for part in ast.walk(call.func)}
-    names = [node for node in ast.walk(tree) if isinstance(node, ast.Name) and node not in callees]
-    names.sort(key=lambda node: (node.lineno, node.col_offset))
-    return list(dict.fromkeys(node.id for node in names if node.id not in (*_CONSTANTS, *DType)))
+    free: dict[str, None] = {}
+    taken = {*_CONSTANTS, *DType}
+    for statement in statements:
+        parts = list(ast.walk(statement))
+        callees = {inner for part in parts if isinstance(part, ast.Call) for inner in ast.walk(part.func)}
+        names = [part for part in parts if isinstance(part, ast.Name) and part not in callees]
+        names.sort(key=lambda name: (name.lineno, name.col_offset))
+        free |= {name.id: None for name in names if isinstance(name.ctx, ast.Load) and name.id not in taken}
+        taken |= {name.id for name in names if isinstance(name.ctx, ast.Store)}
+    return list(free)
 
 
 def _parse(text: str, inputs: tuple[str, ...]) -> Call:
     try:
         parser = _Parser(text, inputs)
-        root = parser.tree.body
+        root = parser.after_assignments()
         if isinstance(root, ast.Tuple) and root.elts:
             outputs = [Output(*parser.term(part), f"output_{index}") for index, part in enumerate(root.elts)]
         else:
             outputs = [Output(*parser.term(root))]
     except (RecursionError, MemoryError):
         raise InvalidGraph("expr nests too deeply; use nodes", ("expr",)) from None
-    return Call(Graph(tuple(parser.nodes), tuple(outputs), ("expr", text)), parser.literals)
+    tensors = {name: Output(*parser.names[name], name) for name in parser.assigned}
+    return Call(
+        Graph(tuple(parser.nodes), tuple(outputs), ("expr", text), (), tensors, tuple(tensors)), parser.literals
+    )
 
 
 _parse_cached = lru_cache(256)(_parse)
 
 
-class _Parser:
-    def __init__(self, text: str, inputs: Sequence[str]) -> None:
-        source = text.lstrip()
-        self.indent = len(text) - len(source) if "\n" not in text[: len(text) - len(source)] else 0
+class _Source(NamedTuple):
+    """The text without indentation, which means nothing here."""
+
+    lines: list[str]
+    indents: list[int]
+
+    @classmethod
+    def of(cls, text: str) -> "_Source":
+        lines = text.rstrip().split("\n")
+        return cls([line.lstrip() for line in lines], [len(line) - len(line.lstrip()) for line in lines])
+
+    def parsed(self) -> list[ast.stmt]:
         try:
-            self.tree = ast.parse(source, "expr", "eval")
+            return ast.parse("\n".join(self.lines), "expr").body
         except SyntaxError as error:
-            place = self._place(error.lineno or 1, max((error.offset or len(source) + 1) - 1, 0))
+            place = self.place(error.lineno or 1, max((error.offset or len(self.lines[-1]) + 1) - 1, 0))
             raise InvalidGraph(f"expr, {place}: {clip(error.msg)}", ("expr",)) from None
         except ValueError:
             raise InvalidGraph("expr holds a character that is not text", ("expr",)) from None
-        self.inputs = inputs
+
+    def place(self, line: int, offset: int) -> str:
+        column = sum(self.indents[line - 1 : line]) + offset + 1
+        return f"column {column}" if line == 1 else f"line {line}, column {column}"
+
+
+class _Parser:
+    def __init__(self, text: str, inputs: Sequence[str]) -> None:
+        self.source = _Source.of(text)
+        self.names = {name: _Term(name) for name in inputs}
+        self.assigned: dict[str, None] = {}
+        self._written: dict[_Term, Any] = {}  # The literals as they were written, for a name that stands for an attr.
         self.nodes: list[Node] = []
         self.literals: dict[Name, Input] = {}
         self._seen: dict[str, _Term] = {}  # What is written twice is computed once.
 
+    def after_assignments(self) -> ast.expr:
+        """Bind the local names, and give the final expression."""
+        if not (statements := self.source.parsed()):
+            raise InvalidGraph("expr is empty", ("expr",))
+        *assignments, last = statements
+        for statement in assignments:
+            if not isinstance(statement, ast.Assign):
+                raise self._refusal(statement, "only assignments, as in p = softmax(x), may come before the result")
+            self._bind(
+                {name: term for target in statement.targets for name, term in self._pairs(target, statement.value)}
+            )
+        if not isinstance(last, ast.Expr):
+            raise self._refusal(last, "the result must come last, as an expression")
+        return last.value
+
+    def _bind(self, terms: dict[str, _Term]) -> None:
+        self.names |= terms
+        self.assigned |= dict.fromkeys(terms)
+
+    def _pairs(self, target: ast.expr, value: ast.expr) -> list[tuple[str, _Term]]:
+        if isinstance(target, ast.Name):
+            return [(target.id, self.term(value))]
+        if not (isinstance(target, ast.Tuple) and all(isinstance(part, ast.Name) for part in target.elts)):
+            raise self._refusal(
+                target, "only names can be assigned to; to change elements, use where or put_along_axis"
+            )
+        names = [part.id for part in target.elts if isinstance(part, ast.Name)]
+        if isinstance(value, ast.Tuple):
+            terms = [self.term(part) for part in value.elts]
+        else:
+            source, picked = self.term(value)
+            op = next((node.op for node in self.nodes if node.name == source and not picked), None)
+            results = (op.results or [op.result_name(n) for n in range(len(names))]) if op else ["output"]
+            terms = [_Term(source, result) for result in results[: max(len(names), len((op and op.outputs) or ()))]]
+        if len(terms) != len(names):
+            raise self._refusal(
+                target, f"there are {len(names)} names for {len(terms)} result{'s' * (len(terms) != 1)}"
+            )
+        return list(zip(names, terms, strict=True))
+
     def term(self, tree: ast.expr) -> _Term:
         match tree:
-            case ast.Name(id=name) if name in self.inputs:
-                return _Term(name)
+            case ast.Name(id=name) if name in self.names:
+                return self.names[name]
             case ast.Name(id=name) if name not in _CONSTANTS:
-                raise self._refusal(tree, f"there is no input named {quote(name)}{suggestion(name, self.inputs)}")
+                raise self._refusal(tree, f"there is no input named {quote(name)}{suggestion(name, self.names)}")
             case ast.Name() | ast.Constant(value=bool() | int() | float()) | ast.List() | ast.Tuple():
                 return self._literal_term(tree)
             case ast.BinOp():
@@ -142,10 +209,14 @@ class _Parser:
                 return self._comparisons(tree)
             case ast.Subscript(value=value, slice=key):
                 parts = key.elts if isinstance(key, ast.Tuple) else [key]
-                attrs = {"key": [self._subscript(part) for part in parts]}
-                return self._node(catalogue.find("getitem"), tree, [self.term(value)], attrs)
+                x, key_parts = self.term(value), [self._subscript(part) for part in parts]
+                indices = [part for part in key_parts if isinstance(part, _Term)]
+                attrs = {"key": ["tensor" if isinstance(part, _Term) else part for part in key_parts]}
+                return self._node(catalogue.find("index" if indices else "getitem"), tree, [x, *indices], attrs)
             case ast.Attribute(value=ast.Call() as call, attr=result):
                 return self._call(call)._replace(result=result)
+            case ast.Attribute(value=ast.Name(id=name), attr=result) if name in self.assigned:
+                return self.names[name]._replace(result=result)
             case ast.Call():
                 return self._call(tree)
         raise self._not_allowed(tree, tree)
@@ -180,7 +251,7 @@ class _Parser:
         match tree.func:
             case ast.Name(id=name):
                 pass
-            case ast.Attribute(value=ast.Name(id=dialect), attr=member) if dialect not in self.inputs:
+            case ast.Attribute(value=ast.Name(id=dialect), attr=member) if dialect not in self.names:
                 name = f"{'numpy' if dialect == 'np' else dialect}.{member}"
             case _:
                 raise self._refusal(tree, "only ops can be called, as in sum(x) or tosa.select(c, x, y)")
@@ -191,6 +262,8 @@ class _Parser:
 
         # Positions past the operands are attrs, as in top_k(x, 20). A list stands for a variadic operand's parts.
         positional = tree.args
+        if positional and op.operands and op.attr_names and isinstance(getattr(positional[0], "value", None), str):
+            keywords, positional = {op.attr_names[0]: positional[0], **keywords}, positional[1:]  # einsum("ij->i", x)
         if op.operands and op.operands[-1].variadic:
             is_listed = (
                 bool(positional)
@@ -211,7 +284,7 @@ class _Parser:
 
     def _holds_terms(self, tree: ast.List | ast.Tuple) -> bool:
         return any(not isinstance(part, ast.Constant | ast.UnaryOp) for part in tree.elts) or any(
-            isinstance(inner, ast.Name) and inner.id in self.inputs for inner in ast.walk(tree)
+            isinstance(inner, ast.Name) and inner.id in self.names for inner in ast.walk(tree)
         )
 
     def _operand(self, tree: ast.expr) -> _Term | None:
@@ -244,6 +317,7 @@ class _Parser:
             with self._context(tree):
                 literal = read_input(value, Limits()) if isinstance(value, list) else Scalar(value)
             self.literals[len(self._seen)] = literal
+            self._written[_Term(len(self._seen))] = value
             self._seen[repr(value)] = _Term(len(self._seen))
         return self._seen[repr(value)]
 
@@ -255,8 +329,10 @@ class _Parser:
                 raise self._refusal(tree, "the number is too large for any dtype; for an infinity, write inf")
             case ast.Constant(value=bool() | int() | float() | str() | None as value):
                 return value
-            case ast.Name(id=name) if name not in self.inputs:
+            case ast.Name(id=name) if name not in self.names:
                 return _CONSTANTS.get(name, name)  # so that dtype=float32 needs no quotes
+            case ast.Name(id=name) if (value := self._value_of(self.names[name])) is not None:
+                return value
             case ast.UnaryOp(op=ast.USub() | ast.UAdd() as sign, operand=operand):
                 if isinstance(value := self._literal(operand), int | float):
                     return -value if isinstance(sign, ast.USub) else value
@@ -264,26 +340,33 @@ class _Parser:
                 return [self._literal(part) for part in parts]
         raise self._refusal(tree, "only a literal can stand here: a number, a string, None, or a list of them")
 
+    def _value_of(self, term: _Term) -> Any:
+        """What a local name stands for, if that is a literal or its negative."""
+        if term not in self._written and self.assigned:
+            node = next((node for node in self.nodes if node.name == term.source), None)
+            inner = node and node.on_scalars is operator.neg and self._written.get(_Term(node.edges[0].source))
+            return -inner if type(inner) in (int, float) else None  # type: ignore[operator]
+        return self._written.get(term)
+
     def _subscript(self, tree: ast.expr) -> Any:
+        """An entry of a key, or else the term of a tensor of indices."""
         if isinstance(tree, ast.Constant) and tree.value is ...:
             return "..."
+        if not isinstance(tree, ast.Slice | ast.Constant) and not isinstance(
+            getattr(tree, "operand", None), ast.Constant
+        ):
+            return self.term(tree)
         bounds = [tree.lower, tree.upper, tree.step] if isinstance(tree, ast.Slice) else [tree]
-        is_literal = not any(isinstance(inner, ast.Name | ast.Call) for inner in ast.walk(tree))
-        values = [bound and self._literal(bound) for bound in bounds] if is_literal else [""]
+        values = [bound and self._literal(bound) for bound in bounds]
         if not all(value is None or type(value) is int for value in values):
-            raise self._refusal(
-                tree, "a subscript holds integers, slices, ... and None; to index by a tensor, use take"
-            )
+            raise self._refusal(tree, "a subscript holds integers, slices of them, ..., None and integer tensors")
         return values if isinstance(tree, ast.Slice) else values[0]
 
-    def _place(self, line: int, offset: int) -> str:
-        return f"column {self.indent + offset + 1}" if line == 1 else f"line {line}, column {offset + 1}"
-
-    def _context(self, tree: ast.expr, op_name: str = "") -> about:
-        place = self._place(tree.lineno, tree.col_offset)
+    def _context(self, tree: ast.expr | ast.stmt, op_name: str = "") -> about:
+        place = self.source.place(tree.lineno, tree.col_offset)
         return about(f"expr, {place}" + (f" ({op_name})" if op_name else ""), "expr")
 
-    def _refusal(self, tree: ast.expr, reason: str) -> Exception:
+    def _refusal(self, tree: ast.expr | ast.stmt, reason: str) -> Exception:
         return self._context(tree).applied_to(InvalidGraph(reason))
 
     def _not_allowed(self, tree: ast.expr, syntax: ast.AST) -> Exception:

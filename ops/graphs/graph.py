@@ -1,8 +1,10 @@
 """What is to be computed, without the data. A lone op is a graph too."""
 
 from collections.abc import Callable, Hashable, Mapping, Sequence
+from types import MappingProxyType
 from typing import Any, NamedTuple, TypeAlias
 
+from tensorops.ops.ir.value import Value
 from tensorops.ops.op import Op, Operand, Role
 from tensorops.schemas.errors import InvalidRequest
 from tensorops.schemas.messages import about, quote, validate
@@ -32,6 +34,8 @@ class Node(NamedTuple):
     """How errors point to this node."""
     on_scalars: Callable[..., Any] | None = None
     """For an operator in an expression, Python's own, so that `1 - alpha` is still a bare scalar."""
+    when: tuple[Name, str | None] | None = None
+    """The source and result of a bool scalar. If that is false or skipped, so is this node."""
 
 
 class Output(NamedTuple):
@@ -50,12 +54,22 @@ class Graph(NamedTuple):
     key: Hashable
     """Equal only for graphs that compute, and report errors, alike."""
     by_position: tuple[OutputSpec, ...] = ()
-    """What the caller said about the first few results."""
+    """What the caller said about the first few results, or about some of `tensors`."""
+    tensors: Mapping[str, Output] = MappingProxyType({})
+    """Whatever has a name by which it can be asked for."""
+    visible: tuple[str, ...] = ()
+    """Those of them that are given after the outputs, if it `gives_all_tensors`."""
+    gives_all_tensors: bool = False
+    constants: Mapping[Name, Value] = MappingProxyType({})
+    """Small tensors that are the same at every call, and so are no inputs."""
 
     @property
     def reads_values(self) -> bool:
         """Whether checking it means looking at an operand's data."""
-        return any(edge.operand.role is Role.CONSTANT for node in self.nodes for edge in node.edges)
+        return any(
+            node.when or node.op.takes_checker or any(edge.operand.role is Role.CONSTANT for edge in node.edges)
+            for node in self.nodes
+        )
 
 
 class Call(NamedTuple):

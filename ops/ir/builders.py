@@ -9,22 +9,25 @@ from typing import Literal, TypeAlias
 
 from tensorops.ops.ir.primitives import Elementwise, Structural
 from tensorops.ops.ir.shapes import (
+    Window,
     broadcast_shapes,
     one_axis,
     replaced,
     some_axes,
     try_broadcast,
+    windowed,
     with_free_axis_filled,
 )
 from tensorops.ops.ir.value import Value, elementwise
 from tensorops.schemas.dtypes import DType
 from tensorops.schemas.errors import InvalidValue, RankMismatch, ShapeMismatch, TensorOpsError
 from tensorops.schemas.messages import listing
-from tensorops.schemas.tensors import UNKNOWN, Shape, show
+from tensorops.schemas.tensors import UNKNOWN, Shape, require_addressable, show
 
 Axes: TypeAlias = int | Sequence[int] | None
 Reduction: TypeAlias = Literal["add", "multiply", "maximum", "minimum"]
 Scan: TypeAlias = Literal["add", "multiply"]
+Update: TypeAlias = Reduction | Literal["replace"]
 
 
 def function(primitive: Elementwise) -> Callable[..., Value]:
@@ -38,9 +41,21 @@ exp = function(Elementwise.EXP)
 expm1 = function(Elementwise.EXPM1)
 log = function(Elementwise.LOG)
 tanh = function(Elementwise.TANH)
+floor = function(Elementwise.FLOOR)
+ceil = function(Elementwise.CEIL)
+rint = function(Elementwise.RINT)
 erf = function(Elementwise.ERF)
 isnan = function(Elementwise.ISNAN)
 isinf = function(Elementwise.ISINF)
+
+
+def bitcast(x: Value, dtype: DType) -> Value:
+    """The same bits as another dtype of their width. Neither is bool."""
+    if x.dtype is dtype or not (x.dtype.is_float or dtype.is_float):
+        return x.to(dtype)
+    if x.dtype.is_float and dtype.is_float:
+        x = bitcast(x, DType(f"int{dtype.bits}"))
+    return Value(Elementwise.BITCAST, (x,), dtype, x.shape)
 
 
 def guard(x: Value, *, refuse: Value, error: TensorOpsError) -> Value:
@@ -79,8 +94,14 @@ def slice_axis(x: Value, axis: int, index: slice | int) -> Value:
     return Value(Structural.SLICE, (x,), x.dtype, replaced(x.shape, axis, *sizes), {"key": key})
 
 
+def windows(x: Value, sliding: Sequence[Window]) -> Value:
+    """NumPy's `sliding_window_view`, with steps and dilations. The windows' axes differ, and are not negative."""
+    return Value(Structural.WINDOWS, (x,), x.dtype, windowed(x.shape, sliding), {"windows": tuple(sliding)})
+
+
 def iota(size: int) -> Value:
     """0, 1, ... as int64."""
+    require_addressable((size,))
     return Value(Structural.IOTA, (), DType.INT64, (size,), {"size": size})
 
 
@@ -100,11 +121,11 @@ def gather(x: Value, indices: Value, axis: int) -> Value:
     return Value(Structural.GATHER, (x, indices), x.dtype, replaced(x.shape, axis, *indices.shape), {"axis": axis})
 
 
-def scatter_add(x: Value, indices: Value, updates: Value, axis: int) -> Value:
-    """`x` with `updates` added, in order, at the places that `gather` would read."""
+def scatter(how: Update, x: Value, indices: Value, updates: Value, axis: int) -> Value:
+    """`x` with `updates` applied, in order, at the places that `gather` would read."""
     axis = one_axis(axis, x.rank)
     updates = broadcast_to(updates, replaced(x.shape, axis, *indices.shape))
-    return Value(Structural.SCATTER_ADD, (x, indices, updates), x.dtype, x.shape, {"axis": axis})
+    return Value(Structural.SCATTER, (x, indices, updates), x.dtype, x.shape, {"how": how, "axis": axis})
 
 
 def nonzero(x: Value, *, axis_first: bool = False) -> Value:
@@ -172,11 +193,24 @@ def searchsorted(ordered: Value, values: Value, side: Literal["left", "right"]) 
     return Value(Structural.SEARCHSORTED, operands, DType.INT64, values.shape, {"side": side})
 
 
-def matmul(a: Value, b: Value) -> Value:
+def suppress(boxes: Value, eligible: Value, threshold: Value, most: int) -> Value:
+    """Greedy non-maximum suppression: which boxes of each row are kept, up to `most` of them.
+
+    `boxes` is float32 `[rows, count, 4]`, best first, with the lower corner before the upper. An eligible box is kept
+    unless its intersection over union with an earlier kept one is above the scalar `threshold`.
+    """
+    return Value(Structural.SUPPRESS, (boxes, eligible, threshold), DType.BOOL, eligible.shape, {"most": most})
+
+
+def matmul(a: Value, b: Value, dtype: DType | None = None) -> Value:
     """NumPy's `matmul`: leading axes broadcast, and a vector stands for one row or one column.
 
-    The primitive takes stacks of matrices of one rank, and gives float32 for 16-bit floats.
+    The operands are cast to `dtype`, if there is one. The primitive takes stacks of matrices of one rank. It gives
+    float32 for 16-bit floats, and can give int32 for narrower integers.
     """
+    dtype = dtype or a.dtype
+    if not (a.dtype is b.dtype and dtype in (a.dtype, _accumulator(a.dtype))):
+        a, b = a.to(dtype), b.to(dtype)
     if not a.rank or not b.rank:
         raise RankMismatch("a matrix product needs operands of rank 1 or more; to scale, multiply")
     inner = b.shape[-2] if b.rank > 1 else b.shape[0]
@@ -189,8 +223,24 @@ def matmul(a: Value, b: Value) -> Value:
         reshape(x, (*[1] * (rank - len(shape)), *shape))
         for x, shape in ((a, a.shape), (b, b.shape if b.rank > 1 else (inner, 1)))
     )
-    product = Value(Structural.MATMUL, (left, right), widened(a).dtype, (*batch, left.shape[-2], right.shape[-1]))
-    return reshape(product.to(a.dtype), (*batch, *a.shape[-2:-1], *(b.shape[-1:] if b.rank > 1 else ())))
+    wide = DType.FLOAT32 if dtype.is_half else dtype
+    product = Value(Structural.MATMUL, (left, right), wide, (*batch, left.shape[-2], right.shape[-1]), {"dtype": wide})
+    return reshape(product.to(dtype), (*batch, *a.shape[-2:-1], *(b.shape[-1:] if b.rank > 1 else ())))
+
+
+def correlate(weights: Value, signals: Value, shifts: Value, reach: int, dtype: DType) -> Value:
+    """A product of matrices whose right operand is never laid out: its rows are each signal from each shift on.
+
+    `weights` is `[groups, filters, channels * shifts]`, and `signals` is `[batch, groups, channels, length]`. The int64
+    shifts lie in `[0, reach]`. The result is `[batch, groups, filters, length - reach]`, in a dtype that `matmul`'s
+    primitive can give.
+    """
+    shape = (*signals.shape[:2], weights.shape[1], signals.shape[3] - reach)
+    return Value(Structural.CORRELATE, (weights, signals, shifts), dtype, shape, {"reach": reach, "dtype": dtype})
+
+
+def _accumulator(dtype: DType) -> DType:
+    return DType.FLOAT32 if dtype.is_half else DType.INT32 if dtype.is_integer and dtype.bits < 32 else dtype
 
 
 def widened(x: Value) -> Value:

@@ -15,7 +15,7 @@ class Elementwise(StrEnum):
     """
 
     CAST = auto()  # to the result's dtype; to the same dtype, a copy
-    BITCAST = auto()  # the same bits, between float32 and int32
+    BITCAST = auto()  # the same bits, between a float and an integer of its width
     SELECT = auto()  # a bool, then two values, whose bits are copied
     ADD = auto()
     SUBTRACT = auto()
@@ -90,10 +90,11 @@ class Structural(StrEnum):
     TRANSPOSE = auto()
     BROADCAST = auto()
     SLICE = auto()
+    WINDOWS = auto()
     IOTA = auto()
     CONCAT = auto()
     GATHER = auto()
-    SCATTER_ADD = auto()
+    SCATTER = auto()
     NONZERO = auto()
     REDUCE = auto()
     ARG_REDUCE = auto()
@@ -103,10 +104,14 @@ class Structural(StrEnum):
     TOP_K = auto()
     SEARCHSORTED = auto()
     MATMUL = auto()
+    CORRELATE = auto()
+    SUPPRESS = auto()
 
 
 LEAVES = frozenset({Structural.INPUT, Structural.CONSTANT})
-VIEWS = frozenset({Structural.RESHAPE, Structural.TRANSPOSE, Structural.BROADCAST, Structural.SLICE})
+VIEWS = frozenset(
+    {Structural.RESHAPE, Structural.TRANSPOSE, Structural.BROADCAST, Structural.SLICE, Structural.WINDOWS}
+)
 ALONG_AXES = frozenset({Structural.REDUCE, Structural.ARG_REDUCE, Structural.SCAN})
 
 EXACT = PREDICATES | frozenset(

@@ -1,14 +1,51 @@
 """Arithmetic on shapes and axes, in exact integers."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
+from functools import lru_cache
 from itertools import zip_longest
 from math import prod
+from typing import NamedTuple
 
 from tensorops.schemas.errors import ShapeMismatch
 from tensorops.schemas.messages import clip, listing
 from tensorops.schemas.tensors import Shape, show
 
 
+class Window(NamedTuple):
+    """`length` elements that lie `dilation` apart, and that move along an axis by `step`."""
+
+    axis: int
+    length: int
+    step: int = 1
+    dilation: int = 1
+
+    @property
+    def span(self) -> int:
+        return (self.length - 1) * self.dilation + 1
+
+    def places(self, size: int) -> int:
+        """How many times it fits into an axis of this size."""
+        return max((size - self.span) // self.step + 1, 0)
+
+    def covering(self, places: range) -> range:
+        """The stretch of the axis that it lies in at these places."""
+        return range(places.start * self.step, (places.stop - 1) * self.step + self.span)
+
+
+def windowed(shape: Shape, windows: Sequence[Window]) -> Shape:
+    """Each window's places instead of its axis, and then a new axis for each window's elements."""
+    places = {window.axis: window.places(shape[window.axis]) for window in windows}
+    return (*(places.get(axis, size) for axis, size in enumerate(shape)), *(window.length for window in windows))
+
+
+def windowed_strides(strides: Sequence[int], shape: Shape, windows: Sequence[Window]) -> tuple[int, ...]:
+    """The strides that go with `windowed`. A step that is never taken may be of any size, so it counts as 0."""
+    steps = {window.axis: window.step * (window.places(shape[window.axis]) > 1) for window in windows}
+    within = (strides[window.axis] * window.dilation * (window.length > 1) for window in windows)
+    return (*(stride * steps.get(axis, 1) for axis, stride in enumerate(strides)), *within)
+
+
+@lru_cache(1024)
 def try_broadcast(*shapes: Shape) -> Shape | None:
     """The shape that NumPy's rule gives, or `None`."""
     result = []
@@ -50,14 +87,17 @@ def replaced(shape: Shape, axis: int, *sizes: int) -> Shape:
     return (*shape[:axis], *sizes, *shape[axis + 1 :])
 
 
+@lru_cache(1024)
 def row_major(shape: Shape, itemsize: int = 1) -> tuple[int, ...]:
     """The strides of a contiguous array."""
     return tuple(prod(shape[axis + 1 :]) * itemsize for axis in range(len(shape)))
 
 
-def matching_axes(first: Shape, second: Shape) -> Iterator[tuple[list[int], list[int]]]:
+@lru_cache(1024)
+def matching_axes(first: Shape, second: Shape) -> Sequence[tuple[Sequence[int], Sequence[int]]]:
     """For a reshape that is not empty, the shortest runs of axes that match in size, less those of size 1."""
     lefts, rights = (iter([axis for axis, size in enumerate(shape) if size != 1]) for shape in (first, second))
+    runs = []
     for axis in lefts:
         left, right = [axis], [next(rights)]
         while difference := prod(first[each] for each in left) - prod(second[each] for each in right):
@@ -65,7 +105,8 @@ def matching_axes(first: Shape, second: Shape) -> Iterator[tuple[list[int], list
                 left.append(next(lefts))
             else:
                 right.append(next(rights))
-        yield left, right
+        runs.append((left, right))
+    return runs
 
 
 def sizes_of(shape: Sequence[int]) -> Shape:

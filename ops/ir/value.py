@@ -1,6 +1,6 @@
 """A tensor that has a dtype and a shape but is not computed yet, and the arithmetic on it."""
 
-from collections.abc import Container, Iterable
+from collections.abc import Container, Iterable, Iterator
 from dataclasses import dataclass, field
 from math import prod
 from typing import Any, TypeAlias
@@ -53,6 +53,12 @@ class Value:
     def line_length(self) -> int:
         """How many elements lie along those axes."""
         return prod(self.operands[0].shape[axis] for axis in self.axes)
+
+    def of(self, operands: tuple["Value", ...]) -> "Value":
+        """The same primitive on other operands of the same dtypes and shapes."""
+        if operands == self.operands:
+            return self
+        return Value(self.primitive, operands, self.dtype, self.shape, self.params, self.gpu)
 
     def to(self, dtype: DType) -> "Value":
         """Cast. A number becomes a true bool when it is not zero."""
@@ -151,7 +157,7 @@ def elementwise(primitive: Elementwise, *terms: Term) -> Value:
     dtype = operands[0].dtype
     if dtype is DType.BOOL:
         primitive = _ON_BOOLS.get(primitive, primitive)
-    shape = broadcast_shapes(*(operand.shape for operand in operands))
+    shape = broadcast_shapes(*[operand.shape for operand in operands])
     return Value(primitive, operands, DType.BOOL if primitive in PREDICATES else dtype, shape)
 
 
@@ -164,7 +170,7 @@ def select(condition: Value, if_true: Term, if_false: Term) -> Value:
 
 def _of_one_dtype(terms: tuple[Term, ...]) -> tuple[Value, ...]:
     (dtype,) = {term.dtype for term in terms if isinstance(term, Value)}
-    return tuple(term if isinstance(term, Value) else constant(term, dtype) for term in terms)
+    return tuple([term if isinstance(term, Value) else constant(term, dtype) for term in terms])
 
 
 def place(results: Iterable[Value], gpu: str | None, given: Container[Value]) -> None:
@@ -178,13 +184,13 @@ def in_dependency_order(results: Iterable[Value], given: Container[Value] = ()) 
     """Everything the results need, operands first, stopping short of what is `given`."""
     order: list[Value] = []
     seen: set[Value] = set()
-    stack = [(result, False) for result in reversed(list(results))]
+    stack: list[tuple[Any, Iterator[Value]]] = [(None, iter(results))]
     while stack:
-        value, expanded = stack.pop()
-        if expanded:
-            order.append(value)
-        elif value not in seen and value not in given:
-            seen.add(value)
-            stack.append((value, True))
-            stack.extend((operand, False) for operand in reversed(value.operands))
-    return order
+        for value in stack[-1][1]:
+            if value not in seen and value not in given:
+                seen.add(value)
+                stack.append((value, iter(value.operands)))
+                break
+        else:
+            order.append(stack.pop()[0])
+    return order[:-1]

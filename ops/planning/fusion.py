@@ -4,7 +4,7 @@ Values are visited from the results back, so that all of a value's uses are know
 """
 
 from collections import defaultdict
-from collections.abc import Hashable, Sequence
+from collections.abc import Container, Hashable, Sequence
 from dataclasses import dataclass
 
 from tensorops.ops.cancellation import checkpoint
@@ -45,6 +45,18 @@ class Step:
     def kernel(self) -> Kernel:
         assert self.group is not None
         return linearize(self.group, self.operands)
+
+    def signature(self) -> Hashable:
+        """Equal for steps that compute the same function of their operands, as those of a model's layers do."""
+        numbers = {operand: number for number, operand in enumerate(self.operands)}
+        parts: list[Hashable] = [(each.dtype, each.shape) for each in self.operands]
+        for value in self.values():
+            numbers[value] = len(parts)
+            used = [numbers[operand] for operand in value.operands]
+            parts.append((value.primitive, value.dtype, value.shape, repr(value.params), *used))
+        # A kernel may read both a view and, past it, what is under it. The values above do not show that.
+        is_plain = not any(each.primitive in VIEWS and _under_views(each, numbers) for each in self.operands)
+        return (*parts, *[numbers[result] for result in self.results]) if is_plain else self
 
     def values(self) -> list[Value]:
         """What it computes, operands first."""
@@ -106,6 +118,8 @@ class _Fusion:
         elif view in self._contiguous:  # Its operand will be in memory too, so the uses lose nothing by reading that.
             self._alone(view, position, uses)
             return
+        if any(window.span > window.step for window in view.params.get("windows", ())):
+            self._needed_at[view.operands[0]] = position  # Windows that overlap would compute elements again.
         stuck = []
         for node in uses:
             if (index := indexing.under_view(view, node.index)) is None:
@@ -157,7 +171,7 @@ class _Fusion:
         if value.primitive in _CHEAP or value.size == 1 or not (others := node.other_loops()):
             return False
         if node.group.reduced:
-            return others != list(indexing.innermost(node.group.reduced))
+            return others != indexing.innermost(node.group.reduced)
         return count(others) != self._lines.get(value)
 
     def _host(self, value: Value, uses: list[Node]) -> Node | None:
@@ -171,6 +185,14 @@ class _Fusion:
             return None
         first.group.weight += 1
         return first
+
+
+def _under_views(view: Value, values: Container[Value]) -> bool:
+    """Whether any of these values is what a view, or a view of views, is of."""
+    while view.primitive in VIEWS:
+        if (view := view.operands[0]) in values:
+            return True
+    return False
 
 
 def _distinct(nodes: list[Node]) -> list[Node]:

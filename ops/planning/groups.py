@@ -4,6 +4,7 @@ import sys
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from math import prod
+from typing import Any
 
 from tensorops.ops.ir.primitives import ALONG_AXES, EXACT, Elementwise, Structural
 from tensorops.ops.ir.transcendentals import definition
@@ -33,10 +34,9 @@ class Node:
 
     def loops(self) -> set[Loop]:
         """Those that it depends on."""
-        found: set[Loop] = set()
-        for term, _ in (pair for part in self.index for pair in part.terms):
-            found.update(term.loops() if isinstance(term, Node) else innermost([term]))  # type: ignore[list-item]
-        return found
+        terms: list[Any] = [term for part in self.index for term, _ in part.terms]
+        indirect = [loop for term in terms if type(term) is Node for loop in term.loops()]
+        return {*innermost([term for term in terms if type(term) is Loop]), *indirect}
 
     def other_loops(self) -> list[Loop]:
         own = self.loops()
@@ -74,11 +74,11 @@ class Group:
         return self.stores[0]
 
     def loops(self) -> list[Loop]:
-        return list(innermost([*self.kept, *self.reduced]))
+        return innermost([*self.kept, *self.reduced])
 
     def runs_once_in(self, node: Node) -> bool:
         """Whether the node is met once in the whole kernel, and so can be stored."""
-        return node.meets_each_element_once() and node.other_loops() in ([], list(innermost(self.reduced)))
+        return node.meets_each_element_once() and node.other_loops() in ([], innermost(self.reduced))
 
     def can_compute(self, node: Node) -> bool:
         value = node.value
@@ -145,7 +145,7 @@ class Group:
                 return None
             for axis, part in zip(value.axes, along, strict=True):
                 index[axis] = part
-        if self.reduced and list(innermost(loops)) != list(innermost(self.reduced)):
+        if self.reduced and innermost(loops) != innermost(self.reduced):
             return None
         return loops, tuple(index)
 

@@ -1,6 +1,6 @@
 """Index arithmetic: which element of an operand a kernel wants, as a function of where its loops stand."""
 
-from collections.abc import Hashable, Iterable, Iterator, Sequence
+from collections.abc import Hashable, Iterable, Sequence
 from dataclasses import dataclass
 from math import prod
 from typing import NamedTuple, TypeAlias
@@ -18,10 +18,9 @@ class Loop:
     """The outer and the inner loop that have taken its place, once a reshape has needed it split."""
 
 
-def innermost(loops: Iterable[Loop]) -> Iterator[Loop]:
+def innermost(loops: Iterable[Loop]) -> list[Loop]:
     """The loops that stand for these now."""
-    for loop in loops:
-        yield from innermost(loop.parts) if loop.parts else (loop,)
+    return [inner for loop in loops for inner in (innermost(loop.parts) if loop.parts else (loop,))]
 
 
 class Affine(NamedTuple):
@@ -42,7 +41,7 @@ class Affine(NamedTuple):
         if not any(isinstance(term, Loop) and term.parts for term, _ in self.terms):
             return self
         counters = [
-            (counter(list(innermost([term]))) if isinstance(term, Loop) else Affine.of(term), factor)
+            (counter(innermost([term])) if isinstance(term, Loop) else Affine.of(term), factor)
             for term, factor in self.terms
         ]
         return weighted_sum(counters).shifted(self.offset)
@@ -101,6 +100,12 @@ def under_view(view: Value, index: Index) -> Index | None:
         if isinstance(picked, int):
             return (*index[:axis], Affine(picked), *index[axis:])
         return (*index[:axis], weighted_sum([(index[axis], picked.step)]).shifted(picked.start), *index[axis + 1 :])
+    if view.primitive is Structural.WINDOWS:
+        along = {
+            window.axis: weighted_sum([(index[window.axis], window.step), (within, window.dilation)])
+            for window, within in zip(view.params["windows"], index[len(shape) :], strict=True)
+        }
+        return tuple(along.get(axis, index[axis]) for axis in range(len(shape)))
     return under_broadcast(index, shape)
 
 

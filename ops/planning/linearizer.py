@@ -25,7 +25,7 @@ from tensorops.schemas.dtypes import DType
 
 
 def linearize(group: Group, operands: Sequence[Value]) -> Kernel:
-    linearizer, reduced = _Linearizer(group, operands), list(innermost(group.reduced))
+    linearizer, reduced = _Linearizer(group, operands), innermost(group.reduced)
     registers = [linearizer.register(node) for node in group.stores]
     stores = tuple(
         Store(linearizer.address(number, node.index), register, not node.loops().isdisjoint(reduced))

@@ -13,8 +13,9 @@ from tensorops.schemas.limits import Limits
 from tensorops.schemas.tensors import UNKNOWN, require_addressable
 
 _SORTS = frozenset({Structural.SORT, Structural.ARGSORT, Structural.TOP_K, Structural.SEARCHSORTED})
-_SLOW_PER_ELEMENT = _SORTS | {Structural.SCATTER_ADD}
+_SLOW_PER_ELEMENT = _SORTS | {Structural.SCATTER}
 _SORT_SCRATCH = 16  # bytes for each element of the operand
+_PER_OVERLAP = 64  # operations, for one pair of boxes
 _BYTES_PER_VALUE = 2048
 _SMALLER = "send smaller tensors, or submit a job"
 
@@ -60,8 +61,10 @@ def work_of(step: Step) -> int:
     result = step.results[0]
     if step.group:
         return step.size * max(step.group.weight // 2, 1)
-    if result.primitive is Structural.MATMUL:
+    if result.primitive in (Structural.MATMUL, Structural.CORRELATE):
         return result.size * max(step.operands[0].shape[-1], 1)
+    if result.primitive is Structural.SUPPRESS:
+        return result.size * _PER_OVERLAP * int(min(result.params["most"], result.shape[-1]))
     size = 0 if step.is_view else max(value.size for value in (result, *step.operands))
     return size * 32 if result.primitive in _SLOW_PER_ELEMENT else size
 
@@ -92,7 +95,8 @@ def _with_frees(steps: list[Step], outputs: Sequence[Value]) -> list[Step]:
 def _enforce_each(values: list[Value], limits: Limits) -> None:
     largest_input = max((value.size for value in values if value.primitive in LEAVES), default=0)
     for value in values:
-        limits.enforce("max_rank", value.rank, "a result would have {} axes")
+        if value.rank > limits.max_rank:
+            limits.enforce("max_rank", value.rank, "a result would have {} axes")
         if value.size > largest_input:
             # Fusion may keep it out of memory, but a few bytes of input must not buy hours of work.
             limits.enforce("max_result_bytes", value.nbytes, "one result alone would take {} bytes", _SMALLER)

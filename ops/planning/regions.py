@@ -100,6 +100,23 @@ def _recipe(value: Value, box: Box) -> _Recipe:
         return _concat(value, box)
     if primitive is Structural.RESHAPE:
         return _reshape(value, box)
+    if primitive is Structural.WINDOWS:
+        return _windows(value, box)
+    if primitive is Structural.MATMUL:
+        (a, b), inner = operands, range(operands[0].shape[-1])
+        rows, columns = _under_broadcast((*box[:-1], inner), a.shape), (*box[:-2], inner, box[-1])
+        return _Recipe([(a, rows), (b, _under_broadcast(columns, b.shape))], rebuilt, True)
+    if primitive is Structural.CORRELATE:
+        (weights, signals, shifts), (batch, groups, filters, span) = operands, box
+        covered = (batch, groups, range(signals.shape[2]), range(span.start, span.stop + value.params["reach"]))
+        needs = [
+            (weights, (groups, filters, range(weights.shape[2]))),
+            (signals, covered),
+            (shifts, whole(shifts.shape)),
+        ]
+        return _Recipe(needs, rebuilt)
+    if primitive is Structural.SCATTER:
+        return _scatter(value, box)
     if primitive is Structural.GATHER:
         (x, indices), axis = operands, value.params["axis"]
         stop = axis + indices.rank
@@ -116,9 +133,10 @@ def _recipe(value: Value, box: Box) -> _Recipe:
             lambda x: _narrow(replace(value, operands=(x,), shape=shape_of(made)), box, made),
             made != box,
         )
-    needs = [(operand, whole(operand.shape)) for operand in operands]
     return _Recipe(
-        needs, lambda *parts: _narrow(replace(value, operands=parts), box, whole(value.shape)), primitive not in LEAVES
+        [(operand, whole(operand.shape)) for operand in operands],
+        lambda *parts: _narrow(replace(value, operands=parts), box, whole(value.shape)),
+        primitive not in LEAVES,
     )
 
 
@@ -149,6 +167,22 @@ def _slice(value: Value, box: Box) -> _Recipe:
         [(x, (*box[:axis], covering, *box[axis + 1 :]))],
         lambda part: prim.slice_axis(part, axis, slice(None, None, picked.step)),
     )
+
+
+def _windows(value: Value, box: Box) -> _Recipe:
+    (x,), windows = value.operands, value.params["windows"]
+    covered = {window.axis: window.covering(box[window.axis]) for window in windows}
+    needed = tuple(covered.get(axis, box[axis]) for axis in range(x.rank))
+    made = (*box[: x.rank], *whole(value.shape[x.rank :]))
+    return _Recipe([(x, needed)], lambda part: _narrow(prim.windows(part, windows), box, made))
+
+
+def _scatter(value: Value, box: Box) -> _Recipe:
+    (x, indices, updates), axis = value.operands, value.params["axis"]
+    made = (*box[:axis], range(x.shape[axis]), *box[axis + 1 :])
+    needs = [(x, made), (indices, whole(indices.shape))]
+    needs.append((updates, (*box[:axis], *whole(indices.shape), *box[axis + 1 :])))
+    return _Recipe(needs, lambda *parts: _narrow(replace(value, operands=parts, shape=shape_of(made)), box, made), True)
 
 
 def _concat(value: Value, box: Box) -> _Recipe:

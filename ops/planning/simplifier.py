@@ -17,7 +17,8 @@ from tensorops.schemas.limits import TRUSTED
 from tensorops.schemas.tensors import UNKNOWN
 
 _LARGEST_FOLDED = 4096  # elements; planning must stay quick, and a plan small
-_SMALL_EXPONENTS = (3, 4, 5, 6, 7, 8)
+_NEVER_FOLDED = LEAVES | {Structural.BROADCAST, Structural.NONZERO}
+_SMALL_EXPONENTS = range(2, 9)
 
 
 class Simplified(NamedTuple):
@@ -31,9 +32,14 @@ def simplify(values: Sequence[Value], results: Sequence[Value]) -> Simplified:
     simplifier, simplified = _Simplifier(), dict[Value, Value]()
     for value in values:
         checkpoint()
-        operands = tuple(simplified[operand] for operand in value.operands)
-        simplified[value] = simplifier.add(value if operands == value.operands else replace(value, operands=operands))
+        simplified[value] = simplifier.add(value.of(tuple([simplified[operand] for operand in value.operands])))
     return Simplified(list(simplifier.checks.values()), [simplified[result] for result in results])
+
+
+def folded(results: Sequence[Value]) -> list[Value] | None:
+    """The results as constants, if they come to that and pass their guards."""
+    checks, simplified = simplify(in_dependency_order(results), results)
+    return None if checks or any(each.primitive is not Structural.CONSTANT for each in simplified) else simplified
 
 
 class _Simplifier:
@@ -52,7 +58,7 @@ class _Simplifier:
         place([rewritten], value.gpu, self._known)
         twins: dict[Value, Value] = {}
         for new in in_dependency_order([rewritten], self._known):
-            twins[new] = self._merged(replace(new, operands=tuple(twins.get(each, each) for each in new.operands)))
+            twins[new] = self._merged(new.of(tuple([twins.get(each, each) for each in new.operands])))
         return twins.get(rewritten, rewritten)
 
     def _guarded(self, guard: Value) -> Value:
@@ -73,12 +79,11 @@ class _Simplifier:
 
     def _is_foldable(self, value: Value) -> bool:
         """A broadcast is left alone, since its operand takes less memory and fewer loads."""
-        return (
-            all(each.primitive is Structural.CONSTANT and each not in self._unchecked for each in value.operands)
-            and value.primitive not in (*LEAVES, Structural.BROADCAST, Structural.NONZERO)
-            and all(0 < each.size <= _LARGEST_FOLDED for each in (value, *value.operands))
-            and not value.gpu
-        )
+        for operand in value.operands:
+            if operand.primitive is not Structural.CONSTANT or operand in self._unchecked:
+                return False
+        sizes = (each.size for each in (value, *value.operands))
+        return value.primitive not in _NEVER_FOLDED and not value.gpu and all(0 < n <= _LARGEST_FOLDED for n in sizes)
 
 
 def _key(value: Value) -> Hashable:
@@ -126,10 +131,10 @@ def _small_power(value: Value) -> Value:
     if (
         exponent.primitive is not Structural.CONSTANT
         or exponent.rank
-        or exponent.params["array"] not in _SMALL_EXPONENTS
+        or exponent.params["array"].item() not in _SMALL_EXPONENTS
     ):
         return value
-    product = wide = base.to(DType.FLOAT64)
+    product = wide = base.to(DType.FLOAT32 if exponent.params["array"] == 2 else DType.FLOAT64)
     for _ in range(int(exponent.params["array"]) - 1):
         product = product * wide
     return product.to(DType.FLOAT32).to(value.dtype)

@@ -31,7 +31,7 @@ def function(primitive: Elementwise, operand: DType, result: DType) -> Function:
     if primitive is Elementwise.CAST:
         return partial(_cast, source=operand, target=result)
     if primitive is Elementwise.BITCAST:
-        return lambda x: x.view(result.numpy)
+        return lambda x: x.view(result.numpy).copy()
     if primitive in _SIGN_BIT_ONLY and operand is DType.BFLOAT16:  # ml_dtypes would drop a NaN's payload
         return partial(_as_float16_bits, getattr(np, primitive))
     if operand is DType.BFLOAT16 and primitive not in (Elementwise.SELECT, Elementwise.NEXTAFTER):

@@ -1,7 +1,8 @@
 """Views, and the primitives that move elements about or multiply matrices."""
 
 import copy
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from itertools import product
 from math import prod
 from typing import Any
 
@@ -9,7 +10,7 @@ import numpy as np
 
 from tensorops.ops.cancellation import checkpoint
 from tensorops.ops.ir.primitives import Structural
-from tensorops.ops.ir.shapes import replaced
+from tensorops.ops.ir.shapes import Window, replaced, windowed, windowed_strides
 from tensorops.schemas.dtypes import Array, DType
 from tensorops.schemas.errors import TensorOpsError
 from tensorops.schemas.limits import Limits
@@ -26,16 +27,43 @@ def guard(x: Array, refused: Array, *, error: TensorOpsError) -> Array:
     return x
 
 
-def scatter_add(x: Array, indices: Array, updates: Array, *, axis: int) -> Array:
-    result = x.copy()
+def windows(x: Array, *, windows: Sequence[Window]) -> Array:
+    strides = windowed_strides(x.strides, x.shape, windows)
+    bits = np.lib.stride_tricks.as_strided(
+        x.view(f"u{x.itemsize}"), windowed(x.shape, windows), strides, writeable=False
+    )
+    return bits.view(x.dtype)  # `as_strided` loses bfloat16.
+
+
+def scatter(x: Array, indices: Array, updates: Array, *, how: str, axis: int) -> Array:
+    result, apply = x.copy(), np.ndarray.__setitem__ if how == "replace" else getattr(np, how).at
     if updates.size:
         updates, indices = updates.reshape(replaced(x.shape, axis, -1)), indices.reshape(-1)
         before, batch = [slice(None)] * axis, max(_MOST_UPDATES * indices.size // updates.size, 1)
         for start in range(0, indices.size, batch):
             checkpoint()
             places: Any = (*before, indices[start : start + batch])
-            np.add.at(result, places, updates[*before, start : start + batch])
+            apply(result, places, updates[*before, start : start + batch])
     return result
+
+
+def suppress(boxes: Array, eligible: Array, threshold: Array, *, most: int) -> Array:
+    kept = np.zeros(eligible.shape, np.bool_)
+    for row in np.flatnonzero(eligible.any(1)):
+        left = np.flatnonzero(eligible[row])
+        lower, upper = boxes[row, left, :2].T, boxes[row, left, 2:].T
+        areas = (upper - lower).prod(0)
+        for _ in range(most):
+            checkpoint()
+            kept[row, left[0]] = True
+            sides = np.minimum(upper, upper[:, :1]) - np.maximum(lower, lower[:, :1])
+            shared = sides[0] * sides[1]
+            stays = ~((sides > 0).all(0) & (shared / (areas[0] + areas - shared) > threshold))
+            stays[0] = False
+            if not stays.any():
+                break
+            left, lower, upper, areas = left[stays], lower[:, stays], upper[:, stays], areas[stays]
+    return kept
 
 
 def enforce_coordinates(count: int, rank: int, limits: Limits) -> None:
@@ -49,11 +77,21 @@ def nonzero(mask: Array, *, axis_first: bool, limits: Limits) -> Array:
     return coordinates.T if axis_first else coordinates
 
 
-def matmul(a: Array, b: Array) -> Array:
+def matmul(a: Array, b: Array, *, dtype: DType) -> Array:
     """Of stacks of matrices that have one rank."""
     batch = np.broadcast_shapes(a.shape[:-2], b.shape[:-2])
-    out = np.empty((*batch, a.shape[-2], b.shape[-1]), np.float32 if DType.of(a.dtype).is_half else a.dtype)
+    out = np.empty((*batch, a.shape[-2], b.shape[-1]), dtype.numpy)
     _multiply_into(out, a, b)
+    return out
+
+
+def correlate(weights: Array, signals: Array, shifts: Array, *, reach: int, dtype: DType) -> Array:
+    (groups, filters, depth), columns = weights.shape, signals.shape[-1] - reach
+    out = np.empty((len(signals), groups, filters, columns), dtype.numpy)
+    shifted, step = windows(signals, windows=[Window(3, columns)]), max(_MOST_RESULTS // (groups * depth), 1)
+    for item, start in product(range(len(signals)), range(0, columns, step)):
+        laid_out = shifted[item, :, :, :, start : start + step][:, :, shifts].reshape(groups, depth, -1)
+        _multiply_into(out[item, :, :, start : start + step], weights, laid_out)
     return out
 
 
@@ -76,10 +114,13 @@ FUNCTIONS: dict[Structural, Callable[..., Any]] = {
     Structural.TRANSPOSE: np.transpose,
     Structural.BROADCAST: np.broadcast_to,
     Structural.SLICE: lambda x, key: x[key],
+    Structural.WINDOWS: windows,
     Structural.IOTA: lambda size: np.arange(size, dtype=np.int64),
     Structural.CONCAT: lambda *parts, axis: np.concatenate(parts, axis),
     Structural.GATHER: np.take,
-    Structural.SCATTER_ADD: scatter_add,
+    Structural.SCATTER: scatter,
     Structural.NONZERO: nonzero,
     Structural.MATMUL: matmul,
+    Structural.CORRELATE: correlate,
+    Structural.SUPPRESS: suppress,
 }

@@ -128,8 +128,10 @@ def _add_programs(commands: Any) -> None:
     run = _command(actions, "run", "stored:run_program", "run a stored program", _TENSORS)
     for action in (put, run, _command(actions, "delete", "stored:delete_program", "delete a stored program")):
         action.add_argument("name")
-    put.add_argument("file", type=Path, help="a .onnx model, or a definition in JSON")
+    put.add_argument("file", type=Path, help="an ONNX model, with any external data beside it, or a definition in JSON")
     run.add_argument("inputs", nargs="*", metavar="TENSOR", help=_OPERANDS)
+    run.add_argument("--tensor", action="append", metavar="NAME", help="give this tensor, an inner one too; repeatable")
+    run.add_argument("--all-tensors", action="store_true", help="give every node's result")
     _add_output(run)
 
 

@@ -3,10 +3,10 @@
 import argparse
 
 from tensorops.client import Client
-from tensorops.schemas.errors import InvalidRequest, TensorOpsError
+from tensorops.schemas.errors import TensorOpsError
 from tensorops.service.cli.connection import with_client
 from tensorops.service.cli.display import Table, print_outputs
-from tensorops.service.cli.files import deliver, read_json, read_operands, read_tensor
+from tensorops.service.cli.files import deliver, read_operands, read_tensor
 
 _TENSORS = Table("tensors", ["name", "dtype", "shape", "device", "version", "bytes", "expires_at"])
 _PROGRAMS = Table(
@@ -52,16 +52,16 @@ def list_programs(options: argparse.Namespace) -> None:
 
 
 def put_program(options: argparse.Namespace) -> None:
-    program = options.file.read_bytes() if options.file.suffix.lower() == ".onnx" else read_json(options.file)
-    if not isinstance(program, bytes | dict):
-        raise InvalidRequest('a definition is a map, such as {"expr": "x + y"}')
-    entry = with_client(options.url, lambda client: client.put_program(options.name, program))
+    entry = with_client(options.url, lambda client: client.put_program(options.name, options.file))
     _PROGRAMS.print(entry, as_json=options.json)
 
 
 def run_program(options: argparse.Namespace) -> None:
-    inputs = read_operands(options.inputs, options)
-    deliver(with_client(options.url, lambda client: client.run_program(options.name, inputs)), options)
+    inputs, asked = (
+        read_operands(options.inputs, options),
+        {"outputs": options.tensor, "all_tensors": options.all_tensors},
+    )
+    deliver(with_client(options.url, lambda client: client.run_program(options.name, inputs, **asked)), options)
 
 
 def delete_program(options: argparse.Namespace) -> None:

@@ -1,7 +1,8 @@
-"""multipart/form-data: one part for each input, named after it, and the rest of the request as JSON in `spec`."""
+"""multipart/form-data: a call with one part for each input, or a model with one for each of its files."""
 
 import contextlib
 import logging
+from collections.abc import Callable
 from typing import Any
 
 from python_multipart.multipart import Field, FormParser, parse_options_header
@@ -18,8 +19,13 @@ logging.getLogger("python_multipart").setLevel(logging.CRITICAL)  # Its warnings
 
 
 def decode(content_type: str, body: bytes | memoryview, limits: Limits) -> dict[str, Any]:
-    """The same document as a JSON body would give. A part is a .npy file, or else JSON, such as a bare scalar."""
-    parts = _parts(body, content_type, limits)
+    """The same document as a JSON body would give. A part is a .npy file, or else JSON, such as a bare scalar.
+
+    Each input's part is named after it, and `spec` has the rest of the request.
+    """
+    parts = _parts(
+        body, content_type, lambda count: limits.enforce("max_nodes", count, "the body has at least {} parts")
+    )
     text_bytes = sum(len(content) for _, content in parts if content[:6] != npy.MAGIC)
     limits.enforce("max_text_bytes", text_bytes, "the parts that are not .npy files have {} bytes")
     by_name: dict[str, list[Any]] = {}
@@ -39,15 +45,26 @@ def decode(content_type: str, body: bytes | memoryview, limits: Limits) -> dict[
     }
 
 
-def _parts(body: bytes | memoryview, content_type: str, limits: Limits) -> list[tuple[str, bytes]]:
+def decode_model(content_type: str, body: bytes | memoryview, limits: Limits) -> tuple[bytes, dict[str, bytes]]:
+    """The part `model`, and the others by name."""
+    parts = _parts(body, content_type, limits.enforce_program_nodes)
+    files = dict(parts)
+    if "model" not in files or len(files) < len(parts):
+        raise InvalidRequest(
+            "send one part named model, and one for each external data file, named as the model names it"
+        )
+    return files.pop("model"), files
+
+
+def _parts(body: bytes | memoryview, content_type: str, limit: Callable[[int], None]) -> list[tuple[str, bytes]]:
     """Each part's name and content."""
     parts: list[tuple[str, bytes]] = []
     ended = []
 
     def add(part: Any) -> None:
         content: Any = part.value if isinstance(part, Field) else part.file_object.getvalue()
-        parts.append((part.field_name.decode(errors="replace"), content))
-        limits.enforce("max_nodes", len(parts), "the body has at least {} parts")
+        parts.append((part.field_name.decode(errors="replace").replace("%22", '"'), content))  # as HTML escapes it
+        limit(len(parts))
 
     with contextlib.suppress(ValueError):  # The parser's errors quote the body.
         boundary = parse_options_header(content_type)[1].get(b"boundary")

@@ -18,6 +18,7 @@ from tensorops.service.http.reply import Encoder, Reply
 from tensorops.service.pipeline import writing
 from tensorops.service.pipeline.context import Context
 from tensorops.service.pipeline.decoding import Body, decode
+from tensorops.service.pipeline.idempotency import idempotency_key, is_known
 from tensorops.service.replay.request_cache import is_cacheable
 from tensorops.service.residents import refs
 from tensorops.service.store.changes import Answer, IdempotencyKey, Transaction
@@ -45,11 +46,13 @@ async def run_call(
     build: Builder,
     *,
     dry_run: bool = False,
-    key: IdempotencyKey | None = None,
+    has_key: bool = False,
     is_current: Callable[[], bool] | None = None,
 ) -> Reply:
     """`is_current` is needed if `build` depends on more than the request, such as a stored program."""
     service, limits = context.service, context.settings
+    # Most calls with an Idempotency-Key write nothing, so the body is hashed only if the key is known or is needed.
+    key = await idempotency_key(context, body.data) if has_key and is_known(context) else None
     if earlier := writing.earlier_reply(context, key):
         return earlier
     if found := service.request_cache.find(context.cache_key, body.data):
@@ -73,8 +76,9 @@ async def run_call(
     seen_before = service.engine.cached(call)
     prepared = seen_before or await _prepare(context, call)
     if names := frozenset([updated] if updated else [spec.store for spec in specs if spec.store]):
+        key = key or (await idempotency_key(context, body.data) if has_key else None)
         return await _run_and_store(context, parsed, prepared, names, updated, key)
-    in_place = body.decoder.decode_in_place if may_repeat and not (key or parsed.seen) else None
+    in_place = body.decoder.decode_in_place if may_repeat and not (has_key or parsed.seen) else None
     if seen_before and in_place and is_cacheable(context, body.data, body.decoder.text_bytes, seen_before):
         inputs = parse(in_place(body.data, limits)).value.call.inputs
         service.request_cache.add(context, body.data, inputs, seen_before, encode, is_current)

@@ -9,16 +9,14 @@ from tensorops.schemas.codecs import Buffer
 from tensorops.schemas.errors import InvalidRequest
 from tensorops.schemas.limits import KIB
 from tensorops.service.pipeline.context import Context
-from tensorops.service.store.changes import IdempotencyKey
+from tensorops.service.store.changes import IdempotencyKey, is_recorded
 
 
 class Fingerprint:
     """A digest of a request that has a key: its method, target and body. Without a key it does nothing."""
 
     def __init__(self, context: Context) -> None:
-        self._key, scope = context.header(b"idempotency-key"), context.scope
-        if len(self._key) > 255:
-            raise InvalidRequest("an Idempotency-Key may have 255 characters at most")
+        self._key, scope = _text(context), context.scope
         self._digest = hashlib.sha256(ascii((scope["method"], scope["path"], scope["query_string"])).encode())
 
     def add(self, piece: Buffer) -> None:
@@ -27,6 +25,17 @@ class Fingerprint:
 
     def key(self) -> IdempotencyKey | None:
         return IdempotencyKey(self._key, self._digest.digest()) if self._key else None
+
+
+def _text(context: Context) -> str:
+    if len(text := context.header(b"idempotency-key")) > 255:
+        raise InvalidRequest("an Idempotency-Key may have 255 characters at most")
+    return text
+
+
+def is_known(context: Context) -> bool:
+    """Whether a reply is recorded under the request's key."""
+    return is_recorded(context.service.tensors, _text(context))
 
 
 async def idempotency_key(context: Context, body: Buffer) -> IdempotencyKey | None:

@@ -17,7 +17,6 @@ from tensorops.service.http.reply import Encoder, Reply
 from tensorops.service.pipeline import calls, decoding
 from tensorops.service.pipeline.calls import Builder, ParsedCall
 from tensorops.service.pipeline.context import Context
-from tensorops.service.pipeline.idempotency import idempotency_key
 from tensorops.service.routes.documenting import gives, takes
 from tensorops.service.store.tensors import Resident
 
@@ -80,8 +79,8 @@ async def run_v1(
     context: Context, build: Builder, *, dry_run: bool, is_current: Callable[[], bool] | None = None
 ) -> Reply:
     body = await decoding.receive(context, multipart.MEDIA_TYPE, is_call=True)
-    key = await idempotency_key(context, body.data) if b"idempotency-key" in context.headers and not dry_run else None
-    return await calls.run_call(context, body, build, dry_run=dry_run, key=key, is_current=is_current)
+    has_key = b"idempotency-key" in context.headers and not dry_run
+    return await calls.run_call(context, body, build, dry_run=dry_run, has_key=has_key, is_current=is_current)
 
 
 def v1_encoder(context: Context, encoding: str | None) -> Encoder:

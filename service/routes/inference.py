@@ -180,7 +180,9 @@ def _call_of(target: Op | Program, parsed: inference.Inference, limits: Limits, 
         return op_call(target, OpRequest(inputs=inputs, attrs=attrs), read, limits)
     if attrs:
         raise InvalidRequest(f"a program takes no parameters, got {quote(next(iter(attrs)))}")
-    call = target.call(ProgramRequest(inputs=inputs), read, limits)
+    inner = target.graph.tensors.keys() - {output.name for output in target.graph.outputs}
+    asked = None if inner.isdisjoint(parsed.binary_by_output) else list(parsed.binary_by_output)
+    call = target.call(ProgramRequest(inputs=inputs, outputs=asked), read, limits)
     refs.updated_by(call, may_update=False)
     if any(spec.store or spec.uri for spec in refs.specs_of(call)):
         raise InvalidRequest("this program stores its outputs, so it can be run only under /v1")

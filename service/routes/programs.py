@@ -3,14 +3,15 @@
 import asyncio
 from collections.abc import Callable
 from functools import partial
-from typing import Any
+from typing import Annotated, Any
 
-from fastapi import APIRouter, Request, Response
+from fastapi import APIRouter, Query, Request, Response
 
+from tensorops.ops import importers
 from tensorops.ops.graphs.calls import Reader
 from tensorops.ops.programs import Program
+from tensorops.schemas.codecs import Buffer
 from tensorops.schemas.inputs import StoredName
-from tensorops.schemas.limits import Limits
 from tensorops.schemas.messages import validate
 from tensorops.schemas.replies import OutputsReply, ProgramEntry, ProgramPage
 from tensorops.schemas.requests import ProgramDefinition, ProgramRequest
@@ -24,7 +25,9 @@ from tensorops.service.routes.documenting import gives, takes
 
 router = APIRouter(prefix="/v1/programs", tags=["Programs"])
 
-_ONNX = "application/x-onnx"
+AllTensors = Annotated[bool, Query(description="Give every node's result too, under its name")]
+
+_MODEL_TYPES = (*importers.MEDIA_TYPES, multipart.MEDIA_TYPE)
 _VECTOR = {"dtype": "float32", "shape": [None]}
 _DEFINITIONS = {
     "A blend": {"inputs": {"x": _VECTOR, "y": _VECTOR, "alpha": 0.5}, "expr": "alpha * x + (1 - alpha) * y"}
@@ -42,15 +45,18 @@ async def list_programs(context: CurrentContext, after: After = "", limit: PageS
 @router.put(
     "/{name}",
     dependencies=UNCONDITIONAL,
-    openapi_extra=takes(ProgramDefinition, _DEFINITIONS, _ONNX),
+    openapi_extra=takes(ProgramDefinition, _DEFINITIONS, *_MODEL_TYPES),
     responses=gives(ProgramEntry),
 )
 async def put_program(context: CurrentContext, name: StoredName) -> Response:
-    """Keep a graph, an expression or an ONNX model under a name. It is checked as far as its declarations allow."""
-    body = await decoding.receive(context, _ONNX)
+    """Keep a graph, an expression or an ONNX model under a name. It is checked as far as its declarations allow.
+
+    A model with external data is multipart: the part `model`, and one for each file, named as the model names it.
+    """
+    body = await decoding.receive(context, *_MODEL_TYPES)
     context.reserve(4 * len(body.data))
-    if formats.body_type(context, _ONNX) == _ONNX:
-        definition = await context.offload(lambda: _from_onnx(bytes(body.data), context.settings))
+    if formats.body_type(context, *_MODEL_TYPES) in _MODEL_TYPES:
+        definition = await context.offload(partial(_imported, context, body.data))
     else:
         definition = await decoding.decode(context, body)
     return answer(context, await context.offload(lambda: context.service.programs.put(name, definition)))
@@ -74,7 +80,9 @@ async def delete_program(context: CurrentContext, name: StoredName) -> Response:
     openapi_extra=takes(ProgramRequest, _CALLS, multipart.MEDIA_TYPE),
     responses=gives(OutputsReply, *outputs.FILE_TYPES),
 )
-async def run_program(request: Request, name: str, dry_run: DryRun = False) -> Response:
+async def run_program(
+    request: Request, name: str, dry_run: DryRun = False, all_tensors: AllTensors = False
+) -> Response:
     """Run a stored program. Bare values take the dtype that it declares."""
     context = Context.of(request)
     context.op = "program"
@@ -82,7 +90,7 @@ async def run_program(request: Request, name: str, dry_run: DryRun = False) -> R
 
     def build(document: Any, read: Reader) -> ParsedCall:
         body = validate(ProgramRequest, document)
-        call = program.call(body, read, context.settings)
+        call = program.call(body, read, context.settings, all_tensors=all_tensors)
         return ParsedCall(call, v1_encoder(context, body.encoding or program.encoding))
 
     return await run_v1(context, build, dry_run=dry_run, is_current=is_current)
@@ -95,7 +103,8 @@ async def program_named(context: Context, name: str) -> tuple[Program, Callable[
     return program, lambda: programs.revision(name) == revision
 
 
-def _from_onnx(content: bytes, limits: Limits) -> dict[str, Any]:
-    from tensorops.ops.importers.onnx import definition_of  # `onnx` is slow to import, and most services never need it
-
-    return definition_of(content, limits)
+def _imported(context: Context, body: Buffer) -> dict[str, Any]:
+    if formats.body_type(context, *_MODEL_TYPES) != multipart.MEDIA_TYPE:
+        return importers.definition_of(body, {}, context.settings)
+    model, files = multipart.decode_model(context.header(b"content-type"), body, context.settings)
+    return importers.definition_of(model, files, context.settings)

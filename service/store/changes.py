@@ -129,6 +129,10 @@ class Change(NamedTuple):
     cancel_token: CancelToken | None = None
 
 
+def is_recorded(tensors: Tensors, key: str) -> bool:
+    return bool(tensors.database.query("SELECT 1 FROM replies WHERE key = ?", key))
+
+
 def recorded(tensors: Tensors, key: IdempotencyKey) -> Answer | None:
     """The reply that the first request with this key got."""
     rows = tensors.database.query("SELECT * FROM replies WHERE key = ?", key.text)

@@ -61,7 +61,16 @@ MIGRATIONS = [
         BEGIN UPDATE totals SET tensors = tensors - 1, bytes = bytes - old.bytes; END;
     CREATE TRIGGER reply_added AFTER INSERT ON replies BEGIN UPDATE totals SET bytes = bytes + new.bytes; END;
     CREATE TRIGGER reply_removed AFTER DELETE ON replies BEGIN UPDATE totals SET bytes = bytes - old.bytes; END;
+    """,
     """
+    CREATE TABLE weights (         -- a program's large tensors, to which its definition then refers
+        program TEXT PRIMARY KEY,
+        bytes INTEGER NOT NULL,
+        file TEXT NOT NULL UNIQUE
+    );
+    CREATE TRIGGER weights_added AFTER INSERT ON weights BEGIN UPDATE totals SET bytes = bytes + new.bytes; END;
+    CREATE TRIGGER weights_removed AFTER DELETE ON weights BEGIN UPDATE totals SET bytes = bytes - old.bytes; END;
+    """,
 ]
 
 NO_OVERWRITING = "PRAGMA secure_delete = FAST"

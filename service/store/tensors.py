@@ -23,6 +23,10 @@ _UNCOUNTED = KIB  # so that an update in place still goes through when the quota
 _PROGRAM_BYTES = "SELECT total(length(definition)) FROM programs WHERE length(definition) > ?"
 _LIVE = "(expires IS NULL OR expires > ?)"
 _NAMED = f"SELECT * FROM tensors WHERE name = ? AND {_LIVE}"
+_FILES = """SELECT file FROM (
+    SELECT file FROM tensors UNION ALL SELECT file FROM weights
+    UNION ALL SELECT file FROM replies WHERE file IS NOT NULL
+)"""
 _UNLOCKED_TRIES = 3
 
 
@@ -132,11 +136,10 @@ class Tensors:
             self.files.remove(file)
 
     def sweep(self) -> None:
-        files = "SELECT file FROM (SELECT file FROM tensors UNION ALL SELECT file FROM replies WHERE file IS NOT NULL)"
         self.database.require_intact()  # A file is no orphan just because its row is lost.
         with storage_errors():
-            in_use = {row["file"] for row in self.database.query(files)}
-            self.files.sweep(in_use, lambda file: bool(self.database.query(f"{files} WHERE file = ?", file)))
+            in_use = {row["file"] for row in self.database.query(_FILES)}
+            self.files.sweep(in_use, lambda file: bool(self.database.query(f"{_FILES} WHERE file = ?", file)))
 
     def _rows(self, names: Collection[str]) -> list[sqlite3.Row]:
         now = time.time()

@@ -7,6 +7,7 @@ from hypothesis import strategies as st
 
 from support.engines import arrays, call_of, graph_of
 from support.random_graphs import RandomGraph
+from support.random_layers import LAYERS, Draw
 from support.servers import in_process, post_msgpack, refusal
 from support.tensors import (
     CASES,
@@ -121,6 +122,13 @@ def test_random_graphs_of_views_reductions_scans_and_gathers(engine):
             engine.devices.compile(make_plan(graph.results, engine.limits))(graph.inputs), expected, strict=True
         ):
             assert_same_values(*pair)
+
+
+@pytest.mark.parametrize("name", ["Conv", "ConvInteger", "MaxPool", "NonMaxSuppression", "ScatterND", "Unique"])
+def test_random_layers(engine, name):
+    for seed in range(8):
+        inputs, attrs, _ = LAYERS[name](Draw(np.random.default_rng(seed)))
+        agree(engine, call_of(engine, f"onnx.{name}", *inputs, **attrs), roughly)
 
 
 def test_a_formula_too_long_for_one_kernel(engine):

@@ -190,8 +190,9 @@ def test_ops_of_one_name_are_in_one_family():
     for op in catalogue.OPS.values():
         by_name[op.unversioned_name.partition(".")[2].lower().replace("_", "")].append(op)
     shared = [op for ops in by_name.values() if len({op.dialect for op in ops}) > 1 for op in ops]
-    # These three only share a name: with onnx.NonZero, with a reduction, and with a reduction.
-    assert {op.name for op in shared if not families.families_of(op)} == {"numpy.nonzero", "onnx.Sum", "onnx.Mean"}
+    only_a_name = {"numpy.nonzero", "onnx.Sum", "onnx.Mean"}  # with onnx.NonZero, and with reductions
+    other_operands = {"numpy.top_k", "onnx.TopK", "numpy.pad", "onnx.Pad", "numpy.einsum", "onnx.Einsum"}
+    assert {op.name for op in shared if not families.families_of(op)} == only_a_name | other_operands
 
 
 @pytest.mark.parametrize("family", families.FAMILIES[: -len(families._STRUCTURAL)], ids=lambda family: family.name)

@@ -3,10 +3,11 @@
 import numpy as np
 import pytest
 
-from support.engines import engine_with, graph_of
+from support.engines import engine_with, evaluate, graph_of
 from support.servers import refusal
 from support.tensors import assert_same_bits
 from tensorops import errors, ops
+from tensorops.ops.reference import structural
 
 XY = {"x": [1.0, -2.0], "y": [10.0, 20.0]}
 
@@ -182,7 +183,26 @@ def test_an_expression_with_several_results(http):
     "expr",
     [
         *("__import__('os').getcwd()", "x.__class__", "(lambda: 1)()", "[i for i in x]", "x if x else y", "x and y"),
-        *("x +", "", "import os", "f'{x}'", "'text'", "(z := 1)", "x[y]", "x[0.5]", "sum(*x)", "sum(**x)", "z", "1j"),
+        *(
+            "x +",
+            "",
+            "import os",
+            "f'{x}'",
+            "'text'",
+            "(z := 1)",
+            "x[:y]",
+            "x[0] = 1; x",
+            "a = x",
+            "x; y",
+            "a, b = x; a",
+            "a, b, c = top_k(x, 1); a",
+            "a += x; a",
+            "x[0.5]",
+            "sum(*x)",
+            "sum(**x)",
+            "z",
+            "1j",
+        ),
         *(
             "x is y",
             "{1: 2}",
@@ -198,6 +218,15 @@ def test_an_expression_with_several_results(http):
 def test_what_is_not_an_expression(expr):
     with pytest.raises(errors.InvalidGraph, match="expr"):
         ops.evaluate(expr, **XY)
+
+
+def test_a_product_is_not_computed_again_after_a_shape_that_depends_on_it(reference, monkeypatch):
+    products = []
+    monkeypatch.setattr(structural, "_multiply_into", lambda out, a, b: products.append(np.matmul(a, b, out=out)))
+    x = np.arange(-90, 110).reshape(2, 100)
+    (kept,) = evaluate(reference, "y = matrix_transpose(x) @ x @ x[0]; y[nonzero(y > 0).output_0] + 1", x=x)
+    np.testing.assert_array_equal(kept, (y := x.T @ x @ x[0])[y > 0] + 1)
+    assert len(products) == 2
 
 
 def test_an_error_names_its_place_in_the_expression():

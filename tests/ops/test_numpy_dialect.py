@@ -15,7 +15,7 @@ from tensorops.schemas.dtypes import DType
 BF16 = DType.BFLOAT16.numpy
 NATIVE = [dtype for dtype in DType if dtype is not DType.BFLOAT16]
 NAMES = [name.removeprefix("numpy.") for name in OPS if name.startswith("numpy.")]
-UFUNCS = [name for name in NAMES if isinstance(getattr(np, name, None), np.ufunc) and name != "matmul"]
+UFUNCS = [name for name in NAMES if isinstance(getattr(np, name, None), np.ufunc) and name not in ("matmul", "vecdot")]
 
 
 def numpy_s(function, *inputs, **attrs):

@@ -34,9 +34,9 @@ def _in_miniature(monkeypatch):
     monkeypatch.setattr(unfused, "_SHORTEST_ROW", 4)
 
 
-def agree(engine, reference, seeds, steps=8):
+def agree(engine, reference, seeds, steps=8, kinds=None):
     for seed in seeds:
-        graph = RandomGraph(seed, steps)
+        graph = RandomGraph(seed, steps, kinds=kinds)
         plan = make_plan(graph.results, reference.limits)
         results = engine.backend.compile(plan)(graph.inputs)
         for number, expected in enumerate(reference.backend.compile(plan)(graph.inputs)):
@@ -64,7 +64,7 @@ def test_many_more_compiled(reference, target):
 
 
 def test_uses_that_are_merged_and_then_merged_again_under_a_view(reference):
-    agree(compiling_engine(), reference, [50339, 51339], steps=16)
+    agree(compiling_engine(), reference, [50339, 51339], steps=16, kinds=21)
 
 
 @pytest.mark.parametrize("seeds", [range(60), pytest.param(range(60, 600), marks=pytest.mark.slow)], ids=str)

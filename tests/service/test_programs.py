@@ -1,14 +1,8 @@
-"""Stored programs, from definitions and from ONNX files."""
+"""Stored programs, from definitions. test_models.py has those from files."""
 
-import msgpack
-import numpy as np
-import onnx
 import pytest
-from onnx import TensorProto, helper, numpy_helper
 
-from support.op_cases import node_tests
-from support.servers import in_process, post_msgpack, refusal
-from support.tensors import array_of, wire
+from support.servers import in_process, refusal
 
 VECTOR = {"dtype": "float32", "shape": [None]}
 BLEND = {"inputs": {"alpha": 0.5, "x": VECTOR, "y": VECTOR}, "expr": "alpha * x + (1 - alpha) * y"}
@@ -16,16 +10,6 @@ BLEND = {"inputs": {"alpha": 0.5, "x": VECTOR, "y": VECTOR}, "expr": "alpha * x 
 
 def run(http, name, inputs):
     return http.post(f"/v1/programs/{name}/run", json={"inputs": inputs})
-
-
-def put_onnx(http, name, content):
-    return http.put(f"/v1/programs/{name}", content=content, headers={"content-type": "application/x-onnx"})
-
-
-def model(nodes, initializers=(), opset=21, x=(TensorProto.FLOAT, ["rows", 2])):
-    inputs, outputs = [helper.make_tensor_value_info("x", *x)], [helper.make_empty_tensor_value_info("y")]
-    graph = helper.make_graph(nodes, "g", inputs, outputs, initializers)
-    return helper.make_model(graph, opset_imports=[helper.make_opsetid("", opset)]).SerializeToString()
 
 
 def test_a_program_is_shared_replaced_and_kept_across_restarts(tmp_path):
@@ -93,42 +77,31 @@ def test_a_broken_definition_is_refused_and_replaces_nothing(http):
     assert run(http, "blend", [[1], [1]]).is_success
 
 
-def test_a_model_with_weights_free_sizes_and_an_older_opset(http):
-    weights = numpy_helper.from_array(np.array([[1, 0, 2, 0], [0, 1, 0, 2]], np.float32), "w.0")
+def test_outputs_name_a_program_s_tensors_or_go_by_position(http):
+    def asked(name, outputs, query=""):
+        response = http.post(f"/v1/programs/{name}/run{query}", json={"inputs": [[1, 3]], "outputs": outputs})
+        return {each["name"]: each["data"] for each in response.json()["outputs"]}
+
     nodes = [
-        helper.make_node("MatMul", ["x", "w.0"], ["product"]),
-        helper.make_node("Split", ["product"], ["left", "right"], axis=1),
-        helper.make_node("Unsqueeze", ["right"], ["deep"], axes=[2]),
-        helper.make_node("Softmax", ["deep"], ["y"]),
+        {"name": "twice", "op": "add", "inputs": ["x", "x"]},
+        {"name": "top", "op": "top_k", "inputs": ["twice"], "attrs": {"k": 1}},
+        {"name": "total", "op": "sum", "inputs": ["twice"]},
     ]
-    entry = put_onnx(http, "old", model(nodes, [weights], opset=11)).json()
-    assert (entry["inputs"][0]["shape"], entry["outputs"][0]["shape"]) == ([None, 2], [None, 2, 1])
-    assert run(http, "old", [[[1, 1]]]).json()["outputs"][0]["data"] == [[[0.5], [0.5]]]
+    http.put("/v1/programs/nodes", json={"inputs": ["x"], "nodes": nodes, "outputs": ["total", "top.values"]})
+    assert asked("nodes", ["twice"]) == {"twice": [2, 6]}
+    assert asked("nodes", ["top.values", "total"]) == {"top.values": [6], "total": 8}
+    assert asked("nodes", ["renamed", "top.indices", "x"]) == {"renamed": 8, "top.indices": [1], "x": [1, 3]}
+    assert asked("nodes", ["renamed"]) == {"renamed": 8, "top.values": [6]}
+    assert asked("nodes", None, "?all_tensors=true").keys() == {"total", "twice", "top.values", "top.indices"}
+    refusal(
+        http.post("/v1/programs/nodes/run", json={"inputs": [[1]], "outputs": ["twice", "a", "b"]}), "output_mismatch"
+    )
 
+    x = {"name": "x", "datatype": "INT32", "shape": [2], "data": [1, 3]}
+    inner = http.post("/v2/models/nodes/infer", json={"inputs": [x], "outputs": [{"name": "twice"}]}).json()["outputs"]
+    assert [(each["name"], each["data"]) for each in inner] == [("twice", [2, 6])]
 
-def test_a_model_is_refused_with_all_that_is_missing(http):
-    outside = numpy_helper.from_array(np.ones(2, np.float32), "w")
-    onnx.external_data_helper.set_external_data(outside, "weights.bin")
-    nodes = [helper.make_node(op, ["x", "w"], [out]) for op, out in (("Conv", "a"), ("LSTM", "y"))]
-    detail = refusal(put_onnx(http, "m", model(nodes, [outside], x=(TensorProto.STRING, [1]))), "invalid_graph")
-    assert all(part in detail for part in ("Conv", "LSTM", "external data for 'w'", "STRING"))
-    assert "opset 6" in refusal(put_onnx(http, "m", model([helper.make_node("Add", ["x", "x"], ["y"])], opset=6)))
-    for content in (b"", b"not a model"):
-        refusal(put_onnx(http, "m", content), "malformed_body")
-
-
-def test_onnx_s_own_node_tests(http):
-    tests, failures = list(node_tests()), {}
-    for test in tests:
-        try:
-            assert (stored := put_onnx(http, "node", test.model.SerializeToString())).is_success, stored.text
-            response = post_msgpack(http, "/v1/programs/node/run", {"inputs": list(map(wire, test.inputs))})
-            assert response.is_success, response.text
-            outputs = msgpack.unpackb(response.content)["outputs"]
-            assert [output["name"] for output in outputs] == [value.name for value in test.model.graph.output]
-            for actual, expected in zip(map(array_of, outputs), test.expected, strict=True):
-                test.assert_matches(actual, expected)
-        except AssertionError as error:
-            failures[test.name] = str(error)[:300]
-    assert not failures
-    assert len(tests) == 583
+    http.put("/v1/programs/locals", json={"expr": "twice = x + x; sum(twice)"})
+    assert asked("locals", ["twice"]) == {"twice": [2, 6]}
+    assert asked("locals", ["x"]) == {"x": 8}
+    assert asked("locals", None, "?all_tensors=true") == {"output": 8, "twice": [2, 6]}

@@ -17,7 +17,9 @@ from tensorops.schemas.dtypes import DType
 from tensorops.schemas.errors import Unprocessable
 from tensorops.schemas.tensors import Tensor
 
-BACKED = [op for op in catalogue.OPS.values() if op.dialect in ("tosa", "tflite") or "onnxruntime" in op.evidence]
+BACKED = [
+    op for op in catalogue.OPS.values() if op.dialect in ("tosa", "tflite") or "running onnxruntime" in op.evidence
+]
 
 COPYING = {"select", "select_v2", "where", "reshape", "tile", "transpose", "broadcast_to"}
 """These keep a NaN's payload. Elsewhere, any NaN equals any other."""

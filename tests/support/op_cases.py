@@ -2,6 +2,7 @@
 
 import json
 import math
+import re
 from collections.abc import Callable
 from functools import partial
 from pathlib import Path
@@ -16,6 +17,8 @@ from support.differential import unequal
 from support.tensors import CASES, array_of, assert_close, assert_same_bits
 from tensorops.ops import catalogue
 from tensorops.ops.dialects.onnx.common import DTYPE_BY_CODE
+from tensorops.ops.importers.onnx.support import missing_for, opset_of
+from tensorops.schemas.onnx_files import nodes_within
 
 RECORDED = Path(__file__).parent.parent / "cases" / "recorded"
 
@@ -50,6 +53,12 @@ def from_runtimes():
             yield case_of(case, assert_close if "Softmax" in case["op"] else partial(assert_agrees, case["op"]))
 
 
+LEFT_OUT = re.compile(
+    r".*Sequence(?<!ReverseSequence).*|Optional.*|String.*|TfIdfVectorizer|ImageDecoder|Random.*|Bernoulli|Loop|Scan|RNN|GRU|LSTM"
+    r"|DFT|STFT|MelWeightMatrix|Det|GridSample|AffineGrid|RoiAlign|MaxRoiPool|MaxUnpool|DeformConv|Col2Im"
+)
+
+
 class NodeTest(NamedTuple):
     name: str
     model: onnx.ModelProto
@@ -59,7 +68,7 @@ class NodeTest(NamedTuple):
 
 
 def node_tests():
-    """ONNX's own tests that are one node, of an operator and dtypes that we have. Each has its own tolerance."""
+    """ONNX's own tests, but for `LEFT_OUT`, other dtypes and older rules. Each has its own tolerance."""
 
     def assert_matches(test, actual, expected):
         assert (actual.dtype, actual.shape) == (expected.dtype, expected.shape)
@@ -72,13 +81,28 @@ def node_tests():
         files = (f"{test.model_dir}/test_data_set_0/{kind}_{n}.pb" for n in range(len(values)))
         return [numpy_helper.to_array(onnx.load_tensor(file)) for file in files]
 
-    for test in (test for test in load_model_tests(kind="node") if "expanded" not in test.name):
+    for test in load_model_tests(kind="node"):
         model = onnx.load(f"{test.model_dir}/model.onnx")
         graph = model.graph
         codes = {value.type.tensor_type.elem_type for value in (*graph.input, *graph.output)}
-        if len(graph.node) == 1 and f"onnx.{graph.node[0].op_type}" in catalogue.OPS and codes <= set(DTYPE_BY_CODE):
+        is_in_scope = all(not node.domain and not LEFT_OUT.fullmatch(node.op_type) for node in nodes_within(graph.node))
+        if (
+            is_in_scope
+            and codes <= set(DTYPE_BY_CODE)
+            and (opset_of(model.opset_import) >= 7 or not missing_for(model, ()))
+            and "training_dropout" not in test.name
+        ):
             inputs, expected = arrays(test, "input", graph.input), arrays(test, "output", graph.output)
+            expected = (
+                [saturated(expected[0], *inputs)] if re.match("test_qlinearmatmul_.D_int8", test.name) else expected
+            )
             yield NodeTest(test.name, model, inputs, expected, partial(assert_matches, test))
+
+
+def saturated(wrapped, a, a_scale, a_zero, b, b_scale, b_zero, y_scale, y_zero):
+    """Four tests expect an overflow to wrap. The standard and onnxruntime saturate, and ONNX has corrected them."""
+    real = (a.astype(int) - a_zero) @ (b.astype(int) - b_zero) * (a_scale.astype(float) * b_scale / y_scale) + y_zero
+    return np.where(real < -128, np.int8(-128), wrapped)
 
 
 def from_onnx():
@@ -91,17 +115,32 @@ def from_onnx():
         return value.decode() if isinstance(value, bytes) else value
 
     cases = {}
-    for test in sorted(node_tests(), key=lambda test: (test.expected[0].size == 0, test.name)):
+    alone = [test for test in node_tests() if len(test.model.graph.node) == 1 and test.name != "test_if"]
+    for test in sorted(alone, key=lambda test: (test.expected[0].size == 0, len(test.expected), test.name)):
         (node,) = test.model.graph.node
         by_name = dict(zip((value.name for value in test.model.graph.input), test.inputs, strict=True))
         op, attrs = f"onnx.{node.op_type}", {each.name: attr(each) for each in node.attribute}
-        cases.setdefault(op, Case(op, [*map(by_name.get, node.input)], attrs, test.expected, test.assert_matches))
+        cases.setdefault(
+            op,
+            Case(
+                op,
+                [*map(by_name.get, node.input)],
+                attrs,
+                test.expected[: len(catalogue.OPS[op].outputs or test.expected)],
+                test.assert_matches,
+            ),
+        )
     return cases.values()
 
 
 def scatter_add(x, indices, updates):
     np.add.at(total := x.copy(), indices, updates)
     return total
+
+
+def put_along_axis(x, indices, values, axis):
+    np.put_along_axis(changed := x.copy(), indices, values, axis)
+    return changed
 
 
 def top_k(x, k):
@@ -113,8 +152,18 @@ IN_NUMPY = {
     "numpy.add_": np.add,
     "numpy.astype": lambda x, dtype: x.astype(dtype),
     "numpy.concat": lambda *arrays: np.concat(arrays),
+    "numpy.einsum": lambda *operands, subscripts: np.einsum(subscripts, *operands),
+    "numpy.empty": np.zeros,
+    "numpy.empty_like": np.zeros_like,
     "numpy.erf": lambda x: np.vectorize(math.erf)(x).astype(x.dtype),
     "numpy.expand_dims": partial(np.expand_dims, axis=0),
+    "numpy.eye": lambda n_rows: np.eye(n_rows),
+    "numpy.index": lambda x, indices: x[indices],
+    "numpy.put_along_axis": put_along_axis,
+    "numpy.unique_values": np.unique,
+    "onnx.If": np.where,
+    "onnx.GlobalLpPool": lambda x: np.linalg.norm(x, axis=(2, 3), keepdims=True),
+    "onnx.Resize@10": lambda x, scales: x.repeat(2, 2),
     "numpy.getitem": lambda x, key: x[..., slice(*key[1])],
     "numpy.log_softmax": lambda x: x - np.logaddexp.reduce(x, -1, keepdims=True),
     "numpy.saturating_add": np.add,

@@ -12,7 +12,7 @@ from tensorops.errors import TensorOpsError
 from tensorops.ops.dialects import composites
 from tensorops.ops.ir import builders as prim
 from tensorops.ops.ir.primitives import Elementwise, Structural
-from tensorops.ops.ir.shapes import replaced, try_broadcast
+from tensorops.ops.ir.shapes import Window, replaced, try_broadcast
 from tensorops.ops.ir.value import Value, constant, elementwise, select
 from tensorops.schemas.dtypes import DType
 
@@ -47,8 +47,11 @@ LAYOUTS = [
 
 
 class RandomGraph:
-    def __init__(self, seed, steps=8, *, is_portable=False):
-        """A portable graph has no transcendental function in float64, where each platform has its own library."""
+    def __init__(self, seed, steps=8, *, is_portable=False, kinds=None):
+        """A portable graph has no transcendental function in float64, where each platform has its own library.
+
+        With only the first so many `kinds` of step, a seed keeps its graph when more are added.
+        """
         self.is_portable = is_portable
         self.rng, self.inputs = np.random.default_rng(seed), {}
         self.dtype = self.pick([DType.FLOAT32] * 8 + list(DType))
@@ -61,7 +64,7 @@ class RandomGraph:
         for _ in range(self.rng.integers(1, steps + 1)):
             x = self.values[-1] if self.rng.random() < 0.8 else self.pick(self.values)
             with contextlib.suppress(TensorOpsError):
-                if (made := self.pick(_STEPS)(self, x)).size <= 4 * _LARGEST and made.rank <= 6:
+                if (made := self.pick(_STEPS[:kinds])(self, x)).size <= 4 * _LARGEST and made.rank <= 6:
                     self.values.append(made)
         self.results = [self.values[-1], *(self.pick(self.values) for _ in range(self.pick([0, 0, 1, 2])))]
 
@@ -133,6 +136,17 @@ class RandomGraph:
         x = composites.with_unit_axes(x, axis := int(self.rng.integers(x.rank + 1)))
         return prim.broadcast_to(x, replaced(x.shape, axis, self.pick([2, 3, 17])))
 
+    def windowed(self, x):
+        axes = [axis for axis in range(x.rank) if self.rng.random() < 0.4]
+        windows = [Window(axis, *(self.pick([1, 1, 2, 3]) for _ in range(3))) for axis in axes]
+        seen = prim.windows(x, windows)
+        return prim.reduce(self.pick(["add", "maximum"]), seen, range(x.rank, seen.rank)) if self.pick([0, 1]) else seen
+
+    def reinterpreted(self, x):
+        """From integers, whose bits are sure. A NaN's are not."""
+        floats = [dtype for dtype in DType if dtype.is_float and dtype.bits == x.dtype.bits and x.dtype.is_integer]
+        return prim.bitcast(prim.bitcast(x, self.pick(floats)), x.dtype) if floats else x
+
     def padded(self, x):
         axis = self.axis(x)
         shapes = [replaced(x.shape, axis, self.pick([1, 2, 19])) if x.rank else () for _ in range(2)]
@@ -172,6 +186,7 @@ _STEPS = [
     getattr(RandomGraph, name)
     for name in """
         combined combined combined mapped mapped transposed transposed sliced sliced reshaped reshaped stretched
-        padded gathered counted reduced reduced reduced normalised searched scanned
+        padded gathered counted reduced reduced reduced normalised searched scanned windowed windowed
+        reinterpreted
     """.split()  # noqa: SIM905
 ]

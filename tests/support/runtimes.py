@@ -35,7 +35,10 @@ class Runtimes:
         dialect, _, name = op.partition("@")[0].partition(".")
         process = self.processes.get(dialect) or self._start(dialect)
         tensors = [
-            {"dtype": x.dtype.name, "shape": x.shape, "b64": base64.b64encode(x.tobytes()).decode()} for x in inputs
+            None
+            if x is None
+            else {"dtype": x.dtype.name, "shape": x.shape, "b64": base64.b64encode(x.tobytes()).decode()}
+            for x in inputs
         ]
         print(json.dumps({"name": name, "inputs": tensors, "attrs": attrs}), file=process.stdin, flush=True)
         line = process.stdout.readline()

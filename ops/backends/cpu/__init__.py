@@ -1,6 +1,6 @@
 """The tuned back end: compiled vector loops on a team of threads, with NumPy for what is small or not compiled yet."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from functools import partial
 from typing import Any
 
@@ -16,11 +16,13 @@ from tensorops.ops.backends.cpu.parallel import team
 from tensorops.ops.backends.cpu.parallel.threads import Threads
 from tensorops.ops.backends.cpu.unfused import Unfused
 from tensorops.ops.backends.reference import unfused as in_numpy
-from tensorops.ops.ir.primitives import EXACT
+from tensorops.ops.ir.primitives import EXACT, Structural
 from tensorops.ops.planning.fusion import Step
 from tensorops.ops.planning.plan import Plan
 from tensorops.schemas.dtypes import Array
 from tensorops.schemas.limits import Limits
+
+_WORTH_SHARING = 8  # steps
 
 
 class CpuBackend:
@@ -29,7 +31,7 @@ class CpuBackend:
         self._unfused = Unfused(self._runtime)
 
     def compile(self, plan: Plan) -> Executable:
-        functions = [self.implement(step, plan.limits, plan.work) for step in plan.steps]
+        functions = self._functions(plan)
         if len(functions) == 1 and isinstance(functions[0], _Tiers) and plan.steps[0].results == plan.outputs:
             return _directly(plan.steps[0], functions[0])
         linked = link(plan, functions)
@@ -39,6 +41,17 @@ class CpuBackend:
             return linked(given)
 
         return run
+
+    def _functions(self, plan: Plan) -> list[StepFunction]:
+        """Steps that are alike share one function, and so are scheduled only once."""
+        if len(plan.steps) < _WORTH_SHARING:
+            return [self.implement(step, plan.limits, plan.work) for step in plan.steps]
+        shared: dict[Hashable, StepFunction] = {}
+        keys = [step if step.results[0].primitive is Structural.GUARD else step.signature() for step in plan.steps]
+        for key, step in zip(keys, plan.steps, strict=True):
+            if key not in shared:
+                shared[key] = self.implement(step, plan.limits, plan.work)
+        return [shared[key] for key in keys]
 
     def implement(self, step: Step, limits: Limits, plan_work: int = 0) -> StepFunction:
         result = step.results[0]

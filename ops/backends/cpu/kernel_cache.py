@@ -35,6 +35,7 @@ _LONGEST_QUEUE = 64
 _MOST_FILES = 4096
 
 _llvm = threading.RLock()  # A child that was forked while LLVM is being imported or called would deadlock in it.
+_exiting = threading.Event()
 _caches: "weakref.WeakSet[KernelCache]" = weakref.WeakSet()
 
 
@@ -124,6 +125,8 @@ class KernelCache:
             try:
                 outcome = None if self._load(spec) else self._compile(spec)
             except Exception as error:
+                if _exiting.is_set():
+                    return
                 log.warning("compiling failed, so NumPy goes on doing this work: %r", error)
                 self._settled[spec], outcome = None, "failed"
             if outcome:
@@ -200,6 +203,7 @@ def _after_fork() -> None:
 
 @atexit.register
 def _stop_compilers() -> None:
+    _exiting.set()
     for each in list(_caches):
         each._compiler.close()
 

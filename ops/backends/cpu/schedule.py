@@ -7,7 +7,7 @@ from typing import NamedTuple
 from tensorops.ops.backends.cpu.codegen.blocks import SIDE
 from tensorops.ops.backends.cpu.nest import CACHE_BYTES, Mode, Nest, axes_of_registers
 from tensorops.ops.backends.cpu.target import Target
-from tensorops.ops.planning.kernel import Axis, Body, Kernel, Layout, Load, Reduce, Scan
+from tensorops.ops.planning.kernel import Axis, Body, Kernel, Layout, Load, Position, Reduce, Scan
 from tensorops.ops.planning.summation import LANES
 
 _LONGEST_PACKED = 8
@@ -128,10 +128,13 @@ def _cost(body: Body, choice: _Choice, reduced: list[Axis]) -> float:
     if vector_axis is None:
         return work + _LOOP_COST / inner
     modes = list(_modes(body, axes, vector_axis))
-    changes = axes_of_registers(body, [axis.strides for axis in axes], len(choice.kept))
-    for load in body.instructions:
-        if isinstance(load, Load) and any(vector_axis in changes[index] for index in load.indices):
+    gathers = [each for each in body.instructions if isinstance(each, Load) and each.indices]
+    changes = axes_of_registers(body, [axis.strides for axis in axes], len(choice.kept)) if gathers else []
+    for load in gathers:
+        if any(vector_axis in changes[index] for index in load.indices):
             modes[load.address] = Mode.STRIDED
+    for position in (each.address for each in body.instructions if isinstance(each, Position)):
+        modes[position] = min(modes[position], Mode.CONTIGUOUS)  # It is computed, so its stride costs nothing.
     for address, mode in enumerate(modes):
         is_outside_the_line = (
             reduced and vector_axis < len(choice.kept) and not any(axis.strides[address] for axis in reduced)

@@ -9,7 +9,7 @@ from tensorops.ops.backends.cuda.arrays import DeviceArray
 from tensorops.ops.backends.cuda.launch import for_each
 from tensorops.ops.backends.cuda.stream import Stream
 from tensorops.ops.ir.primitives import Structural
-from tensorops.ops.ir.shapes import replaced, row_major, with_free_axis_filled
+from tensorops.ops.ir.shapes import Window, replaced, row_major, windowed, windowed_strides, with_free_axis_filled
 from tensorops.ops.reference import structural as reference
 from tensorops.schemas.dtypes import DType
 from tensorops.schemas.errors import TensorOpsError
@@ -30,6 +30,10 @@ def reshape(stream: Stream, x: DeviceArray, *, shape: Sequence[int]) -> DeviceAr
     return fused.contiguous(stream, x).viewed(target, row_major(target, x.dtype.itemsize))
 
 
+def windows(stream: Stream, x: DeviceArray, *, windows: Sequence[Window]) -> DeviceArray:
+    return x.viewed(windowed(x.shape, windows), windowed_strides(x.strides, x.shape, windows))
+
+
 def concat(stream: Stream, *parts: DeviceArray, axis: int) -> DeviceArray:
     out = stream.empty(replaced(parts[0].shape, axis, sum(part.shape[axis] for part in parts)), parts[0].dtype)
     stop = 0
@@ -47,8 +51,8 @@ def gather(stream: Stream, x: DeviceArray, indices: DeviceArray, *, axis: int) -
     return out
 
 
-def scatter_add(
-    stream: Stream, x: DeviceArray, indices: DeviceArray, updates: DeviceArray, *, axis: int
+def scatter(
+    stream: Stream, x: DeviceArray, indices: DeviceArray, updates: DeviceArray, *, how: str, axis: int
 ) -> DeviceArray:
     out = fused.copy(stream, x)
     if not updates.size:
@@ -58,7 +62,7 @@ def scatter_add(
     updates = reshape(stream, updates, shape=replaced(x.shape, axis, flat.size)).moved(axis, -1)
     target = out.moved(axis, -1)
     views = [target.lines().padded(0, 1), updates.lines().padded(0, 1), order, order.lines(), flat.lines()]
-    for_each(stream, f"scatter_add<{x.dtype}>", views, flat.size, target.strides[-1], updates.strides[-1])
+    for_each(stream, f"scatter<{x.dtype}, Update::{how}>", views, flat.size, target.strides[-1], updates.strides[-1])
     return out
 
 
@@ -112,12 +116,32 @@ def searchsorted(stream: Stream, ordered: DeviceArray, values: DeviceArray, *, s
     return out
 
 
-def matmul(stream: Stream, a: DeviceArray, b: DeviceArray) -> DeviceArray:
+def suppress(
+    stream: Stream, boxes: DeviceArray, eligible: DeviceArray, threshold: DeviceArray, *, most: int
+) -> DeviceArray:
+    out, corners = fused.copy(stream, eligible), fused.contiguous(stream, boxes)
+    for_each(stream, "suppress", [out.lines(), corners.lines().lines(), threshold], out.shape[-1], most)
+    return out
+
+
+def matmul(stream: Stream, a: DeviceArray, b: DeviceArray, *, dtype: DType) -> DeviceArray:
     columns, batch = b.moved(-1, -2), np.broadcast_shapes(a.shape[:-2], b.shape[:-2])
-    out = stream.empty((*batch, a.shape[-2], b.shape[-1]), DType.FLOAT32 if a.dtype.is_half else a.dtype)
+    out = stream.empty((*batch, a.shape[-2], b.shape[-1]), dtype)
     views = [out, a.lines().padded(0, 1), columns.lines().padded(0, 1).moved(-1, -2)]
-    function = f"matmul<{a.dtype}, {DType.FLOAT64 if a.dtype.is_float else a.dtype}, {out.dtype}>"
+    function = f"matmul<{a.dtype}, {DType.FLOAT64 if dtype.is_float else dtype}, {dtype}>"
     for_each(stream, function, views, a.shape[-1], a.strides[-1], columns.strides[-1])
+    return out
+
+
+def correlate(
+    stream: Stream, weights: DeviceArray, signals: DeviceArray, shifts: DeviceArray, *, reach: int, dtype: DType
+) -> DeviceArray:
+    (batch, groups, channels, length), (*_, channel_stride, stride) = signals.shape, signals.strides
+    out = stream.empty((batch, groups, weights.shape[1], length - reach), dtype)
+    starts = signals.viewed(out.shape, (*signals.strides[:2], 0, stride))
+    views = [out, weights.lines().padded(0, 1), starts, fused.contiguous(stream, shifts).lines()]
+    function = f"correlate<{weights.dtype}, {DType.FLOAT64 if dtype.is_float else dtype}, {dtype}>"
+    for_each(stream, function, views, channels, shifts.size, weights.strides[-1], channel_stride, stride)
     return out
 
 
@@ -138,13 +162,16 @@ FUNCTIONS: dict[Structural, Callable[..., DeviceArray]] = {
     Structural.TRANSPOSE: lambda stream, x, axes: x.transposed(axes),
     Structural.BROADCAST: lambda stream, x, shape: x.broadcast(shape),
     Structural.SLICE: lambda stream, x, key: x.sliced(key),
+    Structural.WINDOWS: windows,
     Structural.CONCAT: concat,
     Structural.GATHER: gather,
-    Structural.SCATTER_ADD: scatter_add,
+    Structural.SCATTER: scatter,
     Structural.NONZERO: nonzero,
     Structural.SORT: sort,
     Structural.ARGSORT: argsort,
     Structural.TOP_K: top_k,
     Structural.SEARCHSORTED: searchsorted,
     Structural.MATMUL: matmul,
+    Structural.CORRELATE: correlate,
+    Structural.SUPPRESS: suppress,
 }

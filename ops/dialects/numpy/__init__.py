@@ -1,6 +1,25 @@
 """Plain ops: NumPy 2's results, under the names, operands and attrs of the Python array API standard."""
 
-from tensorops.ops.dialects.numpy import elementwise, manipulation, searching, statistics
+from tensorops.ops.dialects.numpy import (
+    creation,
+    distributions,
+    elementwise,
+    indexing,
+    manipulation,
+    products,
+    searching,
+    statistics,
+)
 from tensorops.ops.dialects.numpy.promotion import dialect
 
-__all__ = ["dialect", "elementwise", "manipulation", "searching", "statistics"]
+__all__ = [
+    "creation",
+    "dialect",
+    "distributions",
+    "elementwise",
+    "indexing",
+    "manipulation",
+    "products",
+    "searching",
+    "statistics",
+]

@@ -1,78 +1,40 @@
-"""Making tensors, and rearranging them."""
+"""Rearranging a tensor's elements."""
 
-import math
+from typing import Literal
 
 import numpy as np
 
 from tensorops.ops.dialects import composites
-from tensorops.ops.dialects.numpy.promotion import dialect
+from tensorops.ops.dialects.composites import padding
+from tensorops.ops.dialects.numpy.promotion import dialect, first_decides
 from tensorops.ops.ir import builders as prim
-from tensorops.ops.ir.shapes import broadcast_shapes, one_axis, replaced, sizes_of, some_axes
+from tensorops.ops.ir.shapes import broadcast_shapes, one_axis, replaced, sizes_of, some_axes, try_broadcast
 from tensorops.ops.ir.value import Value, constant
 from tensorops.ops.op import Operand, known
 from tensorops.ops.rules import as_given, broadcast, equal_values, rank_of
 from tensorops.schemas.dtypes import Array, DType
 from tensorops.schemas.errors import InvalidValue, ShapeMismatch
-from tensorops.schemas.inputs import BareNumber, Ints
+from tensorops.schemas.inputs import Ints, listed
 from tensorops.schemas.tensors import show
-from tensorops.schemas.values import infer_dtype, scalar_to_array
 
 X = [Operand("x")]
 ARRAYS = [Operand("arrays", variadic=True)]
-
-
-def _listed(ints: Ints) -> list[int]:
-    return [ints] if isinstance(ints, int) else ints
 
 
 def _with(**attrs: object) -> dict[str, object]:
     return {"inputs": [[[1, 2, 3], [4, 5, 6]]], "attrs": attrs}
 
 
-@dialect.op("full", [], example={"attrs": {"shape": [2, 2], "fill_value": 7}})
-def full(*, shape: Ints, fill_value: BareNumber, dtype: DType | None = None) -> Value:
-    """A tensor filled with one value. The dtype defaults to bool, int64 or float64, by the value."""
-    dtype = dtype or infer_dtype([fill_value])
-    value = int(fill_value) if isinstance(fill_value, bool) else fill_value
-    return composites.filled(constant(scalar_to_array(value, dtype), dtype), sizes_of(_listed(shape)))
-
-
-@dialect.op("arange", [], example={"attrs": {"start": 0, "stop": 10, "step": 3}})
-def arange(
-    *,
-    start: BareNumber | None = None,
-    stop: BareNumber | None = None,
-    step: BareNumber = 1,
-    dtype: DType | None = None,
-) -> Value:
-    """Evenly spaced values from start up to, but without, stop. With only one of the two, from 0 up to it."""
-    first, end = (0, start) if stop is None else (0 if start is None else start, stop)
-    if end is None:
-        raise InvalidValue("needs the attr stop")
-    dtype = dtype or (DType.FLOAT64 if float in map(type, (first, end, step)) else DType.INT64)
-    count = composites.count_of_steps(first, end, step)
-    if dtype is DType.BOOL:
-        raise InvalidValue("cannot count in bool; use an integer or a float dtype")
-    # As NumPy does: the first two values are cast, and their difference is the step.
-    leading = [first, first + step if count > 1 else first]
-    wide = DType.FLOAT32 if dtype.is_half else dtype
-    zeroth, next_one = (
-        constant(scalar_to_array(value if dtype.is_float else math.trunc(value), dtype), dtype).to(wide)
-        for value in leading
-    )
-    return (zeroth + prim.iota(count).to(wide) * (next_one - zeroth)).to(dtype)
-
-
 @dialect.op("reshape", X, example=_with(shape=[3, -1]))
 def reshape(x: Value, *, shape: Ints) -> Value:
     """The same elements, in row-major order, in another shape. One size may be -1."""
-    return prim.reshape(x, _listed(shape))
+    return prim.reshape(x, listed(shape))
 
 
 @dialect.op("broadcast_to", X, example=_with(shape=[2, 2, 3]))
 def broadcast_to(x: Value, *, shape: Ints) -> Value:
     """Stretch size-1 and missing axes to a shape."""
-    return prim.broadcast_to(x, sizes_of(_listed(shape)))
+    return prim.broadcast_to(x, sizes_of(listed(shape)))
 
 
 @dialect.op("broadcast_arrays", ARRAYS, dtype=as_given, shape=[broadcast], outputs=None)
@@ -97,7 +59,7 @@ def squeeze(x: Value, *, axis: Ints | None = None) -> Value:
 @dialect.op("permute_dims", X, example=_with(axes=[1, 0]))
 def permute_dims(x: Value, *, axes: Ints | None = None) -> Value:
     """Put the axes in this order, or reverse them."""
-    return prim.transpose(x, range(x.rank)[::-1] if axes is None else _listed(axes))
+    return prim.transpose(x, range(x.rank)[::-1] if axes is None else listed(axes))
 
 
 @dialect.op("matrix_transpose", X, shape=[rank_of("x", at_least=2)])
@@ -130,7 +92,7 @@ def roll(x: Value, *, shift: Ints, axis: Ints | None = None) -> Value:
     """Shift elements along axes, wrapping round. With no axis, shift the flattened tensor."""
     if axis is None:
         return prim.reshape(roll(prim.reshape(x, [x.size]), shift=shift, axis=0), x.shape)
-    shifts, axes = _listed(shift), _listed(axis)
+    shifts, axes = listed(shift), listed(axis)
     (count,) = broadcast_shapes((len(shifts),), (len(axes),))
     for number in range(count):
         along = one_axis(axes[number % len(axes)], x.rank)
@@ -161,7 +123,7 @@ def unstack(x: Value, *, axis: int = 0) -> list[Value]:
 @dialect.op("tile", X, aliases={"reps": "repetitions"}, example=_with(repetitions=[1, 2]))
 def tile(x: Value, *, repetitions: Ints) -> Value:
     """Repeat the whole tensor along each axis. The shorter of the shape and the repetitions is led by ones."""
-    counts = sizes_of(_listed(repetitions))
+    counts = sizes_of(listed(repetitions))
     rank = max(x.rank, len(counts))
     return composites.tiled(prim.reshape(x, (1,) * (rank - x.rank) + x.shape), (1,) * (rank - len(counts)) + counts)
 
@@ -182,3 +144,31 @@ def repeat(x: Value, repeats: Array, *, axis: int | None = None) -> Value:
         return prim.reshape(stretched, replaced(x.shape, along, size * count))
     ends = constant(np.cumsum(repeats, dtype=np.int64), DType.INT64)
     return prim.gather(x, prim.searchsorted(ends, prim.iota(sum(repeats.tolist())), "right"), along)
+
+
+@dialect.op(
+    "pad",
+    [Operand("x"), known("pad_width"), Operand("constant_values", optional=True)],
+    dtype=first_decides,
+    aliases={"array": "x"},
+    example={"inputs": [[[1, 2], [3, 4]], [[0, 1], [2, 0]]]},
+)
+def pad(
+    x: Value, widths: Array, fill: Value | None, *, mode: Literal["constant", padding.Copying] = "constant"
+) -> Value:
+    """Lengthen each axis. pad_width and constant_values hold a before and an after for each, or broadcast to that."""
+    pairs, fill = (x.rank, 2), constant(0, x.dtype) if fill is None else fill
+    for name, shape in (("pad_width", widths.shape), ("constant_values", fill.shape)):
+        if try_broadcast(shape, pairs) != pairs:
+            raise ShapeMismatch(f"{name} must broadcast to {show(pairs)}, got shape {show(shape)}")
+    for axis, pair in enumerate(np.broadcast_to(widths, pairs).tolist()):
+        before, after = sizes_of(pair)
+        if mode != "constant":
+            x = padding.with_copies(x, axis, before, after, mode)
+        elif fill.size == 1:
+            x = padding.with_value(x, axis, before, after, fill)
+        else:
+            own = prim.slice_axis(prim.broadcast_to(fill, pairs), 0, axis)
+            x = padding.with_value(x, axis, before, 0, prim.slice_axis(own, 0, 0))
+            x = padding.with_value(x, axis, 0, after, prim.slice_axis(own, 0, 1))
+    return x

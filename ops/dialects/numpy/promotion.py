@@ -97,6 +97,11 @@ def promoted_in_place(values: Arguments) -> list[DType]:
     return [common if target.is_bare else target.dtype, common]
 
 
+def first_decides(values: Arguments) -> list[DType]:
+    """The others are cast to the dtype of the first."""
+    return [values[0].dtype] * len(values)
+
+
 def _kind(dtype: DType) -> int:
     return 3 if dtype.is_float else 2 if dtype.is_signed else 1 if dtype.is_integer else 0
 

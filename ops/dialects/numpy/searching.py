@@ -1,21 +1,21 @@
-"""Searching, sorting and indexing."""
+"""Searching, sorting, and finding the distinct elements."""
 
 from collections.abc import Callable
-from typing import Annotated, Literal, TypeAlias
+from typing import Annotated, Literal
 
 from pydantic import Field
 
 from tensorops.ops.dialects import composites
 from tensorops.ops.dialects.composites import flipped
-from tensorops.ops.dialects.numpy.promotion import dialect, promoted_exactly, promoted_in_place
+from tensorops.ops.dialects.composites.unique import Unique, unique
+from tensorops.ops.dialects.numpy.promotion import dialect, promoted_exactly
 from tensorops.ops.ir import builders as prim
 from tensorops.ops.ir.shapes import one_axis
 from tensorops.ops.ir.value import Value, constant
 from tensorops.ops.op import Operand, indices
 from tensorops.ops.rules import rank_of
 from tensorops.schemas.dtypes import DType
-from tensorops.schemas.errors import InvalidValue, ShapeMismatch
-from tensorops.schemas.messages import clip
+from tensorops.schemas.errors import ShapeMismatch
 from tensorops.schemas.tensors import show
 
 X = [Operand("x")]
@@ -99,64 +99,26 @@ def isin(x1: Value, x2: Value, *, invert: bool = False) -> Value:
     return ~found if invert else found
 
 
-@dialect.op("take", [Operand("x"), indices("indices")], example={"inputs": [[10, 20, 30], [2, 0]]})
-def take(x: Value, index: Value, *, axis: int | None = None) -> Value:
-    """The slices at these indices along an axis, or with no axis the elements of the flattened x.
+def _unique(name: str, results: list[str], summary: str) -> None:
+    def lower(x: Value) -> list[Value]:
+        found = unique(x)
+        found = found._replace(inverse_indices=prim.reshape(found.inverse_indices, x.shape))
+        return [getattr(found, result) for result in results]
 
-    Negative indices count from the end. One out of range is `invalid_value`.
-    """
-    return composites.take(_flat(x), index, 0) if axis is None else composites.take(x, index, axis)
+    dialect.add(
+        name,
+        X,
+        lower,
+        summary,
+        outputs=results if len(results) > 1 else ["output"],
+        notes=["The values ascend. No NaN equals another, and -0.0 equals 0.0."],
+        example={"inputs": [[1, 1, 2, 5]]},
+    )
 
 
-@dialect.op("take_along_axis", [Operand("x"), indices("indices")], example={"inputs": [[[1, 2], [3, 4]], [[1], [0]]]})
-def take_along_axis(x: Value, index: Value, *, axis: int = -1) -> Value:
-    """The elements at these indices along an axis. The other axes broadcast. One out of range is `invalid_value`."""
-    composites.require_equal_ranks(x, index)
-    axis = one_axis(axis, x.rank)
-    return composites.take_along(x, composites.in_range(index, x.shape[axis]), axis)
-
-
-@dialect.op(
-    "scatter_add",
-    [Operand("x"), indices("indices"), Operand("updates")],
-    dtype=promoted_in_place,
-    example={"inputs": [[0, 0, 0], [2, 0, 2], [1, 10, 100]]},
+_unique("unique_values", ["values"], "The distinct elements.")
+_unique("unique_counts", ["values", "counts"], "The distinct elements, and how often each occurs.")
+_unique("unique_inverse", ["values", "inverse_indices"], "The distinct elements, and which of them each element is.")
+_unique(
+    "unique_all", list(Unique._fields), "The distinct elements, where each first occurs, the inverse and the counts."
 )
-def scatter_add(x: Value, index: Value, updates: Value, *, axis: int = 0) -> Value:
-    """x with updates added at the indices along an axis. Duplicates all count, in order.
-
-    Indices of the rank of x name single elements, as in `take_along_axis`; any others name whole slices,
-    as in `take`. The updates broadcast to what is named. An index out of range is `invalid_value`.
-    """
-    axis = one_axis(axis, x.rank)
-    along, wide = composites.in_range(index, x.shape[axis]), x.to(updates.dtype)
-    if index.rank != x.rank or x.rank == 1:
-        return prim.scatter_add(wide, along, updates, axis).to(x.dtype)
-    flat = composites.flat_positions(x.shape, along, axis, x.shape)
-    return prim.reshape(prim.scatter_add(_flat(wide), flat, updates, 0), x.shape).to(x.dtype)
-
-
-Subscript: TypeAlias = int | tuple[int | None, int | None, int | None] | Literal["..."] | None
-
-
-@dialect.op("getitem", X, example={"inputs": [[[1, 2], [3, 4]]], "attrs": {"key": ["...", [None, None, -1]]}})
-def getitem(x: Value, *, key: Annotated[list[Subscript], Field(max_length=65)]) -> Value:
-    """Basic indexing, as `x[...]` in an expression.
-
-    Each entry of key is an integer, a `[start, stop, step]`, `"..."`, or null for a new axis.
-    """
-    named = sum(part is not None and part != "..." for part in key)
-    if named > x.rank or key.count("...") > 1:
-        raise ShapeMismatch(f"too many indices for shape {show(x.shape)}; give one for each axis, and one ... at most")
-    axis, skipped = 0, x.rank - named
-    for part in key:
-        if part == "...":
-            axis += skipped
-        elif isinstance(part, int):
-            if not -x.shape[axis] <= part < x.shape[axis]:
-                raise InvalidValue(f"index {clip(part)} is out of range for an axis of size {x.shape[axis]}")
-            x = prim.slice_axis(x, axis, part)
-        else:
-            x = composites.with_unit_axes(x, axis) if part is None else prim.slice_axis(x, axis, slice(*part))
-            axis += 1
-    return x

@@ -1,4 +1,4 @@
-"""Reductions, running totals and products of matrices."""
+"""Reductions and running totals."""
 
 from collections.abc import Callable
 from math import nan
@@ -104,22 +104,30 @@ def nanmean(x: Value, *, axis: Ints | None = None, keepdims: bool = False) -> Va
     return (total / count_nonzero(~prim.isnan(x), axis=axis, keepdims=keepdims).to(total.dtype)).to(x.dtype)
 
 
-def _wide_variance(x: Value, axis: Ints | None, correction: float, keepdims: bool) -> Value:
-    deviation = prim.widened(_as_float(x)) - composites.mean(prim.widened(_as_float(x)), axis, True)
-    total = prim.reduce("add", deviation * deviation, axis, keepdims=keepdims)
-    return total / max(composites.count_along(x, axis) - correction, 0)
+def _spread(*, skip_nans: bool, root: bool) -> Callable[..., Value]:
+    def lower(x: Value, *, axis: Ints | None = None, correction: float = 0, keepdims: bool = False) -> Value:
+        wide = prim.widened(_as_float(x))
+        if skip_nans and x.dtype.is_float:
+            deviation = select(prim.isnan(wide), 0, wide - nanmean(wide, axis=axis, keepdims=True))
+            count = count_nonzero(~prim.isnan(wide), axis=axis, keepdims=keepdims).to(DType.FLOAT64) - correction
+            divisor = select(count > 0, count, nan).to(wide.dtype)
+        else:
+            deviation = wide - composites.mean(wide, axis, True)
+            divisor = constant(max(composites.count_along(x, axis) - correction, 0), wide.dtype)
+        variance = prim.reduce("add", deviation * deviation, axis, keepdims=keepdims) / divisor
+        return (prim.sqrt(variance) if root else variance).to(_as_float(x).dtype)
+
+    return lower
 
 
-@dialect.op("var", X, aliases={"ddof": "correction"})
-def var(x: Value, *, axis: Ints | None = None, correction: float = 0, keepdims: bool = False) -> Value:
-    """The variance: the squared deviations summed, over the count less `correction`."""
-    return _wide_variance(x, axis, correction, keepdims).to(_as_float(x).dtype)
-
-
-@dialect.op("std", X, aliases={"ddof": "correction"})
-def std(x: Value, *, axis: Ints | None = None, correction: float = 0, keepdims: bool = False) -> Value:
-    """The standard deviation: the square root of `var`."""
-    return prim.sqrt(_wide_variance(x, axis, correction, keepdims)).to(_as_float(x).dtype)
+for _name, _summary in {
+    "var": "The variance: the squared deviations summed, over the count less `correction`.",
+    "std": "The standard deviation: the square root of `var`.",
+    "nanvar": "The variance of the elements that are not NaN, or NaN if there are no more than `correction`.",
+    "nanstd": "The square root of `nanvar`.",
+}.items():
+    _lower = _spread(skip_nans=_name.startswith("nan"), root=_name.endswith("std"))
+    dialect.add(_name, X, _lower, _summary, aliases={"ddof": "correction"})
 
 
 def _cumulative(how: prim.Scan) -> Callable[..., Value]:
@@ -166,11 +174,3 @@ def softmax(x: Value, *, axis: int = -1) -> Value:
 def log_softmax(x: Value, *, axis: int = -1) -> Value:
     """The logarithm of softmax, accurate where that underflows."""
     return composites.log_softmax(x, axis)
-
-
-dialect.add(
-    "matmul",
-    [Operand("x1"), Operand("x2")],
-    prim.matmul,
-    "The matrix product. Leading axes broadcast, and a vector stands for one row or one column.",
-)

@@ -1,9 +1,13 @@
 """What the ONNX declarations share."""
 
+from collections.abc import Callable
 from typing import Annotated, Any, TypeAlias
 
-from pydantic import BeforeValidator
+from pydantic import BeforeValidator, Field
 
+from tensorops.ops.dialects import composites
+from tensorops.ops.ir import builders as prim
+from tensorops.ops.ir.value import Value, constant
 from tensorops.ops.op import Dialect
 from tensorops.ops.rules import all_same
 from tensorops.schemas.dtypes import FLOATS, Array, DType, dtypes
@@ -15,6 +19,17 @@ dialect = Dialect("onnx", dtype=all_same, evidence="Checked against the node tes
 on_onnxruntime = dialect.with_defaults(
     evidence="Checked by running onnxruntime 1.32.0, and against the node tests of onnx 1.21.0."
 )
+
+within_rounding = dialect.with_defaults(
+    evidence="Checked against onnxruntime 1.32.0 with random attrs, and against any node tests of onnx 1.21.0."
+)
+
+OPSET = 26
+# For examples.
+MATRIX = [[1, 2, 3], [4, 5, 6]]
+IMAGE = [[[[1.0, 2.0, 3.0], [4.0, 5.0, 6.0], [7.0, 8.0, 9.0]]]]
+
+Count: TypeAlias = Annotated[int, Field(ge=1, lt=2**31)]
 
 INT64 = dtypes("int64")
 INDEX = dtypes("int32 int64")
@@ -46,6 +61,21 @@ def _dtype(given: Any) -> Any:
 
 DataType: TypeAlias = Annotated[DType, BeforeValidator(_dtype)]
 """A dtype by its name, or by ONNX's number for it."""
+
+
+def along_channels(name: str, vector: Value, x: Value) -> Value:
+    """One value for each channel of x, ready to broadcast to it."""
+    if vector.shape != x.shape[1:2]:
+        raise ShapeMismatch(f"{name} needs one value for each of {x.shape[1]} channels, got shape {show(vector.shape)}")
+    return prim.reshape(vector, [vector.size, *[1] * (x.rank - 2)])
+
+
+def p_norm(x: Value, p: int, total: Callable[[Value], Value]) -> Value:
+    """`total` adds up the powers. 16-bit floats give float32."""
+    wide = prim.widened(x)
+    if p <= 2:
+        return total(abs(wide)) if p == 1 else prim.sqrt(total(wide * wide))
+    return composites.power(total(composites.power(abs(wide), constant(p, wide.dtype))), constant(1 / p, wide.dtype))
 
 
 def ints(operand: Array, most: int = 64) -> list[int]:

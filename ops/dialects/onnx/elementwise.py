@@ -7,14 +7,14 @@ from typing import Literal
 import ml_dtypes
 
 from tensorops.ops.dialects import composites
-from tensorops.ops.dialects.onnx.common import INDEX, DataType, on_onnxruntime
+from tensorops.ops.dialects.onnx.common import INDEX, DataType, dialect, on_onnxruntime
 from tensorops.ops.ir import builders as prim
 from tensorops.ops.ir.primitives import Elementwise
 from tensorops.ops.ir.value import Value, constant, elementwise, select
 from tensorops.ops.op import Operand, condition
 from tensorops.ops.rules import Arguments, as_given, broadcast, leading_dtype, one_element
 from tensorops.schemas.dtypes import ANY, BOOL, FLOATS, INTEGERS, NUMERIC, SIGNED, DType, DTypes
-from tensorops.schemas.errors import InvalidValue
+from tensorops.schemas.errors import DTypeMismatch, InvalidValue
 
 on_onnxruntime.add(
     "Where",
@@ -170,6 +170,14 @@ ONLY_FOR_FLOAT8 = "saturate and round_mode concern only 8-bit floats, which are 
 def cast(x: Value, *, to: DataType, saturate: bool = True, round_mode: RoundMode = "up") -> Value:
     """Cast to the dtype that `to` names, or numbers as ONNX does."""
     return x.to(to)
+
+
+@dialect.op("BitCast", [Operand("input")], example={"attrs": {"to": "int32"}})
+def bit_cast(x: Value, *, to: DataType) -> Value:
+    """The same bits as another dtype of their width."""
+    if to.bits != x.dtype.bits:
+        raise DTypeMismatch(f"{x.dtype} and {to} differ in width, so they cannot share their bits")
+    return prim.bitcast(x, to)
 
 
 @on_onnxruntime.op("CastLike", [Operand("input"), Operand("target_type")], dtype=as_given, notes=[ONLY_FOR_FLOAT8])

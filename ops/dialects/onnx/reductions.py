@@ -1,15 +1,18 @@
 """Reductions, running sums and products of matrices."""
 
 from collections.abc import Callable
-from typing import Literal, TypeAlias
+from typing import Annotated, Literal, TypeAlias
+
+from pydantic import Field
 
 from tensorops.ops.dialects import composites
-from tensorops.ops.dialects.composites import flipped
-from tensorops.ops.dialects.onnx.common import INDEX, INT64, WIDE_NUMBERS, dialect, ints
+from tensorops.ops.dialects.composites import flipped, padding
+from tensorops.ops.dialects.composites.einsum import einsum
+from tensorops.ops.dialects.onnx.common import INDEX, INT64, WIDE_NUMBERS, dialect, ints, within_rounding
 from tensorops.ops.ir import builders as prim
 from tensorops.ops.ir.builders import Axes
-from tensorops.ops.ir.shapes import one_axis, replaced
-from tensorops.ops.ir.value import Value, constant, select
+from tensorops.ops.ir.shapes import one_axis
+from tensorops.ops.ir.value import Value, select
 from tensorops.ops.op import Operand, known
 from tensorops.ops.rules import one_element, rank_of
 from tensorops.schemas.dtypes import NUMERIC, Array, DType, DTypes, dtypes
@@ -81,27 +84,33 @@ dialect.add("ArgMax", [Operand("data", NUMERIC)], _position_of("argmax"), "The p
 dialect.add("ArgMin", [Operand("data", NUMERIC)], _position_of("argmin"), "The position of the smallest element.")
 
 
-@dialect.op(
-    "CumSum",
-    [Operand("x", WIDE_NUMBERS), known("axis", INDEX)],
-    shape=[one_element("axis")],
-    example={"inputs": [[1, 2, 3], 0]},
-)
-def cum_sum(x: Value, axis: Array, *, exclusive: bool = False, reverse: bool = False) -> Value:
-    """Running sums along an axis. An exclusive sum leaves out the element itself."""
-    along = one_axis(axis.item(), x.rank)
-    x = flipped(x, along) if reverse else x
-    if exclusive and x.size:
-        zeros = composites.filled(constant(0, x.dtype), replaced(x.shape, along, 1))
-        x = prim.concat([zeros, prim.slice_axis(x, along, slice(-1))], along)
-    running = prim.scan("add", x, along)
-    return flipped(running, along) if reverse else running
+def _running(name: str, how: prim.Scan, summary: str) -> None:
+    def lower(x: Value, axis: Array, *, exclusive: bool = False, reverse: bool = False) -> Value:
+        along = one_axis(axis.item(), x.rank)
+        x = flipped(x, along) if reverse else x
+        if exclusive and x.size:
+            x = padding.with_value(prim.slice_axis(x, along, slice(-1)), along, 1, 0, how == "multiply")
+        running = prim.scan(how, x, along)
+        return flipped(running, along) if reverse else running
+
+    operands = [Operand("x", WIDE_NUMBERS), known("axis", INDEX)]
+    dialect.add(name, operands, lower, summary, shape=[one_element("axis")], example={"inputs": [[1, 2, 3], 0]})
+
+
+_running("CumSum", "add", "Running sums along an axis. An exclusive sum leaves out the element itself.")
+_running("CumProd", "multiply", "Running products along an axis. An exclusive product leaves out the element itself.")
+
+
+@within_rounding.op("Einsum", [Operand("Inputs", NUMERIC, variadic=True)], example={"attrs": {"equation": "ij,jk->ik"}})
+def einsum_(*inputs: Value, equation: Annotated[str, Field(max_length=2048)]) -> Value:
+    """Einstein summation of up to 32 operands."""
+    return einsum(equation, inputs)
 
 
 dialect.add(
     "MatMul",
     [Operand("A", WIDE_NUMBERS), Operand("B", WIDE_NUMBERS)],
-    prim.matmul,
+    lambda a, b: prim.matmul(a, b),
     "The matrix product, as in NumPy.",
 )
 

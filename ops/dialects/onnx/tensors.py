@@ -1,4 +1,4 @@
-"""Making, reshaping, cutting and indexing tensors."""
+"""Making, reshaping, cutting and passing on tensors."""
 
 from itertools import accumulate, pairwise
 from math import prod
@@ -7,20 +7,20 @@ from typing import Annotated, Literal
 from pydantic import Field
 
 from tensorops.ops.dialects import composites
-from tensorops.ops.dialects.onnx.common import INDEX, INT64, dialect, ints, on_onnxruntime
+from tensorops.ops.dialects.composites import padding
+from tensorops.ops.dialects.onnx.common import INDEX, INT64, MATRIX, Count, DataType, dialect, ints, within_rounding
 from tensorops.ops.ir import builders as prim
-from tensorops.ops.ir.shapes import broadcast_shapes, one_axis, replaced, sizes_of, some_axes
-from tensorops.ops.ir.value import Value, constant, select
-from tensorops.ops.op import Operand, condition, indices, known
-from tensorops.ops.rules import one_element, rank_of
-from tensorops.schemas.dtypes import Array, DType, dtypes
+from tensorops.ops.ir.shapes import broadcast_shapes, one_axis, sizes_of, some_axes
+from tensorops.ops.ir.value import Value, constant
+from tensorops.ops.op import Operand, indices, known
+from tensorops.ops.rules import as_given, one_element, rank_of
+from tensorops.schemas.dtypes import BOOL, FLOATS, Array, DType, dtypes
 from tensorops.schemas.errors import DTypeMismatch, InvalidRequest, InvalidValue, ShapeMismatch
-from tensorops.schemas.inputs import Ints
+from tensorops.schemas.inputs import Int64, Ints
 from tensorops.schemas.tensors import show
 from tensorops.schemas.values import to_array
 
 DATA = Operand("data")
-MATRIX = [[1, 2, 3], [4, 5, 6]]
 
 dialect.add("Identity", [Operand("input")], composites.identity, "The input, unchanged.")
 
@@ -216,88 +216,85 @@ def pad(
         if start > end:
             raise ShapeMismatch(f"pads removes more than the {data.shape[axis]} elements of axis {axis}")
         data, before, after = prim.slice_axis(data, axis, slice(start, end)), max(before, 0), max(after, 0)
-        if before + after and mode == "constant":
-            value = constant(0, data.dtype) if fill is None else fill
-            lead, trail = (composites.filled(value, replaced(data.shape, axis, size)) for size in (before, after))
-            data = prim.concat([lead, data, trail], axis)
-        elif before + after:
-            data = prim.gather(data, _padding_sources(mode, data.shape[axis], before, after), axis)
+        if mode == "constant":
+            data = padding.with_value(data, axis, before, after, fill or 0)
+        else:
+            data = padding.with_copies(data, axis, before, after, mode)
     return data
 
 
-def _padding_sources(mode: str, size: int, before: int, after: int) -> Value:
-    if size == 0:
-        raise ShapeMismatch(f"an empty axis has nothing to pad with in mode {mode}")
-    position = prim.iota(before + size + after) - before
-    if mode == "wrap":
-        return position % size
-    if mode == "edge" or size == 1:
-        return prim.minimum(prim.maximum(position, 0), size - 1)
-    phase = position % (2 * size - 2)
-    return select(phase < size, phase, 2 * size - 2 - phase)
+@within_rounding.op(
+    "DepthToSpace",
+    [Operand("input")],
+    shape=[rank_of("input", exactly=4)],
+    example={"inputs": [[[[[1]], [[2]], [[3]], [[4]]]]], "attrs": {"blocksize": 2}},
+)
+def depth_to_space(x: Value, *, blocksize: Count, mode: Literal["DCR", "CRD"] = "DCR") -> Value:
+    """Move channels into square blocks of pixels. In mode DCR the place in the block varies slowest."""
+    (batch, channels, height, width), block = x.shape, [blocksize, blocksize]
+    depth, rest = divmod(channels, blocksize**2)
+    if rest:
+        raise ShapeMismatch(f"the channels must be a multiple of blocksize squared, {blocksize**2}, got {channels}")
+    parts, order = ([*block, depth], [0, 3, 4, 1, 5, 2]) if mode == "DCR" else ([depth, *block], [0, 1, 4, 2, 5, 3])
+    blocks = prim.transpose(prim.reshape(x, [batch, *parts, height, width]), order)
+    return prim.reshape(blocks, [batch, depth, height * blocksize, width * blocksize])
 
 
-@dialect.op("Gather", [DATA, indices("indices", INDEX)], example={"inputs": [MATRIX, [1, 0]]})
-def gather(data: Value, index: Value, *, axis: int = 0) -> Value:
-    """The slices at these indices along an axis. One out of range is `invalid_value`."""
-    return composites.take(data, index, axis)
+@within_rounding.op(
+    "SpaceToDepth",
+    [Operand("input")],
+    shape=[rank_of("input", exactly=4)],
+    example={"inputs": [[[[[1, 2], [3, 4]]]]], "attrs": {"blocksize": 2}},
+)
+def space_to_depth(x: Value, *, blocksize: Count) -> Value:
+    """Move square blocks of pixels into channels, undoing DepthToSpace in mode DCR."""
+    batch, channels, height, width = x.shape
+    if height % blocksize or width % blocksize:
+        raise ShapeMismatch(f"the height and width must be multiples of {blocksize}, got shape {show(x.shape)}")
+    blocks = prim.reshape(x, [batch, channels, height // blocksize, blocksize, width // blocksize, blocksize])
+    moved = prim.transpose(blocks, [0, 3, 5, 1, 2, 4])
+    return prim.reshape(moved, [batch, channels * blocksize**2, height // blocksize, width // blocksize])
 
 
-@dialect.op("GatherElements", [DATA, indices("indices", INDEX)], example={"inputs": [MATRIX, [[1, 0, 1]]]})
-def gather_elements(data: Value, index: Value, *, axis: int = 0) -> Value:
-    """The elements at these indices along an axis, in the indices' shape. One out of range is `invalid_value`."""
-    composites.require_equal_ranks(data, index)
-    axis = one_axis(axis, data.rank)
-    if any(own > size for own, size in zip(replaced(index.shape, axis), replaced(data.shape, axis), strict=True)):
-        raise ShapeMismatch(
-            f"indices may exceed data only on axis {axis}, got {show(index.shape)} and {show(data.shape)}"
-        )
-    return composites.take_along(data, composites.in_range(index, data.shape[axis]), axis, index.shape)
+@within_rounding.op("EyeLike", [Operand("input")], shape=[rank_of("input", exactly=2)])
+def eye_like(x: Value, *, dtype: DataType | None = None, k: Int64 = 0) -> Value:
+    """A matrix of the input's shape, and by default of its dtype, with ones on diagonal k."""
+    return composites.eye(x.shape, k, dtype or x.dtype)
+
+
+@within_rounding.op(
+    "Trilu",
+    [Operand("input"), indices("k", INT64, optional=True)],
+    shape=[rank_of("input", at_least=2), one_element("k")],
+)
+def trilu(x: Value, k: Value | None, *, upper: bool = True) -> Value:
+    """The upper or lower triangle of the last two axes, from diagonal k on, and zeros elsewhere."""
+    return composites.triangle(x, prim.reshape(k or constant(0, DType.INT64), []), upper=upper)
+
+
+@within_rounding.op(
+    "Dropout",
+    [Operand("data", FLOATS), known("ratio", FLOATS, optional=True), known("training_mode", BOOL, optional=True)],
+    shape=[one_element("ratio", "training_mode")],
+    optional_outputs=["mask"],
+)
+def dropout(data: Value, ratio: Array | None, is_training: Array | None, *, seed: int | None = None) -> list[Value]:
+    """data, unchanged. Dropping at random, as in training, is `invalid_value`."""
+    if is_training is not None and is_training.item() and (ratio is None or ratio.item()):
+        raise InvalidValue("random numbers are not supported, so training_mode needs a ratio of 0")
+    return [data, composites.filled(constant(True, DType.BOOL), data.shape)]
 
 
 @dialect.op(
-    "GatherND",
-    [DATA, indices("indices", INT64)],
-    shape=[rank_of("data", at_least=1), rank_of("indices", at_least=1)],
-    example={"inputs": [MATRIX, [[0, 2], [1, 0]]]},
+    "If",
+    [known("cond", BOOL), Operand("then_value", optional=True), Operand("else_value", optional=True)],
+    dtype=as_given,
+    shape=[one_element("cond")],
+    notes=["A model's branches become nodes with `when`, so that only the one taken is checked and computed."],
+    example={"inputs": [True, [1, 2], [3, 4]]},
 )
-def gather_nd(data: Value, index: Value, *, batch_dims: Annotated[int, Field(ge=0, lt=32)] = 0) -> Value:
-    """The slices at the coordinates on the last axis, within each batch. One out of range is `invalid_value`."""
-    named = batch_dims + index.shape[-1]
-    if (
-        batch_dims >= index.rank
-        or not batch_dims < named <= data.rank
-        or index.shape[:batch_dims] != data.shape[:batch_dims]
-    ):
-        raise ShapeMismatch(
-            f"indices and data need {batch_dims} equal leading axes, and then coordinates for one or more of data's "
-            f"other axes, got {show(index.shape)} and {show(data.shape)}"
-        )
-    flat = constant(0, DType.INT64)
-    for axis, size in enumerate(data.shape[:named]):
-        if axis < batch_dims:
-            flat = flat * size + composites.positions(index.shape[:-1], axis)
-        else:
-            flat = flat * size + composites.in_range(prim.slice_axis(index, -1, axis - batch_dims), size)
-    return prim.gather(prim.reshape(data, [prod(data.shape[:named]), *data.shape[named:]]), flat, 0)
-
-
-@on_onnxruntime.op("NonZero", [Operand("X")])
-def non_zero(x: Value) -> Value:
-    """The coordinates of the elements that are not zero, as int64 `[rank, count]` in row-major order."""
-    return prim.nonzero(x, axis_first=True)
-
-
-@dialect.op(
-    "Compress",
-    [Operand("input"), condition("condition")],
-    shape=[rank_of("input", at_least=1), rank_of("condition", exactly=1)],
-    example={"inputs": [MATRIX, [False, True]], "attrs": {"axis": 0}},
-)
-def compress(x: Value, mask: Value, *, axis: int | None = None) -> Value:
-    """The slices along an axis where the condition is true, or with no axis the elements of the flattened input."""
-    x = prim.reshape(x, [x.size]) if axis is None else x
-    size = x.shape[one_axis(axis or 0, x.rank)]
-    error = InvalidValue(f"condition is true past the end of an axis of size {size}")
-    mask = prim.guard(mask, refuse=prim.slice_axis(mask, 0, slice(size, None)), error=error)
-    return prim.gather(x, prim.slice_axis(prim.nonzero(mask, axis_first=True), 0, 0), axis or 0)
+def if_(cond: Array, then_value: Value | None, else_value: Value | None) -> Value:
+    """One of two tensors, whose shapes and dtypes may differ."""
+    if (taken := then_value if cond.item() else else_value) is None:
+        raise InvalidRequest(f"cond is {str(cond.item()).lower()}, but there is no value for that")
+    return taken

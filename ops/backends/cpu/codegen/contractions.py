@@ -2,7 +2,7 @@
 
 Each kernel adds into its result, so that a long inner axis can be done a stretch at a time. Its frame holds, in order:
 
-- the addresses of a, b and the result;
+- the addresses of a, b and the result, and then of the table of where b's rows start, if it has one;
 - the rows, the columns, and where the stretch starts and stops;
 - a task's rows and columns, and how many tasks there are down a matrix and across it;
 - the strides of a, of b and of the result, each from row to row and from column to column;
@@ -10,6 +10,7 @@ Each kernel adds into its result, so that a long inner axis can be done a stretc
 """
 
 from collections.abc import Iterator
+from itertools import chain
 from typing import NamedTuple
 
 from tensorops.ops.backends.cpu.codegen.blocks import SIDE, Block
@@ -25,6 +26,7 @@ WIDEST_BLOCK = 2048
 
 _LANES = SIDE
 _ROWS_AT_ONCE = 4
+_SHALLOW = 32  # rows of b that are read side by side, when it is not packed
 
 
 def accumulator_bytes(dtype: DType) -> int:
@@ -42,12 +44,18 @@ class _Matrix(NamedTuple):
     address: Register
     row_stride: Register
     column_stride: Register
+    row_offsets: Register | None = None
+    """The address of a table that stands in for the row stride."""
 
     def at(self, row: Register | int, column: Register | int) -> Register:
-        return self.address + self.row_stride * row + self.column_stride * column
+        table = self.row_offsets
+        down = self.row_stride * row if table is None else table.f.load(table + 8 * row)
+        return self.address + down + self.column_stride * column
 
     def moved(self, row: Register | int, column: Register | int) -> "_Matrix":
-        return self._replace(address=self.at(row, column))
+        if self.row_offsets is None:
+            return self._replace(address=self.at(row, column))
+        return self._replace(address=self.address + self.column_stride * column, row_offsets=self.row_offsets + 8 * row)
 
 
 class _Task(NamedTuple):
@@ -66,10 +74,10 @@ class _Task(NamedTuple):
 class _Arithmetic:
     """Floats are multiplied and added with one rounding. Narrow integers and bools are summed in 32 bits."""
 
-    def __init__(self, f: Function, dtype: DType) -> None:
+    def __init__(self, f: Function, dtype: DType, result: DType) -> None:
         self.f, self.dtype, self.itemsize = f, dtype, accumulator_bytes(dtype)
         self.kind = ("float" if self.itemsize == 4 else "double") if dtype.is_float else f"i{8 * self.itemsize}"
-        self.result_kind = self.kind if dtype.is_float else stored_kind(dtype)
+        self.result_kind = self.kind if dtype.is_float else stored_kind(result)
         self.result_bytes = bits_of(self.result_kind) // 8
 
     def zeros(self) -> Variable:
@@ -78,7 +86,7 @@ class _Arithmetic:
     def load(self, address: Register, lanes: int = _LANES, active: Register | None = None) -> Register:
         mask = None if active is None else self.f.first_lanes(active, lanes)
         stored = self.f.load(address, stored_kind(self.dtype), lanes, mask)
-        return widened(from_memory(stored, self.dtype), self.dtype).resize(self.kind)
+        return widened(from_memory(stored, self.dtype), self.dtype).resize(self.kind, signed=self.dtype.is_signed)
 
     def multiply_add(self, total: Variable, a: Register, b: Register) -> None:
         total.value = a.intrinsic("fmuladd", b, total.value) if self.dtype.is_float else total.value + a * b
@@ -98,8 +106,9 @@ class _Arithmetic:
                 f.store(address, total, mask)
 
 
-def _tasks(f: Function) -> Iterator[_Task]:
-    addresses, (rows, columns, start, stop, task_rows, task_columns, down, across) = f.words(3), f.words(8)
+def _tasks(f: Function, *, has_table: bool = False) -> Iterator[_Task]:
+    addresses, table = f.words(3), f.words(1)[0] if has_table else None
+    rows, columns, start, stop, task_rows, task_columns, down, across = f.words(8)
     strides, (batch_rank,) = [f.words(2) for _ in addresses], f.words(1)
     for task in f.range(f.start, f.stop):
         row, column = task // across % down * task_rows, task % across * task_columns
@@ -112,7 +121,7 @@ def _tasks(f: Function) -> Iterator[_Task]:
         a, b, out = (_Matrix(corner.value, *own) for corner, own in zip(corners, strides, strict=True))
         yield _Task(
             a.moved(row, start),
-            b.moved(start, column),
+            b._replace(row_offsets=table).moved(start, column),
             out.moved(row, column),
             (rows - row).min(task_rows),
             (columns - column).min(task_columns),
@@ -121,14 +130,14 @@ def _tasks(f: Function) -> Iterator[_Task]:
         )
 
 
-def blocked(f: Function, dtype: DType, is_narrow: bool) -> None:
+def blocked(f: Function, dtype: DType, result: DType, is_narrow: bool, has_table: bool) -> None:
     """For a result whose rows are contiguous, and a b that is contiguous one way or the other.
 
     A block of b is packed into panels as wide as the register tile, and a few rows of a at a time are run across them.
     """
-    math, (height, width) = _Arithmetic(f, dtype), register_tile(dtype, f.target, is_narrow=is_narrow)
+    math, (height, width) = _Arithmetic(f, dtype, result), register_tile(dtype, f.target, is_narrow=is_narrow)
     packed_b = f.reserve((DEPTH + SIDE) * WIDEST_BLOCK)
-    for task in _tasks(f):
+    for task in _tasks(f, has_table=has_table):
         for start in f.range(0, task.depth, DEPTH):
             depth = (task.depth - start).min(DEPTH)
             _pack_panels(math, task.b.moved(start, 0), depth, task.columns, packed_b, width)
@@ -224,11 +233,12 @@ def _pack_panels(
     for column in f.range(columns & -_LANES, padded, _LANES):  # Stale subnormals would be slow to multiply.
         for k in f.range(0, depth):
             f.store(place(k, column), math.zeros().value)
-    for is_by_rows in f.either(b.column_stride.eq(itemsize)):
+    for is_by_rows in f.either(b.column_stride.eq(itemsize)) if b.row_offsets is None else [True]:
         if is_by_rows:
             for k in f.range(0, depth):
+                row = b.at(k, 0)
                 for column, active in f.vectors(0, columns, _LANES):
-                    f.store(place(k, column), math.load(b.at(k, 0) + column * itemsize, _LANES, active))
+                    f.store(place(k, column), math.load(row + column * itemsize, _LANES, active))
             continue
         for column in f.range(0, columns, SIDE):
             for first in f.range(0, depth, SIDE):
@@ -240,9 +250,9 @@ def _pack_panels(
                     f.store(place(first + k, column), vector)
 
 
-def by_rows(f: Function, dtype: DType) -> None:
+def by_rows(f: Function, dtype: DType, result: DType) -> None:
     """For a few columns: dot products, where a and b are both contiguous along the inner axis."""
-    math = _Arithmetic(f, dtype)
+    math = _Arithmetic(f, dtype, result)
     for task in _tasks(f):
         for top in f.range(0, task.rows, _ROWS_AT_ONCE):
             rows = [task.a.at((top + row).min(task.rows - 1), 0) for row in range(_ROWS_AT_ONCE)]
@@ -261,15 +271,34 @@ def by_rows(f: Function, dtype: DType) -> None:
                         math.add_into([(task.out.at(top + number, column), lanes)], task.is_first)
 
 
-def by_columns(f: Function, dtype: DType) -> None:
-    """For a few rows: sums of b's rows, where those and the result's are contiguous."""
-    math, stretch = _Arithmetic(f, dtype), 4 * _ROWS_AT_ONCE
+def by_columns(f: Function, dtype: DType, result: DType, has_one_row: bool) -> None:
+    """For a few rows, which do not repay packing b. Its rows are read where they are, and must be contiguous."""
+    math, (most_rows, widest) = _Arithmetic(f, dtype, result), register_tile(dtype, f.target, is_narrow=False)
+    height, width = (1, 4 * _LANES) if has_one_row else (8, 2 * _LANES) if widest == 4 * _LANES else (most_rows, widest)
     for task in _tasks(f):
-        for start in f.range(0, task.depth, stretch):
-            for row in f.range(0, task.rows):
-                for column, active in f.vectors(0, task.columns, _LANES):
-                    total = math.zeros()
-                    for k in f.range(start, (start + stretch).min(task.depth)):
-                        vector = math.load(task.b.at(k, 0) + column * dtype.itemsize, _LANES, active)
-                        math.multiply_add(total, math.load(task.a.at(row, k), 1).splat(_LANES), vector)
-                    math.add_into([(task.out.at(row, column), total.value)], task.is_first & start.eq(0), active)
+        whole = task.columns - task.columns % width
+        for start in f.range(0, task.depth, _SHALLOW):
+            depth, is_first = (task.depth - start).min(_SHALLOW), task.is_first & start.eq(0)
+            rest = ((left, _LANES, active) for left, active in f.vectors(whole, task.columns, _LANES))
+            for left, lanes, active in chain(((left, width, None) for left in f.range(0, whole, width)), rest):
+                for top in f.range(0, task.rows, height):
+                    rows, columns = (task.rows - top).min(height), f.constant(lanes) if active is None else active
+                    a_rows = [task.a.moved(top + (rows - 1).min(row), start) for row in range(height)]
+                    totals = _unpacked_tile(math, a_rows, task.b.moved(start, left), depth, lanes, active)
+                    _add_tile(math, totals, task.out.moved(top, left), rows, columns, is_first)
+
+
+def _unpacked_tile(
+    math: _Arithmetic, a_rows: list[_Matrix], b: _Matrix, depth: Register, lanes: int, active: Register | None
+) -> list[list[Register]]:
+    f, offsets = math.f, [left * math.dtype.itemsize for left in range(0, lanes, _LANES)]
+    totals = [[math.zeros() for _ in offsets] for _ in a_rows]
+    for k in f.range(0, depth):
+        vectors = [math.load(b.at(k, 0) + offset, _LANES, active) for offset in offsets]
+        for offset in range(0, lanes * math.dtype.itemsize, 64):
+            f.prefetch(b.at(k + _SHALLOW, 0) + offset)
+        for row, line in zip(a_rows, totals, strict=True):
+            factor = math.load(row.address + k * math.dtype.itemsize, 1).splat(_LANES)
+            for total, vector in zip(line, vectors, strict=True):
+                math.multiply_add(total, factor, vector)
+    return [[total.value for total in line] for line in totals]

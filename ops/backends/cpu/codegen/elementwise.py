@@ -61,7 +61,7 @@ def apply(primitive: Elementwise, source: DType, result: DType, *operands: Regis
     if primitive is Elementwise.CAST:
         return cast(x, source, result)
     if primitive is Elementwise.BITCAST:
-        return x.view(stored_kind(result))
+        return from_memory(to_memory(x, source).view(stored_kind(result)), result)
     if not source.is_float:
         return _on_integers(primitive, source.is_signed, *operands)
     if primitive in _ON_SIGN_BITS:

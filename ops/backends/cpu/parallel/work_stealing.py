@@ -109,6 +109,8 @@ def follow(f: Function) -> None:
                 _work(shared, member, scratch)
                 idle_since.value = _now(scratch)
             shared.add(at.INSIDE, -1)
+        with f.when(serial.ne(0)):  # The leader is still at its share, and the next pass may come straight after.
+            idle_since.value = _now(scratch)
         for is_patient in f.either(_now(scratch) - idle_since.value < PATIENCE):
             if is_patient:
                 _wait_while(shared, at.OPEN, serial)

@@ -12,11 +12,22 @@ void gather(const Walk<3>& walk, int64 task) {
     here.item<T>(0) = here.item<T>(1, here.item<int64>(2) * walk.numbers[0]);
 }
 
+enum class Update { add, multiply, maximum, minimum, replace };
+
+template <Update HOW, class T>
+T updated(T old, T update) {
+    if constexpr (HOW == Update::add) return op::add(old, update);
+    else if constexpr (HOW == Update::multiply) return op::multiply(old, update);
+    else if constexpr (HOW == Update::maximum) return op::maximum(old, update);
+    else if constexpr (HOW == Update::minimum) return op::minimum(old, update);
+    else return update;
+}
+
 // Views: updates, a position in the stable order of the indices, that order, the indices.
 // Numbers: how many indices there are, and the result's and the updates' strides along the axis.
-// The task of the first of several equal indices adds all their updates, so the order of adding is fixed.
-template <class T>
-void scatter_add(const Walk<5>& walk, int64 task) {
+// The task of the first of several equal indices applies all their updates, so their order is fixed.
+template <class T, Update HOW>
+void scatter(const Walk<5>& walk, int64 task) {
     const auto here = locate(walk, task, walk.rank);
     const int64 *order = &here.item<int64>(3), *indices = &here.item<int64>(4);
     int64 position = &here.item<int64>(2) - order;
@@ -25,7 +36,7 @@ void scatter_add(const Walk<5>& walk, int64 task) {
     T& place = here.item<T>(0, index * walk.numbers[1]);
     T total = place;
     for (; position < walk.numbers[0] && indices[order[position]] == index; ++position)
-        total = op::add(total, here.item<T>(1, order[position] * walk.numbers[2]));
+        total = updated<HOW>(total, here.item<T>(1, order[position] * walk.numbers[2]));
     place = total;
 }
 
@@ -105,6 +116,28 @@ void searchsorted(const Walk<3>& walk, int64 task) {
     here.item<int64>(0) = low;
 }
 
+// Views: a row of boxes, the threshold. Numbers: how many boxes a row has, and how many may be kept.
+// The result starts as what is eligible. Each task does one row.
+inline void suppress(const Walk<3>& walk, int64 task) {
+    const auto row = locate(walk, task, walk.rank);
+    const auto corner = [&](int64 box, int which) { return row.item<float32>(1, 16 * box + 4 * which); };
+    const auto side = [&](int64 a, int64 b, int axis) {
+        const float32 upper = op::minimum(corner(a, axis + 2), corner(b, axis + 2));
+        return op::subtract(upper, op::maximum(corner(a, axis), corner(b, axis)));
+    };
+    const auto area = [&](int64 a, int64 b) { return op::multiply(side(a, b, 0), side(a, b, 1)); };
+    for (int64 box = 0, kept = 0; box < walk.numbers[0]; ++box) {
+        if (!row.item<bool>(0, box)) continue;
+        row.item<bool>(0, box) = kept++ < walk.numbers[1];
+        for (int64 later = box + 1; later < walk.numbers[0] && kept < walk.numbers[1]; ++later) {
+            if (!(wide(side(box, later, 0)) > 0 && wide(side(box, later, 1)) > 0)) continue;
+            const float32 shared = area(box, later), both = op::add(area(box, box), area(later, later));
+            if (wide(op::divide(shared, op::subtract(both, shared))) > wide(row.item<float32>(2)))
+                row.item<bool>(0, later) = false;
+        }
+    }
+}
+
 // Views: a, b. Numbers: the inner size, and a's and b's strides along it. The sum is kept in an A, and given as an R.
 template <class T, class A, class R>
 void matmul(const Walk<3>& walk, int64 task) {
@@ -113,6 +146,20 @@ void matmul(const Walk<3>& walk, int64 task) {
     for (int64 k = 0; k < walk.numbers[0]; ++k) {
         const A a = cast<A>(here.item<T>(1, k * walk.numbers[1])), b = cast<A>(here.item<T>(2, k * walk.numbers[2]));
         total = op::add(total, op::multiply(a, b));
+    }
+    here.item<R>(0) = cast<R>(total);
+}
+
+// Views: the weights, the signals, the shifts.
+// Numbers: how many channels and shifts there are, the weights' stride, the signals' between channels and along them.
+template <class T, class A, class R>
+void correlate(const Walk<4>& walk, int64 task) {
+    const auto here = locate(walk, task, walk.rank);
+    A total{};
+    for (int64 k = 0; k < walk.numbers[0] * walk.numbers[1]; ++k) {
+        const int64 channel = k / walk.numbers[1], shift = here.item<int64>(3, 8 * (k % walk.numbers[1]));
+        const T sample = here.item<T>(2, channel * walk.numbers[3] + shift * walk.numbers[4]);
+        total = op::add(total, op::multiply(cast<A>(here.item<T>(1, k * walk.numbers[2])), cast<A>(sample)));
     }
     here.item<R>(0) = cast<R>(total);
 }

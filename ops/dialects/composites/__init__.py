@@ -1,4 +1,4 @@
-"""Lowerings that more than one dialect is built from."""
+"""Lowerings that more than one dialect is built from. The larger ones have modules of their own."""
 
 from collections.abc import Sequence
 from math import ceil, prod
@@ -106,6 +106,16 @@ def positions(shape: Shape, axis: int) -> Value:
     return prim.reshape(prim.iota(shape[axis]), [shape[axis], *[1] * (len(shape) - axis - 1)])
 
 
+def triangle(x: Value, diagonal: Value, *, upper: bool) -> Value:
+    """Zeros below or above a diagonal of the last two axes. It is an int64 scalar, and 0 is the main one."""
+    offset = positions(x.shape, x.rank - 1) - positions(x.shape, x.rank - 2)
+    return select(offset >= diagonal if upper else offset <= diagonal, x, constant(0, x.dtype))
+
+
+def eye(shape: Shape, diagonal: int, dtype: DType) -> Value:
+    return (positions(shape, 1) - positions(shape, 0)).eq(diagonal).to(dtype)
+
+
 def in_range(indices: Value, size: int) -> Value:
     """Indices as int64 in `[0, size)`. Negative ones count from the end; any out of range fails the call."""
     wide = indices.to(DType.INT64)
@@ -133,6 +143,14 @@ def flat_positions(shape: Shape, along: Value, axis: int, extent: Shape) -> Valu
 def take_along(x: Value, along: Value, axis: int, extent: Shape | None = None) -> Value:
     """NumPy's `take_along_axis`, for int64 indices known to be in range."""
     return prim.gather(prim.reshape(x, [x.size]), flat_positions(x.shape, along, axis, extent or x.shape), 0)
+
+
+def put_along(
+    how: prim.Update, x: Value, along: Value, updates: Value, axis: int, extent: Shape | None = None
+) -> Value:
+    """`x` with updates at the elements that `take_along` would read."""
+    flat = flat_positions(x.shape, along, axis, extent or x.shape)
+    return prim.reshape(prim.scatter(how, prim.reshape(x, [x.size]), flat, updates, 0), x.shape)
 
 
 def require_equal_ranks(x: Value, indices: Value) -> None:

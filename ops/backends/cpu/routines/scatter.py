@@ -1,4 +1,4 @@
-"""Adding rows into a copy of an array. Threads own different rows of it, so each sum follows the indices' order."""
+"""Updating rows of a copy of an array. Threads own different rows of it, so updates follow the indices' order."""
 
 from collections.abc import Callable
 from math import prod
@@ -11,13 +11,13 @@ from tensorops.ops.backends.cpu.compiler import Spec
 from tensorops.ops.backends.cpu.launch import Runtime
 from tensorops.ops.cancellation import checkpoint
 from tensorops.ops.ir.primitives import Elementwise
-from tensorops.ops.ir.value import Value
+from tensorops.ops.ir.value import Value, elementwise
 from tensorops.schemas import buffers
 from tensorops.schemas.dtypes import Array, DType
 from tensorops.schemas.limits import Limits
 
 _LANES = 16
-_BATCH = 4096  # indices, from which a task picks out its own before it adds them
+_BATCH = 4096  # indices, from which a task picks out its own before it applies them
 _ROUND = 2**24  # updates, between two looks at whether the caller still waits
 _AHEAD = 16  # rows that are fetched before their turn
 
@@ -25,12 +25,14 @@ _AHEAD = 16  # rows that are fetched before their turn
 def routine(value: Value, limits: Limits, runtime: Runtime) -> Callable[[Array, Array, Array], Array | None]:
     dtype, axis, count = value.dtype, value.params["axis"], value.operands[1].size
     planes, length, width = prod(value.shape[:axis]), value.shape[axis], prod(value.shape[axis + 1 :])
-    # Picking out a share's single elements would take longer than adding them all.
+    # Picking out a share's single elements would take longer than applying them all.
     share = length if width == 1 else -(-length // max(runtime.threads.count // planes, 1))
-    shares, batch, spec = -(-length // share), max(_ROUND // width, 1), Spec(_add_rows, (dtype, width == 1))
+    how = value.params["how"]
+    combine = None if how == "replace" else Elementwise(elementwise(Elementwise(how), value, value).primitive)
+    shares, batch, spec = -(-length // share), max(_ROUND // width, 1), Spec(_update_rows, (combine, dtype, width == 1))
 
     def run(x: Array, indices: Array, updates: Array) -> Array | None:
-        if not can_compile(Elementwise.ADD, dtype, dtype, runtime.kernels.target):
+        if combine and not can_compile(combine, dtype, dtype, runtime.kernels.target):
             return None
         if not (loaded := runtime.load(spec, 32 * updates.size, is_common=spec in COMMON)):
             return None
@@ -52,16 +54,18 @@ def routine(value: Value, limits: Limits, runtime: Runtime) -> Callable[[Array, 
     return run
 
 
-def _add_rows(f: Function, dtype: DType, has_one_column: bool) -> None:
-    """A task is a share of one plane's rows."""
+def _update_rows(f: Function, combine: Elementwise | None, dtype: DType, has_one_column: bool) -> None:
+    """A task is a share of one plane's rows. With nothing to combine them by, updates replace what is there."""
     x, out, indices, updates, is_first, rows, length, width, share, shares, index_stride = f.words(11)
     plane_stride, row_stride, column_stride = f.words(3)
     kind, itemsize = stored_kind(dtype), dtype.itemsize
 
-    def add(place: Register, source: Register, lanes: int) -> None:
-        operands = [from_memory(f.load(address, kind, lanes), dtype) for address in (place, source)]
-        primitive = Elementwise.BITWISE_OR if dtype is DType.BOOL else Elementwise.ADD
-        f.store(place, to_memory(apply(primitive, dtype, dtype, *operands), dtype))
+    def update(place: Register, source: Register, lanes: int) -> None:
+        new = f.load(source, kind, lanes)
+        if combine:
+            operands = from_memory(f.load(place, kind, lanes), dtype), from_memory(new, dtype)
+            new = to_memory(apply(combine, dtype, dtype, *operands), dtype)
+        f.store(place, new)
 
     places, sources = f.reserve(8 * (_BATCH + _AHEAD)), f.reserve(8 * (_BATCH + _AHEAD))
     in_vectors = column_stride.eq(itemsize).select(width & -_LANES, 0)
@@ -75,7 +79,7 @@ def _add_rows(f: Function, dtype: DType, has_one_column: bool) -> None:
         if has_one_column:
             totals, terms = out + plane * length * itemsize, updates + plane * plane_stride
             for row in f.range(0, rows):
-                add(totals + f.load(indices + row * index_stride) * itemsize, terms + row * row_stride, 1)
+                update(totals + f.load(indices + row * index_stride) * itemsize, terms + row * row_stride, 1)
             continue
         for first in f.range(0, rows, _BATCH):
             found = Variable(f.constant(0))
@@ -90,11 +94,11 @@ def _add_rows(f: Function, dtype: DType, has_one_column: bool) -> None:
                 for column in f.range(0, in_vectors, _LANES):
                     for address in later:
                         f.prefetch(address + column * itemsize)
-                    add(place + column * itemsize, source + column * itemsize, _LANES)
+                    update(place + column * itemsize, source + column * itemsize, _LANES)
                 for address in later:
                     f.prefetch(address + (width * itemsize - 1))
                 for column in f.range(in_vectors, width):
-                    add(place + column * itemsize, source + column * column_stride, 1)
+                    update(place + column * itemsize, source + column * column_stride, 1)
 
 
-COMMON = tuple(Spec(_add_rows, (DType.FLOAT32, has_one_column)) for has_one_column in (False, True))
+COMMON = tuple(Spec(_update_rows, (Elementwise.ADD, DType.FLOAT32, has_one_column)) for has_one_column in (False, True))

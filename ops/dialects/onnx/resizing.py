@@ -1,0 +1,224 @@
+"""Resizing: along one axis at a time, each new element is a weighted sum of some gathered ones."""
+
+import math
+from dataclasses import dataclass
+from typing import Literal, NamedTuple, TypeAlias
+
+import numpy as np
+
+from tensorops.ops.dialects.onnx.common import IMAGE, INT64, ints, within_rounding
+from tensorops.ops.ir import builders as prim
+from tensorops.ops.ir.shapes import sizes_of, some_axes
+from tensorops.ops.ir.value import Value, constant, select
+from tensorops.ops.op import Operand, known
+from tensorops.schemas.dtypes import FLOATS, NUMERIC, Array, DType
+from tensorops.schemas.errors import DTypeUnsupported, InvalidRequest, InvalidValue, ShapeMismatch
+from tensorops.schemas.inputs import Ints
+from tensorops.schemas.rounding import round_to
+from tensorops.schemas.tensors import require_addressable, show
+
+Mode: TypeAlias = Literal["nearest", "linear", "cubic"]
+Rounding: TypeAlias = Literal["round_prefer_floor", "round_prefer_ceil", "floor", "ceil"]
+Transformation: TypeAlias = Literal[
+    "half_pixel",
+    "half_pixel_symmetric",
+    "pytorch_half_pixel",
+    "align_corners",
+    "asymmetric",
+    "tf_half_pixel_for_nn",
+    "tf_crop_and_resize",
+]
+
+
+class _Axis(NamedTuple):
+    axis: int
+    old: int
+    new: int
+    scale: float
+    exact: float
+    """The new size before it was rounded."""
+    start: float = 0
+    end: float = 1
+
+    @property
+    def turn(self) -> tuple[bool, int]:
+        """Gathering along the last axis is slowest, so that is done when the tensor is smallest."""
+        return (True, -self.axis) if self.scale > 1 else (False, self.axis)
+
+    def sources(self, transformation: Transformation) -> Value:
+        """Where each new element lies among the old. This is float32, as in the runtimes, so that ties fall alike."""
+        at, last = prim.iota(self.new).to(DType.FLOAT32), self.old - 1
+        match transformation:
+            case "asymmetric":
+                return at / self.scale
+            case "tf_half_pixel_for_nn":
+                return (at + 0.5) / self.scale
+            case "align_corners" | "pytorch_half_pixel" if self.new == 1:
+                return at
+            case "align_corners":
+                return at * last / (self.exact - 1)
+            case "tf_crop_and_resize" if self.new == 1:
+                return at + (self.start + self.end) / 2 * last
+            case "tf_crop_and_resize":
+                start, end = constant(self.start, at.dtype), constant(self.end, at.dtype)
+                return start * last + at * (end - start) * last / (self.new - 1)
+            case "half_pixel_symmetric":
+                return self.old / 2 * (1 - self.new / self.exact) + (at + 0.5) / self.scale - 0.5
+        return (at + 0.5) / self.scale - 0.5
+
+    def gathered(self, x: Value, whole: Value) -> Value:
+        """Beyond an edge, the edge's element."""
+        within = select(whole > 0, prim.minimum(whole, 2.0**62), 0).to(DType.INT64)
+        return prim.gather(x, prim.minimum(within, self.old - 1), self.axis)
+
+    def spread(self, x: Value, rank: int) -> Value:
+        return prim.reshape(x, [*x.shape, *[1] * (rank - self.axis - 1)])
+
+
+@dataclass(frozen=True)
+class _Filter:
+    mode: Mode
+    rounding: Rounding = "floor"
+    antialias: bool = False
+    cubic_a: float = -0.75
+    excludes_outside: bool = False
+
+    def applied(self, x: Value, along: _Axis, sources: Value) -> Value:
+        if self.mode == "nearest":
+            if self.rounding in ("floor", "ceil"):
+                return along.gathered(x, (prim.floor if self.rounding == "floor" else prim.ceil)(sources))
+            below = prim.floor(sources)
+            goes_up = sources - below > 0.5 if self.rounding == "round_prefer_floor" else sources - below >= 0.5
+            return along.gathered(x, below + goes_up.to(below.dtype))
+        squeeze = min(along.scale, 1) if self.antialias else 1
+        reach = math.ceil((1 if self.mode == "linear" else 2) / squeeze)
+        sources = prim.reshape(sources, [along.new, 1]).to(DType.FLOAT64)
+        taps = prim.floor(sources) + (prim.iota(2 * reach) + (1 - reach)).to(DType.FLOAT64)
+        weights = self._weights(abs(taps - sources) * squeeze)
+        if self.excludes_outside:
+            weights = select((taps >= 0) & (taps < along.old), weights, 0)
+        weights = weights / prim.reduce("add", weights, 1, keepdims=True)
+        return prim.reduce("add", along.gathered(x, taps) * along.spread(weights.to(x.dtype), x.rank), along.axis + 1)
+
+    def _weights(self, distance: Value) -> Value:
+        if self.mode == "linear":
+            return prim.maximum(1 - distance, 0)
+        a = self.cubic_a  # Keys, "Cubic convolution interpolation for digital image processing", 1981
+        near = ((a + 2) * distance - (a + 3)) * distance * distance + 1
+        far = (((distance - 5) * distance + 8) * distance - 4) * a
+        return select(distance <= 1, near, select(distance < 2, far, 0))
+
+
+def _resized(
+    x: Value, axes: list[_Axis], transformation: Transformation, filters: list[_Filter], outside: float = 0
+) -> Value:
+    dtype, crops = x.dtype, transformation == "tf_crop_and_resize"
+    interpolates = any(each.mode != "nearest" for each in filters)
+    if interpolates and dtype not in NUMERIC:
+        raise DTypeUnsupported(f"{dtype} cannot be interpolated; use the mode nearest")
+    if interpolates:
+        x = x.to(DType.FLOAT32 if dtype.bits <= 16 or dtype is DType.FLOAT32 else DType.FLOAT64)
+    is_outside = constant(False, DType.BOOL)
+    for along, own in sorted(zip(axes, filters, strict=True), key=lambda pair: pair[0].turn):
+        if along.new and not along.old:
+            raise ShapeMismatch(f"axis {along.axis} is empty, so it cannot be resized to {along.new}")
+        if along.new == 0:
+            x = prim.slice_axis(x, along.axis, slice(0))
+        elif (along.new, along.scale, along.start, along.end) != (along.old, 1, 0, 1):
+            sources = along.sources(transformation)
+            x = own.applied(x, along, sources)
+            is_outside = is_outside | along.spread((sources < 0) | (sources > along.old - 1), x.rank)
+    if crops:
+        x = select(is_outside, constant(round_to(np.asarray(outside), DType.FLOAT32), DType.FLOAT32).to(x.dtype), x)
+    if interpolates and dtype.is_integer:
+        low, high = dtype.bounds
+        return select(x >= high, high, prim.rint(prim.maximum(x, low)).to(dtype))
+    return x.to(dtype)
+
+
+def _by_scales(x: Value, axes: tuple[int, ...], scales: Array) -> list[_Axis]:
+    factors = _numbers("scales", scales, len(axes))
+    if not all(factor > 0 for factor in factors):
+        raise InvalidValue("scales must be above 0")
+    found = []
+    for axis, scale in zip(axes, factors, strict=True):
+        require_addressable((int(exact := x.shape[axis] * scale),))
+        new = int(np.float32(exact)) if exact < 2**24 else int(exact)  # so that 10 * 0.7 is 7
+        found.append(_Axis(axis, x.shape[axis], new, scale, exact))
+    return found
+
+
+def _numbers(name: str, given: Array, count: int) -> list[float]:
+    if given.shape != (count,):
+        raise ShapeMismatch(f"{name} needs shape [{count}], got {show(given.shape)}")
+    numbers = round_to(given.astype(np.float64), DType.FLOAT32)
+    if not np.isfinite(numbers).all():
+        raise InvalidValue(f"{name} must be finite")
+    return [float(number) for number in numbers]
+
+
+def _by_sizes(x: Value, axes: tuple[int, ...], sizes: Array, policy: str) -> list[_Axis]:
+    if len(wanted := sizes_of(ints(sizes))) != len(axes):
+        raise ShapeMismatch(f"sizes needs shape [{len(axes)}], got {show(sizes.shape)}")
+    scales = [new / max(x.shape[axis], 1) for axis, new in zip(axes, wanted, strict=True)]
+    exact: list[float] = list(wanted)
+    if policy != "stretch":
+        scales = [(min if policy == "not_larger" else max)(scales)] * len(axes)
+        exact = [scales[0] * x.shape[axis] for axis in axes]
+        wanted = tuple(int(size + 0.5) for size in exact)
+    return [_Axis(axis, x.shape[axis], wanted[n], scales[n], exact[n]) for n, axis in enumerate(axes)]
+
+
+@within_rounding.op(
+    "Resize",
+    [
+        Operand("X"),
+        *(known(name, NUMERIC, optional=True) for name in ("roi", "scales")),
+        known("sizes", INT64, optional=True),
+    ],
+    notes=["Interpolated integers are rounded to the nearest, and saturate."],
+    example={"inputs": [IMAGE], "attrs": {"sizes": [1, 1, 2, 2], "mode": "linear"}},
+)
+def resize(
+    x: Value,
+    roi: Array | None,
+    scales: Array | None,
+    sizes: Array | None,
+    *,
+    antialias: bool = False,
+    axes: Ints | None = None,
+    coordinate_transformation_mode: Transformation = "half_pixel",
+    cubic_coeff_a: float = -0.75,
+    exclude_outside: bool = False,
+    extrapolation_value: float = 0.0,
+    keep_aspect_ratio_policy: Literal["stretch", "not_larger", "not_smaller"] = "stretch",
+    mode: Mode = "nearest",
+    nearest_mode: Rounding = "round_prefer_floor",
+) -> Value:
+    """Resize these axes, or all, by scales or to sizes. An empty operand counts as left out."""
+    roi, scales, sizes = (each if each is not None and each.size else None for each in (roi, scales, sizes))
+    named = some_axes(axes, x.rank)
+    if scales is not None and sizes is None:
+        along = _by_scales(x, named, scales)
+    elif sizes is not None and scales is None:
+        along = _by_sizes(x, named, sizes, keep_aspect_ratio_policy)
+    else:
+        raise InvalidRequest("needs either scales or sizes")
+    if coordinate_transformation_mode == "tf_crop_and_resize" and roi is not None:
+        ends = _numbers("roi", roi, 2 * len(along))
+        along = [each._replace(start=ends[n], end=ends[len(along) + n]) for n, each in enumerate(along)]
+    filters = [_Filter(mode, nearest_mode, antialias, cubic_coeff_a, exclude_outside)] * len(along)
+    return _resized(x, along, coordinate_transformation_mode, filters, extrapolation_value)
+
+
+def _scale(x: Value, scales: Array, *, mode: Literal["nearest", "linear"] = "nearest") -> Value:
+    along = _by_scales(x, tuple(range(x.rank)), scales)
+    return _resized(x, along, "asymmetric", [_Filter(mode, "ceil" if each.scale < 1 else "floor") for each in along])
+
+
+for _name, _summary in {
+    "Upsample": "Resize every axis by its scale, with asymmetric coordinates.",
+    "Resize@10": "Resize as it was in opset 10: every axis by its scale, with asymmetric coordinates.",
+}.items():
+    _operands = [Operand("X"), known("scales", FLOATS)]
+    within_rounding.add(_name, _operands, _scale, _summary, example={"inputs": [IMAGE, [1.0, 1.0, 2.0, 1.0]]})

@@ -1,0 +1,183 @@
+"""A supported model as one list of nodes. Its own functions are inlined, and the branches of If become conditional."""
+
+from collections import ChainMap
+from collections.abc import Iterable, Mapping, Sequence
+from itertools import count
+from math import prod
+from typing import Any, NamedTuple
+
+import onnx
+
+from tensorops.ops.cancellation import checkpoint
+from tensorops.ops.dialects.onnx.common import DTYPE_BY_CODE
+from tensorops.ops.importers.onnx.support import function_for, functions_of, op_for, opset_of
+from tensorops.schemas.codecs import Buffer
+from tensorops.schemas.errors import InvalidGraph, InvalidTensor
+from tensorops.schemas.limits import Limits
+from tensorops.schemas.messages import quote
+from tensorops.schemas.onnx_files import attributes_of, external_entries
+
+_DEEPEST = 64
+_KINDS = onnx.AttributeProto
+
+
+class _Scope(NamedTuple):
+    """The main graph, a branch, or one call of a function."""
+
+    opset: int
+    names: ChainMap[str, str | None]
+    """Ours for the file's, where they differ. An operand that a call leaves out has none."""
+    attributes: Mapping[str, onnx.AttributeProto]
+    """Those of the function's call."""
+    when: str | None = None
+    depth: int = 0
+
+
+class Flattener:
+    def __init__(self, model: onnx.ModelProto, files: Mapping[str, Buffer], limits: Limits) -> None:
+        self._model, self._files, self._limits = model, files, limits
+        self._functions = functions_of(model)
+        self._nodes: list[dict[str, Any]] = []
+        self._visited, self._numbers = count(1), count(1)
+
+    def definition(self) -> dict[str, Any]:
+        graph = self._model.graph
+        self._limits.enforce_program_nodes(len(graph.node) + len(graph.initializer))
+        # An initializer that is also an input is that input's default.
+        inputs: dict[str, Any] = {value.name: _declared(value) for value in graph.input}
+        inputs.update({tensor.name: self._tensor(tensor) for tensor in graph.initializer if tensor.name in inputs})
+        constants = (tensor for tensor in graph.initializer if tensor.name not in inputs)
+        self._add_all(constants, graph.node, _Scope(opset_of(self._model.opset_import), ChainMap(), {}))
+        return {"inputs": inputs, "nodes": self._nodes, "outputs": [value.name for value in graph.output]}
+
+    def _add_all(self, constants: Iterable[onnx.TensorProto], nodes: Iterable[onnx.NodeProto], scope: _Scope) -> None:
+        if scope.depth > _DEEPEST:
+            raise InvalidGraph(
+                f"the model's functions or branches nest over {_DEEPEST} deep, or a function calls itself"
+            )
+        for tensor in constants:
+            self._emit(scope, "onnx.Constant", [self._tensor(tensor)], [self._define(scope, tensor.name)], hidden=True)
+        for node in nodes:
+            checkpoint()
+            self._limits.enforce_program_nodes(max(next(self._visited), len(self._nodes)))
+            self._add(node, scope)
+
+    def _add(self, node: onnx.NodeProto, scope: _Scope) -> None:
+        inputs = [scope.names.get(name, name) or None for name in node.input]
+        attributes = attributes_of(node, scope.attributes)
+        if function := function_for(node, self._functions):
+            self._results(node, scope, "onnx.Identity", [], self._inlined(function, inputs, attributes, scope))
+        elif node.op_type == "If":
+            if len(inputs) != 1 or attributes.keys() != {"then_branch", "else_branch"}:
+                raise InvalidGraph("an If of the model lacks its condition or a branch")
+            taken = self._branch(attributes["then_branch"].g, "onnx.Identity", inputs, scope)
+            self._results(
+                node,
+                scope,
+                "onnx.If",
+                inputs,
+                taken,
+                self._branch(attributes["else_branch"].g, "onnx.Not", inputs, scope),
+            )
+        elif any(node.output) and (op := op_for(node, scope.opset)):
+            attrs = {name: self._attribute(attribute) for name, attribute in attributes.items()}
+            if node.op_type == "Split" and not any(inputs[1:]) and "split" not in attrs:
+                attrs.setdefault("num_outputs", len(node.output))
+            outputs = [self._define(scope, name) if name else None for name in node.output]
+            self._emit(scope, op.name, inputs, outputs, attrs=attrs, has_several=len(op.results or "many") > 1)
+
+    def _inlined(
+        self,
+        function: onnx.FunctionProto,
+        inputs: Sequence[str | None],
+        attributes: Mapping[str, onnx.AttributeProto],
+        scope: _Scope,
+    ) -> list[str | None]:
+        names = dict.fromkeys(function.input) | dict(zip(function.input, inputs, strict=False))
+        given = {default.name: default for default in function.attribute_proto} | dict(attributes)
+        inner = _Scope(opset_of(function.opset_import), ChainMap(names), given, scope.when, scope.depth + 1)
+        self._add_all((), function.node, inner)
+        return [inner.names.get(name) for name in function.output]
+
+    def _branch(
+        self, graph: onnx.GraphProto, test: str, condition: list[str | None], scope: _Scope
+    ) -> list[str | None]:
+        when = self._fresh("branch")
+        self._emit(scope, test, condition, [when], hidden=True)
+        inner = scope._replace(names=scope.names.new_child(), when=when, depth=scope.depth + 1)
+        self._add_all(graph.initializer, graph.node, inner)
+        return [inner.names.get(value.name, value.name) for value in graph.output]
+
+    def _results(
+        self, node: onnx.NodeProto, scope: _Scope, op: str, leading: list[str | None], *bodies: list[str | None]
+    ) -> None:
+        """Give the results of a node's bodies the node's own names."""
+        if any(len(body) < len(node.output) for body in bodies):
+            raise InvalidGraph(f"a {quote(node.op_type)} of the model has more outputs than its body gives")
+        for name, *sources in zip(node.output, *bodies, strict=False):
+            if name:
+                self._emit(scope, op, [*leading, *sources], [self._define(scope, name)])
+
+    def _emit(
+        self,
+        scope: _Scope,
+        op: str,
+        inputs: Sequence[Any],
+        outputs: Sequence[str | None],
+        *,
+        attrs: Mapping[str, Any] | None = None,
+        hidden: bool = False,
+        has_several: bool = False,
+    ) -> None:
+        options = {
+            "attrs": attrs,
+            "outputs": outputs if has_several or len(outputs) > 1 else None,
+            "when": scope.when,
+            "hidden": hidden or scope.depth > 0,
+        }
+        node = {"name": next(filter(None, outputs), ""), "op": op, "inputs": inputs}
+        self._nodes.append(node | {field: value for field, value in options.items() if value})
+
+    def _define(self, scope: _Scope, name: str) -> str:
+        """Only the main graph's names are sure to be unique."""
+        if scope.depth:
+            scope.names[name] = name = self._fresh(name)
+        return name
+
+    def _fresh(self, name: str) -> str:
+        return f"{name} (inner {next(self._numbers)})"
+
+    def _attribute(self, attribute: onnx.AttributeProto) -> Any:
+        if attribute.type == _KINDS.TENSOR:
+            return self._tensor(attribute.t)
+        if attribute.type == _KINDS.STRING:
+            return attribute.s.decode(errors="replace")
+        if attribute.type not in (_KINDS.INT, _KINDS.INTS, _KINDS.FLOAT, _KINDS.FLOATS):
+            raise InvalidGraph(f"the model's attribute {quote(attribute.name)} is not a number, a string or a tensor")
+        return onnx.helper.get_attribute_value(attribute)
+
+    def _tensor(self, tensor: onnx.TensorProto) -> dict[str, Any]:
+        try:
+            if entries := external_entries(tensor):
+                data = self._external(tensor, entries)
+            else:
+                data = tensor.raw_data or onnx.numpy_helper.to_array(tensor).tobytes()
+            return {"dtype": DTYPE_BY_CODE[tensor.data_type].value, "shape": list(tensor.dims), "data": data}
+        except (ValueError, TypeError, OverflowError, KeyError):
+            raise InvalidTensor(f"the data of the model's tensor {quote(tensor.name)} is damaged") from None
+
+    def _external(self, tensor: onnx.TensorProto, entries: Mapping[str, str]) -> Buffer:
+        file, start = memoryview(self._files[entries["location"]]), int(entries.get("offset", 0))
+        stop = start + (int(entries.get("length", 0)) or prod(tensor.dims) * DTYPE_BY_CODE[tensor.data_type].itemsize)
+        if not 0 <= start <= stop <= len(file):
+            raise InvalidTensor(
+                f"the tensor {quote(tensor.name)} lies outside the {len(file):,} bytes of the file "
+                f"{quote(entries['location'])}, which may be cut short or of another model"
+            )
+        return file[start:stop]
+
+
+def _declared(value: onnx.ValueInfoProto) -> dict[str, Any]:
+    kind = value.type.tensor_type
+    sizes = [axis.dim_value if axis.HasField("dim_value") and axis.dim_value >= 0 else None for axis in kind.shape.dim]
+    return {"dtype": DTYPE_BY_CODE[kind.elem_type].value, "shape": sizes if kind.HasField("shape") else None}

@@ -1,0 +1,50 @@
+"""Reading a program from disk: a model with the external data that it names, or a definition in JSON."""
+
+import os
+from pathlib import Path
+from typing import NamedTuple
+
+from tensorops.schemas.codecs import JSON, Buffer
+from tensorops.schemas.errors import InvalidRequest
+from tensorops.schemas.messages import quote
+
+ONNX, TFLITE, TOSA = "application/x-onnx", "application/x-tflite", "application/x-tosa"
+
+_BY_FLATBUFFER_IDENTIFIER = {b"TFL3": TFLITE, b"TOSA": TOSA}
+_IR_VERSION_TAG = b"\x08"  # how protobuf begins the first field of an ONNX model
+
+
+class ProgramFile(NamedTuple):
+    media_type: str
+    content: bytes
+    external: dict[str, bytes]
+    """Each file of external data, under the name that the model gives it."""
+
+
+def media_type_of(model: Buffer) -> str:
+    return _BY_FLATBUFFER_IDENTIFIER.get(bytes(model[4:8]), ONNX)
+
+
+def read(path: str | os.PathLike[str]) -> ProgramFile:
+    path = Path(path)
+    content = path.read_bytes()
+    if (media_type := media_type_of(content)) != ONNX:
+        return ProgramFile(media_type, content, {})
+    if not (content.startswith(_IR_VERSION_TAG) or path.suffix.lower() == ".onnx"):
+        return ProgramFile(JSON.media_type, content, {})
+    from tensorops.schemas import onnx_files
+
+    names = onnx_files.external_files(onnx_files.parse(content))
+    return ProgramFile(ONNX, content, {name: _beside(path, name).read_bytes() for name in names})
+
+
+def _beside(model: Path, name: str) -> Path:
+    """A model may come from anyone, so it cannot have files read, and sent, from outside its folder.
+
+    Links within the folder are followed, since a download cache is made of them.
+    """
+    if not name or "\0" in name or Path(name).anchor or ".." in Path(name).parts:
+        raise InvalidRequest(f"the model names external data outside its own folder, {quote(name)}")
+    if not (file := model.parent / name).is_file():
+        raise InvalidRequest(f"the model keeps data in the file {quote(name)}, which is not beside it")
+    return file
