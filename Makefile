@@ -35,8 +35,8 @@ overload: $(READY) ## /healthz and memory under hostile bodies, and under twice 
 bench: $(READY) ## Measure against the peers; ARGS="kernels --only where --quick" narrows it
 	$(BIN)/python -m benchmarks $(ARGS)
 
-test-differential: ## 10,000 random calls against LiteRT, the TOSA reference model and onnxruntime
-	DIFFERENTIAL_CALLS=10000 .ci/check-runtimes tests/differential/test_random_calls.py
+test-differential: ## 20,000 random calls against LiteRT, the TOSA reference model and onnxruntime
+	DIFFERENTIAL_CALLS=10000 .ci/check-runtimes tests/differential/test_random_calls.py tests/differential/test_random_layers.py
 
 lint: $(READY)
 	$(BIN)/ruff check .

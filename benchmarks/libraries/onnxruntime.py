@@ -3,6 +3,7 @@
 import ast
 import os
 from functools import partial
+from pathlib import Path
 
 import numpy as np
 import onnxruntime
@@ -10,6 +11,7 @@ from onnx import ModelProto, NodeProto, helper
 
 from benchmarks.harness.prepared import Prepared
 from benchmarks.harness.rows import Unsupported
+from benchmarks.models import Call
 from benchmarks.workloads import COORDINATES, Workload
 
 _OPERATORS = {ast.Add: "Add", ast.Sub: "Sub", ast.Mult: "Mul", ast.Gt: "Greater"}
@@ -32,14 +34,22 @@ def out(workload: Workload) -> Prepared:
     return Prepared(partial(session.run_with_iobinding, binding), lambda _: result)
 
 
+def model(call: Call, folder: Path) -> Prepared:
+    return Prepared(partial(_open(folder / call.file).run, None, call.inputs()), lambda outputs: outputs[0])
+
+
 def _session(workload: Workload) -> onnxruntime.InferenceSession:
     if any(operand.dtype == "bfloat16" for operand in workload.operands.values()):
         raise Unsupported("no bfloat16 arrays")
+    return _open(_model(workload).SerializeToString())
+
+
+def _open(source: bytes | Path) -> onnxruntime.InferenceSession:
     options = onnxruntime.SessionOptions()
     options.intra_op_num_threads = int(os.environ["OMP_NUM_THREADS"])
     # Each session has a pool of its own, which would otherwise spin on into the other variant's turn.
     options.add_session_config_entry("session.force_spinning_stop", "1")
-    return onnxruntime.InferenceSession(_model(workload).SerializeToString(), options, ["CPUExecutionProvider"])
+    return onnxruntime.InferenceSession(source, options, ["CPUExecutionProvider"])
 
 
 def _model(workload: Workload) -> ModelProto:

@@ -20,14 +20,16 @@ import atheris
 import msgpack
 import msgpack_numpy
 import numpy as np
+import onnx
 
 with (
     atheris.instrument_imports(include=["tensorops"], enable_loader_override=False),
     contextlib.redirect_stderr(io.StringIO()),
 ):
-    from tensorops.ops import catalogue
+    from tensorops.ops import catalogue, importers
     from tensorops.ops.engine import Engine
     from tensorops.ops.graphs.calls import op_call, run_call
+    from tensorops.ops.programs import Program
     from tensorops.ops.settings import EngineSettings
     from tensorops.schemas import inference
     from tensorops.schemas.codecs import JSON, MSGPACK, joined, json_arrays, npy, safetensors
@@ -82,6 +84,15 @@ def in_v2(data):
     joined(inference.encode({}, asked, (result[:2] for result in ENGINE.run(call)))[0])
 
 
+def in_onnx(data):
+    Program(importers.definition_of(data, {"w": bytes(64)}, LIMITS), LIMITS).outputs(ENGINE)
+
+
+def onnx_examples():
+    tests = Path(onnx.__file__).parent / "backend/test/data/node"
+    return [data for file in sorted(tests.glob("*/model.onnx"))[::3] if len(data := file.read_bytes()) <= 1024]
+
+
 def examples():
     yield from ({"op": name, **catalogue.example(op)} for name, op in catalogue.OPS.items())
     nodes = [
@@ -104,6 +115,7 @@ def v2_example():
 
 
 EXPRESSIONS = [
+    "k = 1; a, b = top_k(x, k)\n einsum('ij,ik', a, y[b[:, 0] % 2, :k])",
     "where(x > 0, x + y * -1.5, inf)[::-1, ..., None]",
     "top_k(astype(x, dtype='bf16'), 2, axis=-1).indices << 3",
     "tosa.select(x < 2 <= y, x, 0, version='1.1'), concat([x, y], 1) @ arange(6)",
@@ -132,6 +144,7 @@ TARGETS = {
         lambda data: answer({"expr": data.decode(errors="replace"), "inputs": {"x": X, "y": X}}),
         lambda: map(str.encode, EXPRESSIONS),
     ),
+    "onnx": (in_onnx, onnx_examples),
     "npy": (partial(npy.decode, limits=LIMITS), lambda: [joined(npy.encode(X))]),
     "safetensors": (
         partial(safetensors.decode, limits=LIMITS),

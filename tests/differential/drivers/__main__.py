@@ -23,7 +23,9 @@ def array_of(tensor):
 
 def answer(driver, call):
     try:
-        result = np.asarray(driver.run(call["name"], [array_of(given) for given in call["inputs"]], call["attrs"]))
+        result = np.asarray(
+            driver.run(call["name"], [given and array_of(given) for given in call["inputs"]], call["attrs"])
+        )
     except Unpredictable as error:
         return {"refusal": str(error), "unpredictable": True}
     except Exception as error:

@@ -15,14 +15,19 @@ def code_of(dtype):
 
 
 def model_of(name, inputs, attrs):
-    opset = attrs.pop("opset", OPSET)
+    """The node has so many `results`, of which the model gives the one that is `wanted`."""
+    opset, results, wanted = attrs.pop("opset", OPSET), attrs.pop("results", 1), attrs.pop("wanted", 0)
     attrs = {key: code_of(value) if key == "to" else value for key, value in attrs.items()}
-    names = [f"input{index}" for index in range(len(inputs))]
+    names = ["" if x is None else f"input{index}" for index, x in enumerate(inputs)]
     described = [
-        helper.make_tensor_value_info(each, code_of(x.dtype), x.shape) for each, x in zip(names, inputs, strict=True)
+        helper.make_tensor_value_info(each, code_of(x.dtype), x.shape)
+        for each, x in zip(names, inputs, strict=True)
+        if each
     ]
-    node = helper.make_node(name, names, ["output"], **attrs)
-    graph = helper.make_graph([node], name, described, [onnx.ValueInfoProto(name="output")])
+    while names and not names[-1]:
+        names.pop()
+    node = helper.make_node(name, names, [f"output{index}" for index in range(results)], **attrs)
+    graph = helper.make_graph([node], name, described, [onnx.ValueInfoProto(name=f"output{wanted}")])
     return helper.make_model(graph, opset_imports=[helper.make_opsetid("", opset)], ir_version=11).SerializeToString()
 
 
@@ -33,7 +38,7 @@ def run(name, inputs, attrs):
     session = onnxruntime.InferenceSession(model_of(name, inputs, attrs), options, ["CPUExecutionProvider"])
     # By way of raw memory, since its NumPy interface has no bfloat16.
     wrap = onnxruntime.OrtValue.ortvalue_from_numpy_with_onnx_type
-    feeds = {f"input{index}": wrap(x, code_of(x.dtype)) for index, x in enumerate(inputs)}
+    feeds = {f"input{index}": wrap(x, code_of(x.dtype)) for index, x in enumerate(inputs) if x is not None}
     (result,) = session.run_with_ort_values(None, feeds)
     dtype = helper.tensor_dtype_to_np_dtype(result.element_type())
     size = int(np.prod(result.shape())) * dtype.itemsize
