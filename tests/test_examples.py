@@ -12,6 +12,8 @@ import subprocess
 import sys
 from pathlib import Path
 
+import numpy as np
+import onnx
 import pytest
 
 from support.backing import program
@@ -46,10 +48,27 @@ def run(service, tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("name", "said"), [("logits", "got 1,600"), ("image_blend", "(720, 1280, 3)"), ("raster_job", "succeeded")]
+    ("name", "said"),
+    [
+        ("logits", "got 1,600"),
+        ("image_blend", "(720, 1280, 3)"),
+        ("raster_job", "succeeded"),
+        ("top_p", "drawn: [0, 1, 2],"),
+    ],
 )
 def test_python_examples(run, tmp_path, name, said):
     assert said in run("python", TOP / f"examples/{name}.py", tmp_path)
+
+
+def test_the_image_pipeline(run, tmp_path):
+    """The classifier scores each channel's mean, and then its negative. tests/models runs a real one."""
+    classifier = """<ir_version: 10, opset_import: ["": 20]> means (float[N, 3, 224, 224] x) => (float[N, 6] y) {
+        pooled = GlobalAveragePool(x) flat = Flatten(pooled) opposite = Neg(flat)
+        y = Concat<axis = 1>(flat, opposite) }"""
+    onnx.save(onnx.parser.parse_model(classifier), tmp_path / "m.onnx")
+    np.save(tmp_path / "photo.npy", np.full((300, 451, 3), [10, 255, 120], np.uint8))
+    printed = run("python", TOP / "examples/image_pipeline.py", "m.onnx", "photo.npy")
+    assert re.findall(r"class (\d)", printed) == ["1", "3", "2", "5", "0"]
 
 
 @pytest.mark.slow
