@@ -43,10 +43,10 @@ def encode_program(program: Mapping[str, Any] | bytes | str | os.PathLike[str]) 
     if isinstance(program, Mapping):
         return encode(computation(program))
     if isinstance(program, bytes):
-        return Content([program], program_files.ONNX)
+        return Content([program], program_files.media_type_of(program))
     media_type, content, external = program_files.read(program)
     if not external:
-        return Content([content], JSON.media_type if media_type == JSON.media_type else program_files.ONNX)
+        return Content([content], media_type)
     form = httpx.Request("PUT", "/", files=[("model", content), *external.items()])
     assert isinstance(form.stream, httpx.SyncByteStream)
     return Content(list(form.stream), form.headers["content-type"])

@@ -54,7 +54,7 @@ def load(path: str | os.PathLike[str]) -> "LoadedProgram":
     media_type, content, external = program_files.read(path)
     if media_type == JSON.media_type:
         return LoadedProgram(JSON.decode(content, TRUSTED))
-    return LoadedProgram(importers.definition_of(content, external, _engine().limits))
+    return LoadedProgram(importers.definition_of(content, external, _engine().limits, media_type))
 
 
 class LoadedProgram:

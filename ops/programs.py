@@ -30,6 +30,7 @@ from tensorops.schemas.tensors import ANYWHERE, UNKNOWN, Input, Placement, Scala
 
 LARGEST_CONSTANT = 4 * KIB
 """Up to this size, a tensor that is written in a program is a part of its plans. A larger one is an input to them."""
+_CONSTANT_OPS = ("onnx.Constant", "tosa.const", "tosa.const_shape")
 
 
 class Program:
@@ -124,7 +125,7 @@ def _with_constant_nodes_as_inputs(graph: Graph, inline: Mapping[Name, Input]) -
     inline, nodes = dict(inline), []
     for node in graph.nodes:
         is_plain = (
-            node.op.name == "onnx.Constant" and not node.when and all(value is None for value in node.attrs.values())
+            node.op.name in _CONSTANT_OPS and not node.when and all(value is None for value in node.attrs.values())
         )
         given = inline.get(node.edges[0].source) if is_plain and node.edges else None
         if isinstance(given, Tensor) and given.origin is None and isinstance(node.name, str):

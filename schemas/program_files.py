@@ -11,6 +11,7 @@ from tensorops.schemas.messages import quote
 ONNX, TFLITE, TOSA = "application/x-onnx", "application/x-tflite", "application/x-tosa"
 
 _BY_FLATBUFFER_IDENTIFIER = {b"TFL3": TFLITE, b"TOSA": TOSA}
+_BY_SUFFIX = {".tflite": TFLITE, ".tosa": TOSA}  # so that a damaged one is named as such
 _IR_VERSION_TAG = b"\x08"  # how protobuf begins the first field of an ONNX model
 
 
@@ -28,7 +29,7 @@ def media_type_of(model: Buffer) -> str:
 def read(path: str | os.PathLike[str]) -> ProgramFile:
     path = Path(path)
     content = path.read_bytes()
-    if (media_type := media_type_of(content)) != ONNX:
+    if (media_type := _BY_SUFFIX.get(path.suffix.lower()) or media_type_of(content)) != ONNX:
         return ProgramFile(media_type, content, {})
     if not (content.startswith(_IR_VERSION_TAG) or path.suffix.lower() == ".onnx"):
         return ProgramFile(JSON.media_type, content, {})

@@ -49,9 +49,9 @@ async def list_programs(context: CurrentContext, after: After = "", limit: PageS
     responses=gives(ProgramEntry),
 )
 async def put_program(context: CurrentContext, name: StoredName) -> Response:
-    """Keep a graph, an expression or an ONNX model under a name. It is checked as far as its declarations allow.
+    """Keep a graph, an expression or a model under a name. It is checked as far as its declarations allow.
 
-    A model with external data is multipart: the part `model`, and one for each file, named as the model names it.
+    An ONNX model with external data is multipart: the part `model`, and one for each file, named as the model names it.
     """
     body = await decoding.receive(context, *_MODEL_TYPES)
     context.reserve(4 * len(body.data))
@@ -104,7 +104,7 @@ async def program_named(context: Context, name: str) -> tuple[Program, Callable[
 
 
 def _imported(context: Context, body: Buffer) -> dict[str, Any]:
-    if formats.body_type(context, *_MODEL_TYPES) != multipart.MEDIA_TYPE:
-        return importers.definition_of(body, {}, context.settings)
+    if (media_type := formats.body_type(context, *_MODEL_TYPES)) != multipart.MEDIA_TYPE:
+        return importers.definition_of(body, {}, context.settings, media_type)
     model, files = multipart.decode_model(context.header(b"content-type"), body, context.settings)
     return importers.definition_of(model, files, context.settings)
