@@ -1,7 +1,7 @@
 """A program: a graph with declared inputs, defined once and called many times."""
 
 import contextlib
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from functools import partial
 from typing import Any, TypeGuard
 
@@ -25,7 +25,7 @@ from tensorops.schemas.inputs import ResidentRef, placement_of, read_input
 from tensorops.schemas.limits import KIB, Limits
 from tensorops.schemas.messages import about, listing, quote, suggestion, validate
 from tensorops.schemas.replies import Port
-from tensorops.schemas.requests import DeclaredInput, ProgramDefinition, ProgramRequest
+from tensorops.schemas.requests import DeclaredInput, ProgramDefinition, ProgramRequest, Quantization
 from tensorops.schemas.tensors import ANYWHERE, UNKNOWN, Input, Placement, Scalar, Shape, Tensor, show
 
 LARGEST_CONSTANT = 4 * KIB
@@ -40,6 +40,9 @@ class Program:
         limits = limits.model_copy(update={"max_nodes": max(limits.max_nodes, limits.max_program_nodes)})
         read = partial(_read_or_defer, limits=limits)
         self.encoding = definition.encoding
+        limits.enforce_program_nodes(len(definition.quantization))
+        with about("quantization", "quantization"):
+            self._quantization = {name: validate(Quantization, each) for name, each in definition.quantization.items()}
         self.declared: dict[str, DeclaredInput] = {}
         self.defaults: dict[Name, Input] = {}
         for name, given in _inputs_of(definition, limits).items():
@@ -79,13 +82,19 @@ class Program:
         return Call(self.graph._replace(key=key, by_position=specs, gives_all_tensors=all_tensors), inputs)
 
     def inputs(self) -> list[Port]:
-        return [
+        return self._with_quantization(
             Port(name=name, dtype=declared.dtype, shape=declared.shape, optional=name in self.defaults)
             for name, declared in self.declared.items()
-        ]
+        )
 
     def outputs(self, engine: Engine) -> list[Port]:
         """Check the program as far as its declarations allow, and describe what it gives."""
+        return self._with_quantization(self._outputs(engine))
+
+    def _with_quantization(self, ports: Iterable[Port]) -> list[Port]:
+        return [port.model_copy(update=dict(self._quantization.get(port.name, ()))) for port in ports]
+
+    def _outputs(self, engine: Engine) -> list[Port]:
         inputs = {**self._inline, **self.defaults}
         for name, declared in self.declared.items():
             engine.devices.require(declared.device)

@@ -124,12 +124,18 @@ class ResidentPage(BaseModel):
 
 
 class Port(BaseModel):
-    """An input or output of a program. What is not known until it runs is null."""
+    """An input or output of a program. What is not known until it runs is null.
+
+    Only a quantised one has `scale` and `zero_point`.
+    """
 
     name: str
     dtype: DType | None
     shape: list[int | None] | None
     optional: bool = False
+    scale: float | list[float] | None = Field(None, exclude_if=lambda given: given is None)
+    zero_point: int | list[int] | None = Field(None, exclude_if=lambda given: given is None)
+    axis: int | None = Field(None, exclude_if=lambda given: given is None)
 
 
 class ProgramEntry(BaseModel):

@@ -107,12 +107,23 @@ class DeclaredInput(Model):
     tile_set: TileSet | None = None
 
 
+class Quantization(Model):
+    """An element stands for `scale * (element - zero_point)`. Lists have one number for each position on `axis`."""
+
+    scale: float | Annotated[list[float], Field(fail_fast=True)]
+    zero_point: int | Annotated[list[int], Field(fail_fast=True)] = 0
+    axis: int | None = None
+
+
 class ProgramDefinition(GraphSpec):
     """A body for `/v1/run` whose inputs are declared, or only listed by name. An input that has data is a default."""
 
     inputs: Annotated[
         SkipValidation[list[str] | dict[str, DeclaredInput | TensorForm | None]], AfterValidator(_listed_or_named)
     ] = Field(default_factory=dict)
+    quantization: Annotated[SkipValidation[dict[str, Quantization]], AfterValidator(_named)] = Field(
+        default_factory=dict, description="What the description says of quantised inputs and outputs, by name"
+    )
 
 
 class ProgramRequest(Model):

@@ -11,7 +11,7 @@ MEDIA_TYPES = (ONNX, TFLITE, TOSA)
 
 
 def definition_of(model: Buffer, files: Mapping[str, Buffer], limits: Limits, stated: str = ONNX) -> dict[str, Any]:
-    """`files` has the model's external data, by name. A format that the file itself states wins over the `stated` one."""
+    """`files` has the model's external data, by name. A flatbuffer's own identifier wins over `stated`."""
     media_type = stated if media_type_of(model) == ONNX else media_type_of(model)
     if media_type == TFLITE:
         from tensorops.ops.importers import tflite

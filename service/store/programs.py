@@ -35,6 +35,8 @@ class Programs:
         entry = ProgramEntry(name=name, inputs=program.inputs(), outputs=program.outputs(self._engine))
         rest, pieces = weights.split(definition)
         stored, size, files = msgpack.encode_to_keep(rest), sum(map(len, pieces)), self._tensors.files
+        if size > self._tensors.quota:  # A model's tensors may share their bytes, so a small file can come to this.
+            self._tensors.enforce_quota(size)
         with files.create(size) if pieces else contextlib.nullcontext() as file:
             if file:
                 file.write(pieces)

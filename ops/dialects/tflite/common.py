@@ -2,11 +2,17 @@
 
 from typing import Literal, TypeAlias
 
+from tensorops.ops.dialects import composites
+from tensorops.ops.ir.value import Value
 from tensorops.ops.op import Dialect, Operand
 from tensorops.ops.rules import Arguments, all_same, broadcast, rank_at_most, stated
 from tensorops.schemas.dtypes import dtypes
 
 dialect = Dialect("tflite", dtype=all_same, evidence="Checked by running ai-edge-litert 2.4.1.")
+
+as_layers = dialect.with_defaults(
+    evidence="Checked against the reference kernels of ai-edge-litert 2.4.1, on random layers."
+)
 
 MOST_AXES = 8
 Activation: TypeAlias = Literal["NONE", "RELU", "RELU_N1_TO_1", "RELU6"]
@@ -17,6 +23,11 @@ RANGES: dict[str, tuple[int | None, int | None]] = {
     "RELU6": (0, 6),
 }
 """What each fused activation limits a result to."""
+
+
+def activated(x: Value, activation: str) -> Value:
+    low, high = RANGES[activation]
+    return composites.clamped(x, low if low is None else max(low, x.dtype.bounds[0]), high)
 
 
 def broadcast_up_to_rank_8(arguments: Arguments) -> None:

@@ -3,7 +3,7 @@
 from collections.abc import Callable
 
 from tensorops.ops.dialects import composites
-from tensorops.ops.dialects.tflite.common import RANGES, Activation, broadcast_up_to_rank_8, dialect, pair
+from tensorops.ops.dialects.tflite.common import Activation, activated, broadcast_up_to_rank_8, dialect, pair
 from tensorops.ops.ir import builders as prim
 from tensorops.ops.ir.primitives import Elementwise
 from tensorops.ops.ir.value import Value, elementwise, select
@@ -22,14 +22,9 @@ def _unary(name: str, allowed: str, lower: Callable[..., Value], summary: str) -
     dialect.add(name, [Operand("x", dtypes(allowed))], lower, summary)
 
 
-def _activated(x: Value, activation: str) -> Value:
-    low, high = RANGES[activation]
-    return composites.clamped(x, low if low is None else max(low, x.dtype.bounds[0]), high)
-
-
 def _fused(name: str, allowed: str, compute: Callable[[Value, Value], Value], summary: str) -> None:
     def lower(x: Value, y: Value, *, fused_activation_function: Activation = "NONE") -> Value:
-        return _activated(compute(x, y), fused_activation_function)
+        return activated(compute(x, y), fused_activation_function)
 
     _binary(name, allowed, lower, summary)
 
@@ -119,9 +114,9 @@ _unary("sin", "float16 float32", prim.function(Elementwise.SIN), "The sine.")
 _unary("cos", "float16 float32", prim.function(Elementwise.COS), "The cosine.")
 _unary("tanh", FLOATS, prim.tanh, "The hyperbolic tangent.")
 _unary("logistic", FLOATS, composites.sigmoid, "1 / (1 + exp(-x)).")
-_unary("relu", "float32", lambda x: _activated(x, "RELU"), "x, or 0 where it is negative.")
-_unary("relu6", "float32", lambda x: _activated(x, "RELU6"), "x limited to the range from 0 to 6.")
-_unary("relu_n1_to_1", "float32", lambda x: _activated(x, "RELU_N1_TO_1"), "x limited to the range from -1 to 1.")
+_unary("relu", "float32", lambda x: activated(x, "RELU"), "x, or 0 where it is negative.")
+_unary("relu6", "float32", lambda x: activated(x, "RELU6"), "x limited to the range from 0 to 6.")
+_unary("relu_n1_to_1", "float32", lambda x: activated(x, "RELU_N1_TO_1"), "x limited to the range from -1 to 1.")
 
 CASTABLE = ANY - {DType.UINT64}
 

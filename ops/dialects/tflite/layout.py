@@ -1,13 +1,23 @@
 """Rearranging tensors."""
 
+from typing import Annotated, Literal, TypeAlias
+
+from pydantic import Field
+
 from tensorops.ops.dialects import composites
-from tensorops.ops.dialects.tflite.common import MOST_AXES, dialect
+from tensorops.ops.dialects.composites import padding
+from tensorops.ops.dialects.numpy.indexing import Subscript, getitem
+from tensorops.ops.dialects.tflite.common import MOST_AXES, as_layers, dialect
 from tensorops.ops.ir import builders as prim
 from tensorops.ops.ir.shapes import sizes_of
-from tensorops.ops.ir.value import Value
+from tensorops.ops.ir.value import Value, constant
 from tensorops.ops.op import Operand, known
-from tensorops.ops.rules import rank_at_most
+from tensorops.ops.rules import one_element, rank_at_most
 from tensorops.schemas.dtypes import Array
+from tensorops.schemas.errors import ShapeMismatch
+from tensorops.schemas.inputs import Int64
+from tensorops.schemas.tensors import show
+from tensorops.schemas.values import scalar_to_array
 
 X = Operand("x")
 MATRIX = [[1, 2, 3], [4, 5, 6]]
@@ -29,3 +39,63 @@ def broadcast_to(x: Value, shape: Array) -> Value:
 def transpose(x: Value, perm: Array) -> Value:
     """Put the axes in this order. Negative ones count from the end."""
     return prim.transpose(x, composites.vector("perm", perm))
+
+
+@as_layers.op(
+    "pad",
+    [Operand("input"), known("paddings"), Operand("constant_values", optional=True)],
+    shape=[one_element("constant_values")],
+    example={"inputs": [MATRIX, [[0, 1], [2, 0]]]},
+)
+def pad(x: Value, paddings: Array, fill: Value | None, *, output_zero_point: Int64 = 0) -> Value:
+    """PAD and PADV2: lengthen each axis by a before and an after, with constant_values or else the zero point."""
+    if paddings.shape != (x.rank, 2):
+        raise ShapeMismatch(f"paddings needs shape [{x.rank}, 2], got {show(paddings.shape)}")
+    zero = constant(scalar_to_array(output_zero_point, x.dtype) if output_zero_point else 0, x.dtype)
+    for axis, amounts in enumerate(paddings.tolist()):
+        before, after = sizes_of(amounts)
+        x = padding.with_value(x, axis, before, after, fill or zero)
+    return x
+
+
+@as_layers.op("concatenation", [Operand("values", variadic=True)])
+def concatenation(*values: Value, axis: int = 0, fused_activation_function: Literal["NONE"] = "NONE") -> Value:
+    """Join along an axis. Quantised tensors must have one scale and zero point."""
+    return prim.concat(values, axis)
+
+
+Mask: TypeAlias = Annotated[int, Field(ge=-(2**31), lt=2**31)]
+
+
+@as_layers.op(
+    "strided_slice",
+    [Operand("input"), known("begin"), known("end"), known("strides")],
+    example={"inputs": [MATRIX, [0, 2], [2, 0], [1, -1]]},
+)
+def strided_slice(
+    x: Value,
+    begin: Array,
+    end: Array,
+    strides: Array,
+    *,
+    begin_mask: Mask = 0,
+    end_mask: Mask = 0,
+    ellipsis_mask: Mask = 0,
+    new_axis_mask: Mask = 0,
+    shrink_axis_mask: Mask = 0,
+    offset: bool = False,
+) -> Value:
+    """Python's subscript, with one bit of each mask for each of its entries. With offset, end counts from begin."""
+    columns = [composites.vector(name, each) for name, each in (("begin", begin), ("end", end), ("strides", strides))]
+    if len(set(map(len, columns))) > 1:
+        raise ShapeMismatch("begin, end and strides need equal lengths")
+    key: list[Subscript] = []
+    for place, (start, stop, step) in enumerate(zip(*columns, strict=True)):
+        if (ellipsis_mask | new_axis_mask) >> place & 1:
+            key.append("..." if ellipsis_mask >> place & 1 else None)
+        elif shrink_axis_mask >> place & 1:
+            key.append(0 if begin_mask >> place & 1 else start)
+        else:
+            stop += start * offset
+            key.append((None if begin_mask >> place & 1 else start, None if end_mask >> place & 1 else stop, step))
+    return getitem(x, key=key)

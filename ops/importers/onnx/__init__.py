@@ -15,4 +15,4 @@ def definition_of(content: Buffer, files: Mapping[str, Buffer], limits: Limits) 
     """`files` has the external data, under the names that the model gives it."""
     model = parse(content)
     require_nothing_missing(missing_for(model, files))
-    return Flattener(model, files, limits).definition()
+    return Flattener(model, files, limits, len(content)).definition()

@@ -34,10 +34,11 @@ class _Scope(NamedTuple):
 
 
 class Flattener:
-    def __init__(self, model: onnx.ModelProto, files: Mapping[str, Buffer], limits: Limits) -> None:
+    def __init__(self, model: onnx.ModelProto, files: Mapping[str, Buffer], limits: Limits, size: int) -> None:
         self._model, self._files, self._limits = model, files, limits
         self._functions = functions_of(model)
         self._nodes: list[dict[str, Any]] = []
+        self._nbytes, self._given = 0, size + sum(map(len, files.values()))
         self._visited, self._numbers = count(1), count(1)
 
     def definition(self) -> dict[str, Any]:
@@ -162,6 +163,10 @@ class Flattener:
                 data = self._external(tensor, entries)
             else:
                 data = tensor.raw_data or onnx.numpy_helper.to_array(tensor).tobytes()
+            self._nbytes += len(data)  # A function's tensors are repeated at each call of it.
+            self._limits.enforce(
+                "max_body_bytes", self._nbytes - self._given, "repeated tensors would take {} bytes more"
+            )
             return {"dtype": DTYPE_BY_CODE[tensor.data_type].value, "shape": list(tensor.dims), "data": data}
         except (ValueError, TypeError, OverflowError, KeyError):
             raise InvalidTensor(f"the data of the model's tensor {quote(tensor.name)} is damaged") from None
