@@ -183,6 +183,22 @@ class Routes(Requester):
         body = {"inputs": inputs, "outputs": outputs}
         return (yield from self._compute(path("programs", name, "run"), body, dry_run, key, all_tensors=all_tensors))
 
+    @route
+    def diff(
+        self,
+        name: str,
+        inputs: Inputs = (),
+        *,
+        against: str | None = None,
+        observed: Mapping[str, Any] | None = None,
+        tolerance: Mapping[str, float] | None = None,
+    ) -> Flow[Document]:
+        """Hold a stored program, node by node, to another one or to a device's values for its tensors."""
+        body = computation({"inputs": inputs, "against": against, "tolerance": tolerance})
+        if observed is not None:
+            body["observed"] = {tensor: serialization.operand(values) for tensor, values in observed.items()}
+        return (yield from self._fetch("POST", path("programs", name, "diff"), body))
+
     # Resident tensors
 
     @route

@@ -14,12 +14,9 @@ from tensorops.ops.graphs.calls import op_call, run_call
 from tensorops.ops.graphs.graph import Call
 from tensorops.ops.programs import Program
 from tensorops.ops.settings import EngineSettings
-from tensorops.schemas import program_files
-from tensorops.schemas.codecs import JSON
 from tensorops.schemas.dtypes import Array, DType
 from tensorops.schemas.errors import InvalidRequest
 from tensorops.schemas.inputs import read_input
-from tensorops.schemas.limits import TRUSTED
 from tensorops.schemas.messages import quote, suggestion
 from tensorops.schemas.python import as_attrs, as_operands, as_results
 from tensorops.schemas.requests import OpRequest, ProgramRequest, RunRequest
@@ -50,11 +47,8 @@ def evaluate(expr: str, /, **inputs: Any) -> Any:
 
 
 def load(path: str | os.PathLike[str]) -> "LoadedProgram":
-    """Read a program: an ONNX model, with any external data beside it, or a definition in JSON."""
-    media_type, content, external = program_files.read(path)
-    if media_type == JSON.media_type:
-        return LoadedProgram(JSON.decode(content, TRUSTED))
-    return LoadedProgram(importers.definition_of(content, external, _engine().limits, media_type))
+    """Read a program: a .tflite, .tosa or ONNX model, with any external data beside it, or a definition in JSON."""
+    return LoadedProgram(importers.definition_at(path, _engine().limits))
 
 
 class LoadedProgram:

@@ -54,6 +54,7 @@ class Program:
                     self.declared[name] = DeclaredInput(
                         dtype=default.dtype if isinstance(default, Tensor) and not _is_deferred(default) else None
                     )
+        self.required = [name for name in self.declared if name not in self.defaults]
         graph, inline = graph_of(definition, list(self.declared), read, limits)
         graph, inline = _with_constant_nodes_as_inputs(graph, inline)
         constants = {name: constant(each.values.copy(), each.dtype) for name, each in inline.items() if _is_small(each)}
@@ -61,7 +62,7 @@ class Program:
         self.graph = graph._replace(key=object(), constants=constants)
 
     def call(self, request: ProgramRequest, read: Reader, limits: Limits, *, all_tensors: bool = False) -> Call:
-        given = request.inputs if isinstance(request.inputs, dict) else self._named(request.inputs)
+        given = request.inputs if isinstance(request.inputs, dict) else self.by_name(request.inputs)
         if unknown := [name for name in given if name not in self.declared]:
             hint = suggestion(unknown[0], self.declared) or f"; it takes {listing(map(quote, self.declared))}"
             raise ArityMismatch(f"the program has no input {quote(unknown[0])}{hint}", ("inputs",))
@@ -80,6 +81,14 @@ class Program:
             return Call(self.graph, inputs)
         key = (self.graph.key, repr(specs), all_tensors)
         return Call(self.graph._replace(key=key, by_position=specs, gives_all_tensors=all_tensors), inputs)
+
+    @property
+    def output_names(self) -> list[str]:
+        return [output.name or "output" for output in self.graph.outputs]
+
+    @property
+    def tensor_names(self) -> list[str]:
+        return [*self.declared, *self.graph.tensors, *self.output_names]
 
     def inputs(self) -> list[Port]:
         return self._with_quantization(
@@ -120,8 +129,8 @@ class Program:
             ports += [Port(name=each, dtype=spec and spec.dtype, shape=spec and spec.shape) for each in names]
         return ports
 
-    def _named(self, given: Sequence[Any]) -> dict[str, Any]:
-        required = [name for name in self.declared if name not in self.defaults]
+    def by_name(self, given: Sequence[Any]) -> dict[str, Any]:
+        required = self.required
         order = required if len(given) <= len(required) else list(self.declared)
         if len(given) > len(required) and len(given) != len(order):
             names = listing(map(quote, order))

@@ -83,7 +83,8 @@ def check(call: Call, devices: Devices, limits: Limits, oracle: Oracle) -> list[
         repeated = next(name for name in names if names.count(name) > 1)
         raise InvalidGraph(f"the output {quote(repeated)} is asked for twice", ("outputs",))
     if call.graph.gives_all_tensors:
-        inner = (result for name in call.graph.visible for result in checker.results(call.graph.tensors[name]))
+        tensors = (call.graph.tensors[name] for layer in call.graph.layers for name in layer.tensors)
+        inner = (result for tensor in tensors for result in checker.results(tensor))
         taken = set(names)
         results += [result for result in inner if result.name not in taken]
     for result in results:

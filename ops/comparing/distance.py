@@ -1,5 +1,6 @@
 """Where two arrays of one dtype and shape differ, and by how much."""
 
+from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
@@ -17,8 +18,39 @@ def measure(actual: Array, expected: Array, tolerance: Tolerance | None = None) 
     Without a tolerance the bits must be equal, so two NaNs or two zeros can differ, by 0 ULPs.
     With one, any NaN equals any other, and -0.0 equals 0.0.
     """
-    dtype = DType.of(actual.dtype)
     count, first, farthest, is_measurable = 0, 0, 0, True
+    for places, ulps, has_lone_nan in _differences(actual, expected, tolerance):
+        first = first if count else int(places[0])
+        count, farthest = count + places.size, max(farthest, int(ulps.max()))
+        is_measurable = is_measurable and not has_lone_nan
+    if not count:
+        return None
+    index = [int(position) for position in np.unravel_index(first, actual.shape)]
+    return {"count": count, "first_index": index, **({"max_ulps": farthest} if is_measurable else {})}
+
+
+def differing(actual: Array, expected: Array, tolerance: Tolerance | None = None) -> Array:
+    """A flat mask of the elements that `measure` counts."""
+    mask = np.zeros(actual.size, bool)
+    for places, _, _ in _differences(actual, expected, tolerance):
+        mask[places] = True
+    return mask
+
+
+@np.errstate(all="ignore")
+def largest_gap(actual: Array, expected: Array) -> int | float | None:
+    """The largest absolute difference, or `None` if a NaN or an infinity stands against something else."""
+    if not DType.of(actual.dtype).is_float:
+        return max((int(ulps.max()) for _, ulps, _ in _differences(actual, expected, None)), default=0)
+    a, b, largest = actual.reshape(-1), expected.reshape(-1), 0.0
+    for places, _, _ in _differences(a, b, Tolerance()):
+        largest = float(np.maximum(largest, abs(a[places].astype(np.float64) - b[places].astype(np.float64)).max()))
+    return largest if np.isfinite(largest) else None
+
+
+def _differences(actual: Array, expected: Array, tolerance: Tolerance | None) -> Iterator[tuple[Array, Array, bool]]:
+    """For each block with any: their flat indices, their sizes in ULPs, and whether one is a NaN against a number."""
+    dtype = DType.of(actual.dtype)
     flat = actual.reshape(-1), expected.reshape(-1)
     for start in range(0, actual.size, _BLOCK):
         checkpoint()
@@ -33,13 +65,7 @@ def measure(actual: Array, expected: Array, tolerance: Tolerance | None = None) 
             ulps = np.where(nans > 0, np.uint64(0), _ulps_between(a, b, dtype))
             kept = np.ones(places.size, bool) if tolerance is None else (nans == 1) | ~_within(a, b, ulps, tolerance)
         if kept.any():
-            first = first if count else start + int(places[kept][0])
-            count, farthest = count + int(kept.sum()), max(farthest, int(ulps[kept].max()))
-            is_measurable = is_measurable and not (nans == 1).any()
-    if not count:
-        return None
-    index = [int(position) for position in np.unravel_index(first, actual.shape)]
-    return {"count": count, "first_index": index, **({"max_ulps": farthest} if is_measurable else {})}
+            yield start + places[kept], ulps[kept], bool((nans == 1).any())
 
 
 def _within(actual: Array, expected: Array, ulps: Array, tolerance: Tolerance) -> Array:

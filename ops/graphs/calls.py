@@ -7,7 +7,7 @@ from typing import Any, TypeAlias
 from tensorops.ops import catalogue
 from tensorops.ops.cancellation import checkpoint
 from tensorops.ops.graphs import expression
-from tensorops.ops.graphs.graph import Call, Edge, Graph, Name, Node, Output, split_arguments
+from tensorops.ops.graphs.graph import Call, Edge, Graph, Layer, Name, Node, Output, split_arguments
 from tensorops.ops.op import Op
 from tensorops.schemas.errors import InvalidGraph, InvalidRequest
 from tensorops.schemas.limits import Limits
@@ -84,7 +84,7 @@ class _NodeReader:
         self.inline: dict[Name, Input] = {}
         self.specs: list[tuple[NodeSpec, Op]] = []
         self.tensors = {name: Output(name, None, name) for name in input_names}
-        self.visible: list[str] = []
+        self.layers: list[Layer] = []
         self.edge_count = 0
         for position, document in enumerate(documents):
             checkpoint()
@@ -98,7 +98,9 @@ class _NodeReader:
             own = [] if spec.name in (spec.outputs or ()) else [Output(spec.name, None, spec.name)]
             with about(f"nodes[{position}]", "nodes", position):
                 self._name([*own, *named])
-            self.visible += [] if spec.hidden or spec.when else [str(each.name) for each in named or own]
+            if not spec.hidden:
+                index, name = spec.stands_for or (self.layers[-1].index_in_file + 1 if self.layers else 0, op.name)
+                self.layers.append(Layer(index, name, () if spec.when else tuple(str(n.name) for n in named or own)))
 
     def _name(self, outputs: Sequence[Output]) -> None:
         for output in outputs:
@@ -126,7 +128,7 @@ class _NodeReader:
             if part != "output"
         ]
         tensors = {str(part.name): part for part in parts} | self.tensors
-        graph = Graph(nodes, tuple(outputs), repr((described, outputs)), (), tensors, tuple(self.visible))
+        graph = Graph(nodes, tuple(outputs), repr((described, outputs)), (), tensors, tuple(self.layers))
         return Call(graph, self.inline)
 
     def _node(self, spec: NodeSpec, op: Op, position: int) -> Node:

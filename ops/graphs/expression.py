@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 from tensorops.ops import catalogue
 from tensorops.ops.cancellation import checkpoint
-from tensorops.ops.graphs.graph import Call, Edge, Graph, Name, Node, Output, split_arguments
+from tensorops.ops.graphs.graph import Call, Edge, Graph, Layer, Name, Node, Output, split_arguments
 from tensorops.ops.op import Op
 from tensorops.schemas.dtypes import DType
 from tensorops.schemas.errors import InvalidGraph, InvalidRequest, LimitExceeded
@@ -110,9 +110,9 @@ def _parse(text: str, inputs: tuple[str, ...]) -> Call:
     except (RecursionError, MemoryError):
         raise InvalidGraph("expr nests too deeply; use nodes", ("expr",)) from None
     tensors = {name: Output(*parser.names[name], name) for name in parser.assigned}
-    return Call(
-        Graph(tuple(parser.nodes), tuple(outputs), ("expr", text), (), tensors, tuple(tensors)), parser.literals
-    )
+    ops = {node.name: node.op.name for node in parser.nodes}
+    layers = tuple(Layer(n, ops.get(tensors[name].source, "constant"), (name,)) for n, name in enumerate(tensors))
+    return Call(Graph(tuple(parser.nodes), tuple(outputs), ("expr", text), (), tensors, layers), parser.literals)
 
 
 _parse_cached = lru_cache(256)(_parse)

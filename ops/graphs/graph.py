@@ -47,6 +47,14 @@ class Output(NamedTuple):
     spec: OutputSpec | None = None
 
 
+class Layer(NamedTuple):
+    """A node as its author wrote it. Hidden nodes, such as a model's weights or a function's body, are none."""
+
+    index_in_file: int
+    op: str
+    tensors: tuple[str, ...]
+
+
 class Graph(NamedTuple):
     nodes: tuple[Node, ...]
     """Each after those it uses."""
@@ -57,8 +65,8 @@ class Graph(NamedTuple):
     """What the caller said about the first few results, or about some of `tensors`."""
     tensors: Mapping[str, Output] = MappingProxyType({})
     """Whatever has a name by which it can be asked for."""
-    visible: tuple[str, ...] = ()
-    """Those of them that are given after the outputs, if it `gives_all_tensors`."""
+    layers: tuple[Layer, ...] = ()
+    """Their tensors are given after the outputs, if it `gives_all_tensors`."""
     gives_all_tensors: bool = False
     constants: Mapping[Name, Value] = MappingProxyType({})
     """Small tensors that are the same at every call, and so are no inputs."""

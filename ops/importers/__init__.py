@@ -1,13 +1,21 @@
 """Model files as program definitions. Each format's module is slow to import, and most services need none."""
 
+import os
 from collections.abc import Mapping
 from typing import Any
 
-from tensorops.schemas.codecs import Buffer
-from tensorops.schemas.limits import Limits
-from tensorops.schemas.program_files import ONNX, TFLITE, TOSA, media_type_of
+from tensorops.schemas.codecs import JSON, Buffer
+from tensorops.schemas.limits import TRUSTED, Limits
+from tensorops.schemas.program_files import ONNX, TFLITE, TOSA, media_type_of, read
 
 MEDIA_TYPES = (ONNX, TFLITE, TOSA)
+
+
+def definition_at(path: str | os.PathLike[str], limits: Limits) -> Any:
+    """The file may also be a definition in JSON."""
+    media_type, content, external = read(path)
+    is_json = media_type == JSON.media_type
+    return JSON.decode(content, TRUSTED) if is_json else definition_of(content, external, limits, media_type)
 
 
 def definition_of(model: Buffer, files: Mapping[str, Buffer], limits: Limits, stated: str = ONNX) -> dict[str, Any]:

@@ -65,6 +65,11 @@ def read_layouts(head: bytes | memoryview, limits: Limits) -> dict[str, Layout]:
     return {name: _layout(name, entry, start, limits) for name, entry in entries.items()}
 
 
+def is_file(head: bytes | memoryview) -> bool:
+    """The format has no magic number, but a header's length and then its first brace."""
+    return head[6:9] == b"\0\0{"
+
+
 def names(head: bytes | memoryview) -> list[str]:
     return list(_read_header(head)[0])
 

@@ -14,6 +14,11 @@ _TENSORS = (
     "a CSV or JSON file its dtype. It may also be a literal, such as 0.5 or '[1, 2]', or with --url, ref:NAME."
 )
 _DESCRIPTIONS = "A dtype and a shape, such as 'float32[2,3]', stand for a tensor without data."
+_DIFF = (
+    "A .npz or safetensors file gives tensors by name. A .npy file gives the tensor that it is named after, or that "
+    "NAME=FILE names, or else the next input or output. Exits with 0 if all agree, with 1 on a difference, and with 2 "
+    "if they could not be compared."
+)
 _SETTINGS = "Every flag is also a variable, such as TENSOROPS_PORT. docs/operating.md lists the other settings."
 _OPERANDS = "in order, or all as NAME=TENSOR"
 
@@ -93,9 +98,20 @@ def _add_comparing(commands: Any) -> None:
     _add_op_call(compare, "such as where or tosa.add; or an expression, whose tensors are then named")
     compare.add_argument("--ops", metavar="A,B", help="only these ops or dialects, such as tflite.select,onnx")
     compare.add_argument("--observed", metavar="TENSOR", help="a device's result, to check against the op's")
-    compare.add_argument("--ulps", type=int, help="its tolerance, in units in the last place")
-    compare.add_argument("--atol", type=float, help="its absolute tolerance")
-    compare.add_argument("--rtol", type=float, help="its relative tolerance")
+
+    summary = "name the first node where a model parts from another, or from a device's dump"
+    diff = commands.add_parser("diff", help=summary, description=f"{summary.capitalize()}.", epilog=_DIFF)
+    diff.set_defaults(handler="diffing:diff")
+    diff.add_argument("model", type=Path, metavar="MODEL", help="a .tflite, .tosa or .onnx file, or a JSON definition")
+    diff.add_argument("other", type=Path, nargs="?", metavar="OTHER", help="another model, such as its lowering")
+    for flag, meaning in (("--input", "the inputs"), ("--observed", "a device's values for any of MODEL's tensors")):
+        diff.add_argument(flag, nargs="+", action="extend", default=[], metavar="FILE", help=meaning)
+    diff.add_argument("--all", action="store_true", help="also list the nodes that have no counterpart")
+    diff.add_argument("--json", action="store_true", help="print JSON, as the service would answer")
+    for each in (compare, diff):
+        each.add_argument("--ulps", type=int, help="the tolerance, in units in the last place")
+        each.add_argument("--atol", type=float, help="the absolute tolerance")
+        each.add_argument("--rtol", type=float, help="the relative tolerance")
 
     summary = "rewrite a select, a search for coordinates or an add in another dialect"
     epilog = f"{_TENSORS} {_DESCRIPTIONS} Exits with 0 if there is an equivalent graph, and else with 1."

@@ -42,14 +42,17 @@ def _request(url: str | None, fields: Mapping[str, Any]) -> dict[str, Any]:
     return compared.run()
 
 
+def tolerance_of(options: argparse.Namespace) -> dict[str, float] | None:
+    return {name: value for name in ("ulps", "atol", "rtol") if (value := getattr(options, name)) is not None} or None
+
+
 def compare(options: argparse.Namespace) -> int:
-    tolerance = {name: value for name in ("ulps", "atol", "rtol") if (value := getattr(options, name)) is not None}
     fields = {
         "op" if re.fullmatch(r"[\w.@]+", options.op) else "expr": options.op,
         **_inputs_and_attrs(options),
         "ops": options.ops and options.ops.split(","),
         "observed": None if options.observed is None else read_tensor(options.observed, options),
-        "tolerance": tolerance or None,
+        "tolerance": tolerance_of(options),
     }
     reply = _request(options.url, fields)
     (print_json if options.json else _print_comparison)(reply)

@@ -10,14 +10,14 @@ from typing import Any, BinaryIO
 
 import numpy as np
 
-from tensorops.schemas.codecs import JSON, npy, safetensors
+from tensorops.schemas.codecs import JSON, npy, npz, safetensors
 from tensorops.schemas.codecs import text as text_codec
 from tensorops.schemas.dtypes import Array, DType
-from tensorops.schemas.errors import InvalidRequest, InvalidTensor, MalformedBody, NotFound, TensorOpsError
+from tensorops.schemas.errors import InvalidRequest, InvalidTensor, NotFound
 from tensorops.schemas.inputs import read_input
 from tensorops.schemas.limits import TRUSTED
 from tensorops.schemas.messages import about, listing, quote
-from tensorops.schemas.tensors import Scalar, Tensor, clean_bools
+from tensorops.schemas.tensors import Scalar
 from tensorops.service.cli import spreadsheets
 from tensorops.service.cli.display import as_reply, print_outputs, printable
 from tensorops.service.store.files import read_or_map
@@ -77,28 +77,14 @@ def _read_file(path: Path, suffix: str, csv_format: spreadsheets.Format) -> Any:
         if suffix:
             raise InvalidRequest(f"a .npy file has one array and its own dtype, so it takes no {quote(':' + suffix)}")
         return npy.decode(content, TRUSTED)
-    if content[:4] == b"PK\x03\x04":
-        return _from_npz(path, suffix)
-    if content[8:9] == b"{" and content[6:8] == b"\0\0":
+    if content[:4] == npz.MAGIC:
+        name = _chosen(npz.names(content), suffix)
+        return npz.decode(content, [name], TRUSTED)[name]
+    if safetensors.is_file(content):
         return safetensors.decode_one(content, _chosen(safetensors.names(content), suffix), TRUSTED)
     if path.suffix.lower() == ".json" or text_codec.decode(bytes(content[:256])).lstrip().startswith(("[", "{")):
         return _from_document(JSON.decode(content, TRUSTED), suffix)
     return _from_document(spreadsheets.read(bytes(content), csv_format, may_round=bool(suffix)), suffix)
-
-
-def _from_npz(path: Path, key: str) -> Array:
-    try:
-        with path.open("rb") as file, np.load(file, allow_pickle=False) as archive:
-            names = [name.removesuffix(".npy") for name in archive.zip.namelist() if name.endswith(".npy")]
-            if not names:
-                raise MalformedBody("this zip file holds no .npy arrays; from a spreadsheet, save as CSV")
-            return clean_bools(Tensor.of(archive[f"{_chosen(names, key)}.npy"]).values)
-    except (ValueError, MemoryError) as reason:
-        raise InvalidTensor(f"the array cannot be read: {printable(reason)}") from None
-    except TensorOpsError:
-        raise
-    except Exception:  # NumPy passes on whatever unzipping and evaluating a header raise.
-        raise MalformedBody("the .npz file is damaged") from None
 
 
 def _from_document(document: Any, suffix: str) -> Any:

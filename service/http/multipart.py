@@ -1,12 +1,13 @@
-"""multipart/form-data: a call with one part for each input, or a model with one for each of its files."""
+"""multipart/form-data: a call with one part for each input, a model with one for each of its files, or a diff."""
 
 import contextlib
 import logging
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 from python_multipart.multipart import Field, FormParser, parse_options_header
 
+from tensorops.ops.diffing.files import Filed, filed_in
 from tensorops.schemas.codecs import JSON, npy
 from tensorops.schemas.errors import InvalidRequest, MalformedBody
 from tensorops.schemas.limits import MIB, Limits
@@ -26,10 +27,10 @@ def decode(content_type: str, body: bytes | memoryview, limits: Limits) -> dict[
     parts = _parts(
         body, content_type, lambda count: limits.enforce("max_nodes", count, "the body has at least {} parts")
     )
-    text_bytes = sum(len(content) for _, content in parts if content[:6] != npy.MAGIC)
+    text_bytes = sum(len(content) for _, content, _ in parts if content[:6] != npy.MAGIC)
     limits.enforce("max_text_bytes", text_bytes, "the parts that are not .npy files have {} bytes")
     by_name: dict[str, list[Any]] = {}
-    for name, content in parts:
+    for name, content, _ in parts:
         with about(f"part {quote(name)}"):
             is_file = content[:6] == npy.MAGIC or content[:2] == b"PK"
             by_name.setdefault(name, []).append((npy.decode if is_file else JSON.decode)(memoryview(content), limits))
@@ -48,7 +49,7 @@ def decode(content_type: str, body: bytes | memoryview, limits: Limits) -> dict[
 def decode_model(content_type: str, body: bytes | memoryview, limits: Limits) -> tuple[bytes, dict[str, bytes]]:
     """The part `model`, and the others by name."""
     parts = _parts(body, content_type, limits.enforce_program_nodes)
-    files = dict(parts)
+    files = {part.name: part.content for part in parts}
     if "model" not in files or len(files) < len(parts):
         raise InvalidRequest(
             "send one part named model, and one for each external data file, named as the model names it"
@@ -56,14 +57,38 @@ def decode_model(content_type: str, body: bytes | memoryview, limits: Limits) ->
     return files.pop("model"), files
 
 
-def _parts(body: bytes | memoryview, content_type: str, limit: Callable[[int], None]) -> list[tuple[str, bytes]]:
-    """Each part's name and content."""
-    parts: list[tuple[str, bytes]] = []
+def decode_diff(content_type: str, body: bytes | memoryview, limits: Limits) -> tuple[Any, dict[str, list[Filed]]]:
+    """The part `spec`, and the tensors in the files of the parts `input` and `observed`."""
+    spec, filed = {}, {"input": list[Filed](), "observed": []}
+    for name, content, filename in _parts(body, content_type, limits.enforce_program_nodes):
+        with about(f"the file {quote(filename)}" if filename else f"part {quote(name)}"):
+            if name in filed:
+                filed[name] += filed_in(filename, content, limits)
+                nbytes = sum(each.tensor.nbytes for side in filed.values() for each in side)
+                limits.enforce("max_body_bytes", nbytes, "the files unpack to {} bytes")
+            elif name == "spec" and not spec:
+                limits.enforce("max_text_bytes", len(content), "it has {} bytes")
+                spec = JSON.decode(memoryview(content), limits)
+            else:
+                raise InvalidRequest("send files as parts named input or observed, and the rest as one part named spec")
+    return spec, filed
+
+
+class _Part(NamedTuple):
+    name: str
+    content: bytes
+    filename: str
+
+
+def _parts(body: bytes | memoryview, content_type: str, limit: Callable[[int], None]) -> list[_Part]:
+    parts: list[_Part] = []
     ended = []
 
     def add(part: Any) -> None:
         content: Any = part.value if isinstance(part, Field) else part.file_object.getvalue()
-        parts.append((part.field_name.decode(errors="replace").replace("%22", '"'), content))  # as HTML escapes it
+        names = (part.field_name, getattr(part, "file_name", None) or b"")
+        name, filename = (each.decode(errors="replace").replace("%22", '"') for each in names)  # as HTML escapes it
+        parts.append(_Part(name, content, filename))
         limit(len(parts))
 
     with contextlib.suppress(ValueError):  # The parser's errors quote the body.
@@ -71,7 +96,7 @@ def _parts(body: bytes | memoryview, content_type: str, limit: Callable[[int], N
         parser = FormParser(MEDIA_TYPE, add, add, lambda: ended.append(True), boundary, config=_NEVER_ON_DISK)
         for start in range(0, len(body), MIB):
             parser.write(bytes(body[start : start + MIB]))
-    if not ended or not all(name for name, _ in parts):
+    if not ended or not all(part.name for part in parts):
         raise MalformedBody(
             "the multipart body is damaged or cut short, a part has no name, or the Content-Type names no boundary"
         )

@@ -8,17 +8,24 @@ from typing import Annotated, Any
 from fastapi import APIRouter, Query, Request, Response
 
 from tensorops.ops import importers
+from tensorops.ops.diffing import files
+from tensorops.ops.diffing.diff import Diff
 from tensorops.ops.graphs.calls import Reader
 from tensorops.ops.programs import Program
 from tensorops.schemas.codecs import Buffer
+from tensorops.schemas.diffing import DiffReply, DiffRequest
+from tensorops.schemas.errors import InvalidRequest
 from tensorops.schemas.inputs import StoredName
+from tensorops.schemas.limits import Limits
 from tensorops.schemas.messages import validate
 from tensorops.schemas.replies import OutputsReply, ProgramEntry, ProgramPage
 from tensorops.schemas.requests import ProgramDefinition, ProgramRequest
+from tensorops.service.admission import SMALL_BYTES
 from tensorops.service.http import formats, multipart, outputs
 from tensorops.service.pipeline import decoding
 from tensorops.service.pipeline.calls import ParsedCall
 from tensorops.service.pipeline.context import Context
+from tensorops.service.residents import refs
 from tensorops.service.routes.common import UNCONDITIONAL, After, CurrentContext, PageSize, answer
 from tensorops.service.routes.compute import DryRun, run_v1, v1_encoder
 from tensorops.service.routes.documenting import gives, takes
@@ -32,6 +39,7 @@ _VECTOR = {"dtype": "float32", "shape": [None]}
 _DEFINITIONS = {
     "A blend": {"inputs": {"x": _VECTOR, "y": _VECTOR, "alpha": 0.5}, "expr": "alpha * x + (1 - alpha) * y"}
 }
+_DIFFS = {"A device's blend": {"inputs": {"x": [0, 4], "y": [8, 8]}, "observed": {"output": [4, 6.5]}}}
 _CALLS = {"The blend": {"inputs": {"x": [0, 4], "y": [8, 8]}}}
 
 
@@ -94,6 +102,34 @@ async def run_program(
         return ParsedCall(call, v1_encoder(context, body.encoding or program.encoding))
 
     return await run_v1(context, build, dry_run=dry_run, is_current=is_current)
+
+
+@router.post("/{name}/diff", openapi_extra=takes(DiffRequest, _DIFFS, multipart.MEDIA_TYPE), responses=gives(DiffReply))
+async def diff_program(context: CurrentContext, name: str) -> Response:
+    """Hold each node's result to another stored program's, or to a device's, and name the first that differs.
+
+    As multipart, the parts `input` and `observed` are .npy, .npz or safetensors files, and `spec` has the rest as JSON.
+    """
+    context.op = "diff"
+    program, _ = await program_named(context, name)
+    body = await decoding.receive(context, multipart.MEDIA_TYPE)
+    if formats.body_type(context, multipart.MEDIA_TYPE) == multipart.MEDIA_TYPE:
+        body = body._replace(decoder=decoding.Decoder(partial(_diff_form, context.header(b"content-type"), program)))
+    request = await decoding.decode(context, body, partial(validate, DiffRequest))
+    against = None if request.against is None else (await program_named(context, request.against))[0]
+    make = partial(Diff, context.service.engine, request, program, against)
+    diff = await context.offload(lambda: refs.with_inputs(context.service.tensors, context.settings, make).value)
+    if (needed := await context.offload(diff.prepare)) > SMALL_BYTES:
+        context.reserve(needed)
+    return await context.offload(lambda: answer(context, diff.run()))
+
+
+def _diff_form(content_type: str, program: Program, body: Buffer, limits: Limits) -> Any:
+    spec, filed = multipart.decode_diff(content_type, body, limits)
+    tensors = files.as_fields(program, filed["input"], filed["observed"])
+    if type(spec) is not dict or any(spec.get(field) for field in tensors):
+        raise InvalidRequest("spec is a JSON map, and holds inputs or observed only if no part does")
+    return spec | tensors
 
 
 async def program_named(context: Context, name: str) -> tuple[Program, Callable[[], bool]]:

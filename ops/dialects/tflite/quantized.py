@@ -140,7 +140,7 @@ def quantize(
     x_zero_point: int = 0,
     rounding: Rounding = "twice",
 ) -> Value:
-    """Quantise floats, with a half rounded away from zero, or bring a quantised tensor to another scale. It saturates."""
+    """Quantise floats, with a half rounded away from zero, or give a quantised tensor another scale. It saturates."""
     if out_data_type not in QUANTIZED:
         raise DTypeUnsupported(f"out_data_type must be int8, int16 or uint8, got {out_data_type}")
     if x.dtype.is_float:
@@ -165,7 +165,7 @@ def dequantize(
     """The float32 values that x stands for. x_scale is one number, or one for each position on quantized_dimension."""
     if x.dtype.is_float:
         return x.to(DType.FLOAT32)
-    fixed.required(x_scale=x_scale and x_scale[0])
+    fixed.required(x_scale=x_scale[0] if x_scale else None)
     scales = constant(np.array(x_scale), DType.FLOAT32)
     axis = one_axis(quantized_dimension, x.rank) if scales.size > 1 else x.rank
     if scales.size > 1 and scales.size != x.shape[axis]:

@@ -14,7 +14,7 @@ from tensorops.ops.importers.onnx.support import function_for, functions_of, op_
 from tensorops.schemas.codecs import Buffer
 from tensorops.schemas.errors import InvalidGraph, InvalidTensor
 from tensorops.schemas.limits import Limits
-from tensorops.schemas.messages import quote
+from tensorops.schemas.messages import clip, quote
 from tensorops.schemas.onnx_files import attributes_of, external_entries
 
 _DEEPEST = 64
@@ -58,10 +58,14 @@ class Flattener:
             )
         for tensor in constants:
             self._emit(scope, "onnx.Constant", [self._tensor(tensor)], [self._define(scope, tensor.name)], hidden=True)
-        for node in nodes:
+        for index, node in enumerate(nodes):
             checkpoint()
             self._limits.enforce_program_nodes(max(next(self._visited), len(self._nodes)))
+            start = len(self._nodes)
             self._add(node, scope)
+            if not scope.depth and (node.op_type == "If" or function_for(node, self._functions)):
+                for result in (each for each in self._nodes[start:] if not each.get("hidden")):
+                    result["stands_for"] = (index, clip(f"{node.domain or 'onnx'}.{node.op_type}"))
 
     def _add(self, node: onnx.NodeProto, scope: _Scope) -> None:
         inputs = [scope.names.get(name, name) or None for name in node.input]

@@ -1,0 +1,63 @@
+"""Inputs and dumps as files: which of a program's tensors each array is."""
+
+import re
+from collections.abc import Sequence
+from pathlib import PurePath
+from typing import Any, NamedTuple
+
+from tensorops.ops.programs import Program
+from tensorops.schemas.codecs import Buffer, npy, npz, safetensors
+from tensorops.schemas.errors import ArityMismatch, InvalidRequest, MalformedBody
+from tensorops.schemas.limits import Limits
+from tensorops.schemas.messages import listing, quote
+
+
+class Filed(NamedTuple):
+    """A tensor from a file."""
+
+    name: str
+    tensor: Any
+    is_named: bool
+    """If not, the name is the file's own or NumPy's default, and counts only if the program has it."""
+
+
+def filed_in(filename: str, content: Buffer, limits: Limits) -> list[Filed]:
+    if content[:6] == npy.MAGIC:
+        return [Filed(PurePath(filename).stem, npy.decode(content, limits), False)]
+    if content[:4] == npz.MAGIC:
+        limits.enforce_program_nodes(len(names := npz.names(content)) // 2)
+        arrays = npz.decode(content, names, limits)
+    elif safetensors.is_file(content):
+        arrays = safetensors.decode(content, limits)
+    else:
+        raise MalformedBody("this is not a .npy, .npz or safetensors file")
+    return [Filed(name, array, not re.fullmatch(r"arr_\d+", name)) for name, array in arrays.items()]
+
+
+def as_fields(program: Program, inputs: Sequence[Filed], observed: Sequence[Filed]) -> dict[str, Any]:
+    """A request's `inputs` and `observed`. Tensors without a known name are the inputs, or the outputs, in order."""
+    loose = [inputs[0]._replace(is_named=False)] if len(inputs) == 1 else inputs
+    fields = {
+        "inputs": _named(loose, [*program.declared], program.required, "inputs"),
+        "observed": _named(observed, program.tensor_names, program.output_names, "outputs"),
+    }
+    return {field: tensors for field, tensors in fields.items() if tensors}
+
+
+def _named(filed: Sequence[Filed], known: Sequence[str], slots: Sequence[str], noun: str) -> dict[str, Any]:
+    named: dict[str, Any] = {}
+    others, names = [], set(known)
+    for name, tensor, is_named in filed:
+        if name in named:
+            raise InvalidRequest(f"the files give {quote(name)} twice")
+        if is_named or name in names:
+            named[name] = tensor
+        else:
+            others.append((name, tensor))
+    free = [name for name in slots if name not in named]
+    if len(others) > len(free):
+        raise ArityMismatch(
+            f"{listing(quote(name) for name, _ in others)} cannot be placed: the model has no such names, and its "
+            f"{noun} are {listing(map(quote, slots)) or 'none'}; save the tensors in one .npz file, under their names"
+        )
+    return named | {name: tensor for name, (_, tensor) in zip(free, others, strict=False)}

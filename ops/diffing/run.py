@@ -1,0 +1,143 @@
+"""One call of a program with every node's result kept, any of which can be computed again from other operands."""
+
+from collections.abc import Collection, Iterator, Mapping
+from functools import cached_property
+from typing import Any, NamedTuple, TypeAlias
+
+from tensorops.ops.cancellation import checkpoint
+from tensorops.ops.engine import Engine, Prepared
+from tensorops.ops.graphs.graph import Call, Graph, Layer, Name, Node, Output
+from tensorops.schemas.dtypes import Array
+from tensorops.schemas.errors import Unprocessable
+from tensorops.schemas.tensors import Tensor
+
+_Source: TypeAlias = tuple[Name, str | None]
+
+
+class Step(NamedTuple):
+    """How one tensor is computed from other named tensors."""
+
+    index_in_file: int
+    op: str
+    output: Output
+    nodes: tuple[Node, ...]
+    """Its own node, after the hidden ones that feed it."""
+    operands: Mapping[_Source, str]
+    """The inputs and the earlier steps that those nodes read."""
+
+
+class Run:
+    """Call `prepare`, reserve the memory that it returns, and then call `execute`."""
+
+    def __init__(self, engine: Engine, call: Call, inputs: Collection[str]) -> None:
+        self._engine, self._call = engine, call
+        self._nodes = {node.name: (place, node) for place, node in enumerate(call.graph.nodes)}
+        self._wanted = list(self._layers_and_outputs(call.graph))
+        numbered = [Output(*output[:2], str(number)) for number, (_, output) in enumerate(self._wanted)]
+        numbered += [Output(*output[:2], f"out{number}") for number, output in enumerate(call.graph.outputs)]
+        graph = call.graph._replace(outputs=tuple(numbered), key=(call.graph.key, "every node"), by_position=())
+        self._whole = Call(graph, call.inputs)
+        self._prepared: Prepared | None = None
+        given = {name: call.inputs[name] for name in inputs}
+        self.tensors = {name: each for name, each in given.items() if isinstance(each, Tensor)}
+        self.inputs = list(self.tensors)
+        self.steps: dict[str, Step] = {}
+        """By the name of its tensor, and each after those that it reads."""
+        self.outputs: list[str] = []
+
+    def prepare(self) -> int:
+        self._prepared = self._engine.prepare(self._whole)
+        return self._prepared.plan.most_bytes if self._prepared else self._engine.limits.max_result_bytes
+
+    def execute(self) -> None:
+        names: dict[_Source, str] = {(name, None): name for name in self.inputs}
+        made: dict[str, tuple[Layer, Output]] = {}
+        for label, tensor, _ in self._engine.execute(self._whole, self._prepared):
+            number, _, part = label.partition(".")
+            if number.startswith("out"):
+                self.outputs.append(names[_source(self._call.graph.outputs[int(number[3:])], part)])
+                continue
+            layer, output = self._wanted[int(number)]
+            name = ".".join(filter(None, (output.name, part))) or "output"
+            if names.setdefault(source := _source(output, part), name) == name and name not in self.tensors:
+                self.tensors[name], made[name] = tensor, (layer, Output(*source, name))
+        for name in sorted(made, key=lambda name: self._nodes.get(made[name][1].source, (-1,))[0]):
+            layer, output = made[name]
+            self.steps[name] = Step(layer.index_in_file, layer.op, output, *self._behind(output.source, names))
+
+    @cached_property
+    def constants(self) -> set[str]:
+        """The steps that no input reaches."""
+        found: set[str] = set()
+        for name, step in self.steps.items():
+            if found.issuperset(step.operands.values()):
+                found.add(name)
+        return found
+
+    def replay(self, name: str, values: Mapping[str, Array], **attrs: Any) -> Array | None:
+        """A step's result from these operands, and with these attrs changed. `None` if it cannot take them."""
+        step, own = self.steps[name], self.tensors[name]
+        given = {operand: values[operand] for operand in step.operands.values()}
+        if not attrs and all(_same_bits(array, self.tensors[operand].values) for operand, array in given.items()):
+            return own.values
+        labels = {source: -1 - number for number, source in enumerate(step.operands)}
+        *feeding, last = (_reading(node, labels) for node in step.nodes)
+        nodes = (*feeding, last._replace(attrs={**last.attrs, **attrs}))
+        read = {source for node in nodes for source, _ in _sources_of(node)}
+        constants = {source: self._call.graph.constants[source] for source in read & self._call.graph.constants.keys()}
+        inputs = {source: self._call.inputs[source] for source in sorted(read & self._call.inputs.keys(), key=str)}
+        for source, operand in step.operands.items():
+            inputs[labels[source]] = self.tensors[operand]._replace(array=given[operand], origin=None)
+        graph = Graph(nodes, (step.output,), (self._call.graph.key, name, repr(attrs)), constants=constants)
+        try:
+            (result,) = self._engine.run(Call(graph, inputs))
+        except Unprocessable:
+            return None
+        return result.tensor.values if result.tensor.shape == own.shape else None
+
+    def _layers_and_outputs(self, graph: Graph) -> Iterator[tuple[Layer, Output]]:
+        """An output that no layer gives, such as an expression's, counts as a further layer."""
+        named = [(layer, graph.tensors[name]) for layer in graph.layers for name in layer.tensors]
+        yield from named
+        covered, index = {output[:2] for _, output in named}, max((each[0] for each in graph.layers), default=-1)
+        for output in graph.outputs:
+            if output[:2] not in covered:
+                index += 1
+                op = self._nodes[output.source][1].op.name if output.source in self._nodes else "constant"
+                yield Layer(index, op, ()), output
+
+    def _behind(self, source: Name, names: Mapping[_Source, str]) -> tuple[tuple[Node, ...], dict[_Source, str]]:
+        found: dict[int, Node] = {}
+        operands: dict[_Source, str] = {}
+        pending = [source]
+        while pending:
+            checkpoint()
+            place, node = self._nodes.get(pending.pop(), (0, None))
+            if node and place not in found:
+                found[place] = node
+                operands |= {each: names[each] for each in _sources_of(node) if each in names}
+                pending += [each[0] for each in _sources_of(node) if each not in names]
+        return tuple(found[place] for place in sorted(found)), operands
+
+
+def _source(output: Output | _Source, part: str = "") -> _Source:
+    result = part or output[1]
+    return output[0], None if result == "output" else result
+
+
+def _sources_of(node: Node) -> list[_Source]:
+    return [_source(each) for each in (*(edge[2:] for edge in node.edges), *filter(None, [node.when]))]
+
+
+def _reading(node: Node, labels: Mapping[_Source, Name]) -> Node:
+    """The node, with these sources replaced by inputs."""
+
+    def relabelled(source: _Source) -> _Source:
+        return (labels[_source(source)], None) if _source(source) in labels else source
+
+    edges = tuple(type(edge)(*edge[:2], *relabelled(edge[2:])) for edge in node.edges)
+    return node._replace(edges=edges, when=node.when and relabelled(node.when))
+
+
+def _same_bits(a: Array, b: Array) -> bool:
+    return a is b or a.tobytes() == b.tobytes()
