@@ -1,12 +1,19 @@
 """What the TOSA declarations share."""
 
+from typing import Annotated, Literal, TypeAlias
+
+from pydantic import Field
+
 from tensorops.ops.ir import builders as prim
 from tensorops.ops.ir.value import Value
 from tensorops.ops.op import Dialect, Role
 from tensorops.ops.rules import Arguments, all_same, broadcast, names, rank_at_most, shapes, stated
-from tensorops.schemas.dtypes import SIGNED, dtypes
-from tensorops.schemas.errors import RankMismatch, ShapeMismatch, UnpredictableResult
+from tensorops.schemas.dtypes import SIGNED, DType, dtypes
+from tensorops.schemas.errors import InvalidValue, RankMismatch, ShapeMismatch, UnpredictableResult
 from tensorops.schemas.tensors import show
+
+NanMode: TypeAlias = Literal["PROPAGATE", "IGNORE"]
+ZeroPoint: TypeAlias = Annotated[int, Field(ge=-128, le=127)]
 
 MOST_AXES = 6
 FLOATS = dtypes("float16 bfloat16 float32")
@@ -49,3 +56,14 @@ dialect = Dialect(
 def defined(x: Value, *, unless: Value, what: str, remedy: str) -> Value:
     """`x`, where the specification has a REQUIRE that `unless` breaks."""
     return prim.guard(x, refuse=unless, error=UnpredictableResult(f"{what}, which TOSA leaves undefined; {remedy}"))
+
+
+def stated_axis(axis: int, x: Value) -> int:
+    if not 0 <= axis < x.rank:
+        raise ShapeMismatch(f"axis must be from 0 to {x.rank - 1} for shape {show(x.shape)}; none counts from the end")
+    return axis
+
+
+def require_no_zero_points(x: Value, **zero_points: int) -> None:
+    if x.dtype is not DType.INT8 and (given := [name for name, point in zero_points.items() if point]):
+        raise InvalidValue(f"{given[0]} must be 0 unless the input is int8, got {x.dtype}")

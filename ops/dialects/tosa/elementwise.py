@@ -1,12 +1,22 @@
 """The elementwise unary, binary, ternary and comparison operators, and the activations."""
 
 from collections.abc import Callable
-from typing import Annotated, Literal, TypeAlias
+from typing import Annotated
 
 from pydantic import Field
 
 from tensorops.ops.dialects import composites
-from tensorops.ops.dialects.tosa.common import ELEMENTWISE, FLOATS, NUMBERS, TENSOR, WIDE_INTEGERS, defined, dialect
+from tensorops.ops.dialects.tosa.common import (
+    ELEMENTWISE,
+    FLOATS,
+    NUMBERS,
+    TENSOR,
+    WIDE_INTEGERS,
+    NanMode,
+    ZeroPoint,
+    defined,
+    dialect,
+)
 from tensorops.ops.ir import builders as prim
 from tensorops.ops.ir.primitives import Elementwise
 from tensorops.ops.ir.value import Value, constant, elementwise, select
@@ -17,9 +27,6 @@ from tensorops.schemas.errors import InvalidValue, ShapeMismatch, UnpredictableR
 from tensorops.schemas.inputs import BareNumber
 from tensorops.schemas.messages import about
 from tensorops.schemas.values import scalar_to_array
-
-NanMode: TypeAlias = Literal["PROPAGATE", "IGNORE"]
-ZeroPoint: TypeAlias = Annotated[int, Field(ge=-128, le=127)]
 
 SELECTABLE = dtypes("bool int8 int16 int32 float16 bfloat16 float32 float64")
 SELECTABLE_1_1 = SELECTABLE - {DType.FLOAT64} | {DType.INT64}

@@ -1,0 +1,41 @@
+"""A TOSA flatbuffer as a program's definition."""
+
+from typing import Any
+
+from tensorops.ops.importers import refusals
+from tensorops.ops.importers.tosa import contents, schema
+from tensorops.ops.importers.tosa.declarations import require_as_declared
+from tensorops.ops.importers.tosa.nodes import Translator
+from tensorops.ops.importers.tosa.support import missing_for
+from tensorops.ops.importers.tosa.tables import File, Table
+from tensorops.schemas.codecs import Buffer
+from tensorops.schemas.errors import InvalidGraph
+from tensorops.schemas.limits import Limits
+from tensorops.schemas.messages import quote
+from tensorops.schemas.program_files import TOSA, media_type_of
+
+
+def definition_of(model: Buffer, limits: Limits) -> dict[str, Any]:
+    """It has a node for each operator, in the file's order, with the name of the operator's result."""
+    with refusals.reading_flatbuffer("TOSA"):
+        if media_type_of(model) != TOSA:
+            raise ValueError("no identifier")
+        refusals.require_nothing_missing(missing_for(file := File(model)))
+        block = _main_block(file)
+        limits.enforce_program_nodes(block.count(schema.Block.OPERATORS))
+        declared: dict[str, contents.Declared] = {}
+        for each in contents.declarations_of(file, block):
+            if declared.setdefault(each.name, each) is not each:
+                raise InvalidGraph(f"the model declares {quote(each.name)} twice")
+            limits.enforce_program_nodes(len(declared) // 2)  # Inputs are declared too.
+        definition = Translator(file, block, declared).definition()
+    require_as_declared(definition, declared, limits)
+    return definition
+
+
+def _main_block(file: File) -> Table:
+    """The first of the region named main, or else the first of all. Only control flow would reach another."""
+    main = next((block for region, block in contents.blocks_of(file) if region == "main"), None)
+    if not (block := main or next((block for _, block in contents.blocks_of(file)), None)):
+        raise InvalidGraph("the model has no graph")
+    return block

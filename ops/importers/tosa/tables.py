@@ -1,0 +1,104 @@
+"""A flatbuffer's tables, read in place by field number, and never at more cost than the file's size explains."""
+
+import struct
+from collections.abc import Iterator
+from typing import Any
+
+from flatbuffers.table import Table as RawTable  # type: ignore[import-untyped, unused-ignore]
+
+from tensorops.ops.cancellation import checkpoint
+from tensorops.schemas.codecs import Buffer
+
+_LONGEST_TEXT = 1024
+_READINGS = 16
+
+
+class File:
+    """Any number of offsets may lead to the same bytes, so what is read is counted."""
+
+    def __init__(self, content: Buffer) -> None:
+        self.content = memoryview(content).cast("B")
+        self._allowance = _READINGS * len(self.content) + 2**20
+
+    def spend(self, size: int) -> None:
+        self._allowance -= size
+        if self._allowance < 0:
+            raise ValueError("the file refers to far more than it holds")
+
+    def stretch(self, start: int, size: int) -> memoryview:
+        if start + size > len(self.content):
+            raise IndexError("past the end")
+        self.spend(size)
+        return self.content[start : start + size]
+
+    def follow(self, position: int) -> int:
+        return position + int(struct.unpack_from("<I", self.content, position)[0])
+
+    def vector(self, position: int, width: int) -> range:
+        """The positions of the items of the vector that the offset at `position` leads to."""
+        start = self.follow(position) + 4
+        (count,) = struct.unpack_from("<I", self.content, start - 4)
+        return range(start, start + len(self.stretch(start, count * width)), width)
+
+    def text(self, position: int) -> str:
+        span = self.vector(position, 1)
+        if self.content[span.stop]:
+            raise ValueError("a string does not end")
+        # One more than a name may have, so that a longer one is refused as such.
+        return str(self.content[span.start : span.stop], "utf-8")[: _LONGEST_TEXT + 1]
+
+    def root(self) -> "Table":
+        return Table(self, self.follow(0))
+
+
+class Table:
+    """A field that is left out reads as its default, or as empty."""
+
+    def __init__(self, file: File, position: int) -> None:
+        file.spend(32)
+        self._file, self._raw = file, RawTable(file.content, position)
+
+    def _position(self, field: int) -> int:
+        offset = self._raw.Offset(4 + 2 * field)
+        return int(offset and self._raw.Pos + offset)
+
+    def _vector(self, field: int, width: int) -> range:
+        return self._file.vector(position, width) if (position := self._position(field)) else range(0)
+
+    def number(self, field: int, code: str, default: int = 0) -> Any:
+        """`code` is the `struct` module's."""
+        position = self._position(field)
+        return struct.unpack_from(f"<{code}", self._file.content, position)[0] if position else default
+
+    def flag(self, field: int) -> bool:
+        return bool(self.number(field, "B"))
+
+    def data(self, field: int, width: int = 1) -> memoryview:
+        span = self._vector(field, width)
+        return self._file.content[span.start : span.stop]
+
+    def integers(self, field: int, most: int = 64) -> list[int]:
+        if len(data := self.data(field, 4)) > 4 * most:
+            raise ValueError("far more numbers than any tensor has axes")
+        return list(struct.unpack(f"<{len(data) // 4}i", data))
+
+    def text(self, field: int) -> str:
+        return self._file.text(position) if (position := self._position(field)) else ""
+
+    def texts(self, field: int) -> Iterator[str]:
+        for position in self._vector(field, 4):
+            checkpoint()
+            yield self._file.text(position)
+
+    def count(self, field: int) -> int:
+        return len(self._vector(field, 4))
+
+    def table(self, field: int) -> "Table":
+        if not (position := self._position(field)):
+            raise LookupError("a required table is left out")
+        return Table(self._file, self._file.follow(position))
+
+    def tables(self, field: int) -> Iterator["Table"]:
+        for position in self._vector(field, 4):
+            checkpoint()
+            yield Table(self._file, self._file.follow(position))
