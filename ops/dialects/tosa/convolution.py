@@ -7,14 +7,14 @@ from typing import Annotated, Any, TypeAlias
 from pydantic import Field
 
 from tensorops.ops.dialects import composites
-from tensorops.ops.dialects.composites import convolution
+from tensorops.ops.dialects.composites import convolution, padding
 from tensorops.ops.dialects.composites.convolution import Slide
 from tensorops.ops.dialects.tosa import sliding, sums
 from tensorops.ops.dialects.tosa.common import FLOATS, TENSOR, ZeroPoint, defined, dialect, require_no_zero_points
 from tensorops.ops.dialects.tosa.sliding import Pads, Steps
 from tensorops.ops.ir import builders as prim
 from tensorops.ops.ir.shapes import Window
-from tensorops.ops.ir.value import Value
+from tensorops.ops.ir.value import Value, select
 from tensorops.ops.op import Operand, Role
 from tensorops.ops.rules import rank_of
 from tensorops.schemas.dtypes import DType, dtypes
@@ -65,6 +65,20 @@ def _factors(
     return _channels_second(sums.centred(x, input_zp)), sums.centred(weight, weight_zp)
 
 
+def _summed(x: Value, filters: Value, slides: Sequence[Slide], groups: int, dtype: DType) -> Value:
+    """Level 8K allows vast padding that the windows mostly skip. Along such an axis, only what they read is laid out."""
+    slides = list(slides)
+    for n, (window, before, after) in enumerate(slides):
+        (axis, length, step, dilation), size = window, x.shape[window.axis]
+        places = window.places(before + size + after)
+        if before + after > size and places * length < before + size + after:
+            read = prim.iota(places * length)
+            read = read // length * step + read % length * dilation - before
+            x = prim.gather(padding.with_value(x, axis, 0, 1), select((read < 0) | (read > size), size, read), axis)
+            slides[n] = Slide(Window(axis, length, length))
+    return convolution.convolve(x, filters, slides, groups, dtype)
+
+
 def _biased(total: Value, bias: Value, x: Value) -> Value:
     """The result, from sums whose channels are second."""
     dtype, channels = x.dtype if x.dtype.is_float else DType.INT32, total.shape[1]
@@ -96,7 +110,7 @@ def _convolve(
     values, filters = _factors(x, weight, weight.rank - 1, input_zp, weight_zp, acc_type)
     slides = sliding.slides(x.shape[1:-1], weight.shape[1:-1], pad, stride, dilation, first_axis=2)
     dtype = sums.dtype_for(x, prod(weight.shape[1:]))
-    return _biased(convolution.convolve(values, _channels_second(filters), slides, 1, dtype), bias, x)
+    return _biased(_summed(values, _channels_second(filters), slides, 1, dtype), bias, x)
 
 
 dialect.add(
@@ -133,7 +147,7 @@ def depthwise_conv2d(
     height, width, channels, each = weight.shape
     filters = prim.reshape(prim.transpose(filters, [2, 3, 0, 1]), [channels * each, 1, height, width])
     slides = sliding.slides(x.shape[1:-1], (height, width), pad, stride, dilation, first_axis=2)
-    return _biased(convolution.convolve(values, filters, slides, channels, sums.dtype_for(x, height * width)), bias, x)
+    return _biased(_summed(values, filters, slides, channels, sums.dtype_for(x, height * width)), bias, x)
 
 
 def _spreading(x: Value, kernel: Sequence[int], out_pad: OutPads | None, stride: Steps | None) -> list[Slide]:

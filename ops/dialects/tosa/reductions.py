@@ -16,7 +16,10 @@ along_axis = dialect.with_defaults(shape=[*TENSOR, rank_of("input", at_least=1)]
 
 
 def extreme(how: Literal["maximum", "minimum"], x: Value, axis: int, nan_mode: NanMode) -> Value:
-    """Along an axis, which is kept. Of two zeros the first wins, and an ignored NaN wins only among NaNs."""
+    """Along an axis, which is kept. An ignored NaN wins only among NaNs.
+
+    Of several zeros, the first is the maximum and the last is the minimum.
+    """
     if not x.dtype.is_float:
         return prim.reduce(how, x, axis, keepdims=True)
     wide = prim.widened(x)
@@ -29,8 +32,11 @@ def extreme(how: Literal["maximum", "minimum"], x: Value, axis: int, nan_mode: N
     # Each zero is numbered by its position, with its sign as the lowest bit.
     dtype = DType.INT32 if x.shape[axis] < 2**30 else DType.INT64
     numbers = composites.positions(x.shape, axis).to(dtype) * 2 + (prim.bitcast(wide, DType.INT32) < 0).to(dtype)
-    first = prim.reduce("minimum", select(wide.eq(0), numbers, dtype.bounds[1]), axis, keepdims=True)
-    zero = prim.bitcast((first & 1).to(DType.INT32) << 31, DType.FLOAT32)
+    if how == "maximum":
+        winner = prim.reduce("minimum", select(wide.eq(0), numbers, dtype.bounds[1]), axis, keepdims=True)
+    else:
+        winner = prim.reduce("maximum", select(wide.eq(0), numbers, 0), axis, keepdims=True)
+    zero = prim.bitcast((winner & 1).to(DType.INT32) << 31, DType.FLOAT32)
     return select(best.eq(0), zero, best).to(x.dtype)
 
 

@@ -8,8 +8,8 @@ from tensorops.schemas.errors import DTypeUnsupported
 from tensorops.schemas.messages import listing
 
 FLOAT_ORDER = (
-    "TOSA bounds the error of a sum of floats, and leaves its order open. Here it is kept in float32 or wider, whatever "
-    "acc_type says, so its last bits may differ from the reference model's."
+    "TOSA bounds the error of a sum of floats, and leaves its order open. Here it is kept in float32 or wider, "
+    "whatever acc_type says, so its last bits may differ from the reference model's."
 )
 FINAL_OVERFLOW = (
     "An integer sum that ends outside int32 is `unpredictable_result`; one that only passes outside is exact."

@@ -29,7 +29,9 @@ def blocks_of(file: File) -> Iterator[tuple[str, Table]]:
     """Each with the name of its region."""
     for region in file.root().tables(schema.Graph.REGIONS):
         name = region.text(schema.Region.NAME)
-        yield from ((name, block) for block in region.tables(schema.Region.BLOCKS))
+        for block in region.tables(schema.Region.BLOCKS):
+            block.text(schema.Block.NAME)  # It is last in the file, so only this shows a short cut.
+            yield name, block
 
 
 def operators_of(block: Table) -> Iterator[Operator]:
