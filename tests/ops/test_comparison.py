@@ -192,6 +192,9 @@ def test_ops_of_one_name_are_in_one_family():
     shared = [op for ops in by_name.values() if len({op.dialect for op in ops}) > 1 for op in ops]
     only_a_name = {"numpy.nonzero", "onnx.Sum", "onnx.Mean"}  # with onnx.NonZero, and with reductions
     other_operands = {"numpy.top_k", "onnx.TopK", "numpy.pad", "onnx.Pad", "numpy.einsum", "onnx.Einsum"}
+    other_operands |= {"onnx.Identity", "onnx.Resize", "onnx.Resize@10", "onnx.Scatter", "onnx.Slice"}
+    other_operands |= {f"tosa.{name}" for name in ("concat", "gather", "identity", "pad", "resize", "scatter", "slice")}
+    other_operands |= {f"tosa.{name}" for name in ("argmax", "matmul", "reduce_max", "reduce_min", "reduce_sum")}
     assert {op.name for op in shared if not families.families_of(op)} == only_a_name | other_operands
 
 

@@ -4,6 +4,8 @@ from typing import NamedTuple
 
 import numpy as np
 
+from support.random_layers import Draw
+from support.random_tosa_layers import TOSA_LAYERS
 from support.tensors import edges, moderate, random_bits
 from tensorops.ops.op import Role
 from tensorops.schemas.dtypes import DType, in_order
@@ -159,5 +161,7 @@ def random_attrs(rng, op, x):
 
 
 def random_call(rng, op):
+    if op.name in TOSA_LAYERS:
+        return RandomCall(*TOSA_LAYERS[op.name](Draw(rng)))
     inputs = random_inputs(rng, op)
     return RandomCall(inputs, random_attrs(rng, op, inputs[0]))

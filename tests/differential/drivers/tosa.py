@@ -6,28 +6,29 @@ import tempfile
 from itertools import zip_longest
 from pathlib import Path
 
-import ml_dtypes
 import numpy as np
 import tosa_tools
 from tosa_tools import tosa_serializer as tosa
 
-from drivers import Unpredictable
+from drivers import Unpredictable, tosa_layers
+from drivers.tosa_layers import numpy_dtype, tosa_dtype
 
 MODEL = Path(next(iter(tosa_tools.__path__))) / "bin" / "tosa_reference_model"
-FLOATS = {"float16": "FP16", "bfloat16": "BF16", "float32": "FP32"}
 UNPREDICTABLE = 1
-
-
-def numpy_dtype(name):
-    return np.dtype(ml_dtypes.bfloat16 if name == "bfloat16" else name)
-
-
-def tosa_dtype(dtype):
-    return getattr(tosa.DType, FLOATS.get(dtype.name) or dtype.name.upper())
+KINDS = {"intdiv": "IntDiv", "argmax": "ArgMax", "matmul": "MatMul"}
+SHAPES = {
+    "reshape": ["shape"],
+    "tile": ["multiples"],
+    "slice": ["start", "size"],
+    "pad": ["padding"],
+    "resize": ["scale", "offset", "border"],
+}
 
 
 def result_of(name, inputs, attrs):
     """The model infers nothing, and checks what is declared."""
+    if name in tosa_layers.RESULTS:
+        return tosa_layers.result_of(name, inputs, attrs)
     x = inputs[-1] if name == "select" else inputs[0]
     shape = [max(sizes) for sizes in zip_longest(*(each.shape for each in inputs), fillvalue=1)]
     if name == "table":
@@ -49,6 +50,10 @@ def constants_of(name, x, result, attrs):
     def zero_point(key, dtype):
         return np.array([attrs.get(key, 0)]).astype(dtype)
 
+    if name in tosa_layers.ZERO_POINTS:
+        return [zero_point(key, x.dtype) for key in tosa_layers.ZERO_POINTS[name]]
+    if name == "pad":
+        return [zero_point("pad_const", x.dtype)]
     if name == "mul":
         return [np.array([attrs.get("shift", 0)], np.int8)]
     if name == "negate":
@@ -70,8 +75,10 @@ def attribute_of(name, x, attrs):
     if name == "rescale":
         flags = [attrs[flag] for flag in ("per_channel", "input_unsigned", "output_unsigned")]
         arguments = [attrs["scale32"], getattr(tosa.RoundingMode, attrs["rounding_mode"]), *flags]
+    if name in tosa_layers.RESULTS:
+        arguments = tosa_layers.attributes_of(name, x, attrs)
     attribute = tosa.TosaSerializerAttribute()
-    kind = "IntDiv" if name == "intdiv" else name.title().replace("_", "")
+    kind = KINDS.get(name) or "".join(word.capitalize() for word in name.split("_"))
     getattr(attribute, f"{kind}Attribute")(*arguments)
     return attribute
 
@@ -86,17 +93,19 @@ def nullary(block, op, kind, name):
 def graph_of(name, inputs, attrs, dtype, shape):
     serializer = tosa.TosaSerializer("")
     block = serializer.currRegion.currBasicBlock
+    if name in ("const", "const_shape"):
+        tosa_layers.write_constant(block, name, *inputs)
+        return serializer.serialize()
     operands = [f"input{index}" for index in range(len(inputs))]
     for operand, array in zip(operands, inputs, strict=True):
         block.addTensor(operand, array.shape, tosa_dtype(array.dtype))
         block.addInput(operand)
+    for key in SHAPES.get(name, ()):
+        block.addShape(key, len(attrs[key]), np.array(attrs[key], np.int64))
+        operands.append(nullary(block, tosa.Op.CONST_SHAPE, "ConstShapeAttribute", key))
     for index, array in enumerate(constants_of(name, inputs[0], dtype, attrs)):
         block.addTensor(f"constant{index}", array.shape, tosa_dtype(array.dtype), array)
         operands.append(nullary(block, tosa.Op.CONST, "ConstAttribute", f"constant{index}"))
-    if name in ("reshape", "tile"):
-        sizes = attrs["shape" if name == "reshape" else "multiples"]
-        block.addShape("sizes", len(sizes), np.array(sizes, np.int64))
-        operands.append(nullary(block, tosa.Op.CONST_SHAPE, "ConstShapeAttribute", "sizes"))
     block.addTensor("output", shape, tosa_dtype(dtype))
     block.addOutput("output")
     block.addOperator(getattr(tosa.Op, name.upper()), operands, ["output"], attribute_of(name, inputs[0], attrs))
@@ -105,7 +114,7 @@ def graph_of(name, inputs, attrs, dtype, shape):
 
 def run(name, inputs, attrs):
     dtype, shape = result_of(name, inputs, attrs)
-    names = [f"input{index}" for index in range(len(inputs))]
+    names = [] if name.startswith("const") else [f"input{index}" for index in range(len(inputs))]
     description = {
         "tosa_file": "graph.tosa",
         "ifm_name": names,
@@ -117,7 +126,7 @@ def run(name, inputs, attrs):
         folder = Path(made)
         (folder / "graph.tosa").write_bytes(graph_of(name, inputs, attrs, dtype, shape))
         (folder / "desc.json").write_text(json.dumps(description))
-        for each, array in zip(names, inputs, strict=True):
+        for each, array in zip(names, inputs, strict=False):
             np.save(folder / f"{each}.npy", array)
         # A fatal error starts gdb if it is on the PATH.
         command = [MODEL, "--test_desc", folder / "desc.json", "--tosa_level", "EIGHTK"]
