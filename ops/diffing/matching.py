@@ -23,7 +23,7 @@ _SAMPLE = 2**14  # elements, from which a distance is estimated
 _CANDIDATES = 64  # for each tensor, the first in the other model's order
 _SECOND_THOUGHTS = 8  # of those, how many are tried when a later node does not fit
 _LONGEST_FUSION = 4  # nodes after the first
-_CHANNEL_MOVES = {3: [(0, 2, 1)], 4: [(0, 2, 3, 1), (0, 3, 1, 2)]}
+_CHANNEL_MOVES: dict[int, list[Shape]] = {3: [(0, 2, 1)], 4: [(0, 2, 3, 1), (0, 3, 1, 2)]}
 
 
 class Counterpart(NamedTuple):

@@ -2,7 +2,6 @@
 
 from collections.abc import Mapping
 
-import ml_dtypes
 import numpy as np
 
 from tensorops.ops.comparing import distance
@@ -38,7 +37,7 @@ def explain(
 @np.errstate(all="ignore")
 def _float_rounding(own: Array, other: Array) -> str | None:
     largest = float(abs(own[np.isfinite(own)]).max(initial=0))
-    epsilon = float(ml_dtypes.finfo(own.dtype).eps) * (_SUMMING_ERROR if own.itemsize > 2 else 2)
+    epsilon = float(np.spacing(own.dtype.type(1))) * (_SUMMING_ERROR if own.itemsize > 2 else 2)
     if distance.measure(other, own, Tolerance(atol=epsilon * largest)):
         return None
     return "The gaps are no larger than float rounding makes them, as when sums go in another order; set a tolerance."

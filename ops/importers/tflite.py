@@ -193,7 +193,7 @@ def _missing_for(operator: _Operator) -> Iterator[str]:
     if op is None or len(operator.outputs) != 1:
         yield f"the operator {name}"
         return
-    operands = zip([*op.operands, *op.operands[-1:] * len(operator.inputs)], operator.inputs, strict=False)
+    operands = zip([*op.operands, *[*op.operands[-1:]] * len(operator.inputs)], operator.inputs, strict=False)
     for operand, tensor in operands:
         if tensor and tensor.type.lower() in map(str, DType) and DType(tensor.dtype) not in operand.dtypes:
             yield f"{name} on {tensor.dtype}"

@@ -16,8 +16,7 @@ _TENSORS = (
 _DESCRIPTIONS = "A dtype and a shape, such as 'float32[2,3]', stand for a tensor without data."
 _DIFF = (
     "A .npz or safetensors file gives tensors by name. A .npy file gives the tensor that it is named after, or that "
-    "NAME=FILE names, or else the next input or output. Exits with 0 if all agree, with 1 on a difference, and with 2 "
-    "if they could not be compared."
+    "NAME=FILE names, or else the next input or output. Exits with 0 if all agree, and else with 1."
 )
 _SETTINGS = "Every flag is also a variable, such as TENSOROPS_PORT. docs/operating.md lists the other settings."
 _OPERANDS = "in order, or all as NAME=TENSOR"

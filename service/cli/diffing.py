@@ -1,7 +1,6 @@
 """`tensorops diff`, which works in this process."""
 
 import argparse
-import os
 from collections.abc import Mapping, Sequence
 from functools import partial
 from pathlib import Path
@@ -50,7 +49,7 @@ def _program(path: Path, limits: Limits) -> Program:
 def _filed(arguments: Sequence[str]) -> list[files.Filed]:
     found = []
     for argument in arguments:
-        name, _, path = ("", "", argument) if os.path.exists(argument) else argument.rpartition("=")
+        name, _, path = ("", "", argument) if Path(argument).exists() else argument.rpartition("=")
         with about(printable(path)):
             filed = files.filed_in(path, Path(path).read_bytes(), TRUSTED)
         found += [each._replace(name=name, is_named=True) for each in filed] if name else filed
@@ -86,6 +85,6 @@ def _verdict(reply: Mapping[str, Any]) -> list[str]:
     )
     if first is None:
         return [f"{'All' if compared == total else 'The'} {compared:,} compared nodes agree.", *lines]
-    found = f"The first difference is at node {first['node']}, {first['op']}: {first['count']:,} of {first['size']:,} elements."
+    found = "The first difference is at node {node}, {op}: {count:,} of {size:,} elements.".format_map(first)
     places = [f"  at {each['index']}: {each['value']} here, {each['other']} there" for each in first["places"][:4]]
     return [found, *places, *filter(None, [first["rule"]]), *lines]

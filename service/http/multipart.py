@@ -59,7 +59,8 @@ def decode_model(content_type: str, body: bytes | memoryview, limits: Limits) ->
 
 def decode_diff(content_type: str, body: bytes | memoryview, limits: Limits) -> tuple[Any, dict[str, list[Filed]]]:
     """The part `spec`, and the tensors in the files of the parts `input` and `observed`."""
-    spec, filed = {}, {"input": list[Filed](), "observed": []}
+    spec: Any = {}
+    filed: dict[str, list[Filed]] = {"input": [], "observed": []}
     for name, content, filename in _parts(body, content_type, limits.enforce_program_nodes):
         with about(f"the file {quote(filename)}" if filename else f"part {quote(name)}"):
             if name in filed:

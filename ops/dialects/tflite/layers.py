@@ -96,7 +96,7 @@ class _Arithmetic:
         return fixed.stored(steps, x.dtype, self.output_zero_point, after, self.fused_activation_function)
 
     def _filter_scales(self, sums: Value) -> list[float]:
-        fixed.required(filter_scale=self.filter_scale and self.filter_scale[0])
+        fixed.required(filter_scale=self.filter_scale[0] if self.filter_scale else None)
         if len(scales := self.filter_scale or []) not in (1, sums.shape[-1]):
             raise ShapeMismatch(f"filter_scale needs 1 number or {sums.shape[-1]}, got {len(scales)}")
         return scales
