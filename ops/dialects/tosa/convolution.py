@@ -66,7 +66,7 @@ def _factors(
 
 
 def _summed(x: Value, filters: Value, slides: Sequence[Slide], groups: int, dtype: DType) -> Value:
-    """Level 8K allows vast padding that the windows mostly skip. Along such an axis, only what they read is laid out."""
+    """Level 8K allows vast padding that the windows mostly skip. There, only what they read is laid out."""
     slides = list(slides)
     for n, (window, before, after) in enumerate(slides):
         (axis, length, step, dilation), size = window, x.shape[window.axis]
