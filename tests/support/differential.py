@@ -32,7 +32,7 @@ OF_UNIT_SCALE = {
 
 TRANSCENDENTAL = {
     *OF_UNIT_SCALE,
-    *("exp", "log", "pow", "rsqrt", "mean"),
+    *("exp", "log", "pow", "rsqrt", "mean", "softmax"),
     *(f"{a}{name}{h}" for a in ("", "a") for name in ("sin", "cos", "tan") for h in ("", "h")),
 }
 
@@ -65,7 +65,8 @@ def trial(engine, runtimes, op, number, seed=0):
             ours = run(engine, op.name, *inputs, **attrs)
         except Unprocessable as error:
             ours = error
-        kernels = {"resolver": pick(rng, ["reference", "builtin"])} if op.dialect == "tflite" else {}
+        resolvers = ["reference"] if "the reference kernels" in op.evidence else ["reference", "builtin"]
+        kernels = {"resolver": pick(rng, resolvers)} if op.dialect == "tflite" else {}
         theirs = runtimes.run(op.name, inputs, attrs | kernels)
         return Trial(
             RandomCall(inputs, attrs | kernels), *judge(op, inputs, attrs, ours, theirs, kernels.get("resolver"))

@@ -5,12 +5,14 @@ from typing import NamedTuple
 import numpy as np
 
 from support.random_layers import Draw
+from support.random_tflite_layers import TFLITE_LAYERS
 from support.random_tosa_layers import TOSA_LAYERS
 from support.tensors import edges, moderate, random_bits
 from tensorops.ops.op import Role
 from tensorops.schemas.dtypes import DType, in_order
 
 ACTIVATIONS = ["NONE", "NONE", "RELU", "RELU_N1_TO_1", "RELU6"]
+QUANTIZED_PAIRS = ("tflite.quantized_add", "tflite.quantized_sub", "tflite.quantized_mul")
 
 
 class RandomCall(NamedTuple):
@@ -60,7 +62,7 @@ def random_inputs(rng, op):
     shape, style = some_shape(rng), pick(rng, ["bits", "edges", "moderate", "positive"])
     shared = pick(rng, DType if rng.random() < 0.12 else in_order(operands[-1].dtypes))
     inputs = []
-    if op.name == "tflite.quantized_add":  # On any other dtype, the runtime would take it for a plain ADD.
+    if op.name in QUANTIZED_PAIRS:  # On any other dtype, the runtime would take it for the plain op.
         shared = pick(rng, in_order(operands[0].dtypes))
     for operand in operands:
         dtype = shared if operand.role is Role.VALUE else pick(rng, in_order(operand.dtypes))
@@ -134,7 +136,7 @@ def quantization(rng, x):
 
 def random_attrs(rng, op, x):
     dtype, flag = DType.of(x.dtype), bool(rng.random() < 0.5)
-    if op.name in ("tosa.rescale", "tflite.quantized_add"):
+    if op.name in ("tosa.rescale", *QUANTIZED_PAIRS):
         return (rescaling if op.dialect == "tosa" else quantization)(rng, x)
     makers = {
         "fused_activation_function": lambda: pick(rng, ACTIVATIONS),
@@ -161,7 +163,7 @@ def random_attrs(rng, op, x):
 
 
 def random_call(rng, op):
-    if op.name in TOSA_LAYERS:
-        return RandomCall(*TOSA_LAYERS[op.name](Draw(rng)))
+    if layer := TOSA_LAYERS.get(op.name) or TFLITE_LAYERS.get(op.name):
+        return RandomCall(*layer(Draw(rng)))
     inputs = random_inputs(rng, op)
     return RandomCall(inputs, random_attrs(rng, op, inputs[0]))

@@ -62,18 +62,9 @@ class _Arithmetic:
     filter_zero_point: int = 0
     output_scale: Scale | None = None
     output_zero_point: int = 0
-    rounding: Rounding | None = None
+    rounding: Rounding
 
-    def applied(
-        self,
-        product: Product,
-        x: Value,
-        weights: Value,
-        bias: Value | None,
-        *,
-        is_asymmetric: bool,
-        usual: Rounding = "twice",
-    ) -> Value:
+    def applied(self, product: Product, x: Value, weights: Value, bias: Value | None, *, is_asymmetric: bool) -> Value:
         if weights.dtype.is_float:
             return activated(_biased(product(x, weights, x.dtype), bias), self.fused_activation_function)
         if x.dtype.is_float:
@@ -92,7 +83,7 @@ class _Arithmetic:
         # The uint8 kernels multiply the two scales in float32.
         joint = as_float32 if x.dtype is DType.UINT8 else float
         factors = [joint(min(before * scale, 1e38)) / after for scale in self._filter_scales(sums)]
-        steps = fixed.scaled(sums, factors, self.rounding or usual)
+        steps = fixed.scaled(sums, factors, self.rounding)
         return fixed.stored(steps, x.dtype, self.output_zero_point, after, self.fused_activation_function)
 
     def _filter_scales(self, sums: Value) -> list[float]:
@@ -104,8 +95,9 @@ class _Arithmetic:
 
 def _with_arithmetic(lower: Callable[..., Value]) -> Callable[..., Value]:
     """Declare the fields of `_Arithmetic` as further attrs."""
-    own = [each for each in inspect.signature(lower).parameters.values() if each.kind is not each.VAR_KEYWORD]
-    lower.__signature__ = inspect.Signature([*own, *inspect.signature(_Arithmetic).parameters.values()])  # type: ignore[attr-defined]
+    own = {name: each for name, each in inspect.signature(lower).parameters.items() if each.kind != each.VAR_KEYWORD}
+    further = [each for name, each in inspect.signature(_Arithmetic).parameters.items() if name not in own]
+    lower.__signature__ = inspect.Signature([*own.values(), *further])  # type: ignore[attr-defined]
     return lower
 
 
@@ -164,6 +156,7 @@ def _convolution(name: str, summary: str, *, is_depthwise: bool) -> None:
         stride_w: Count = 1,
         dilation_h_factor: Count = 1,
         dilation_w_factor: Count = 1,
+        rounding: Rounding = "twice",
         **attrs: Any,
     ) -> Value:
         (first, height, width, last), channels = weights.shape, x.shape[3]
@@ -176,7 +169,7 @@ def _convolution(name: str, summary: str, *, is_depthwise: bool) -> None:
             by_filter = prim.transpose(weights, [3, 0, 1, 2] if is_depthwise else [0, 3, 1, 2])
             return _channels_last(convolution.convolve(_channels_first(x), by_filter, slides, groups, dtype))
 
-        arithmetic = _Arithmetic(**attrs)
+        arithmetic = _Arithmetic(rounding=rounding, **attrs)
         is_by_channel = is_depthwise or len(set(arithmetic.filter_scale or ())) > 1
         return arithmetic.applied(product, x, weights, bias, is_asymmetric=is_by_channel)
 
@@ -201,6 +194,7 @@ def fully_connected(
     *,
     keep_num_dims: bool = False,
     asymmetric_quantize_inputs: bool = False,
+    rounding: Rounding = "float64",
     **attrs: Any,
 ) -> Value:
     """The input, as rows, times the transpose of the filter, `[units, depth]`."""
@@ -211,8 +205,8 @@ def fully_connected(
     def product(x: Value, weights: Value, dtype: DType) -> Value:
         return prim.matmul(x, prim.transpose(weights, [1, 0]), dtype)
 
-    rows, arithmetic = prim.reshape(x, [-1, depth]), _Arithmetic(**attrs)
-    result = arithmetic.applied(product, rows, weights, bias, is_asymmetric=asymmetric_quantize_inputs, usual="float64")
+    rows, arithmetic = prim.reshape(x, [-1, depth]), _Arithmetic(rounding=rounding, **attrs)
+    result = arithmetic.applied(product, rows, weights, bias, is_asymmetric=asymmetric_quantize_inputs)
     return prim.reshape(result, [*x.shape[:-1], units]) if keep_num_dims else result
 
 
