@@ -6,7 +6,7 @@ READY := .venv/.synced
 # All but `cuda`, since most machines have no GPU.
 EXTRAS := dask otel postgres s3
 
-.PHONY: run test test-slow test-differential test-gpu fuzz soak overload bench lint format docs install lock
+.PHONY: run test test-slow test-differential test-tflite test-gpu fuzz soak overload bench lint format docs install lock
 
 run: $(READY) ## Start the service; pass flags as ARGS="--port 9000"
 	$(BIN)/tensorops serve $(ARGS)
@@ -37,6 +37,10 @@ bench: $(READY) ## Measure against the peers; ARGS="kernels --only where --quick
 
 test-differential: ## 20,000 random calls against LiteRT, the TOSA reference model and onnxruntime
 	DIFFERENTIAL_CALLS=10000 .ci/check-runtimes tests/differential/test_random_calls.py tests/differential/test_random_layers.py
+
+test-tflite: ## Each .tflite file under MODELS=folder against LiteRT's reference kernels, at every node, with timings
+	TFLITE_MODELS="$(or $(MODELS),$(error name a folder, as in make test-tflite MODELS=models))" \
+		.ci/check-runtimes tests/differential/test_tflite_models.py -s -k folder
 
 lint: $(READY)
 	$(BIN)/ruff check .

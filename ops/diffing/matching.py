@@ -65,6 +65,7 @@ class Matcher:
             self._of_form[other.tensors[name].dtype, other.tensors[name].values.size] |= bit
             for operand in other.steps[name].operands.values() if name in other.steps else ():
                 self._following[operand] |= self._following[name]
+        self._origins = _origins(other)
         self._regions: dict[str, int] = {}
         """For each of this side's tensors, those that follow from the counterparts of all that it follows from."""
 
@@ -113,7 +114,8 @@ class Matcher:
     def _region(self, name: str, found: Mapping[str, Counterpart]) -> int:
         operands = [each for each in self._own.steps[name].operands.values() if each not in self._own.constants]
         regions = [
-            self._following[found[each].name] if each in found else self._regions.get(each, -1) for each in operands
+            self._following[self._origins[found[each].name]] if each in found else self._regions.get(each, -1)
+            for each in operands
         ]
         return reduce(and_, regions, -1)
 
@@ -135,13 +137,13 @@ class Matcher:
         """The distance, the candidate, and what this node gives. Of equals, the first new one of its shape wins."""
         replayed, own = self._own.replay(name, values), self._own.tensors[name]
         expected = own.values if replayed is None else replayed
-        taken = {found[each].name for each in self._own.steps[name].operands.values() if each in found}
+        taken = {self._origins[found[each].name] for each in self._own.steps[name].operands.values() if each in found}
         best, least = None, (np.inf, True, True)
         for each in islice(self._candidates(name, self._region(name, found)), _CANDIDATES):
             checkpoint()
             rank = (
                 _distance(each.array, expected),
-                each.name in taken,
+                self._origins[each.name] in taken,
                 self._other.tensors[each.name].shape != own.shape,
             )
             if best is None or rank < least:
@@ -184,6 +186,18 @@ class Matcher:
 
 def is_like(a: Array, b: Array) -> bool:
     return a.dtype == b.dtype and a.shape == b.shape
+
+
+def _origins(run: Run) -> dict[str, str]:
+    """For each tensor, the first that it is only a copy of, in another shape or layout. Later nodes may read either."""
+    origins = {name: name for name in run.tensors}
+    for name, step in run.steps.items():
+        checkpoint()
+        array, operands = run.tensors[name].values, set(step.operands.values()) - run.constants
+        for source in operands if len(operands) == 1 else ():
+            if any(not _distance(each, array) for each in layouts(run.tensors[source].values, array.shape)):
+                origins[name] = origins[source]
+    return origins
 
 
 def _outline(run: Run) -> list[tuple[str, str, list[str]]]:

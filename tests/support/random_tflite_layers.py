@@ -28,7 +28,8 @@ def values(draw, dtype, shape):
     return draw.integers(dtype, shape)
 
 
-def weighted(draw, x_shape, filter_shape, channels, attrs):
+def weighted(draw, x_shape, filter_shape, channels, attrs, *, is_grouped=False):
+    """Under floats, LiteRT needs a scale for each channel of a grouped convolution."""
     dtype, kind = draw.pick(*[("int8", "int8")] * 3, ("uint8", "uint8"), ("float32", "float32"), ("float32", "int8"))
     is_hybrid = dtype != kind
     x = draw.floats(*x_shape) if is_hybrid else values(draw, dtype, x_shape)
@@ -38,7 +39,9 @@ def weighted(draw, x_shape, filter_shape, channels, attrs):
     if kind == "uint8":
         attrs |= quantized(draw, "filter", kind)
     elif kind == "int8":
-        attrs["filter_scale"] = [scale(draw) for _ in range(draw.pick(1, channels))]
+        attrs["filter_scale"] = [
+            scale(draw) for _ in range(channels if is_hybrid and is_grouped else draw.pick(1, channels))
+        ]
     return [x, weights, bias], attrs | {"fused_activation_function": draw.pick(*ACTIVATIONS)}
 
 
@@ -55,7 +58,8 @@ def convolution(draw, *, is_depthwise):
     filters = groups * draw.int(1, 3)
     shape, attrs = sliding(draw, window, depth if is_depthwise else depth * groups, dilation)
     attrs |= {"dilation_h_factor": dilation[0], "dilation_w_factor": dilation[1]}
-    return weighted(draw, shape, [1, *window, filters] if is_depthwise else [filters, *window, depth], filters, attrs)
+    filter_shape = [1, *window, filters] if is_depthwise else [filters, *window, depth]
+    return weighted(draw, shape, filter_shape, filters, attrs, is_grouped=is_depthwise or groups > 1)
 
 
 def fully_connected(draw):
@@ -101,7 +105,9 @@ def by_table(draw, output_scale, middle):
 
 def quantize(draw):
     before = draw.pick("float32", "float32", "int8", "uint8", "int16")
-    after = draw.pick(*{"float32": ["int8", "uint8", "int16"], "int16": ["int8", "int16"]}.get(before, ["int8", "uint8"]))
+    after = draw.pick(
+        *{"float32": ["int8", "uint8", "int16"], "int16": ["int8", "int16"]}.get(before, ["int8", "uint8"])
+    )
     attrs = quantized(draw, "x", before) | quantized(draw, "output", after)
     x = values(draw, before, draw.shape())
     if before == "float32":  # with ties
@@ -121,10 +127,9 @@ def dequantize(draw):
 
 def pad(draw):
     shape, dtype = draw.shape(), draw.pick("int8", "uint8", "float32", "int32")
-    attrs = {"paddings": [draw.ints(2, 0, 2) for _ in shape]}
-    attrs |= {"output_zero_point": int(draw.integers(dtype, ()))} if dtype.endswith("8") else {}
-    x, fill = values(draw, dtype, shape), np.asarray(values(draw, dtype, ()))
-    return draw.pick([x], [x], [x, fill]), attrs
+    attrs = {"output_zero_point": int(draw.integers(dtype, ()))} if dtype.endswith("8") else {}
+    inputs = [values(draw, dtype, shape), draw.integers("int32", (len(shape), 2), 0, 2), values(draw, dtype, ())]
+    return [*map(np.asarray, inputs[: draw.pick(2, 2, 3)])], attrs
 
 
 def concatenation(draw):

@@ -117,6 +117,11 @@ DEPARTURES = [
         kernels="xnnpack",
     ),
     Departure(
+        named("tflite", "quantized_sub quantized_mul"),
+        "LiteRT takes an output_scale so small that its kernel then shifts by an amount that C++ leaves undefined.",
+        lambda call: call.code == "invalid_value" and any(each in str(call.outcome) for each in ("2^-1", "2^30")),
+    ),
+    Departure(
         named("tflite", "select select@2.4"),
         "LiteRT itself also takes complex64, and one-element operands of different ranks.",
         _has_one_element_each,

@@ -64,13 +64,24 @@ class _Arithmetic:
     output_zero_point: int = 0
     rounding: Rounding
 
-    def applied(self, product: Product, x: Value, weights: Value, bias: Value | None, *, is_asymmetric: bool) -> Value:
+    def applied(
+        self,
+        product: Product,
+        x: Value,
+        weights: Value,
+        bias: Value | None,
+        *,
+        is_asymmetric: bool,
+        in_turn: bool = False,
+    ) -> Value:
+        """The flags are for int8 weights under floats: how x is quantised, and whether the scales apply one by one."""
         if weights.dtype.is_float:
             return activated(_biased(product(x, weights, x.dtype), bias), self.fused_activation_function)
         if x.dtype.is_float:
             steps, scale = _quantized_batches(x, is_asymmetric=is_asymmetric)
             sums = product(steps, weights.to(steps.dtype), DType.INT32).to(x.dtype)
-            real = sums * (scale * constant(np.array(self._filter_scales(sums)), x.dtype))
+            by_filter = constant(np.array(self._filter_scales(sums)), x.dtype)
+            real = sums * by_filter * scale if in_turn else sums * (scale * by_filter)
             return activated(_biased(real, bias), self.fused_activation_function)
         before, after = fixed.required(input_scale=self.input_scale, output_scale=self.output_scale)
         if self.filter_zero_point and x.dtype is DType.INT8:
@@ -116,7 +127,7 @@ def _quantized_batches(x: Value, *, is_asymmetric: bool) -> tuple[Value, Value]:
         return steps.to(DType.INT16), reach / 127
     low = prim.minimum(prim.reduce("minimum", x, axes, keepdims=True), 0).to(DType.FLOAT64)
     high = prim.maximum(prim.reduce("maximum", x, axes, keepdims=True), 0).to(DType.FLOAT64)
-    scale = select(high > low, (high - low) / 255, 1)
+    scale = select(high > low, (high.to(x.dtype) - low.to(x.dtype)).to(DType.FLOAT64) / 255, 1)
     from_low, from_high = -128 - low / scale, 127 - high / scale
     zero = select(128 + abs(low / scale) < 127 + abs(high / scale), from_low, from_high)
     zero = composites.clamped(fixed.rounded(zero), -128, 127).to(x.dtype)
@@ -170,8 +181,8 @@ def _convolution(name: str, summary: str, *, is_depthwise: bool) -> None:
             return _channels_last(convolution.convolve(_channels_first(x), by_filter, slides, groups, dtype))
 
         arithmetic = _Arithmetic(rounding=rounding, **attrs)
-        is_by_channel = is_depthwise or len(set(arithmetic.filter_scale or ())) > 1
-        return arithmetic.applied(product, x, weights, bias, is_asymmetric=is_by_channel)
+        in_turn = not is_depthwise and len(set(arithmetic.filter_scale or ())) > 1
+        return arithmetic.applied(product, x, weights, bias, is_asymmetric=is_depthwise or in_turn, in_turn=in_turn)
 
     shape = [rank_of("input", exactly=4), rank_of("filter", exactly=4)]
     as_layers.add(name, WEIGHTED, lower, summary, dtype=weights_suit_the_input, shape=shape, example=FILTERED)

@@ -14,13 +14,13 @@ RESOLVERS = {
 
 def run(name, inputs, attrs):
     """With the option `file`, it gives the model's bytes instead of its result."""
-    model, count = lone_operator(name, inputs, attrs)
+    model, inputs = lone_operator(name, inputs, attrs)
     if attrs.get("file"):
         return np.frombuffer(model, np.uint8)
     resolver = RESOLVERS[attrs.get("resolver", "reference")]
     runtime = interpreter.Interpreter(model_content=model, experimental_op_resolver_type=resolver, num_threads=1)
     runtime.allocate_tensors()
-    for index, array in enumerate(inputs[:count]):
+    for index, array in enumerate(inputs):
         if array.size:
             runtime.set_tensor(index, array)
     runtime.invoke()

@@ -16,7 +16,7 @@ OPTIONS = {
     **{"max_pool_2d": "Pool2D", "average_pool_2d": "Pool2D", "mean": "Reducer", "strided_slice": "StridedSlice"},
 }
 ENUMERATED = {"padding": schema.Padding, "fused_activation_function": schema.ActivationFunctionType}
-DEFAULTS = {"stride_h": 1, "stride_w": 1, "beta": 1.0, "pot_scale_int16": False}
+DEFAULTS = {"stride_h": 1, "stride_w": 1, "depth_multiplier": 1, "beta": 1.0, "pot_scale_int16": False}
 
 
 class Builder:
@@ -71,8 +71,6 @@ class Builder:
             for attr, value in (DEFAULTS | attrs).items():
                 if hasattr(options, field := attr[0] + attr.title().replace("_", "")[1:]):
                     setattr(options, field, getattr(ENUMERATED[attr], value) if attr in ENUMERATED else value)
-            if op == "depthwise_conv_2d":
-                options.depthMultiplier = self.graph.tensors[operands[1]].shape[3] // self.graph.tensors[operands[0]].shape[3]
         self.graph.operators.append(operator)
         return operator.outputs[0]
 
@@ -92,8 +90,12 @@ def result_dtype(op, inputs, attrs):
 
 
 def lone_operator(op, inputs, attrs):
-    """A model of one operator, and how many of the inputs it takes. Any others are its weights."""
+    """A model of one operator, and the inputs that it takes. The others are its constants."""
     op, model = op.removeprefix("quantized_"), Builder()
+    if op == "pad":
+        inputs, attrs = inputs[::2], {**attrs, "paddings": inputs[1]}
+    if op == "depthwise_conv_2d":
+        attrs = {**attrs, "depth_multiplier": inputs[1].shape[3] // inputs[0].shape[3]}
     if op == "softmax":
         attrs = {"output_scale": 1 / 256, "output_zero_point": -128 * (inputs[0].dtype == "int8"), **attrs}
     if op in ("max_pool_2d", "average_pool_2d", "pad"):  # These keep their input's quantisation.
@@ -108,4 +110,4 @@ def lone_operator(op, inputs, attrs):
     if op in WEIGHTED:
         operands += model.weights(op, "y", operands[0], *[*inputs, None][1:3], attrs)
     model.operator(op, "y", operands, attrs, result_dtype(op, inputs, attrs))
-    return model.packed(), len(model.graph.inputs)
+    return model.packed(), inputs[: len(model.graph.inputs)]
