@@ -1,5 +1,6 @@
 """Runs a program beside another, or beside a device's values, and reports on each node."""
 
+import json
 from collections.abc import Mapping
 from typing import Any, TypeAlias
 
@@ -111,9 +112,14 @@ def _figures(own: Array, other: Array, tolerance: Tolerance | None) -> Document:
     return {
         "count": int(differs.sum()),
         "max_abs": distance.largest_gap(other, own),
-        "places": [{"index": [*map(int, at)], "value": own[at].item(), "other": other[at].item()} for at in places],
+        "places": [{"index": [*map(int, at)], "value": _plain(own[at]), "other": _plain(other[at])} for at in places],
         "spread": np.add.reduceat(differs, np.arange(runs) * own.size // runs, dtype=int).tolist() if places else [],
     }
+
+
+def _plain(element: Any) -> Any:
+    """JSON has no number for NaN or an infinity, so they go by name, as in a tensor."""
+    return element.item() if np.isfinite(element) else json.dumps(float(element))
 
 
 def _show(array: Array) -> str:

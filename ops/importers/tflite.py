@@ -76,10 +76,11 @@ def definition_of(model: Buffer, limits: Limits) -> dict[str, Any]:
     with reading_flatbuffer("TFLite"):
         reader = _Reader(memoryview(model))
         operators, (inputs, outputs) = list(reader.operators()), reader.ports()
+        missing = {problem for operator in operators for problem in _missing_for(operator)}
     tensors = reader.tensors.values()
-    missing = {f"the dtype {each.type}" for each in tensors if each.type.lower() not in map(str, DType)}
+    missing.update(f"the dtype {each.type}" for each in tensors if each.type.lower() not in map(str, DType))
     missing.update(f"{each.oddity} tensors" for each in tensors if each.oddity)
-    require_nothing_missing(missing | {problem for operator in operators for problem in _missing_for(operator)})
+    require_nothing_missing(missing)
     constants = [each for each in tensors if each.data is not None and each not in inputs]
     limits.enforce_program_nodes(len(operators) + len(constants))
     nodes = [

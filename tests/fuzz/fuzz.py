@@ -27,8 +27,10 @@ with (
     contextlib.redirect_stderr(io.StringIO()),
 ):
     from tensorops.ops import catalogue, importers
+    from tensorops.ops.diffing import files
     from tensorops.ops.engine import Engine
     from tensorops.ops.graphs.calls import op_call, run_call
+    from tensorops.ops.importers import tflite, tosa  # noqa: F401 (loaded late, they would go uninstrumented)
     from tensorops.ops.programs import Program
     from tensorops.ops.settings import EngineSettings
     from tensorops.schemas import inference
@@ -84,8 +86,12 @@ def in_v2(data):
     joined(inference.encode({}, asked, (result[:2] for result in ENGINE.run(call)))[0])
 
 
-def in_onnx(data):
-    Program(importers.definition_of(data, {"w": bytes(64)}, LIMITS), LIMITS).outputs(ENGINE)
+def in_model(data, media_type):
+    Program(importers.definition_of(data, {"w": bytes(64)}, LIMITS, media_type), LIMITS).outputs(ENGINE)
+
+
+def small_models(pattern):
+    return [file.read_bytes() for file in sorted(Path(__file__).parent.parent.glob(f"cases/models/{pattern}"))]
 
 
 def onnx_examples():
@@ -144,7 +150,10 @@ TARGETS = {
         lambda data: answer({"expr": data.decode(errors="replace"), "inputs": {"x": X, "y": X}}),
         lambda: map(str.encode, EXPRESSIONS),
     ),
-    "onnx": (in_onnx, onnx_examples),
+    "onnx": (partial(in_model, media_type=importers.ONNX), onnx_examples),
+    "tflite": (partial(in_model, media_type=importers.TFLITE), partial(small_models, "*.tflite")),
+    "tosa": (partial(in_model, media_type=importers.TOSA), partial(small_models, "[ds]*.tosa")),
+    "npz": (partial(files.filed_in, "x", limits=LIMITS), partial(small_models, "dense*.npz")),
     "npy": (partial(npy.decode, limits=LIMITS), lambda: [joined(npy.encode(X))]),
     "safetensors": (
         partial(safetensors.decode, limits=LIMITS),
@@ -173,9 +182,10 @@ def fuzz(name, arguments):
 def main(runs, names):
     for name in names:
         with tempfile.TemporaryDirectory() as corpus:
-            for number, seed in enumerate(TARGETS[name][1]()):
+            for number, seed in enumerate(seeds := list(TARGETS[name][1]())):
                 Path(corpus, str(number)).write_bytes(seed)
-            flags = [f"-atheris_runs={runs // len(names)}", "-seed=1", "-timeout=30", "-max_len=1024", corpus]
+            longest = max(1024, *map(len, seeds))
+            flags = [f"-atheris_runs={runs // len(names)}", "-seed=1", "-timeout=30", f"-max_len={longest}", corpus]
             command = [sys.executable, __file__, "--target", name, *flags]
             ended = subprocess.run(
                 command, capture_output=True, text=True, errors="replace", env={**os.environ, "PYTHONHASHSEED": "0"}

@@ -196,7 +196,7 @@ def test_damaged_files_are_refused(http, client, tmp_path):
     refusal(http.put("/v1/programs/m", files={"w": data}), "invalid_request")
     refusal(http.put("/v1/programs/m", files={"model": content[:-9], "w": data}), "malformed_body")
     (tmp_path / "m.tflite").write_bytes(b"\x1c\0\0\0TFL3")
-    with pytest.raises(errors.UnsupportedMediaType, match="TFLite"):
+    with pytest.raises(errors.MalformedBody, match="TFLite"):
         client.put_program("m", tmp_path / "m.tflite")
     whole, rng = parsed(BRANCHING).SerializeToString(), np.random.default_rng(0)
     for place in rng.integers(len(whole), size=150):
