@@ -195,6 +195,8 @@ def test_ops_of_one_name_are_in_one_family():
     other_operands |= {"onnx.Identity", "onnx.Resize", "onnx.Resize@10", "onnx.Scatter", "onnx.Slice"}
     other_operands |= {f"tosa.{name}" for name in ("concat", "gather", "identity", "pad", "resize", "scatter", "slice")}
     other_operands |= {f"tosa.{name}" for name in ("argmax", "matmul", "reduce_max", "reduce_min", "reduce_sum")}
+    other_operands |= {"tosa.conv2d", "tosa.depthwise_conv2d", "tosa.max_pool2d", "tflite.max_pool_2d", "tflite.pad"}
+    other_operands |= {"tflite.conv_2d", "tflite.depthwise_conv_2d", "tflite.mean", "tflite.softmax"}
     assert {op.name for op in shared if not families.families_of(op)} == only_a_name | other_operands
 
 

@@ -14,6 +14,12 @@ from tensorops.schemas.limits import Limits
 
 NETS = ["dense_int8", "vision_int8"]
 NODES = [(net, node) for net in NETS for node in range(len(arrays_in(f"{net}.npz")))]
+# The pad has no tensor in its lowering, and a fault after the sub could as well be that of the reshape that follows.
+LOWERED = [
+    pytest.param(net, node, marks=[pytest.mark.slow] * (net != "dense_int8"))
+    for net, node in NODES
+    if (net, node) not in (("vision_int8", 0), ("dense_int8", 6))
+]
 DENSE, DENSE_INPUTS, DENSE_DUMP = (
     MODELS / "dense_int8.tflite",
     *map(arrays_in, ("dense_int8.inputs.npz", "dense_int8.npz")),
@@ -91,7 +97,7 @@ def test_a_devices_fault_is_found_at_its_node_and_is_inherited_after_it(net, nod
 
 
 @pytest.mark.parametrize("is_gross", [False, True])
-@pytest.mark.parametrize(("net", "node"), [each for each in NODES if each != ("vision_int8", 0)])
+@pytest.mark.parametrize(("net", "node"), LOWERED)
 def test_a_lowerings_fault_is_found_at_its_node(net, node, is_gross):
     """The right values are in the lowering too, just before the faulty step, and must not be taken for the result."""
     path, inputs, lowering = (
