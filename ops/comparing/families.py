@@ -3,6 +3,8 @@
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
+import numpy as np
+
 from tensorops.ops import catalogue
 from tensorops.ops.comparing import meanings
 from tensorops.ops.comparing.departures import TracedCall
@@ -278,23 +280,32 @@ def find(name: str, operand_count: int, attrs: Mapping[str, Any]) -> tuple[Famil
 
 
 def comparable_ops() -> list[ComparableOp]:
-    entries = []
-    for family in FAMILIES:
-        first = family.forms[0]
-        # The fewer dtypes a form takes, the more of the others take its example too.
-        strictest = min(family.forms, key=lambda each: len(each.op.operands[0].dtypes) if each.op.operands else 0)
-        example = catalogue.example(first.op if first.op.example else strictest.op)
-        given = dict(zip((operand.name for operand in first.tensors), example["inputs"], strict=False))
-        is_variadic = any(operand.variadic for operand in first.tensors)
-        entries.append(
-            ComparableOp(
-                name=family.name,
-                ops=[each.op.name for each in family.forms],
-                operands=[f"x{n}" for n in range(len(example["inputs"]))] if is_variadic else list(given),
-                example={
-                    "inputs": example["inputs"] if is_variadic else list(given.values()),
-                    "attrs": example.get("attrs", {}),
-                },
-            )
-        )
-    return entries
+    return [_entry(family) for family in FAMILIES]
+
+
+def _entry(family: Family) -> ComparableOp:
+    first = family.forms[0]
+    # The fewer dtypes a form takes, the more of the others take its example too.
+    strictest = min(family.forms, key=lambda each: len(each.op.operands[0].dtypes) if each.op.operands else 0)
+    source = first if first.op.example else strictest
+    example = catalogue.example(source.op)
+    if any(operand.variadic for operand in first.tensors):
+        operands = [f"x{place}" for place in range(len(example["inputs"]))]
+    else:
+        operands = [operand.name for operand in first.tensors[: len(example["inputs"])]]
+    # An attr that a form presets says which operation it is, so the example of another use must not override it.
+    shared = {own: name for name, own in source.names.items()}
+    attrs = {shared.get(own, own): value for own, value in example.get("attrs", {}).items() if own not in source.preset}
+    return ComparableOp(
+        name=family.name,
+        ops=[each.op.name for each in family.forms],
+        operands=operands,
+        example={"inputs": [_with_dtype(given) for given in example["inputs"][: len(operands)]], "attrs": attrs},
+    )
+
+
+def _with_dtype(given: Any) -> Any:
+    """Bare values with a dtype that most dialects take. Left bare, 1.0 would come back from JavaScript as 1."""
+    if isinstance(given, dict):
+        return given
+    return {"dtype": {"b": "bool", "i": "int32", "f": "float32"}[np.asarray(given).dtype.kind], "data": given}
