@@ -9,6 +9,14 @@ from typing import NamedTuple
 SWAGGER_FILES = ("swagger-ui-bundle.js", "swagger-ui.css", "favicon.png")
 """What `/docs` loads, from the package fastapi-offline."""
 
+_SCRIPTS = (
+    *("common", "api"),
+    *("ops", "question", "results", "dialects"),
+    *("seeded", "files", "layers", "models"),
+    "address",
+)
+"""Joined in this order into one script, so they share one scope. The last starts the page."""
+
 
 class Page(NamedTuple):
     html: bytes
@@ -17,9 +25,8 @@ class Page(NamedTuple):
 
 @cache
 def page() -> Page:
-    html, style, script = (
-        files(__name__).joinpath(f"page.{kind}").read_text("utf-8") for kind in ("html", "css", "js")
-    )
+    html, style = _read("page.html"), _read("page.css")
+    script = "\n".join(['"use strict";', *(_read(f"{name}.js") for name in _SCRIPTS)])
     policy = (
         f"default-src 'none'; style-src '{_digest(style)}'; script-src '{_digest(script)}'; connect-src 'self'; "
         "img-src data:; base-uri 'none'; form-action 'none'; frame-ancestors 'none'; "
@@ -29,6 +36,10 @@ def page() -> Page:
     html = html.replace("<script></script>", f"<script>{script}</script>")
     headers = {"content-security-policy": policy, "x-content-type-options": "nosniff", "referrer-policy": "same-origin"}
     return Page(html.encode(), headers)
+
+
+def _read(name: str) -> str:
+    return files(__name__).joinpath(name).read_text("utf-8")
 
 
 def _digest(text: str) -> str:

@@ -4,6 +4,8 @@ import base64
 import contextlib
 import os
 import shutil
+import threading
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 import httpx
 
@@ -11,10 +13,22 @@ from support.servers import Process, free_port, wait_for
 
 FLAGS = [
     *("--headless", "--disable-gpu", "--disable-quic", "--no-first-run", "--disable-background-networking"),
-    *("--disable-component-update", "--disable-sync", "--window-size=1180,900"),
+    *("--disable-component-update", "--disable-sync", "--window-size=1180,1040"),
     *(["--no-sandbox"] if os.geteuid() == 0 else []),  # Chromium will not start as root with its sandbox.
 ]
 SELECT_ALL = "\ue009a\ue000"  # Control and A, and then every key up
+TAB, END, LEFT = "\ue004", "\ue010", "\ue012"
+
+_CENTRE = "(b => [b.x + b.width / 2, b.y + b.height / 2])(document.querySelector(arguments[0]).getBoundingClientRect())"
+_IS_SHOWN = "document.querySelector(arguments[0]).checkVisibility({visibilityProperty: true})"
+_IS_IN_VIEW = """(inner => {
+    const [a, b] = [inner, inner.closest(".grid, #strip")].map(each => each.getBoundingClientRect());
+    return a.left >= b.left && a.right <= b.right && a.top >= b.top && a.bottom <= b.bottom;
+})(document.querySelector(arguments[0]))"""
+_CONTROLS = """[...document.querySelectorAll("input, select, textarea, button, a")]
+    .filter(each => each.checkVisibility())
+    .map(each => [each, (each.type === "radio" ? each.parentElement : each).getBoundingClientRect()])
+    .map(([each, box]) => [each, Math.min(box.width, box.height)])"""
 
 
 class Browser:
@@ -27,7 +41,19 @@ class Browser:
         return response.json()["value"]
 
     def open(self, url):
-        self.send("url", {"url": url})
+        for each in ("about:blank", url):  # An address that differs only after its # would not load the page anew.
+            self.send("url", {"url": each})
+
+    def devtools(self, command, **params):
+        return self.send("goog/cdp/execute", {"cmd": command, "params": params})
+
+    @contextlib.contextmanager
+    def as_phone(self):
+        self.devtools("Emulation.setDeviceMetricsOverride", width=360, height=740, deviceScaleFactor=1, mobile=True)
+        try:
+            yield
+        finally:
+            self.devtools("Emulation.clearDeviceMetricsOverride")
 
     def evaluate(self, expression, *arguments):
         return self.send("execute/sync", {"script": f"return {expression}", "args": arguments})
@@ -43,6 +69,31 @@ class Browser:
 
     def type(self, selector, text):
         self.send(f"{self._find('css selector', selector)}/value", {"text": SELECT_ALL + text})
+
+    def press(self, keys):
+        (reference,) = self.send("element/active").values()
+        self.send(f"element/{reference}/value", {"text": keys})
+
+    def pick(self, selector, *paths):
+        self.choose(selector, "\n".join(map(str, paths)))
+
+    def drop(self, selector, *paths):
+        x, y = self.evaluate(_CENTRE, selector)
+        data = {"items": [], "files": [str(path) for path in paths], "dragOperationsMask": 1}
+        for kind in ("dragEnter", "dragOver", "drop"):
+            self.devtools("Input.dispatchDragEvent", type=kind, x=x, y=y, data=data)
+
+    def is_shown(self, selector):
+        return self.evaluate(_IS_SHOWN, selector)
+
+    def is_in_view(self, selector):
+        """Whether the first match shows within whatever scrolls around it, wherever the page itself is scrolled."""
+        return self.evaluate(_IS_IN_VIEW, selector)
+
+    def controls(self):
+        """What a screen reader calls each control that is shown, and the shorter side of what can be tapped."""
+        found = self.evaluate(_CONTROLS)
+        return [(self.send(f"element/{next(iter(each.values()))}/computedlabel"), side) for each, side in found]
 
     def complaints(self):
         """What the console has shown since it was last asked, such as a script's errors and the policy's refusals."""
@@ -74,3 +125,37 @@ def chromium(folder):
         browser = Browser(http)
         http.base_url = http.base_url.join(f"session/{browser.send('session', {'capabilities': wanted})['sessionId']}")
         yield browser
+
+
+class _Relay(BaseHTTPRequestHandler):
+    def relay(self):
+        body = self.rfile.read(int(self.headers.get("content-length", 0)))
+        trouble = self.server.trouble(self.command, self.path)
+        if trouble == "drop":
+            return
+        reply = httpx.Response(502, html="<h1>Bad Gateway</h1>")
+        if trouble != 502:
+            reply = self.server.service.request(self.command, self.path, content=body, headers=self.headers.items())
+        self.send_response(reply.status_code)
+        for name in {"content-type", "content-security-policy"} & set(reply.headers):
+            self.send_header(name, reply.headers[name])
+        with contextlib.suppress(ConnectionError):
+            self.end_headers()
+            self.wfile.write(reply.content)
+
+    do_GET = do_POST = do_PUT = do_DELETE = relay  # noqa: N815
+
+    def log_message(self, *_):
+        pass
+
+
+@contextlib.contextmanager
+def unreliable_proxy(service):
+    """A proxy at `url`. Its `trouble(method, path)` may wait, and may give "drop" or 502 in place of the reply."""
+    with ThreadingHTTPServer(("127.0.0.1", 0), _Relay) as proxy:
+        proxy.service, proxy.trouble, proxy.url = service, lambda *_: None, f"http://127.0.0.1:{proxy.server_port}/"
+        threading.Thread(target=proxy.serve_forever, daemon=True).start()
+        try:
+            yield proxy
+        finally:
+            proxy.shutdown()
