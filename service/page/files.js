@@ -29,8 +29,10 @@ function checkedFor(slot, files) {
 function sortedIntoSlots(files) {
   const [models, tensors] = [files.filter(isModel), files.filter(isTensors)];
   const rest = files.filter((file) => !isModel(file) && !isTensors(file));
-  const dataOf = (model) => rest.filter((file) => endingOf(model) === "onnx" && file.name.startsWith(model.name.slice(0, -".onnx".length)));
-  const stray = rest.find((file) => !models.some((model) => dataOf(model).includes(file)));
+  const onnx = models.filter((model) => endingOf(model) === "onnx").sort((one, other) => other.name.length - one.name.length);
+  const ownerOf = (file) => onnx.find((model) => file.name.startsWith(model.name.slice(0, -".onnx".length)));
+  const dataOf = (model) => rest.filter((file) => ownerOf(file) === model);
+  const stray = rest.find((file) => !ownerOf(file));
   if (stray) throw new Error(`${stray.name} is neither a model (.onnx, .tflite or .tosa) nor a file of tensors (.npy, .npz or .safetensors).`);
   if (models.length > 2) throw new Error(`That is ${models.length} models. Drop one or two.`);
   const sorted = {};

@@ -97,10 +97,12 @@ function layerDetails(layer, sides) {
   ];
 }
 
-function differenceBeside(step) {
+// The nearest layer that differs and is not known to have inherited that.
+function faultBeside(step) {
+  const isFault = (layer) => ["own", "unknown"].includes(stateOf(layer));
   const { layers, chosen } = shownDiff;
-  if (step > 0) return layers.findIndex((layer, place) => place > chosen && isDifferent(layer));
-  return layers.findLastIndex((layer, place) => place < chosen && isDifferent(layer));
+  if (step > 0) return layers.findIndex((layer, place) => place > chosen && isFault(layer));
+  return layers.findLastIndex((layer, place) => place < chosen && isFault(layer));
 }
 
 // The strip is one stop for Tab, however long it is. The arrow keys move within it.
@@ -110,8 +112,8 @@ function chooseLayer(place) {
   Object.assign(cells[place], { tabIndex: 0, ariaPressed: "true" });
   shownDiff.chosen = place;
   byId("details").replaceChildren(...layerDetails(shownDiff.layers[place], shownDiff.sides));
-  byId("earlier").disabled = differenceBeside(-1) < 0;
-  byId("later").disabled = differenceBeside(1) < 0;
+  byId("earlier").disabled = faultBeside(-1) < 0;
+  byId("later").disabled = faultBeside(1) < 0;
   reveal(cells[place], byId("strip"));
 }
 
@@ -138,5 +140,5 @@ byId("strip").addEventListener("keydown", (event) => {
   chooseLayer(clamp(shownDiff.chosen + steps[event.key], 0, cells.length - 1));
   cells[shownDiff.chosen].focus();
 });
-byId("earlier").addEventListener("click", () => chooseLayer(differenceBeside(-1)));
-byId("later").addEventListener("click", () => chooseLayer(differenceBeside(1)));
+byId("earlier").addEventListener("click", () => chooseLayer(faultBeside(-1)));
+byId("later").addEventListener("click", () => chooseLayer(faultBeside(1)));
