@@ -1,7 +1,7 @@
 """A program: a graph with declared inputs, defined once and called many times."""
 
 import contextlib
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from functools import partial
 from typing import Any, TypeGuard
 
@@ -25,7 +25,7 @@ from tensorops.schemas.inputs import ResidentRef, placement_of, read_input
 from tensorops.schemas.limits import KIB, Limits
 from tensorops.schemas.messages import about, listing, quote, suggestion, validate
 from tensorops.schemas.replies import Port
-from tensorops.schemas.requests import DeclaredInput, ProgramDefinition, ProgramRequest
+from tensorops.schemas.requests import DeclaredInput, ProgramDefinition, ProgramRequest, Quantization
 from tensorops.schemas.tensors import ANYWHERE, UNKNOWN, Input, Placement, Scalar, Shape, Tensor, show
 
 LARGEST_CONSTANT = 4 * KIB
@@ -40,6 +40,9 @@ class Program:
         limits = limits.model_copy(update={"max_nodes": max(limits.max_nodes, limits.max_program_nodes)})
         read = partial(_read_or_defer, limits=limits)
         self.encoding = definition.encoding
+        limits.enforce_program_nodes(len(definition.quantization))
+        with about("quantization", "quantization"):
+            self._quantization = {name: validate(Quantization, each) for name, each in definition.quantization.items()}
         self.declared: dict[str, DeclaredInput] = {}
         self.defaults: dict[Name, Input] = {}
         for name, given in _inputs_of(definition, limits).items():
@@ -51,6 +54,7 @@ class Program:
                     self.declared[name] = DeclaredInput(
                         dtype=default.dtype if isinstance(default, Tensor) and not _is_deferred(default) else None
                     )
+        self.required = [name for name in self.declared if name not in self.defaults]
         graph, inline = graph_of(definition, list(self.declared), read, limits)
         graph, inline = _with_constant_nodes_as_inputs(graph, inline)
         constants = {name: constant(each.values.copy(), each.dtype) for name, each in inline.items() if _is_small(each)}
@@ -58,7 +62,7 @@ class Program:
         self.graph = graph._replace(key=object(), constants=constants)
 
     def call(self, request: ProgramRequest, read: Reader, limits: Limits, *, all_tensors: bool = False) -> Call:
-        given = request.inputs if isinstance(request.inputs, dict) else self._named(request.inputs)
+        given = request.inputs if isinstance(request.inputs, dict) else self.by_name(request.inputs)
         if unknown := [name for name in given if name not in self.declared]:
             hint = suggestion(unknown[0], self.declared) or f"; it takes {listing(map(quote, self.declared))}"
             raise ArityMismatch(f"the program has no input {quote(unknown[0])}{hint}", ("inputs",))
@@ -78,14 +82,28 @@ class Program:
         key = (self.graph.key, repr(specs), all_tensors)
         return Call(self.graph._replace(key=key, by_position=specs, gives_all_tensors=all_tensors), inputs)
 
+    @property
+    def output_names(self) -> list[str]:
+        return [output.name or "output" for output in self.graph.outputs]
+
+    @property
+    def tensor_names(self) -> list[str]:
+        return [*self.declared, *self.graph.tensors, *self.output_names]
+
     def inputs(self) -> list[Port]:
-        return [
+        return self._with_quantization(
             Port(name=name, dtype=declared.dtype, shape=declared.shape, optional=name in self.defaults)
             for name, declared in self.declared.items()
-        ]
+        )
 
     def outputs(self, engine: Engine) -> list[Port]:
         """Check the program as far as its declarations allow, and describe what it gives."""
+        return self._with_quantization(self._outputs(engine))
+
+    def _with_quantization(self, ports: Iterable[Port]) -> list[Port]:
+        return [port.model_copy(update=dict(self._quantization.get(port.name, ()))) for port in ports]
+
+    def _outputs(self, engine: Engine) -> list[Port]:
         inputs = {**self._inline, **self.defaults}
         for name, declared in self.declared.items():
             engine.devices.require(declared.device)
@@ -111,8 +129,8 @@ class Program:
             ports += [Port(name=each, dtype=spec and spec.dtype, shape=spec and spec.shape) for each in names]
         return ports
 
-    def _named(self, given: Sequence[Any]) -> dict[str, Any]:
-        required = [name for name in self.declared if name not in self.defaults]
+    def by_name(self, given: Sequence[Any]) -> dict[str, Any]:
+        required = self.required
         order = required if len(given) <= len(required) else list(self.declared)
         if len(given) > len(required) and len(given) != len(order):
             names = listing(map(quote, order))

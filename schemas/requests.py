@@ -83,6 +83,10 @@ class NodeSpec(Model):
     ] = None
     when: Annotated[NodeName | None, Field(description="A bool scalar. If it is false, the node is skipped")] = None
     hidden: Annotated[bool, Field(description="Whether `all_tensors` leaves it out")] = False
+    stands_for: Annotated[
+        tuple[Annotated[int, Field(ge=0, lt=2**31)], NodeName] | None,
+        Field(description="For `diff`, the index and op of the node in a model's file whose result it gives"),
+    ] = None
 
 
 class GraphSpec(Model):
@@ -107,12 +111,23 @@ class DeclaredInput(Model):
     tile_set: TileSet | None = None
 
 
+class Quantization(Model):
+    """An element stands for `scale * (element - zero_point)`. Lists have one number for each position on `axis`."""
+
+    scale: float | Annotated[list[float], Field(fail_fast=True)]
+    zero_point: int | Annotated[list[int], Field(fail_fast=True)] = 0
+    axis: int | None = None
+
+
 class ProgramDefinition(GraphSpec):
     """A body for `/v1/run` whose inputs are declared, or only listed by name. An input that has data is a default."""
 
     inputs: Annotated[
         SkipValidation[list[str] | dict[str, DeclaredInput | TensorForm | None]], AfterValidator(_listed_or_named)
     ] = Field(default_factory=dict)
+    quantization: Annotated[SkipValidation[dict[str, Quantization]], AfterValidator(_named)] = Field(
+        default_factory=dict, description="What the description says of quantised inputs and outputs, by name"
+    )
 
 
 class ProgramRequest(Model):

@@ -14,7 +14,7 @@ from tensorops.ops.importers.onnx.support import function_for, functions_of, op_
 from tensorops.schemas.codecs import Buffer
 from tensorops.schemas.errors import InvalidGraph, InvalidTensor
 from tensorops.schemas.limits import Limits
-from tensorops.schemas.messages import quote
+from tensorops.schemas.messages import clip, quote
 from tensorops.schemas.onnx_files import attributes_of, external_entries
 
 _DEEPEST = 64
@@ -34,10 +34,11 @@ class _Scope(NamedTuple):
 
 
 class Flattener:
-    def __init__(self, model: onnx.ModelProto, files: Mapping[str, Buffer], limits: Limits) -> None:
+    def __init__(self, model: onnx.ModelProto, files: Mapping[str, Buffer], limits: Limits, size: int) -> None:
         self._model, self._files, self._limits = model, files, limits
         self._functions = functions_of(model)
         self._nodes: list[dict[str, Any]] = []
+        self._nbytes, self._given = 0, size + sum(map(len, files.values()))
         self._visited, self._numbers = count(1), count(1)
 
     def definition(self) -> dict[str, Any]:
@@ -57,10 +58,14 @@ class Flattener:
             )
         for tensor in constants:
             self._emit(scope, "onnx.Constant", [self._tensor(tensor)], [self._define(scope, tensor.name)], hidden=True)
-        for node in nodes:
+        for index, node in enumerate(nodes):
             checkpoint()
             self._limits.enforce_program_nodes(max(next(self._visited), len(self._nodes)))
+            start = len(self._nodes)
             self._add(node, scope)
+            if not scope.depth and (node.op_type == "If" or function_for(node, self._functions)):
+                for result in (each for each in self._nodes[start:] if not each.get("hidden")):
+                    result["stands_for"] = (index, clip(f"{node.domain or 'onnx'}.{node.op_type}"))
 
     def _add(self, node: onnx.NodeProto, scope: _Scope) -> None:
         inputs = [scope.names.get(name, name) or None for name in node.input]
@@ -162,6 +167,10 @@ class Flattener:
                 data = self._external(tensor, entries)
             else:
                 data = tensor.raw_data or onnx.numpy_helper.to_array(tensor).tobytes()
+            self._nbytes += len(data)  # A function's tensors are repeated at each call of it.
+            self._limits.enforce(
+                "max_body_bytes", self._nbytes - self._given, "repeated tensors would take {} bytes more"
+            )
             return {"dtype": DTYPE_BY_CODE[tensor.data_type].value, "shape": list(tensor.dims), "data": data}
         except (ValueError, TypeError, OverflowError, KeyError):
             raise InvalidTensor(f"the data of the model's tensor {quote(tensor.name)} is damaged") from None
