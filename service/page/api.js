@@ -34,6 +34,6 @@ async function call(method, path, { body, type, keepalive } = {}) {
     reply = null; // A proxy's error page, most likely.
   }
   if (ok && reply) return reply;
-  if (reply?.code && reply.detail) throw failure(`${reply.title}: ${reply.detail}`, status);
+  if (reply?.code && reply.detail) throw Object.assign(failure(`${reply.title}: ${reply.detail}`, status), { code: reply.code });
   throw failure(`The reply, with HTTP status ${status}, is not the service's own. It may be down; try again.`, ok ? 0 : status);
 }

@@ -30,6 +30,7 @@ function indexAt(place, shape) {
 
 // The fewest digits that tell a float from its neighbours, but never zeros in place of an integer's digits.
 function numberText(value, dtype) {
+  if (value === null) return "not finite"; // What JSON makes of NaN and the infinities, unless they come as strings
   if (Object.is(value, -0)) return "-0";
   if (typeof value !== "number" || !Number.isFinite(value)) return String(value);
   if (Number.isInteger(value) && Math.abs(value) < 1e16) return String(BigInt(value));

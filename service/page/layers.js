@@ -52,7 +52,7 @@ function legendItems(layers) {
 
 // A bar for each run of elements, as tall as the share of them that differs.
 function spreadMap({ spread, size, shape }) {
-  const startOf = (run) => Math.ceil((run * size) / spread.length);
+  const startOf = (run) => Math.floor((run * size) / spread.length);
   const at = (place) => bracketed(indexAt(place, shape));
   const most = Math.max(...spread);
   const bars = spread.map((count, run) => {

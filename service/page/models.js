@@ -67,14 +67,24 @@ async function askForDiff({ model, other, inputs }, stored, notes) {
   if (isModel(other[0])) spec.against = (await storeModel(other, stored)).name;
   else for (const file of other) body.append("observed", file);
   for (const file of inputs) body.append("input", file);
-  if (!inputs.length) {
-    const made = seededInputs(program.inputs);
-    spec.inputs = made.inputs;
-    notes.push(made.note);
-    if (made.note && !spec.against) notes.push("The dump came from other inputs, so add those: without them, its differences mean nothing.");
+  const ask = async (more) => {
+    body.set("spec", JSON.stringify({ ...spec, ...more }));
+    return [await call("POST", `v1/programs/${program.name}/diff`, { body }), Boolean(spec.tolerance)];
+  };
+  if (inputs.length || program.inputs.every((port) => port.optional)) return ask();
+  if (!spec.against) {
+    try {
+      const answer = await ask();
+      notes.push("The inputs are those in the dump.");
+      return answer;
+    } catch (error) {
+      if (error.code !== "arity_mismatch") throw error; // That code says that the dump lacks an input.
+    }
   }
-  body.append("spec", new Blob([JSON.stringify(spec)], { type: "application/json" }), "spec.json");
-  return [await call("POST", `v1/programs/${program.name}/diff`, { body }), Boolean(spec.tolerance)];
+  const made = seededInputs(program.inputs);
+  notes.push(made.note);
+  if (!spec.against) notes.push("Unless the dump came from those, its differences mean nothing: add the inputs that it came from.");
+  return ask({ inputs: made.inputs });
 }
 
 function clearDiff(text, mood) {

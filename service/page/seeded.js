@@ -1,7 +1,7 @@
 // Makes up a program's inputs, the same each time.
 
 const SEED = 1;
-const MOST_MADE_UP = 2 ** 22;
+const MOST_MADE_UP = 2 ** 21; // As JSON, these fit in the text that the service takes by default.
 
 // Mulberry32: numbers from 0 up to 1.
 function randomNumbers(seed) {
@@ -35,6 +35,6 @@ function seededInputs(ports) {
   });
   const each = made.map(([name, { dtype, shape }]) => `${name} (${dtype} ${bracketed(shape)})`);
   const free = needed.some((port) => port.shape.includes(null)) ? " A size that the model leaves free is 1." : "";
-  const note = made.length ? `With no input files, the browser made up random values, from seed ${SEED}, for ${listed(each)}.${free}` : "";
+  const note = `With no input files, the browser made up random values, from seed ${SEED}, for ${listed(each)}.${free}`;
   return { inputs: Object.fromEntries(made), note };
 }
