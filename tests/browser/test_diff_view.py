@@ -11,13 +11,14 @@ import pytest
 from onnx import numpy_helper
 
 from support.browser import END, LEFT, TAB
-from support.runtimes import needs_runtimes
+from support.runtimes import PYTHON, needs_runtimes
 from support.servers import in_process, wait_for
 from tensorops.schemas.diffing import DiffReply, Layer
 
 pytestmark = needs_runtimes
 
 HEAD = '<ir_version: 10, opset_import: ["": 21]>'
+RUNTIMES = PYTHON.parents[1]
 BLOCKS = 6
 X = np.arange(1, 513, dtype=np.float32).reshape(1, 8, 64) / 8
 BIAS = np.ones((8, 64), np.float32)
@@ -156,12 +157,11 @@ def test_with_no_input_files_a_dump_gives_its_own_or_is_warned_of(page, tmp_path
     assert "its differences mean nothing" in page.texts("#notes")[0]
 
 
-def test_a_tosa_file_agrees_with_itself(page):
-    model = Path(__file__).parents[1] / "cases/models/small_int8.tosa"
-    page.pick("#model", model)
-    page.pick("#other", model)
-    verdict(page, "agree, bit for bit")
-    assert set(strip(page)) == {"✓"}
+def test_a_tflite_model_agrees_with_its_lowering_to_tosa(page):
+    (example,) = RUNTIMES.glob("lib/*/site-packages/tosa_tools/assets/reference_model/examples/test_conv2d_*_qi8_*")
+    page.drop("h1", example / "model.tflite", *example.glob("flatbuffer-tflite/*.tosa"))
+    assert verdict(page, "agree") == "The one layer that was compared agrees, bit for bit."
+    assert "(int8 [1, 32, 32, 8])" in page.texts("#notes")[0]
 
 
 def test_a_model_may_come_with_its_external_data(page, tmp_path, good):
@@ -172,12 +172,13 @@ def test_a_model_may_come_with_its_external_data(page, tmp_path, good):
 
 def test_a_thousand_layers_on_a_phone_and_by_keyboard(page, tmp_path):
     def chain(name, odd):
-        nodes = " ".join(f"t{n + 1} = {odd if n == 900 else 'Neg'}(t{n})" for n in range(1000))
-        return save(tmp_path / name, f"chain (float[4] t0) => (float[4] t1000) {{ {nodes} }}")
+        weights = {"c": np.float32([1]), "odd": np.float32([odd])}
+        nodes = " ".join(f"t{n + 1} = Add(t{n}, {'odd' if n == 900 else 'c'})" for n in range(1000))
+        return save(tmp_path / name, f"chain (float[4] t0) => (float[4] t1000) {{ {nodes} }}", **weights)
 
     with page.as_phone():
-        page.pick("#model", chain("one.onnx", "Neg"))
-        page.pick("#other", chain("two.onnx", "Exp"))
+        page.pick("#model", chain("one.onnx", 1))
+        page.pick("#other", chain("two.onnx", 2))
         verdict(page, "The first difference is in t901")
         assert strip(page) == "✓" * 900 + "✕" + "→" * 99
         assert page.is_in_view(".first")
