@@ -51,6 +51,7 @@ class Matcher:
         """The counterpart's values or, without one, what follows from the counterparts before it."""
         self._outputs = _paired_outputs(own, other)
         self._are_alike = _outline(own) == _outline(other)
+        self._certain: set[str] = set()
         self._readers: dict[str, list[str]] = defaultdict(list)
         for name, step in own.steps.items():
             for operand in step.operands.values():
@@ -76,17 +77,15 @@ class Matcher:
         return self._found
 
     def _match(self, name: str) -> None:
-        if self._are_alike or name in self._own.constants:
-            self._settle(name, self._namesake(name), self._own.tensors[name].values)
+        if (namesake := self._namesake(name)) or name in self._own.constants:
+            self._certain.add(name)
+            self._settle(name, namesake, self._own.tensors[name].values)
             return
         distance, best, expected = self._nearest(name, self._values, self._found)
         if distance > _noise(expected) and self._reconsidered_operands(name, distance):
             distance, best, expected = self._nearest(name, self._values, self._found)
-        if best and name not in self._outputs:
-            if distance >= _NEAR:
-                best = self._namesake(name)
-            elif distance > _noise(expected) and self._is_fused(name, expected, best, distance):
-                best = None
+        if best and name not in self._outputs and distance > _noise(expected):
+            best = None if distance >= _NEAR or self._is_fused(name, expected, best, distance) else best
         self._settle(name, best, expected)
 
     def _settle(self, name: str, counterpart: Counterpart | None, expected: Array) -> None:
@@ -98,18 +97,20 @@ class Matcher:
             self._found[name] = counterpart
 
     def _namesake(self, name: str) -> Counterpart | None:
-        """Converters number their tensors, so a name alone proves little."""
-        step, own = self._other.steps.get(name), self._own.tensors[name].values
-        if step is None or step.op != self._own.steps[name].op:
+        """Converters number their tensors, so a name counts only if the wiring is the same: all of it, or the node's."""
+        step, own = self._other.steps.get(name), self._own.steps[name]
+        if step is None or self._outputs.get(name, name) != name:
             return None
-        array = self._other.tensors[name].values
+        found = Counterpart(name, self._other.tensors[name].values)
+        if not is_like(found.array, self._own.tensors[name].values):
+            return None
         if self._are_alike:
-            return Counterpart(name, array)
+            return found
         if name in self._own.constants:
-            return Counterpart(name, array) if is_like(array, own) and not _distance(array, own) else None
-        operands = [self._found.get(operand) for operand in self._own.steps[name].operands.values()]
-        reads_the_same = {each.name for each in operands if each} <= set(step.operands.values())
-        return Counterpart(name, array) if reads_the_same and is_like(array, own) else None
+            return None if _distance(found.array, self._own.tensors[name].values) else found
+        operands = [self._found.get(each) for each in own.operands.values() if each not in self._own.constants]
+        theirs = [each for each in step.operands.values() if each not in self._other.constants]
+        return found if step.op == own.op and [each and each.name for each in operands] == theirs else None
 
     def _region(self, name: str, found: Mapping[str, Counterpart]) -> int:
         operands = [each for each in self._own.steps[name].operands.values() if each not in self._own.constants]
@@ -155,7 +156,7 @@ class Matcher:
     def _reconsidered_operands(self, name: str, distance: float) -> bool:
         """A faulty tensor is far from its node's result. It shows itself by being what the next node was given."""
         for operand in self._own.steps[name].operands.values():
-            if operand not in self._own.steps or operand in self._own.constants:
+            if operand not in self._own.steps or operand in self._certain:
                 continue
             for other in islice(self._candidates(operand, self._regions[operand]), _SECOND_THOUGHTS):
                 if not 0 < _distance(other.array, self._values[operand]) < np.inf:
@@ -200,8 +201,8 @@ def _origins(run: Run) -> dict[str, str]:
     return origins
 
 
-def _outline(run: Run) -> list[tuple[str, str, list[str]]]:
-    return [(name, step.op, [*step.operands.values()]) for name, step in run.steps.items()]
+def _outline(run: Run) -> list[tuple[str, list[str]]]:
+    return [(name, [*step.operands.values()]) for name, step in run.steps.items()]
 
 
 def _paired_outputs(own: Run, other: Run) -> dict[str, str]:

@@ -196,6 +196,16 @@ def test_channels_may_move_and_names_may_mislead():
     assert (column(reply, "matched"), column(reply, "count")) == (["b", "a", "c"], [0, 0, 0])
 
 
+@pytest.mark.parametrize("op", ["multiply", "maximum", "subtract"])
+def test_a_swapped_op_is_found_among_layers_that_are_all_alike(op):
+    def chain(odd):
+        return graph(*((f"t{n + 1}", odd if n == 20 else "add", f"t{n}", 3) for n in range(30)), inputs=["t0"])
+
+    reply = diff_of(chain("add"), [X], chain(op))
+    assert reply["first"]["node"] == 20
+    assert [layer["node"] for layer in reply["layers"] if layer["own_count"]] == [20]
+
+
 def test_outputs_always_correspond():
     unrelated = diff_of(graph(("y", "abs", "x")), [X], graph(("z", "sum", "x")))["first"]
     assert (unrelated["matched"], unrelated["count"], unrelated["own_count"]) == ("z", 32, None)
