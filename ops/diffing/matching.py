@@ -97,7 +97,7 @@ class Matcher:
             self._found[name] = counterpart
 
     def _namesake(self, name: str) -> Counterpart | None:
-        """Converters number their tensors, so a name counts only if the wiring is the same: all of it, or the node's."""
+        """Converters number their tensors, so a name counts only if all the wiring, or this node's, is the same."""
         step, own = self._other.steps.get(name), self._own.steps[name]
         if step is None or self._outputs.get(name, name) != name:
             return None
