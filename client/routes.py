@@ -160,8 +160,8 @@ class Routes(Requester):
         return (yield from self._fetch("GET", path("programs", name)))
 
     @route
-    def list_programs(self) -> Flow[list[Document]]:
-        return (yield from self._paginate("/v1/programs", "programs"))
+    def list_programs(self, prefix: str | None = None) -> Flow[list[Document]]:
+        return (yield from self._paginate("/v1/programs", "programs", prefix=prefix))
 
     @route
     def delete_program(self, name: str) -> Flow[None]:
@@ -240,8 +240,33 @@ class Routes(Requester):
         return decode_tensor(reply)
 
     @route
-    def list_tensors(self) -> Flow[list[Document]]:
-        return (yield from self._paginate("/v1/tensors", "tensors"))
+    def patch_tensor(
+        self,
+        name: str,
+        *,
+        set: Any = None,
+        add: Any = None,
+        append: Any = None,
+        rows: Any = None,
+        slice: str | None = None,
+        if_version: int | None = None,
+        idempotency_key: str | None = None,
+    ) -> Flow[Document]:
+        """Set or add to some `rows` or a `slice`, or append rows. Returns the tensor's description and `version`."""
+        body = serialization.patch({"set": set, "add": add, "append": append, "rows": rows, "slice": slice})
+        return (yield from self._fetch("PATCH", path("tensors", name), body, idempotent(idempotency_key, if_version)))
+
+    @route
+    def patch_tensors(
+        self, patches: Mapping[str, Mapping[str, Any]], *, idempotency_key: str | None = None
+    ) -> Flow[list[Document]]:
+        """Change several tensors in one commit. Each patch has the arguments of `patch_tensor`."""
+        body = {name: serialization.patch(patch) for name, patch in patches.items()}
+        return list((yield from self._fetch("PATCH", "/v1/tensors", body, idempotent(idempotency_key)))["tensors"])
+
+    @route
+    def list_tensors(self, prefix: str | None = None) -> Flow[list[Document]]:
+        return (yield from self._paginate("/v1/tensors", "tensors", prefix=prefix))
 
     @route
     def delete_tensor(self, name: str, *, if_version: int | None = None) -> Flow[None]:

@@ -39,6 +39,11 @@ def computation(document: Mapping[str, Any]) -> dict[str, Any]:
     return {field: converters.get(field, as_operand)(value) for field, value in document.items() if value is not None}
 
 
+def patch(fields: Mapping[str, Any]) -> dict[str, Any]:
+    given = {field: list(value) if isinstance(value, range) else value for field, value in fields.items()}
+    return {field: value if field == "slice" else operand(value) for field, value in given.items() if value is not None}
+
+
 def encode_program(program: Mapping[str, Any] | bytes | str | os.PathLike[str]) -> Content:
     if isinstance(program, Mapping):
         return encode(computation(program))

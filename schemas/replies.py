@@ -116,6 +116,12 @@ class ResidentEntry(BaseModel):
     expires_at: datetime | None = None
 
 
+class ResidentEntries(BaseModel):
+    """The tensors that were changed, in the request's order."""
+
+    tensors: list[ResidentEntry]
+
+
 class ResidentPage(BaseModel):
     """Resident tensors in order of name. `next`, if not null, is the `after` that gives the next page."""
 

@@ -2,7 +2,7 @@
 
 from typing import Annotated, Any, Literal, Self, TypeAlias
 
-from pydantic import AfterValidator, Field, SkipValidation, model_validator
+from pydantic import AfterValidator, Field, RootModel, SkipValidation, model_validator
 
 from tensorops.schemas.dtypes import DType
 from tensorops.schemas.inputs import Device, Model, Size, StoredName, TensorForm, TileSet
@@ -148,3 +148,32 @@ class JobRequest(Model):
     """Independent calls. If any fails its checks, the whole submission is refused."""
 
     items: Annotated[SkipValidation[list[OpItem | RunRequest]], listed]
+
+
+class PatchRequest(Model):
+    """A change to part of a resident tensor: `set` or `add`, each with `rows` or `slice`; or `append`."""
+
+    set: Annotated[SkipValidation[TensorForm | None], Field(description="New values, which broadcast")] = None
+    add: Annotated[SkipValidation[TensorForm | None], Field(description="Values to add, which broadcast")] = None
+    append: Annotated[SkipValidation[TensorForm | None], Field(description="Rows to add at the end")] = None
+    rows: Annotated[SkipValidation[TensorForm | None], Field(description="Positions on the first axis")] = None
+    slice: Annotated[str | None, Field(max_length=1024, description="As in NumPy: `1:3,:`")] = None
+
+    @property
+    def change(self) -> tuple[str, Any]:
+        return next((kind, value) for kind, value in self if value is not None)
+
+    @model_validator(mode="after")
+    def _one_change_in_one_place(self) -> Self:
+        if sum(each is not None for each in (self.set, self.add, self.append)) != 1:
+            raise ValueError("give one of set, add and append")
+        places = (self.rows is not None) + (self.slice is not None)
+        if self.append is not None and places:
+            raise ValueError("append takes neither rows nor slice")
+        if self.append is None and places != 1:
+            raise ValueError('give either rows or slice; the slice "..." is the whole tensor')
+        return self
+
+
+class PatchesRequest(RootModel[dict[StoredName, SkipValidation[PatchRequest]]]):
+    """A change to each of several resident tensors, by name."""

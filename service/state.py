@@ -4,9 +4,10 @@ import asyncio
 import contextlib
 import logging
 import threading
-from collections.abc import AsyncIterator, Iterator
+from collections.abc import AsyncIterator, Callable, Iterator
 from itertools import count
 
+from tensorops.ops import cancellation
 from tensorops.ops.engine import Engine
 from tensorops.schemas.errors import TensorOpsError
 from tensorops.service.admission import Admission
@@ -14,6 +15,8 @@ from tensorops.service.extras import require_extras
 from tensorops.service.jobs.supervisor import Supervisor
 from tensorops.service.replay.request_cache import RequestCache
 from tensorops.service.settings import Settings
+from tensorops.service.store import upkeep
+from tensorops.service.store.checkpoints import checkpoint_all
 from tensorops.service.store.committer import Committer
 from tensorops.service.store.database import Database
 from tensorops.service.store.programs import Programs
@@ -26,6 +29,8 @@ log = logging.getLogger("tensorops.store")
 _TIDY_SECONDS = 1
 _TIDIES_PER_RECLAIM = 10
 _TIDIES_PER_SWEEP = 600
+_CHECKPOINT_SECONDS = 0.5
+_CHECKPOINTS_PER_THOROUGH_ONE = 120
 
 
 class Service:
@@ -51,8 +56,12 @@ class Service:
     @contextlib.asynccontextmanager
     async def running(self) -> AsyncIterator[None]:
         threading.Thread(target=self._warm_up, name="tensorops-warm-up", daemon=True).start()
-        tidier = threading.Thread(target=self._keep_tidy, name="tensorops-tidy", daemon=True)
-        tidier.start()
+        chores = [
+            threading.Thread(target=self._repeat, args=each, name="tensorops-tidy", daemon=True)
+            for each in ((self._tidy, _TIDY_SECONDS), (self._checkpoint, _CHECKPOINT_SECONDS))
+        ]
+        for chore in chores:
+            chore.start()
         self.jobs.start()
         await asyncio.to_thread(self.warm.wait, 0.5)  # With a warm cache, the first probe then already says ready.
         try:
@@ -60,7 +69,8 @@ class Service:
         finally:
             self._stopping.set()
             await self.committer.close()
-            await asyncio.to_thread(tidier.join)
+            for chore in chores:
+                await asyncio.to_thread(chore.join)
             await asyncio.to_thread(self.admission.close)
             await asyncio.to_thread(self.jobs.stop)
             self.database.close()
@@ -76,11 +86,14 @@ class Service:
         self.engine.devices.warm_up()
         self.warm.set()
 
-    def _keep_tidy(self) -> None:
+    def _repeat(self, chore: Callable[[int], None], seconds: float) -> None:
         reported = set[str]()
+        cancellation.abandoned.set(self._stopping)
         for turn in count():
             try:
-                self._tidy(turn)
+                chore(turn)
+            except cancellation.Abandoned:
+                return
             except Exception as error:  # Nothing would start this thread again.
                 if str(error) not in reported:
                     is_bug = not isinstance(error, TensorOpsError)
@@ -88,19 +101,25 @@ class Service:
                 reported.add(str(error))
             if (turn + 1) % _TIDIES_PER_SWEEP == 0:
                 reported.clear()
-            if self._stopping.wait(_TIDY_SECONDS):
+            if self._stopping.wait(seconds):
                 return
 
     def _tidy(self, turn: int) -> None:
         self.metrics.flush()
-        self.tensors.files.forget_removed()
+        self.tensors.contents.tidy()
         self.programs.forget_removed()
         self.engine.devices.forget_removed()
         self.tensors.expire()
         if turn % _TIDIES_PER_SWEEP == 0:
-            self.tensors.sweep()
+            upkeep.sweep(self.tensors)
         if turn % _TIDIES_PER_RECLAIM == 0:
             self.database.reclaim()
+
+    def _checkpoint(self, turn: int) -> None:
+        """It has a thread of its own, since it may read and write much."""
+        if turn % _TIDIES_PER_SWEEP == 0:
+            upkeep.add_missing_checksums(self.tensors)
+        checkpoint_all(self.tensors, is_thorough=turn % _CHECKPOINTS_PER_THOROUGH_ONE == 0)
 
     def _gpu_samples(self) -> Iterator[Sample]:
         for device, memory in self.engine.devices.gpu_memory().items():
@@ -109,6 +128,7 @@ class Service:
                 yield Sample("gpu_memory_bytes", "A GPU's memory, and this worker's part in it", nbytes, labels)
 
     def _resident_samples(self) -> Iterator[Sample]:
-        yield Sample("resident_tensors", "Resident tensors", self.tensors.totals()["tensors"])
-        yield Sample("resident_bytes", "Bytes of resident tensors, programs and replies", self.tensors.used_bytes())
+        tensors, nbytes = self.tensors.totals()
+        yield Sample("resident_tensors", "Resident tensors", tensors)
+        yield Sample("resident_bytes", "Bytes of resident tensors, programs and replies", nbytes)
         yield Sample("resident_quota_bytes", "The most that those may take", self.tensors.quota)

@@ -53,6 +53,7 @@ def run(service, tmp_path):
         ("logits", "got 1,600"),
         ("image_blend", "(720, 1280, 3)"),
         ("raster_job", "succeeded"),
+        ("search_index", "best match: True\nas sport, it is found: False\nonce deleted, it is found: False"),
         ("top_p", "drawn: [0, 1, 2],"),
     ],
 )

@@ -19,6 +19,7 @@ _DIFF = (
     "NAME=FILE names, or else the next input or output. Exits with 0 if all agree, and else with 1."
 )
 _SETTINGS = "Every flag is also a variable, such as TENSOROPS_PORT. docs/operating.md lists the other settings."
+_PATCHES = {"set": "replace part of a tensor", "add": "add into part of a tensor", "append": "add rows at the end"}
 _OPERANDS = "in order, or all as NAME=TENSOR"
 
 
@@ -66,11 +67,22 @@ def _add_serving(commands: Any) -> None:
     worker = commands.add_parser("worker", help="run jobs from a queue", **shared)
     worker.set_defaults(handler="serving:work")
     for each in (serve, worker):
-        each.add_argument("--data-dir", metavar="PATH", help="where state is kept (default: ~/.local/share/tensorops)")
         each.add_argument("--allow-root", action="append", metavar="PATH_OR_URL", help="where jobs may read and write")
         each.add_argument("--database-url", metavar="URL", help="keep the job queue in PostgreSQL")
         each.add_argument("--object-store", metavar="PATH_OR_URL", help="keep jobs' payloads and results there")
         each.add_argument("--dask-scheduler", metavar="ADDRESS", help="run large items' chunks on a Dask cluster")
+
+    backup = commands.add_parser(
+        "backup", help="copy a data folder as of one moment, also while it is served", **shared
+    )
+    backup.add_argument(
+        "folder", type=Path, metavar="FOLDER", help="a new or empty folder, which becomes a data folder"
+    )
+    backup.set_defaults(handler="folders:backup")
+    verify = commands.add_parser("verify", help="check all that a data folder holds against its checksums", **shared)
+    verify.set_defaults(handler="folders:verify")
+    for each in (serve, worker, backup, verify):
+        each.add_argument("--data-dir", metavar="PATH", help="where state is kept (default: ~/.local/share/tensorops)")
         each.add_argument("--settings", metavar="FILE", help="read TENSOROPS_NAME=value lines; variables come first")
 
     warm = commands.add_parser("warm", help="compile the common kernels now, so that the next start is quick")
@@ -120,9 +132,9 @@ def _add_comparing(commands: Any) -> None:
 
 
 def _add_tensors(commands: Any) -> None:
-    group = commands.add_parser("tensors", help="put, get, swap, list and delete resident tensors")
+    group = commands.add_parser("tensors", help="put, get, change, list and delete resident tensors")
     actions = group.add_commands("action")
-    _command(actions, "list", "stored:list_tensors", "list resident tensors")
+    _add_prefix(_command(actions, "list", "stored:list_tensors", "list resident tensors"))
     put = _command(actions, "put", "stored:put_tensor", "keep a tensor under a name", _TENSORS)
     get = _command(actions, "get", "stored:get_tensor", "fetch a resident tensor")
     swap = _command(actions, "swap", "stored:swap_tensor", "replace a tensor and fetch its old value", _TENSORS)
@@ -134,16 +146,29 @@ def _add_tensors(commands: Any) -> None:
     get.add_argument("--slice", help="as in NumPy, such as 1:3,:")
     swap.add_argument("tensor", help="the new value, or a scalar to fill with")
     _add_output(get, swap)
+    for kind, summary in _PATCHES.items():
+        patch = _command(actions, kind, "stored:patch_tensor", summary, _TENSORS)
+        patch.set_defaults(kind=kind, rows=None, slice=None)
+        patch.add_argument("name")
+        patch.add_argument("tensor")
+        if kind != "append":
+            part = patch.add_mutually_exclusive_group(required=True)
+            part.add_argument("--rows", help="such as 3,17, or a file of them")
+            part.add_argument("--slice", help="as in NumPy, such as 1:3,:")
+
+
+def _add_prefix(listing: argparse.ArgumentParser) -> None:
+    listing.add_argument("--prefix", help="only names that start with this")
 
 
 def _add_programs(commands: Any) -> None:
     actions = commands.add_parser("programs", help="put, run, list and delete stored programs").add_commands("action")
-    _command(actions, "list", "stored:list_programs", "list stored programs")
+    _add_prefix(_command(actions, "list", "stored:list_programs", "list stored programs"))
     put = _command(actions, "put", "stored:put_program", "keep a program under a name")
     run = _command(actions, "run", "stored:run_program", "run a stored program", _TENSORS)
     for action in (put, run, _command(actions, "delete", "stored:delete_program", "delete a stored program")):
         action.add_argument("name")
-    put.add_argument("file", type=Path, help="an ONNX model, with any external data beside it, or a definition in JSON")
+    put.add_argument("file", type=Path, help="an ONNX, TFLite or TOSA model, or a definition in JSON")
     run.add_argument("inputs", nargs="*", metavar="TENSOR", help=_OPERANDS)
     run.add_argument("--tensor", action="append", metavar="NAME", help="give this tensor, an inner one too; repeatable")
     run.add_argument("--all-tensors", action="store_true", help="give every node's result")

@@ -1,13 +1,14 @@
 """`tensorops tensors` and `tensorops programs`."""
 
 import argparse
+import re
 
-from tensorops.client import Client
 from tensorops.schemas.errors import TensorOpsError
 from tensorops.service.cli.connection import with_client
 from tensorops.service.cli.display import Table, print_outputs
 from tensorops.service.cli.files import deliver, read_operands, read_tensor
 
+_NUMBERS = re.compile(r"[-0-9, ]+")
 _TENSORS = Table("tensors", ["name", "dtype", "shape", "device", "version", "bytes", "expires_at"])
 _PROGRAMS = Table(
     "programs",
@@ -17,7 +18,7 @@ _PROGRAMS = Table(
 
 
 def list_tensors(options: argparse.Namespace) -> None:
-    _TENSORS.print(with_client(options.url, Client.list_tensors), as_json=options.json)
+    _TENSORS.print(with_client(options.url, lambda client: client.list_tensors(options.prefix)), as_json=options.json)
 
 
 def put_tensor(options: argparse.Namespace) -> None:
@@ -43,12 +44,22 @@ def swap_tensor(options: argparse.Namespace) -> None:
         raise
 
 
+def patch_tensor(options: argparse.Namespace) -> None:
+    """`options.kind` is set, add or append."""
+    patch = {options.kind: read_tensor(options.tensor, options), "slice": options.slice}
+    if options.rows is not None:
+        patch["rows"] = read_tensor(f"[{options.rows}]" if _NUMBERS.fullmatch(options.rows) else options.rows, options)
+    _TENSORS.print(
+        with_client(options.url, lambda client: client.patch_tensor(options.name, **patch)), as_json=options.json
+    )
+
+
 def delete_tensor(options: argparse.Namespace) -> None:
     with_client(options.url, lambda client: client.delete_tensor(options.name))
 
 
 def list_programs(options: argparse.Namespace) -> None:
-    _PROGRAMS.print(with_client(options.url, Client.list_programs), as_json=options.json)
+    _PROGRAMS.print(with_client(options.url, lambda client: client.list_programs(options.prefix)), as_json=options.json)
 
 
 def put_program(options: argparse.Namespace) -> None:

@@ -21,7 +21,7 @@ def read(snapshot: Snapshot, name: str) -> tuple[Resident, Source]:
 def save(blobs: Blobs, job: str, snapshot: Snapshot) -> dict[str, Any]:
     """Copies the tensors that a submission read to the job's blobs. Returns the descriptions that `restore` takes."""
     saved = {}
-    for number, (name, version, tensor, _) in enumerate(filter(None, snapshot.seen.values())):
+    for number, (name, version, tensor, *_) in enumerate(filter(None, snapshot.seen.values())):
         with own_storage():
             blobs.ref(job, number).write([raw_bytes(tensor.values)])
         described = {"dtype": tensor.dtype, "shape": tensor.shape, "placement": tensor.placement}

@@ -19,6 +19,7 @@ async def _context(request: Request) -> Context:
 
 CurrentContext = Annotated[Context, Depends(_context)]
 After = Annotated[str, Query(description="The `next` of the page before")]
+Prefix = Annotated[str, Query(max_length=128, description="Only names that start with this")]
 PageSize = Annotated[int, Query(ge=1, le=1000)]
 
 

@@ -26,7 +26,7 @@ from tensorops.service.pipeline import decoding
 from tensorops.service.pipeline.calls import ParsedCall
 from tensorops.service.pipeline.context import Context
 from tensorops.service.residents import refs
-from tensorops.service.routes.common import UNCONDITIONAL, After, CurrentContext, PageSize, answer
+from tensorops.service.routes.common import UNCONDITIONAL, After, CurrentContext, PageSize, Prefix, answer
 from tensorops.service.routes.compute import DryRun, run_v1, v1_encoder
 from tensorops.service.routes.documenting import gives, takes
 
@@ -44,9 +44,11 @@ _CALLS = {"The blend": {"inputs": {"x": [0, 4], "y": [8, 8]}}}
 
 
 @router.get("", responses=gives(ProgramPage))
-async def list_programs(context: CurrentContext, after: After = "", limit: PageSize = 1000) -> Response:
+async def list_programs(
+    context: CurrentContext, after: After = "", limit: PageSize = 1000, prefix: Prefix = ""
+) -> Response:
     """Stored programs."""
-    found = await asyncio.to_thread(context.service.programs.page, after, limit + 1)
+    found = await asyncio.to_thread(context.service.programs.page, after, limit + 1, prefix)
     return answer(context, ProgramPage(programs=found[:limit], next=found[limit - 1].name if found[limit:] else None))
 
 

@@ -1,18 +1,20 @@
 """Resident tensors."""
 
 import asyncio
+from functools import partial
 from typing import Annotated, Any, Literal
 
 from fastapi import APIRouter, Query, Response
 
 from tensorops.schemas.errors import InvalidTensor
 from tensorops.schemas.inputs import Device, InlineTensor, StoredName, TileSet, placement_of
-from tensorops.schemas.replies import ResidentEntry, ResidentPage, TensorReply, tensor_document
-from tensorops.schemas.requests import TimeToLive
+from tensorops.schemas.replies import ResidentEntries, ResidentEntry, ResidentPage, TensorReply, tensor_document
+from tensorops.schemas.requests import PatchesRequest, PatchRequest, TimeToLive
 from tensorops.schemas.tensors import Placement, Scalar, Tensor
 from tensorops.service.admission import SMALL_BYTES
 from tensorops.service.http import formats, outputs
 from tensorops.service.http.reply import Reply
+from tensorops.service.pipeline import patches
 from tensorops.service.pipeline.conditions import Conditions
 from tensorops.service.pipeline.context import Context
 from tensorops.service.pipeline.idempotency import idempotency_key
@@ -20,7 +22,7 @@ from tensorops.service.pipeline.uploads import Upload, filled_like, write_upload
 from tensorops.service.pipeline.writing import reply_of, write
 from tensorops.service.residents.refs import expiry
 from tensorops.service.residents.subscripts import sliced
-from tensorops.service.routes.common import After, CurrentContext, PageSize, answer
+from tensorops.service.routes.common import After, CurrentContext, PageSize, Prefix, answer
 from tensorops.service.routes.documenting import gives, takes
 from tensorops.service.store.changes import Answer, Transaction
 from tensorops.service.store.tensors import Resident
@@ -28,15 +30,23 @@ from tensorops.service.store.tensors import Resident
 router = APIRouter(prefix="/v1/tensors", tags=["Resident tensors"])
 
 _BODY = takes(InlineTensor, {"A vector": {"dtype": "float32", "data": [0, 0, 0]}}, *outputs.FILE_TYPES)
+_PATCHES = {
+    "Setting": {"set": [1, 2], "rows": [0, 2]},
+    "Adding": {"add": 1, "slice": "1:"},
+    "Appending": {"append": [7]},
+}
+_SEVERAL = {"A vector and its tag": {"vectors": {"append": [[0.6, 0.8]]}, "tags": {"append": [3]}}}
 _ONE_TENSOR = gives(TensorReply, *outputs.FILE_TYPES)
 
 Encoding = Annotated[Literal["b64"] | None, Query(description="`b64` puts the data in base64")]
 
 
 @router.get("", responses=gives(ResidentPage))
-async def list_tensors(context: CurrentContext, after: After = "", limit: PageSize = 1000) -> Response:
+async def list_tensors(
+    context: CurrentContext, after: After = "", limit: PageSize = 1000, prefix: Prefix = ""
+) -> Response:
     """Resident tensors, without their data."""
-    found = context.service.tensors.page(after, limit + 1)
+    found = context.service.tensors.page(after, limit + 1, prefix)
     following = found[limit - 1].name if len(found) > limit else None
     return answer(context, {"tensors": [resident.entry() for resident in found[:limit]], "next": following})
 
@@ -60,6 +70,18 @@ async def put_tensor(
     return await write_upload(context, name, apply)
 
 
+@router.patch("/{name}", openapi_extra=takes(PatchRequest, _PATCHES), responses=gives(ResidentEntry))
+async def patch_tensor(context: CurrentContext, name: StoredName) -> Response:
+    """Set or add to some rows or a slice, or append rows, at the cost of that part."""
+    return await patches.patch(context, name)
+
+
+@router.patch("", openapi_extra=takes(PatchesRequest, _SEVERAL), responses=gives(ResidentEntries))
+async def patch_tensors(context: CurrentContext) -> Response:
+    """Change parts of several tensors in one commit."""
+    return await patches.patch(context, None)
+
+
 @router.get("/{name}", responses=_ONE_TENSOR)
 async def get_tensor(
     context: CurrentContext,
@@ -68,7 +90,8 @@ async def get_tensor(
     encoding: Encoding = None,
 ) -> Response:
     """A resident tensor, or a slice of it. The ETag is its version."""
-    resident, conditions = context.service.tensors.get(name), Conditions.of(context)
+    resident = await context.try_on_loop(partial(context.service.tensors.get, name))
+    conditions = Conditions.of(context)
     conditions.require_match(name, resident)
     media_type, etag = formats.reply_type(context, *outputs.FILE_TYPES), resident.etag
     if conditions.is_unchanged(resident):

@@ -1,8 +1,8 @@
 """Changing resident tensors, so that no update is lost or repeated.
 
-A change runs under the locks of the names that it reads and writes. The new version goes to a new
-file, which is synced; then one transaction moves the name to it and records the reply under the
-idempotency key; only then is the caller answered.
+A change runs under the locks of the names that it reads and writes. A whole new version goes to a new file, which
+is synced. Then one transaction moves the name to it, or adds a patch, and records the reply under the idempotency key.
+Only then is the caller answered.
 """
 
 import json
@@ -10,23 +10,30 @@ import sqlite3
 import threading
 import time
 import zlib
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager, nullcontext
 from typing import NamedTuple
 
 from tensorops.ops import cancellation
-from tensorops.schemas.codecs import Encoded
-from tensorops.schemas.errors import Conflict, StorageFull, Unavailable
+from tensorops.schemas.codecs import Buffer, Encoded
+from tensorops.schemas.errors import Conflict, NotFound, StorageFull, Unavailable
 from tensorops.schemas.limits import KIB
-from tensorops.schemas.tensors import Tensor, raw_bytes
-from tensorops.service.store.database import Database, row_errors, storage_errors
-from tensorops.service.store.files import NewFile
-from tensorops.service.store.tensors import Resident, Tensors, counted, required, retire
+from tensorops.schemas.messages import quote
+from tensorops.schemas.tensors import raw_bytes
+from tensorops.service.store import checksums
+from tensorops.service.store.checksums import Damaged
+from tensorops.service.store.contents import Stored
+from tensorops.service.store.database import row_errors, storage_errors
+from tensorops.service.store.files import NewFile, read_or_map, release
+from tensorops.service.store.patches import Patch
+from tensorops.service.store.tensors import Tensors, counted, retire
+from tensorops.service.store.transactions import Transaction as Transaction
+from tensorops.service.store.transactions import Version
 
 KEY_LIFETIME = 25 * 3600
 
 _LOCK_STRIPES = 256
-_INLINE_REPLY = 64 * KIB
+_LARGEST_IN_ROW = 64 * KIB
 
 
 class IdempotencyKey(NamedTuple):
@@ -46,46 +53,6 @@ class Answer(NamedTuple):
     status: int
     headers: dict[str, str]
     content: Encoded
-
-
-class _Version(NamedTuple):
-    resident: Resident
-    file: NewFile | None = None
-    is_deleted: bool = False
-
-
-class Transaction:
-    """One change's uncommitted writes. Its reads see those, then those of its group, then what is committed."""
-
-    def __init__(self, tensors: Tensors, versions: dict[str, _Version]) -> None:
-        self._tensors = tensors
-        self.versions = versions.copy()
-
-    def describe(self, name: str) -> Resident | None:
-        if name not in self.versions:
-            return self._tensors.describe(name)
-        return None if self.versions[name].is_deleted else self.versions[name].resident
-
-    def find(self, name: str) -> Resident | None:
-        return self.describe(name) if name in self.versions else self._tensors.find(name)
-
-    def get(self, name: str) -> Resident:
-        return required(name, self.find(name))
-
-    def put(self, name: str, tensor: Tensor, expires: float | None, file: NewFile | None = None) -> Resident:
-        """`file`, if given, already holds the tensor's bytes."""
-        resident = Resident(name, self._last_version(name) + 1, tensor._replace(origin=None), expires)
-        self.versions[name] = _Version(resident, file)
-        return resident
-
-    def delete(self, name: str) -> None:
-        self.versions[name] = _Version(required(name, self.describe(name)), is_deleted=True)
-
-    def _last_version(self, name: str) -> int:
-        if name in self.versions:
-            return self.versions[name].resident.version
-        last = "SELECT coalesce((SELECT version FROM tensors WHERE name = ?), retired_version) FROM totals"
-        return int(self._tensors.database.query(last, name)[0][0])
 
 
 class CancelToken:
@@ -130,20 +97,22 @@ class Change(NamedTuple):
 
 
 def is_recorded(tensors: Tensors, key: str) -> bool:
-    return bool(tensors.database.query("SELECT 1 FROM replies WHERE key = ?", key))
+    return bool(tensors.database.query("SELECT 1 FROM replies WHERE namespace = ? AND key = ?", tensors.namespace, key))
 
 
 def recorded(tensors: Tensors, key: IdempotencyKey) -> Answer | None:
     """The reply that the first request with this key got."""
-    rows = tensors.database.query("SELECT * FROM replies WHERE key = ?", key.text)
+    rows = tensors.database.query("SELECT * FROM replies WHERE namespace = ? AND key = ?", tensors.namespace, key.text)
     if not rows:
         return None
     (row,) = rows
     key.require_same(row["fingerprint"])
-    with storage_errors():
-        content = row["body"] if row["file"] is None else [tensors.files.content(row["file"])]
-    if row["file"] is not None and row["bytes"] not in (0, len(content[0])):
-        raise Unavailable("the request with this Idempotency-Key took effect, but the file of its reply is damaged")
+    try:
+        with storage_errors():
+            body = tensors.files.body(row)
+    except Damaged:
+        raise Unavailable("the request with this Idempotency-Key took effect, but its reply is damaged") from None
+    content = body if row["file"] is None and isinstance(body, bytes) else [body]
     with row_errors():
         return Answer(row["status"], json.loads(row["headers"]), content)
 
@@ -158,48 +127,66 @@ def reserve_key(tensors: Tensors, key: IdempotencyKey) -> None:
 def commit(tensors: Tensors, changes: Sequence[Change]) -> list[Answer | Exception]:
     """Apply changes in order, and commit together those that succeed."""
     try:
-        with storage_errors(), _locked(tensors.database, changes), ExitStack() as new_files:
+        with storage_errors(), _locked(tensors, changes), ExitStack() as new_files:
             group = _Group(tensors, new_files)
             outcomes = [group.add(change) for change in changes]
             group.commit()
             return outcomes
-    except (StorageFull, sqlite3.IntegrityError) as error:
+    except (StorageFull, NotFound, sqlite3.IntegrityError) as error:
         if len(changes) > 1:  # One change's failure is not the others'.
             return [outcome for change in changes for outcome in commit(tensors, [change])]
         # Requests with one key and different names share no lock, so the database tells them apart.
-        return [
-            error if isinstance(error, StorageFull) else Conflict("this Idempotency-Key is in use by another request")
-        ]
+        is_taken = isinstance(error, sqlite3.IntegrityError)
+        return [Conflict("this Idempotency-Key is in use by another request") if is_taken else error]
     except Exception as error:
         return [error] * len(changes)
 
 
 @contextmanager
-def _locked(database: Database, changes: Sequence[Change]) -> Iterator[None]:
+def _locked(tensors: Tensors, changes: Sequence[Change]) -> Iterator[None]:
     """Lock the changes' names: exclusively those that are written, and shared those that are only read."""
-    written = {_stripe(name) for change in changes for name in change.names}
+    database, namespace = tensors.database, tensors.namespace
+    written = {_stripe(namespace, name) for change in changes for name in change.names}
     with ExitStack() as held:
-        for stripe in sorted(written.union(_stripe(name) for change in changes for name in change.reads)):
+        for stripe in sorted(written.union(_stripe(namespace, name) for change in changes for name in change.reads)):
             # flock lets new readers pass a waiting writer for ever. Here they queue behind it.
             with database.locked(f"{stripe}-queue"):
                 held.enter_context(database.locked(stripe, shared=stripe not in written))
         yield
 
 
-def _stripe(name: str) -> str:
-    return f"{zlib.crc32(name.encode()) % _LOCK_STRIPES:02x}"
+def _stripe(namespace: str, name: str) -> str:
+    return f"{zlib.crc32(f'{namespace}/{name}'.encode()) % _LOCK_STRIPES:02x}"
+
+
+class _Body(NamedTuple):
+    """A patch or a reply, in its row or in a file."""
+
+    in_row: bytes
+    file: NewFile | None
+
+    @property
+    def size(self) -> int:
+        return self.file.size if self.file else len(self.in_row)
+
+    def columns(self) -> tuple[object, ...]:
+        return self.file and self.file.name, self.size if self.file else 0, checksums.of(self.in_row), self.in_row
 
 
 class _Record(NamedTuple):
     key: IdempotencyKey
     answer: Answer
-    file: NewFile | None
+    body: _Body
+
+    def row(self) -> tuple[object, ...]:
+        head = (self.answer.status, json.dumps(self.answer.headers))
+        return (*self.key, *head, counted(self.body.size), time.time() + KEY_LIFETIME, *self.body.columns())
 
 
 class _Group:
     def __init__(self, tensors: Tensors, new_files: ExitStack) -> None:
         self.tensors, self.new_files = tensors, new_files
-        self.versions: dict[str, _Version] = {}
+        self.versions: dict[str, Version] = {}
         self.records: dict[str, _Record] = {}
 
     def add(self, change: Change) -> Answer | Exception:
@@ -210,7 +197,7 @@ class _Group:
                 return earlier.answer
             if key and (answer := recorded(self.tensors, key)):
                 return answer
-            transaction = Transaction(self.tensors, self.versions)
+            transaction = Transaction(self.tensors, self.versions, self._create)
             with change.cancel_token.applying() if change.cancel_token else nullcontext():
                 answer = change.apply(transaction)
                 record = self._record(key, answer) if key else None
@@ -224,26 +211,28 @@ class _Group:
     def commit(self) -> None:
         if not self.versions and not self.records:
             return
-        files = {
-            name: version.file or self._write(version.resident)
-            for name, version in self.versions.items()
-            if not version.is_deleted
-        }
-        new = [*files.values(), *(record.file for record in self.records.values() if record.file)]
-        if self.tensors.database.sync:
-            self.tensors.files.sync(new)
+        versions = {name: self._with_file(version) for name, version in self.versions.items()}
+        bodies = {patch: self._body(patch.encode()) for version in versions.values() for patch in version.patches}
+        held: list[Version | _Body] = [
+            *versions.values(),
+            *bodies.values(),
+            *(record.body for record in self.records.values()),
+        ]
+        new = [each.file for each in held if each.file]
+        self.tensors.files.sync(new)
 
         def write_rows(connection: sqlite3.Connection) -> list[str]:
-            before = self.tensors.totals()["bytes"]
-            replaced = [file for name in self.versions for file in self._move(connection, name, files.get(name))]
-            connection.executemany(
-                "INSERT INTO replies VALUES (?, ?, ?, ?, ?, ?, ?, ?)", map(_row, self.records.values())
-            )
-            if self.tensors.totals()["bytes"] > before:
+            before = self.tensors.totals()[1]
+            replaced = [file for version in versions.values() for file in self._move(connection, version, bodies)]
+            rows = [(self.tensors.namespace, *record.row()) for record in self.records.values()]
+            connection.executemany("INSERT INTO replies VALUES (?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?)", rows)
+            for file in new:
+                file.record(connection)
+            if self.tensors.totals()[1] > before:
                 self.tensors.enforce_quota()
             return replaced
 
-        if self.versions and not new:
+        if versions and not (new or bodies):
             replaced = self.tensors.database.delete(write_rows)
         else:
             try:
@@ -253,44 +242,57 @@ class _Group:
             except StorageFull:
                 _keep(new, False)
                 raise
-        for name in replaced:
-            self.tensors.files.remove(name)
+        self.tensors.contents.remove(replaced)
+        for resident, _, patches, _ in versions.values():
+            if patches and resident.stored:
+                self.tensors.contents.remember(resident.stored.file, resident.version - len(patches), patches)
 
-    def _move(self, connection: sqlite3.Connection, name: str, file: NewFile | None) -> list[str]:
-        """Point a name at its new file, or at nothing, and give the file that it had."""
-        old = [row["file"] for row in connection.execute("DELETE FROM tensors WHERE name = ? RETURNING file", (name,))]
-        _, version, tensor, expires = self.versions[name].resident
-        if file is None:
-            retire(connection, version)
-        else:
-            described = (tensor.dtype.value, json.dumps(tensor.shape), *tensor.placement, tensor.nbytes)
-            connection.execute(
-                "INSERT INTO tensors VALUES (?, ?, ?, ?, ?, ?, ?, ?, ?)",
-                (name, version, *described, expires, file.path.name),
-            )
-        return old
+    def _move(self, connection: sqlite3.Connection, pending: Version, bodies: Mapping[Patch, _Body]) -> list[str]:
+        """Take a name to its new version, or to nothing, and give the files that it no longer needs."""
+        name, version, tensor, expires, stored = pending.resident
+        key, shape, replaced = (self.tensors.namespace, name), json.dumps(tensor.shape), []
+        if pending.file or pending.is_deleted:
+            old = connection.execute("DELETE FROM tensors WHERE namespace = ? AND name = ? RETURNING file", key)
+            replaced = release(connection, old.fetchall())
+        if pending.is_deleted:
+            retire(connection, self.tensors.namespace, version)
+            return replaced
+        assert stored
+        if pending.file:
+            row = (*key, version, tensor.dtype.value, shape, *tensor.placement, tensor.nbytes, expires, *stored)
+            connection.execute(f"INSERT INTO tensors VALUES ({', '.join('?' * len(row))})", row)
+        else:  # A checkpoint may have changed the other columns since they were read.
+            update = "UPDATE tensors SET version = ?, shape = ?, bytes = ?, log = log + ? WHERE file = ?"
+            weight = sum(patch.weight for patch in pending.patches)
+            if not connection.execute(update, (version, shape, tensor.nbytes, weight, stored.file)).rowcount:
+                raise NotFound(f"the resident tensor {quote(name)} has just expired")
+        numbered = enumerate(pending.patches, version - len(pending.patches) + 1)
+        rows = [(stored.file, number, *bodies[patch].columns()) for number, patch in numbered]
+        connection.executemany("INSERT INTO patches VALUES (?, ?, ?, ?, ?, ?)", rows)
+        return replaced
 
-    def _write(self, resident: Resident) -> NewFile:
-        file = self.new_files.enter_context(self.tensors.files.create(resident.tensor.nbytes))
-        file.write([raw_bytes(resident.tensor.values)])
-        return file
+    def _create(self, size: int) -> NewFile:
+        return self.new_files.enter_context(self.tensors.files.create(size))
+
+    def _with_file(self, pending: Version) -> Version:
+        resident = pending.resident
+        if pending.is_deleted or resident.stored:
+            return pending
+        (file := self._create(resident.tensor.nbytes)).write([raw_bytes(resident.tensor.values)])
+        return Version(resident._replace(stored=Stored.whole(file.name, resident.version, file.size)), file)
+
+    def _body(self, parts: Iterable[Buffer]) -> _Body:
+        if isinstance(parts, list) and sum(map(len, parts)) <= _LARGEST_IN_ROW:
+            return _Body(b"".join(parts), None)
+        (file := self._create(0)).write(parts)
+        return _Body(b"", file)
 
     def _record(self, key: IdempotencyKey, answer: Answer) -> _Record:
-        parts = [answer.content] if isinstance(answer.content, bytes) else answer.content
-        if isinstance(parts, list) and sum(map(len, parts)) <= _INLINE_REPLY:
-            return _Record(key, answer._replace(content=b"".join(parts)), None)
-        file = self.new_files.enter_context(self.tensors.files.create())
-        file.write(parts)
-        return _Record(key, answer._replace(content=[self.tensors.files.content(file.path.name)]), file)
+        body = self._body([answer.content] if isinstance(answer.content, bytes) else answer.content)
+        content: Encoded = [read_or_map(body.file.path)] if body.file else body.in_row
+        return _Record(key, answer._replace(content=content), body)
 
 
 def _keep(files: Sequence[NewFile], kept: bool) -> None:
     for file in files:
         file.kept = kept
-
-
-def _row(record: _Record) -> tuple[object, ...]:
-    key, (status, headers, content), file = record
-    body = content if isinstance(content, bytes) else None
-    size = counted(file.size if file else len(body or b""))
-    return (*key, status, json.dumps(headers), body, file and file.path.name, size, time.time() + KEY_LIFETIME)

@@ -5,73 +5,17 @@ import fcntl
 import sqlite3
 import threading
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from pathlib import Path
 from typing import Any, TypeVar
 
 from tensorops.schemas.errors import MalformedBody, StorageFull, Unavailable, Unprocessable
 from tensorops.schemas.limits import MIB
+from tensorops.service.store import checksums
+from tensorops.service.store.migrations import MIGRATIONS
 from tensorops.service.store.reserve import Reserve
 
 Result = TypeVar("Result")
-
-# Each script takes the format one version further, and `PRAGMA user_version` counts those applied.
-# A released script never changes: append another.
-MIGRATIONS = [
-    """
-    CREATE TABLE programs (
-        name TEXT PRIMARY KEY,
-        revision TEXT NOT NULL,
-        entry TEXT NOT NULL,       -- its inputs and outputs, as JSON
-        definition BLOB NOT NULL   -- the body of its PUT, as msgpack
-    );
-    CREATE TABLE tensors (
-        name TEXT PRIMARY KEY,
-        version INTEGER NOT NULL,
-        dtype TEXT NOT NULL,
-        shape TEXT NOT NULL,       -- as JSON
-        device TEXT,
-        tile_set TEXT,
-        bytes INTEGER NOT NULL,
-        expires REAL,              -- Unix time
-        file TEXT NOT NULL UNIQUE
-    );
-    CREATE INDEX tensors_by_expiry ON tensors (expires) WHERE expires IS NOT NULL;
-    CREATE TABLE replies (
-        key TEXT PRIMARY KEY,
-        fingerprint BLOB NOT NULL, -- SHA-256 of the request
-        status INTEGER NOT NULL,
-        headers TEXT NOT NULL,     -- as JSON
-        body BLOB,                 -- or else in a file
-        file TEXT,
-        bytes INTEGER NOT NULL,    -- what counts toward the quota
-        expires REAL NOT NULL
-    );
-    CREATE INDEX replies_by_expiry ON replies (expires);
-    CREATE INDEX replies_by_file ON replies (file) WHERE file IS NOT NULL;
-
-    CREATE TABLE folder (identity TEXT NOT NULL);
-    INSERT INTO folder VALUES (lower(hex(randomblob(16))));
-
-    CREATE TABLE totals (tensors INTEGER NOT NULL, bytes INTEGER NOT NULL, retired_version INTEGER NOT NULL);
-    INSERT INTO totals VALUES (0, 0, 0);
-    CREATE TRIGGER tensor_added AFTER INSERT ON tensors
-        BEGIN UPDATE totals SET tensors = tensors + 1, bytes = bytes + new.bytes; END;
-    CREATE TRIGGER tensor_removed AFTER DELETE ON tensors
-        BEGIN UPDATE totals SET tensors = tensors - 1, bytes = bytes - old.bytes; END;
-    CREATE TRIGGER reply_added AFTER INSERT ON replies BEGIN UPDATE totals SET bytes = bytes + new.bytes; END;
-    CREATE TRIGGER reply_removed AFTER DELETE ON replies BEGIN UPDATE totals SET bytes = bytes - old.bytes; END;
-    """,
-    """
-    CREATE TABLE weights (         -- a program's large tensors, to which its definition then refers
-        program TEXT PRIMARY KEY,
-        bytes INTEGER NOT NULL,
-        file TEXT NOT NULL UNIQUE
-    );
-    CREATE TRIGGER weights_added AFTER INSERT ON weights BEGIN UPDATE totals SET bytes = bytes + new.bytes; END;
-    CREATE TRIGGER weights_removed AFTER DELETE ON weights BEGIN UPDATE totals SET bytes = bytes - old.bytes; END;
-    """,
-]
 
 NO_OVERWRITING = "PRAGMA secure_delete = FAST"
 """Some builds overwrite what is deleted, which needs as much room again in the log."""
@@ -83,11 +27,12 @@ _INCREMENTAL = 2  # as `PRAGMA auto_vacuum` reports it
 
 
 class Database:
-    def __init__(self, folder: Path, *, sync: bool) -> None:
+    def __init__(self, folder: Path, *, sync: bool, migrates: bool = True) -> None:
         if sqlite3.sqlite_version_info < _OLDEST_SQLITE:
             needed, found = (".".join(map(str, each)) for each in (_OLDEST_SQLITE, sqlite3.sqlite_version_info))
             raise Unavailable(f"tensorops needs SQLite {needed} or later, and this Python has {found}")
-        self.folder, self.sync = folder, sync
+        self.folder, self.sync, self._migrates = folder, sync, migrates
+        self.format = len(MIGRATIONS)
         self._damage: str | None = None
         self._is_checked, self._checking = False, threading.Lock()
         self._local = threading.local()
@@ -110,10 +55,15 @@ class Database:
 
     def query_each(self, sql: str, parameters: Sequence[Sequence[Any]]) -> list[sqlite3.Row]:
         """The rows of one query for each set of parameters, all as of one moment."""
+        with self.snapshot() if len(parameters) > 1 else nullcontext():
+            return [row for each in parameters for row in self.query(sql, *each)]
+
+    @contextmanager
+    def snapshot(self) -> Iterator[sqlite3.Connection]:
+        """Within this, all of this thread's queries see the database as the first of them does."""
         with self._errors(), self._connection() as connection:
-            if len(parameters) > 1:
-                connection.execute("BEGIN")
-            return [row for each in parameters for row in connection.execute(sql, each)]
+            connection.execute("BEGIN")
+            yield connection
 
     @contextmanager
     def transaction(self) -> Iterator[sqlite3.Connection]:
@@ -123,10 +73,13 @@ class Database:
             yield connection
 
     @contextmanager
-    def locked(self, name: str, *, shared: bool = False) -> Iterator[None]:
-        """Hold a lock against other threads and processes. It is released if its holder dies."""
+    def locked(self, name: str, *, shared: bool = False, wait: bool = True) -> Iterator[None]:
+        """Hold a lock against other threads and processes. It is released if its holder dies.
+
+        Without `wait`, a lock that is taken raises `BlockingIOError`.
+        """
         with (self.folder / "locks" / name).open("a+b", buffering=0) as file:
-            fcntl.flock(file, fcntl.LOCK_SH if shared else fcntl.LOCK_EX)
+            fcntl.flock(file, (fcntl.LOCK_SH if shared else fcntl.LOCK_EX) | (0 if wait else fcntl.LOCK_NB))
             yield
 
     def require_intact(self) -> None:
@@ -218,9 +171,13 @@ class Database:
             raise Unavailable(
                 f"the data folder has format {found}, from a newer tensorops; this one reads up to {len(MIGRATIONS)}"
             )
+        if not self._migrates:
+            self.format = found
+            return
         if not found:
             connection.execute("PRAGMA auto_vacuum = INCREMENTAL")
         connection.execute("PRAGMA journal_mode = WAL")
+        connection.create_function("checksum", 1, checksums.of)
         for version, script in enumerate(MIGRATIONS[found:], found + 1):
             connection.executescript(f"BEGIN; {script}; PRAGMA user_version = {version}; COMMIT;")
 

@@ -1,23 +1,29 @@
-"""Immutable files. Their names are random, so nothing that a caller sends ever becomes part of a path."""
+"""The files of a data folder. Their names are random, so nothing that a caller sends ever becomes part of a path."""
 
 import contextlib
 import fcntl
 import mmap
 import os
 import secrets
+import sqlite3
+import sys
 import threading
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
-from typing import Self, cast
+from typing import Self
 
 from cachetools import LRUCache
 
+from tensorops.ops.cancellation import checkpoint
 from tensorops.schemas.codecs import Buffer
 from tensorops.schemas.limits import KIB
-from tensorops.service.store.database import storage_errors
+from tensorops.service.store import checksums
+from tensorops.service.store.checksums import Damaged
+from tensorops.service.store.database import Database, storage_errors
 
-_WORTH_MAPPING = 256 * KIB
-_MOST_MAPPINGS = 128  # Each holds a file descriptor.
+WORTH_MAPPING = 256 * KIB
+_MOST_VERIFIED = 100_000
+_ALL = sys.maxsize
 
 
 class NewFile:
@@ -25,29 +31,53 @@ class NewFile:
 
     def __init__(self, folder: Path, size: int) -> None:
         self.kept = False
-        self.size = 0
+        self._written = checksums.Running()
         with storage_errors():
             while True:
                 self.path = folder / secrets.token_hex(16)
-                self._file = self.path.open("xb", buffering=0)
+                self._file = self.path.open("x+b", buffering=0)
                 fcntl.flock(self._file, fcntl.LOCK_EX)
                 if self.path.exists():  # The sweeper may have come between the two calls.
                     break
                 self._file.close()
             try:
-                if size > _WORTH_MAPPING and hasattr(os, "posix_fallocate"):  # so that a full disk shows at once
+                if size > WORTH_MAPPING and hasattr(os, "posix_fallocate"):  # so that a full disk shows at once
                     os.posix_fallocate(self._file.fileno(), 0, size)
             except OSError:
                 self.close()
                 raise
 
+    @property
+    def name(self) -> str:
+        return self.path.name
+
+    @property
+    def size(self) -> int:
+        return self._written.size
+
     def write(self, pieces: Iterable[Buffer]) -> None:
         with storage_errors():
             for piece in pieces:
                 rest = memoryview(piece)
-                self.size += len(rest)
                 while rest:
-                    rest = rest[self._file.write(rest) :]
+                    checkpoint()
+                    count = self._file.write(rest[: checksums.SEGMENT])
+                    self._written.add(rest[:count])
+                    rest = rest[count:]
+
+    def edit(self, size: int, change: Callable[[memoryview], None]) -> None:
+        """Change what was written, grown to this size, in the page cache. So it needs no memory of that size."""
+        with storage_errors():
+            self._file.truncate(size)
+            content = memoryview(mmap.mmap(self._file.fileno(), size))
+        change(content)
+        self._written = checksums.Running()
+        for start in range(0, size, checksums.SEGMENT):
+            checkpoint()
+            self._written.add(content[start : start + checksums.SEGMENT])
+
+    def record(self, connection: sqlite3.Connection) -> None:
+        checksums.record(connection, self.name, self._written.sums())
 
     def sync(self) -> None:
         with storage_errors():
@@ -66,48 +96,65 @@ class NewFile:
 
 
 class Files:
-    def __init__(self, folder: Path) -> None:
-        self.folder = folder
+    def __init__(self, database: Database) -> None:
+        self.folder, self._database = database.folder / "files", database
         with storage_errors():
-            folder.mkdir(exist_ok=True)
-        # A fresh mapping faults on every page that it touches, which would slow each call on a large tensor.
-        self._mappings: LRUCache[str, memoryview] = LRUCache(_MOST_MAPPINGS)
+            self.folder.mkdir(exist_ok=True)
+        self._verified: LRUCache[str, int] = LRUCache(_MOST_VERIFIED)  # how many of each file's segments
         self._lock = threading.Lock()
 
     def create(self, size: int = 0) -> NewFile:
         return NewFile(self.folder, size)
 
-    def sync(self, files: Iterable[NewFile]) -> None:
+    def sync(self, files: Sequence[NewFile]) -> None:
         """Make new files, and their names, survive a power cut."""
-        for file in files:
-            file.sync()
-        sync(self.folder)
+        if files and self._database.sync:
+            for file in files:
+                file.sync()
+            sync(self.folder)
 
-    def content(self, name: str) -> Buffer:
-        """A file's bytes, which stay readable after it is removed."""
-        with self._lock:
-            mapped = self._mappings.pop(name, None)
-            # Touching a mapping beyond the end of its file would kill the process with SIGBUS.
-            if mapped is not None and cast(mmap.mmap, mapped.obj).size() == len(mapped):
-                self._mappings[name] = mapped
-                return mapped
+    def content(self, name: str, size: int) -> Buffer:
+        """The bytes of a file that never changes. They stay readable after it is removed."""
         content = read_or_map(self.folder / name)
-        if isinstance(content, memoryview):
-            with self._lock:
-                self._mappings[name] = content
+        if len(content) != size:
+            raise Damaged(f"its file has {len(content):,} bytes, not {size:,}")
+        for segment in self.unverified(name, size):
+            self.verify(name, content, segment)
         return content
 
-    def remove(self, name: str) -> None:
-        with self._lock:
-            self._mappings.pop(name, None)
-        with contextlib.suppress(OSError):  # The sweeper tries again.
-            (self.folder / name).unlink()
+    def body(self, row: sqlite3.Row) -> Buffer:
+        """What a row holds, in itself or in its file."""
+        if row["file"] is None:
+            return checksums.require_intact(row["body"], row["checksum"])
+        return self.content(row["file"], row["file_bytes"] or (self.folder / row["file"]).stat().st_size)
 
-    def forget_removed(self) -> None:
-        """Unmap what another worker has replaced. Until then, its space is not freed."""
+    def is_verified(self, name: str) -> bool:
         with self._lock:
-            for name in [name for name in self._mappings if not (self.folder / name).exists()]:
-                del self._mappings[name]
+            return self._verified.get(name) == _ALL
+
+    def unverified(self, name: str, size: int) -> range:
+        """The segments that this process has yet to check. A small file is read, and so checked, every time."""
+        with self._lock:
+            return checksums.segments_in(size)[self._verified.get(name, 0) :]
+
+    def verify(self, name: str, content: Buffer, segment: int) -> None:
+        """Hold a segment to its checksums. Those before it have passed."""
+        blocks = checksums.blocks_in(len(content), segment)
+        recorded = checksums.recorded(self._database.query, name, blocks[:1])
+        checksums.require_equal(checksums.of_blocks(content, blocks), recorded)
+        if len(content) >= WORTH_MAPPING:
+            is_last = segment == checksums.segments_in(len(content))[-1]
+            with self._lock:  # What a checkpoint adds later comes from patches, which were checked too.
+                self._verified[name] = _ALL if is_last else segment + 1
+
+    def distrust(self, name: str) -> None:
+        with self._lock:
+            self._verified.pop(name, None)
+
+    def remove(self, names: Iterable[str]) -> None:
+        for name in names:
+            with contextlib.suppress(OSError):  # The sweeper tries again.
+                (self.folder / name).unlink()
 
     def sweep(self, in_use: set[str], is_in_use: Callable[[str], bool]) -> None:
         """Remove what a crash left: files that nothing refers to and nobody is writing."""
@@ -117,6 +164,16 @@ class Files:
                     fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
                     if not is_in_use(path.name):  # Its writer may have committed since `in_use` was read.
                         path.unlink()
+
+
+def release(connection: sqlite3.Connection, rows: Iterable[sqlite3.Row]) -> list[str]:
+    """Delete what belongs to the files of deleted rows. Gives the files to remove after the commit."""
+    names = [row["file"] for row in rows if row["file"]]
+    for name in names:  # It grows by the files of a tensor's patches.
+        patches = connection.execute("DELETE FROM patches WHERE base = ? RETURNING file", (name,))
+        names += [row["file"] for row in patches.fetchall() if row["file"]]
+        connection.execute("DELETE FROM checksums WHERE file = ?", (name,))
+    return names
 
 
 def sync(path: Path) -> None:
@@ -129,6 +186,6 @@ def sync(path: Path) -> None:
 
 def read_or_map(path: Path) -> Buffer:
     with path.open("rb", buffering=0) as file:
-        if os.fstat(file.fileno()).st_size < _WORTH_MAPPING:
+        if os.fstat(file.fileno()).st_size < WORTH_MAPPING:
             return file.readall()
         return memoryview(mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ))

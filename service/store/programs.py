@@ -16,11 +16,14 @@ from tensorops.schemas.errors import NotFound, StorageFull, Unavailable
 from tensorops.schemas.limits import MIB, TRUSTED
 from tensorops.schemas.messages import quote
 from tensorops.schemas.replies import ProgramEntry
-from tensorops.service.store import weights
+from tensorops.service.store import checksums, weights
+from tensorops.service.store.checksums import Damaged
 from tensorops.service.store.database import row_errors, storage_errors
-from tensorops.service.store.tensors import Tensors
+from tensorops.service.store.files import release
+from tensorops.service.store.tensors import PAGE_OF_NAMES, Tensors, counted
 
 _CACHE_BYTES = 512 * MIB
+_NAMED = "namespace = ? AND name = ?"
 
 
 class Programs:
@@ -40,41 +43,42 @@ class Programs:
         with files.create(size) if pieces else contextlib.nullcontext() as file:
             if file:
                 file.write(pieces)
-            if file and self._database.sync:
                 files.sync([file])
             checkpoint()
             with self._database.transaction() as connection:
-                used = self._tensors.used_bytes()
-                replaced = _delete(connection, name)
-                row = (name, secrets.token_hex(16), entry.model_dump_json(), stored)
-                connection.execute("INSERT INTO programs VALUES (?, ?, ?, ?)", row)
+                before = self._tensors.totals()[1]
+                replaced = self._delete(connection, name)
+                head = (self._tensors.namespace, name, secrets.token_hex(16), counted(len(stored)) + size)
+                row = (*head, file and file.name, size, checksums.of(stored), entry.model_dump_json(), stored)
+                connection.execute("INSERT INTO programs VALUES (?, ?, ?, ?, ?, ?, ?, ?, ?)", row)
                 if file:
-                    connection.execute("INSERT INTO weights VALUES (?, ?, ?)", (name, size, file.path.name))
-                if self._tensors.used_bytes() > used:
+                    file.record(connection)
+                if self._tensors.totals()[1] > before:
                     self._tensors.enforce_quota()
             if file:
                 file.kept = True
-        self._remove(replaced or [])
+        files.remove(replaced or [])
         return entry
 
     def delete(self, name: str) -> None:
-        if (deleted := self._database.delete(lambda connection: _delete(connection, name))) is None:
+        if (deleted := self._database.delete(lambda connection: self._delete(connection, name))) is None:
             raise _missing(name)
-        self._remove(deleted)
+        self._tensors.files.remove(deleted)
         with contextlib.suppress(StorageFull, Unavailable):  # Tidying tries again.
             self._database.reclaim()
 
     def revision(self, name: str) -> str | None:
         """It is new at every PUT. There is none if no program has the name."""
-        rows = self._database.query("SELECT revision FROM programs WHERE name = ?", name)
+        rows = self._database.query(f"SELECT revision FROM programs WHERE {_NAMED}", self._tensors.namespace, name)
         return rows[0][0] if rows else None
 
     def entry(self, name: str) -> ProgramEntry:
         with row_errors():
             return ProgramEntry.model_validate_json(self._columns(name, "entry")[0])
 
-    def page(self, after: str, limit: int) -> list[ProgramEntry]:
-        rows = self._database.query("SELECT entry FROM programs WHERE name > ? ORDER BY name LIMIT ?", after, limit)
+    def page(self, after: str, limit: int, prefix: str = "") -> list[ProgramEntry]:
+        sql = f"SELECT entry FROM programs WHERE {PAGE_OF_NAMES} ORDER BY name LIMIT ?"
+        rows = self._database.query(sql, self._tensors.namespace, after, prefix, prefix, limit)
         with row_errors():
             return [ProgramEntry.model_validate_json(row["entry"]) for row in rows]
 
@@ -86,14 +90,9 @@ class Programs:
         return (entry[0], revision) if entry else None
 
     def load(self, name: str) -> tuple[Program, str]:
-        with storage_errors(), self._database.locked("commit"):  # A file is removed only after a commit.
-            revision, stored = self._columns(name, "revision, definition")
-            content = self._weights(name)
-        with row_errors():
-            definition = msgpack.decode(stored, TRUSTED)
-            definition = weights.joined(definition, content) if content else definition
+        revision, definition, size = self._stored(name)
         program = Program(definition, TRUSTED)
-        weight = min(len(stored) + 4096 * (len(program.graph.nodes) + 64), _CACHE_BYTES)
+        weight = min(size + 4096 * (len(program.graph.nodes) + 64), _CACHE_BYTES)
         with self._lock:
             self._loaded[revision] = (program, weight)
         return program, revision
@@ -105,28 +104,35 @@ class Programs:
             for revision in self._loaded.keys() - current:
                 del self._loaded[revision]
 
-    def _remove(self, files: list[str]) -> None:
-        for file in files:
-            self._tensors.files.remove(file)
+    def _stored(self, name: str) -> tuple[str, Any, int]:
+        """The revision, the definition, and its size without the weights."""
+        revision, checksum, stored, file, size = self._columns(name, "revision, checksum, definition, file, file_bytes")
+        try:
+            checksums.require_intact(stored, checksum)
+            with storage_errors():
+                try:
+                    content = file and memoryview(self._tensors.files.content(file, size))
+                except FileNotFoundError:
+                    if self.revision(name) != revision:
+                        return self._stored(name)
+                    raise Damaged("the file of its weights is missing") from None
+        except Damaged as sign:
+            raise Unavailable(f"the program {quote(name)} is damaged ({sign}); PUT or DELETE it") from None
+        with row_errors():
+            definition = msgpack.decode(stored, TRUSTED)
+            return revision, weights.joined(definition, content) if content else definition, len(stored)
 
-    def _weights(self, name: str) -> memoryview | None:
-        for size, file in self._database.query("SELECT bytes, file FROM weights WHERE program = ?", name):
-            with contextlib.suppress(FileNotFoundError):
-                if len(content := self._tensors.files.content(file)) == size:
-                    return memoryview(content)
-            raise Unavailable(f"the file of the weights of the program {quote(name)} is damaged; PUT or DELETE it")
-        return None
+    def _delete(self, connection: sqlite3.Connection, name: str) -> list[str] | None:
+        """The files that the program had, if there was one."""
+        key = (self._tensors.namespace, name)
+        rows = connection.execute(f"DELETE FROM programs WHERE {_NAMED} RETURNING file", key).fetchall()
+        return release(connection, rows) if rows else None
 
     def _columns(self, name: str, columns: str) -> tuple[Any, ...]:
-        if not (rows := self._database.query(f"SELECT {columns} FROM programs WHERE name = ?", name)):
+        sql = f"SELECT {columns} FROM programs WHERE {_NAMED}"
+        if not (rows := self._database.query(sql, self._tensors.namespace, name)):
             raise _missing(name)
         return tuple(rows[0])
-
-
-def _delete(connection: sqlite3.Connection, name: str) -> list[str] | None:
-    """The files that the program had, if there was one."""
-    files = [row["file"] for row in connection.execute("DELETE FROM weights WHERE program = ? RETURNING file", (name,))]
-    return files if connection.execute("DELETE FROM programs WHERE name = ?", (name,)).rowcount else None
 
 
 def _missing(name: str) -> NotFound:

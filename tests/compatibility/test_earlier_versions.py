@@ -2,6 +2,9 @@
 
 import json
 import shutil
+import subprocess
+import sys
+from itertools import count
 from pathlib import Path
 
 import numpy as np
@@ -38,3 +41,31 @@ def test_a_recorded_version(record, tmp_path):
             assert (reply.status_code, within(entry["answer"], reply.json())) == (entry["status"], entry["answer"]), (
                 entry["call"]
             )
+
+
+DYING = """
+import os, sqlite3, sys
+from pathlib import Path
+from tensorops.service.store.database import Database
+
+def connect(*arguments, real=sqlite3.connect, left=iter(range(int(sys.argv[2]))), **options):
+    connection = real(*arguments, **options)
+    connection.set_trace_callback(lambda statement: next(left, None) is None and os.kill(os.getpid(), 9))
+    return connection
+
+sqlite3.connect = connect
+Database(Path(sys.argv[1]), sync=True)
+"""
+
+
+@pytest.mark.slow
+def test_a_migration_that_is_killed_anywhere_is_done_again(tmp_path):
+    record = Path(__file__).parent / "0.1.0/calls.jsonl"
+    folder = shutil.copytree(record.with_name("data"), tmp_path / "killed/data")
+    statuses = []
+    for statements in count(3, 11):
+        statuses.append(subprocess.run([sys.executable, "-c", DYING, folder, str(statements)]).returncode)
+        if statuses[-1] != -9:
+            break
+    assert (len(statuses) > 5, statuses[-1]) == (True, 0)
+    test_a_recorded_version(Path(shutil.copy(record, folder.parent)), tmp_path)

@@ -16,6 +16,7 @@ from tensorops import errors, ops
 from tensorops.service.cli import main
 from tensorops.service.settings import Settings
 from tensorops.service.state import Service
+from tensorops.service.store import upkeep
 
 
 def run(http, name, inputs):
@@ -211,7 +212,7 @@ def test_weights_are_mapped_counted_and_removed(tmp_path):
         refusal(put_onnx(http, "other", content), "storage_full")
     (file,) = (tmp_path / "data/files").iterdir()
     with closing((service := Service(Settings(**settings))).database):
-        service.tensors.sweep()
+        upkeep.sweep(service.tensors)
         weights = [each.values for each in service.programs.load("m")[0]._inline.values()]
         assert [(each.ctypes.data % 64, each.flags.writeable) for each in weights] == [(0, False)] * 2
     with in_process(**settings) as http:

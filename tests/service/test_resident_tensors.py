@@ -14,6 +14,7 @@ import safetensors.numpy
 from support.servers import in_process, refusal, wait_for
 from support.tensors import array_of, assert_same_bits, npy_bytes
 from tensorops import errors
+from tensorops.service.store import upkeep
 from tensorops.service.store.database import Database
 from tensorops.service.store.tensors import Tensors
 
@@ -235,7 +236,7 @@ def test_the_sweep_removes_orphans_but_not_what_is_being_written(tmp_path):
         tensors = Tensors(database, 100)
         (tmp_path / "files/left-by-a-crash").touch()
         with tensors.files.create() as unfinished:
-            tensors.sweep()
+            upkeep.sweep(tensors)
             assert list((tmp_path / "files").iterdir()) == [unfinished.path]
 
 

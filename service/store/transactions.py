@@ -1,0 +1,107 @@
+"""What one change reads and writes, before it is committed."""
+
+from collections.abc import Callable
+from typing import NamedTuple
+
+import numpy as np
+
+from tensorops.schemas.limits import MIB
+from tensorops.schemas.tensors import Tensor, raw_bytes
+from tensorops.service.store.contents import Stored
+from tensorops.service.store.edits import Edit
+from tensorops.service.store.files import WORTH_MAPPING, NewFile
+from tensorops.service.store.patches import Patch
+from tensorops.service.store.tensors import Resident, Tensors, required
+
+_SHARE_OF_PATCHES = 6
+"""Patches may weigh a sixth of their tensor. Then writing it anew costs no more than a few times what they did."""
+_SHORT_LOG = 16 * MIB  # a weight that any tensor's may have, since a checkpoint takes a moment to come
+
+
+class Version(NamedTuple):
+    """An uncommitted version. Its bytes are the resident's array, or else are stored, but for the patches here."""
+
+    resident: Resident
+    file: NewFile | None = None
+    patches: tuple[Patch, ...] = ()
+    is_deleted: bool = False
+
+
+class Transaction:
+    """One change's uncommitted writes. Its reads see those, then those of its group, then what is committed."""
+
+    def __init__(self, tensors: Tensors, versions: dict[str, Version], create: Callable[[int], NewFile]) -> None:
+        self._tensors, self._create = tensors, create
+        self.versions = versions.copy()
+
+    def describe(self, name: str) -> Resident | None:
+        if name not in self.versions:
+            return self._tensors.describe(name)
+        return None if self.versions[name].is_deleted else self.versions[name].resident
+
+    def find(self, name: str) -> Resident | None:
+        if name not in self.versions:
+            return self._tensors.find(name)
+        found = self.describe(name)
+        is_open = found is None or found.tensor.array is not None
+        return self._tensors.opened(found, self.versions[name].patches) if found and not is_open else found
+
+    def get(self, name: str) -> Resident:
+        return required(name, self.find(name))
+
+    def put(self, name: str, tensor: Tensor, expires: float | None, file: NewFile | None = None) -> Resident:
+        """`file`, if given, already holds the tensor's bytes."""
+        version = self._last_version(name) + 1
+        stored = Stored.whole(file.name, version, tensor.nbytes) if file else None
+        resident = Resident(name, version, tensor._replace(origin=None), expires, stored)
+        self.versions[name] = Version(resident, file)
+        return resident
+
+    def edit(self, current: Resident, edit: Edit) -> Resident:
+        """Change part of a tensor that `describe` gave: with a patch or, if that is too heavy, by writing it anew."""
+        name, after = current.name, current.tensor._replace(shape=edit.shape, array=None)
+        if current.stored is None and current.tensor.nbytes >= WORTH_MAPPING:  # An earlier change of the group put it.
+            (file := self._create(current.tensor.nbytes)).write([raw_bytes(current.tensor.values)])
+            current = current._replace(stored=Stored.whole(file.name, current.version, file.size))
+            self.versions[name] = Version(current, file)
+        if not (current.stored and takes_as_patch(current, edit)):
+            return self._rewrite(self.get(name), after, edit)
+        patch = edit.as_patch(self.get(name).tensor.values if edit.adds else None)
+        stored = current.stored._replace(log=current.stored.log + patch.weight)
+        resident = Resident(name, current.version + 1, after, current.expires, stored)
+        earlier = self.versions.get(name, Version(current))
+        self.versions[name] = Version(resident, earlier.file, (*earlier.patches, patch))
+        return resident
+
+    def delete(self, name: str) -> None:
+        self.versions[name] = Version(required(name, self.describe(name)), is_deleted=True)
+
+    def _rewrite(self, current: Resident, after: Tensor, edit: Edit) -> Resident:
+        def apply(content: memoryview) -> None:
+            edit.apply(np.frombuffer(content, after.dtype.numpy).reshape(after.shape))
+
+        before = raw_bytes(current.tensor.values)
+        if after.nbytes < WORTH_MAPPING:
+            apply(content := memoryview(bytearray(before).ljust(after.nbytes, b"\0")))
+            array = np.frombuffer(content, after.dtype.numpy).reshape(after.shape)
+            return self.put(current.name, after._replace(array=array), current.expires)
+        self._tensors.require_room(current.name, after.nbytes)
+        (file := self._create(after.nbytes)).write([before])
+        file.edit(after.nbytes, apply)
+        return self.put(current.name, after, current.expires, file)
+
+    def _last_version(self, name: str) -> int:
+        if name in self.versions:
+            return self.versions[name].resident.version
+        last = """SELECT coalesce(
+            (SELECT version FROM tensors WHERE namespace = ? AND name = ?),
+            (SELECT retired_version FROM totals WHERE namespace = ?), 0)"""
+        namespace = self._tensors.namespace
+        return int(self._tensors.database.query(last, namespace, name, namespace)[0][0])
+
+
+def takes_as_patch(current: Resident, edit: Edit) -> bool:
+    if not (current.stored and current.stored.takes_patches):
+        return False
+    weight, share = edit.least_weight, current.tensor.nbytes // _SHARE_OF_PATCHES
+    return weight <= share and current.stored.log + weight <= max(share, _SHORT_LOG)
