@@ -14,7 +14,7 @@ SEARCH = {
         "vectors": {"ref": "index.vectors"},
         "tags": {"ref": "index.tags"},
     },
-    "expr": "scores, rows = top_k(where(tags == tag, vectors @ query, -inf), k=3); rows[scores > -inf]",
+    "expr": "scores, rows = top_k(where(tags == tag, vectors @ query, -inf), k=3); where(scores > -inf, rows, -1)",
 }
 
 
@@ -25,7 +25,7 @@ def add(client: Client, vectors: np.ndarray, tags: np.ndarray) -> range:
 
 
 def search(client: Client, query: np.ndarray, tag: int) -> list[int]:
-    return list(client.run_program("search", [query, tag])["output"].tolist())
+    return [row for row in client.run_program("search", [query, tag])["output"].tolist() if row >= 0]
 
 
 def embeddings(count: int) -> np.ndarray:

@@ -37,10 +37,12 @@ def _one_row(run: Run) -> Iterator[Row]:
         for name, rows in sizes.items():
             _put(server.port, name, rows, 128)
         with Connection(server.port) as raw:
-            turns = {
-                name: partial(turn, lambda each=cycle(_changes(name, rows, 128)): raw.send(next(each)), 3 * run.seconds)
-                for name, rows in sizes.items()
-            }
+
+            def send_next(changes: Iterator[bytes]) -> None:
+                raw.send(next(changes))
+
+            calls = {name: partial(send_next, cycle(_changes(name, rows, 128))) for name, rows in sizes.items()}
+            turns = {name: partial(turn, call, 3 * run.seconds) for name, call in calls.items()}
             yield interleave(Figures(case), turns, run.rounds).within("small", times=2)
 
 

@@ -24,6 +24,8 @@ from tensorops.service.store.database import Database, storage_errors
 WORTH_MAPPING = 256 * KIB
 _MOST_VERIFIED = 100_000
 _ALL = sys.maxsize
+_AT_ONCE = 64 * KIB
+"""Linux caches a file in units as large as its writes, up to 2 MiB, and changing a row would dirty a whole one."""
 
 
 class NewFile:
@@ -61,7 +63,7 @@ class NewFile:
                 rest = memoryview(piece)
                 while rest:
                     checkpoint()
-                    count = self._file.write(rest[: checksums.SEGMENT])
+                    count = self._file.write(rest[:_AT_ONCE])
                     self._written.add(rest[:count])
                     rest = rest[count:]
 
