@@ -34,7 +34,10 @@ from tensorops.service.settings import Settings
 from tensorops.service.state import Service
 
 _API = (compute, catalogue, compare, programs, tensors, jobs, inference)
-_DIRECT = (compute.run_op, compute.run_graph, programs.run_program, inference.infer, inference.infer_version)
+_DIRECT = (
+    *(compute.run_op, compute.run_graph, programs.run_program, inference.infer, inference.infer_version),
+    *(tensors.patch_tensor, tensors.patch_tensors),
+)
 
 
 class _Api(FastAPI):
@@ -72,7 +75,7 @@ def create_app(settings: Settings | None = None) -> RequestMiddleware:
         api.include_router(module.router, dependencies=[Depends(known_parameters_only)])
     api.include_router(operating.router)
     api.include_router(page.router)
-    routes = [route for module in (compute, programs, inference) for route in module.router.routes]
+    routes = [route for module in _API for route in module.router.routes]
     direct = [route for route in routes if isinstance(route, APIRoute) and route.endpoint in _DIRECT]
     api.state.service = service
     return RequestMiddleware(

@@ -19,7 +19,7 @@ _CALLER_LEFT = 499  # as nginx counts it
 class RequestMiddleware:
     """An ASGI application around FastAPI.
 
-    A plain POST to one of the `direct` routes goes straight to its endpoint. FastAPI's middleware and
+    A request with no query to one of the `direct` routes goes straight to its endpoint. FastAPI's middleware and
     dependency solving would take longer than a small call does, and those routes need neither.
     """
 
@@ -32,7 +32,7 @@ class RequestMiddleware:
         new_context: Callable[[Scope, Receive, str], RequestContext],
     ) -> None:
         self.api, self._authentication, self._telemetry, self._new_context = api, authentication, telemetry, new_context
-        self._direct = [(route.path_regex.match, route.endpoint) for route in direct]
+        self._direct = [(route.methods or (), route.path_regex.match, route.endpoint) for route in direct]
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         if scope["type"] != "http":
@@ -68,9 +68,9 @@ class RequestMiddleware:
             self._telemetry.report(context, status or _CALLER_LEFT, sent, getattr(scope.get("route"), "name", "other"))
 
     async def _dispatch(self, scope: Scope, receive: Receive, send: Send) -> None:
-        if scope["method"] == "POST" and not scope["query_string"]:
-            for match, endpoint in self._direct:
-                if found := match(scope["path"]):
+        if not scope["query_string"]:
+            for methods, match, endpoint in self._direct:
+                if scope["method"] in methods and (found := match(scope["path"])):
                     response = await endpoint(Request(scope, receive), **found.groupdict())
                     await response(scope, receive, send)
                     return

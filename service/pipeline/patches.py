@@ -28,6 +28,7 @@ _QUICK_BYTES = 16 * MIB
 
 async def patch(context: Context, name: str | None) -> Reply:
     """Without a name, the body is a map from names to patches."""
+    context.op = "patch"
     tensors, limits, codec = context.service.tensors, context.settings, formats.reply_codec(context)
     body = await decoding.receive(context)
     key = await idempotency_key(context, body.data)

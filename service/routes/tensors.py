@@ -4,7 +4,7 @@ import asyncio
 from functools import partial
 from typing import Annotated, Any, Literal
 
-from fastapi import APIRouter, Query, Response
+from fastapi import APIRouter, Query, Request, Response
 
 from tensorops.schemas.errors import InvalidTensor
 from tensorops.schemas.inputs import Device, InlineTensor, StoredName, TileSet, placement_of
@@ -71,15 +71,15 @@ async def put_tensor(
 
 
 @router.patch("/{name}", openapi_extra=takes(PatchRequest, _PATCHES), responses=gives(ResidentEntry))
-async def patch_tensor(context: CurrentContext, name: StoredName) -> Response:
+async def patch_tensor(request: Request, name: str) -> Response:
     """Set or add to some rows or a slice, or append rows, at the cost of that part."""
-    return await patches.patch(context, name)
+    return await patches.patch(Context.of(request), name)
 
 
 @router.patch("", openapi_extra=takes(PatchesRequest, _SEVERAL), responses=gives(ResidentEntries))
-async def patch_tensors(context: CurrentContext) -> Response:
+async def patch_tensors(request: Request) -> Response:
     """Change parts of several tensors in one commit."""
-    return await patches.patch(context, None)
+    return await patches.patch(Context.of(request), None)
 
 
 @router.get("/{name}", responses=_ONE_TENSOR)

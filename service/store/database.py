@@ -4,8 +4,8 @@ import errno
 import fcntl
 import sqlite3
 import threading
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager, nullcontext
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -52,18 +52,6 @@ class Database:
         except (OSError, sqlite3.Error):
             with self._errors():  # Only now, since entering it takes as long as a small query.
                 raise
-
-    def query_each(self, sql: str, parameters: Sequence[Sequence[Any]]) -> list[sqlite3.Row]:
-        """The rows of one query for each set of parameters, all as of one moment."""
-        with self.snapshot() if len(parameters) > 1 else nullcontext():
-            return [row for each in parameters for row in self.query(sql, *each)]
-
-    @contextmanager
-    def snapshot(self) -> Iterator[sqlite3.Connection]:
-        """Within this, all of this thread's queries see the database as the first of them does."""
-        with self._errors(), self._connection() as connection:
-            connection.execute("BEGIN")
-            yield connection
 
     @contextmanager
     def transaction(self) -> Iterator[sqlite3.Connection]:

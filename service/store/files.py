@@ -103,6 +103,7 @@ class Files:
         with storage_errors():
             self.folder.mkdir(exist_ok=True)
         self._verified: LRUCache[str, int] = LRUCache(_MOST_VERIFIED)  # how many of each file's segments
+        self._small: LRUCache[str, int] = LRUCache(_MOST_VERIFIED // 10)  # the checksum of all that passed
         self._lock = threading.Lock()
 
     def create(self, size: int = 0) -> NewFile:
@@ -120,8 +121,15 @@ class Files:
         content = read_or_map(self.folder / name)
         if len(content) != size:
             raise Damaged(f"its file has {len(content):,} bytes, not {size:,}")
-        for segment in self.unverified(name, size):
+        # A small file is read anew each time, so it is checked each time.
+        whole = checksums.of(content) if size < WORTH_MAPPING else None
+        with self._lock:
+            is_known = whole is not None and self._small.get(name) == whole
+        for segment in () if is_known else self.unverified(name, size):
             self.verify(name, content, segment)
+        if whole is not None:
+            with self._lock:
+                self._small[name] = whole
         return content
 
     def body(self, row: sqlite3.Row) -> Buffer:
@@ -135,7 +143,7 @@ class Files:
             return self._verified.get(name) == _ALL
 
     def unverified(self, name: str, size: int) -> range:
-        """The segments that this process has yet to check. A small file is read, and so checked, every time."""
+        """The segments that this process has yet to check."""
         with self._lock:
             return checksums.segments_in(size)[self._verified.get(name, 0) :]
 

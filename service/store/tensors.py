@@ -30,7 +30,6 @@ PAGE_OF_NAMES = "namespace = ? AND name > ? AND name >= ? AND name < ? || '~'"
 
 _UNCOUNTED = KIB  # so that an update in place still goes through when the quota is reached
 _LIVE = "(expires IS NULL OR expires > ?)"
-_NAMED = f"SELECT * FROM tensors WHERE namespace = ? AND name = ? AND {_LIVE}"
 _UNLOCKED_TRIES = 3
 
 
@@ -185,8 +184,8 @@ class Tensors:
                 raise damaged(*passed.args) from None
 
     def _described(self, names: Collection[str]) -> list[Resident]:
-        now = time.time()
-        return [*map(described, self.database.query_each(_NAMED, [(self.namespace, name, now) for name in names]))]
+        sql = f"SELECT * FROM tensors WHERE namespace = ? AND {_LIVE} AND name IN ({', '.join('?' * len(names))})"
+        return [*map(described, self.database.query(sql, self.namespace, time.time(), *names))] if names else []
 
     def _opened(self, resident: Resident, pending: Sequence[Patch] | None = None) -> Resident:
         name, version, tensor, _, stored = resident
