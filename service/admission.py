@@ -1,17 +1,21 @@
-"""Admission control: what may run on the event loop, a bounded queue for the rest, and a memory budget."""
+"""Admission control: what may run on the event loop, a bounded and fair queue for the rest, and a memory budget."""
 
 import asyncio
 import threading
+from collections import Counter, deque
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from contextvars import copy_context
-from typing import Any, TypeVar
+from functools import partial
+from typing import Any, NamedTuple, TypeVar
 
 from tensorops.ops import cancellation
 from tensorops.ops.engine import Prepared
 from tensorops.schemas.errors import Overloaded
 from tensorops.schemas.limits import KIB
+from tensorops.service.keys import Caller
 from tensorops.service.settings import Settings
+from tensorops.service.shares import Shares
 from tensorops.service.telemetry.metrics import Metrics
 
 Result = TypeVar("Result")
@@ -22,6 +26,8 @@ LOOP_ALLOWANCE = 0.02
 """Seconds for which one stage of a request may hold the event loop."""
 _QUICK_WORK = 2**19
 _WORK_PER_STEP = 2**11  # in Python, however small the step
+_STORE_THREADS = 16
+_MOST_ASKING = 1024
 
 
 def is_quick(prepared: Prepared | None) -> bool:
@@ -32,62 +38,121 @@ def is_quick(prepared: Prepared | None) -> bool:
 
 
 class Admission:
-    """Memory may be reserved from any thread. The queue is used only from the event loop."""
+    """Memory may be reserved from any thread. The queues are used only from the event loop."""
 
     def __init__(self, settings: Settings, metrics: Metrics) -> None:
-        self._budget, self._metrics = settings.memory_budget, metrics
         threads = max(settings.kernel_threads, 2)  # so that one long call never holds up all the others
-        self._pool = ThreadPoolExecutor(threads, "tensorops-call")
-        self._places = threads + settings.max_queue
-        self._reserved = self._admitted = 0
+        self._calls = _Queue("call", threads, threads + settings.max_queue, metrics.queued.set)
+        self._asking = _Queue("store", _STORE_THREADS, _MOST_ASKING, lambda count: None)
+        self._memory, self._metrics = Shares(settings.memory_budget), metrics
         self._lock = threading.RLock()
-        metrics.budget_bytes.set(self._budget)
+        metrics.budget_bytes.set(self._memory.total)
 
-    def reserve(self, nbytes: int, held: int) -> None:
+    def reserve(self, caller: Caller, nbytes: int, held: int) -> None:
         """Add to the `held` bytes of one request. A request that is alone always gets what it needs."""
         with self._lock:
-            self.require_room(nbytes, held)
-            self.release(-nbytes)
+            self.require_room(caller, nbytes, held)
+            self.release(caller, -nbytes)
 
-    def require_room(self, nbytes: int, held: int) -> None:
-        if self._reserved + nbytes > self._budget and self._reserved > held:
+    def require_room(self, caller: Caller, nbytes: int, held: int) -> None:
+        if self._memory.used > held and not self._memory.has_room(caller, nbytes, held):
             raise Overloaded(
-                f"calls in progress hold the memory budget of {self._budget:,} bytes "
-                "(TENSOROPS_MEMORY_BUDGET_BYTES); try again shortly"
+                f"calls in progress hold the memory budget of {self._memory.total:,} bytes "
+                "(TENSOROPS_MEMORY_BUDGET_BYTES), or this namespace's share of it; try again shortly"
             )
 
-    def release(self, nbytes: int) -> None:
+    def release(self, caller: Caller, nbytes: int) -> None:
         with self._lock:
-            self._reserved -= nbytes
-            self._metrics.reserved_bytes.set(self._reserved)
+            self._memory.add(caller, -nbytes)
+            self._metrics.reserved_bytes.set(self._memory.used)
 
-    def submit(self, work: Callable[[], Result], abandoned: threading.Event) -> "asyncio.Future[Result]":
-        """Queue work for a thread. Once `abandoned` is set, it is skipped, or stops at its next checkpoint."""
-        if self._admitted >= self._places:
-            raise Overloaded("the queue of large calls is full (TENSOROPS_MAX_QUEUE); try again shortly")
+    def submit(
+        self, caller: Caller, work: Callable[[], Result], abandoned: threading.Event, *, asks_store: bool = False
+    ) -> "asyncio.Future[Result]":
+        """Queue work for a thread. Once `abandoned` is set, it is skipped, or stops at its next checkpoint.
+
+        Work that `asks_store` mostly waits for a shared store. It has threads of its own, so that an outage of the
+        store holds up no other work, and large calls do not hold it up.
+        """
 
         def run() -> Result:
             cancellation.abandoned.set(abandoned)
             cancellation.checkpoint()
             return work()
 
-        future = asyncio.get_running_loop().run_in_executor(self._pool, copy_context().run, run)
-        self.hold_place(future)
-        return future
+        return (self._asking if asks_store else self._calls).submit(caller, partial(copy_context().run, run))
 
-    def hold_place(self, future: "asyncio.Future[Any]") -> None:
+    def hold_place(self, caller: Caller, future: "asyncio.Future[Any]") -> None:
         """Count work toward the queue's bound until it is done."""
-        self._count(+1)
-        future.add_done_callback(self._finished)
+        self._calls.hold_place(caller, future)
 
     def close(self) -> None:
+        self._calls.close()
+        self._asking.close()
+
+
+class _Waiting(NamedTuple):
+    caller: Caller
+    work: Callable[[], Any]
+    future: "asyncio.Future[Any]"
+
+
+class _Queue:
+    """The next thread goes to the namespace that has the fewest for its share. One that has none may use a spare."""
+
+    def __init__(self, name: str, threads: int, places: int, report: Callable[[int], None]) -> None:
+        self._threads, self._pool = threads, ThreadPoolExecutor(2 * threads, f"tensorops-{name}")
+        self._places, self._report = Shares(places), report
+        self._waiting: dict[str, deque[_Waiting]] = {}
+        self._running = Counter[str]()
+
+    def submit(self, caller: Caller, work: Callable[[], Result]) -> "asyncio.Future[Result]":
+        if not self._places.has_room(caller, 1):
+            raise Overloaded(
+                "the queue of large calls (TENSOROPS_MAX_QUEUE), or this namespace's share of it, is full; "
+                "try again shortly"
+            )
+        future: asyncio.Future[Result] = asyncio.get_running_loop().create_future()
+        self.hold_place(caller, future)
+        self._waiting.setdefault(caller.namespace, deque()).append(_Waiting(caller, work, future))
+        self._start_some()
+        return future
+
+    def hold_place(self, caller: Caller, future: "asyncio.Future[Any]") -> None:
+        def count(change: int) -> None:
+            self._places.add(caller, change)
+            self._report(self._places.used)
+
+        def finished(future: "asyncio.Future[Any]") -> None:
+            if not future.cancelled():
+                future.exception()  # Abandoned work has nobody else to look at its outcome.
+            count(-1)
+
+        count(+1)
+        future.add_done_callback(finished)
+
+    def close(self) -> None:
+        self._waiting.clear()
         self._pool.shutdown(cancel_futures=True)
 
-    def _finished(self, future: "asyncio.Future[Any]") -> None:
-        if not future.cancelled():
-            future.exception()  # Abandoned work has nobody else to look at its outcome.
-        self._count(-1)
+    def _start_some(self) -> None:
+        while self._waiting:
+            name = min(self._waiting, key=lambda name: self._running[name] / self._waiting[name][0].caller.fraction)
+            if self._running.total() >= self._threads * (1 if self._running[name] else 2):
+                return
+            waiting = self._waiting.pop(name)  # It goes to the back, so that equals take turns.
+            _, work, future = waiting.popleft()
+            self._waiting.update({name: waiting} if waiting else {})
+            self._running[name] += 1
+            loop = future.get_loop()
+            loop.run_in_executor(self._pool, work).add_done_callback(partial(self._finished, name, future))
 
-    def _count(self, change: int) -> None:
-        self._admitted += change
-        self._metrics.queued.set(self._admitted)
+    def _finished(self, name: str, future: "asyncio.Future[Any]", done: "asyncio.Future[Any]") -> None:
+        self._running[name] -= 1
+        if done.cancelled():
+            future.cancel()
+        elif error := done.exception():
+            future.set_exception(error)
+        else:
+            future.set_result(done.result())
+        self._start_some()

@@ -38,6 +38,12 @@ _DIRECT = (
     *(compute.run_op, compute.run_graph, programs.run_program, inference.infer, inference.infer_version),
     *(tensors.patch_tensor, tensors.patch_tensors),
 )
+_COMPUTING = (
+    *(compute.run_op, compute.run_graph, programs.run_program, programs.diff_program),
+    *(compare.compare_dialects, compare.translate_op),
+    *(inference.infer, inference.infer_version, inference.repository_index),
+)
+"""The routes besides GET that a key may use without the role `write`. A call that would store is refused later."""
 
 
 class _Api(FastAPI):
@@ -72,15 +78,20 @@ def create_app(settings: Settings | None = None) -> RequestMiddleware:
         generate_unique_id_function=lambda route: route.name,
     )
     for module in _API:
-        api.include_router(module.router, dependencies=[Depends(known_parameters_only)])
+        api.include_router(module.router, dependencies=[Depends(_require_role), Depends(known_parameters_only)])
     api.include_router(operating.router)
     api.include_router(page.router)
     routes = [route for module in _API for route in module.router.routes]
     direct = [route for route in routes if isinstance(route, APIRoute) and route.endpoint in _DIRECT]
     api.state.service = service
     return RequestMiddleware(
-        api, direct, Authentication(service.settings), service.telemetry, partial(Context, service)
+        api, direct, Authentication(service.settings, service.keys), service.telemetry, partial(Context, service)
     )
+
+
+async def _require_role(request: Request) -> None:
+    if request.scope["method"] != "GET" and request.scope["endpoint"] not in _COMPUTING:
+        Context.of(request).caller.require_write()
 
 
 async def _refuse(request: Request, error: Exception) -> Response:

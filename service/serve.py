@@ -11,6 +11,7 @@ from starlette.types import ASGIApp
 
 from tensorops.schemas.limits import MIB
 from tensorops.service.extras import require_extras
+from tensorops.service.keys import Keys
 from tensorops.service.replay.protocol import ReplayProtocol
 from tensorops.service.settings import Settings
 from tensorops.service.store.database import Database
@@ -20,6 +21,7 @@ from tensorops.service.telemetry import logs
 def serve(settings: Settings) -> None:
     # Found out here, these end the program with a message. In a worker they would end only that, again and again.
     require_extras(settings)
+    Keys(settings)
     Database(settings.data_dir, sync=settings.sync).close()
     os.environ.update(settings.as_variables())
     with contextlib.ExitStack() as stack:

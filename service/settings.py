@@ -6,10 +6,10 @@ import json
 import os
 import re
 from pathlib import Path
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, Literal, Self
 
 from dotenv.parser import parse_stream
-from pydantic import AfterValidator, BeforeValidator, Field, SecretStr
+from pydantic import AfterValidator, BeforeValidator, Field, SecretStr, model_validator
 from pydantic_settings import NoDecode
 
 from tensorops.ops.machine import usable_cores, usable_memory
@@ -58,6 +58,7 @@ class Settings(EngineSettings):
     ssl_ca_certs: Path | None = Field(None, description="Require a client certificate that these authorities signed")
 
     api_keys: Annotated[list[SecretStr], NoDecode, COMMA_SEPARATED] = Field([], description="Comma-separated keys")
+    keys_file: Path | None = Field(None, description="Named keys, with namespaces and roles; see `tensorops keys`")
     no_auth: bool = Field(
         False, description="Listen beyond loopback with no keys, as something else guards the service"
     )
@@ -77,6 +78,8 @@ class Settings(EngineSettings):
     object_store: str | None = Field(
         None, description="A shared folder or `s3://` prefix for jobs' payloads and results"
     )
+    shared_store: bool = Field(False, description="Keep programs and resident tensors in those two, for all replicas")
+    store_cache_bytes: int = Field(16 * GIB, ge=0, description="The data folder's cache of a shared store's files")
     dask_scheduler: str | None = Field(None, description="A Dask scheduler on which large items' chunks run")
     run_jobs: bool = Field(True, description="Whether `serve` runs jobs, as well as accepting them")
     max_job_items: int = Field(100_000, gt=0, description="Items in a job")
@@ -101,6 +104,14 @@ class Settings(EngineSettings):
 
     otlp_endpoint: str | None = Field(None, description="Send OpenTelemetry traces to this OTLP/HTTP collector")
     log_level: Literal["debug", "info", "warning", "error"] = Field("info", description="`debug` logs every request")
+    slow_call: Seconds = Field(1, description="Seconds from which a call is logged")
+
+    @model_validator(mode="after")
+    def _shared_store_has_its_parts(self) -> Self:
+        is_postgres = self.database_url and self.database_url.get_secret_value().startswith("postgres")
+        if self.shared_store and not (is_postgres and self.object_store):
+            raise ValueError("--shared-store needs a PostgreSQL --database-url and an --object-store")
+        return self
 
     def as_variables(self) -> dict[str, str]:
         """The settings that were given, as environment variables for a child process."""
@@ -118,7 +129,7 @@ class Settings(EngineSettings):
 
     @property
     def is_guarded(self) -> bool:
-        return bool(self.api_keys or self.no_auth or self.uds or is_loopback(self.host))
+        return bool(self.api_keys or self.keys_file or self.no_auth or self.uds or is_loopback(self.host))
 
     @property
     def job_database(self) -> Path:

@@ -6,6 +6,7 @@ import logging
 import threading
 from collections.abc import AsyncIterator, Callable, Iterator
 from itertools import count
+from weakref import WeakKeyDictionary
 
 from tensorops.ops import cancellation
 from tensorops.ops.engine import Engine
@@ -13,12 +14,14 @@ from tensorops.schemas.errors import TensorOpsError
 from tensorops.service.admission import Admission
 from tensorops.service.extras import require_extras
 from tensorops.service.jobs.supervisor import Supervisor
+from tensorops.service.keys import Caller, Keys
 from tensorops.service.replay.request_cache import RequestCache
 from tensorops.service.settings import Settings
 from tensorops.service.store import upkeep
 from tensorops.service.store.checkpoints import checkpoint_all
 from tensorops.service.store.committer import Committer
-from tensorops.service.store.database import Database
+from tensorops.service.store.database import SERVING
+from tensorops.service.store.opening import open_store
 from tensorops.service.store.programs import Programs
 from tensorops.service.store.tensors import Tensors
 from tensorops.service.telemetry.metrics import Metrics, Sample
@@ -28,6 +31,7 @@ log = logging.getLogger("tensorops.store")
 
 _TIDY_SECONDS = 1
 _TIDIES_PER_RECLAIM = 10
+_TIDIES_PER_USAGE = 60
 _TIDIES_PER_SWEEP = 600
 _CHECKPOINT_SECONDS = 0.5
 _CHECKPOINTS_PER_THOROUGH_ONE = 120
@@ -42,10 +46,12 @@ class Service:
         self.telemetry = Telemetry(settings, self.metrics)
         self.admission = Admission(settings, self.metrics)
         self.request_cache = RequestCache()
-        self.database = Database(settings.data_dir, sync=settings.sync)
-        self.tensors = Tensors(self.database, settings.max_resident_bytes)
+        self.keys = Keys(settings)
+        self.tensors = open_store(settings)
+        self.database = self.tensors.database
         self.programs = Programs(self.tensors, self.engine)
-        self.committer = Committer(self.tensors)
+        self._stores: WeakKeyDictionary[Caller, tuple[Tensors, Programs]] = WeakKeyDictionary()
+        self.committer = Committer()
         self.jobs = Supervisor(settings, self.engine, self.tensors)
         self.metrics.sample(self._resident_samples)
         self.metrics.sample(self._gpu_samples)
@@ -58,14 +64,19 @@ class Service:
         threading.Thread(target=self._warm_up, name="tensorops-warm-up", daemon=True).start()
         chores = [
             threading.Thread(target=self._repeat, args=each, name="tensorops-tidy", daemon=True)
-            for each in ((self._tidy, _TIDY_SECONDS), (self._checkpoint, _CHECKPOINT_SECONDS))
+            for each in (
+                (self._watch, _TIDY_SECONDS),
+                (self._tidy, _TIDY_SECONDS),
+                (self._checkpoint, _CHECKPOINT_SECONDS),
+            )
         ]
         for chore in chores:
             chore.start()
         self.jobs.start()
         await asyncio.to_thread(self.warm.wait, 0.5)  # With a warm cache, the first probe then already says ready.
         try:
-            yield
+            with contextlib.nullcontext() if self.database.is_shared else self.database.locked(SERVING, shared=True):
+                yield
         finally:
             self._stopping.set()
             await self.committer.close()
@@ -76,6 +87,16 @@ class Service:
             self.database.close()
             if self.telemetry.tracer:
                 await asyncio.to_thread(self.telemetry.tracer.close)
+
+    def stores_of(self, caller: Caller) -> tuple[Tensors, Programs]:
+        if (found := self._stores.get(caller)) is None:
+            tensors = self.tensors.within(caller.namespace, caller.allowance.max_bytes)
+            found = self._stores[caller] = tensors, self.programs.within(tensors)
+        return found
+
+    def require_own_folder(self) -> None:
+        if not self.database.is_shared:
+            self.tensors.require_reachable()
 
     def require_stores(self) -> None:
         """Raise `Unavailable` if a store cannot be reached. It blocks."""
@@ -97,15 +118,22 @@ class Service:
             except Exception as error:  # Nothing would start this thread again.
                 if str(error) not in reported:
                     is_bug = not isinstance(error, TensorOpsError)
-                    log.error("tidying the data folder failed: %s", error, exc_info=is_bug)
+                    log.error("upkeep failed: %s", error, exc_info=is_bug)
                 reported.add(str(error))
             if (turn + 1) % _TIDIES_PER_SWEEP == 0:
                 reported.clear()
             if self._stopping.wait(seconds):
                 return
 
-    def _tidy(self, turn: int) -> None:
+    def _watch(self, turn: int) -> None:
+        """It needs no store, so no outage holds it up."""
         self.metrics.flush()
+        if turn % _TIDIES_PER_USAGE == 0:
+            self.telemetry.log_usage()
+        if self.keys.reload():
+            log.info("the keys have changed")
+
+    def _tidy(self, turn: int) -> None:
         self.tensors.contents.tidy()
         self.programs.forget_removed()
         self.engine.devices.forget_removed()
@@ -117,6 +145,9 @@ class Service:
 
     def _checkpoint(self, turn: int) -> None:
         """It has a thread of its own, since it may read and write much."""
+        self.tensors.files.tidy()
+        if self.database.is_shared:  # Its files never change.
+            return
         if turn % _TIDIES_PER_SWEEP == 0:
             upkeep.add_missing_checksums(self.tensors)
         checkpoint_all(self.tensors, is_thorough=turn % _CHECKPOINTS_PER_THOROUGH_ONE == 0)

@@ -46,7 +46,7 @@ def parse(words: Sequence[str]) -> argparse.Namespace:
     parser = _Parser(prog="tensorops", description="Exact, fast tensor ops, in process or over HTTP.")
     parser.add_argument("--version", action="version", version=f"tensorops {tensorops.__version__}")
     commands = parser.add_commands("command")
-    for add in (_add_serving, _add_computing, _add_comparing, _add_tensors, _add_programs, _add_jobs):
+    for add in (_add_serving, _add_keys, _add_computing, _add_comparing, _add_tensors, _add_programs, _add_jobs):
         add(commands)
     return parser.parse(words)
 
@@ -58,6 +58,7 @@ def _add_serving(commands: Any) -> None:
     serve.add_argument("--port", help="the port to listen on (default: 8000)")
     serve.add_argument("--uds", metavar="PATH", help="listen on a Unix socket instead")
     serve.add_argument("--workers", metavar="N", help="server processes, which share the cores (default: 1)")
+    serve.add_argument("--keys-file", metavar="FILE", help="take the keys that `tensorops keys` keeps there")
     serve.add_argument("--no-auth", action="store_true", help="listen beyond loopback with no TENSOROPS_API_KEYS")
     serve.add_argument("--ssl-certfile", metavar="PATH", help="serve TLS with this certificate chain")
     serve.add_argument("--ssl-keyfile", metavar="PATH", help="the certificate's private key")
@@ -68,8 +69,7 @@ def _add_serving(commands: Any) -> None:
     worker.set_defaults(handler="serving:work")
     for each in (serve, worker):
         each.add_argument("--allow-root", action="append", metavar="PATH_OR_URL", help="where jobs may read and write")
-        each.add_argument("--database-url", metavar="URL", help="keep the job queue in PostgreSQL")
-        each.add_argument("--object-store", metavar="PATH_OR_URL", help="keep jobs' payloads and results there")
+        each.add_argument("--shared-store", action="store_true", help="keep programs and tensors in the next two")
         each.add_argument("--dask-scheduler", metavar="ADDRESS", help="run large items' chunks on a Dask cluster")
 
     backup = commands.add_parser(
@@ -81,12 +81,41 @@ def _add_serving(commands: Any) -> None:
     backup.set_defaults(handler="folders:backup")
     verify = commands.add_parser("verify", help="check all that a data folder holds against its checksums", **shared)
     verify.set_defaults(handler="folders:verify")
-    for each in (serve, worker, backup, verify):
+    share = commands.add_parser("share", help="copy a data folder's programs and tensors into a shared store", **shared)
+    share.set_defaults(handler="folders:share")
+    for each in (serve, worker, share):
+        each.add_argument("--database-url", metavar="URL", help="PostgreSQL, for the job queue and a shared store")
+        each.add_argument("--object-store", metavar="PATH_OR_URL", help="for jobs' data and a shared store's files")
+    for each in (serve, worker, backup, verify, share):
         each.add_argument("--data-dir", metavar="PATH", help="where state is kept (default: ~/.local/share/tensorops)")
         each.add_argument("--settings", metavar="FILE", help="read TENSOROPS_NAME=value lines; variables come first")
 
     warm = commands.add_parser("warm", help="compile the common kernels now, so that the next start is quick")
     warm.set_defaults(handler="serving:warm")
+
+
+def _add_keys(commands: Any) -> None:
+    actions = commands.add_parser("keys", help="add, list and remove keys, and limit namespaces").add_commands("action")
+    add = actions.add_parser("add", help="make a key, and print it")
+    add.add_argument("name")
+    add.add_argument("--namespace", required=True, help="whose tensors, programs and jobs it sees")
+    add.add_argument("--role", choices=["read", "write"], default="write", help="(default: write)")
+    remove = actions.add_parser("remove", help="revoke a key; what its namespace has stored stays")
+    remove.add_argument("name")
+    listing = actions.add_parser("list", help="list the keys' names, with their namespaces and limits")
+    listing.add_argument("--json", action="store_true", help="print JSON")
+    limit = actions.add_parser("limit", help="set what a namespace may use; what is not given stays as it is")
+    limit.add_argument("namespace")
+    limit.add_argument("--max-bytes", type=int, metavar="N", help="its quota for resident tensors and programs")
+    limit.add_argument("--share", type=float, help="its weight in the queues and the memory budget (default: 1)")
+    roots = limit.add_mutually_exclusive_group()
+    roots.add_argument("--allow-root", action="append", metavar="PATH_OR_URL", help="in place of the service's roots")
+    roots.add_argument("--no-root", action="store_true", help="let its jobs use no uri")
+    limit.add_argument("--reset", action="store_true", help="first drop its earlier limits")
+    default = os.environ.get("TENSOROPS_KEYS_FILE")
+    for action, name in ((add, "add"), (remove, "remove"), (listing, "list_keys"), (limit, "limit")):
+        action.add_argument("--keys-file", type=Path, metavar="FILE", default=default, required=not default)
+        action.set_defaults(handler=f"keys:{name}")
 
 
 def _add_computing(commands: Any) -> None:

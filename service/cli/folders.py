@@ -1,16 +1,19 @@
-"""`tensorops backup` and `tensorops verify`. Neither migrates a folder, since an earlier release may be serving it."""
+"""`tensorops backup`, `verify` and `share`. The first two migrate no folder: an earlier release may be serving it."""
 
 import argparse
 import sys
+from collections import Counter
 from contextlib import closing
 from pathlib import Path
 
-from tensorops.schemas.errors import NotFound, Unavailable
+from tensorops.schemas.errors import Conflict, NotFound, Unavailable
 from tensorops.service.cli.display import printable, progress_bar
 from tensorops.service.cli.serving import settings_from
+from tensorops.service.extras import require_extras
 from tensorops.service.store import verification
 from tensorops.service.store.backup import back_up
-from tensorops.service.store.database import Database
+from tensorops.service.store.database import SERVING, Database
+from tensorops.service.store.opening import open_store
 
 
 def backup(options: argparse.Namespace) -> int:
@@ -25,6 +28,23 @@ def backup(options: argparse.Namespace) -> int:
 
 def verify(options: argparse.Namespace) -> int:
     return _verify(settings_from(options).data_dir)
+
+
+def share(options: argparse.Namespace) -> None:
+    options.shared_store = True
+    require_extras(settings := settings_from(options))
+    from tensorops.service.store.shared.moving import copy_into
+
+    _opened(settings.data_dir).close()
+    source, target = (open_store(settings.model_copy(update={"shared_store": each})) for each in (False, True))
+    try:
+        with closing(source.database), closing(target.database), source.database.locked(SERVING, wait=False):
+            copied = Counter(copy_into(target, source))
+    except BlockingIOError:
+        raise Conflict("a service is using the data folder; stop it first, or its next changes would be lost") from None
+    print(f"Copied {copied['tensors']:,} tensors, {copied['programs']:,} programs and {copied['replies']:,} replies.")
+    if settings.job_database.exists():
+        print("The jobs in the folder's own queue were not copied. To fetch their results, serve it as before.")
 
 
 def _opened(folder: Path) -> Database:

@@ -3,8 +3,9 @@
 import argparse
 import os
 import sys
+from collections.abc import Mapping
 from pathlib import Path
-from typing import NoReturn
+from typing import Any, NoReturn
 
 from pydantic import ValidationError
 
@@ -22,9 +23,13 @@ def settings_from(options: argparse.Namespace) -> Settings:
         unset = {name: value for name, value in in_file.items() if not os.environ.get(f"TENSOROPS_{name.upper()}")}
         return Settings(**unset | flags)
     except ValidationError as failure:
-        _stop("; ".join(f"TENSOROPS_{str(error['loc'][0]).upper()}: {error['msg']}" for error in failure.errors()))
+        _stop("; ".join(map(_complaint, failure.errors())))
     except (ValueError, OSError) as reason:
         _stop(str(reason))
+
+
+def _complaint(error: Mapping[str, Any]) -> str:
+    return f"TENSOROPS_{str(error['loc'][0]).upper()}: {error['msg']}" if error["loc"] else str(error["ctx"]["error"])
 
 
 def _stop(reason: str) -> NoReturn:
@@ -39,7 +44,7 @@ def serve(options: argparse.Namespace) -> None:
     if not settings.is_guarded:
         _stop(
             f"refusing to listen on {settings.host!r} with no keys; "
-            "set TENSOROPS_API_KEYS, or pass --no-auth if something else guards the service"
+            "set TENSOROPS_API_KEYS or --keys-file, or pass --no-auth if something else guards the service"
         )
     server.serve(settings)
 

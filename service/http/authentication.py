@@ -1,10 +1,8 @@
 """Authentication by API key. With no keys, anyone gets in but a web page from another origin."""
 
-import hashlib
-import hmac
-
 from tensorops.schemas.errors import Forbidden, Unauthorized
 from tensorops.service.http.context import RequestContext
+from tensorops.service.keys import Keys
 from tensorops.service.page import SWAGGER_FILES
 from tensorops.service.settings import Settings, is_loopback
 
@@ -15,13 +13,13 @@ _OPEN_PATHS = frozenset(
 
 
 class Authentication:
-    def __init__(self, settings: Settings) -> None:
-        self._digests = [hashlib.sha256(key.get_secret_value().encode()).digest() for key in settings.api_keys]
+    def __init__(self, settings: Settings, keys: Keys) -> None:
+        self._keys = keys
         self._is_loopback_only = not (settings.no_auth or settings.uds)
         self._known_host = b""
 
     def check(self, context: RequestContext, method: str, path: str) -> None:
-        if not self._digests:
+        if not self._keys.are_needed:
             self._refuse_other_sites(context, method)
         elif path not in _OPEN_PATHS:
             self._require_key(context)
@@ -30,10 +28,9 @@ class Authentication:
         scheme, _, key = context.headers.get(b"authorization", b"").partition(b" ")
         if scheme.lower() != b"bearer":
             raise Unauthorized("this route needs a key; send the header Authorization: Bearer KEY")
-        # Digests have one length, and all are compared, so the time taken tells nothing about any key.
-        offered = hashlib.sha256(key.strip()).digest()
-        if not sum(hmac.compare_digest(offered, digest) for digest in self._digests):
-            raise Unauthorized("the key is not one of TENSOROPS_API_KEYS")
+        if not (caller := self._keys.find(key.strip())):
+            raise Unauthorized("the key is not one of TENSOROPS_API_KEYS or of the keys file")
+        context.caller = caller
 
     def _refuse_other_sites(self, context: RequestContext, method: str) -> None:
         headers = context.headers

@@ -9,7 +9,7 @@ from typing import Any, TypeVar
 from starlette.requests import ClientDisconnect
 from starlette.types import Receive, Scope
 
-from tensorops.ops.cancellation import Abandoned, within
+from tensorops.ops.cancellation import Abandoned, WouldBlock, within
 from tensorops.schemas.errors import DeadlineExceeded
 from tensorops.service.admission import LOOP_ALLOWANCE, Admission
 from tensorops.service.http.protocol import EXTENSION, Connection
@@ -31,7 +31,7 @@ class RequestContext(RequestRecord):
         self, settings: Settings, metrics: Metrics, admission: Admission, scope: Scope, receive: Receive, method: str
     ) -> None:
         """`method` is as it was sent. In `scope`, HEAD is GET."""
-        super().__init__(method, scope["path"], _combined(list(scope["headers"])))
+        super().__init__(method, scope["path"], _combined(list(scope["headers"])), scope.get("client"))
         self.settings, self.metrics, self.admission = settings, metrics, admission
         self.scope, self.receive = scope, receive
         self.connection: Connection | None = scope.get("extensions", {}).get(EXTENSION)
@@ -45,18 +45,18 @@ class RequestContext(RequestRecord):
 
     def reserve(self, nbytes: int) -> None:
         """Take from the memory budget until the reply is sent."""
-        self.admission.reserve(nbytes, self._reserved)
+        self.admission.reserve(self.caller, nbytes, self._reserved)
         self._reserved += nbytes
 
     def require_room(self, nbytes: int) -> None:
         """Refuse now what `reserve` would, but take nothing yet."""
-        self.admission.require_room(nbytes, self._reserved)
+        self.admission.require_room(self.caller, nbytes, self._reserved)
 
     def close(self) -> None:
         if self._work is not None and not self._work.done():  # Abandoned work holds its memory until it stops.
             self._work.add_done_callback(lambda _: self.close())
         elif self._reserved:
-            self.admission.release(self._reserved)
+            self.admission.release(self.caller, self._reserved)
         for cyclic in ("tensorops", "extensions"):  # Without these, the request's memory is freed at once.
             self.scope.pop(cyclic, None)
 
@@ -67,11 +67,11 @@ class RequestContext(RequestRecord):
         """
         try:
             return within(LOOP_ALLOWANCE, work)
-        except Abandoned:
-            pass  # Leaving the handler frees what the first try held.
-        return await self.offload(work)
+        except Abandoned as reason:  # Leaving the handler frees what the first try held.
+            asks_store = isinstance(reason, WouldBlock)
+        return await self.offload(work, asks_store=asks_store)
 
-    async def offload(self, work: Callable[[], Result]) -> Result:
+    async def offload(self, work: Callable[[], Result], *, asks_store: bool = False) -> Result:
         """Do work on a thread, within the deadline, and only for as long as the caller waits."""
         abandoned = threading.Event()
 
@@ -79,7 +79,7 @@ class RequestContext(RequestRecord):
             self.finished("queue")
             return work()
 
-        future = self.admission.submit(after_queueing, abandoned)
+        future = self.admission.submit(self.caller, after_queueing, abandoned, asks_store=asks_store)
         try:
             await self._wait(future, while_connected=True)
         finally:

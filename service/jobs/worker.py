@@ -31,8 +31,8 @@ from tensorops.service.jobs.streaming.cluster import DaskExecutor
 from tensorops.service.jobs.streaming.running import LocalExecutor
 from tensorops.service.jobs.streaming.sources import Source
 from tensorops.service.settings import Settings
-from tensorops.service.store.database import Database
-from tensorops.service.store.tensors import Resident, Tensors
+from tensorops.service.store.opening import open_store
+from tensorops.service.store.tensors import Resident
 from tensorops.service.telemetry import logs
 
 log = logging.getLogger("tensorops.jobs")
@@ -86,7 +86,7 @@ class _Heartbeat:
 class Worker:
     def __init__(self, settings: Settings, name: str, stopping: threading.Event) -> None:
         self._settings, self._stopping = settings, stopping
-        tensors = Tensors(Database(settings.data_dir, sync=settings.sync), settings.max_resident_bytes)
+        tensors = open_store(settings)
         try:
             self._manager = JobManager(settings, Engine(settings), tensors)
         except BaseException:

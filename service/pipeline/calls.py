@@ -5,6 +5,7 @@ it is small is only an estimate, so a stage that outlasts its allowance there st
 """
 
 from collections.abc import Callable
+from contextlib import suppress
 from functools import partial
 from time import perf_counter
 from typing import Any, NamedTuple, TypeAlias
@@ -12,7 +13,7 @@ from typing import Any, NamedTuple, TypeAlias
 from tensorops.ops.engine import NamedTensor, Prepared
 from tensorops.ops.graphs.calls import Reader
 from tensorops.ops.graphs.graph import Call
-from tensorops.schemas.errors import InvalidRequest
+from tensorops.schemas.errors import InvalidRequest, Unavailable
 from tensorops.service.admission import SMALL_BYTES, is_quick
 from tensorops.service.http.reply import Encoder, Reply
 from tensorops.service.pipeline import writing
@@ -52,8 +53,10 @@ async def run_call(
     """`is_current` is needed if `build` depends on more than the request, such as a stored program."""
     service, limits = context.service, context.settings
     # Most calls with an Idempotency-Key write nothing, so the body is hashed only if the key is known or is needed.
-    key = await idempotency_key(context, body.data) if has_key and is_known(context) else None
-    if earlier := writing.earlier_reply(context, key):
+    key = None
+    with suppress(Unavailable):  # The call may need nothing that is stored. A commit looks for its key again.
+        key = await idempotency_key(context, body.data) if has_key and await is_known(context) else None
+    if earlier := await writing.earlier_reply(context, key):
         return earlier
     if found := service.request_cache.find(context.cache_key, body.data):
         cached, arrays = found
@@ -61,7 +64,7 @@ async def run_call(
         return await _run(context, cached.prepared, partial(cached.prepared.run, arrays), cached.encode)
 
     def parse(document: Any) -> SnapshotResult[ParsedCall]:
-        return refs.with_inputs(service.tensors, limits, partial(build, document), need_data=not dry_run)
+        return refs.with_inputs(context.tensors, limits, partial(build, document), need_data=not dry_run)
 
     parsed = await decode(context, body, parse)
     call, encode, may_update, may_repeat = parsed.value
@@ -73,13 +76,22 @@ async def run_call(
     if dry_run:
         return encode(await context.offload(partial(service.engine.describe, call)))
 
+    names = frozenset([updated] if updated else [spec.store for spec in specs if spec.store])
+    if names:
+        context.caller.require_write()
     seen_before = service.engine.cached(call)
     prepared = seen_before or await _prepare(context, call)
-    if names := frozenset([updated] if updated else [spec.store for spec in specs if spec.store]):
+    if names:
         key = key or (await idempotency_key(context, body.data) if has_key else None)
         return await _run_and_store(context, parsed, prepared, names, updated, key)
     in_place = body.decoder.decode_in_place if may_repeat and not (has_key or parsed.seen) else None
-    if seen_before and in_place and is_cacheable(context, body.data, body.decoder.text_bytes, seen_before):
+    may_recheck = not (is_current and service.database.is_shared)  # The event loop cannot ask a shared store.
+    if (
+        seen_before
+        and in_place
+        and may_recheck
+        and is_cacheable(context, body.data, body.decoder.text_bytes, seen_before)
+    ):
         inputs = parse(in_place(body.data, limits)).value.call.inputs
         service.request_cache.add(context, body.data, inputs, seen_before, encode, is_current)
     return await _run(context, prepared, partial(service.engine.execute, call, prepared), encode)

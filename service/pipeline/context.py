@@ -8,6 +8,8 @@ from starlette.types import Receive, Scope
 from tensorops.service.http.context import RequestContext
 from tensorops.service.state import Service
 from tensorops.service.store.changes import Answer, CancelToken, Change
+from tensorops.service.store.programs import Programs
+from tensorops.service.store.tensors import Tensors
 
 
 class Context(RequestContext):
@@ -20,12 +22,22 @@ class Context(RequestContext):
         context: Context = request.scope["tensorops"]
         return context
 
+    @property
+    def tensors(self) -> Tensors:
+        """Those of the caller's namespace, as are `programs`. Nothing else is reached from a request."""
+        return self.service.stores_of(self.caller)[0]
+
+    @property
+    def programs(self) -> Programs:
+        return self.service.stores_of(self.caller)[1]
+
     async def commit(self, change: Change) -> Answer:
         """Apply a change within the deadline; a slow one, only while the caller waits. A commit that begins, ends."""
+        self.caller.require_write()
         token = CancelToken()
-        future = self.service.committer.submit(change._replace(cancel_token=token))
+        future = self.service.committer.submit(self.caller, self.tensors, change._replace(cancel_token=token))
         if change.is_slow:
-            self.admission.hold_place(future)
+            self.admission.hold_place(self.caller, future)
         try:
             await self._wait(future, while_connected=change.is_slow)
         finally:

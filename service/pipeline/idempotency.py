@@ -2,6 +2,7 @@
 
 import asyncio
 import hashlib
+from functools import partial
 
 from python_multipart.multipart import parse_options_header
 
@@ -33,9 +34,9 @@ def _text(context: Context) -> str:
     return text
 
 
-def is_known(context: Context) -> bool:
-    """Whether a reply is recorded under the request's key."""
-    return is_recorded(context.service.tensors, _text(context))
+async def is_known(context: Context) -> bool:
+    """Whether a reply is recorded under the request's key. A caller that may not write is never given one."""
+    return context.caller.may_write and await context.try_on_loop(partial(is_recorded, context.tensors, _text(context)))
 
 
 async def idempotency_key(context: Context, body: Buffer) -> IdempotencyKey | None:

@@ -29,10 +29,11 @@ _QUICK_BYTES = 16 * MIB
 async def patch(context: Context, name: str | None) -> Reply:
     """Without a name, the body is a map from names to patches."""
     context.op = "patch"
-    tensors, limits, codec = context.service.tensors, context.settings, formats.reply_codec(context)
+    context.caller.require_write()
+    tensors, limits, codec = context.tensors, context.settings, formats.reply_codec(context)
     body = await decoding.receive(context)
     key = await idempotency_key(context, body.data)
-    if earlier := writing.earlier_reply(context, key):
+    if earlier := await writing.earlier_reply(context, key):
         return earlier
 
     def pointing(target: str) -> AbstractContextManager[Any]:

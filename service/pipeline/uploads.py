@@ -40,7 +40,7 @@ async def write_upload(
     context: Context, name: str, apply: Callable[[Transaction, Upload], Answer], *, keeps_dtype: bool = False
 ) -> Reply:
     """Receive a tensor, and change `name` with it. With `keeps_dtype`, bare lists take the dtype that `name` has."""
-    service, media_type = context.service, formats.body_type(context, *outputs.FILE_TYPES)
+    media_type = formats.body_type(context, *outputs.FILE_TYPES)
 
     def upload_in(document: Any, read: InputReader) -> Upload:
         if type(document) is list:
@@ -49,7 +49,7 @@ async def write_upload(
         return Upload(read(document))
 
     def parse(document: Any) -> SnapshotResult[Upload]:
-        return with_inputs(service.tensors, service.settings, partial(upload_in, document))
+        return with_inputs(context.tensors, context.settings, partial(upload_in, document))
 
     with ExitStack() as files:
         if media_type in outputs.FILE_TYPES:
@@ -58,7 +58,7 @@ async def write_upload(
         else:
             body = await decoding.receive(context)
             key = await idempotency_key(context, body.data)
-            if earlier := writing.earlier_reply(context, key):
+            if earlier := await writing.earlier_reply(context, key):
                 return earlier
             upload = await decoding.decode(context, body, parse)
 
@@ -83,17 +83,17 @@ async def _stream_to_disk(
     context: Context, name: str, media_type: str, files: ExitStack
 ) -> tuple[Upload, IdempotencyKey | None]:
     """`files` closes any file that this makes."""
-    service, fingerprint = context.service, Fingerprint(context)
+    tensors, fingerprint = context.tensors, Fingerprint(context)
     batches = _in_batches(context)
     head = await anext(batches)
-    layout = await asyncio.to_thread(_layout_in, head, media_type, service.settings)
+    layout = await asyncio.to_thread(_layout_in, head, media_type, context.settings)
     file: NewFile | None = None
 
     def write(batch: bytearray, skip: int = 0) -> NewFile:
         nonlocal file
         if file is None:
-            service.tensors.require_room(name, layout.nbytes)
-            file = files.enter_context(service.tensors.files.create(layout.nbytes))
+            tensors.require_room(name, layout.nbytes)
+            file = files.enter_context(tensors.files.create(layout.nbytes))
         fingerprint.add(memoryview(batch))
         if file.size + len(batch) - skip > layout.nbytes:
             raise InvalidTensor(f"more than the {layout.nbytes:,} bytes that the header describes follow it")
@@ -108,11 +108,10 @@ async def _stream_to_disk(
     def finish() -> Upload:
         clean, stored = written, layout.view(read_or_map(written.path))
         if not _is_clean(stored):
-            clean = files.enter_context(service.tensors.files.create(layout.nbytes))
+            clean = files.enter_context(tensors.files.create(layout.nbytes))
             clean.write(_cleaned(stored))
             stored = np.frombuffer(read_or_map(clean.path), layout.dtype.numpy).reshape(layout.shape)
-        if service.settings.sync:
-            clean.sync()  # now, so that the commit does not hold the name's lock while gigabytes are written
+        tensors.files.sync([clean])  # now, so that the commit does not hold the name's lock while gigabytes are written
         return Upload(Tensor.of(stored), clean)
 
     return await asyncio.to_thread(finish), fingerprint.key()

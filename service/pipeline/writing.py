@@ -1,6 +1,7 @@
 """The one way in which a request changes resident tensors."""
 
 from collections.abc import Callable, Iterable
+from functools import partial
 
 from tensorops.schemas.errors import InvalidRequest
 from tensorops.service.http.reply import Reply
@@ -9,9 +10,9 @@ from tensorops.service.pipeline.context import Context
 from tensorops.service.store.changes import Answer, Change, IdempotencyKey, Transaction, recorded
 
 
-def earlier_reply(context: Context, key: IdempotencyKey | None) -> Reply | None:
+async def earlier_reply(context: Context, key: IdempotencyKey | None) -> Reply | None:
     """The reply to the first request with this key. Ask before reading any ref, which may have gone since."""
-    earlier = recorded(context.service.tensors, key) if key else None
+    earlier = await context.try_on_loop(partial(recorded, context.tensors, key)) if key else None
     return reply_of(earlier) if earlier else None
 
 

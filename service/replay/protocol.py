@@ -54,7 +54,7 @@ class ReplayProtocol(Protocol):
         super().data_received(data)
 
     def _replay(self, calls: list[CachedCall], headers: dict[bytes, bytes], body: bytes) -> bool:
-        record = RequestRecord("POST", calls[0].path, headers)
+        record = RequestRecord("POST", calls[0].path, headers, self.client)
         try:
             if not (found := match(calls, body)):
                 return False
@@ -78,7 +78,7 @@ class ReplayProtocol(Protocol):
 
         self._stop_timer()
         self.waiting_since = self.loop.time()
-        prepared.timing.seconds, record.op = record.stages[-1][1], cached.op
+        prepared.timing.seconds, record.op, record.caller = record.stages[-1][1], cached.op, cached.caller
         self.telemetry.metrics.received_bytes.total += len(body)
         self.telemetry.report(record, 200, len(content))
         return True

@@ -22,6 +22,7 @@ from tensorops.schemas.tensors import Input, Shape, Tensor, clean_bools
 from tensorops.service.admission import SMALL_BYTES
 from tensorops.service.http.context import RequestContext
 from tensorops.service.http.reply import Encoder
+from tensorops.service.keys import Caller
 from tensorops.service.replay.reply_template import ReplyTemplate, template_of
 
 _CACHE_BYTES = 64 * MIB
@@ -36,6 +37,7 @@ _NEED_THE_PARSER = frozenset({b"expect", b"upgrade", b"transfer-encoding", b"con
 class CachedCall:
     path: str
     op: str
+    caller: Caller
     body_length: int
     text: list[tuple[slice, bytes]]
     """What lies between the tensors, and where."""
@@ -104,7 +106,18 @@ class RequestCache:
         keeps_alive = bool(context.connection and context.connection.keeps_alive)
         is_plain = keeps_alive and len(body) <= SMALL_BYTES and _NEED_THE_PARSER.isdisjoint(context.headers)
         cached = CachedCall(
-            context.path, context.op, len(body), text, views, fixed, prepared, encode, is_current, is_plain, nbytes
+            context.path,
+            context.op,
+            context.caller,
+            len(body),
+            text,
+            views,
+            fixed,
+            prepared,
+            encode,
+            is_current,
+            is_plain,
+            nbytes,
         )
         self.by_head[head] = [cached, *self.by_head.pop(head, [])][:_PER_HEAD]
 
@@ -116,7 +129,11 @@ def match(calls: list[CachedCall], body: Buffer) -> tuple[CachedCall, dict[Name,
             if body[where] != expected:
                 break
         else:
-            if len(body) != cached.body_length or (cached.is_current and not cached.is_current()):
+            if (
+                len(body) != cached.body_length
+                or cached.caller.is_stale
+                or (cached.is_current and not cached.is_current())
+            ):
                 return None
             arrays = cached.fixed.copy()
             for name, shape, dtype, start in cached.views:

@@ -43,7 +43,7 @@ _TRANSLATE_EXAMPLES = {
 
 
 async def _with_inputs(context: Context, make: Callable[[Reader], Made]) -> Made:
-    tensors, limits = context.service.tensors, context.settings
+    tensors, limits = context.tensors, context.settings
     return await context.offload(lambda: refs.with_inputs(tensors, limits, make, need_data=False).value)
 
 

@@ -2,8 +2,9 @@
 
 import asyncio
 import re
+import sys
 import zlib
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from difflib import get_close_matches
 from functools import cache, partial
 from typing import Any
@@ -38,6 +39,7 @@ from tensorops.service.routes.common import CurrentContext, answer
 from tensorops.service.routes.documenting import refusals, takes
 from tensorops.service.routes.programs import program_named
 from tensorops.service.state import Service
+from tensorops.service.store.programs import Programs
 
 router = APIRouter(
     prefix="/v2", tags=["Open Inference Protocol"], responses=refusals(inference.InferError, JSON.media_type)
@@ -83,12 +85,15 @@ async def infer_version(request: Request, model: str, version: str) -> Response:
     """Run a version of an op: version `1.1` of `tosa.select` is `tosa.select@1.1`."""
     context = Context.of(request)
     context.op = "unknown"
-    service = context.service
-    op, limits = _op_named(service, model, version), service.settings
+    find_op, limits = partial(_op_named, context.programs, model, version), context.settings
+    op = await context.try_on_loop(find_op)
     context.op = op.name if op else "program"
-    target, is_current = (
-        (op, lambda: _op_named(service, model, version) is op) if op else await program_named(context, model)
-    )
+    target: Op | Program
+    is_current: Callable[[], bool] | None
+    if op:
+        target, is_current = op, None if model in catalogue.OPS else lambda: find_op() is op
+    else:
+        target, is_current = await program_named(context, model)
 
     stated = context.header(inference.HEADER_LENGTH.encode())
     body = await read_body(context, "max_body_bytes" if stated else "max_text_bytes")
@@ -118,7 +123,7 @@ async def server_metadata() -> dict[str, Any]:
 @router.get("/models/{model}/versions/{version}/ready", name="model_version_ready")
 async def model_ready(context: CurrentContext, model: str, version: str = _UNVERSIONED) -> dict[str, Any]:
     """200 for any model that exists."""
-    _op_named(context.service, model, version)
+    await context.try_on_loop(partial(_op_named, context.programs, model, version))
     return {"name": model, "ready": True}
 
 
@@ -127,9 +132,9 @@ async def model_ready(context: CurrentContext, model: str, version: str = _UNVER
 async def model_metadata(context: CurrentContext, model: str, version: str = _UNVERSIONED) -> dict[str, Any]:
     """A model's inputs and outputs. The protocol cannot say "any", so an op shows one dtype and rank that it takes."""
     service = context.service
-    op = _op_named(service, model, version)
+    op = await context.try_on_loop(partial(_op_named, context.programs, model, version))
     if op is None:
-        entry = service.programs.entry(model)
+        entry = await context.try_on_loop(partial(context.programs.entry, model))
         versions, inputs, outputs = [_UNVERSIONED], entry.inputs, entry.outputs
     else:
         versions = [_version_of(other) for other in catalogue.versions(op)]
@@ -146,7 +151,7 @@ async def model_metadata(context: CurrentContext, model: str, version: str = _UN
 @router.post("/repository/index")
 async def repository_index(context: CurrentContext) -> list[dict[str, str]]:
     """Every op and stored program."""
-    programs = await asyncio.to_thread(context.service.programs.page, "", -1)
+    programs = await asyncio.to_thread(context.programs.page, "", sys.maxsize)
     models = [(op.unversioned_name, _version_of(op)) for op in catalogue.OPS.values()]
     models += [(program.name, _UNVERSIONED) for program in programs]
     return [{"name": name, "version": version, "state": "READY"} for name, version in models]
@@ -156,9 +161,9 @@ def _version_of(op: Op) -> str:
     return op.name.partition("@")[2] or _UNVERSIONED
 
 
-def _op_named(service: Service, model: str, version: str) -> Op | None:
+def _op_named(programs: Programs, model: str, version: str) -> Op | None:
     """The op, or `None` for a stored program. A program comes first, so a new op can never hide one."""
-    if model not in catalogue.OPS and service.programs.revision(model):
+    if model not in catalogue.OPS and programs.exists(model):
         if version != _UNVERSIONED:
             raise NotFound(f"the program {quote(model)} has only version {_UNVERSIONED}")
         return None

@@ -25,7 +25,7 @@ async def healthz(context: CurrentContext) -> Response:
 @router.get("/readyz", responses=gives(Health))
 async def readyz(
     context: CurrentContext,
-    exclude: Annotated[Literal["jobs"] | None, Query(description="Leave out the stores that only jobs need")] = None,
+    exclude: Annotated[Literal["jobs"] | None, Query(description="Leave out the database and the object store")] = None,
 ) -> Response:
     """The kernels are warm, the stores are reachable, and the service is not shutting down. Otherwise 503."""
     if context.connection and context.connection.is_draining:
@@ -33,7 +33,7 @@ async def readyz(
     if not context.service.warm.is_set():
         raise Unavailable("the kernels are being compiled; calls are answered meanwhile, more slowly")
     service = context.service
-    await asyncio.to_thread(service.tensors.require_reachable if exclude else service.require_stores)
+    await asyncio.to_thread(service.require_own_folder if exclude else service.require_stores)
     return answer(context, {"status": "ready"})
 
 

@@ -48,7 +48,7 @@ async def list_programs(
     context: CurrentContext, after: After = "", limit: PageSize = 1000, prefix: Prefix = ""
 ) -> Response:
     """Stored programs."""
-    found = await asyncio.to_thread(context.service.programs.page, after, limit + 1, prefix)
+    found = await asyncio.to_thread(context.programs.page, after, limit + 1, prefix)
     return answer(context, ProgramPage(programs=found[:limit], next=found[limit - 1].name if found[limit:] else None))
 
 
@@ -69,19 +69,19 @@ async def put_program(context: CurrentContext, name: StoredName) -> Response:
         definition = await context.offload(partial(_imported, context, body.data))
     else:
         definition = await decoding.decode(context, body)
-    return answer(context, await context.offload(lambda: context.service.programs.put(name, definition)))
+    return answer(context, await context.offload(lambda: context.programs.put(name, definition)))
 
 
 @router.get("/{name}", responses=gives(ProgramEntry))
 async def get_program(context: CurrentContext, name: StoredName) -> Response:
     """A program's inputs and outputs."""
-    return answer(context, context.service.programs.entry(name))
+    return answer(context, await context.try_on_loop(partial(context.programs.entry, name)))
 
 
 @router.delete("/{name}", status_code=204, dependencies=UNCONDITIONAL)
 async def delete_program(context: CurrentContext, name: StoredName) -> Response:
     """Delete a program."""
-    await asyncio.to_thread(context.service.programs.delete, name)
+    await asyncio.to_thread(context.programs.delete, name)
     return Response(status_code=204)
 
 
@@ -120,7 +120,7 @@ async def diff_program(context: CurrentContext, name: str) -> Response:
     request = await decoding.decode(context, body, partial(validate, DiffRequest))
     against = None if request.against is None else (await program_named(context, request.against))[0]
     make = partial(Diff, context.service.engine, request, program, against)
-    diff = await context.offload(lambda: refs.with_inputs(context.service.tensors, context.settings, make).value)
+    diff = await context.offload(lambda: refs.with_inputs(context.tensors, context.settings, make).value)
     if (needed := await context.offload(diff.prepare)) > SMALL_BYTES:
         context.reserve(needed)
     return await context.offload(lambda: answer(context, diff.run()))
@@ -136,8 +136,9 @@ def _diff_form(content_type: str, program: Program, body: Buffer, limits: Limits
 
 async def program_named(context: Context, name: str) -> tuple[Program, Callable[[], bool]]:
     """The program, and a function that tells whether it is still the one stored under that name."""
-    programs = context.service.programs
-    program, revision = programs.loaded(name) or await context.offload(partial(programs.load, name))
+    programs = context.programs
+    loaded = await context.try_on_loop(partial(programs.loaded, name))
+    program, revision = loaded or await context.offload(partial(programs.load, name))
     return program, lambda: programs.revision(name) == revision
 
 

@@ -46,7 +46,7 @@ async def list_tensors(
     context: CurrentContext, after: After = "", limit: PageSize = 1000, prefix: Prefix = ""
 ) -> Response:
     """Resident tensors, without their data."""
-    found = context.service.tensors.page(after, limit + 1, prefix)
+    found = await context.try_on_loop(partial(context.tensors.page, after, limit + 1, prefix))
     following = found[limit - 1].name if len(found) > limit else None
     return answer(context, {"tensors": [resident.entry() for resident in found[:limit]], "next": following})
 
@@ -90,7 +90,7 @@ async def get_tensor(
     encoding: Encoding = None,
 ) -> Response:
     """A resident tensor, or a slice of it. The ETag is its version."""
-    resident = await context.try_on_loop(partial(context.service.tensors.get, name))
+    resident = await context.try_on_loop(partial(context.tensors.get, name))
     conditions = Conditions.of(context)
     conditions.require_match(name, resident)
     media_type, etag = formats.reply_type(context, *outputs.FILE_TYPES), resident.etag

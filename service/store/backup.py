@@ -69,7 +69,7 @@ def _freeze(database: Database, held: ExitStack) -> dict[str, sqlite3.Connection
             # A job's files are written before the row that needs them, and removed after it, so this settles them.
             connect("jobs.db", frozen).execute("BEGIN IMMEDIATE")
             snapshots["jobs.db"] = connect("jobs.db", held)
-        frozen.enter_context(database.locked("commit"))
+        frozen.enter_context(database.frozen())
         snapshots["store.db"] = connect("store.db", held)
         for connection in snapshots.values():
             connection.executescript("BEGIN; SELECT count(*) FROM sqlite_schema")

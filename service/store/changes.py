@@ -9,7 +9,6 @@ import json
 import sqlite3
 import threading
 import time
-import zlib
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager, nullcontext
 from typing import NamedTuple
@@ -23,7 +22,7 @@ from tensorops.schemas.tensors import raw_bytes
 from tensorops.service.store import checksums
 from tensorops.service.store.checksums import Damaged
 from tensorops.service.store.contents import Stored
-from tensorops.service.store.database import row_errors, storage_errors
+from tensorops.service.store.database import DuplicateKey, row_errors, storage_errors
 from tensorops.service.store.files import NewFile, read_or_map, release
 from tensorops.service.store.patches import Patch
 from tensorops.service.store.tensors import Tensors, counted, retire
@@ -32,7 +31,6 @@ from tensorops.service.store.transactions import Version
 
 KEY_LIFETIME = 25 * 3600
 
-_LOCK_STRIPES = 256
 _LARGEST_IN_ROW = 64 * KIB
 
 
@@ -126,37 +124,22 @@ def reserve_key(tensors: Tensors, key: IdempotencyKey) -> None:
 
 def commit(tensors: Tensors, changes: Sequence[Change]) -> list[Answer | Exception]:
     """Apply changes in order, and commit together those that succeed."""
+    written = [f"{tensors.namespace}/{name}" for change in changes for name in change.names]
+    read = [f"{tensors.namespace}/{name}" for change in changes for name in change.reads]
     try:
-        with storage_errors(), _locked(tensors, changes), ExitStack() as new_files:
+        with storage_errors(), tensors.database.holding(written, read), ExitStack() as new_files:
             group = _Group(tensors, new_files)
             outcomes = [group.add(change) for change in changes]
             group.commit()
             return outcomes
-    except (StorageFull, NotFound, sqlite3.IntegrityError) as error:
+    except (StorageFull, NotFound, DuplicateKey) as error:
         if len(changes) > 1:  # One change's failure is not the others'.
             return [outcome for change in changes for outcome in commit(tensors, [change])]
         # Requests with one key and different names share no lock, so the database tells them apart.
-        is_taken = isinstance(error, sqlite3.IntegrityError)
+        is_taken = isinstance(error, DuplicateKey)
         return [Conflict("this Idempotency-Key is in use by another request") if is_taken else error]
     except Exception as error:
         return [error] * len(changes)
-
-
-@contextmanager
-def _locked(tensors: Tensors, changes: Sequence[Change]) -> Iterator[None]:
-    """Lock the changes' names: exclusively those that are written, and shared those that are only read."""
-    database, namespace = tensors.database, tensors.namespace
-    written = {_stripe(namespace, name) for change in changes for name in change.names}
-    with ExitStack() as held:
-        for stripe in sorted(written.union(_stripe(namespace, name) for change in changes for name in change.reads)):
-            # flock lets new readers pass a waiting writer for ever. Here they queue behind it.
-            with database.locked(f"{stripe}-queue"):
-                held.enter_context(database.locked(stripe, shared=stripe not in written))
-        yield
-
-
-def _stripe(namespace: str, name: str) -> str:
-    return f"{zlib.crc32(f'{namespace}/{name}'.encode()) % _LOCK_STRIPES:02x}"
 
 
 class _Body(NamedTuple):
@@ -227,7 +210,7 @@ class _Group:
             rows = [(self.tensors.namespace, *record.row()) for record in self.records.values()]
             connection.executemany("INSERT INTO replies VALUES (?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?)", rows)
             for file in new:
-                file.record(connection)
+                self.tensors.files.record(connection, file)
             if self.tensors.totals()[1] > before:
                 self.tensors.enforce_quota()
             return replaced

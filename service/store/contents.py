@@ -9,6 +9,7 @@ from typing import NamedTuple, Self
 
 from tensorops.ops.cancellation import checkpoint
 from tensorops.schemas.codecs import Buffer
+from tensorops.service.store.checksums import Damaged
 from tensorops.service.store.database import Database
 from tensorops.service.store.files import WORTH_MAPPING, Files
 from tensorops.service.store.mappings import Mapping, Mappings
@@ -59,13 +60,23 @@ class Contents:
         try:
             if not stored.takes_patches:
                 return self._files.content(stored.file, nbytes)
+            path = self._files.path(stored.file, stored.file_bytes)
             self.verify(stored.file)
             patches = [*self.log(stored, version - len(pending or ())), *(pending or ())]
-            content = self._mappings.lend(self._files.folder / stored.file, stored.file_bytes, nbytes, version, patches)
+            content = self._mappings.lend(path, stored.file_bytes, nbytes, version, patches)
         except FileNotFoundError:
             raise Superseded("its file is missing") from None
+        except Damaged as sign:
+            if not self._database.is_shared:
+                raise
+            self._files.distrust(stored.file)  # It may be only this replica's copy.
+            raise Superseded(*sign.args) from None
         # A checkpoint seals and then looks for pins, and this pins and then looks for a seal. So one sees the other.
-        if pending is None and not self._database.query(_NOT_PASSED, stored.file, version):
+        if (
+            pending is None
+            and not self._database.is_shared
+            and not self._database.query(_NOT_PASSED, stored.file, version)
+        ):
             raise Superseded("it is older than its checksums")
         return content.data
 

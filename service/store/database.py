@@ -4,8 +4,9 @@ import errno
 import fcntl
 import sqlite3
 import threading
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+import zlib
+from collections.abc import Callable, Collection, Iterator
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -20,13 +21,23 @@ Result = TypeVar("Result")
 NO_OVERWRITING = "PRAGMA secure_delete = FAST"
 """Some builds overwrite what is deleted, which needs as much room again in the log."""
 
+SERVING = "serving"
+"""A lock that is shared by all that serve the folder's own store."""
+
 _OLDEST_SQLITE = (3, 35)  # for RETURNING
+_STRIPES = 256
 _WORTH_RECLAIMING = MIB
 _LARGEST_IDLE_LOG = 16 * MIB
 _INCREMENTAL = 2  # as `PRAGMA auto_vacuum` reports it
 
 
+class DuplicateKey(Exception):
+    """A row with that key was committed first."""
+
+
 class Database:
+    is_shared = False
+
     def __init__(self, folder: Path, *, sync: bool, migrates: bool = True) -> None:
         if sqlite3.sqlite_version_info < _OLDEST_SQLITE:
             needed, found = (".".join(map(str, each)) for each in (_OLDEST_SQLITE, sqlite3.sqlite_version_info))
@@ -46,7 +57,7 @@ class Database:
             raise
 
     def query(self, sql: str, *parameters: Any) -> list[sqlite3.Row]:
-        """Read. In WAL mode this never waits for a writer, so the event loop may do it."""
+        """Read. In WAL mode this never waits for a writer, so the event loop may try it."""
         try:
             return self._connection().execute(sql, parameters).fetchall()
         except (OSError, sqlite3.Error):
@@ -56,13 +67,29 @@ class Database:
     @contextmanager
     def transaction(self) -> Iterator[sqlite3.Connection]:
         # SQLite makes a second writer poll, with growing sleeps. Waiting on a lock wakes it at once.
-        with self._errors(), self.locked("commit"), self._connection() as connection:
+        with self._errors(), self.frozen(), self._connection() as connection:
             connection.execute("BEGIN IMMEDIATE")
             yield connection
 
     @contextmanager
+    def holding(self, written: Collection[str], read: Collection[str]) -> Iterator[None]:
+        """Lock names against every other writer of the store."""
+        with ExitStack() as held:
+            for stripe, shared in stripes_of(written, read).items():
+                # flock lets new readers pass a waiting writer for ever. Here they queue behind it.
+                with self.locked(f"{stripe:02x}-queue"):
+                    held.enter_context(self.locked(f"{stripe:02x}", shared=shared))
+            yield
+
+    @contextmanager
+    def frozen(self) -> Iterator[None]:
+        """Within this, nobody else commits."""
+        with self.locked("commit"):
+            yield
+
+    @contextmanager
     def locked(self, name: str, *, shared: bool = False, wait: bool = True) -> Iterator[None]:
-        """Hold a lock against other threads and processes. It is released if its holder dies.
+        """Hold a lock against the other threads and processes on this folder. It is released if its holder dies.
 
         Without `wait`, a lock that is taken raises `BlockingIOError`.
         """
@@ -99,7 +126,7 @@ class Database:
         free = self.query("SELECT freelist_count * page_size FROM pragma_freelist_count, pragma_page_size")[0][0]
         if free < _WORTH_RECLAIMING:
             return
-        with self._errors(), self.locked("commit"):
+        with self._errors(), self.frozen():
             # A database that was made without auto_vacuum gets it by being rewritten, once.
             is_incremental = self.query("PRAGMA auto_vacuum")[0][0] == _INCREMENTAL
             vacuum = "PRAGMA incremental_vacuum" if is_incremental else "PRAGMA auto_vacuum = INCREMENTAL; VACUUM"
@@ -114,6 +141,8 @@ class Database:
         with storage_errors():
             try:
                 yield
+            except sqlite3.IntegrityError as error:
+                raise DuplicateKey from error
             except sqlite3.DatabaseError as error:
                 if getattr(error, "sqlite_errorcode", 0) & 0xFF in (sqlite3.SQLITE_CORRUPT, sqlite3.SQLITE_NOTADB):
                     raise self._damaged(str(error)) from error
@@ -150,7 +179,7 @@ class Database:
             with self.locked("format"):
                 self._migrate()
         with row_errors():
-            return str(self.query("SELECT identity FROM folder")[0][0])
+            return str(Database.query(self, "SELECT identity FROM folder")[0][0])
 
     def _migrate(self) -> None:
         connection = self._connection()
@@ -168,6 +197,24 @@ class Database:
         connection.create_function("checksum", 1, checksums.of)
         for version, script in enumerate(MIGRATIONS[found:], found + 1):
             connection.executescript(f"BEGIN; {script}; PRAGMA user_version = {version}; COMMIT;")
+
+
+def rows_of(database: Database, table: str, key: str) -> Iterator[sqlite3.Row]:
+    """All of a table whose key is a namespace and that column, a few at a time. A program's row may be large."""
+    after, sql = ("", ""), f"SELECT * FROM {table} WHERE (namespace, {key}) > (?, ?) ORDER BY namespace, {key} LIMIT ?"
+    while rows := database.query(sql, *after, 1 if table == "programs" else 64):
+        yield from rows
+        after = rows[-1]["namespace"], rows[-1][key]
+
+
+def stripes_of(written: Collection[str], read: Collection[str]) -> dict[int, bool]:
+    """The locks of some names, in the order in which all take them, and whether each may be shared."""
+    stripes = {
+        zlib.crc32(name.encode()) % _STRIPES: shared
+        for shared, names in ((True, read), (False, written))
+        for name in names
+    }
+    return dict(sorted(stripes.items()))
 
 
 def is_disk_full(error: BaseException) -> bool:

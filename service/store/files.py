@@ -4,10 +4,12 @@ import contextlib
 import fcntl
 import mmap
 import os
+import re
 import secrets
 import sqlite3
 import sys
 import threading
+import time
 from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
 from typing import Self
@@ -32,11 +34,11 @@ class NewFile:
     """A file being written. Its lock tells the sweeper that it is no orphan. On closing, it is removed unless kept."""
 
     def __init__(self, folder: Path, size: int) -> None:
-        self.kept = False
+        self.kept = self.is_synced = False
         self._written = checksums.Running()
         with storage_errors():
             while True:
-                self.path = folder / secrets.token_hex(16)
+                self.path = folder / f"{int(time.time()):010x}{secrets.token_hex(11)}"
                 self._file = self.path.open("x+b", buffering=0)
                 fcntl.flock(self._file, fcntl.LOCK_EX)
                 if self.path.exists():  # The sweeper may have come between the two calls.
@@ -48,6 +50,11 @@ class NewFile:
             except OSError:
                 self.close()
                 raise
+
+    @staticmethod
+    def time_in(name: str) -> int | None:
+        """When a file of this name was made."""
+        return int(name[:10], 16) if re.fullmatch(r"[0-9a-f]{32}", name) else None
 
     @property
     def name(self) -> str:
@@ -78,12 +85,14 @@ class NewFile:
             checkpoint()
             self._written.add(content[start : start + checksums.SEGMENT])
 
-    def record(self, connection: sqlite3.Connection) -> None:
-        checksums.record(connection, self.name, self._written.sums())
+    def sums(self) -> checksums.Sums:
+        return self._written.sums()
 
     def sync(self) -> None:
-        with storage_errors():
-            os.fsync(self._file.fileno())
+        if not self.is_synced:
+            with storage_errors():
+                os.fsync(self._file.fileno())
+        self.is_synced = True
 
     def close(self) -> None:
         if not self.kept:
@@ -98,8 +107,8 @@ class NewFile:
 
 
 class Files:
-    def __init__(self, database: Database) -> None:
-        self.folder, self._database = database.folder / "files", database
+    def __init__(self, database: Database, subfolder: str = "files") -> None:
+        self.folder, self._database = database.folder / subfolder, database
         with storage_errors():
             self.folder.mkdir(exist_ok=True)
         self._verified: LRUCache[str, int] = LRUCache(_MOST_VERIFIED)  # how many of each file's segments
@@ -116,9 +125,23 @@ class Files:
                 file.sync()
             sync(self.folder)
 
+    def record(self, connection: sqlite3.Connection, file: NewFile) -> None:
+        """In the transaction that first refers to it."""
+        checksums.record(connection, file.name, file.sums())
+
+    def path(self, name: str, size: int) -> Path:
+        return self.folder / name
+
+    def require_reachable(self) -> None:
+        with storage_errors():
+            self.folder.stat()
+
+    def tidy(self) -> None:
+        """A folder's own files need nothing."""
+
     def content(self, name: str, size: int) -> Buffer:
         """The bytes of a file that never changes. They stay readable after it is removed."""
-        content = read_or_map(self.folder / name)
+        content = read_or_map(self.path(name, size))
         if len(content) != size:
             raise Damaged(f"its file has {len(content):,} bytes, not {size:,}")
         # A small file is read anew each time, so it is checked each time.

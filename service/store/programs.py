@@ -1,10 +1,11 @@
 """Stored programs."""
 
 import contextlib
+import copy
 import secrets
 import sqlite3
 import threading
-from typing import Any
+from typing import Any, Self
 
 from cachetools import LRUCache
 
@@ -31,7 +32,14 @@ class Programs:
         """Programs share the database and the quota of `tensors`."""
         self._tensors, self._database, self._engine = tensors, tensors.database, engine
         self._loaded: LRUCache[str, tuple[Program, int]] = LRUCache(_CACHE_BYTES, lambda entry: entry[1])
+        self._last_seen: list[set[tuple[str, str]]] = []  # every program's namespace and name, once they are known
         self._lock = threading.Lock()
+
+    def within(self, tensors: Tensors) -> Self:
+        """The programs of that namespace. What is loaded is kept by revision, which no two programs share."""
+        view = copy.copy(self)
+        view._tensors = tensors
+        return view
 
     def put(self, name: str, definition: Any) -> ProgramEntry:
         program = Program(definition, self._engine.limits)
@@ -52,7 +60,7 @@ class Programs:
                 row = (*head, file and file.name, size, checksums.of(stored), entry.model_dump_json(), stored)
                 connection.execute("INSERT INTO programs VALUES (?, ?, ?, ?, ?, ?, ?, ?, ?)", row)
                 if file:
-                    file.record(connection)
+                    files.record(connection, file)
                 if self._tensors.totals()[1] > before:
                     self._tensors.enforce_quota()
             if file:
@@ -71,6 +79,15 @@ class Programs:
         """It is new at every PUT. There is none if no program has the name."""
         rows = self._database.query(f"SELECT revision FROM programs WHERE {_NAMED}", self._tensors.namespace, name)
         return rows[0][0] if rows else None
+
+    def exists(self, name: str) -> bool:
+        """While a shared store is away, a name that it did not have a moment before counts as free."""
+        try:
+            return self.revision(name) is not None
+        except Unavailable:
+            if all((self._tensors.namespace, name) in names for names in self._last_seen):
+                raise
+            return False
 
     def entry(self, name: str) -> ProgramEntry:
         with row_errors():
@@ -99,8 +116,10 @@ class Programs:
 
     def forget_removed(self) -> None:
         """Drop what has been replaced or deleted. Until then, the space of its weights is not freed."""
-        current = {row["revision"] for row in self._database.query("SELECT revision FROM programs")}
+        rows = self._database.query("SELECT revision, namespace, name FROM programs")
+        current = {row["revision"] for row in rows}
         with self._lock:
+            self._last_seen[:] = [{(row["namespace"], row["name"]) for row in rows}]
             for revision in self._loaded.keys() - current:
                 del self._loaded[revision]
 

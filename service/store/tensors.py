@@ -3,6 +3,7 @@
 import contextlib
 import copy
 import json
+import logging
 import sqlite3
 import time
 from collections.abc import Callable, Collection, Sequence
@@ -18,13 +19,15 @@ from tensorops.schemas.limits import KIB
 from tensorops.schemas.messages import quote
 from tensorops.schemas.replies import tensor_document
 from tensorops.schemas.tensors import Placement, Tensor
+from tensorops.service.keys import DEFAULT_NAMESPACE
 from tensorops.service.store.checksums import Damaged
 from tensorops.service.store.contents import CHECKPOINT_LOCK, Contents, Stored, Superseded
 from tensorops.service.store.database import Database, row_errors, storage_errors
 from tensorops.service.store.files import Files, release
 from tensorops.service.store.patches import Patch
 
-DEFAULT_NAMESPACE = "default"
+log = logging.getLogger("tensorops.store")
+
 PAGE_OF_NAMES = "namespace = ? AND name > ? AND name >= ? AND name < ? || '~'"
 """Takes a namespace, the name before the page, and a prefix twice. No name has a character as late as the tilde."""
 
@@ -76,10 +79,10 @@ def damaged(name: str, sign: Exception) -> Unavailable:
 
 
 class Tensors:
-    def __init__(self, database: Database, quota: int) -> None:
+    def __init__(self, database: Database, quota: int, files: Files | None = None) -> None:
         """`quota` is for all namespaces together."""
         self.database, self.quota = database, quota
-        self.files = Files(database)
+        self.files = files or Files(database)
         self.contents = Contents(database, self.files)
         self.namespace = DEFAULT_NAMESPACE
         self._own_quota: int | None = None
@@ -132,8 +135,7 @@ class Tensors:
             return int(count), int(nbytes)
 
     def require_reachable(self) -> None:
-        with storage_errors():
-            self.files.folder.stat()
+        self.files.require_reachable()
         self.database.require_intact()
         self.totals()
 
@@ -164,20 +166,24 @@ class Tensors:
         if not self.database.query(due, now, now):
             return
 
+        tensors: list[sqlite3.Row] = []
+
         def delete_rows(connection: sqlite3.Connection) -> list[str]:
-            tensors = connection.execute("DELETE FROM tensors WHERE expires <= ? RETURNING *", (now,)).fetchall()
+            tensors[:] = connection.execute("DELETE FROM tensors WHERE expires <= ? RETURNING *", (now,)).fetchall()
             for row in tensors:
                 retire(connection, row["namespace"], row["version"])
             replies = connection.execute("DELETE FROM replies WHERE expires <= ? RETURNING file", (now,)).fetchall()
             return release(connection, [*tensors, *replies])
 
         self.contents.remove(self.database.delete(delete_rows))
+        for row in tensors:
+            log.info("expired", extra={"namespace": row["namespace"], "tensor": row["name"]})
 
     def _until_current(self, attempt: Callable[[], Found]) -> Found:
         for _ in range(_UNLOCKED_TRIES):
             with contextlib.suppress(_Passed):
                 return attempt()
-        with storage_errors(), self.database.locked(CHECKPOINT_LOCK, shared=True), self.database.locked("commit"):
+        with storage_errors(), self.database.locked(CHECKPOINT_LOCK, shared=True), self.database.frozen():
             try:
                 return attempt()
             except _Passed as passed:  # Nothing is superseded but by a commit.

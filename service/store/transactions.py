@@ -85,7 +85,6 @@ class Transaction:
             apply(content := memoryview(bytearray(before).ljust(after.nbytes, b"\0")))
             array = np.frombuffer(content, after.dtype.numpy).reshape(after.shape)
             return self.put(current.name, after._replace(array=array), current.expires)
-        self._tensors.require_room(current.name, after.nbytes)
         (file := self._create(after.nbytes)).write([before])
         file.edit(after.nbytes, apply)
         return self.put(current.name, after, current.expires, file)

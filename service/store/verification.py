@@ -6,14 +6,13 @@ from functools import partial
 
 from tensorops.schemas.errors import Unavailable
 from tensorops.schemas.messages import quote
+from tensorops.service.keys import DEFAULT_NAMESPACE
 from tensorops.service.store import checksums
 from tensorops.service.store.checksums import Damaged
 from tensorops.service.store.contents import Stored, Superseded
-from tensorops.service.store.database import Database
-from tensorops.service.store.tensors import DEFAULT_NAMESPACE, Tensors, described
+from tensorops.service.store.database import Database, rows_of
+from tensorops.service.store.tensors import Tensors, described
 from tensorops.service.store.upkeep import files_in
-
-_PAGE = 64  # rows
 
 
 def damage_in(database: Database) -> Iterator[str]:
@@ -31,7 +30,7 @@ def damage_in(database: Database) -> Iterator[str]:
         ("programs", "program", "name", _check_program),
         ("replies", "reply for the Idempotency-Key", "key", lambda tensors, row: tensors.files.body(row)),
     ):
-        for row in _rows(database, table, key):
+        for row in rows_of(database, table, key):
             named = (row["namespace"], row[key])
             again = partial(database.query, f"SELECT * FROM {table} WHERE namespace = ? AND {key} = ?", *named)
             if sign := _sign_of_damage(partial(check, tensors), row, again):
@@ -43,13 +42,6 @@ def unchecked_files(database: Database) -> int:
     """How many have no checksums yet. The service adds those soon after it first starts on a folder of format 1."""
     summed = {row[0] for row in database.query("SELECT DISTINCT file FROM checksums")} if database.format > 1 else set()
     return sum(row["file"] not in summed and row["file_bytes"] > 0 for row in files_in(database))
-
-
-def _rows(database: Database, table: str, key: str) -> Iterator[sqlite3.Row]:
-    after, sql = ("", ""), f"SELECT * FROM {table} WHERE (namespace, {key}) > (?, ?) ORDER BY namespace, {key} LIMIT ?"
-    while rows := database.query(sql, *after, 1 if table == "programs" else _PAGE):
-        yield from rows
-        after = rows[-1]["namespace"], rows[-1][key]
 
 
 def _sign_of_damage(

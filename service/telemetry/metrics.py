@@ -57,7 +57,9 @@ class Metrics:
         # Finding a labelled child costs more than updating it, so each is looked up once.
         self.requests = cache(self._counter("requests", "Requests answered", "op", "status").labels)
         self.errors = cache(self._counter("errors", "Refusals, by error code", "code").labels)
-        self.request_seconds = self._histogram("request_seconds", "From a call's headers to the end of its reply")
+        self.request_seconds = cache(
+            self._histogram("request_seconds", "From a call's headers to its reply's end", "op").labels
+        )
         stage_seconds = self._counter("stage_seconds", "Time spent in each stage of a call", "stage")
         self.stage_seconds = {stage: Tally(stage_seconds.labels(stage)) for stage in _STAGES}
         self.received_bytes = Tally(self._counter("received_bytes", "Bytes of request bodies, before decompression"))
@@ -80,7 +82,7 @@ class Metrics:
         self.requests(op, status).inc()
         self.sent_bytes.total += sent
         if seconds is not None:
-            self.request_seconds.observe(seconds)
+            self.request_seconds(op).observe(seconds)
         for stage, spent in stages:
             self.stage_seconds[stage].total += spent
 

@@ -2,9 +2,12 @@
 
 import os
 import re
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from itertools import count
 from time import perf_counter
+from typing import Any
+
+from tensorops.service.keys import Caller
 
 _USABLE_ID = re.compile(rb"[\w.:-]{1,128}")
 _fresh_ids = map((os.urandom(6).hex().encode() + b"-%x").__mod__, count(1))
@@ -15,9 +18,11 @@ class RequestRecord:
     """The label that metrics count a call under."""
     code: str | None = None
     """Why the request was refused."""
+    caller = Caller()
+    """Until a key says otherwise, or if none is needed."""
 
-    def __init__(self, method: str, path: str, headers: Mapping[bytes, bytes]) -> None:
-        self.method, self.path, self.headers = method, path, headers
+    def __init__(self, method: str, path: str, headers: Mapping[bytes, bytes], peer: Sequence[Any] | None) -> None:
+        self.method, self.path, self.headers, self.peer = method, path, headers, peer
         given = headers.get(b"x-request-id")
         self.request_id: bytes = given if given and _USABLE_ID.fullmatch(given) else next(_fresh_ids)
         self.started = self._stage_started = perf_counter()
@@ -25,6 +30,16 @@ class RequestRecord:
 
     def header(self, name: bytes) -> str:
         return self.headers.get(name, b"").decode("latin-1")
+
+    def origin(self) -> dict[str, str | None]:
+        """For a log's line. A proxy's word on whom it speaks for is passed on, and not believed."""
+        return {
+            "key": self.caller.key,
+            "namespace": self.caller.namespace if self.code != "unauthorized" else None,
+            "address": self.peer[0] if self.peer else None,
+            "forwarded_for": self.header(b"x-forwarded-for")[:256] or None,
+            "request_id": self.request_id.decode(),
+        }
 
     def finished(self, stage: str) -> None:
         now = perf_counter()

@@ -1,8 +1,10 @@
 """What is counted, traced and logged for every request."""
 
 import logging
+from collections import defaultdict
 from time import perf_counter
 
+from tensorops.service.keys import Caller
 from tensorops.service.settings import Settings
 from tensorops.service.telemetry.metrics import Metrics
 from tensorops.service.telemetry.record import RequestRecord
@@ -13,7 +15,8 @@ log = logging.getLogger("tensorops.requests")
 
 class Telemetry:
     def __init__(self, settings: Settings, metrics: Metrics) -> None:
-        self.metrics = metrics
+        self.metrics, self._slow_call = metrics, settings.slow_call
+        self._usage: dict[Caller, list[float]] = defaultdict(_nothing)
         self.tracer = Tracer(settings.otlp_endpoint) if settings.otlp_endpoint else None
 
     def report(self, request: RequestRecord, status: int, sent: int, route: str = "other") -> None:
@@ -22,7 +25,27 @@ class Telemetry:
         self.metrics.count_request(label, status, sent, seconds if request.op else None, request.stages)
         if self.tracer:
             self.tracer.record(request, label, status)
-        if log.isEnabledFor(level := logging.DEBUG if status < 400 else logging.INFO):
+        usage = self._usage[request.caller]
+        usage[0] += 1
+        usage[1] += seconds if request.op else 0
+        usage[2] += status >= 400
+        is_slow = bool(request.op) and seconds >= self._slow_call
+        message = "slow call" if is_slow else "deleted" if request.method == "DELETE" and status < 400 else "request"
+        if log.isEnabledFor(level := logging.DEBUG if status < 400 and message == "request" else logging.INFO):
             fields = {"method": request.method, "path": request.path[:256], "status": status, "code": request.code}
-            fields |= {"request_id": request.request_id.decode(), "seconds": round(seconds, 6)}
-            log.log(level, "request", extra=fields)
+            fields |= {"op": request.op or None, "seconds": round(seconds, 6), **request.origin()}
+            stages = {"stages": {stage: round(spent, 6) for stage, spent in request.stages}} if is_slow else {}
+            log.log(level, message, extra=fields | stages)
+
+    def log_usage(self) -> None:
+        """A line for each key that was used since the last time. Metrics are open to all, so they name no key."""
+        usage, self._usage = self._usage, defaultdict(_nothing)
+        for caller, (requests, seconds, refused) in list(usage.items()):
+            if caller.key:
+                figures = {"requests": requests, "seconds": round(seconds, 3), "refused": refused}
+                log.info("usage", extra={"key": caller.key, "namespace": caller.namespace, **figures})
+
+
+def _nothing() -> list[float]:
+    """Requests, the seconds of those that are calls, and refusals."""
+    return [0, 0, 0]

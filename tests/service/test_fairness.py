@@ -1,0 +1,78 @@
+"""One namespace cannot take the queue, the threads or the memory budget from another."""
+
+import asyncio
+import contextlib
+import threading
+from functools import partial
+
+import pytest
+
+from tensorops.schemas.errors import Overloaded
+from tensorops.service.admission import Admission
+from tensorops.service.keys import Caller
+from tensorops.service.settings import Settings
+from tensorops.service.telemetry.metrics import Metrics
+
+NOISY, QUIET = Caller("n", "noisy", fraction=0.5), Caller("q", "quiet", fraction=0.5)
+
+
+@pytest.fixture
+def admission():
+    with contextlib.closing(Admission(Settings(threads=2, max_queue=14, memory_budget_bytes=1000), Metrics())) as made:
+        yield made
+
+
+def fill(admission, caller, work):
+    futures = []
+    with contextlib.suppress(Overloaded):
+        while True:
+            futures.append(admission.submit(caller, work, threading.Event()))
+    return futures
+
+
+@pytest.mark.parametrize(("caller", "places"), [(Caller(), 16), (NOISY, 12)])
+def test_a_part_of_the_queue_is_kept_only_if_there_are_other_namespaces(admission, caller, places):
+    async def main():
+        assert len(await asyncio.gather(*fill(admission, caller, int))) == places
+
+    asyncio.run(main())
+
+
+def test_a_call_starts_while_another_namespace_has_every_thread(admission):
+    async def main():
+        flood = fill(admission, NOISY, (gate := threading.Event()).wait)
+        try:
+            assert await asyncio.wait_for(admission.submit(QUIET, lambda: "done", threading.Event()), 30) == "done"
+        finally:
+            gate.set()
+        await asyncio.gather(*flood)
+
+    asyncio.run(main())
+
+
+def test_threads_go_to_the_namespaces_in_turn(admission):
+    async def main():
+        started, gates = asyncio.Queue(), []
+
+        def work(name, loop=asyncio.get_running_loop()):  # noqa: B008
+            loop.call_soon_threadsafe(started.put_nowait, (name, gate := threading.Event()))
+            gate.wait(30)
+
+        futures = [*fill(admission, NOISY, partial(work, "noisy")), *fill(admission, QUIET, partial(work, "quiet"))]
+        while len(gates) < len(futures):
+            gates.append(await started.get())
+            gates[-1][1].set()
+        await asyncio.gather(*futures)
+        assert [name for name, _ in gates[-3:]] == ["noisy"] * 3
+
+    asyncio.run(main())
+
+
+def test_a_part_of_the_memory_is_kept(admission):
+    admission.reserve(NOISY, 700, 0)
+    with pytest.raises(Overloaded):
+        admission.reserve(NOISY, 100, 0)
+    admission.reserve(QUIET, 100, 0)
+    admission.reserve(QUIET, 200, 100)
+    with pytest.raises(Overloaded):
+        admission.reserve(QUIET, 1, 0)
