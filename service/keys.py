@@ -6,7 +6,7 @@ import os
 import tempfile
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Annotated, Literal, TypeAlias
 
@@ -91,7 +91,7 @@ class Caller:
     """The key's name."""
     namespace: str = DEFAULT_NAMESPACE
     may_write: bool = True
-    allowance: Allowance = Allowance()  # noqa: RUF009 (It is never changed.)
+    allowance: Allowance = field(default_factory=Allowance)
     fraction: float = 1
     """Its namespace's share, over those of all namespaces that have a key."""
     is_stale: bool = False

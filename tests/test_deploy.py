@@ -50,12 +50,12 @@ def test_every_variable_is_a_setting():
 def test_the_image_is_built_and_asked_for_under_one_tag():
     built = re.findall(r"(?:-t|tag it) tensorops[-\w]*:?([\d.]*\d)?", (DEPLOY / "Dockerfile").read_text())
     composed = re.findall(r"image: tensorops:?(.*)", "".join(path.read_text() for path in DEPLOY.glob("compose/*")))
-    (image,) = yaml.safe_load((DEPLOY / "kubernetes/kustomization.yaml").read_text())["images"]
-    assert [*built, *composed, image["newTag"]] == [tensorops.__version__] * 5
+    images = [yaml.safe_load(path.read_text())["images"][0] for path in DEPLOY.glob("kubernetes/*/kustomization.yaml")]
+    assert [*built, *composed, *(image["newTag"] for image in images)] == [tensorops.__version__] * 6
 
 
 def test_the_shipped_probes_pass_while_the_jobs_database_is_down(tmp_path):
-    shipped = (DEPLOY / "Dockerfile").read_text() + (DEPLOY / "kubernetes/stateless.yaml").read_text()
+    shipped = (DEPLOY / "Dockerfile").read_text() + (DEPLOY / "kubernetes/replicas/servers.yaml").read_text()
     (probe,) = set(re.findall(r"/readyz[?=\w]*", shipped))
     with in_process(data_dir=tmp_path, database_url=f"postgresql://test@127.0.0.1:{free_port()}/none") as http:
         wait_for(lambda: http.get(probe).is_success)
@@ -95,18 +95,34 @@ class TestWithTheRealTools:
         ]
         assert ours
         assert all(service["read_only"] for service in ours)
+        assert len(ours) == 1 or all(service["environment"]["TENSOROPS_SHARED_STORE"] == "true" for service in ours)
 
-    def test_the_kustomization_renders(self):
-        objects = {
-            each["kind"]: each
-            for each in yaml.safe_load_all(output_of(program("kubectl"), "kustomize", DEPLOY / "kubernetes"))
+    @pytest.mark.parametrize("folder", ["kubernetes/single", "kubernetes/replicas", "gpu"])
+    def test_no_kustomization_spreads_unshared_state_behind_one_address(self, folder):
+        objects = list(yaml.safe_load_all(output_of(program("kubectl"), "kustomize", DEPLOY / folder)))
+        scaled = {each["spec"]["scaleTargetRef"]["name"] for each in objects if "scaleTargetRef" in each["spec"]}
+        workloads = [each for each in objects if "template" in each["spec"]]
+        assert workloads
+        for each in workloads:
+            (container,) = each["spec"]["template"]["spec"]["containers"]
+            assert re.fullmatch(r"tensorops(-gpu)?:[\d.]+", container["image"])
+            is_alone = len(workloads) == 1 == each["spec"].get("replicas") and each["metadata"]["name"] not in scaled
+            is_shared = {"name": "TENSOROPS_SHARED_STORE", "value": "true"} in container.get("env", ())
+            assert is_alone or is_shared or container["command"][0] == "dask"
+
+    def test_the_alert_on_stuck_jobs_fires_while_others_come_and_go(self, tmp_path):
+        series = {"tensorops_job_stalled_seconds": "0+60x70", "tensorops_job_items_waiting": "1 5 2 9 " * 18}
+        fired = {"exp_labels": {"severity": "ticket"}, "exp_annotations": {"summary": "A job has made no progress for an hour"}}
+        test = {
+            "interval": "1m",
+            "input_series": [{"series": name, "values": values.strip()} for name, values in series.items()],
+            "alert_rule_test": [
+                {"eval_time": at, "alertname": "TensoropsJobsStuck", "exp_alerts": alerts}
+                for at, alerts in (("50m", []), ("65m", [fired]))
+            ],
         }
-        assert {"HorizontalPodAutoscaler", "PodDisruptionBudget"} <= objects.keys()
-        (stateless,), (resident,) = (
-            objects[kind]["spec"]["template"]["spec"]["containers"] for kind in ("Deployment", "StatefulSet")
-        )
-        assert resident == stateless
-        assert resident["image"].startswith("tensorops:")
+        (tmp_path / "test.yaml").write_text(yaml.dump({"rule_files": [str(DEPLOY / "monitoring/alerts.yaml")], "tests": [test]}))
+        assert "SUCCESS" in output_of(program("promtool"), "test", "rules", tmp_path / "test.yaml")
 
     def test_prometheus_scrapes_the_service_and_runs_every_query(self, server, tmp_path):
         output_of(program("promtool"), "check", "rules", DEPLOY / "monitoring/alerts.yaml")

@@ -1,10 +1,13 @@
 # Two replicas and two job workers that share PostgreSQL, an object store and a Dask cluster:
-#   TENSOROPS_API_KEYS=... POSTGRES_PASSWORD=... S3_SECRET=... docker compose -f deploy/compose/cluster.yaml up
-# Jobs may read and write under s3://tensorops/data. Each replica has programs and resident tensors of its own.
+#   mkdir deploy/compose/keys && tensorops keys add NAME --namespace NS --keys-file deploy/compose/keys/keys.json
+#   chmod 644 deploy/compose/keys/keys.json   # It holds only hashes, and the containers run as another user.
+#   POSTGRES_PASSWORD=... S3_SECRET=... docker compose -f deploy/compose/cluster.yaml up
+# Jobs may read and write under s3://tensorops/data. Either replica may answer any call.
 name: tensorops-cluster
 
 x-environment: &environment
-  TENSOROPS_API_KEYS: ${TENSOROPS_API_KEYS:?set a comma-separated list of keys}
+  TENSOROPS_KEYS_FILE: /keys/keys.json
+  TENSOROPS_SHARED_STORE: "true"
   TENSOROPS_DATABASE_URL: postgresql://tensorops@postgres/tensorops
   TENSOROPS_OBJECT_STORE: s3://tensorops/jobs
   TENSOROPS_ALLOW_ROOT: s3://tensorops/data
@@ -36,11 +39,11 @@ services:
     <<: *tensorops
     build: { context: ../.., dockerfile: deploy/Dockerfile }
     ports: ["8000:8000"]
-    volumes: [replica-a:/data]
+    volumes: [replica-a:/data, ./keys:/keys:ro]
   replica-b:
     <<: *tensorops
     ports: ["8001:8000"]
-    volumes: [replica-b:/data]
+    volumes: [replica-b:/data, ./keys:/keys:ro]
   worker:
     <<: *not-a-server
     command: [worker]

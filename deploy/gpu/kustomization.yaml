@@ -1,14 +1,14 @@
 # kubectl apply -k deploy/gpu
 #
-# deploy/kubernetes with the GPU image, and one GPU for each pod. The cluster needs NVIDIA's device plugin.
+# deploy/kubernetes/single with the GPU image, and one GPU for its pod. The cluster needs NVIDIA's device plugin.
 apiVersion: kustomize.config.k8s.io/v1beta1
 kind: Kustomization
-resources: [../kubernetes]
+resources: [../kubernetes/single]
 images:
   - name: tensorops
     newName: tensorops-gpu
 patches:
-  - target: { kind: "Deployment|StatefulSet" }
+  - target: { kind: StatefulSet }
     patch: |
       - op: add
         path: /spec/template/spec/containers/0/resources/limits/nvidia.com~1gpu

@@ -22,18 +22,18 @@ groups:
         labels: { severity: page }
         annotations: { summary: "{{ $labels.instance }} cannot reach one of its stores" }
       - alert: TensoropsSlow
-        expr: histogram_quantile(0.99, sum by (le) (rate(tensorops_request_seconds_bucket[5m]))) > 2.5
+        expr: histogram_quantile(0.99, sum by (le, op) (rate(tensorops_request_seconds_bucket[5m]))) > 2.5
         for: 15m
         labels: { severity: ticket }
-        annotations: { summary: "1% of calls take over 2.5 s" }
+        annotations: { summary: "1% of {{ $labels.op }} calls take over 2.5 s" }
       - alert: TensoropsStorageFilling
         expr: tensorops_resident_bytes / tensorops_resident_quota_bytes > 0.9 or increase(tensorops_errors_total{code="storage_full"}[10m]) > 0
         labels: { severity: page }
         annotations: { summary: "{{ $labels.instance }} is running out of room for resident tensors" }
       - alert: TensoropsJobsStuck
-        expr: max(tensorops_job_oldest_seconds) > 3600 and max(changes(tensorops_job_items_waiting[1h])) == 0
+        expr: max(tensorops_job_stalled_seconds) > 3600
         labels: { severity: ticket }
-        annotations: { summary: "No item has finished for an hour" }
+        annotations: { summary: "A job has made no progress for an hour" }
       - alert: TensoropsCompilerFailing
         expr: tensorops_kernel_compiles_total{outcome="failed"} > 0
         labels: { severity: ticket }

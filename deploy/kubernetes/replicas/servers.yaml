@@ -23,6 +23,10 @@ spec:
           envFrom:
             - secretRef: { name: tensorops }
           env:
+            - { name: TENSOROPS_SHARED_STORE, value: "true" }
+            - { name: TENSOROPS_DASK_SCHEDULER, value: "tcp://tensorops-dask:8786" }
+            - { name: TENSOROPS_KEYS_FILE, value: /keys/keys.json }
+            - { name: TENSOROPS_RUN_JOBS, value: "false" }
             - { name: TENSOROPS_DRAIN_DELAY, value: "5" }
           resources:
             requests: { cpu: "2", memory: 6Gi }
@@ -35,7 +39,7 @@ spec:
             httpGet: { path: /healthz, port: http }
             timeoutSeconds: 5
           readinessProbe:
-            # Replicas share the jobs' database. If it made them unready, its outage would stop direct calls too.
+            # Replicas share the database. If it made them unready, its outage would stop every call.
             httpGet: { path: "/readyz?exclude=jobs", port: http }
             periodSeconds: 2
             timeoutSeconds: 2
@@ -43,8 +47,10 @@ spec:
           volumeMounts:
             - { name: data, mountPath: /data }
             - { name: tmp, mountPath: /tmp }
+            - { name: keys, mountPath: /keys, readOnly: true }
       volumes:
-        - { name: data, emptyDir: {} }
+        - { name: data, emptyDir: {} } # only a cache
+        - { name: keys, secret: { secretName: tensorops-keys } }
         - { name: tmp, emptyDir: {} }
 ---
 apiVersion: v1
