@@ -112,7 +112,10 @@ class TestWithTheRealTools:
 
     def test_the_alert_on_stuck_jobs_fires_while_others_come_and_go(self, tmp_path):
         series = {"tensorops_job_stalled_seconds": "0+60x70", "tensorops_job_items_waiting": "1 5 2 9 " * 18}
-        fired = {"exp_labels": {"severity": "ticket"}, "exp_annotations": {"summary": "A job has made no progress for an hour"}}
+        fired = {
+            "exp_labels": {"severity": "ticket"},
+            "exp_annotations": {"summary": "A job has made no progress for an hour"},
+        }
         test = {
             "interval": "1m",
             "input_series": [{"series": name, "values": values.strip()} for name, values in series.items()],
@@ -121,7 +124,9 @@ class TestWithTheRealTools:
                 for at, alerts in (("50m", []), ("65m", [fired]))
             ],
         }
-        (tmp_path / "test.yaml").write_text(yaml.dump({"rule_files": [str(DEPLOY / "monitoring/alerts.yaml")], "tests": [test]}))
+        (tmp_path / "test.yaml").write_text(
+            yaml.dump({"rule_files": [str(DEPLOY / "monitoring/alerts.yaml")], "tests": [test]})
+        )
         assert "SUCCESS" in output_of(program("promtool"), "test", "rules", tmp_path / "test.yaml")
 
     def test_prometheus_scrapes_the_service_and_runs_every_query(self, server, tmp_path):

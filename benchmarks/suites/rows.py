@@ -2,10 +2,8 @@
 
 import http.client
 import io
-import threading
-import time
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import suppress
 from functools import partial
 from itertools import cycle
 from pathlib import Path
@@ -16,7 +14,7 @@ import numpy as np
 from benchmarks.harness.rows import OURS, Figures, Missing, Row
 from benchmarks.harness.run import Run
 from benchmarks.harness.timing import interleave, turn
-from benchmarks.servers import launch, wrk
+from benchmarks.servers import background, launch, wrk
 from benchmarks.servers.connection import LOOPBACK, Connection, request
 from benchmarks.workloads import KI, MI
 
@@ -65,12 +63,12 @@ def _search(run: Run) -> Iterator[Row]:
     body = msgpack.packb({"expr": "top_k(table @ query, k=10)", "inputs": {"table": {"ref": "table"}, "query": query}})
     with launch.tensorops(run) as server:
         _put(server.port, "table", 10**6, 384)
-        changes = cycle(_changes("table", 10**6, 384))
+        changes = _changes("table", 10**6, 384)
         with Connection(server.port) as raw:
-            quiet = partial(turn, partial(raw.send, request("POST", "/v1/run", body, _MSGPACK)), 10 * run.seconds)
+            quiet = partial(turn, partial(raw.send, request("POST", "/v1/run", body, _MSGPACK)), 40 * run.seconds)
 
             def busy() -> float:
-                with _changing(server.port, changes):
+                with background.load(run, server.port, changes, 100, 8):
                     return quiet()
 
             yield interleave(Figures(case), {OURS: busy, "quiet": quiet}, run.rounds).within("quiet", times=1.3)
@@ -117,25 +115,3 @@ def _files(run: Run, messages: list[bytes]) -> list[Path]:
     for number, message in enumerate(messages):
         (folder / str(number)).write_bytes(message)
     return list(folder.iterdir())
-
-
-@contextmanager
-def _changing(port: int, changes: Iterator[bytes]) -> Iterator[None]:
-    """100 a second. If they fall behind by a tenth, the figure is void."""
-    stop, sent, started = threading.Event(), 0, time.perf_counter()
-
-    def send() -> None:
-        nonlocal sent
-        with Connection(port) as raw:
-            while not stop.wait(started + sent / 100 - time.perf_counter()):
-                raw.send(next(changes))
-                sent += 1
-
-    (thread := threading.Thread(target=send)).start()
-    try:
-        yield
-    finally:
-        stop.set()
-        thread.join()
-    if sent < 90 * (time.perf_counter() - started):
-        raise Missing("the changes could not keep up")

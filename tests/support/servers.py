@@ -23,7 +23,9 @@ MSGPACK = {"content-type": "application/msgpack"}
 def in_process(**settings):
     """An httpx client of the application, on a thread of this process and under uvicorn's stock protocol."""
     port = free_port()
-    server = uvicorn.Server(uvicorn.Config(create_app(Settings(**settings)), port=port, ws="none", log_config=None, proxy_headers=False))
+    server = uvicorn.Server(
+        uvicorn.Config(create_app(Settings(**settings)), port=port, ws="none", log_config=None, proxy_headers=False)
+    )
     thread = threading.Thread(target=server.run, daemon=True)
     thread.start()
     try:
