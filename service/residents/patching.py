@@ -15,6 +15,8 @@ from tensorops.schemas.tensors import Shape, Tensor, clean_bools, show
 from tensorops.service.residents import subscripts
 from tensorops.service.store.edits import Edit
 
+_FEW = 64  # rows, which are read without the general reader's overhead
+
 
 class Patching(NamedTuple):
     kind: str
@@ -53,7 +55,7 @@ class Patching(NamedTuple):
 
     def _broadcast(self, values: Array, shape: Shape) -> Array:
         try:
-            return np.broadcast_to(values, shape)
+            return values.reshape(shape) if (1, *values.shape) == shape else np.broadcast_to(values, shape)
         except ValueError:
             raise ShapeMismatch(
                 f"{self.kind} has shape {show(values.shape)}, which does not broadcast to the part's, {show(shape)}",
@@ -62,7 +64,13 @@ class Patching(NamedTuple):
 
 
 def _rows(document: Any, read: Reader) -> Array:
-    rows = read({"dtype": "int64", "data": []} if type(document) is list and not document else document)
+    if (
+        type(document) is list
+        and len(document) <= _FEW
+        and all(type(row) is int and abs(row) < 2**63 for row in document)
+    ):
+        return np.array(document, np.int64)
+    rows = read(document)
     if not isinstance(rows, Tensor) or len(rows.shape) != 1 or not rows.dtype.is_integer:
         raise InvalidValue("expected a list or a vector of integers, such as [3, 17]")
     return rows.values
@@ -72,12 +80,14 @@ def _within(rows: Array, shape: Shape, *, may_repeat: bool) -> Array:
     """As int64, with negative ones counted from the end."""
     if not shape:
         raise RankMismatch('a tensor of rank 0 has no rows; use "slice": "..."')
-    for row in (int(rows.min()), int(rows.max())) if rows.size else ():
+    ordered = np.sort(rows) if len(rows) > 1 else rows
+    for row in (int(ordered[0]), int(ordered[-1])) if rows.size else ():
         if not -shape[0] <= row < shape[0]:
             raise InvalidValue(f"there is no row {row} among the tensor's {shape[0]:,}")
-    rows = rows.astype(np.int64) % max(shape[0], 1)
-    ordered = np.sort(rows)
-    if not may_repeat and (repeated := ordered[1:][ordered[1:] == ordered[:-1]]).size:
+    rows = rows.astype(np.int64, copy=False)
+    if rows.size and ordered[0] < 0:
+        ordered = np.sort(rows := rows % shape[0])
+    if not may_repeat and len(rows) > 1 and (repeated := ordered[1:][ordered[1:] == ordered[:-1]]).size:
         raise InvalidValue(f"row {repeated[0]} is set twice, so which value it gets would be unclear")
     return rows
 

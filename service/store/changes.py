@@ -26,8 +26,8 @@ from tensorops.service.store.database import DuplicateKey, row_errors, storage_e
 from tensorops.service.store.files import NewFile, read_or_map, release
 from tensorops.service.store.patches import Patch
 from tensorops.service.store.tensors import Tensors, counted, retire
+from tensorops.service.store.transactions import Committed, Version
 from tensorops.service.store.transactions import Transaction as Transaction
-from tensorops.service.store.transactions import Version
 
 KEY_LIFETIME = 25 * 3600
 
@@ -168,7 +168,7 @@ class _Record(NamedTuple):
 
 class _Group:
     def __init__(self, tensors: Tensors, new_files: ExitStack) -> None:
-        self.tensors, self.new_files = tensors, new_files
+        self.tensors, self.committed, self.new_files = tensors, Committed(tensors), new_files
         self.versions: dict[str, Version] = {}
         self.records: dict[str, _Record] = {}
 
@@ -180,7 +180,7 @@ class _Group:
                 return earlier.answer
             if key and (answer := recorded(self.tensors, key)):
                 return answer
-            transaction = Transaction(self.tensors, self.versions, self._create)
+            transaction = Transaction(self.committed, self.versions, self._create)
             with change.cancel_token.applying() if change.cancel_token else nullcontext():
                 answer = change.apply(transaction)
                 record = self._record(key, answer) if key else None
@@ -204,14 +204,18 @@ class _Group:
         new = [each.file for each in held if each.file]
         self.tensors.files.sync(new)
 
+        olds = filter(None, map(self.committed.describe, versions))
+        freed = sum(old.tensor.nbytes for old in olds)
+        kept = sum(version.resident.tensor.nbytes for version in versions.values() if not version.is_deleted)
+        grows = kept + sum(counted(record.body.size) for record in self.records.values()) > freed
+
         def write_rows(connection: sqlite3.Connection) -> list[str]:
-            before = self.tensors.totals()[1]
             replaced = [file for version in versions.values() for file in self._move(connection, version, bodies)]
             rows = [(self.tensors.namespace, *record.row()) for record in self.records.values()]
             connection.executemany("INSERT INTO replies VALUES (?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?)", rows)
             for file in new:
                 self.tensors.files.record(connection, file)
-            if self.tensors.totals()[1] > before:
+            if grows:
                 self.tensors.enforce_quota()
             return replaced
 

@@ -102,7 +102,7 @@ class Contents:
     def remember(self, file: str, version: int, patches: Sequence[Patch]) -> bool:
         """Keep the committed patches that follow a version, unless some before them are not known."""
         with self._lock:
-            first, known = self._logs.get(file, (-1, []))
+            first, known = self._logs.setdefault(file, (version, []))
             if is_joined := first <= version <= first + len(known):
                 known += patches[first + len(known) - version :]  # Those already known stay the same objects.
             return is_joined

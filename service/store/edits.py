@@ -52,18 +52,18 @@ class Edit(NamedTuple):
         return Patch(offsets, data.reshape(-1).view(np.uint8).reshape(len(offsets), -1))
 
     def _as_set(self, before: Array) -> "Edit":
-        places: Places = self.places
-        within: Places = tuple(map(range, self.values.shape))
-        if isinstance(self.places, np.ndarray):
-            places, within = np.unique(self.places, return_inverse=True)
-        sums = np.array(before[self._replace(places=places)._key()], order="C")
-        self._replace(places=within).apply(sums)
-        return Edit(places, sums, self.shape)
+        rows = self.places if isinstance(self.places, np.ndarray) else ()
+        if len(rows) < 2:
+            with np.errstate(all="ignore"):
+                return Edit(self.places, before[self._key()] + self.values, self.shape)
+        distinct, within = np.unique(rows, return_inverse=True)
+        self._replace(places=within).apply(sums := before[distinct])
+        return Edit(distinct, sums, self.shape)
 
     def _offsets(self) -> Array:
-        strides, count = self._strides(), self._axes_between_runs()
         if isinstance(self.places, np.ndarray):
-            return self.places * strides[0]
+            return self.places * (self.values.nbytes // len(self.places))
+        strides, count = self._strides(), self._axes_between_runs()
         offsets = np.array([sum(each[0] * stride for each, stride in zip(self.places, strides, strict=True))], np.int64)
         for each, stride in zip(self.places[:count], strides, strict=False):
             offsets = (offsets[:, None] + np.arange(len(each)) * (each.step * stride if each[1:] else 0)).ravel()

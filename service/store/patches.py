@@ -1,9 +1,8 @@
 """A patch: new bytes for some places of a tensor. Applying one twice, or a log from any earlier point, is harmless."""
 
 import mmap
-from dataclasses import dataclass
-from functools import cached_property
-from typing import Self
+import struct
+from typing import Any, Self
 
 import numpy as np
 
@@ -11,44 +10,33 @@ from tensorops.ops.cancellation import checkpoint
 from tensorops.schemas.codecs import Buffer
 from tensorops.schemas.dtypes import Array
 from tensorops.schemas.limits import MIB
-from tensorops.schemas.tensors import raw_bytes
 
 PAGE = mmap.PAGESIZE
 _AT_ONCE = 8 * MIB
+_HEAD = struct.Struct("<qq")  # the count of runs, and their width
 
 
-@dataclass(frozen=True, eq=False)
 class Patch:
     """Runs of bytes, all of one width. Two patches are equal only if they are one object."""
 
-    offsets: Array
-    """Where each run starts, as int64."""
-    data: Array
-    """uint8, with a row for each run."""
+    __slots__ = ("data", "offsets", "pages", "weight")
+
+    def __init__(self, offsets: Array, data: Array) -> None:
+        """`offsets` has where each run starts, as int64. `data` is uint8, with a row for each run."""
+        self.offsets, self.data = offsets, data
+        self.pages = _pages(offsets, data.shape[1]) if data.size else []
+        """The start and stop, in bytes, of each stretch of whole pages that it touches."""
+        self.weight = _HEAD.size + offsets.nbytes + data.nbytes + sum(stop - start for start, stop in self.pages)
+        """The memory that it costs a reader: itself, and a copy of each page. It is never 0."""
 
     @classmethod
     def decode(cls, body: Buffer) -> Self:
-        count, width = np.frombuffer(body, "<i8", 2).tolist()
-        data = np.frombuffer(body, np.uint8, offset=16 + 8 * count)
-        return cls(np.frombuffer(body, "<i8", count, 16), data.reshape(count, width))
+        count, width = _HEAD.unpack_from(body)
+        data = np.ndarray((count, width), np.uint8, body, _HEAD.size + 8 * count)
+        return cls(np.ndarray(count, np.int64, body, _HEAD.size), data)
 
     def encode(self) -> list[Buffer]:
-        return [raw_bytes(each) for each in (np.array(self.data.shape, "<i8"), self.offsets.astype("<i8"), self.data)]
-
-    @cached_property
-    def pages(self) -> list[tuple[int, int]]:
-        """The start and stop, in bytes, of each stretch of whole pages that it touches."""
-        if not self.data.size:
-            return []
-        offsets = np.sort(self.offsets)
-        starts, stops = offsets // PAGE * PAGE, -(-(offsets + self.data.shape[1]) // PAGE) * PAGE
-        gaps = np.flatnonzero(starts[1:] > stops[:-1])
-        return list(zip(starts[[0, *(gaps + 1)]].tolist(), stops[[*gaps, -1]].tolist(), strict=True))
-
-    @cached_property
-    def weight(self) -> int:
-        """The memory that it costs a reader: itself, and a copy of each page. It is never 0."""
-        return 16 + self.offsets.nbytes + self.data.nbytes + sum(stop - start for start, stop in self.pages)
+        return [_HEAD.pack(*self.data.shape), self.offsets.tobytes(), self.data.ravel().data]
 
     def apply(self, content: Array) -> None:
         """`content` is flat uint8."""
@@ -63,3 +51,12 @@ class Patch:
             for start in range(0, count, step := _AT_ONCE // max(width, PAGE)):
                 checkpoint()
                 windows[self.offsets[start : start + step]] = self.data[start : start + step]
+
+
+def _pages(offsets: Array, width: int) -> list[tuple[int, int]]:
+    first: Any = offsets.item() if len(offsets) == 1 else np.sort(offsets)
+    starts, stops = first // PAGE * PAGE, -(-(first + width) // PAGE) * PAGE
+    if len(offsets) == 1:
+        return [(starts, stops)]
+    gaps = np.flatnonzero(starts[1:] > stops[:-1])
+    return list(zip(starts[np.append(0, gaps + 1)].tolist(), stops[np.append(gaps, -1)].tolist(), strict=True))

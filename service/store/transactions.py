@@ -1,6 +1,7 @@
 """What one change reads and writes, before it is committed."""
 
 from collections.abc import Callable
+from functools import cache
 from typing import NamedTuple
 
 import numpy as np
@@ -16,6 +17,7 @@ from tensorops.service.store.tensors import Resident, Tensors, required
 _SHARE_OF_PATCHES = 6
 """Patches may weigh a sixth of their tensor. Then writing it anew costs no more than a few times what they did."""
 _SHORT_LOG = 16 * MIB  # a weight that any tensor's may have, since a checkpoint takes a moment to come
+_MOST_PAIRS = 1000
 
 
 class Version(NamedTuple):
@@ -27,21 +29,29 @@ class Version(NamedTuple):
     is_deleted: bool = False
 
 
+class Committed:
+    """What a group's names were before it. They are locked, so each is looked up once."""
+
+    def __init__(self, tensors: Tensors) -> None:
+        self.tensors = tensors
+        self.describe, self.find = cache(tensors.describe), cache(tensors.find)
+
+
 class Transaction:
     """One change's uncommitted writes. Its reads see those, then those of its group, then what is committed."""
 
-    def __init__(self, tensors: Tensors, versions: dict[str, Version], create: Callable[[int], NewFile]) -> None:
-        self._tensors, self._create = tensors, create
+    def __init__(self, committed: Committed, versions: dict[str, Version], create: Callable[[int], NewFile]) -> None:
+        self._committed, self._tensors, self._create = committed, committed.tensors, create
         self.versions = versions.copy()
 
     def describe(self, name: str) -> Resident | None:
         if name not in self.versions:
-            return self._tensors.describe(name)
+            return self._committed.describe(name)
         return None if self.versions[name].is_deleted else self.versions[name].resident
 
     def find(self, name: str) -> Resident | None:
         if name not in self.versions:
-            return self._tensors.find(name)
+            return self._committed.find(name)
         found = self.describe(name)
         is_open = found is None or found.tensor.array is not None
         return self._tensors.opened(found, self.versions[name].patches) if found and not is_open else found
@@ -66,15 +76,30 @@ class Transaction:
             self.versions[name] = Version(current, file)
         if not (current.stored and takes_as_patch(current, edit)):
             return self._rewrite(self.get(name), after, edit)
-        patch = edit.as_patch(self.get(name).tensor.values if edit.adds else None)
+        earlier = self.versions.get(name) or Version(current)
+        patch = self._added(name, earlier, edit) if edit.adds else edit.as_patch(None)
         stored = current.stored._replace(log=current.stored.log + patch.weight)
         resident = Resident(name, current.version + 1, after, current.expires, stored)
-        earlier = self.versions.get(name, Version(current))
         self.versions[name] = Version(resident, earlier.file, (*earlier.patches, patch))
         return resident
 
     def delete(self, name: str) -> None:
         self.versions[name] = Version(required(name, self.describe(name)), is_deleted=True)
+
+    def _added(self, name: str, earlier: Version, edit: Edit) -> Patch:
+        """What is committed will do for the old values, unless the group has changed those pages."""
+        before = None if earlier.file else self._committed.find(name)
+        if before and before.tensor.shape == edit.shape:
+            patch = edit.as_patch(before.tensor.values)
+            pairs = len(patch.pages) * sum(len(other.pages) for other in earlier.patches)
+            if pairs <= _MOST_PAIRS and not any(
+                start < other_stop and other_start < stop
+                for other in earlier.patches
+                for other_start, other_stop in other.pages
+                for start, stop in patch.pages
+            ):
+                return patch
+        return edit.as_patch(self.get(name).tensor.values)
 
     def _rewrite(self, current: Resident, after: Tensor, edit: Edit) -> Resident:
         def apply(content: memoryview) -> None:
