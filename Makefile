@@ -66,7 +66,7 @@ $(READY): pyproject.toml requirements.lock | $(UV)
 	$(UV) venv --quiet --allow-existing --python .tools/bin/python .venv
 	$(UV) pip sync --quiet --compile-bytecode --python .venv requirements.lock
 	$(UV) pip install --quiet --no-deps --python .venv --editable .
-	$(BIN)/python -m compileall -q client ops schemas service src
+	$(BIN)/python -m compileall -q array_api client ops schemas service src
 	touch $@
 
 $(UV):

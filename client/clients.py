@@ -46,6 +46,7 @@ class _BaseClient(Routes):
         key = api_key or os.environ.get("TENSOROPS_API_KEY")
         headers = {"accept-encoding": "identity", **({"authorization": f"Bearer {key}"} if key else {})}
         base_url = url if "://" in url else f"http://{url}"
+        self._address = (base_url.rstrip("/"), key, id(transport))
         self._is_direct = transport is None and self._http_class is httpx.Client and supports(httpx.URL(base_url))
         self._transport = DirectTransport() if self._is_direct else transport
         self._connect = partial(

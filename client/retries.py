@@ -3,7 +3,7 @@
 import random
 import secrets
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, TypeVar, cast
 from urllib.parse import quote
 
 import httpx
@@ -12,6 +12,8 @@ from tensorops.client import serialization
 from tensorops.client.sansio import Flow, Request, Response, Sleep
 from tensorops.schemas.codecs import MSGPACK
 from tensorops.schemas.errors import TensorOpsError, Unavailable
+
+Reply = TypeVar("Reply")
 
 _RETRYABLE_STATUSES = (429, 502, 503)
 _MAX_BACKOFF = 30
@@ -44,7 +46,11 @@ class Requester:
         """As `_request`, but returns the decoded body."""
         return serialization.decode((yield from self._request(*request, **options)))
 
-    def _paginate(self, path: str, field: str) -> Flow[list[dict[str, Any]]]:
+    def _fetch_as(self, kind: type[Reply], *request: Any, **options: Any) -> Flow[Reply]:
+        """As `_fetch`, for a body of one of the types in `replies`."""
+        return cast(Reply, (yield from self._fetch(*request, **options)))
+
+    def _paginate(self, path: str, field: str) -> Flow[list[Any]]:
         page = yield from self._fetch("GET", path)
         entries = list(page[field])
         while page["next"] is not None:

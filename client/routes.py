@@ -6,17 +6,33 @@ lists, a number, or a map as in a request: `{"ref": "name"}`, or `{"data": array
 
 import os
 import time
-from collections.abc import Iterable, Mapping, Sequence
-from typing import Any, TypeAlias
+from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
+from typing import TYPE_CHECKING, Any, TypeAlias
 
 from tensorops.client import serialization
+from tensorops.client.replies import (
+    CompareReply,
+    DeviceEntry,
+    DiffReply,
+    Job,
+    OpEntry,
+    ProgramEntry,
+    ResidentEntry,
+    Result,
+    Results,
+    TensorDescription,
+    TranslateReply,
+)
 from tensorops.client.retries import Requester, idempotent, path
 from tensorops.client.sansio import Flow, Request, Response, route
 from tensorops.client.serialization import computation, decode_tensor, encode_tensor
 from tensorops.schemas.codecs import safetensors
 from tensorops.schemas.dtypes import Array
-from tensorops.schemas.errors import NotReady, TensorOpsError
+from tensorops.schemas.errors import InvalidRequest, NotReady, TensorOpsError
 from tensorops.schemas.python import as_results
+
+if TYPE_CHECKING:
+    from tensorops.array_api.array import Array as LazyArray
 
 Document: TypeAlias = dict[str, Any]
 Inputs: TypeAlias = Sequence[Any] | Mapping[str, Any]
@@ -27,10 +43,12 @@ _LONG_POLL = 5  # seconds
 
 
 class Routes(Requester):
+    _address: Hashable
+
     # Running
 
     @route
-    def call(self, op: str, /, *inputs: Any, **attrs: Any) -> Flow[Any]:
+    def call(self, op: str, /, *inputs: Any, **attrs: Any) -> Flow[Result]:
         """Run one op on operands given by position, with attrs as keywords.
 
         The result is a writable array, or a tuple of them for an op with several. For an add in place
@@ -39,7 +57,7 @@ class Routes(Requester):
         return as_results((yield from self._compute(path("ops", op), {"inputs": inputs, "attrs": attrs})))
 
     @route
-    def evaluate(self, expr: str, /, **inputs: Any) -> Flow[Any]:
+    def evaluate(self, expr: str, /, **inputs: Any) -> Flow[Result]:
         """Compute an expression over the named inputs. The result is an array, or a tuple if there are several."""
         return as_results((yield from self._compute("/v1/run", {"expr": expr, "inputs": inputs})))
 
@@ -54,7 +72,7 @@ class Routes(Requester):
         dry_run: bool = False,
         if_version: int | None = None,
         idempotency_key: str | None = None,
-    ) -> Flow[Document]:
+    ) -> Flow[Results]:
         """`call` with every option. By name, each output's array, or its description if it has no data."""
         body = {"inputs": inputs, "attrs": attrs, "outputs": outputs}
         return (yield from self._compute(path("ops", op), body, dry_run, idempotency_key, if_version))
@@ -70,7 +88,7 @@ class Routes(Requester):
         dry_run: bool = False,
         if_version: int | None = None,
         idempotency_key: str | None = None,
-    ) -> Flow[Document]:
+    ) -> Flow[Results]:
         """Run an expression, or nodes with outputs. The result is as from `run_op`."""
         body = {"inputs": inputs, "expr": expr, "nodes": nodes, "outputs": outputs}
         return (yield from self._compute("/v1/run", body, dry_run, idempotency_key, if_version))
@@ -84,7 +102,7 @@ class Routes(Requester):
         if_version: int | None = None,
         *,
         all_tensors: bool = False,
-    ) -> Flow[Document]:
+    ) -> Flow[Results]:
         body = computation(request)
         inputs = body["inputs"].values() if isinstance(body["inputs"], dict) else body["inputs"]
         # A key makes the service hash the body, so a call that cannot change anything goes without.
@@ -93,6 +111,44 @@ class Routes(Requester):
         headers = idempotent(key, if_version) if may_write else {}
         flags = {"dry_run": dry_run or None, "all_tensors": all_tensors or None}
         return serialization.outputs((yield from self._fetch("POST", target, body, headers, **flags)))
+
+    # Lazy arrays. The checker that they need is imported on first use.
+
+    @route
+    def array(self, name: str, *, shape: Sequence[int | None] | None = None) -> Flow["LazyArray"]:
+        """A resident tensor as a lazy array of `tensorops.array_api`. Only its description is fetched.
+
+        Each run reads the tensor anew, and refuses another dtype or shape. In `shape`, `None` lets a size change.
+        """
+        from tensorops.array_api.tracing import resident
+
+        reply = yield from self._fetch("POST", path("ops", "asarray"), {"inputs": [{"ref": name}]}, dry_run=True)
+        return resident(self, name, reply["outputs"][0], shape)
+
+    @route
+    def compute(self, *arrays: "LazyArray") -> Flow[tuple[Array, ...]]:
+        """The values of lazy arrays, computed on this service in one call."""
+        from tensorops.array_api.running import GraphRequest
+
+        if not arrays:
+            return ()
+        graph = GraphRequest(arrays, self)
+        body = {**computation({"inputs": graph.inputs}), "nodes": graph.nodes, "outputs": graph.outputs}
+        return graph.results(serialization.outputs((yield from self._fetch("POST", "/v1/run", body))))
+
+    @route
+    def store_array(
+        self, name: str, array: "LazyArray", *, ttl: float | None = None, if_version: int | None = None
+    ) -> Flow[TensorDescription]:
+        """Compute a lazy array and keep it as a resident tensor, in one call. Returns its description and `version`."""
+        from tensorops.array_api.running import GraphRequest
+
+        graph = GraphRequest([array], self)
+        outputs = [{"name": graph.outputs[0], "store": name, "ttl": ttl}]
+        body = {**computation({"inputs": graph.inputs}), "nodes": graph.nodes, "outputs": outputs}
+        reply = yield from self._fetch("POST", "/v1/run", body, idempotent(None, if_version))
+        description: TensorDescription = reply["outputs"][0] | {"name": name}
+        return description
 
     # Dialects
 
@@ -107,11 +163,11 @@ class Routes(Requester):
         ops: Sequence[str] | None = None,
         observed: Any = None,
         tolerance: Mapping[str, float] | None = None,
-    ) -> Flow[Document]:
+    ) -> Flow[CompareReply]:
         """Each dialect's result for an op or an expression, and how they differ. Each result's `data` is an array."""
         request = {"op": op, "expr": expr, "inputs": inputs, "attrs": attrs, "ops": ops, "tolerance": tolerance}
         body = {**computation(request), "observed": serialization.operand(observed)}
-        reply = yield from self._fetch("POST", "/v1/compare", body)
+        reply = yield from self._fetch_as(CompareReply, "POST", "/v1/compare", body)
         for result in reply["results"].values():
             for output in result.get("outputs", ()):
                 if "data" in output:
@@ -119,24 +175,26 @@ class Routes(Requester):
         return reply
 
     @route
-    def translate(self, op: str, to: str, inputs: Inputs, attrs: Mapping[str, Any] | None = None) -> Flow[Document]:
+    def translate(
+        self, op: str, to: str, inputs: Inputs, attrs: Mapping[str, Any] | None = None
+    ) -> Flow[TranslateReply]:
         """The `nodes` and `outputs`, for `run`, that do in the dialect `to` what the op does on such operands."""
         body = computation({"op": op, "to": to, "inputs": inputs, "attrs": attrs})
-        return (yield from self._fetch("POST", "/v1/translate", body))
+        return (yield from self._fetch_as(TranslateReply, "POST", "/v1/translate", body))
 
     # The catalogue and the service
 
     @route
-    def list_ops(self) -> Flow[list[Document]]:
+    def list_ops(self) -> Flow[list[OpEntry]]:
         """Every op's operands, rules and attrs, and an example."""
         return list((yield from self._fetch("GET", "/v1/ops"))["ops"])
 
     @route
-    def get_op(self, name: str) -> Flow[Document]:
-        return (yield from self._fetch("GET", path("ops", name)))
+    def get_op(self, name: str) -> Flow[OpEntry]:
+        return (yield from self._fetch_as(OpEntry, "GET", path("ops", name)))
 
     @route
-    def list_devices(self) -> Flow[list[Document]]:
+    def list_devices(self) -> Flow[list[DeviceEntry]]:
         return list((yield from self._fetch("GET", "/v1/devices"))["devices"])
 
     @route
@@ -147,20 +205,33 @@ class Routes(Requester):
     # Programs
 
     @route
-    def put_program(self, name: str, program: Mapping[str, Any] | bytes | str | os.PathLike[str]) -> Flow[Document]:
-        """Store a definition such as `{"expr": "x + y"}`, a model's bytes, or the file of either at a path.
+    def put_program(
+        self,
+        name: str,
+        program: Mapping[str, Any] | bytes | str | os.PathLike[str] | Callable[..., Any],
+        *,
+        inputs: Mapping[str, Mapping[str, Any]] | None = None,
+    ) -> Flow[ProgramEntry]:
+        """Store a definition such as `{"expr": "x + y"}`, a model's bytes, the file of either at a path, or a function.
 
-        A model's external data is sent along with its file. Returns the program's inputs and outputs.
+        A model's external data is sent along with its file. A function is called once, on lazy arrays of the `dtype`
+        and `shape` that `inputs` gives for each name, with `None` for a free size. Returns the inputs and outputs.
         """
+        if callable(program):
+            from tensorops.array_api.tracing import definition_of
+
+            program = definition_of(program, inputs, self)
+        elif inputs is not None:
+            raise InvalidRequest("inputs goes only with a function; a definition or a model declares its own")
         body = serialization.encode_program(program)
-        return (yield from self._fetch("PUT", path("programs", name), body))
+        return (yield from self._fetch_as(ProgramEntry, "PUT", path("programs", name), body))
 
     @route
-    def get_program(self, name: str) -> Flow[Document]:
-        return (yield from self._fetch("GET", path("programs", name)))
+    def get_program(self, name: str) -> Flow[ProgramEntry]:
+        return (yield from self._fetch_as(ProgramEntry, "GET", path("programs", name)))
 
     @route
-    def list_programs(self) -> Flow[list[Document]]:
+    def list_programs(self) -> Flow[list[ProgramEntry]]:
         return (yield from self._paginate("/v1/programs", "programs"))
 
     @route
@@ -177,7 +248,7 @@ class Routes(Requester):
         all_tensors: bool = False,
         dry_run: bool = False,
         idempotency_key: str | None = None,
-    ) -> Flow[Document]:
+    ) -> Flow[Results]:
         """Run a stored program. `outputs` may name inner tensors. The result is as from `run_op`."""
         key = idempotency_key or idempotent()["idempotency-key"]  # The program itself may store its outputs.
         body = {"inputs": inputs, "outputs": outputs}
@@ -192,12 +263,12 @@ class Routes(Requester):
         against: str | None = None,
         observed: Mapping[str, Any] | None = None,
         tolerance: Mapping[str, float] | None = None,
-    ) -> Flow[Document]:
+    ) -> Flow[DiffReply]:
         """Hold a stored program, node by node, to another one or to a device's values for its tensors."""
         body = computation({"inputs": inputs, "against": against, "tolerance": tolerance})
         if observed is not None:
             body["observed"] = {tensor: serialization.operand(values) for tensor, values in observed.items()}
-        return (yield from self._fetch("POST", path("programs", name, "diff"), body))
+        return (yield from self._fetch_as(DiffReply, "POST", path("programs", name, "diff"), body))
 
     # Resident tensors
 
@@ -212,11 +283,15 @@ class Routes(Requester):
         ttl: float | None = None,
         if_version: int | None = None,
         if_absent: bool = False,
-    ) -> Flow[Document]:
+    ) -> Flow[ResidentEntry]:
         """Store a tensor under a name, for `ttl` seconds or until deleted. Returns its description and `version`."""
         headers = idempotent(None, if_version) | ({"if-none-match": "*"} if if_absent else {})
         params = {"device": device, "tile_set": tile_set, "ttl": ttl}
-        return (yield from self._fetch("PUT", path("tensors", name), encode_tensor(tensor), headers, **params))
+        return (
+            yield from self._fetch_as(
+                ResidentEntry, "PUT", path("tensors", name), encode_tensor(tensor), headers, **params
+            )
+        )
 
     @route
     def get_tensor(self, name: str, slice: str | None = None) -> Flow[Array]:
@@ -240,7 +315,7 @@ class Routes(Requester):
         return decode_tensor(reply)
 
     @route
-    def list_tensors(self) -> Flow[list[Document]]:
+    def list_tensors(self) -> Flow[list[ResidentEntry]]:
         return (yield from self._paginate("/v1/tensors", "tensors"))
 
     @route
@@ -250,40 +325,40 @@ class Routes(Requester):
     # Jobs
 
     @route
-    def submit_job(self, items: Iterable[Mapping[str, Any]], *, idempotency_key: str | None = None) -> Flow[Document]:
+    def submit_job(self, items: Iterable[Mapping[str, Any]], *, idempotency_key: str | None = None) -> Flow[Job]:
         """Each item is `{"op", "inputs", ...}` or `{"expr", "inputs", ...}`. Returns the job, with its `id`."""
         body = {"items": [computation(item) for item in items]}
-        return (yield from self._fetch("POST", "/v1/jobs", body, idempotent(idempotency_key)))
+        return (yield from self._fetch_as(Job, "POST", "/v1/jobs", body, idempotent(idempotency_key)))
 
     @route
-    def get_job(self, job_id: str, *, wait: float | None = None) -> Flow[Document]:
+    def get_job(self, job_id: str, *, wait: float | None = None) -> Flow[Job]:
         """A job's state and progress: at once, or as soon as it ends within `wait` seconds."""
-        return (yield from self._fetch("GET", path("jobs", job_id), wait=wait))
+        return (yield from self._fetch_as(Job, "GET", path("jobs", job_id), wait=wait))
 
     @route
-    def wait_for_job(self, job_id: str, timeout: float = float("inf")) -> Flow[Document]:
+    def wait_for_job(self, job_id: str, timeout: float = float("inf")) -> Flow[Job]:
         """The job once it has ended, in whatever state. Raises `NotReady` after `timeout` seconds."""
         deadline = time.monotonic() + timeout
         while True:
             left = max(deadline - time.monotonic(), 0)
-            job = yield from self._fetch("GET", path("jobs", job_id), wait=round(min(left, _LONG_POLL), 3))
+            job = yield from self._fetch_as(Job, "GET", path("jobs", job_id), wait=round(min(left, _LONG_POLL), 3))
             if job["finished_at"] is not None:
                 return job
             if left <= _LONG_POLL:
                 raise NotReady(f"the job is still {job['state']} after {timeout:g} s")
 
     @route
-    def list_jobs(self) -> Flow[list[Document]]:
+    def list_jobs(self) -> Flow[list[Job]]:
         """Every job, newest first."""
         return (yield from self._paginate("/v1/jobs", "jobs"))
 
     @route
-    def get_job_result(self, job_id: str, index: int) -> Flow[Document]:
+    def get_job_result(self, job_id: str, index: int) -> Flow[Results]:
         """One item's outputs by name, as from `run_op`. If the item failed, its error is raised."""
         return serialization.outputs((yield from self._fetch("GET", path("jobs", job_id, "results", str(index)))))
 
     @route
-    def list_job_results(self, job_id: str) -> Flow[list[Document | TensorOpsError]]:
+    def list_job_results(self, job_id: str) -> Flow[list[Results | TensorOpsError]]:
         """For every item, its outputs by name, or else its error: `NotReady` if it has not run."""
         entries = yield from self._paginate(path("jobs", job_id, "results"), "results")
         return [
@@ -292,8 +367,8 @@ class Routes(Requester):
         ]
 
     @route
-    def cancel_job(self, job_id: str) -> Flow[Document]:
-        return (yield from self._fetch("POST", path("jobs", job_id, "cancel")))
+    def cancel_job(self, job_id: str) -> Flow[Job]:
+        return (yield from self._fetch_as(Job, "POST", path("jobs", job_id, "cancel")))
 
     @route
     def delete_job(self, job_id: str) -> Flow[None]:

@@ -168,6 +168,7 @@ IN_NUMPY = {
     "numpy.log_softmax": lambda x: x - np.logaddexp.reduce(x, -1, keepdims=True),
     "numpy.saturating_add": np.add,
     "numpy.scatter_add": scatter_add,
+    "numpy.setitem": lambda x, values, key: np.where(np.arange(2) == key[1], values, x),
     "numpy.sigmoid": lambda x: 1 / (1 + np.exp(-x)),
     "numpy.softmax": lambda x: np.exp(x) / np.exp(x).sum(-1, keepdims=True),
     "numpy.stack": lambda *arrays: np.stack(arrays),

@@ -1,5 +1,6 @@
 """Reading and writing elements by their indices."""
 
+from collections.abc import Sequence
 from math import prod
 from typing import Annotated, Literal, TypeAlias
 
@@ -8,11 +9,11 @@ from pydantic import Field
 from tensorops.ops.dialects import composites
 from tensorops.ops.dialects.numpy.promotion import dialect, first_decides, promoted_in_place
 from tensorops.ops.ir import builders as prim
-from tensorops.ops.ir.shapes import one_axis
-from tensorops.ops.ir.value import Value, constant
+from tensorops.ops.ir.shapes import one_axis, replaced, try_broadcast
+from tensorops.ops.ir.value import Value, constant, select
 from tensorops.ops.op import Operand, Role, indices
-from tensorops.schemas.dtypes import INTEGERS, DType
-from tensorops.schemas.errors import ArityMismatch, InvalidValue, ShapeMismatch
+from tensorops.schemas.dtypes import BOOL, INTEGERS, DType
+from tensorops.schemas.errors import ArityMismatch, DTypeUnsupported, InvalidValue, ShapeMismatch
 from tensorops.schemas.messages import clip
 from tensorops.schemas.tensors import show
 
@@ -102,36 +103,137 @@ def getitem(x: Value, *, key: Annotated[list[Subscript], Field(max_length=65)]) 
     return x
 
 
+Key: TypeAlias = Annotated[list[Subscript | Literal["tensor"]], Field(max_length=65)]
+
+
 @dialect.op(
     "index",
-    [Operand("x"), Operand("indices", INTEGERS, Role.CONTROL, variadic=True)],
+    [Operand("x"), Operand("indices", INTEGERS | BOOL, Role.CONTROL, variadic=True)],
     example={"inputs": [[[1, 2], [3, 4]], [1, 0, 1]]},
 )
-def index_(
-    x: Value, *arrays: Value, key: Annotated[list[Subscript | Literal["tensor"]], Field(max_length=65)] | None = None
-) -> Value:
-    """NumPy's indexing by integer tensors, as `x[i]` or `x[:, i, j]` in an expression.
+def index_(x: Value, *arrays: Value, key: Key | None = None) -> Value:
+    """NumPy's indexing by integer tensors or by one mask, as `x[i]`, `x[:, i, j]` or `x[x > 0]` in an expression.
 
     key is as for `getitem`, with `"tensor"` in the place of each of the indices. By default they go to the first axes.
     The indices broadcast. Negative ones count from the end, and one out of range is `invalid_value`.
     """
+    key = _key_for(arrays, key)
+    if not _has_mask(arrays):
+        return _picked(x, key, arrays)[0]
+    x, mask = _with_masked_axes_merged(x, key, arrays[0])
+    return _picked(x, key, [prim.slice_axis(prim.nonzero(mask, axis_first=True), 0, 0)], are_in_range=True)[0]
+
+
+@dialect.op(
+    "setitem",
+    [Operand("x"), Operand("values"), Operand("indices", INTEGERS | BOOL, Role.CONTROL, optional=True, variadic=True)],
+    dtype=first_decides,
+    example={"inputs": [[[1, 2], [3, 4]], 9], "attrs": {"key": ["...", 0]}},
+)
+def setitem(x: Value, values: Value, *given: Value | None, key: Key | None = None) -> Value:
+    """x with values at the elements that `getitem` or `index` would read, as after NumPy's `x[key] = values`.
+
+    The values broadcast. Of two for one element, the later stays. A resident x is not changed.
+    """
+    arrays = [array for array in given if array is not None]
+    key = _key_for(arrays, key)
+    if _has_mask(arrays):
+        return _with_masked_replaced(x, key, arrays[0], values)
+    if all(part in ("...", (None, None, None)) for part in key):
+        return prim.broadcast_to(_of_rank(values, getitem(x, key=key).rank), x.shape)  # type: ignore[arg-type]
+    places = _picked(_places(x), key, arrays)[0] if arrays else getitem(_places(x), key=key)  # type: ignore[arg-type]
+    return _with_replaced(x, places, _of_rank(values, places.rank))
+
+
+def _key_for(arrays: Sequence[Value], key: Key | None) -> Key:
     key = key or ["tensor"] * len(arrays)
     if key.count("tensor") != len(arrays):
         raise ArityMismatch(f'key has "tensor" {key.count("tensor")} times, but there are {len(arrays)} indices')
+    return key
+
+
+def _has_mask(arrays: Sequence[Value]) -> bool:
+    found = any(array.dtype is DType.BOOL for array in arrays)
+    if found and len(arrays) > 1:
+        raise DTypeUnsupported("a mask must be the only tensor among the indices; turn it into integers with nonzero")
+    return found
+
+
+def _picked(x: Value, key: Key, arrays: Sequence[Value], *, are_in_range: bool = False) -> tuple[Value, int]:
+    """What integer tensors pick, and where their axes begin in it."""
     picks = [place for place, part in enumerate(key) if part == "tensor" or isinstance(part, int)]
     x = getitem(x, key=[(None, None, None) if place in picks else part for place, part in enumerate(key)])  # type: ignore[misc]
     axes = [place + (x.rank - len(key)) * ("..." in key[:place]) for place in picks]
     given, flat = iter(arrays), constant(0, DType.INT64)
     for place, axis in zip(picks, axes, strict=True):
-        part = key[place]
-        along = constant(_position(part, x.shape[axis]), DType.INT64) if isinstance(part, int) else next(given)
-        flat = flat * x.shape[axis] + composites.in_range(along, x.shape[axis])
+        part, size = key[place], x.shape[axis]
+        if isinstance(part, int):
+            along = constant(_position(part, size) % size, DType.INT64)
+        else:
+            along = next(given) if are_in_range else composites.in_range(next(given), size)
+        flat = flat * size + along if len(picks) > 1 else along
     # Indices that stand side by side put their axes in their own place, and any others in front.
     first = axes[0] if picks[-1] - picks[0] < len(picks) else 0
     others = [axis for axis in range(x.rank) if axis not in axes]
     x = prim.transpose(x, [*others[:first], *axes, *others[first:]])
     stop = first + len(axes)
-    return prim.gather(prim.reshape(x, [*x.shape[:first], prod(x.shape[first:stop]), *x.shape[stop:]]), flat, first)
+    merged = prim.reshape(x, [*x.shape[:first], prod(x.shape[first:stop]), *x.shape[stop:]])
+    return prim.gather(merged, flat, first), first
+
+
+def _with_masked_axes_merged(x: Value, key: Key, mask: Value) -> tuple[Value, Value]:
+    """x with one axis in place of those that the mask covers, and the mask as a vector."""
+    widths = [mask.rank if part == "tensor" else int(part not in (None, "...")) for part in key]
+    place = key.index("tensor")
+    start = sum(widths[:place]) + max(x.rank - sum(widths), 0) * ("..." in key[:place])
+    covered = x.shape[start : start + mask.rank]
+    # The standard lets an empty axis of a mask stand against any size.
+    if len(covered) < mask.rank or any(own not in (size, 0) for own, size in zip(mask.shape, covered, strict=True)):
+        raise ShapeMismatch(
+            f"the mask needs the sizes of x from axis {start} on, got shapes {show(mask.shape)} and {show(x.shape)}"
+        )
+    merged = prim.reshape(x, [*x.shape[:start], prod(covered), *x.shape[start + mask.rank :]])
+    return merged, _flat(mask) if mask.size else composites.filled(constant(False, DType.BOOL), [prod(covered)])
+
+
+def _with_masked_replaced(x: Value, key: Key, mask: Value, values: Value) -> Value:
+    """A select between x and the values, spread out to the mask's length, so that no size depends on data."""
+    merged, mask = _with_masked_axes_merged(x, key, mask)
+    everywhere = [prim.iota(mask.size)]
+    is_alone = key == ["tensor"]
+    old, axis = (merged, 0) if is_alone else _picked(merged, key, everywhere, are_in_range=True)
+    values = _of_rank(values, old.rank)
+    count = values.shape[axis]
+    if try_broadcast(replaced(values.shape, axis, 1), old.shape) != old.shape or count > max(mask.size, 1):
+        wanted = show(replaced(old.shape, axis, -1))
+        raise ShapeMismatch(f"values must broadcast to what the mask picks, {wanted}, got shape {show(values.shape)}")
+    if count != 1:
+        ones = mask.to(DType.INT64)
+        error = InvalidValue(f"there are {count} values, but the mask picks another number of places")
+        mask = prim.guard(mask, refuse=prim.reduce("add", ones).ne(count), error=error)
+        turns = prim.minimum(prim.maximum(prim.scan("add", ones, 0) - 1, 0), count - 1)
+        values = prim.gather(values, turns, axis) if count else old
+    new = select(prim.reshape(mask, [mask.size, *[1] * (old.rank - axis - 1)]), values, old)
+    if is_alone:
+        return prim.reshape(new, x.shape)
+    return _with_replaced(x, _picked(_places(merged), key, everywhere, are_in_range=True)[0], new)
+
+
+def _places(x: Value) -> Value:
+    """Each element's position in row-major order."""
+    return prim.reshape(prim.iota(x.size), x.shape)
+
+
+def _with_replaced(x: Value, places: Value, values: Value) -> Value:
+    return prim.reshape(prim.scatter("replace", _flat(x), places, values, 0), x.shape)
+
+
+def _of_rank(values: Value, rank: int) -> Value:
+    """Values to be assigned, with leading size-1 axes added or dropped."""
+    extra = max(values.rank - rank, 0)
+    if prod(values.shape[:extra]) != 1:
+        raise ShapeMismatch(f"values may have {rank} axes here, got shape {show(values.shape)}")
+    return prim.reshape(values, [*[1] * (rank - values.rank), *values.shape[extra:]])
 
 
 def _position(index: int, size: int) -> int:

@@ -89,12 +89,17 @@ def promoted_in_place(values: Arguments) -> list[DType]:
     """As `x1 += x2`: the promoted dtype may be wider than that of `x1`, but not of a higher kind."""
     target, other = values
     common = promoted(values)[0]
-    if not target.is_bare and _kind(common) > _kind(target.dtype):
+    if not target.is_bare and not fits_in_place(common, target.dtype):
         raise DTypeMismatch(
             f"the sum of {target.dtype} and {other.dtype} is {common}, which cannot go into {target.name}; "
             f"cast {other.name} to {target.dtype} first"
         )
     return [common if target.is_bare else target.dtype, common]
+
+
+def fits_in_place(result: DType, target: DType) -> bool:
+    """NumPy's `same_kind` casting."""
+    return _kind(result) <= _kind(target)
 
 
 def first_decides(values: Arguments) -> list[DType]:

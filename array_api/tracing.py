@@ -1,0 +1,100 @@
+"""What a client's graphs start from: resident tensors, and the inputs of a function that becomes a program."""
+
+import inspect
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from tensorops.array_api.array import Array
+from tensorops.array_api.graph import Node, Parameter, Resident, Service, node_of, service_of
+from tensorops.array_api.writing import tensor_of, write
+from tensorops.schemas.dtypes import DType
+from tensorops.schemas.errors import ArityMismatch, InvalidGraph, InvalidRequest, InvalidTensor, ShapeMismatch
+from tensorops.schemas.inputs import placement_of
+from tensorops.schemas.messages import about, listing, quote, validate
+from tensorops.schemas.python import as_operand
+from tensorops.schemas.requests import DeclaredInput
+from tensorops.schemas.tensors import UNKNOWN, Shape, Tensor, show
+
+_EXAMPLE = '{"dtype": "float32", "shape": [None]}'
+
+
+def resident(service: Service, name: str, entry: Mapping[str, Any], shape: Sequence[int | None] | None) -> Array:
+    """The array for a resident tensor that is described so. In `shape`, `None` leaves a size free."""
+    own = tuple(entry["shape"])
+    stated = own if shape is None else _with_unknowns(shape)
+    if len(stated) != len(own) or any(size not in (UNKNOWN, real) for size, real in zip(stated, own, strict=True)):
+        raise ShapeMismatch(f"{quote(name)} has shape {show(own)}, not {show(stated)}")
+    # A tensor that was given no device is described as being on the CPU, and goes with operands on any.
+    placement = placement_of(None if entry["device"] == "cpu" else entry["device"], entry.get("tile_set"))
+    return Array(Node(Tensor(DType(entry["dtype"]), stated, placement), Resident(name), service=service))
+
+
+def definition_of(function: Callable[..., Any], inputs: Mapping[str, Any] | None, service: Service) -> dict[str, Any]:
+    """Call a function once on stand-ins for its inputs, and write what it computes as a program."""
+    if not isinstance(inputs, Mapping):
+        raise InvalidRequest(f'a function needs its inputs declared, as in inputs={{"x": {_EXAMPLE}}}')
+    declared = {name: as_operand(given) for name, given in inputs.items()}
+    parameters = {name: _parameter(name, given) for name, given in declared.items()}
+    results = _by_name(_called(function, {name: Array(node) for name, node in parameters.items()}))
+    service_of(list(results.values()), service)
+    constants: list[dict[str, Any]] = []
+
+    def name_leaf(leaf: Node) -> str:
+        if not isinstance(leaf.source, Parameter):
+            constants.append(_passing_on(name := f"%c{len(constants)}", tensor_of(leaf)) | {"hidden": True})
+            return name
+        if parameters.get(leaf.source.name) is not leaf:
+            raise InvalidGraph(f"the function uses {quote(leaf.source.name)}, an input of another traced function")
+        return leaf.source.name
+
+    nodes, names = write(list(results.values()), name_leaf)
+    outputs = [_passing_on(output, name) for output, name in zip(results, names, strict=True) if output != name]
+    return {"inputs": declared, "nodes": [*constants, *nodes, *outputs], "outputs": list(results)}
+
+
+def _parameter(name: str, given: Any) -> Node:
+    with about(f"input {quote(name)}", "inputs", name):
+        declared = validate(DeclaredInput, given if isinstance(given, dict) else {}, InvalidTensor)
+        if declared.dtype is None or declared.shape is None:
+            raise InvalidTensor(f"tracing needs its dtype and shape, with None for a free size, as in {_EXAMPLE}")
+        placement = placement_of(declared.device, declared.tile_set)
+    return Node(Tensor(declared.dtype, _with_unknowns(declared.shape), placement), Parameter(name), is_traced=True)
+
+
+def _called(function: Callable[..., Any], arrays: Mapping[str, Array]) -> Any:
+    """Inputs go to the parameters of their names, or if none has such a name, in order."""
+    if isinstance(function, np.ufunc):
+        return function(*arrays.values())
+    signature = inspect.signature(function)
+    parameters = signature.parameters.values()
+    by_name = any(each.name in arrays and each.kind is not each.POSITIONAL_ONLY for each in parameters) or all(
+        each.kind is each.VAR_KEYWORD for each in parameters
+    )
+    try:
+        bound = signature.bind(**arrays) if by_name else signature.bind(*arrays.values())
+    except TypeError as reason:
+        raise ArityMismatch(f"the function cannot take the inputs {listing(map(quote, arrays))}: {reason}") from None
+    return function(*bound.args, **bound.kwargs)
+
+
+def _by_name(returned: Any) -> dict[str, Node]:
+    if isinstance(returned, Mapping):
+        named = dict(returned)
+    elif isinstance(returned, tuple | list):
+        names = getattr(returned, "_fields", None) or [f"output_{place}" for place in range(len(returned))]
+        named = dict(zip(names, returned, strict=True))
+    else:
+        named = {"output": returned}
+    if not named or any(result is None for result in named.values()):
+        raise InvalidGraph("the function must return an array, or a tuple or a dict of arrays")
+    return {name: node_of(result) for name, result in named.items()}
+
+
+def _passing_on(name: str, operand: Any) -> dict[str, Any]:
+    return {"name": name, "op": "asarray", "inputs": [operand]}
+
+
+def _with_unknowns(shape: Sequence[int | None]) -> Shape:
+    return tuple(UNKNOWN if size is None else size for size in shape)
