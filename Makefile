@@ -6,7 +6,7 @@ READY := .venv/.synced
 # All but `cuda`, since most machines have no GPU.
 EXTRAS := dask otel postgres s3
 
-.PHONY: run test test-slow test-differential test-tflite test-gpu fuzz soak overload bench lint format docs install lock
+.PHONY: run test test-slow test-differential test-tflite test-array-api test-gpu fuzz soak overload bench lint format docs install lock
 
 run: $(READY) ## Start the service; pass flags as ARGS="--port 9000"
 	$(BIN)/tensorops serve $(ARGS)
@@ -41,6 +41,13 @@ test-differential: ## 20,000 random calls against LiteRT, the TOSA reference mod
 test-tflite: ## Each .tflite file under MODELS=folder against LiteRT's reference kernels, at every node, with timings
 	TFLITE_MODELS="$(or $(MODELS),$(error name a folder, as in make test-tflite MODELS=models))" \
 		.ci/check-runtimes tests/differential/test_tflite_models.py -s -k folder
+
+EXAMPLES ?= 100
+test-array-api: $(READY) ## The array API standard's tests; SUITE=folder is a checkout of data-apis/array-api-tests
+	$(UV) pip install --quiet --python .venv ndindex pytest-json-report
+	cd "$(or $(SUITE),$(error name a checkout, as in make test-array-api SUITE=../array-api-tests))" && \
+		PYTHONPATH="$(CURDIR)/tests/conformance" "$(CURDIR)/$(BIN)/python" -m pytest -q -rfEs -p array_api_claims \
+		--max-examples $(EXAMPLES) --derandomize --disable-deadline $(or $(ARGS),array_api_tests)
 
 lint: $(READY)
 	$(BIN)/ruff check .

@@ -12,7 +12,7 @@ call: on the service of its resident tensors, which `Client.array` gives, or els
 
 from math import e, inf, nan, pi
 
-from tensorops.array_api.array import VERSIONS, Array
+from tensorops.array_api.array_object import VERSIONS, Array
 from tensorops.array_api.creation import (
     arange,
     asarray,

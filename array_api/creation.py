@@ -5,7 +5,7 @@ from typing import Any, Literal
 import numpy as np
 from numpy.typing import DTypeLike
 
-from tensorops.array_api.array import Array, Shape
+from tensorops.array_api.array_object import Array, Shape
 from tensorops.array_api.dtypes import astype, dtype_of
 from tensorops.array_api.graph import apply, apply_for_all, node_of
 

@@ -7,7 +7,7 @@ import ml_dtypes
 import numpy as np
 from numpy.typing import DTypeLike
 
-from tensorops.array_api.array import Array, Dtype
+from tensorops.array_api.array_object import Array, Dtype
 from tensorops.array_api.graph import apply
 from tensorops.array_api.refusals import catchable
 from tensorops.ops.dialects.numpy.promotion import promoted

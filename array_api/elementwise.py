@@ -1,6 +1,6 @@
 """Elementwise functions. Operands broadcast, and are promoted as in NumPy 2."""
 
-from tensorops.array_api.array import Array, Operand
+from tensorops.array_api.array_object import Array, Operand
 from tensorops.array_api.graph import apply
 
 
@@ -84,7 +84,7 @@ def ceil(x: Array, /) -> Array:
     return Array(apply("ceil", x))
 
 
-def clip(x: Array, /, min: "Operand | None" = None, max: "Operand | None" = None) -> Array:
+def clip(x: Array, /, min: Operand | None = None, max: Operand | None = None) -> Array:
     """Limit x to the range from min to max; either may be left out. NaN in any operand gives NaN."""
     return Array(apply("clip", x, min, max))
 

@@ -2,7 +2,7 @@
 
 from typing import Any, NamedTuple
 
-from tensorops.array_api.array import Array, Operand
+from tensorops.array_api.array_object import Array, Operand
 from tensorops.array_api.graph import apply, apply_for_all
 from tensorops.ops import catalogue
 from tensorops.schemas.errors import InvalidRequest
@@ -13,7 +13,7 @@ class TopK(NamedTuple):
     indices: Array
 
 
-def call(op: str, /, *inputs: "Operand | list[Any] | None", **attrs: Any) -> Array | Any:
+def call(op: str, /, *inputs: Operand | list[Any] | None, **attrs: Any) -> Array | Any:
     """Any op of the catalogue, in any dialect, on operands given by position. Several results come as a tuple."""
     found = catalogue.find(op)
     if misplaced := [name for name in attrs if found.aliases.get(name, name) in found.by_name]:

@@ -15,6 +15,7 @@ from tensorops.schemas.tensors import Number, Tensor
 
 _BARE = (bool, int, float)
 _PLAIN = (*_BARE, str, type(None))
+_SIZES = {"shape", "start", "num", "n_rows", "repetitions"}
 
 
 class Service(Protocol):
@@ -80,7 +81,8 @@ def apply_for_all(op: str, /, *operands: Any, **attrs: Any) -> list[Node]:
         attrs = _plain(attrs) if attrs else attrs
         results = infer(op, [each.form if isinstance(each, Node) else each for each in given], attrs)
     except TensorOpsError as error:
-        raise catchable(error, op) from None
+        refusal = InvalidTensor(f"{op} got None for an array; {UNKNOWN_SIZE}") if "is null" in error.detail else error
+        raise catchable(refusal, op) from None
     step, service, is_traced = Step(op, given, attrs), service_of(nodes), any(node.is_traced for node in nodes)
     return [Node(form, step, name, service, is_traced) for name, form in results.items()]
 
@@ -136,9 +138,9 @@ def _holds_lazy(nested: Sequence[Any]) -> bool:
 
 def _plain(attrs: dict[str, Any]) -> dict[str, Any]:
     """Attrs as a request holds them."""
-    if all(type(value) in _PLAIN for value in attrs.values()):
-        return attrs
-    plain = {name: each.tolist() if isinstance(each, np.ndarray) else each for name, each in as_attrs(attrs).items()}
-    if isinstance(shape := plain.get("shape"), list) and None in shape:
-        raise InvalidRequest(f"the shape holds None: {UNKNOWN_SIZE}")
-    return plain
+    if not all(type(value) in _PLAIN for value in attrs.values()):
+        attrs = {name: each.tolist() if type(each) is np.ndarray else each for name, each in as_attrs(attrs).items()}
+    for name in attrs.keys() & _SIZES:
+        if attrs[name] is None or (type(attrs[name]) is list and None in attrs[name]):
+            raise InvalidRequest(f"{name} cannot hold None; {UNKNOWN_SIZE}")
+    return attrs

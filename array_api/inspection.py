@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from tensorops.array_api.array import Dtype
+from tensorops.array_api.array_object import Dtype
 from tensorops.array_api.dtypes import Kind, float64, int64, isdtype
 from tensorops.schemas.dtypes import DType
 from tensorops.schemas.limits import TRUSTED

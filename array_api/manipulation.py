@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 
-from tensorops.array_api.array import Array, Axes, Shape
+from tensorops.array_api.array_object import Array, Axes, Shape
 from tensorops.array_api.graph import Node, apply, apply_for_all
 from tensorops.schemas.dtypes import DType
 from tensorops.schemas.tensors import UNKNOWN, Tensor

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 from numpy.typing import DTypeLike
 
-from tensorops.array_api.array import Array, Axes
+from tensorops.array_api.array_object import Array, Axes
 from tensorops.array_api.graph import apply
 
 

@@ -45,6 +45,8 @@ def compute(*arrays: Any, client: Service | None = None) -> tuple[Values, ...]:
 
     It runs on `client`'s service, or on that of the arrays' resident tensors, or else in process.
     """
+    if client is not None and not hasattr(client, "_address"):
+        raise TypeError(f"client must be a tensorops.client.Client, not a {type(client).__name__}")
     nodes = [node_of(array) for array in arrays]
     service = service_of(nodes, client)
     if isinstance(service, AbstractAsyncContextManager):

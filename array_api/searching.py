@@ -2,7 +2,7 @@
 
 from typing import Literal, NamedTuple
 
-from tensorops.array_api.array import Array, Operand
+from tensorops.array_api.array_object import Array, Operand
 from tensorops.array_api.graph import apply, apply_for_all
 
 

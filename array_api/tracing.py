@@ -6,8 +6,9 @@ from typing import Any
 
 import numpy as np
 
-from tensorops.array_api.array import Array
+from tensorops.array_api.array_object import Array
 from tensorops.array_api.graph import Node, Parameter, Resident, Service, node_of, service_of
+from tensorops.array_api.refusals import UNKNOWN_SIZE
 from tensorops.array_api.writing import tensor_of, write
 from tensorops.schemas.dtypes import DType
 from tensorops.schemas.errors import ArityMismatch, InvalidGraph, InvalidRequest, InvalidTensor, ShapeMismatch
@@ -76,7 +77,12 @@ def _called(function: Callable[..., Any], arrays: Mapping[str, Array]) -> Any:
         bound = signature.bind(**arrays) if by_name else signature.bind(*arrays.values())
     except TypeError as reason:
         raise ArityMismatch(f"the function cannot take the inputs {listing(map(quote, arrays))}: {reason}") from None
-    return function(*bound.args, **bound.kwargs)
+    try:
+        return function(*bound.args, **bound.kwargs)
+    except TypeError as error:
+        if "NoneType" in str(error):
+            error.add_note(f"If None came from a shape: {UNKNOWN_SIZE}.")
+        raise
 
 
 def _by_name(returned: Any) -> dict[str, Node]:

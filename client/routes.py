@@ -28,11 +28,11 @@ from tensorops.client.sansio import Flow, Request, Response, route
 from tensorops.client.serialization import computation, decode_tensor, encode_tensor
 from tensorops.schemas.codecs import safetensors
 from tensorops.schemas.dtypes import Array
-from tensorops.schemas.errors import InvalidRequest, NotReady, TensorOpsError
+from tensorops.schemas.errors import InvalidRequest, LimitExceeded, NotReady, TensorOpsError
 from tensorops.schemas.python import as_results
 
 if TYPE_CHECKING:
-    from tensorops.array_api.array import Array as LazyArray
+    from tensorops.array_api.array_object import Array as LazyArray
 
 Document: TypeAlias = dict[str, Any]
 Inputs: TypeAlias = Sequence[Any] | Mapping[str, Any]
@@ -118,12 +118,18 @@ class Routes(Requester):
     def array(self, name: str, *, shape: Sequence[int | None] | None = None) -> Flow["LazyArray"]:
         """A resident tensor as a lazy array of `tensorops.array_api`. Only its description is fetched.
 
-        Each run reads the tensor anew, and refuses another dtype or shape. In `shape`, `None` lets a size change.
+        Each run reads the tensor anew, and refuses another dtype or shape. With `None` in `shape`, sizes may change.
         """
         from tensorops.array_api.tracing import resident
 
-        reply = yield from self._fetch("POST", path("ops", "asarray"), {"inputs": [{"ref": name}]}, dry_run=True)
-        return resident(self, name, reply["outputs"][0], shape)
+        try:
+            reply = yield from self._fetch("POST", path("ops", "asarray"), {"inputs": [{"ref": name}]}, dry_run=True)
+            entries = reply["outputs"]
+        except LimitExceeded:  # It is larger than a result may be.
+            entries = [each for each in (yield from self._paginate("/v1/tensors", "tensors")) if each["name"] == name]
+            if not entries:
+                raise
+        return resident(self, name, entries[0], shape)
 
     @route
     def compute(self, *arrays: "LazyArray") -> Flow[tuple[Array, ...]]:

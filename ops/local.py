@@ -10,7 +10,7 @@ import numpy as np
 
 from tensorops.ops import catalogue, importers
 from tensorops.ops.engine import Engine, Prepared
-from tensorops.ops.graphs.calls import graph_of, op_call, read_inputs, run_call
+from tensorops.ops.graphs.calls import op_call, run_call
 from tensorops.ops.graphs.graph import Call
 from tensorops.ops.programs import Program
 from tensorops.ops.settings import EngineSettings
@@ -19,7 +19,7 @@ from tensorops.schemas.errors import InvalidRequest
 from tensorops.schemas.inputs import read_input
 from tensorops.schemas.messages import quote, suggestion
 from tensorops.schemas.python import as_attrs, as_operands, as_results
-from tensorops.schemas.requests import GraphSpec, OpRequest, ProgramRequest, RunRequest
+from tensorops.schemas.requests import OpRequest, ProgramRequest, RunRequest
 from tensorops.schemas.tensors import Input, Tensor, clean_bools
 
 _Repeat: TypeAlias = Callable[[Iterable[Array]], Any]
@@ -84,15 +84,9 @@ def run_expr(expr: str, inputs: Mapping[str, Any]) -> dict[str, Array]:
     return _run(_expr_call(expr, inputs))
 
 
-def run_nodes(nodes: list[Any], inputs: Mapping[str, Array], outputs: list[Any]) -> dict[str, Array]:
-    """Run nodes that hold only plain values, no arrays. Their graph is kept for the next call."""
-    engine = _engine()
-    engine.limits.enforce("max_nodes", len(nodes), "the graph has {} nodes")
-    key = (run_nodes, text := repr((nodes, outputs, list(inputs))))
-    if (read := engine.plans.get(key)) is None:
-        read = graph_of(GraphSpec(nodes=nodes, outputs=outputs), list(inputs), _read, engine.limits)
-        engine.plans.put(key, read, 32 * len(text))
-    return _run(Call(read.graph, {**read_inputs(inputs, _read, engine.limits), **read.inputs}))
+def run_nodes(nodes: list[Any], inputs: Mapping[str, Any], outputs: list[Any]) -> dict[str, Array]:
+    request = RunRequest(nodes=nodes, inputs=as_operands(inputs), outputs=outputs)
+    return _run(run_call(request, _read, _engine().limits))
 
 
 @cache

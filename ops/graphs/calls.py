@@ -9,14 +9,18 @@ from tensorops.ops.cancellation import checkpoint
 from tensorops.ops.graphs import expression
 from tensorops.ops.graphs.graph import Call, Edge, Graph, Layer, Name, Node, Output, split_arguments
 from tensorops.ops.op import Op
+from tensorops.ops.planning.plan_cache import PlanCache
 from tensorops.schemas.errors import InvalidGraph, InvalidRequest
 from tensorops.schemas.limits import Limits
 from tensorops.schemas.messages import about, listing, quote, suggestion, validate
 from tensorops.schemas.requests import GraphSpec, NodeSpec, OpRequest, OutputSpec, RunRequest
-from tensorops.schemas.tensors import Input
+from tensorops.schemas.tensors import Input, Scalar
 
 Reader: TypeAlias = Callable[[Any], Input]
 """Turns whatever stands for a tensor in a request into an input."""
+
+_MOST_CACHED_PARTS, _LONGEST_CACHED_TEXT = 4096, 128
+_node_graphs = PlanCache()
 
 _THE_ONE_NODE = 0
 _ITS_RESULTS = (Output(_THE_ONE_NODE),)
@@ -63,7 +67,33 @@ def graph_of(request: GraphSpec, names: Sequence[str], read: Reader, limits: Lim
     if request.expr is not None:
         graph, literals = expression.parse(request.expr, tuple(names), limits)
         return Call(graph._replace(key=(graph.key, repr(specs)), by_position=specs) if specs else graph, literals)
-    return _NodeReader(request.nodes or [], names, read, limits).call(specs)
+    parts = [request.nodes, request.outputs, list(names)]
+    key = (repr(parts), limits.max_nodes) if _is_short_and_plain(parts) else None
+    call: Call | None = _node_graphs.get(key)
+    if call is None:
+        call = _NodeReader(request.nodes or [], names, read, limits).call(specs)
+        if key and all(type(given) is Scalar for given in call.inputs.values()):  # A ref must be read anew.
+            _node_graphs.put(key, call, 32 * len(key[0]))
+    return call
+
+
+def _is_short_and_plain(parts: list[Any]) -> bool:
+    """Whether their repr says all about them, and is cheap."""
+    pending = list(parts)
+    for part in pending:
+        kind = type(part)
+        if kind is str:
+            if len(part) > _LONGEST_CACHED_TEXT:
+                return False
+        elif kind is list or kind is dict:
+            if len(pending) + len(part) > _MOST_CACHED_PARTS:
+                return False
+            pending += part
+            if kind is dict:
+                pending += part.values()
+        elif not (part is None or kind is float or kind is bool or (kind is int and part.bit_length() <= 64)):
+            return False
+    return True
 
 
 def output_specs(entries: Sequence[Any] | None, limits: Limits) -> tuple[OutputSpec, ...]:

@@ -5,7 +5,7 @@ import math
 import operator
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from types import EllipsisType, ModuleType
-from typing import Any, SupportsIndex, TypeAlias
+from typing import Any, SupportsIndex, TypeAlias, Union
 
 import numpy as np
 from numpy.typing import DTypeLike
@@ -26,7 +26,7 @@ Dtype: TypeAlias = np.dtype[Any]
 Axes: TypeAlias = int | Sequence[int] | None
 Shape: TypeAlias = int | Sequence[int | None]
 """It may be an array's own `shape`, unless that holds `None`."""
-Operand: TypeAlias = "Array | Values | np.generic | bool | int | float"
+Operand: TypeAlias = Union["Array", Values, np.generic, bool, int, float]
 _Subscript: TypeAlias = "SupportsIndex | slice | EllipsisType | Array | Values | Sequence[int] | None"
 Key: TypeAlias = "_Subscript | tuple[_Subscript, ...]"
 
@@ -128,7 +128,7 @@ class Array(Lazy):
     def __getitem__(self, key: Key, /) -> "Array":
         return Array(subscripts.read(self._node, key))
 
-    def __setitem__(self, key: Key, value: "Operand | Sequence[Any]", /) -> None:
+    def __setitem__(self, key: Key, value: Operand | Sequence[Any], /) -> None:
         self._node = subscripts.assigned(self._node, key, value)
 
     def __len__(self) -> int:
@@ -308,7 +308,7 @@ class Array(Lazy):
     def swapaxes(self, axis1: int, axis2: int) -> "Array":
         return self._as(np.swapaxes, axis1, axis2)
 
-    def clip(self, min: "Operand | None" = None, max: "Operand | None" = None) -> "Array":
+    def clip(self, min: Operand | None = None, max: Operand | None = None) -> "Array":
         return self._as(np.clip, min, max)
 
     def dot(self, other: Operand) -> "Array":

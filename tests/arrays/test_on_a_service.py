@@ -1,0 +1,204 @@
+import asyncio
+import subprocess
+import sys
+
+import httpx
+import numpy as np
+import pytest
+
+import tensorops.array_api as xp
+from support.servers import in_process
+from support.tensors import assert_close, assert_same_bits
+from tensorops import errors
+from tensorops.client import AsyncClient, Client
+
+TABLE = np.arange(12, dtype=np.float32).reshape(4, 3)
+VECTOR = {"dtype": "float32", "shape": [None]}
+
+
+class Counting(httpx.HTTPTransport):
+    count = 0
+
+    def handle_request(self, request):
+        self.count += 1
+        return super().handle_request(request)
+
+
+@pytest.fixture
+def table(client):
+    client.put_tensor("lazy", TABLE)
+    yield client.array("lazy")
+    client.delete_tensor("lazy")
+
+
+@pytest.fixture
+def traced(client):
+    yield lambda function, **inputs: client.put_program("traced", function, inputs=inputs)
+    for entry in client.list_programs():
+        if entry["name"] == "traced":
+            client.delete_program("traced")
+
+
+def test_a_graph_is_one_call(server, table):
+    with Client(server.url, transport=(transport := Counting())) as client:
+        scores = client.array("lazy") @ xp.asarray([1, 0, -2], dtype=xp.float32)
+        picked = scores[scores < -5]
+        assert (scores.shape, picked.shape, picked.size, transport.count) == ((4,), (None,), None, 1)
+        values, total = xp.compute(picked, xp.sum(scores))
+        assert (values.tolist(), total, transport.count) == ([-7, -10, -13], -34, 2)
+        assert xp.compute(xp.arange(3) * 2, xp.asarray([1.5]), client=client)[0].tolist() == [0, 2, 4]
+        assert (transport.count, len(picked)) == (3, 3)
+        with pytest.raises(errors.PlacementMismatch, match="different services"):
+            client.array("lazy") + table
+        with pytest.raises(errors.PlacementMismatch, match="different services"):
+            xp.compute(table, client=client)
+    with Client(server.url) as twin:
+        assert_same_bits(np.asarray(twin.array("lazy") + table), 2 * TABLE)
+
+
+def test_only_store_array_changes_a_resident_tensor(client, table):
+    version = client.get_tensor_and_version("lazy")[1]
+    table[0] = -1
+    table[table > 9] = 0
+    table += 1
+    changed = np.asarray(table)
+    assert changed.tolist() == [[0, 0, 0], [4, 5, 6], [7, 8, 9], [10, 1, 1]]
+    assert_same_bits(np.asarray(client.array("lazy")), TABLE)
+    stored = client.store_array("lazy", table, if_version=version)
+    assert (stored["name"], stored["version"] > version) == ("lazy", True)
+    assert_same_bits(client.get_tensor("lazy"), changed)
+    with pytest.raises(errors.VersionMismatch):
+        client.store_array("lazy", table, if_version=version)
+
+
+def test_a_resident_tensor_is_read_at_each_run_and_held_to_its_form(client, table):
+    growing = client.array("lazy", shape=[None, 3])
+    client.put_tensor("lazy", -TABLE)
+    assert float(xp.sum(table)) == -66
+    client.put_tensor("lazy", TABLE[:2])
+    assert (growing.shape, float(xp.sum(growing))) == ((None, 3), 15)
+    with pytest.raises(errors.ShapeMismatch, match="lazy"):
+        np.asarray(table)
+    client.put_tensor("lazy", TABLE[:, :1])
+    with pytest.raises(errors.ShapeMismatch, match=r"not \[\?, 3\]"):
+        client.array("lazy", shape=[None, 3])
+    with pytest.raises(errors.NotFound):
+        client.array("no-such-tensor")
+
+
+@pytest.mark.slow
+def test_a_resident_tensor_larger_than_any_result(tmp_path):
+    with in_process(data_dir=tmp_path, max_result_bytes=10_000) as http, Client(str(http.base_url)) as client:
+        client.put_tensor("large", np.arange(10_000))
+        assert client.array("large")[[7, -1]].tolist() == [7, 9999]
+
+
+def test_repeated_nodes_read_their_refs_and_scalars_anew(client, table):
+    for scale, offset in ((1, 1), (2, 1), (2, 1.0), (2, True)):
+        client.put_tensor("lazy", ids := np.arange(3, dtype=np.int8) * scale)
+        for inputs, operand in (({}, {"ref": "lazy"}), ({"x": {"ref": "lazy"}}, "x")):
+            nodes = [{"name": "y", "op": "add", "inputs": [operand, offset]}]
+            assert_same_bits(client.run(inputs, nodes=nodes, outputs=["y"])["y"], ids + offset)
+
+
+def test_placement_follows_a_resident_tensor(client, table):
+    client.put_tensor("lazy", TABLE, device="ipu:1")
+    placed = client.array("lazy")
+    total = placed + xp.ones(3, device=placed.device)
+    assert (total.device, total.to_device("cpu").tolist()) == ("ipu:1", (TABLE + 1).tolist())
+
+
+def test_an_async_client(server, table):
+    async def run():
+        async with AsyncClient(server.url) as client:
+            total = xp.sum(await client.array("lazy"))
+            with pytest.raises(errors.InvalidRequest, match="await"):
+                float(total)
+            return await client.compute(total)
+
+    assert asyncio.run(run()) == (66,)
+
+
+def test_a_function_as_a_program_with_free_sizes(client, traced):
+    entry = traced(lambda x: x / xp.max(x), x=VECTOR)
+    assert [(port["name"], port["dtype"], port["shape"]) for port in entry["inputs"] + entry["outputs"]] == [
+        ("x", "float32", [None]),
+        ("output", "float32", [None]),
+    ]
+    for size in (1, 7, 5040):
+        x = np.arange(1, size + 1, dtype=np.float32)
+        assert_same_bits(client.run_program("traced", [x])["output"], x / size)
+
+
+def test_a_program_with_masks_constants_resident_tensors_and_several_results(client, table, traced):
+    def function(weights, ids, rows=table):
+        picked = rows[ids] * np.float32([1, 2, np.inf])
+        picked[np.isnan(picked) | (picked > 20)] = -np.inf
+        picked[1:, 0] += weights[1:]
+        return {"picked": picked, "mean": picked[picked > 0].mean(), "ids": ids}
+
+    traced(function, ids={"dtype": np.int64, "shape": (None,)}, weights=VECTOR)
+    for ids in (np.array([1]), np.array([3, 0, 3, 2, 1])):
+        weights = np.linspace(0, 1, ids.size, dtype=np.float32)
+        results, expected = client.run_program("traced", [ids, weights]), function(weights, ids, TABLE)
+        assert list(results) == list(expected)
+        for name, result in results.items():
+            assert_close(result, np.asarray(expected[name]))
+
+
+@pytest.mark.parametrize(
+    ("function", "names"),
+    [
+        (lambda v: (v, v), ["output_0", "output_1"]),
+        (lambda x: xp.top_k(x, 1), ["values", "indices"]),
+        (xp.abs, ["output"]),
+        (np.abs, ["output"]),
+    ],
+)
+def test_the_names_of_a_programs_outputs(client, traced, function, names):
+    assert [port["name"] for port in traced(function, x=VECTOR)["outputs"]] == names
+    assert client.run_program("traced", [[3]])[names[0]].tolist() == [3]
+
+
+@pytest.mark.parametrize(
+    ("function", "inputs", "kind", "said"),
+    [
+        (lambda x: x if xp.sum(x) > 0 else -x, {"x": VECTOR}, errors.InvalidGraph, r"input 'x'.*xp\.where"),
+        (lambda x: x if x > 0 else -x, {"x": {**VECTOR, "shape": [3]}}, errors.RankMismatch, r"xp\.where"),
+        (lambda x: x / len(x), {"x": VECTOR}, errors.InvalidGraph, r"len\(\)"),
+        (np.linalg.norm, {"x": VECTOR}, errors.InvalidGraph, "no value"),
+        (lambda x: x[: x.shape[0] // 2], {"x": VECTOR}, TypeError, "came from a shape"),
+        (lambda x: None, {"x": VECTOR}, errors.InvalidGraph, "must return"),
+        (lambda x, y: x, {"x": VECTOR}, errors.ArityMismatch, "'y'"),
+        (lambda x: x, {"x": {"dtype": "float32"}}, errors.InvalidTensor, "dtype and shape"),
+        (lambda x: x, None, errors.InvalidRequest, "inputs="),
+        ({"expr": "x"}, {"x": VECTOR}, errors.InvalidRequest, "only with a function"),
+    ],
+)
+def test_what_cannot_be_traced(client, function, inputs, kind, said):
+    with pytest.raises(kind, match=said):
+        client.put_program("untraceable", function, inputs=inputs)
+
+
+@pytest.mark.slow
+def test_100_000_nodes_get_a_limit_error(client):
+    x = xp.asarray([0])
+    for _ in range(100_000):
+        x = x + 1
+    for where in (None, client):
+        with pytest.raises(errors.LimitExceeded, match="100,000 nodes"):
+            xp.compute(x, client=where)
+
+
+@pytest.mark.slow
+def test_remote_work_loads_neither_fastapi_nor_llvm(server, table):
+    script = f"""
+import sys, numpy as np, tensorops.array_api as xp
+from tensorops.client import Client
+client = Client({server.url!r})
+table = client.array("lazy")
+assert float(xp.sum(xp.repeat(table[table > 9], 2))) == 42
+client.put_program("light", lambda x: table @ x, inputs={{"x": {VECTOR}}})
+client.delete_program("light")
+print([name for name in ("fastapi", "starlette", "llvmlite") if name in sys.modules])"""
+    assert subprocess.check_output([sys.executable, "-c", script], text=True) == "[]\n"
