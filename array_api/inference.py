@@ -1,6 +1,6 @@
 """The dtypes and shapes of one op's results, as the checker gives them, with nothing run."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Hashable, Iterator, Mapping, Sequence
 from functools import cache
 from math import prod
 from typing import Any, TypeAlias
@@ -16,7 +16,6 @@ from tensorops.ops.engine import MAY_DEPEND_ON_SIZES
 from tensorops.ops.graphs.calls import op_call
 from tensorops.ops.graphs.graph import Name
 from tensorops.ops.op import Op, Role
-from tensorops.ops.planning.plan_cache import PlanCache
 from tensorops.ops.settings import EngineSettings
 from tensorops.schemas.errors import InvalidGraph, TensorOpsError
 from tensorops.schemas.inputs import read_input
@@ -29,6 +28,7 @@ Form: TypeAlias = Tensor | Number | None
 Results: TypeAlias = Mapping[str, Tensor]
 
 _ORDINARY_SIZES = (5040, 10080)  # They divide in many ways.
+_MOST_ANSWERS = 4096
 
 
 class _AnyDevice(Devices):
@@ -38,7 +38,7 @@ class _AnyDevice(Devices):
         pass
 
 
-_answers = PlanCache()
+_answers: dict[Hashable, Results] = {}  # Emptied when full, since an LRU order would slow every node.
 
 
 def infer(name: str, operands: Sequence[Form], attrs: Mapping[str, Any]) -> Results:
@@ -48,10 +48,10 @@ def infer(name: str, operands: Sequence[Form], attrs: Mapping[str, Any]) -> Resu
         return _inferred(op, operands, attrs)
     # repr keeps apart what Python takes for equal: 1, 1.0 and True.
     key = (op, repr(attrs), *[each[:3] if type(each) is Tensor else repr(each) for each in operands])
-    results: Results | None = _answers.get(key)
-    if results is None:
-        results = _inferred(op, operands, attrs)
-        _answers.put(key, results, 1024 * (len(operands) + len(results) + 1))
+    if (results := _answers.get(key)) is None:
+        if len(_answers) >= _MOST_ANSWERS:
+            _answers.clear()
+        results = _answers[key] = _inferred(op, operands, attrs)
     return results
 
 

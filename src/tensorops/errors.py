@@ -1,3 +1,3 @@
-"""The errors that `tensorops.ops` and `tensorops.client` raise: one class for each error code."""
+"""The errors that the Python interface raises: one class for each error code."""
 
 from tensorops.schemas.errors import *  # noqa: F403

@@ -188,5 +188,6 @@ def test_ops_beyond_the_standard():
     x = xp.asarray(X, dtype=xp.float32)
     assert [part.tolist() for part in xp.top_k(x, 1)] == [[[3], [4]], [[2], [0]]]
     assert xp.call("tflite.select", [True, False], x, 0).tolist() == [[1.5, -2, 3], [0, 0, 0]]
+    assert not xp.any(xp.eye(2, k=-(2**70)))
     assert xp.call("pad", x, [[0, 1], [0, 0]]).shape == (3, 3)
     assert_close(np.asarray(xp.softmax(xp.asarray(X))), np.exp(X) / np.exp(X).sum(-1, keepdims=True))

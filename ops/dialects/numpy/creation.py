@@ -99,9 +99,10 @@ def evenly_spaced(start: Value, stop: Value, count: int, *, endpoint: bool = Tru
 
 
 @dialect.op("eye", [], aliases={"N": "n_rows", "M": "n_cols"}, example={"attrs": {"n_rows": 2}})
-def eye(*, n_rows: Size, n_cols: Size | None = None, k: Int64 = 0, dtype: DType = DType.FLOAT64) -> Value:
+def eye(*, n_rows: Size, n_cols: Size | None = None, k: int = 0, dtype: DType = DType.FLOAT64) -> Value:
     """A matrix with ones on diagonal k, and zeros elsewhere. A positive k is above the main diagonal."""
-    return composites.eye((n_rows, n_rows if n_cols is None else n_cols), k, dtype)
+    diagonal = min(max(k, -(2**62)), 2**62)  # Any further out is as empty.
+    return composites.eye((n_rows, n_rows if n_cols is None else n_cols), diagonal, dtype)
 
 
 def _triangle(*, upper: bool) -> Callable[..., Value]:
