@@ -25,9 +25,10 @@ def assigned(x: Node, key: Any, values: Any) -> Node:
 def _split(x: Node, key: Any) -> tuple[list[Any], list[Node]]:
     """The attr `key`, and the tensors that it has places for."""
     parts = [_part(each) for each in (key if isinstance(key, tuple) else (key,))]
-    if sum(isinstance(part, Node) for part in parts) > 1:
-        parts = [each for place in range(len(parts)) for each in _as_integers(x, parts, place)]
     tensors = [part for part in parts if isinstance(part, Node)]
+    if len(tensors) > 1 and not any(part.form[:2] == (DType.BOOL, ()) for part in tensors):
+        parts = [each for place in range(len(parts)) for each in _as_integers(x, parts, place)]
+        tensors = [part for part in parts if isinstance(part, Node)]
     return ["tensor" if isinstance(part, Node) else part for part in parts], tensors
 
 
