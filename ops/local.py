@@ -84,6 +84,11 @@ def run_expr(expr: str, inputs: Mapping[str, Any]) -> dict[str, Array]:
     return _run(_expr_call(expr, inputs))
 
 
+def run_nodes(nodes: list[Any], inputs: Mapping[str, Any], outputs: list[Any]) -> dict[str, Array]:
+    request = RunRequest(nodes=nodes, inputs=as_operands(inputs), outputs=outputs)
+    return _run(run_call(request, _read, _engine().limits))
+
+
 @cache
 def _engine() -> Engine:
     return Engine(EngineSettings())

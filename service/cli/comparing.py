@@ -23,7 +23,7 @@ def _inputs_and_attrs(options: argparse.Namespace) -> dict[str, Any]:
     return {"inputs": read_operands(operands, options), "attrs": read_attrs(options.attr)}
 
 
-def _request(url: str | None, fields: Mapping[str, Any]) -> dict[str, Any]:
+def _request(url: str | None, fields: Mapping[str, Any]) -> Mapping[str, Any]:
     """Translates if the fields have `to`, and else compares: at the service if there is a URL, or else in process."""
     if url:
         return with_client(url, lambda client: (client.translate if "to" in fields else client.compare)(**fields))

@@ -39,6 +39,7 @@ def list_ops(options: argparse.Namespace) -> None:
 
     name = options.name
     is_listing = name in (None, *(op.dialect for op in catalogue.OPS.values()))
+    entries: list[Any]
     if options.url:
         entries = with_client(options.url, lambda client: client.list_ops() if is_listing else [client.get_op(name)])
     else:

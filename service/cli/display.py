@@ -34,14 +34,14 @@ class Table(NamedTuple):
 
     collection: str
     columns: Sequence[str]
-    flatten: Callable[[dict[str, Any]], dict[str, Any]] = dict
+    flatten: Callable[[Mapping[str, Any]], Mapping[str, Any]] = dict
 
-    def print(self, found: dict[str, Any] | list[dict[str, Any]], *, as_json: bool) -> None:
+    def print(self, found: Mapping[str, Any] | Sequence[Mapping[str, Any]], *, as_json: bool) -> None:
         """Prints one entry, or a list of them."""
         if as_json:
-            print_json({self.collection: found} if isinstance(found, list) else found)
+            print_json(found if isinstance(found, Mapping) else {self.collection: found})
         else:
-            rows = map(self.flatten, found if isinstance(found, list) else [found])
+            rows = map(self.flatten, [found] if isinstance(found, Mapping) else found)
             print_table([*map(str.upper, self.columns)], ([*map(row.get, self.columns)] for row in rows))
 
 

@@ -13,7 +13,9 @@ _TENSORS = Table("tensors", ["name", "dtype", "shape", "device", "version", "byt
 _PROGRAMS = Table(
     "programs",
     ["name", "inputs", "outputs"],
-    lambda entry: entry | {side: ", ".join(port["name"] for port in entry[side]) for side in ("inputs", "outputs")},
+    lambda entry: (
+        dict(entry) | {side: ", ".join(port["name"] for port in entry[side]) for side in ("inputs", "outputs")}
+    ),
 )
 
 
