@@ -44,11 +44,11 @@ class Requester:
         """As `_request`, but returns the decoded body."""
         return serialization.decode((yield from self._request(*request, **options)))
 
-    def _paginate(self, path: str, field: str) -> Flow[list[dict[str, Any]]]:
-        page = yield from self._fetch("GET", path)
+    def _paginate(self, path: str, field: str, **params: Any) -> Flow[list[dict[str, Any]]]:
+        page = yield from self._fetch("GET", path, **params)
         entries = list(page[field])
         while page["next"] is not None:
-            page = yield from self._fetch("GET", path, after=page["next"])
+            page = yield from self._fetch("GET", path, after=page["next"], **params)
             entries += page[field]
         return entries
 

@@ -250,9 +250,11 @@ class Routes(Requester):
     # Jobs
 
     @route
-    def submit_job(self, items: Iterable[Mapping[str, Any]], *, idempotency_key: str | None = None) -> Flow[Document]:
-        """Each item is `{"op", "inputs", ...}` or `{"expr", "inputs", ...}`. Returns the job, with its `id`."""
-        body = {"items": [computation(item) for item in items]}
+    def submit_job(
+        self, items: Iterable[Mapping[str, Any]], *, name: str | None = None, idempotency_key: str | None = None
+    ) -> Flow[Document]:
+        """Each item has `inputs` and one of `op`, `expr`, `nodes` and `program`. Returns the job, with its `id`."""
+        body = {"items": [computation(item) for item in items], **({} if name is None else {"name": name})}
         return (yield from self._fetch("POST", "/v1/jobs", body, idempotent(idempotency_key)))
 
     @route
@@ -290,6 +292,17 @@ class Routes(Requester):
             TensorOpsError.from_problem(entry["error"]) if "error" in entry else serialization.outputs(entry)
             for entry in entries
         ]
+
+    @route
+    def list_job_failures(self, job_id: str) -> Flow[list[Document]]:
+        """For each failed item, its `index`, its `error`, and the `file` that `each` made it for, if any."""
+        entries = yield from self._paginate(path("jobs", job_id, "results"), "results", state="failed")
+        return [{"file": None, **entry, "error": TensorOpsError.from_problem(entry["error"])} for entry in entries]
+
+    @route
+    def retry_job(self, job_id: str) -> Flow[Document]:
+        """Run the failed items again."""
+        return (yield from self._fetch("POST", path("jobs", job_id, "retry")))
 
     @route
     def cancel_job(self, job_id: str) -> Flow[Document]:

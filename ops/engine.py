@@ -73,11 +73,20 @@ class Prepared(NamedTuple):
 
 
 class Engine:
-    def __init__(self, settings: EngineSettings, on_compiled: Callable[[str], None] = lambda outcome: None) -> None:
+    def __init__(
+        self,
+        settings: EngineSettings,
+        on_compiled: Callable[[str], None] = lambda outcome: None,
+        *,
+        is_repeatable: bool = False,
+    ) -> None:
+        """One that `is_repeatable` gives the same bits whether or not its kernels are compiled yet."""
         self.limits = settings
         self.backend: HostBackend = (
             CpuBackend(
-                Threads(settings.kernel_threads), KernelCache(settings.cache_dir, settings.max_kernels, on_compiled)
+                Threads(settings.kernel_threads),
+                KernelCache(settings.cache_dir, settings.max_kernels, on_compiled),
+                is_repeatable=is_repeatable,
             )
             if settings.backend == "cpu"
             else ReferenceBackend()

@@ -108,9 +108,16 @@ class ResidentRef(Model):
 
 
 class Location(Model):
-    """In a job, a .npy file or Zarr array under an allowed root. A stated dtype or shape is checked."""
+    """In a job, an array in a file or a Zarr store under an allowed root. A stated dtype or shape is checked."""
 
     uri: str
+    array: Annotated[
+        str | None, Field(min_length=1, description="Which array of a .npz or safetensors file, or of a Zarr group")
+    ] = None
+    decode: Annotated[
+        bool | None,
+        Field(description="Whether to apply the array's CF attributes. Left out, they are not, with a warning"),
+    ] = None
     dtype: DType | None = None
     shape: Annotated[list[Size], Field(max_length=32, fail_fast=True)] | None = None
     device: Device | None = None

@@ -2,7 +2,7 @@
 
 import binascii
 from datetime import datetime
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, Literal, TypeAlias
 
 from pydantic import BaseModel, Field
 
@@ -24,6 +24,7 @@ class TensorReply(BaseModel):
     ref: Annotated[str | None, Field(description="In place of data, the resident tensor that holds it")] = None
     version: int | None = None
     uri: Annotated[str | None, Field(description="In place of data, where a job wrote it")] = None
+    skipped: Annotated[bool, Field(description="With `skip_existing`, that it was there already")] = False
 
 
 class OutputsReply(BaseModel):
@@ -174,6 +175,9 @@ class Job(BaseModel):
     reason: Annotated[
         str | None, Field(description="Why an item waits to be tried again, or else why the first that failed did")
     ] = None
+    name: Annotated[str | None, Field(description="The submitter's label")] = None
+    warnings: Annotated[list[str], Field(description="What may not be as the submitter meant")] = []
+    waiting_for: Annotated[str | None, Field(description="Why nothing is moving, if that is so")] = None
 
 
 class JobPage(BaseModel):
@@ -183,8 +187,12 @@ class JobPage(BaseModel):
     next: str | None
 
 
+ItemState: TypeAlias = Literal["queued", "running", "succeeded", "failed", "cancelled"]
+
+
 class ItemResult(BaseModel):
     index: int
+    file: Annotated[str | None, Field(description="The file that `each` made this item for")] = None
     outputs: list[TensorReply] | None = None
     error: Problem | None = None
 

@@ -2,10 +2,10 @@
 
 from typing import Annotated, Any, Literal, Self, TypeAlias
 
-from pydantic import AfterValidator, Field, SkipValidation, model_validator
+from pydantic import AfterValidator, Field, JsonValue, SkipValidation, model_validator
 
 from tensorops.schemas.dtypes import DType
-from tensorops.schemas.inputs import Device, Model, Size, StoredName, TensorForm, TileSet
+from tensorops.schemas.inputs import Device, Location, Model, Size, StoredName, TensorForm, TileSet
 
 
 def _named(entries: Any) -> Any:
@@ -42,6 +42,20 @@ class OutputSpec(Model):
     ttl: Annotated[TimeToLive | None, Field(description="Seconds for which a stored result is kept")] = None
     uri: Annotated[str | None, Field(description="In a job, a .npy file or Zarr array to write the result to")] = None
     overwrite: Annotated[bool, Field(description="Whether the result may replace what is at `uri`")] = False
+    skip_existing: Annotated[bool, Field(description="If `uri` is there, the item succeeds without running")] = False
+    dims: Annotated[
+        Annotated[list[NodeName], Field(max_length=32, fail_fast=True)] | None,
+        Field(description="A Zarr array's dimension names. With them, `uri` may be `group.zarr/name`"),
+    ] = None
+    chunks: Annotated[
+        Annotated[list[Annotated[Size, Field(gt=0, lt=2**63)]], Field(max_length=32, fail_fast=True)] | None,
+        Field(description="The shape of a Zarr array's chunks"),
+    ] = None
+    attrs: Annotated[dict[str, JsonValue] | None, Field(description="A Zarr array's attributes")] = None
+
+    @property
+    def has_zarr_options(self) -> bool:
+        return not (self.dims is None and self.chunks is None and self.attrs is None)
 
     @model_validator(mode="after")
     def _one_destination(self) -> Self:
@@ -49,6 +63,12 @@ class OutputSpec(Model):
             raise ValueError("give store or uri, not both")
         if (self.ttl and not self.store) or (self.overwrite and self.uri is None):
             raise ValueError("ttl goes only with store, and overwrite only with uri")
+        if self.uri is None and (self.skip_existing or self.has_zarr_options):
+            raise ValueError("skip_existing, dims, chunks and attrs go only with uri")
+        if self.skip_existing and self.overwrite:
+            raise ValueError("give skip_existing or overwrite, not both")
+        if self.dims and len(set(self.dims)) < len(self.dims):
+            raise ValueError("dims must all differ")
         return self
 
 
@@ -138,13 +158,36 @@ class ProgramRequest(Model):
     encoding: Encoding = None
 
 
-class OpItem(OpRequest):
+class JobItem(Model):
+    """What any item may have."""
+
+    each: Annotated[
+        Annotated[dict[str, str | Location], Field(min_length=1, max_length=1)] | None,
+        Field(
+            description="An input's name and a pattern, such as `scenes/*.npy`: one item for each matching file, in "
+            "sorted order. `{stem}` in any `uri` of the item is the file's name without its ending"
+        ),
+    ] = None
+
+
+class OpItem(OpRequest, JobItem):
     """An op's body, with the op's name."""
 
     op: str
 
 
+class RunItem(RunRequest, JobItem):
+    """A body for `/v1/run`."""
+
+
+class ProgramItem(ProgramRequest, JobItem):
+    """A call of a stored program, as that is at submission."""
+
+    program: StoredName
+
+
 class JobRequest(Model):
     """Independent calls. If any fails its checks, the whole submission is refused."""
 
-    items: Annotated[SkipValidation[list[OpItem | RunRequest]], listed]
+    items: Annotated[SkipValidation[list[OpItem | RunItem | ProgramItem]], listed]
+    name: Annotated[str | None, Field(max_length=256, pattern=r"^[^\x00]*$", description="A label of your own")] = None

@@ -9,6 +9,7 @@ from typing import NamedTuple, TypeAlias
 import numpy as np
 
 from tensorops.ops.ir import builders as prim
+from tensorops.ops.ir.along import TakenAlong, take_along, taken_along
 from tensorops.ops.ir.primitives import ALONG_AXES, LEAVES, Elementwise, Structural
 from tensorops.ops.ir.shapes import matching_axes
 from tensorops.ops.ir.value import Value, constant, in_dependency_order, place
@@ -46,8 +47,15 @@ class Cut(NamedTuple):
 
 def cut(values: Sequence[Value], box: Box, given: Container[Value]) -> Cut:
     """The same box of each value, in terms of boxes of the given ones."""
-    order = in_dependency_order(values, given)
-    wanted: defaultdict[Value, set[Box]] = defaultdict(set, {value: {box} for value in values})
+    return cut_each([(value, box) for value in values], given)
+
+
+def cut_each(boxes: Sequence[tuple[Value, Box]], given: Container[Value]) -> Cut:
+    """A box of each value, in terms of boxes of the given ones."""
+    order = in_dependency_order([value for value, _ in boxes], given)
+    wanted: defaultdict[Value, set[Box]] = defaultdict(set)
+    for value, box in boxes:
+        wanted[value].add(box)
     recipes: dict[tuple[Value, Box], _Recipe] = {}
     for value in reversed(order):
         for part in wanted[value]:
@@ -66,7 +74,7 @@ def cut(values: Sequence[Value], box: Box, given: Container[Value]) -> Cut:
         built[key] = recipe.build(*parts)
         place([built[key]], key[0].gpu, parts)
     uncut = {Structural(value.primitive) for (value, _), recipe in recipes.items() if recipe.is_uncut}
-    return Cut([built[value, box] for value in values], reads, inputs, uncut)
+    return Cut([built[key] for key in boxes], reads, inputs, uncut)
 
 
 class _Recipe(NamedTuple):
@@ -103,9 +111,9 @@ def _recipe(value: Value, box: Box) -> _Recipe:
     if primitive is Structural.WINDOWS:
         return _windows(value, box)
     if primitive is Structural.MATMUL:
-        (a, b), inner = operands, range(operands[0].shape[-1])
-        rows, columns = _under_broadcast((*box[:-1], inner), a.shape), (*box[:-2], inner, box[-1])
-        return _Recipe([(a, rows), (b, _under_broadcast(columns, b.shape))], rebuilt, True)
+        return _Recipe(factors_of(value, box, range(operands[0].shape[-1])), rebuilt, True)
+    if primitive is Structural.SEARCHSORTED:
+        return _Recipe([(operands[0], whole(operands[0].shape)), (operands[1], box)], rebuilt, True)
     if primitive is Structural.CORRELATE:
         (weights, signals, shifts), (batch, groups, filters, span) = operands, box
         covered = (batch, groups, range(signals.shape[2]), range(span.start, span.stop + value.params["reach"]))
@@ -117,6 +125,8 @@ def _recipe(value: Value, box: Box) -> _Recipe:
         return _Recipe(needs, rebuilt)
     if primitive is Structural.SCATTER:
         return _scatter(value, box)
+    if taken := taken_along(value):
+        return _taken_along(taken, box)
     if primitive is Structural.GATHER:
         (x, indices), axis = operands, value.params["axis"]
         stop = axis + indices.rank
@@ -138,6 +148,13 @@ def _recipe(value: Value, box: Box) -> _Recipe:
         lambda *parts: _narrow(replace(value, operands=parts), box, whole(value.shape)),
         primitive not in LEAVES,
     )
+
+
+def factors_of(product: Value, box: Box, inner: range) -> list[tuple[Value, Box]]:
+    """The boxes of its two operands that give one box of a matrix product, summed over a span of the inner axis."""
+    a, b = product.operands
+    rows, columns = (*box[:-1], inner), (*box[:-2], inner, box[-1])
+    return [(a, _under_broadcast(rows, a.shape)), (b, _under_broadcast(columns, b.shape))]
 
 
 def _under_broadcast(box: Box, shape: Shape) -> Box:
@@ -175,6 +192,14 @@ def _windows(value: Value, box: Box) -> _Recipe:
     needed = tuple(covered.get(axis, box[axis]) for axis in range(x.rank))
     made = (*box[: x.rank], *whole(value.shape[x.rank :]))
     return _Recipe([(x, needed)], lambda part: _narrow(prim.windows(part, windows), box, made))
+
+
+def _taken_along(taken: TakenAlong, box: Box) -> _Recipe:
+    x, along, axis, extent = taken
+    others = _under_broadcast(box, extent)
+    lines = (*others[:axis], range(x.shape[axis]), *others[axis + 1 :])
+    needs = [(x, lines), (along, _under_broadcast(box, along.shape))]
+    return _Recipe(needs, lambda part, picks: take_along(part, picks, axis), True)
 
 
 def _scatter(value: Value, box: Box) -> _Recipe:

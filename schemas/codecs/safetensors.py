@@ -74,12 +74,16 @@ def names(head: bytes | memoryview) -> list[str]:
     return list(_read_header(head)[0])
 
 
+def layout_of(head: bytes | memoryview, name: str, file_size: int, limits: Limits) -> Layout:
+    """The layout of one of a file's tensors. The others may have any dtype."""
+    entries, start = _read_header(head)
+    if (size := start + list(entries.values())[-1].data_offsets[1]) != file_size:
+        raise InvalidTensor(f"the header describes a file of {size:,} bytes, but it has {file_size:,}")
+    return _layout(name, entries[name], start, limits)
+
+
 def decode_one(body: bytes | memoryview, name: str, limits: Limits) -> Array:
-    """One of a file's tensors. The others may have any dtype."""
-    entries, start = _read_header(body)
-    if (size := start + list(entries.values())[-1].data_offsets[1]) != len(body):
-        raise InvalidTensor(f"the header describes a file of {size:,} bytes, but it has {len(body):,}")
-    layout = _layout(name, entries[name], start, limits)
+    layout = layout_of(body, name, len(body), limits)
     return layout.array(memoryview(body)[layout.offset : layout.offset + layout.nbytes])
 
 

@@ -18,6 +18,10 @@ _DIFF = (
     "A .npz or safetensors file gives tensors by name. A .npy file gives the tensor that it is named after, or that "
     "NAME=FILE names, or else the next input or output. Exits with 0 if all agree, and else with 1."
 )
+_MAP = (
+    "PATTERN and TEMPLATE are paths on the server, under an --allow-root; a relative one starts from the first root. "
+    "Another input may be such a path too, as in mask=uri:masks/{stem}.npy."
+)
 _SETTINGS = "Every flag is also a variable, such as TENSOROPS_PORT. docs/operating.md lists the other settings."
 _OPERANDS = "in order, or all as NAME=TENSOR"
 
@@ -151,23 +155,48 @@ def _add_programs(commands: Any) -> None:
 
 
 def _add_jobs(commands: Any) -> None:
-    group = commands.add_parser("jobs", help="submit, watch, list and cancel jobs, and fetch their results")
+    group = commands.add_parser("jobs", help="submit, watch, retry and cancel jobs, or run a program over files")
     actions = group.add_commands("action")
     submit = _command(actions, "submit", "jobs:submit", "submit a job, and print its id")
     submit.add_argument("file", type=Path, help='JSON: {"items": [...]}, or just the list')
-    submit.add_argument("--watch", action="store_true", help="then wait for it, as `jobs watch` does")
-    submit.add_argument("--idempotency-key", metavar="KEY", help="so that submitting again makes no second job")
+    for action in (submit, _add_map(actions)):
+        action.add_argument("--name", help="a label for the job")
+        action.add_argument("--idempotency-key", metavar="KEY", help="so that submitting again makes no second job")
+    retry = _command(actions, "retry", "jobs:retry", "run a job's failed items again")
+    for action in (submit, retry):
+        action.add_argument("--watch", action="store_true", help="then wait for it, as `jobs watch` does")
     _command(actions, "list", "jobs:list_jobs", "list jobs, newest first")
     results = _command(actions, "results", "jobs:results", "print a job's results; exits with 1 if any item has none")
     for action in (
         results,
+        retry,
         _command(actions, "watch", "jobs:watch", "show a job's progress; exits with 0 only if it succeeds"),
         _command(actions, "cancel", "jobs:cancel", "cancel a job"),
         _command(actions, "delete", "jobs:delete", "delete a job and its results"),
     ):
         action.add_argument("id")
     results.add_argument("index", nargs="?", type=int, help="one item's position, from 0")
+    results.add_argument("--failed", action="store_true", help="list only what failed")
     _add_output(results)
+
+
+def _add_map(actions: Any) -> Any:
+    summary = "run a stored program on each file that matches a pattern; exits with 0 only if all succeed"
+    parser = _command(actions, "map", "jobs:map_program", summary, f"{_MAP} {_TENSORS}")
+    parser.add_argument("program", metavar="PROGRAM")
+    parser.add_argument("pattern", metavar="PATTERN", help="in quotes, such as 'scenes/*.npy'")
+    parser.add_argument("inputs", nargs="*", metavar="NAME=TENSOR", help="the program's other inputs")
+    meaning = "where each result goes, such as 'out/{stem}.npy'; repeat it for further outputs"
+    parser.add_argument("-o", "--output", action="append", default=[], metavar="TEMPLATE", help=meaning)
+    parser.add_argument("--input", metavar="NAME", help="the input that takes the files (default: the one left over)")
+    parser.add_argument("--array", metavar="NAME", help="which array of each .npz, safetensors file or Zarr group")
+    parser.add_argument("--decode", action=argparse.BooleanOptionalAction, help="whether to apply CF attributes")
+    parser.add_argument("--dims", metavar="A,B", help="dimension names, for outputs such as 'out.zarr/{stem}'")
+    existing = parser.add_mutually_exclusive_group()
+    existing.add_argument("--skip-existing", action="store_true", help="skip the files whose outputs are there")
+    existing.add_argument("--overwrite", action="store_true", help="replace outputs that are there")
+    parser.add_argument("--no-watch", dest="watch", action="store_false", help="print the job's id, and do not wait")
+    return parser
 
 
 def _command(commands: Any, name: str, handler: str, summary: str, tensor_help: str = "", local: bool = False) -> Any:

@@ -2,10 +2,13 @@
 
 JOB/items/INDEX           an item as it was submitted, in msgpack
 JOB/refs/NUMBER           a resident tensor's bytes, as of the submission
+JOB/programs/HASH         a stored program's definition, as of the submission, under the hash of its name
+JOB/templates/INDEX       a large item with `each`, which the items that are made from it share
 JOB/results/INDEX.TOKEN   the result of one attempt; the item's row names the one that counts
 JOB/work/INDEX/           a streamed item's finished chunks, until it ends
 """
 
+import hashlib
 import sys
 from pathlib import Path
 from typing import Any
@@ -31,6 +34,12 @@ class Blobs:
 
     def ref(self, job: str, number: int) -> StoragePath:
         return self.root / f"{job}/refs/{number}"
+
+    def program(self, job: str, name: str) -> StoragePath:
+        return self.root / f"{job}/programs/{hashlib.sha256(name.encode()).hexdigest()}"
+
+    def template(self, job: str, index: int) -> StoragePath:
+        return self.root / f"{job}/templates/{index}"
 
     def result(self, job: str, index: int, token: int) -> StoragePath:
         return self.root / f"{job}/results/{index}.{token}"

@@ -3,48 +3,50 @@
 import contextlib
 import time
 from functools import partial
-from typing import Any, TypeAlias
+from typing import Any
 
 import numpy as np
 
 from tensorops.ops.cancellation import checkpoint
 from tensorops.ops.engine import Engine
-from tensorops.schemas.codecs import msgpack
 from tensorops.schemas.dtypes import DType
 from tensorops.schemas.errors import InvalidRequest, NotFound, NotReady, StorageFull, TensorOpsError
 from tensorops.schemas.limits import MIB
-from tensorops.schemas.messages import about, quote, validate
+from tensorops.schemas.messages import validate
 from tensorops.schemas.replies import Job
 from tensorops.schemas.requests import JobRequest
-from tensorops.service.jobs import failures, saved_refs
+from tensorops.service.jobs import failures
 from tensorops.service.jobs.blobs import Blobs
 from tensorops.service.jobs.items import ItemChecker
 from tensorops.service.jobs.queue.connections import Connections
 from tensorops.service.jobs.queue.folder_lease import FolderLease
-from tensorops.service.jobs.queue.job_store import UNFINISHED, JobStore, NewItem, created_at, new_id
+from tensorops.service.jobs.queue.job_store import UNFINISHED, JobStore, NewItem, NewJob, created_at, new_id
 from tensorops.service.jobs.queue.leases import Leases
 from tensorops.service.jobs.space import require_room_for_rows
-from tensorops.service.jobs.storage import StoragePath, own_storage
+from tensorops.service.jobs.storage import own_storage
+from tensorops.service.jobs.submission import Submission
 from tensorops.service.settings import Settings
 from tensorops.service.store.changes import IdempotencyKey, reserve_key
-from tensorops.service.store.snapshots import Snapshot, with_snapshot
+from tensorops.service.store.programs import Programs
+from tensorops.service.store.snapshots import with_snapshot
 from tensorops.service.store.tensors import Tensors
 
 _PAGE_BYTES = 16 * MIB
-_NEEDED_TO_RUN = ("items", "refs", "work")
+_NEEDED_TO_RUN = ("items", "refs", "programs", "templates", "work")
+_MAY_RUN = (*UNFINISHED, "failed")
 _ROW_BYTES = 256  # about what an item takes in the database, besides its payload
 _ORPHAN_AGE = 3600  # seconds; no submission takes so long between writing its blobs and its row
-_Checked: TypeAlias = list[tuple[bool, bytes]]  # for each item, whether it is small, and its payload
 
 
 class JobManager:
     def __init__(self, settings: Settings, engine: Engine, tensors: Tensors) -> None:
         self.settings, self.tensors = settings, tensors
         self.checker = ItemChecker(settings, engine)
+        self.programs = Programs(tensors, engine)
         self.blobs = Blobs(settings)
         with tensors.database.locked("queue"):  # Two processes cannot both switch a new SQLite file to WAL.
             self.connections = Connections(settings, tensors.database.reserve)
-        self.store = JobStore(self.connections)
+        self.store = JobStore(self.connections, runs_jobs=settings.run_jobs)
         self.folder_lease = FolderLease(self.connections, tensors.database.identity, settings)
 
     def leases(self, worker: str) -> Leases:
@@ -52,37 +54,24 @@ class JobManager:
 
     def submit(self, document: Any, key: IdempotencyKey | None) -> Job:
         """Check every item, and answer once the job is on disk."""
-        documents = validate(JobRequest, document).items
-        if not documents:
+        request = validate(JobRequest, document)
+        if not request.items:
             raise InvalidRequest("a job needs at least one item", ("items",))
-        self.settings.enforce("max_job_items", len(documents), "the job has {} items", "split it")
-        self.store.require_room(len(documents), self.settings.max_queued_items)
-        return self._enqueue(*with_snapshot(self.tensors, partial(self._check, documents)).value, key)
+        self.settings.enforce("max_job_items", len(request.items), "the job has {} items", "split it")
+        self.store.require_room(len(request.items), self.settings.max_queued_items)
+        submission = with_snapshot(self.tensors, partial(Submission, request.items, self.checker, self.programs)).value
+        self.store.require_room(len(submission.items), self.settings.max_queued_items)
+        return self._enqueue(submission, request.name, key)
 
-    def _check(self, documents: list[Any], snapshot: Snapshot) -> tuple[Snapshot, _Checked, bool]:
-        written, checked, stores = set[StoragePath](), [], False
-        for index, given in enumerate(documents):
-            checkpoint()
-            with about(f"items[{index}]", "items", index):
-                item = self.checker.check(given, partial(saved_refs.read, snapshot))
-                for destination in item.destinations:
-                    destination.require_free()
-                    if destination.path in written:
-                        raise InvalidRequest(f"another output also goes to {quote(destination.uri)}", ("outputs",))
-                    written.add(destination.path)
-                checked.append((item.is_small, msgpack.encode_to_keep(given)))
-            stores |= item.stores
-        return snapshot, checked, stores
-
-    def _enqueue(self, snapshot: Snapshot, checked: _Checked, stores: bool, key: IdempotencyKey | None) -> Job:
+    def _enqueue(self, submission: Submission, name: str | None, key: IdempotencyKey | None) -> Job:
         if key:
             reserve_key(self.tensors, key)
-        job_id = new_id()
+        job_id, blobs = new_id(), self.blobs
         try:
-            refs = saved_refs.save(self.blobs, job_id, snapshot)
+            refs, shared_bytes = submission.save_shared(blobs, job_id)
             new = [
-                NewItem(is_small and len(payload) <= MIB, self.blobs.keep(self.blobs.item(job_id, index), [payload]))
-                for index, (is_small, payload) in enumerate(checked)
+                NewItem(item.is_small, blobs.keep(blobs.item(job_id, index), [item.payload]), item.file)
+                for index, item in enumerate(submission.items)
             ]
             require_room_for_rows(self.settings, sum(len(item.payload or b"") + _ROW_BYTES for item in new))
             self.folder_lease.renew()
@@ -91,26 +80,42 @@ class JobManager:
             self._discard(job_id)
             raise
         # Resident tensors belong to one data folder, so only that folder's workers can store them.
-        is_tied = stores or (refs and not self.blobs.is_shared)
-        job = self.store.add(job_id, new, refs, self.tensors.database.identity if is_tied else None, key)
+        is_tied = any(item.stores for item in submission.items) or ((refs or shared_bytes) and not blobs.is_shared)
+        folder = self.tensors.database.identity if is_tied else None
+        input_bytes = shared_bytes + sum(len(item.payload) for item in submission.items)
+        job = self.store.add(job_id, new, NewJob(name, submission.warnings, refs, folder, input_bytes), key)
         if job.id != job_id:
             self._discard(job_id)
         return job
 
-    def results(self, job_id: str, start: int, limit: int) -> tuple[list[dict[str, Any]], int]:
-        """From `start` on, each item's index with its outputs or its error; and the number of items in the job."""
+    def results(
+        self, job_id: str, start: int, limit: int, state: str | None = None
+    ) -> tuple[list[dict[str, Any]], bool]:
+        """From `start` on, each item's index with its outputs or its error; and whether there are more."""
         job = self.store.get(job_id)
-        rows = self.store.results(job_id, start, limit, _PAGE_BYTES) if 0 <= start < job.progress.total else []
-        return [{"index": row.position, **self._result(job, row)} for row in rows], job.progress.total
+        if not 0 <= start < job.progress.total:
+            return [], False
+        rows, has_more = self.store.results(job_id, start, limit, _PAGE_BYTES, state)
+        return [
+            {"index": row.position, **({"file": row.file} if row.file else {}), **self._result(job, row)}
+            for row in rows
+        ], has_more
 
     def result(self, job_id: str, index: int) -> list[dict[str, Any]]:
         """One item's outputs. Its error is raised."""
-        entries, total = self.results(job_id, index, 1)
+        entries, _ = self.results(job_id, index, 1)
         if not entries:
+            total = self.store.get(job_id).progress.total
             raise NotFound(f"the job has no such item; its indices go from 0 to {total - 1}")
         if "error" in entries[0]:
             raise TensorOpsError.from_problem(entries[0]["error"])
         return list(entries[0]["outputs"])
+
+    def retry(self, job_id: str) -> Job:
+        if failed := self.store.get(job_id).progress.failed:
+            self.store.require_room(failed, self.settings.max_queued_items)
+        self.store.retry(job_id)
+        return self.store.get(job_id)
 
     def cancel(self, job_id: str) -> Job:
         self.store.cancel(job_id)
@@ -122,9 +127,9 @@ class JobManager:
         self._remove(job_id)
 
     def clean_up(self, job_id: str) -> None:
-        """If a job has ended, remove the blobs that only its running needed; and if it is gone, all of them."""
+        """If a job cannot run again, remove the blobs that only running needed; and if it is gone, all of them."""
         state = self.store.state(job_id)
-        if state not in UNFINISHED:
+        if state not in _MAY_RUN:
             self._discard(job_id, *(_NEEDED_TO_RUN if state else ()))
 
     def tidy(self) -> None:
@@ -140,7 +145,7 @@ class JobManager:
             found = self.blobs.root.listing()
         states = self.store.states()
         for job_id in found:
-            if job_id in states and states[job_id] not in UNFINISHED:
+            if job_id in states and states[job_id] not in _MAY_RUN:
                 self.blobs.remove(job_id, *_NEEDED_TO_RUN)
             elif job_id not in states and (created_at(job_id) or time.time()) < time.time() - _ORPHAN_AGE:
                 self.blobs.remove(job_id)

@@ -1,13 +1,16 @@
 """Runs a checked item. Its writes are idempotent, so they take effect once however often it is retried."""
 
-from collections.abc import Callable, Mapping
-from typing import Any, NamedTuple
+from collections.abc import Callable, Mapping, Sequence
+from itertools import count
+from typing import Any, NamedTuple, TypeAlias
 
-from tensorops.ops.engine import NamedTensor
+from tensorops.ops.engine import NamedTensor, Prepared
+from tensorops.ops.graphs.calls import output_specs
+from tensorops.ops.ir.value import Value
 from tensorops.ops.planning.regions import whole
 from tensorops.schemas.codecs import joined, msgpack
 from tensorops.schemas.codecs.layout import Layout
-from tensorops.schemas.dtypes import DType
+from tensorops.schemas.dtypes import Array, DType
 from tensorops.schemas.errors import VersionMismatch
 from tensorops.schemas.limits import TRUSTED
 from tensorops.schemas.messages import quote
@@ -15,16 +18,21 @@ from tensorops.schemas.replies import tensor_document
 from tensorops.schemas.requests import OutputSpec
 from tensorops.schemas.tensors import Placement, Tensor
 from tensorops.service.jobs.failures import InputChanged
-from tensorops.service.jobs.items import Item, ItemChecker, StreamedPlan, require_returnable
+from tensorops.service.jobs.items import Item, ItemChecker, Saved, may_skip
+from tensorops.service.jobs.plans import Deferred, StreamedPlan, require_returnable
 from tensorops.service.jobs.storage import StoragePath, own_storage, require_headroom
+from tensorops.service.jobs.streaming import publishing
 from tensorops.service.jobs.streaming.destinations import Destination
+from tensorops.service.jobs.streaming.opening import unchanged
+from tensorops.service.jobs.streaming.publishing import Staged
 from tensorops.service.jobs.streaming.running import Executor, run_stages
-from tensorops.service.jobs.streaming.sources import InMemory, RawFile, Source, raw_pieces_of, unchanged
+from tensorops.service.jobs.streaming.sources import InMemory, RawFile, Source, raw_pieces_of, read_whole
 from tensorops.service.residents import refs
 from tensorops.service.store.changes import Answer, Change, IdempotencyKey, Transaction, commit, recorded
 from tensorops.service.store.tensors import Resident, Tensors
 
 _BEFORE_PUBLISHING = 0.95  # the share of a streamed item's progress that its stages stand for
+_Files: TypeAlias = Sequence[tuple[int, Destination]]  # each with the number of its output
 
 
 class Attempt(NamedTuple):
@@ -67,14 +75,55 @@ class Computed(NamedTuple):
                 )
 
 
+class Ran(NamedTuple):
+    outputs: list[dict[str, Any]]
+    """As a reply lists them."""
+    staged: Sequence[Staged] = ()
+    """Files that are written, but that the caller has yet to put in place."""
+    warnings: Sequence[str] = ()
+    has_work: bool = True
+    """Whether there may be something in its work folder."""
+
+
 class Runner(NamedTuple):
     checker: ItemChecker
     executor: Executor
     tensors: Tensors
 
-    def run(self, check: Callable[[], Item], attempt: Attempt) -> list[dict[str, Any]]:
-        """The item's outputs, as a reply lists them."""
-        computed = (attempt.token > 1 and _saved_results(attempt.work)) or self._compute(check(), attempt)
+    def run(self, document: Any, saved: Saved, attempt: Attempt) -> Ran:
+        is_resumed = attempt.token > 1
+        if (existing := self._skipped(document, is_resumed)) is not None:
+            return Ran(existing, has_work=is_resumed)
+        if is_resumed and (computed := _saved_results(attempt.work)):
+            return self._write(computed, self._destinations(computed), attempt)
+        item = self.checker.check(document, saved)
+        has_work = is_resumed or item.replaces_an_input or not isinstance(item.plan, Prepared)
+        item, computed = self._compute(item, attempt)
+        ran = self._write(computed, item.destinations if item.plan else self._destinations(computed), attempt)
+        return ran._replace(warnings=item.warnings, has_work=has_work or ran.has_work)
+
+    def _destinations(self, computed: Computed) -> list[Destination]:
+        specs = (spec for _, _, spec in computed.outputs if spec and spec.uri is not None)
+        return [Destination.of(spec, self.checker.roots) for spec in specs]
+
+    def _skipped(self, document: Any, is_resumed: bool) -> list[dict[str, Any]] | None:
+        """The outputs that have `skip_existing`, if all of them are there."""
+        if not may_skip(document):
+            return None
+        specs, outputs = output_specs(document["outputs"], self.checker.settings), []
+        for number, spec in enumerate(specs):
+            if spec.skip_existing:
+                destination = Destination.of(spec, self.checker.roots)
+                if not destination.require_usable():
+                    return None
+                if is_resumed:
+                    destination.register()
+                found, name = destination.open(), spec.name or (f"output_{number}" if specs[1:] else "output")
+                described = tensor_document(name, Tensor(found.dtype, found.shape))
+                outputs.append({**described, "uri": spec.uri, "skipped": True})
+        return outputs
+
+    def _write(self, computed: Computed, destinations: Sequence[Destination], attempt: Attempt) -> Ran:
         outputs, sources, encoding, _ = computed
         returned = [_without_kept_data(output) for output in outputs]
         documents = [tensor_document(name, tensor, encoding) for name, tensor, _ in returned]
@@ -87,23 +136,35 @@ class Runner(NamedTuple):
                 stored_bytes = sum(tensor.nbytes for _, tensor, spec in outputs if spec and spec.store)
                 with own_storage():
                     require_headroom(self.tensors.database.folder, stored_bytes)
-        for number, (_, _, spec) in enumerate(outputs):
-            if spec and spec.uri is not None:
-                self._publish(
-                    Destination.of(spec.uri, spec.overwrite, self.checker.roots), sources[number], number, attempt
-                )
-                documents[number]["uri"] = spec.uri
+        numbers = [number for number, (_, _, spec) in enumerate(outputs) if spec and spec.uri is not None]
+        files = list(zip(numbers, destinations, strict=True))
+        for number, destination in files:
+            destination.require_suits(sources[number].dtype, sources[number].shape)
+            documents[number]["uri"] = destination.uri
+        if not computed.stored and all(destination.path.is_local for destination in destinations):
+            return Ran(documents, self._stage(files, sources, attempt), has_work=False)
+        # An output with `skip_existing` tells a later attempt that all is done, so it goes last.
+        self._publish([file for file in files if not file[1].spec.skip_existing], sources, attempt)
         if computed.stored:
             attempt.require_lease()
             for document, kept in zip(documents, self._store(computed, attempt), strict=True):
                 document.update(kept)
-        return documents
+        self._publish([file for file in files if file[1].spec.skip_existing], sources, attempt)
+        return Ran(documents, has_work=any(destination.is_zarr for destination in destinations))
 
-    def _compute(self, item: Item, attempt: Attempt) -> Computed:
+    def _compute(self, item: Item, attempt: Attempt) -> tuple[Item, Computed]:
         if item.stores:
             attempt.require_folder()
+        passes = count()
+
+        def values_of(plan: StreamedPlan, value: Value) -> Array:
+            work = attempt.work / f"shape-{next(passes)}"
+            return read_whole(run_stages(plan.stages, plan.inputs, [value], work, self.executor, lambda _: None)[0])
+
         try:
-            with unchanged(item.sources.values()):
+            with unchanged(item.opened):
+                if isinstance(item.plan, Deferred):
+                    item = self.checker.planned(item, values_of)
                 if isinstance(item.plan, StreamedPlan):
                     outputs, sources = self._stream(item.plan, attempt)
                 else:
@@ -113,10 +174,11 @@ class Runner(NamedTuple):
             with own_storage():
                 attempt.work.remove()  # Its chunks are of neither version.
             raise
+        outputs = [NamedTensor(name, tensor, spec and item.restored(spec)) for name, tensor, spec in outputs]
         computed = Computed(outputs, sources, item.encoding, item.versions_read)
         if item.replaces_an_input:
             _save_results(computed, attempt.work)
-        return computed
+        return item, computed
 
     def _stream(self, streamed: StreamedPlan, attempt: Attempt) -> tuple[list[NamedTensor], list[Source]]:
         results, inputs, stages = streamed
@@ -134,20 +196,28 @@ class Runner(NamedTuple):
             outputs.append(NamedTensor(result.name, tensor, result.spec))
         return outputs, sources
 
-    def _publish(self, destination: Destination, source: Source, number: int, attempt: Attempt) -> None:
-        """Writes an output to its `uri`. A marker file tells a later attempt that it may be there already."""
-        marker = attempt.work / f"publishing-{number}"
-        with own_storage():
-            destination = destination._replace(resumed=marker.fs.exists(marker.url))
-        if destination.resumed and not destination.overwrite and destination.holds(source, self.checker.roots):
-            return
+    def _stage(self, files: _Files, sources: Sequence[Source], attempt: Attempt) -> list[Staged]:
+        staged = []
+        try:
+            for number, destination in sorted(files, key=lambda file: file[1].spec.skip_existing):
+                owner = f"{attempt.owner}-{number}"
+                publishing.remove_leftovers(destination, owner, attempt.token)
+                if not _is_there(destination, sources[number], attempt):
+                    staged.append(publishing.stage(destination, sources[number], owner, attempt.token))
+        except BaseException:
+            publishing.discard(staged)
+            raise
+        return staged
 
-        def claim() -> None:
-            attempt.require_lease()
-            with own_storage():
-                marker.write([b"1"])
-
-        destination.publish(source, f"{attempt.owner}-{number}", attempt.token, claim)
+    def _publish(self, files: _Files, sources: Sequence[Source], attempt: Attempt) -> None:
+        for number, destination in files:
+            if destination.path.is_local:
+                staged = self._stage([(number, destination)], sources, attempt)
+                for error in publishing.commit({number: staged}, attempt.require_lease).values():
+                    raise error
+            elif not _is_there(destination, sources[number], attempt):
+                marker = attempt.work / f"publishing-{number}"
+                publishing.upload(destination, sources[number], marker, attempt.require_lease)
 
     def _store(self, computed: Computed, attempt: Attempt) -> list[dict[str, Any]]:
         def apply(transaction: Transaction) -> Answer:
@@ -160,6 +230,23 @@ class Runner(NamedTuple):
         if isinstance(outcome, Exception):
             raise outcome
         return list(msgpack.decode(joined(outcome.content), TRUSTED))
+
+
+def _is_there(destination: Destination, source: Source, attempt: Attempt) -> bool:
+    """Whether an output needs no writing: it may be skipped, or an earlier attempt has published it."""
+    spec, is_resumed = destination.spec, attempt.token > 1
+    if spec.skip_existing:
+        is_there = destination.require_usable()
+    else:
+        is_there = is_resumed and not spec.overwrite and destination.holds(source)
+    if is_there and is_resumed:
+        destination.register()
+    return is_there
+
+
+def is_needed_for_a_retry(work: StoragePath) -> bool:
+    """Whether a failed item's work folder tells what it has already done to its outputs."""
+    return any(name.startswith(("aside", "publishing")) for name in work.listing())
 
 
 def _save_results(computed: Computed, work: StoragePath) -> None:

@@ -5,6 +5,8 @@ from typing import Any
 
 from tensorops.schemas.codecs.layout import Layout
 from tensorops.schemas.dtypes import DType
+from tensorops.schemas.errors import NotFound
+from tensorops.schemas.messages import quote
 from tensorops.schemas.tensors import Placement, Tensor, raw_bytes
 from tensorops.service.jobs.blobs import Blobs
 from tensorops.service.jobs.storage import own_storage
@@ -30,7 +32,8 @@ def save(blobs: Blobs, job: str, snapshot: Snapshot) -> dict[str, Any]:
 
 
 def restore(blobs: Blobs, job: str, saved: Mapping[str, Any], name: str) -> tuple[Resident, Source]:
-    entry = saved[name]
+    if (entry := saved.get(name)) is None:
+        raise NotFound(f"the tensor {quote(name)} was not kept when the job was submitted; submit it again")
     tensor = Tensor(DType(entry["dtype"]), tuple(entry["shape"]), Placement(*entry["placement"]))
     source = RawFile(blobs.ref(job, entry["number"]), Layout(tensor.dtype.numpy, tensor.shape, 0))
     return Resident(name, entry["version"], tensor, None), source

@@ -2,15 +2,20 @@
 
 import contextlib
 import errno
+import fcntl
 import os
+import random
 import shutil
-from collections.abc import Iterable, Iterator, Sequence
+import stat
+import time
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 from urllib.parse import unquote
 
 import fsspec
 
+from tensorops.ops.backends.cpu.parallel.threads import Threads
 from tensorops.schemas.codecs import Buffer
 from tensorops.schemas.errors import Forbidden, NotFound, StorageFull, TensorOpsError, Unavailable
 from tensorops.schemas.limits import MIB
@@ -22,6 +27,9 @@ _S3 = "s3://"
 _S3_LIBRARIES = ("botocore", "aiobotocore", "aiohttp")
 _SMALLEST_PART = 50 * MIB
 _MOST_PARTS = 10_000  # of one upload to S3
+_REQUESTS_AT_ONCE = 8
+_UPDATE_TRIES = 20
+_LOST_A_RACE = (errno.EEXIST, errno.EINVAL, errno.EBUSY, errno.EIO)  # what s3fs makes of a failed precondition
 _HEADROOM = 64 * MIB
 _PERMANENT = (errno.EEXIST, errno.EINVAL, errno.ELOOP, errno.ENAMETOOLONG, errno.ENOTEMPTY, errno.ENOTSUP, errno.EROFS)
 
@@ -51,7 +59,54 @@ class StoragePath(NamedTuple):
         return StoragePath(f"{self.url.rstrip('/')}/{name}")
 
     def read(self, start: int | None = None, end: int | None = None) -> bytes:
-        return bytes(self.fs.cat_file(self.url, start=start, end=end))
+        if not self.is_local:
+            return bytes(self.fs.cat_file(self.url, start=start, end=end))
+        with open(self.url, "rb") as file:  # noqa: PTH123
+            file.seek(start or 0)
+            return file.read(-1 if end is None else end - (start or 0))
+
+    def info(self) -> dict[str, Any]:
+        """As fsspec describes it. On a local disk that is done here, in a fraction of the time."""
+        if not self.is_local:
+            return dict(self.fs.info(self.url))
+        found = os.stat(self.url)  # noqa: PTH116
+        kind = "file" if stat.S_ISREG(found.st_mode) else "directory" if stat.S_ISDIR(found.st_mode) else "other"
+        return {"type": kind, "size": found.st_size, "mtime": found.st_mtime, "created": found.st_ctime}
+
+    def exists(self) -> bool:
+        try:
+            return bool(self.info())
+        except FileNotFoundError:
+            return False
+
+    def update(self, change: Callable[[bytes | None], bytes | None]) -> None:
+        """Replaces a small file with what `change` makes of it, unless that is `None`. No other update is lost."""
+        if not self.is_local:
+            self._update_remotely(change)
+            return
+        make_folder(folder := Path(self.url).parent)
+        descriptor = os.open(folder, os.O_RDONLY)
+        try:
+            fcntl.flock(descriptor, fcntl.LOCK_EX)
+            if (content := change(self.read() if self.exists() else None)) is not None:
+                self.write([content])
+        finally:
+            os.close(descriptor)
+
+    def _update_remotely(self, change: Callable[[bytes | None], bytes | None]) -> None:
+        bucket, _, key = self.url.removeprefix(_S3).partition("/")
+        for tries in range(1, _UPDATE_TRIES + 1):
+            condition = {"IfMatch": self.info()["ETag"]} if self.exists() else {"IfNoneMatch": "*"}
+            if (content := change(self.read() if "IfMatch" in condition else None)) is None:
+                return
+            try:
+                self.fs.call_s3("put_object", Bucket=bucket, Key=key, Body=content, **condition)
+                return
+            except OSError as error:
+                if not isinstance(error, FileExistsError) and error.errno not in _LOST_A_RACE:
+                    raise
+            time.sleep(random.uniform(0, 0.02 * tries))
+        raise Unavailable(f"{quote(self.url)} keeps changing, or the object store refuses conditional writes")
 
     def write(self, pieces: Iterable[Buffer], size: int = 0) -> None:
         """Write a file, which appears whole or not at all, and survives a power cut. `size` is as for `upload`."""
@@ -62,7 +117,8 @@ class StoragePath(NamedTuple):
         make_folder(path.parent)
         partial = path.with_name(f".{os.urandom(8).hex()}.partial")
         try:
-            write_synced(partial, pieces)
+            write_new(partial.as_posix(), pieces)
+            sync(partial)
             partial.replace(path)
         finally:
             partial.unlink(missing_ok=True)
@@ -109,16 +165,17 @@ class StoragePath(NamedTuple):
                     self.fs.rm_file(key)
 
 
-def write_synced(path: Path, pieces: Iterable[Buffer]) -> None:
-    with path.open("xb") as file:
+def write_new(path: str, pieces: Iterable[Buffer]) -> None:
+    """Writes a file that does not exist yet. The caller syncs it."""
+    with open(path, "xb", buffering=0) as file:  # noqa: PTH123
         for piece in pieces:
-            require_headroom(path.parent, len(piece))
-            file.write(piece)
-        file.flush()
-        os.fsync(file.fileno())
+            require_headroom(path, len(piece))
+            rest = memoryview(piece)
+            while rest:
+                rest = rest[file.write(rest) :]
 
 
-def require_headroom(folder: Path, nbytes: int) -> None:
+def require_headroom(folder: Path | str, nbytes: int) -> None:
     """Raises `StorageFull` unless the write leaves some space free, which a database needs even to delete."""
     total, _, free = shutil.disk_usage(folder)
     headroom = min(_HEADROOM, total // 8)
@@ -162,7 +219,7 @@ def users_storage(uri: str) -> Iterator[None]:
         try:
             yield
         except (FileNotFoundError, NotADirectoryError, IsADirectoryError):
-            raise NotFound(f"there is no .npy file or Zarr array at {quote(uri)}, or no folder for one") from None
+            raise NotFound(f"there is no file or Zarr array at {quote(uri)}, or no folder for one") from None
         except OSError as error:
             if isinstance(error, PermissionError) or error.errno in _PERMANENT:
                 reason = os.strerror(error.errno or errno.EACCES).lower()
@@ -173,6 +230,9 @@ def users_storage(uri: str) -> Iterator[None]:
 class Roots:
     def __init__(self, roots: Sequence[str]) -> None:
         self._roots = [StoragePath.of(root) for root in roots]
+        self._prefixes = tuple((root / "").url for root in self._roots)
+        self.threads = Threads(1 if all(root.is_local for root in self._roots) else _REQUESTS_AT_ONCE)
+        """For work on many files. In S3 that is mostly waiting."""
 
     def resolve(self, uri: str) -> StoragePath:
         """Resolves a caller's `uri`, which must be under a root. A relative path starts from the first root."""
@@ -200,7 +260,7 @@ class Roots:
                     raise self._refusal(uri)
 
     def _contains(self, path: StoragePath) -> bool:
-        return any(f"{path.url}/".startswith((root / "").url) for root in self._roots)
+        return f"{path.url}/".startswith(self._prefixes)
 
     def _refusal(self, uri: str) -> TensorOpsError:
         return Forbidden(f"{quote(uri)} is not a plain path under a root that --allow-root names")

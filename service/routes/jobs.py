@@ -6,7 +6,7 @@ from typing import Annotated, Any
 
 from fastapi import APIRouter, Query, Response
 
-from tensorops.schemas.replies import Job, JobPage, OutputsReply, ResultPage
+from tensorops.schemas.replies import ItemState, Job, JobPage, OutputsReply, ResultPage
 from tensorops.schemas.requests import JobRequest
 from tensorops.service.http import formats, outputs
 from tensorops.service.http.reply import Reply
@@ -72,13 +72,13 @@ async def list_results(
     job_id: str,
     after: Annotated[int, Query(ge=-1, description="The `next` of the page before")] = -1,
     limit: PageSize = 1000,
+    state: Annotated[ItemState | None, Query(description="Only the items in this state")] = None,
 ) -> Response:
     """A page of the items' results, in order. It is shorter than `limit` where the results are large."""
 
     def page() -> Response:
-        results, total = context.service.jobs.manager().results(job_id, after + 1, limit)
-        is_last = not results or results[-1]["index"] == total - 1
-        return answer(context, {"results": results, "next": None if is_last else results[-1]["index"]})
+        results, has_more = context.service.jobs.manager().results(job_id, after + 1, limit, state)
+        return answer(context, {"results": results, "next": results[-1]["index"] if results and has_more else None})
 
     return await context.offload(page)
 
@@ -92,6 +92,14 @@ async def get_result(context: CurrentContext, job_id: str, index: int) -> Respon
         return Reply(*outputs.encode(formats.reply_type(context, *outputs.FILE_TYPES), {"outputs": tensors}, tensors))
 
     return await context.offload(reply)
+
+
+@router.post("/{job_id}/retry", responses=gives(Job))
+async def retry_job(context: CurrentContext, job_id: str) -> Response:
+    """Run the failed items again. They read their files anew, but refs and programs as at submission."""
+    job = await context.service.jobs.in_thread(lambda manager: manager.retry(job_id))
+    context.service.jobs.wake()
+    return answer(context, job)
 
 
 @router.post("/{job_id}/cancel", responses=gives(Job))

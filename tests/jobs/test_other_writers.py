@@ -12,7 +12,7 @@ from support.jobs import Bench
 from support.tensors import npy_bytes
 from tensorops import errors
 from tensorops.schemas.tensors import Tensor
-from tensorops.service.jobs import failures, worker
+from tensorops.service.jobs import failures, heartbeat
 from tensorops.service.jobs.storage import StoragePath
 from tensorops.service.jobs.streaming import running
 from tensorops.service.jobs.streaming.sources import zarr_store
@@ -117,7 +117,7 @@ def test_an_input_that_is_replaced_midway_is_read_again(rooted, monkeypatch, nam
 def test_an_output_that_appears_at_the_last_moment_stays(rooted, monkeypatch, name):
     bench, root = rooted
     job = bench.submit(write(name))
-    monkeypatch.setattr(worker._Heartbeat, "require_lease", lambda _: save(root / name, np.ones(3)))
+    monkeypatch.setattr(heartbeat.Heartbeat, "require_lease", lambda _: save(root / name, np.ones(3)))
     bench.work()
     with pytest.raises(errors.Conflict, match="overwrite"):
         bench.manager.result(job, 0)

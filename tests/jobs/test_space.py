@@ -45,7 +45,7 @@ def test_once_there_is_no_room_even_for_errors_the_rest_fail_without_taking_any(
     with pytest.raises(errors.StorageFull):
         bench.manager.result(job, 1)
     with bench.manager.connections.reading() as connection:
-        assert [(row.payload, row.result) for row in connection.execute(items.select())] == [(None, b"")] * 2
+        assert [row.result for row in connection.execute(items.select())] == [b""] * 2
     with pytest.raises(errors.StorageFull):
         bench.submit(ADD)
 

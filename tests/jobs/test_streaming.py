@@ -11,8 +11,9 @@ from support.jobs import RASTER
 from support.tensors import assert_close, assert_same_bits
 from tensorops import errors, ops
 from tensorops.service.jobs import failures
-from tensorops.service.jobs.items import StreamedPlan
-from tensorops.service.jobs.streaming import running
+from tensorops.service.jobs.plans import StreamedPlan
+from tensorops.service.jobs.streaming import running, sources
+from tensorops.service.jobs.submission import Submission
 
 RNG = np.random.default_rng(0)
 INPUTS = {
@@ -65,6 +66,90 @@ def test_float_results(bench, expr):
     assert_close(bench.run(item(bench, expr))[0]["data"], ops.evaluate(expr, **INPUTS), scale=1)
 
 
+def stages_of(bench, request):
+    return [type(stage).__name__ for stage in bench.manager.checker.check(request, None).plan.stages]
+
+
+TABLE = {
+    "table": RNG.integers(-9, 9, (20_000, 8), np.int32),
+    "q": RNG.integers(-9, 9, (3, 8), np.int32),
+    "ids": RNG.integers(-20_000, 20_000, (30, 50)),
+}
+TABLE["scores"] = np.where(RNG.random((2, 40_000)) < 1e-4, np.nan, RNG.integers(0, 999, (2, 40_000))).astype(np.float32)
+
+
+@pytest.mark.parametrize(
+    ("expr", "kinds"),
+    [
+        ("top_k(table @ q[0], k=10)", ["TopK"]),
+        ("permute_dims(table) @ table", ["Product"]),
+        ("table[ids]", ["Gather"]),
+        ("histogram(scores, bins=7, range=[0, 900])", ["Scatter"]),
+        ("nanmedian(table, axis=1)", ["Stage"]),
+        *(
+            pytest.param(expr, kinds, marks=pytest.mark.slow)
+            for expr, kinds in [
+                ("top_k(q @ permute_dims(table), k=5)", ["TopK"]),
+                ("top_k(table, k=3, axis=0)", ["TopK"]),
+                ("top_k(table, k=3)", ["Stage"]),
+                ("top_k(scores, k=400)", ["TopK"]),
+                ("onnx.TopK(scores, [12], largest=False)", ["TopK"]),
+                ("best = top_k(table @ q[0], k=4); table[best.indices]", ["TopK", "Gather"]),
+                ("take(table * 2, ids[0])", ["Gather"]),
+                ("take(permute_dims(table), ids[:2], axis=1)", ["Gather"]),
+                ("take_along_axis(table, abs(table[:, :2]) % 8, axis=1)", None),
+                ("take_along_axis(table, ids[:4, :8], axis=0)", None),
+                ("quantile(table, [0.1, 0.5], axis=1), median(reshape(table, (8, 100, 200)), axis=0)", None),
+                ("histogram(table, bins=5)", None),
+                ("histogram(table, [-4, 0, 1, 7], table * 2)", None),
+                ("scatter_add(q, abs(table[:, 0]) % 3, table)", None),
+            ]
+        ),
+    ],
+)
+def test_what_needs_a_long_axis(bench, expr, kinds):
+    request, expected = item(bench, expr, TABLE), ops.evaluate(expr, **TABLE)
+    assert kinds is None or [kind for kind in stages_of(bench, request) if kind in kinds] == kinds
+    for output, wanted in zip(bench.run(request), expected if isinstance(expected, tuple) else [expected], strict=True):
+        assert_same_bits(output["data"], wanted)
+
+
+def test_the_length_of_a_bincount_comes_from_a_first_pass(bench):
+    x = RNG.integers(0, 300, 300_000)
+    (counts,) = bench.run(item(bench, "bincount(x)", {"x": x}))
+    assert_same_bits(counts["data"], np.bincount(x))
+    with pytest.raises(errors.InvalidValue, match="negative"):
+        bench.run(item(bench, "bincount(x - 1)", {"x": x[:20_000]}))
+
+
+@pytest.mark.slow
+def test_a_store_of_whole_days_is_decoded_once_for_a_median_over_time(bench, monkeypatch):
+    stack, reads, read = RNG.random((30, 100, 200), np.float32), [], sources.Zarr.read
+    zarr.create_array(bench.root / "s.zarr", data=stack, chunks=(1, 100, 200))
+    monkeypatch.setattr(sources.Zarr, "read", lambda source, box: reads.append(len(box[0])) or read(source, box))
+    (output,) = bench.run({"expr": "median(x, axis=0)", "inputs": {"x": {"uri": "s.zarr"}}})
+    assert_same_bits(output["data"], np.median(stack, axis=0))
+    assert sum(reads) == len(stack)
+
+
+@pytest.mark.slow
+def test_a_model_goes_over_its_batch_axis_in_one_pass(bench):
+    weights = {"w": RNG.standard_normal((4, 3, 3, 3), np.float32), "v": RNG.standard_normal((4, 10), np.float32)}
+    expr = (
+        "h = onnx.MaxPool(onnx.Relu(onnx.Conv(x, w, pads=[1, 1, 1, 1])), kernel_shape=[2, 2], strides=[2, 2]); "
+        "softmax(onnx.Flatten(onnx.GlobalAveragePool(onnx.Conv(h[:, :3], w, strides=[2, 2]))) @ v, axis=1)"
+    )
+    declared = {name: {"dtype": "float32", "shape": list(w.shape), "data": w.tobytes()} for name, w in weights.items()}
+    bench.manager.programs.put("model", {"expr": expr, "inputs": {"x": {"shape": [None, 3, 12, 12]}, **declared}})
+    x = RNG.standard_normal((1500, 3, 12, 12), np.float32)
+    request = {"program": "model", "inputs": [bench.saved("x.npy", x)]}
+    (stage,) = bench.manager.checker.check(
+        request, Submission([], bench.manager.checker, bench.manager.programs, None)
+    ).plan.stages
+    assert stage.tasks > 1
+    assert_close(bench.run(request)[0]["data"], ops.evaluate(expr, x=x, **weights), scale=1)
+
+
 @pytest.mark.parametrize("form", ["fortran", "big-endian", "zarr", "zarr 2", "files"])
 @pytest.mark.parametrize("target", ["out.npy", "deep/er/out.zarr"])
 def test_the_raster_job_from_and_to_every_format(bench, form, target):
@@ -105,7 +190,7 @@ def test_memory_stays_within_the_budget(bench):
 def test_what_cannot_stream_runs_if_it_fits_and_is_else_refused_with_the_reason(bench):
     assert_same_bits(bench.run(item(bench, "y @ permute_dims(y)"))[0]["data"], INPUTS["y"] @ INPUTS["y"].T)
     large = {"x": np.ones((1200, 1200), np.int32)}
-    for expr, reason in [("x @ x", "matmul"), ("sort(reshape(x, -1))", "sort"), ("argwhere(x) + 1", "depends on data")]:
+    for expr, reason in [("sort(reshape(x, -1))", "sort"), ("argwhere(x) + 1", "depends on data")]:
         with pytest.raises(
             errors.LimitExceeded, match=f"cannot stream, because .*{reason}.*TENSOROPS_JOB_MEMORY_BYTES"
         ):

@@ -48,6 +48,9 @@ class Bench:
         self.work()
         return self.manager.result(job, 0)
 
+    def state(self, job):
+        return self.manager.store.get(job)
+
     def saved(self, name, array):
         np.save(self.root / name, array)
         return {"uri": name}

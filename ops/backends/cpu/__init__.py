@@ -26,8 +26,8 @@ _WORTH_SHARING = 8  # steps
 
 
 class CpuBackend:
-    def __init__(self, threads: Threads, kernels: KernelCache) -> None:
-        self.kernels, self._runtime = kernels, Runtime(kernels, threads)
+    def __init__(self, threads: Threads, kernels: KernelCache, *, is_repeatable: bool = False) -> None:
+        self.kernels, self._runtime = kernels, Runtime(kernels, threads, is_repeatable=is_repeatable)
         self._unfused = Unfused(self._runtime)
 
     def compile(self, plan: Plan) -> Executable:

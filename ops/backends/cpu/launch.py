@@ -7,7 +7,7 @@ from typing import NamedTuple, TypeAlias
 from tensorops.ops.backends.cpu.compiler import Compiled, Spec
 from tensorops.ops.backends.cpu.frames import address, pack
 from tensorops.ops.backends.cpu.kernel_cache import KernelCache
-from tensorops.ops.backends.cpu.parallel.team import Team, team_of
+from tensorops.ops.backends.cpu.parallel.team import SPECS, Team, team_of
 from tensorops.ops.backends.cpu.parallel.threads import Threads
 from tensorops.schemas.dtypes import Array
 
@@ -37,6 +37,13 @@ class Runtime(NamedTuple):
     threads: Threads
     waits: bool = True
     """Whether a large step may wait a moment for the compiler."""
+    is_repeatable: bool = False
+    """Whether a product of floats waits for its kernel, however long that takes, since BLAS rounds otherwise."""
+
+    def load_now(self, spec: Spec) -> Loaded | None:
+        """`None` only if compiling fails."""
+        self.kernels.load_all([spec, *SPECS])
+        return self.load(spec, 0)
 
     def load(self, spec: Spec, work: int, *, is_common: bool = False) -> Loaded | None:
         """`None` until the kernel is compiled."""

@@ -4,6 +4,9 @@ from collections.abc import Sequence
 from math import ceil, prod
 
 from tensorops.ops.ir import builders as prim
+from tensorops.ops.ir.along import flat_positions as flat_positions
+from tensorops.ops.ir.along import positions as positions
+from tensorops.ops.ir.along import take_along as take_along
 from tensorops.ops.ir.builders import Axes
 from tensorops.ops.ir.primitives import Elementwise
 from tensorops.ops.ir.shapes import one_axis, replaced, some_axes
@@ -101,11 +104,6 @@ def flipped(x: Value, axis: int) -> Value:
     return prim.slice_axis(x, axis, slice(None, None, -1))
 
 
-def positions(shape: Shape, axis: int) -> Value:
-    """Each element's position along one axis, ready to broadcast to the shape."""
-    return prim.reshape(prim.iota(shape[axis]), [shape[axis], *[1] * (len(shape) - axis - 1)])
-
-
 def triangle(x: Value, diagonal: Value, *, upper: bool) -> Value:
     """Zeros below or above a diagonal of the last two axes. It is an int64 scalar, and 0 is the main one."""
     offset = positions(x.shape, x.rank - 1) - positions(x.shape, x.rank - 2)
@@ -129,20 +127,6 @@ def in_range(indices: Value, size: int) -> Value:
 def take(x: Value, indices: Value, axis: int) -> Value:
     axis = one_axis(axis, x.rank)
     return prim.gather(x, in_range(indices, x.shape[axis]), axis)
-
-
-def flat_positions(shape: Shape, along: Value, axis: int, extent: Shape) -> Value:
-    """Row-major positions in `shape`: `along` on one axis, and on the others every position within `extent`."""
-    flat = along * prod(shape[axis + 1 :])
-    for other in range(len(shape)):
-        if other != axis:
-            flat = flat + positions(extent, other) * prod(shape[other + 1 :])
-    return flat
-
-
-def take_along(x: Value, along: Value, axis: int, extent: Shape | None = None) -> Value:
-    """NumPy's `take_along_axis`, for int64 indices known to be in range."""
-    return prim.gather(prim.reshape(x, [x.size]), flat_positions(x.shape, along, axis, extent or x.shape), 0)
 
 
 def put_along(

@@ -47,7 +47,7 @@ _PLOTTING_POSITIONS = {
 
 
 class _Sorted(NamedTuple):
-    """A matrix with one sorted row for each result, NaN last. The others have one column."""
+    """One sorted row for each result, along the last axis and with NaN last. The others have one column."""
 
     rows: Value
     length: Value
@@ -60,24 +60,25 @@ class _Sorted(NamedTuple):
         along, length = some_axes(axis, x.rank), composites.count_along(x, axis)
         kept = [each for each in range(x.rank) if each not in along]
         shape = tuple(size if each in kept else 1 for each, size in enumerate(x.shape) if keepdims or each in kept)
+        sizes = [x.shape[each] for each in kept] or [1]  # Left apart, so that a job can cut any of them.
         if length == 0:
-            rows = composites.filled(constant(nan, _real(x.dtype)), [composites.count_along(x, kept), 1])
+            rows = composites.filled(constant(nan, _real(x.dtype)), [*sizes, 1])
         else:
-            rows = prim.sort(prim.reshape(prim.transpose(x, [*kept, *along]), [x.size // length, length]), 1)
-        last = prim.slice_axis(rows, 1, slice(-1, None))
+            rows = prim.sort(prim.reshape(prim.transpose(x, [*kept, *along]), [*sizes, length]), -1)
+        last = prim.slice_axis(rows, -1, slice(-1, None))
         if not (skip_nans and rows.dtype.is_float):
-            return cls(rows, constant(rows.shape[1], DType.FLOAT64), last.ne(last), shape)
-        count = prim.reduce("add", rows.eq(rows).to(DType.INT64), 1, keepdims=True)
+            return cls(rows, constant(rows.shape[-1], DType.FLOAT64), last.ne(last), shape)
+        count = prim.reduce("add", rows.eq(rows).to(DType.INT64), -1, keepdims=True)
         return cls(rows, count.to(DType.FLOAT64), count.eq(0), shape)
 
     def at(self, position: Value) -> Value:
         """Each row's elements at these whole positions, or the nearest that take part."""
         within = prim.maximum(prim.minimum(position, self.length - 1), 0).to(DType.INT64)
-        return composites.take_along(self.rows, within, 1)
+        return composites.take_along(self.rows, within, self.rows.rank - 1)
 
     def finished(self, columns: Value, leading: Shape = ()) -> Value:
         columns = select(self.is_spoiled, nan, columns) if columns.dtype.is_float else columns
-        return prim.reshape(prim.transpose(columns, [1, 0]), [*leading, *self.shape])
+        return prim.reshape(prim.transpose(columns, [-1, *range(columns.rank - 1)]), [*leading, *self.shape])
 
 
 def _real(dtype: DType) -> DType:
@@ -179,7 +180,7 @@ def histogram(
     else:
         raise InvalidValue("bins is a count, or a vector of two or more edges that ascend")
     count, common = edges.size - 1, x.dtype if x.dtype is edges.dtype else DType.FLOAT64
-    values, bounds = prim.reshape(x, [x.size]).to(common), edges.to(common)
+    values, bounds = x.to(common), edges.to(common)
     first, last = prim.slice_axis(bounds, 0, 0), prim.slice_axis(bounds, 0, count)
     are_even = (bins is None or bins.ndim == 0) and common in (DType.FLOAT32, DType.FLOAT64)
     found = (
@@ -226,7 +227,7 @@ def _totals(bins: Value, weights: Value | None, count: int) -> Value:
     terms = constant(1, DType.INT64) if weights is None else weights
     terms = terms.to(DType.FLOAT64 if terms.dtype.is_float else DType.INT64)
     zeros = composites.filled(constant(0, terms.dtype), [count])
-    return prim.scatter("add", zeros, bins, prim.reshape(terms, [terms.size]) if terms.rank else terms, 0)
+    return prim.scatter("add", zeros, bins, terms, 0)
 
 
 @dialect.op(

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 import sqlalchemy as sql
 
-from tensorops.schemas.errors import NotFound, Overloaded, StorageFull
+from tensorops.schemas.errors import Conflict, NotFound, Overloaded, StorageFull
 from tensorops.schemas.messages import quote
 from tensorops.schemas.replies import Job, Progress
 from tensorops.service.jobs import failures
@@ -19,6 +19,7 @@ from tensorops.service.store.changes import KEY_LIFETIME, IdempotencyKey
 UNFINISHED = ("queued", "running")
 
 _BATCH = 256
+_BETWEEN_TURNS, _WORKER_START = 1, 5  # seconds for which a job may stand still without comment
 _FEW = 2  # so many rows that the reserve has room to change them
 
 
@@ -28,14 +29,18 @@ def _first_error(state: str) -> sql.ScalarSelect[Any]:
     return first.order_by(items.c.position).limit(1).scalar_subquery()
 
 
-_ERROR = sql.func.coalesce(*map(_first_error, (*UNFINISHED, "failed")))
-_IN_PROGRESS = (
-    sql.select(sql.func.coalesce(sql.func.sum(items.c.fraction), 0))
-    .where(items.c.state == "running", items.c.job == jobs.c.id)
-    .scalar_subquery()
-)
+def _of_running(aggregate: sql.ColumnElement[Any], *conditions: sql.ColumnElement[bool]) -> sql.ScalarSelect[Any]:
+    return sql.select(aggregate).where(items.c.state == "running", *conditions).scalar_subquery()
+
+
+_OWN = items.c.job == jobs.c.id
 _JOBS = sql.select(
-    *(column for column in jobs.c if column.name != "refs"), _IN_PROGRESS.label("in_progress"), _ERROR.label("error")
+    *(column for column in jobs.c if column.name != "refs"),
+    _of_running(sql.func.coalesce(sql.func.sum(items.c.fraction), 0), _OWN).label("in_progress"),
+    _of_running(sql.func.max(items.c.lease_end), _OWN, items.c.result.is_(None)).label("own_lease_end"),
+    _of_running(sql.func.max(items.c.lease_end)).label("any_lease_end"),
+    sql.func.coalesce(*map(_first_error, UNFINISHED)).label("transient_error"),
+    _first_error("failed").label("error"),
 )
 _BACKLOG = sql.select(
     sql.func.coalesce(sql.func.sum(jobs.c.total - jobs.c.done - jobs.c.failed), 0), sql.func.min(jobs.c.created)
@@ -45,6 +50,17 @@ _BACKLOG = sql.select(
 class NewItem(NamedTuple):
     is_small: bool
     payload: bytes | None
+    file: str | None
+
+
+class NewJob(NamedTuple):
+    """See the table of jobs."""
+
+    name: str | None
+    warnings: list[str]
+    refs: dict[str, Any]
+    folder: str | None
+    input_bytes: int
 
 
 def new_id() -> str:
@@ -57,19 +73,17 @@ def created_at(job_id: str) -> float | None:
 
 
 class JobStore:
-    def __init__(self, connections: Connections) -> None:
-        self._connections = connections
+    def __init__(self, connections: Connections, *, runs_jobs: bool) -> None:
+        self._connections, self._runs_jobs = connections, runs_jobs
 
-    def add(
-        self, job_id: str, new: Sequence[NewItem], refs: dict[str, Any], folder: str | None, key: IdempotencyKey | None
-    ) -> Job:
+    def add(self, job_id: str, new: Sequence[NewItem], about: NewJob, key: IdempotencyKey | None) -> Job:
         """Queue a job. If its key has been used meanwhile, give that job instead."""
         now = time.time()
         try:
             with self._connections.writing() as connection:
-                row = {"id": job_id, "total": len(new), "refs": refs, "folder": folder, "created": now}
+                row = {"id": job_id, "total": len(new), "created": now, **about._asdict()}
                 connection.execute(jobs.insert().values(state="queued"), row)
-                job = _described(connection.execute(_JOBS.where(jobs.c.id == job_id)).one())
+                job = self._described(connection.execute(_JOBS.where(jobs.c.id == job_id)).one())
                 if key:
                     record = {"key": key.text, "fingerprint": key.fingerprint, "reply": job.model_dump(mode="json")}
                     connection.execute(keys.insert().values(expires=now + KEY_LIFETIME), record)
@@ -113,28 +127,50 @@ class JobStore:
             row = created_at(job_id) and connection.execute(_JOBS.where(jobs.c.id == job_id)).first()
         if not row:
             raise NotFound(f"there is no job {quote(job_id)}; it may have been deleted, or have expired")
-        return _described(row)
+        return self._described(row)
 
     def page(self, after: str, limit: int) -> list[Job]:
         query = _JOBS.where(jobs.c.id < after) if created_at(after) else _JOBS
         with self._connections.reading() as connection:
-            return [_described(row) for row in connection.execute(query.order_by(jobs.c.id.desc()).limit(limit))]
+            return [self._described(row) for row in connection.execute(query.order_by(jobs.c.id.desc()).limit(limit))]
 
-    def results(self, job_id: str, start: int, limit: int, most_bytes: int) -> Sequence[Any]:
-        """Items from `start` on: at least one, and no more than fit in `most_bytes`."""
-        of_job = (items.c.job == job_id, items.c.position >= start)
+    def results(
+        self, job_id: str, start: int, limit: int, most_bytes: int, state: str | None = None
+    ) -> tuple[Sequence[Any], bool]:
+        """Items from `start` on: at least one, and no more than fit in `most_bytes`. Then whether there are more."""
+        wanted = (items.c.job == job_id, items.c.position >= start, items.c.state == state if state else sql.true())
         with self._connections.reading() as connection:
             sizes = connection.scalars(
-                sql.select(items.c.result_bytes).where(*of_job).order_by(items.c.position).limit(limit)
-            )
+                sql.select(items.c.result_bytes).where(*wanted).order_by(items.c.position).limit(limit + 1)
+            ).all()
             total = count = 0
-            for size in sizes.all():
+            for size in sizes[:limit]:
                 if count and (total + size) > most_bytes:
                     break
                 total, count = total + size, count + 1
-            columns = (items.c.position, items.c.state, items.c.token, items.c.result, items.c.result_bytes)
-            page = sql.select(*columns).where(*of_job).order_by(items.c.position).limit(count)
-            return connection.execute(page.execution_options(binary=True)).all()
+            columns = (items.c.position, items.c.state, items.c.token, items.c.result, items.c.file)
+            page = sql.select(*columns).where(*wanted).order_by(items.c.position).limit(count)
+            return connection.execute(page.execution_options(binary=True)).all(), len(sizes) > count
+
+    def retry(self, job_id: str) -> None:
+        """Queue the failed items again, each with all its tries."""
+        failed = (items.c.job == job_id, items.c.state == "failed")
+        with self._connections.writing() as connection:
+            job = connection.execute(jobs.select().where(jobs.c.id == job_id).with_for_update()).first()
+            if job is None:
+                return
+            if job.state == "cancelled":
+                raise Conflict("the job was cancelled, so its items are no longer kept; submit it again")
+            if not job.failed:
+                return
+            if job.input_bytes is None:
+                raise Conflict("an earlier version ran the job, and did not keep its failed items; submit it again")
+            freed = connection.scalar(sql.select(sql.func.sum(items.c.result_bytes)).where(*failed)) or 0
+            fresh = {"attempts": 0, "fraction": 0, "result": None, "result_bytes": 0, "lease_end": None}
+            connection.execute(items.update().where(*failed).values(state="queued", **fresh))
+            changes = {"failed": 0, "finished": None, "served": time.time(), "result_bytes": job.result_bytes - freed}
+            state = "queued" if job.finished else job.state
+            connection.execute(jobs.update().where(jobs.c.id == job_id).values(state=state, **changes))
 
     def cancel(self, job_id: str) -> None:
         """Finished items keep their results. Workers find their leases gone, and stop."""
@@ -166,7 +202,10 @@ class JobStore:
 
     def expired(self, retention: float, most_bytes: int) -> list[str]:
         """Finished jobs that are too old, or for whose results there is no more room. The newest is spared that."""
-        finished = sql.select(jobs.c.id, jobs.c.finished, jobs.c.result_bytes).where(jobs.c.finished.is_not(None))
+        for_a_retry = sql.case((jobs.c.state == "failed", sql.func.coalesce(jobs.c.input_bytes, 0)), else_=0)
+        finished = sql.select(jobs.c.id, jobs.c.finished, jobs.c.result_bytes + for_a_retry).where(
+            jobs.c.finished.is_not(None)
+        )
         due, total = [], self.unfinished_result_bytes()
         with self._connections.reading() as connection:
             for rank, (job_id, ended, size) in enumerate(connection.execute(finished.order_by(jobs.c.finished.desc()))):
@@ -207,19 +246,39 @@ class JobStore:
                 size = _FEW
             self._connections.shrink()
 
+    def _described(self, row: Any) -> Job:
+        created, started, finished = (
+            None if at is None else datetime.fromtimestamp(at, UTC) for at in (row.created, row.started, row.finished)
+        )
+        fraction = (row.done + row.failed + row.in_progress) / row.total
+        progress = Progress(done=row.done, failed=row.failed, total=row.total, fraction=fraction)
+        error = row.error if row.transient_error is None else row.transient_error
+        return Job(
+            id=row.id,
+            name=row.name,
+            state=row.state,
+            progress=progress,
+            created_at=created,
+            started_at=started,
+            finished_at=finished,
+            reason=None if error is None else failures.decode(error)["detail"],
+            warnings=row.warnings or [],
+            waiting_for=None if row.finished else self._waiting_for(row),
+        )
 
-def _described(row: Any) -> Job:
-    created, started, finished = (
-        None if at is None else datetime.fromtimestamp(at, UTC) for at in (row.created, row.started, row.finished)
-    )
-    fraction = (row.done + row.failed + row.in_progress) / row.total
-    progress = Progress(done=row.done, failed=row.failed, total=row.total, fraction=fraction)
-    return Job(
-        id=row.id,
-        state=row.state,
-        progress=progress,
-        created_at=created,
-        started_at=started,
-        finished_at=finished,
-        reason=None if row.error is None else failures.decode(row.error)["detail"],
-    )
+    def _waiting_for(self, row: Any) -> str | None:
+        now = time.time()
+        idle = now - max(row.created, row.served)
+        if (row.own_lease_end or 0) > now:
+            return None
+        if row.transient_error is not None:
+            return f"An item will be tried again, because {failures.decode(row.transient_error)['detail']}."
+        if row.own_lease_end:
+            return "The worker that has its items has gone silent, and no other has taken them over yet."
+        if (row.any_lease_end or 0) > now:
+            return "The workers are busy with other jobs." if idle > _BETWEEN_TURNS else None
+        if not self._runs_jobs and (row.state == "queued" or idle > _BETWEEN_TURNS):
+            return (
+                "No worker has taken it, and this server runs no jobs (TENSOROPS_RUN_JOBS); start `tensorops worker`."
+            )
+        return "No worker has taken it; the server's log may say why." if idle > _WORKER_START else None

@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 
 import sqlalchemy as sql
 
+from tensorops.service.jobs import warnings
 from tensorops.service.jobs.queue.connections import Connections
 from tensorops.service.jobs.queue.folder_lease import folder_is_leased
 from tensorops.service.jobs.queue.tables import items, jobs
@@ -25,6 +26,7 @@ class Leased(NamedTuple):
     fraction: float
     """The furthest that any earlier try got."""
     payload: bytes | None
+    file: str | None
 
 
 class Lease(NamedTuple):
@@ -33,6 +35,7 @@ class Lease(NamedTuple):
     items: Sequence[Leased]
     is_foreign: bool
     """Whether the job needs another data folder, which no process is using."""
+    is_small: bool
 
 
 class Outcome(NamedTuple):
@@ -42,6 +45,7 @@ class Outcome(NamedTuple):
     result_bytes: int
     retry_at: float | None = None
     """If given, the item is queued again for that time, and `result` is the reason."""
+    warnings: Sequence[str] = ()
 
     @property
     def state(self) -> str:
@@ -68,12 +72,17 @@ class Leases:
             with self._connections.writing() as connection:
                 connection.execute(items.update().where(*lost).values(state="queued", lease_end=None))
 
-    def take(self) -> Lease | None:
-        """The next items of the job whose turn it is: a run of small ones, or a single other."""
+    def take(self, beside: str | None = None) -> Lease | None:
+        """The next items of the job whose turn it is: a run of small ones, or a single other.
+
+        `beside` is a job that the worker is busy with. Then it takes only small items, of other jobs.
+        """
         is_due = (items.c.state == "queued", sql.func.coalesce(items.c.lease_end, 0) <= time.time())
+        first = sql.select(items.c.is_small).where(*is_due, items.c.job == jobs.c.id).order_by(items.c.position)
+        is_small = first.limit(1).scalar_subquery()
         next_job = (
             sql.select(jobs.c.id, jobs.c.refs, jobs.c.folder)
-            .where(*self._runnable(), sql.exists().where(*is_due, items.c.job == jobs.c.id))
+            .where(*self._runnable(), sql.and_(jobs.c.id != beside, is_small) if beside else is_small.is_not(None))
             .order_by(jobs.c.served, jobs.c.id)
             .limit(1)
         )
@@ -101,7 +110,9 @@ class Leases:
                     worker=self._worker,
                     lease_end=now + self._seconds,
                 )
-                .returning(items.c.position, items.c.token, items.c.attempts, items.c.fraction, items.c.payload)
+                .returning(
+                    items.c.position, items.c.token, items.c.attempts, items.c.fraction, items.c.payload, items.c.file
+                )
                 .execution_options(binary=True)
             ).all()
             started = sql.func.coalesce(jobs.c.started, now)
@@ -109,7 +120,8 @@ class Leases:
                 jobs.update().where(jobs.c.id == job.id).values(state="running", served=now, started=started)
             )
         is_foreign = job.folder not in (None, self._folder)
-        return Lease(job.id, job.refs, sorted(Leased(*row) for row in taken), is_foreign) if taken else None
+        leased = sorted(Leased(*row) for row in taken)
+        return Lease(job.id, job.refs, leased, is_foreign, batch[0].is_small) if taken else None
 
     def renew(self, lease: Lease, fraction: float) -> bool:
         """Whether the lease still holds. New progress resets the item's count of attempts."""
@@ -147,16 +159,17 @@ class Leases:
                     "result": outcome.result,
                     "result_bytes": outcome.result_bytes,
                     "lease_end": outcome.retry_at,
-                    "ends": outcome.retry_at is None,
+                    "is_done": outcome.succeeded,
                 }
                 for outcome in counted
             ]
-            payload = sql.case((sql.bindparam("ends", type_=sql.Boolean), None), else_=items.c.payload)
+            payload = sql.case((sql.bindparam("is_done", type_=sql.Boolean), None), else_=items.c.payload)
             item = items.update().where(items.c.job == lease.job, items.c.position == sql.bindparam("at"))
             connection.execute(item.values(payload=payload, worker=None), rows)
             done = job.done + sum(outcome.state == "succeeded" for outcome in counted)
             failed = job.failed + sum(outcome.state == "failed" for outcome in counted)
-            changes: dict[str, Any] = {"done": done, "failed": failed}
+            changes: dict[str, Any] = {"done": done, "failed": failed, "served": time.time()}
+            changes["warnings"] = warnings.merged(job.warnings or (), *(outcome.warnings for outcome in counted))
             changes["result_bytes"] = job.result_bytes + sum(outcome.result_bytes for outcome in counted)
             if done + failed == job.total:
                 changes |= {"state": "failed" if failed else "succeeded", "finished": time.time()}

@@ -1,6 +1,19 @@
 """The queue's tables. A change here needs a migration. Times are Unix seconds."""
 
-from sqlalchemy import JSON, BigInteger, Boolean, Column, Double, Index, Integer, LargeBinary, MetaData, String, Table
+from sqlalchemy import (
+    JSON,
+    BigInteger,
+    Boolean,
+    Column,
+    Double,
+    Index,
+    Integer,
+    LargeBinary,
+    MetaData,
+    String,
+    Table,
+    Text,
+)
 
 metadata = MetaData()
 
@@ -19,6 +32,10 @@ jobs = Table(
     Column("started", Double),
     Column("served", Double, nullable=False, default=0),  # when a worker last took items: jobs take turns
     Column("finished", Double),
+    Column("name", Text),
+    Column("warnings", JSON),
+    Column("input_bytes", BigInteger),  # what is kept for a retry; null if an earlier version did not keep it
+    Column("namespace", String(64), nullable=False, server_default="default"),
     Index("tensorops_jobs_by_finish", "finished"),
 )
 
@@ -37,6 +54,7 @@ items = Table(
     Column("result_bytes", BigInteger, nullable=False, default=0),
     Column("payload", LargeBinary),  # or else a blob
     Column("result", LargeBinary),  # or else a blob; for an unfinished item, the error of its last try
+    Column("file", Text),  # the file that `each` made it for
     Index("tensorops_items_by_state", "state", "job", "position"),
 )
 

@@ -1,6 +1,7 @@
-"""Running an item that is larger than memory.
+"""Reading and writing a job's files, and running an item that is larger than memory.
 
-`stages` divides the work so that each task needs little memory, and `running` does the tasks, here or
-through `cluster` on Dask. A finished task is a file, so a later attempt goes on from there. `sources`
-reads boxes of tensors, and `destinations` publishes the results.
+`opening` turns a `uri` into one of the `sources`, which read boxes of tensors; `archives` has .npz, and `cf` unpacks.
+`division` divides the work into `stages` whose tasks need little memory, and `running` does the tasks, here or through
+`cluster` on Dask. A finished task is a file, so a later attempt goes on from there, and `chunks` reads those back.
+`publishing` writes the results to their `destinations`, which may be in `zarr_groups`.
 """

@@ -1,169 +1,148 @@
-"""Publishing a result at a `uri`: a Zarr array if that ends in .zarr, and else a .npy file.
+"""Where an output goes: a Zarr array, alone or in a group, or else a .npy file; and whether it may go there."""
 
-It is written beside its destination, under a name of this attempt's own, and moved there at the end,
-so it appears whole or not at all. S3 cannot move a folder; there a Zarr array's metadata goes last.
-"""
-
-import errno
 import json
 import math
-import os
 import re
-import shutil
-from collections.abc import Callable, Iterator
-from pathlib import Path
-from typing import Any, NamedTuple
+from pathlib import PurePosixPath
+from typing import NamedTuple
 
-from tensorops.ops.planning.regions import index_of
-from tensorops.schemas.codecs import Buffer, npy
-from tensorops.schemas.errors import Conflict, InvalidTensor, NotFound
-from tensorops.schemas.limits import TRUSTED
+from tensorops.schemas.codecs import npy
+from tensorops.schemas.dtypes import DType
+from tensorops.schemas.errors import (
+    Conflict,
+    DTypeUnsupported,
+    InvalidRequest,
+    InvalidTensor,
+    LimitExceeded,
+    NotFound,
+    OutputMismatch,
+)
+from tensorops.schemas.inputs import Location
+from tensorops.schemas.limits import MIB, TRUSTED
 from tensorops.schemas.messages import quote
-from tensorops.schemas.tensors import raw_bytes
-from tensorops.service.jobs.storage import (
-    Roots,
-    StoragePath,
-    make_folder,
-    require_headroom,
-    users_storage,
-    write_synced,
-)
-from tensorops.service.jobs.streaming.sources import (
-    ZARR_CHUNK_KEY,
-    ZARR_METADATA,
-    Source,
-    open_source,
-    pieces_of,
-    raw_pieces_of,
-    zarr_store,
-)
-from tensorops.service.store.files import sync
+from tensorops.schemas.requests import OutputSpec
+from tensorops.schemas.tensors import UNKNOWN, Shape, raw_bytes, show
+from tensorops.service.jobs.storage import Roots, StoragePath, users_storage
+from tensorops.service.jobs.streaming import cf
+from tensorops.service.jobs.streaming.opening import open_source
+from tensorops.service.jobs.streaming.sources import ZARR_CHUNK_KEY, ZARR_METADATA, Source, pieces_of
+from tensorops.service.jobs.streaming.zarr_groups import Member
 
-_OWN_CHUNK_KEY = re.compile(r"c(/[0-9]+)*")
+_OWN_CHUNK_KEY = re.compile(r"c(/[0-9]+)*|[0-9]+(\.[0-9]+)*|\.zattrs")
 # Besides chunks and attributes: what an interrupted write or a file browser leaves, and S3's markers of folders.
 _ARRAY_DATA = re.compile(rf"{ZARR_CHUNK_KEY.pattern}|\.zattrs|.*\.partial|(.*/)?(\.DS_Store)?")
-_NODE_METADATA = (*ZARR_METADATA, ".zgroup")
+_IN_A_GROUP = re.compile(r"(.*?\.zarr)/+([^/].*)", re.IGNORECASE)
+_OTHER_FORMATS = re.compile(
+    r"\.(npz|safetensors|csv|tsv|txt|jsonl?|xlsx?|parquet|arrow|feather|nc4?|h5|hdf5?|grib2?|tiff?|png|jpe?g|pth?|pkl"
+    r"|pickle|mat|msgpack|onnx|bin|raw|zip|gz|zst)"
+)
+_LARGEST_CHUNK = 256 * MIB
+_MOST_CHUNKS = 2**20
 
 
 class Destination(NamedTuple):
     uri: str
     path: StoragePath
-    overwrite: bool
-    resumed: bool = False
-    """Whether an earlier attempt of the same item began to write here."""
+    spec: OutputSpec
+    roots: Roots
+    is_zarr: bool
+    member: Member | None
+    """Its place in a Zarr group, if it has one."""
 
     @classmethod
-    def of(cls, uri: str, overwrite: bool, roots: Roots) -> "Destination":
-        return cls(uri, roots.resolve(uri), overwrite)
+    def of(cls, spec: OutputSpec, roots: Roots) -> "Destination":
+        uri, member = str(spec.uri), None
+        path, is_zarr = roots.resolve(uri), uri.rstrip("/").lower().endswith(".zarr")
+        if spec.has_zarr_options and (found := _IN_A_GROUP.fullmatch(uri)):
+            member = Member.of(found[1], path, roots)
+        elif spec.has_zarr_options and not is_zarr:
+            raise InvalidRequest(
+                f"dims, chunks and attrs need a uri such as name.zarr or group.zarr/name, got {quote(uri)}",
+                ("outputs",),
+            )
+        return cls(uri, path, spec, roots, is_zarr or member is not None, member)
 
     @property
-    def is_zarr(self) -> bool:
-        return self.uri.rstrip("/").lower().endswith(".zarr")
+    def warning(self) -> str | None:
+        """A sentence, if its name suggests another format than it gets."""
+        ending = PurePosixPath(self.uri).suffix.lower()
+        if _OTHER_FORMATS.fullmatch(ending) or (self.is_zarr and ending == ".npy"):
+            kind = "a Zarr array" if self.is_zarr else "a .npy file"
+            return f"The output {quote(self.uri)} is written as {kind}, though its name ends in {ending}."
+        if not self.is_zarr and _IN_A_GROUP.fullmatch(self.uri):
+            return (
+                f'The output {quote(self.uri)} is written as a .npy file; for an array of the Zarr group, add "dims".'
+            )
+        return None
 
-    def require_free(self) -> None:
-        """Nothing may be there; or, to be overwritten, only an array of the kind that suits the name."""
-        url = self.path.url
+    def require_suits(self, dtype: DType, shape: Shape) -> None:
+        """Whether a result of this kind can be written as the entry asks."""
+        spec, uri = self.spec, quote(self.uri)
+        if dtype is DType.BFLOAT16:
+            raise DTypeUnsupported(f"neither .npy nor Zarr has bfloat16; cast what goes to {uri}")
+        if not self.is_zarr:
+            return
+        for field, given in (("dims", spec.dims), ("chunks", spec.chunks)):
+            if given is not None and len(given) != len(shape):
+                raise OutputMismatch(
+                    f"{uri} has shape {show(shape)}, so {field} needs {len(shape)} entries", ("outputs",)
+                )
+        cf.fill_value_of(spec.attrs or {}, dtype)
+        if spec.chunks and UNKNOWN not in shape:
+            chunks = self.chunks(shape)
+            count = math.prod(-(-size // chunk) for size, chunk in zip(shape, chunks, strict=True))
+            if count > _MOST_CHUNKS or math.prod(chunks) * dtype.itemsize > _LARGEST_CHUNK:
+                limits = f"{_MOST_CHUNKS:,} chunks, of {_LARGEST_CHUNK:,} bytes each"
+                raise LimitExceeded(f"the chunks of {uri} are over the fixed limits of {limits}", ("outputs",))
+        if self.member and spec.dims:
+            self.member.require_sizes(dict(zip(spec.dims, shape, strict=True)))
+
+    def chunks(self, shape: Shape) -> Shape:
+        """The entry's chunks, none longer than its axis."""
+        return tuple(min(chunk, max(size, 1)) for chunk, size in zip(self.spec.chunks or (), shape, strict=True))
+
+    def require_usable(self, *, is_begun: bool = False) -> bool:
+        """Whether an array is there, which must be of the kind that suits the name, and be replaced or skipped.
+
+        `is_begun` says that an earlier attempt of the same item began to write it.
+        """
         with users_storage(self.uri):
-            if self.path.is_local and not next(above for above in Path(url).parents if above.exists()).is_dir():
-                raise NotADirectoryError
-            if not self.path.fs.exists(url):
-                return
-            is_unfinished = self.is_zarr and self._is_unfinished_zarr()
+            if self.member:
+                self.member.zarr_format()
+            if not self.path.exists():
+                return False
+            is_unfinished = self.is_unfinished_zarr()
             is_array = is_unfinished or (self._is_zarr_array() if self.is_zarr else self._is_npy_file())
         if not is_array:
             kind = "single Zarr array" if self.is_zarr else ".npy file"
             raise Conflict(f"{quote(self.uri)} exists and is not a {kind}, so it is never replaced")
-        if not (self.overwrite or (is_unfinished and self.resumed)):
-            raise Conflict(f'{quote(self.uri)} exists; to replace it, add "overwrite": true')
+        if not (self.spec.overwrite or (is_begun if is_unfinished else self.spec.skip_existing)):
+            to_keep = "" if is_unfinished else ', or to keep it, "skip_existing": true'
+            raise Conflict(f'{quote(self.uri)} exists; to replace it, add "overwrite": true{to_keep}')
+        return not is_unfinished
 
-    def holds(self, source: Source, roots: Roots) -> bool:
+    def open(self) -> Source:
+        return open_source(Location(uri=self.uri, decode=False), self.roots, TRUSTED).source
+
+    def holds(self, source: Source) -> bool:
         """Whether exactly this result is there already."""
         try:
-            found = open_source(self.uri, roots, TRUSTED)
+            found = self.open()
             return (found.dtype, found.shape) == (source.dtype, source.shape) and all(
                 bytes(raw_bytes(found.read(box))) == bytes(raw_bytes(source.read(box))) for box in pieces_of(source)
             )
         except (NotFound, InvalidTensor):
             return False
 
-    def publish(self, source: Source, owner: str, attempt: int, claim: Callable[[], None]) -> None:
-        """`owner` names the item. `claim` is called before anything is changed there, and raises if it must not be."""
-        self.require_free()
-
-        def claimed() -> None:
-            self.require_free()
-            claim()
-
-        with users_storage(self.uri):
-            try:
-                if self.path.is_local:
-                    self._publish_locally(source, owner, attempt, claimed)
-                elif self.is_zarr:
-                    self._publish_zarr_remotely(source, claim)
-                else:
-                    size = math.prod(source.shape) * source.dtype.itemsize
-                    self.path.upload(_npy_pieces(source, claimed), size, replace=self.overwrite)
-            except OSError as error:
-                # Without `overwrite` the last step fails if someone else has just got there. S3 servers say EINVAL too.
-                if isinstance(error, FileExistsError) or error.errno in (errno.ENOTEMPTY, errno.EINVAL):
-                    self._replace(resumed=False).require_free()
-                raise
-
-    def _publish_locally(self, source: Source, owner: str, attempt: int, claim: Callable[[], None]) -> None:
-        path = Path(self.path.url)
-        make_folder(path.parent)
-        for earlier in range(attempt):
-            shutil.rmtree(path.with_name(f".{owner}.{earlier}.partial"), ignore_errors=True)
-        folder = path.with_name(f".{owner}.{attempt}.partial")
-        folder.mkdir()
-        try:
-            new = folder / "new"
-            if self.is_zarr:
-                _write_zarr(source, zarr_store(StoragePath(str(new))), lambda nbytes: require_headroom(folder, nbytes))
-                for each in (*new.rglob("*"), new):
-                    sync(each)
-            else:
-                write_synced(new, _npy_pieces(source, lambda: None))
-            claim()
-            if self.is_zarr and self.overwrite and path.exists():
-                path.rename(folder / "old")
-            if self.is_zarr or self.overwrite:
-                new.replace(path)  # A folder never replaces one that has anything in it.
-            else:
-                os.link(new, path)
-            sync(path.parent)
-        finally:
-            shutil.rmtree(folder, ignore_errors=True)
-
-    def _publish_zarr_remotely(self, source: Source, claim: Callable[[], None]) -> None:
-        from zarr.storage import MemoryStore
-
-        claim()
-        if self.overwrite:
-            for name in ZARR_METADATA:
-                (self.path / name).remove()
-            self.path.remove()
-        elif self.resumed:
-            (self.path / "c").remove()
-        held: dict[str, Any] = {}
-
-        def upload(key: str) -> None:
-            if not self.overwrite and any(self.path.fs.exists((self.path / name).url) for name in _NODE_METADATA):
-                raise FileExistsError
-            (self.path / key).upload([held.pop(key).to_bytes()], replace=self.overwrite)
-
-        def upload_chunks(_: int = 0) -> None:
-            for key in [key for key in held if key not in ZARR_METADATA]:
-                upload(key)
-
-        _write_zarr(source, MemoryStore(held), upload_chunks)
-        upload_chunks()
-        claim()
-        upload("zarr.json")
+    def register(self) -> None:
+        """Brings its group's consolidated metadata up to date with it."""
+        if self.member:
+            with users_storage(self.uri):
+                self.member.consolidate()
 
     def _is_npy_file(self) -> bool:
         """By its name or its first bytes. An empty file counts too, since replacing it loses nothing."""
-        info = self.path.fs.info(self.path.url)
+        info = self.path.info()
         is_named = self.uri.lower().endswith(".npy")
         return info["type"] == "file" and (
             is_named or not info["size"] or self.path.read(0, len(npy.MAGIC)) == npy.MAGIC
@@ -182,27 +161,6 @@ class Destination(NamedTuple):
         except (ValueError, TypeError, KeyError, RecursionError):
             return False
 
-    def _is_unfinished_zarr(self) -> bool:
+    def is_unfinished_zarr(self) -> bool:
         """In S3, chunks without metadata are an array that is being written, or whose writer was killed."""
-        return not self.path.is_local and all(map(_OWN_CHUNK_KEY.fullmatch, self.path.files()))
-
-
-def _npy_pieces(source: Source, at_end: Callable[[], None]) -> Iterator[Buffer]:
-    yield npy.header(source.dtype, source.shape)
-    yield from raw_pieces_of(source)
-    at_end()
-
-
-def _write_zarr(source: Source, store: Any, before_each: Callable[[int], None]) -> None:
-    """`before_each` gets the size of the chunk that comes next."""
-    import zarr
-
-    chunks = next((tuple(map(len, box)) for box in pieces_of(source)), tuple(max(size, 1) for size in source.shape))
-    # A chunk that equals the fill value would be left out, and -0.0 equals 0.
-    array = zarr.create_array(
-        store, shape=source.shape, dtype=source.dtype.numpy, chunks=chunks, config={"write_empty_chunks": True}
-    )
-    for box in pieces_of(source):
-        chunk = source.read(box)
-        before_each(chunk.nbytes)
-        array[index_of(box)] = chunk
+        return self.is_zarr and not self.path.is_local and all(map(_OWN_CHUNK_KEY.fullmatch, self.path.files()))

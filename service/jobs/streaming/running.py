@@ -5,10 +5,9 @@ import math
 import pickle
 import sys
 import threading
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from functools import partial
-from itertools import accumulate
+from functools import partial, reduce
 from typing import Protocol
 
 import numpy as np
@@ -18,17 +17,17 @@ from tensorops.ops.backends.cpu.parallel.threads import Threads
 from tensorops.ops.cancellation import checkpoint
 from tensorops.ops.engine import Engine
 from tensorops.ops.graphs.graph import Call, Graph, Node, Output
-from tensorops.ops.ir.primitives import Structural
 from tensorops.ops.ir.value import Value, in_dependency_order
 from tensorops.ops.op import Op
-from tensorops.ops.planning.regions import Box, cut
+from tensorops.ops.planning.regions import cut_each
 from tensorops.ops.settings import EngineSettings
-from tensorops.schemas.dtypes import Array, DType
+from tensorops.schemas.dtypes import Array
 from tensorops.schemas.messages import about
-from tensorops.schemas.tensors import Shape, Tensor, raw_bytes
+from tensorops.schemas.tensors import Tensor, raw_bytes
 from tensorops.service.jobs.storage import StoragePath, own_storage
-from tensorops.service.jobs.streaming.sources import Chunks, InMemory, Source, combined
-from tensorops.service.jobs.streaming.stages import Stage, tile_results
+from tensorops.service.jobs.streaming.archives import Zipped
+from tensorops.service.jobs.streaming.sources import InMemory, Source
+from tensorops.service.jobs.streaming.stages import Build, Needs, Stage
 
 
 @dataclass(frozen=True)
@@ -43,26 +42,20 @@ class Tasks:
 
     def run(self, number: int, engine: Engine) -> None:
         stage = self.stage
-        tiles = (self._compute(box, engine) for box in stage.tiles(number))
-        totals = next(tiles)
+        tiles = (stage.compute(box, partial(self._evaluate, engine)) for box in stage.tiles(number))
         with np.errstate(all="ignore"):
-            for parts in tiles:
-                pairs = zip(stage.results, totals, parts, strict=True)
-                totals = [combined(result.params["how"], total, part) for result, total, part in pairs]
-            arrays = [
-                np.asarray(total, result.dtype.numpy) for total, result in zip(totals, stage.results, strict=True)
-            ]
+            arrays = stage.to_write(reduce(stage.merged, tiles))
         with own_storage():
             (self.folder / str(number)).write(map(raw_bytes, arrays))
 
-    def _compute(self, box: Box, engine: Engine) -> list[Array]:
+    def _evaluate(self, engine: Engine, needs: Needs, build: Build | None) -> list[Array]:
         checkpoint()
-        part = cut(self.stage.computed, box, self.sources)
+        if build is None and all(value in self.sources for value, _ in needs):
+            return [self.sources[value].read(box) for value, box in needs]
+        part = cut_each(needs, self.sources)
         inputs = [self.sources[value].read(needed) for value, needed in part.reads]
-        arrays = [output.tensor.values for output in engine.run(_call(tile_results(self.stage, part.values), inputs))]
-        if self.stage.kind is Structural.NONZERO:
-            arrays[0] += np.array([span.start for span in box])
-        return arrays
+        call = _call(build(part.values) if build else part.values, inputs)
+        return [output.tensor.values for output in engine.run(call)]
 
 
 def _call(results: Sequence[Value], inputs: Sequence[Array]) -> Call:
@@ -80,7 +73,8 @@ def _call(results: Sequence[Value], inputs: Sequence[Array]) -> Call:
 
 def tile_engine(settings: EngineSettings) -> Engine:
     """It has one thread, since tasks run side by side, and no limit on size, since `divide` has bounded the tiles."""
-    return Engine(settings.model_copy(update={"threads": 1, "max_result_bytes": sys.maxsize, "max_nodes": sys.maxsize}))
+    changes = {"threads": 1, "max_result_bytes": sys.maxsize, "max_nodes": sys.maxsize}
+    return Engine(settings.model_copy(update=changes), is_repeatable=True)
 
 
 class Executor(Protocol):
@@ -110,11 +104,13 @@ def run_stages(
     report: Callable[[float], None],
 ) -> list[Source]:
     """Do every task that no earlier attempt has finished, and give the results to be read."""
-    sources = dict(inputs)
-    finished: dict[Value, Source] = {}
+    sources = {leaf: each.unpacked(work) if isinstance(each, Zipped) else each for leaf, each in inputs.items()}
     order = in_dependency_order(results)
     # Chunks from another version, another division or other contents must not be taken for ours.
-    division = [(stage.tile, [result.dtype for result in stage.results]) for stage in stages]
+    division = [
+        (type(stage).__name__, stage.domain, stage.tile, stage.tasks, [result.dtype for result in stage.results])
+        for stage in stages
+    ]
     identity = (tensorops.__version__, division, [source.fingerprint for source in inputs.values()])
     work /= hashlib.sha256(repr(identity).encode()).hexdigest()[:16]
     total, completed, lock = sum(math.prod(stage.domain) for stage in stages), 0.0, threading.Lock()
@@ -133,49 +129,8 @@ def run_stages(
         share = math.prod(stage.domain) / stage.tasks
         advance(share * (stage.tasks - len(missing)))
         executor.run(Tasks(order, stage, sources, folder), missing, partial(advance, share))
-        (sources if stage.kind else finished).update(zip(stage.results, _written(stage, folder), strict=True))
-    known = sources | finished
+        sources.update(zip(stage.results, stage.written(folder), strict=True))
     return [
-        known[result] if result.size or result in known else InMemory(np.empty(result.shape, result.dtype.numpy))
+        sources[result] if result.size or result in sources else InMemory(np.empty(result.shape, result.dtype.numpy))
         for result in results
     ]
-
-
-def _written(stage: Stage, folder: StoragePath) -> Iterator[Source]:
-    files = [
-        [folder / str(box * stage.tasks_per_box + share) for share in range(stage.tasks_per_box)]
-        for box in range(stage.boxes)
-    ]
-    if stage.kind is Structural.NONZERO:
-        rank = len(stage.domain)
-        with own_storage():
-            sizes = folder.listing()
-        ends = accumulate((sizes[str(task)] // (8 * rank) for task in range(stage.tasks)), initial=0)
-        coordinates = Chunks(DType.INT64, [list(ends), [0, rank]], files)
-        yield _Transposed(coordinates) if stage.results[0].params["axis_first"] else coordinates
-        return
-    edges = [
-        [0, 1] if axis in stage.reduced else [0, *(span.stop for span in spans)]
-        for axis, spans in enumerate(stage.spans)
-    ]
-    before = accumulate((result.dtype.itemsize for result in stage.results), initial=0)
-    for result, bytes_before in zip(stage.results, before, strict=False):
-        yield Chunks(result.dtype, edges, files, bytes_before, result.params.get("how", "add"))
-
-
-@dataclass(frozen=True)
-class _Transposed:
-    source: Source
-    block_shape = None
-    fingerprint = ""
-
-    @property
-    def dtype(self) -> DType:
-        return self.source.dtype
-
-    @property
-    def shape(self) -> Shape:
-        return self.source.shape[::-1]
-
-    def read(self, box: Box) -> Array:
-        return self.source.read(box[::-1]).T

@@ -1,62 +1,101 @@
-"""Dividing a computation into stages, and each stage into tasks that need little memory.
-
-A stage ends wherever a result depends on all of its operand: at a reduction or a list of coordinates.
-Reductions of one shape along the same axes share a stage, so a masked mean reads its data once.
-The division depends only on shapes and the memory allowed, so every attempt makes the same chunks.
-"""
+"""The kinds of stage. Each says what one tile needs, how tiles' results combine, and how they are read back."""
 
 import math
-import sys
-from collections import defaultdict
-from collections.abc import Container, Iterator, Mapping, Sequence
-from dataclasses import dataclass
-from functools import cached_property
-from itertools import islice, product
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property, partial, reduce
+from itertools import accumulate, islice, pairwise, product
+from typing import Any, TypeAlias
 
 import numpy as np
 
 from tensorops.ops.ir import builders as prim
-from tensorops.ops.ir.primitives import Structural
-from tensorops.ops.ir.value import Value, in_dependency_order, place
-from tensorops.ops.planning.plan import make_plan
-from tensorops.ops.planning.regions import Box, cut, whole
-from tensorops.schemas.errors import LimitExceeded
-from tensorops.schemas.limits import KIB, MIB, Limits
-from tensorops.schemas.messages import listing
-from tensorops.schemas.tensors import UNKNOWN, Shape
+from tensorops.ops.ir.along import take_along, taken_along
+from tensorops.ops.ir.shapes import replaced
+from tensorops.ops.ir.value import Value, constant, place
+from tensorops.ops.planning.regions import Box, factors_of, index_of, shape_of, whole
+from tensorops.ops.reference import sorting
+from tensorops.schemas.dtypes import Array, DType
+from tensorops.schemas.limits import KIB, MIB
+from tensorops.schemas.tensors import Shape
+from tensorops.service.jobs.storage import StoragePath, own_storage
+from tensorops.service.jobs.streaming.chunks import Chunks, ReadCell, Transposed, combined, read_combined
+from tensorops.service.jobs.streaming.sources import Source
 
-_UNBOUNDED = Limits(max_result_bytes=sys.maxsize)
-_SHORTEST_RUN = 2**17  # elements of a reduction's result that are worth a task of their own
-_MOST_TILES = 2**20
+Needs: TypeAlias = Sequence[tuple[Value, Box]]
+Build: TypeAlias = Callable[[Sequence[Value]], list[Value]]
+Evaluate: TypeAlias = Callable[[Needs, Build | None], list[Array]]
+"""Computes boxes of values, or what is built on them."""
 
-
-class CannotStream(LimitExceeded):
-    """An item cannot be divided into tasks that fit in memory. The detail says why."""
+_FEWEST_TASKS, _MOST_TASKS = 32, 1024
+_TILES_PER_TASK = 4
+_LONGEST_GAP = MIB  # Between two rows that are further apart, a second read costs less than reading on.
 
 
 @dataclass(frozen=True)
 class Stage:
-    """One pass over a shape, the domain, in tiles. A task is a run of tiles that make one box of the results."""
+    """One pass over a shape, the domain, in tiles. A task is a run of tiles that make one cell of the results.
+
+    This plain kind writes values of one shape. The others cut an axis that their primitive needs all of.
+    """
 
     results: Sequence[Value]
-    kind: Structural | None
-    """`REDUCE`, `NONZERO`, or `None` if the results have the domain's shape and are only written."""
     tile: Shape = ()
     at_once: int = 1
     """How many tasks fit in memory together."""
 
     @property
-    def computed(self) -> list[Value]:
-        """The values that are computed for each tile: the results, or the operands of a reduction or `NONZERO`."""
-        return [result.operands[0] if self.kind else result for result in self.results]
-
-    @property
     def domain(self) -> Shape:
-        return self.computed[0].shape
+        return self.results[0].shape
 
     @property
     def reduced(self) -> tuple[int, ...]:
-        return tuple(self.results[0].params["axes"]) if self.kind is Structural.REDUCE else ()
+        """The axes of the domain along which tiles are combined."""
+        return ()
+
+    @property
+    def result_axes(self) -> Sequence[int | None]:
+        """For each axis of a result, the domain's that it is cut like, if any."""
+        return [None if axis in self.reduced else axis for axis in range(len(self.domain))]
+
+    def needs(self, box: Box) -> Needs:
+        return [(result, box) for result in self.results]
+
+    def partials(self, parts: Sequence[Value]) -> list[Value]:
+        """One tile's results, given what it needs."""
+        return list(parts)
+
+    def placed_partials(self, parts: Sequence[Value]) -> list[Value]:
+        made = self.partials(parts)
+        place(made, self.results[0].gpu, parts)
+        return made
+
+    def compute(self, box: Box, evaluate: Evaluate) -> list[Array]:
+        return evaluate(self.needs(box), None if type(self) is Stage else self.placed_partials)
+
+    def merged(self, totals: list[Array], parts: list[Array]) -> list[Array]:
+        return [combined(_how(result), *pair) for result, *pair in zip(self.results, totals, parts, strict=True)]
+
+    def to_write(self, totals: list[Array]) -> list[Array]:
+        return [np.asarray(total, result.dtype.numpy) for total, result in zip(totals, self.results, strict=True)]
+
+    def written(self, folder: StoragePath) -> list[Source]:
+        """The results, once every task has its file in the folder."""
+        edges = [
+            [0, size] if axis is None else [0, *(span.stop for span in self.spans[axis])]
+            for axis, size in zip(self.result_axes, self.results[0].shape, strict=True)
+        ]
+        files = self._files(folder)
+        return [Chunks(result.dtype, edges, files, self._reader(number)) for number, result in enumerate(self.results)]
+
+    def cell_size(self, tile: Sequence[int]) -> int:
+        """How many elements of each result a tile of this shape contributes to."""
+        sizes = zip(self.result_axes, self.results[0].shape, strict=True)
+        return math.prod(size if axis is None else tile[axis] for axis, size in sizes)
+
+    def held_bytes(self, tile: Sequence[int]) -> int:
+        """What a task holds besides one tile's own memory."""
+        return 8 * self.cell_size(tile) * len(self.results) if self.reduced else 0
 
     @cached_property
     def spans(self) -> list[list[range]]:
@@ -67,117 +106,245 @@ class Stage:
         ]
 
     @cached_property
-    def boxes(self) -> int:
+    def cells(self) -> int:
         return math.prod(len(spans) for axis, spans in enumerate(self.spans) if axis not in self.reduced)
 
     @cached_property
-    def tiles_per_box(self) -> int:
+    def tiles_per_cell(self) -> int:
         return math.prod(len(self.spans[axis]) for axis in self.reduced)
 
     @cached_property
-    def tasks_per_box(self) -> int:
+    def tasks_per_cell(self) -> int:
         """More than one only where there would be too few tasks to share out, or to resume from."""
-        box_size = math.prod(size for axis, size in enumerate(self.tile) if axis not in self.reduced)
-        wanted = 1024 if box_size <= 8 * KIB else 32
-        return min(self.tiles_per_box, max(wanted // self.boxes, 1))
+        most = _MOST_TASKS if self.cell_size(self.tile) <= 8 * KIB else _FEWEST_TASKS
+        wanted = min(max(self.cells * self.tiles_per_cell // _TILES_PER_TASK, _FEWEST_TASKS), most)
+        return min(self.tiles_per_cell, max(wanted // self.cells, 1))
 
     @property
     def tasks(self) -> int:
-        return self.boxes * self.tasks_per_box
+        return self.cells * self.tasks_per_cell
 
     def tiles(self, task: int) -> Iterator[Box]:
-        box, share = divmod(task, self.tasks_per_box)
+        number, share = divmod(task, self.tasks_per_cell)
         counts = [1 if axis in self.reduced else len(spans) for axis, spans in enumerate(self.spans)]
-        cell = np.unravel_index(box, counts) if counts else ()
+        cell = np.unravel_index(number, counts) if counts else ()
         choices = [spans if axis in self.reduced else [spans[cell[axis]]] for axis, spans in enumerate(self.spans)]
-        start, stop = (self.tiles_per_box * each // self.tasks_per_box for each in (share, share + 1))
+        start, stop = (self.tiles_per_cell * each // self.tasks_per_cell for each in (share, share + 1))
         return islice(product(*choices), start, stop)
 
+    def _files(self, folder: StoragePath) -> list[list[StoragePath]]:
+        shares = range(self.tasks_per_cell)
+        return [[folder / str(cell * len(shares) + share) for share in shares] for cell in range(self.cells)]
 
-def divide(results: Sequence[Value], block_shapes: Mapping[Value, Shape | None], memory: int) -> list[Stage]:
-    """Stages, in running order, after which every result that is not empty can be read.
+    def _reader(self, number: int) -> ReadCell:
+        result, before = self.results[number], sum(each.dtype.itemsize for each in self.results[:number])
+        return partial(read_combined, result.dtype, before, _how(result))
 
-    `grains` has each input, with the shape of the blocks that it is stored in. A task takes at most `memory`.
+
+def _how(result: Value) -> str:
+    return str(result.params.get("how", "add"))
+
+
+class Reduction(Stage):
+    """Reductions of one shape along the same axes."""
+
+    @property
+    def domain(self) -> Shape:
+        return self.results[0].operands[0].shape
+
+    @property
+    def reduced(self) -> tuple[int, ...]:
+        return self.results[0].axes
+
+    def needs(self, box: Box) -> Needs:
+        return [(result.operands[0], box) for result in self.results]
+
+    def partials(self, parts: Sequence[Value]) -> list[Value]:
+        pairs = zip(self.results, parts, strict=True)
+        return [prim.reduced(result.params["how"], part, self.reduced) for result, part in pairs]
+
+
+class Product(Stage):
+    """A matrix product. The domain is its shape and then the inner axis."""
+
+    @property
+    def domain(self) -> Shape:
+        return (*self.results[0].shape, self.results[0].operands[0].shape[-1])
+
+    @property
+    def reduced(self) -> tuple[int, ...]:
+        return (self.results[0].rank,)
+
+    @property
+    def result_axes(self) -> Sequence[int | None]:
+        return range(self.results[0].rank)
+
+    def needs(self, box: Box) -> Needs:
+        return factors_of(self.results[0], box[:-1], box[-1])
+
+    def partials(self, parts: Sequence[Value]) -> list[Value]:
+        a, b = parts
+        shape = (*np.broadcast_shapes(a.shape[:-2], b.shape[:-2]), a.shape[-2], b.shape[-1])
+        return [replace(self.results[0], operands=(a, b), shape=shape)]
+
+
+class Scatter(Stage):
+    """A scatter that combines, as a histogram's does. The domain is the shape of its updates."""
+
+    @property
+    def domain(self) -> Shape:
+        return self.results[0].operands[2].shape
+
+    @property
+    def reduced(self) -> tuple[int, ...]:
+        (axis,), indices = self.results[0].axes, self.results[0].operands[1]
+        return tuple(range(axis, axis + indices.rank))
+
+    @property
+    def result_axes(self) -> Sequence[int | None]:
+        return [*range(self.reduced[0]), None, *range(self.reduced[-1] + 1, len(self.domain))]
+
+    def needs(self, box: Box) -> Needs:
+        """The first tile starts from the tensor, and the others from what changes nothing."""
+        (x, indices, updates), start, stop = self.results[0].operands, self.reduced[0], self.reduced[-1] + 1
+        if any(span.start for span in box[start:stop]):
+            low, high = x.dtype.bounds
+            neutral = {"add": -0.0 if x.dtype.is_float else 0, "multiply": 1, "maximum": low, "minimum": high}
+            x = prim.broadcast_to(constant(neutral[_how(self.results[0])], x.dtype), x.shape)
+        return [(x, (*box[:start], range(x.shape[start]), *box[stop:])), (indices, box[start:stop]), (updates, box)]
+
+    def partials(self, parts: Sequence[Value]) -> list[Value]:
+        return [replace(self.results[0], operands=tuple(parts), shape=parts[0].shape)]
+
+
+class TopK(Stage):
+    """The positions that `top_k` finds, and then whatever is taken at them.
+
+    A task's file has its best positions, those elements, and the elements that were compared.
     """
-    depth: dict[Value, int] = defaultdict(int)
-    groups: defaultdict[tuple[object, ...], list[Value]] = defaultdict(list)
-    for value in in_dependency_order(results):
-        depth[value] = max((depth[operand] for operand in value.operands), default=0)
-        if value.primitive is Structural.NONZERO and value.operands[0].size and value.operands[0].rank:
-            depth[value] += 1
-            groups[depth[value], value].append(value)
-        elif UNKNOWN in value.shape:
-            raise CannotStream(f"{value.primitive} is applied to a result whose size depends on data")
-        elif value.primitive is Structural.REDUCE and value.operands[0].size:
-            depth[value] += 1
-            groups[depth[value], value.operands[0].shape, value.params["axes"]].append(value)
-    ends = {value for group in groups.values() for value in group}
-    for result in dict.fromkeys(results):
-        if result not in ends and result.size:
-            groups[sys.maxsize, result.shape].append(result)
 
-    stages, given = [], set(block_shapes)
-    for key in sorted(groups, key=lambda key: key[0]):  # type: ignore[arg-type, return-value]
-        kind = Structural(groups[key][0].primitive) if key[0] != sys.maxsize else None
-        stages.append(_tiled(Stage(groups[key], kind), given, block_shapes, memory))
-        given.update(groups[key] if kind else ())
-    return stages
+    @property
+    def domain(self) -> Shape:
+        return self.results[0].operands[0].shape
 
+    @property
+    def reduced(self) -> tuple[int, ...]:
+        return self.results[0].axes
 
-def _tiled(stage: Stage, given: Container[Value], block_shapes: Mapping[Value, Shape | None], memory: int) -> Stage:
-    """Halve the tile, an axis at a time, until it takes a sixteenth of the memory or halving no longer helps."""
-    domain, reduced = stage.domain, stage.reduced
-    target = min(memory // 16, 64 * MIB)
-    is_ordered = stage.kind is Structural.NONZERO  # Its tiles must follow one another in row-major order.
-    block_shape = [1] * len(domain)
-    for value, _ in cut(stage.computed, whole(domain), given).reads:
-        # Aligned at the last axis, which also suits a stack of several arrays.
-        blocks = zip(value.shape[::-1], (block_shapes.get(value) or ())[::-1], strict=False)
-        for axis, (size, block) in enumerate(blocks, 1):
-            if axis <= len(domain) and size == domain[-axis]:
-                block_shape[-axis] = max(block_shape[-axis], block)
+    @cached_property
+    def _picked_from(self) -> list[Value]:
+        taken = filter(None, map(taken_along, self.results[1:]))
+        return [*(each.x for each in taken), self.results[0].operands[0]]
 
-    def footprint(tile: Sequence[int]) -> int:
-        part = cut(stage.computed, whole(tuple(tile)), given)
-        kept = math.prod(1 if axis in reduced else size for axis, size in enumerate(tile))
-        read = sum(math.prod(map(len, box)) * value.dtype.itemsize for value, box in part.reads)
-        plan = make_plan(tile_results(stage, part.values), _UNBOUNDED)
-        return read + plan.most_bytes + (8 * kept * len(stage.results) if reduced else 0)
+    def needs(self, box: Box) -> Needs:
+        return [(value, box) for value in self._picked_from]
 
-    def halvings(tile: list[int]) -> Iterator[list[int]]:
-        others = [axis for axis in range(len(tile)) if axis not in reduced]
-        is_roomy = math.prod(tile[axis] for axis in others) >= 2 * _SHORTEST_RUN
-        order = [*others, *reduced] if is_roomy else [*reduced, *others]
-        order = [axis for axis in order if tile[axis] > 1][: 1 if is_ordered else None]
-        for step in (block_shape, [1] * len(tile)):  # A stored block is split only as a last resort.
-            for axis in order:
-                if tile[axis] > step[axis]:
-                    yield [*tile[:axis], -(-tile[axis] // (2 * step[axis])) * step[axis], *tile[axis + 1 :]]
+    def partials(self, parts: Sequence[Value]) -> list[Value]:
+        (axis,), keys = self.reduced, parts[-1]
+        found = prim.top_k(keys, min(self.results[0].params["k"], keys.shape[axis]), axis)
+        return [found, *(take_along(part, found, axis) for part in parts)]
 
-    tile = list(domain)
-    needed = footprint(tile)
-    while needed > target:
-        smaller = next(((half, less) for half in halvings(tile) if (less := footprint(half)) < 0.9 * needed), None)
-        if smaller is None:
-            break
-        tile, needed = smaller
-    if needed > memory:
-        uncut = sorted(cut(stage.computed, whole(tuple(min(size, 1) for size in domain)), given).uncut)
-        raise CannotStream(f"{listing(uncut) if uncut else 'one step'} needs {needed:,} bytes of it at once")
-    if math.prod(-(-size // step) for size, step in zip(domain, tile, strict=True)) > _MOST_TILES:
-        raise CannotStream(f"it would take more than the fixed limit of {_MOST_TILES:,} chunks")
-    return Stage(stage.results, stage.kind, tuple(tile), max(memory // (2 * needed + 1), 1))
+    def compute(self, box: Box, evaluate: Evaluate) -> list[Array]:
+        found, *picked = super().compute(box, evaluate)
+        return [found + box[self.reduced[0]].start, *picked]
+
+    def merged(self, totals: list[Array], parts: list[Array]) -> list[Array]:
+        """The earlier tile's candidates go first, so they win a tie."""
+        (axis,) = self.reduced
+        joined = [np.concatenate(pair, axis) for pair in zip(totals, parts, strict=True)]
+        best = sorting.top_k(joined[-1], k=min(self.results[0].params["k"], joined[-1].shape[axis]), axis=axis)
+        return [np.take_along_axis(each, best, axis) for each in joined]
+
+    def to_write(self, totals: list[Array]) -> list[Array]:
+        return totals
+
+    def held_bytes(self, tile: Sequence[int]) -> int:
+        return 8 * super().held_bytes(tile)
+
+    def _reader(self, number: int) -> ReadCell:
+        return partial(self._read_best, number)
+
+    def _read_best(self, number: int, files: Sequence[StoragePath], shape: Shape, box: Box) -> Array:
+        (axis,), dtypes = self.reduced, [DType.INT64, *(value.dtype for value in self._picked_from)]
+        lines = (*index_of(box[:axis]), slice(None), *index_of(box[axis + 1 :]))
+
+        def candidates(file: StoragePath) -> list[Array]:
+            with own_storage():
+                content = file.read()
+            starts = list(accumulate((dtype.itemsize for dtype in dtypes), initial=0))
+            count = len(content) // starts[-1]
+            return [
+                np.frombuffer(content, dtype.numpy, count, start * count).reshape(replaced(shape, axis, -1))[lines]
+                for dtype, start in zip(dtypes, starts, strict=False)
+            ]
+
+        best = reduce(self.merged, map(candidates, files))[number]
+        return best[(*[slice(None)] * axis, *index_of(box[axis : axis + 1]))]
 
 
-def tile_results(stage: Stage, parts: Sequence[Value]) -> list[Value]:
-    """The stage's partial results for one tile, given that tile of each computed value."""
-    if stage.kind is Structural.NONZERO:
-        made = [prim.nonzero(parts[0])]
-    elif stage.kind is Structural.REDUCE:
-        pairs = zip(stage.results, parts, strict=True)
-        made = [prim.reduced(result.params["how"], part, stage.reduced) for result, part in pairs]
-    else:
-        return list(parts)
-    for value, result in zip(made, stage.results, strict=True):
-        place([value], result.gpu, parts)
-    return made
+@dataclass(frozen=True)
+class Gather(Stage):
+    """A gather along a long axis. A tile computes its indices, and then only the runs of rows that they name."""
+
+    slab: int = 1
+    """How many rows are computed at once, at most."""
+    block: int = 1
+    """How many rows are stored together."""
+
+    def needs(self, box: Box) -> Needs:
+        (_, indices), (axis,) = self.results[0].operands, self.results[0].axes
+        return [(indices, box[axis : axis + indices.rank]), self._rows(box, range(self.slab))]
+
+    def held_bytes(self, tile: Sequence[int]) -> int:
+        """The result, the rows on their way into it, and the indices' order."""
+        _, named = self.needs(whole(tuple(tile)))[0]
+        return 2 * math.prod(tile) * self.results[0].dtype.itemsize + 32 * math.prod(shape_of(named))
+
+    def compute(self, box: Box, evaluate: Evaluate) -> list[Array]:
+        (result,), (axis,) = self.results, self.results[0].axes
+        indices = evaluate(self.needs(box)[:1], None)[0].reshape(-1)
+        order = np.argsort(indices)
+        ascending = indices[order]
+        row = shape_of(self._rows(box, range(1))[1])
+        gap = max(_LONGEST_GAP // (math.prod(row) * result.dtype.itemsize), self.block)
+        ends_a_run = (np.diff(ascending // self.slab) > 0) | (np.diff(ascending) > gap)
+        out, before = np.empty(replaced(row, axis, indices.size), result.dtype.numpy), list[Any]([slice(None)] * axis)
+        for start, stop in pairwise([0, *(np.flatnonzero(ends_a_run) + 1), indices.size]):
+            run = range(int(ascending[start]), int(ascending[stop - 1]) + 1)
+            (rows,) = evaluate([self._rows(box, run)], None)
+            out[(*before, order[start:stop])] = rows[(*before, ascending[start:stop] - run.start)]
+        return [out.reshape(shape_of(box))]
+
+    def _rows(self, box: Box, rows: range) -> tuple[Value, Box]:
+        (x, indices), (axis,) = self.results[0].operands, self.results[0].axes
+        return x, (*box[:axis], rows, *box[axis + indices.rank :])
+
+
+class Coordinates(Stage):
+    """The coordinates of what is not zero. Its tiles must follow one another in row-major order."""
+
+    @property
+    def domain(self) -> Shape:
+        return self.results[0].operands[0].shape
+
+    def needs(self, box: Box) -> Needs:
+        return [(self.results[0].operands[0], box)]
+
+    def partials(self, parts: Sequence[Value]) -> list[Value]:
+        return [prim.nonzero(parts[0])]
+
+    def compute(self, box: Box, evaluate: Evaluate) -> list[Array]:
+        (found,) = super().compute(box, evaluate)
+        found += np.array([span.start for span in box])
+        return [found]
+
+    def cell_size(self, tile: Sequence[int]) -> int:
+        return math.prod(tile)
+
+    def written(self, folder: StoragePath) -> list[Source]:
+        rank = len(self.domain)
+        with own_storage():
+            sizes = folder.listing()
+        ends = accumulate((sizes[str(task)] // (8 * rank) for task in range(self.tasks)), initial=0)
+        coordinates = Chunks(DType.INT64, [list(ends), [0, rank]], self._files(folder), self._reader(0))
+        return [Transposed(coordinates) if self.results[0].params["axis_first"] else coordinates]

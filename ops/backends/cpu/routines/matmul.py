@@ -154,7 +154,10 @@ def _prepare(
         down = -(-_rounded_up(-(-rows.size // _MOST_ROWS) * across, shares) // across)
         spec, stretch = Spec(contractions.blocked, (dtype, result, is_narrow, has_table)), _LONGEST_STRETCH
         tile = _rounded_up(rows.size / down, height), _rounded_up(columns.size / across, width)
-    if not (loaded := runtime.load(spec, products * (1 if dtype.is_float else 8), is_common=spec in COMMON)):
+    loaded = runtime.load(spec, products * (1 if dtype.is_float else 8), is_common=spec in COMMON)
+    if not loaded and dtype.is_float and runtime.is_repeatable:
+        loaded = runtime.load_now(spec)
+    if not loaded:
         return None
 
     counts = [-(-axis.size // size) for axis, size in zip((rows, columns), tile, strict=True)]

@@ -1,0 +1,176 @@
+"""Checks a job before it is queued, and gathers what its items need from this moment."""
+
+import threading
+from collections.abc import Sequence
+from contextlib import suppress
+from pathlib import PurePosixPath
+from typing import Any, NamedTuple
+
+from tensorops.ops.graphs.calls import output_specs
+from tensorops.ops.programs import Program
+from tensorops.schemas.codecs import msgpack
+from tensorops.schemas.errors import Forbidden, InvalidRequest, InvalidTensor, NotFound, TensorOpsError, Unavailable
+from tensorops.schemas.limits import KIB, MIB, TRUSTED
+from tensorops.schemas.messages import about, quote
+from tensorops.service.jobs import each, saved_refs, warnings
+from tensorops.service.jobs.blobs import Blobs
+from tensorops.service.jobs.items import Item, ItemChecker, may_skip
+from tensorops.service.jobs.storage import StoragePath, own_storage
+from tensorops.service.jobs.streaming.destinations import Destination
+from tensorops.service.jobs.streaming.sources import Source
+from tensorops.service.store.programs import Programs
+from tensorops.service.store.snapshots import Snapshot
+from tensorops.service.store.tensors import Resident
+
+_LARGEST_COPIED = 4 * KIB  # A larger item with `each` is kept once, and not once for each file.
+_MOST_TRIED = 16  # files, of which one must pass an item's checks
+
+
+class Checked(NamedTuple):
+    is_small: bool
+    payload: bytes
+    destinations: Sequence[Destination]
+    stores: bool = False
+    warnings: Sequence[str] = ()
+    file: str | None = None
+
+
+class Submission:
+    def __init__(self, documents: Sequence[Any], checker: ItemChecker, programs: Programs, snapshot: Snapshot) -> None:
+        self._checker, self._programs, self._snapshot, self._lock = checker, programs, snapshot, threading.Lock()
+        self._loaded: dict[str, tuple[Program, Any]] = {}
+        self._templates: dict[int, bytes] = {}
+        self._count = len(documents)
+        by_index = checker.roots.threads.map(
+            lambda index: self._items_of(index, documents[index]), range(len(documents))
+        )
+        _require_distinct_outputs(by_index)
+        self.items = [item for items in by_index for item in items]
+        self.warnings = warnings.merged(_about_endings(by_index), *(item.warnings for item in self.items))
+
+    def resident(self, name: str) -> tuple[Resident, Source]:
+        with self._lock:
+            return saved_refs.read(self._snapshot, name)
+
+    def program(self, name: str) -> Program:
+        with self._lock:
+            if name not in self._loaded:
+                definition = self._programs.definition(name)
+                self._loaded[name] = Program(definition, TRUSTED), definition
+            return self._loaded[name][0]
+
+    def save_shared(self, blobs: Blobs, job: str) -> tuple[dict[str, Any], int]:
+        """Writes what the items share to the job's blobs. Returns the descriptions of the refs, and the size of all."""
+        refs = saved_refs.save(blobs, job, self._snapshot)
+        nbytes = sum(resident.tensor.nbytes for resident in self._snapshot.seen.values() if resident)
+        with own_storage():
+            for name, (_, definition) in self._loaded.items():
+                blobs.program(job, name).write([content := msgpack.encode_to_keep(definition)])
+                nbytes += len(content)
+            for index, content in self._templates.items():
+                blobs.template(job, index).write([content])
+                nbytes += len(content)
+        return refs, nbytes
+
+    def _items_of(self, index: int, document: Any) -> list[Checked]:
+        with about(f"items[{index}]", "items", index):
+            if type(document) is dict and document.get("each") is not None:
+                return self._expanded(index, document)
+            item, payload = self._check(document), msgpack.encode_to_keep(document)
+            if item is None:
+                return [Checked(True, payload, _usable(self._destinations(document)))]
+            is_small = item.is_small and len(payload) <= MIB
+            return [Checked(is_small, payload, _usable(item.destinations), item.stores, item.warnings)]
+
+    def _check(self, document: Any) -> Item | None:
+        """`None` for an item that is to be skipped, and whose input files are no longer there to be read."""
+        try:
+            return self._checker.check(document, self)
+        except (NotFound, InvalidTensor):
+            if not may_skip(document) or not all(
+                found.require_usable() for found in self._destinations(document) if found.spec.skip_existing
+            ):
+                raise
+        if "program" in document:
+            self.program(document["program"])
+        return None
+
+    def _expanded(self, index: int, document: dict[str, Any]) -> list[Checked]:
+        """The item is checked with one file. What is wrong with another fails only the item for that file."""
+        template, checker = each.Template(document), self._checker
+        found = each.matches(template.pattern, checker.roots)
+        with self._lock:
+            self._count += len(found) - 1
+            checker.settings.enforce("max_job_items", self._count, "the job has {} items", "split it")
+        tried, sample = self._sample(template, found)
+        if sample.stores and len(found) > 1:
+            raise InvalidRequest("every file's output would be stored under one name; give it a uri with {stem}")
+        listed = {own.path for own in self._destinations(template.item(tried.uri, tried.stem))}
+        of_the_program = [own for own in sample.destinations if own.path not in listed]
+        if is_shared := len(whole := msgpack.encode_to_keep(document)) > _LARGEST_COPIED:
+            self._templates[index] = whole
+
+        def checked(match: each.Match) -> Checked:
+            item, is_small = template.item(match.uri, match.stem), sample.is_small
+            for uri in _input_uris(item, match.uri):
+                checker.roots.resolve(uri)
+            # A file of another size may be another kind of work.
+            if match.size and tried.size and (match.size > 2 * tried.size if is_small else 2 * match.size < tried.size):
+                with suppress(TensorOpsError):
+                    is_small = checker.check(item, self).is_small
+            payload = msgpack.encode_to_keep([index, match.stem] if is_shared else item)
+            destinations = _usable([*self._destinations(item), *of_the_program])
+            return Checked(is_small, payload, destinations, sample.stores, sample.warnings, match.uri)
+
+        return checker.roots.threads.map(checked, found)
+
+    def _sample(self, template: each.Template, found: Sequence[each.Match]) -> tuple[each.Match, Item]:
+        """A file that passes the item's checks. If none of a few from all over the list does, the item is at fault."""
+        errors = []
+        for match in found[:: -(-len(found) // _MOST_TRIED)]:
+            try:
+                return match, self._checker.check(template.item(match.uri, match.stem), self)
+            except (Forbidden, Unavailable):
+                raise
+            except TensorOpsError as error:
+                errors.append(about(f"with {quote(match.uri)}").applied_to(error))
+        raise errors[0]
+
+    def _destinations(self, document: Any) -> list[Destination]:
+        specs = output_specs(document.get("outputs"), self._checker.settings)
+        return [Destination.of(spec, self._checker.roots) for spec in specs if spec.uri is not None]
+
+
+def _input_uris(item: dict[str, Any], besides: str) -> list[str]:
+    uris = (given.get("uri") for given in item["inputs"].values() if type(given) is dict)
+    return [uri for uri in uris if type(uri) is str and uri != besides]
+
+
+def _usable(destinations: Sequence[Destination]) -> Sequence[Destination]:
+    for destination in destinations:
+        destination.require_usable()
+    return destinations
+
+
+def _require_distinct_outputs(by_index: Sequence[Sequence[Checked]]) -> None:
+    writers: dict[StoragePath, Checked] = {}
+    for index, items in enumerate(by_index):
+        for item, destination in ((one, output) for one in items for output in one.destinations):
+            if earlier := writers.get(destination.path):
+                problem = f"another output also goes to {quote(destination.uri)}"
+                if earlier.file and item.file and earlier.file != item.file:
+                    files = f"{quote(earlier.file)} and {quote(item.file)}"
+                    problem = (
+                        f"the outputs for {files} both go to {quote(destination.uri)}; each needs its own {{stem}}"
+                    )
+                raise about(f"items[{index}]", "items", index).applied_to(InvalidRequest(problem, ("outputs",)))
+            writers[destination.path] = item
+
+
+def _about_endings(by_index: Sequence[Sequence[Checked]]) -> list[str]:
+    """One warning for each misleading ending. The first item that an `each` makes speaks for the others."""
+    by_ending: dict[str, str] = {}
+    for destination in (destination for items in by_index for destination in items[0].destinations):
+        if warning := destination.warning:
+            by_ending.setdefault(PurePosixPath(destination.uri).suffix.lower(), warning)
+    return list(by_ending.values())
