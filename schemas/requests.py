@@ -53,6 +53,10 @@ class OutputSpec(Model):
     ] = None
     attrs: Annotated[dict[str, JsonValue] | None, Field(description="A Zarr array's attributes")] = None
 
+    def __repr__(self) -> str:
+        """It is a part of each call's key in the plan cache, and pydantic's own takes several times as long."""
+        return f"OutputSpec({self.__dict__})"
+
     @property
     def has_zarr_options(self) -> bool:
         return not (self.dims is None and self.chunks is None and self.attrs is None)

@@ -63,13 +63,26 @@ def _by_rows(
 def _sorted(rows: Array) -> Array:
     if rows.shape[1] > LONGEST_RUN:
         return _merged(rows[0], positions=False)
+    if not rows.flags.c_contiguous:
+        # Transposing is far quicker within the cache, so the rows are first gathered in the order that they lie in.
+        rows = rows.copy("K").copy("C")
     ordered = np.sort(rows)
     if rows.dtype.kind == "f":  # The quick sort is not stable, which shows only in signed zeros and in NaNs.
         if np.isnan(ordered[:, -1]).any():
-            ordered[np.isnan(ordered)] = rows[np.isnan(rows)]
+            _restore_order(ordered, np.isnan(ordered), rows, np.isnan(rows))
         if (is_zero := ordered == 0).any():
-            ordered[is_zero] = rows[rows == 0]
+            _restore_order(ordered, is_zero, rows, rows == 0)
     return ordered
+
+
+def _restore_order(ordered: Array, places: Array, rows: Array, are_tied: Array) -> None:
+    """Puts the tied elements in their places in their first order. Mostly they all have the same bits."""
+    bits, ordered_bits = (each.view(f"u{rows.itemsize}") for each in (rows, ordered))
+    first = bits[np.unravel_index(are_tied.argmax(), rows.shape)]
+    if np.count_nonzero(bits == first) == np.count_nonzero(are_tied):
+        np.copyto(ordered_bits, first, where=places)
+    else:
+        ordered[places] = rows[are_tied]
 
 
 def _order(rows: Array) -> Array:

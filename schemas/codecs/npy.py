@@ -3,6 +3,7 @@
 import io
 import warnings
 from collections.abc import Iterator
+from functools import lru_cache
 
 import numpy as np
 
@@ -40,11 +41,18 @@ def read_layout(head: bytes | memoryview, limits: Limits) -> Layout:
     return Layout(stored, shape, stream.tell(), fortran_order)
 
 
+def header_length(head: bytes) -> int:
+    """As the file states it, and at most `LONGEST_HEADER`. Version 1 has two bytes for it, and later ones four."""
+    end = 10 if head[6:7] == b"\1" else 12
+    return min(end + int.from_bytes(head[8:end], "little"), LONGEST_HEADER)
+
+
 def decode(body: bytes | memoryview, limits: Limits) -> Array:
     layout = read_layout(body, limits)
     return layout.array(memoryview(body)[layout.offset :])
 
 
+@lru_cache(64)
 def header(dtype: DType, shape: Shape) -> bytes:
     if dtype is DType.BFLOAT16:
         raise DTypeUnsupported(".npy has no bfloat16; use safetensors, or cast to float32")

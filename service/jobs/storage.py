@@ -27,6 +27,7 @@ _S3 = "s3://"
 _S3_LIBRARIES = ("botocore", "aiobotocore", "aiohttp")
 _SMALLEST_PART = 50 * MIB
 _MOST_PARTS = 10_000  # of one upload to S3
+_READ_BUFFER = 4096
 _REQUESTS_AT_ONCE = 8
 _UPDATE_TRIES = 20
 _LOST_A_RACE = (errno.EEXIST, errno.EINVAL, errno.EBUSY, errno.EIO)  # what s3fs makes of a failed precondition
@@ -61,8 +62,9 @@ class StoragePath(NamedTuple):
     def read(self, start: int | None = None, end: int | None = None) -> bytes:
         if not self.is_local:
             return bytes(self.fs.cat_file(self.url, start=start, end=end))
-        with open(self.url, "rb") as file:  # noqa: PTH123
-            file.seek(start or 0)
+        with open(self.url, "rb", _READ_BUFFER) as file:  # noqa: PTH123
+            if start:
+                file.seek(start)
             return file.read(-1 if end is None else end - (start or 0))
 
     def info(self) -> dict[str, Any]:
@@ -212,19 +214,24 @@ def own_storage() -> Iterator[None]:
         raise
 
 
-@contextlib.contextmanager
-def users_storage(uri: str) -> Iterator[None]:
+class users_storage:
     """As `own_storage`, but what is missing or off limits is the caller's error."""
-    with own_storage():
-        try:
-            yield
-        except (FileNotFoundError, NotADirectoryError, IsADirectoryError):
-            raise NotFound(f"there is no file or Zarr array at {quote(uri)}, or no folder for one") from None
-        except OSError as error:
-            if isinstance(error, PermissionError) or error.errno in _PERMANENT:
-                reason = os.strerror(error.errno or errno.EACCES).lower()
-                raise Forbidden(f"the service cannot use {quote(uri)}: {reason}") from None
-            raise
+
+    def __init__(self, uri: str) -> None:
+        self._uri = uri
+
+    def __enter__(self) -> None:
+        pass
+
+    def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
+        if isinstance(error, FileNotFoundError | NotADirectoryError | IsADirectoryError):
+            raise NotFound(f"there is no file or Zarr array at {quote(self._uri)}, or no folder for one") from None
+        if isinstance(error, OSError) and (isinstance(error, PermissionError) or error.errno in _PERMANENT):
+            reason = os.strerror(error.errno or errno.EACCES).lower()
+            raise Forbidden(f"the service cannot use {quote(self._uri)}: {reason}") from None
+        if error is not None:
+            with own_storage():
+                raise error
 
 
 class Roots:
@@ -242,7 +249,10 @@ class Roots:
         is_plain = uri.isprintable() and len(uri) <= 1024 and all(len(part.encode()) <= 200 for part in uri.split("/"))
         if not is_plain or "%00" in uri or not (is_path or uri.startswith(_S3)):
             raise self._refusal(uri)
-        path = StoragePath.of(uri if "://" in uri or uri.startswith("/") else (self._roots[0] / uri).url)
+        text = uri if "://" in uri or uri.startswith("/") else self._prefixes[0] + uri
+        if self._needs_no_resolving(text):
+            return StoragePath(text)
+        path = StoragePath.of(text)
         # Some S3 servers resolve dots, and fsspec gives a meaning to the other marks.
         is_odd = not path.is_local and (
             {"", ".", ".."} & set(path.url[len(_S3) :].split("/"))
@@ -258,6 +268,17 @@ class Roots:
             for path in (Path(parent, name) for name in (*folders, *files)):
                 if path.is_symlink() and (path.is_dir() or not self._contains(StoragePath.of(str(path)))):
                     raise self._refusal(uri)
+
+    def _needs_no_resolving(self, text: str) -> bool:
+        """Whether it is a local root and then plain names, none a link. That takes far fewer calls than `realpath`."""
+        path = next((prefix for prefix in self._prefixes if text.startswith(prefix)), "")
+        if not path.startswith("/"):
+            return False
+        for name in text[len(path) :].split("/"):
+            if name in ("", ".", "..") or os.path.islink(path + name):  # noqa: PTH114
+                return False
+            path += f"{name}/"
+        return True
 
     def _contains(self, path: StoragePath) -> bool:
         return f"{path.url}/".startswith(self._prefixes)

@@ -1,5 +1,6 @@
 """The process that runs jobs: `tensorops worker`, or the one that `tensorops serve` keeps beside it."""
 
+import gc
 import logging
 import logging.config
 import os
@@ -139,6 +140,7 @@ def work(settings: Settings, name: str | None = None, longest_idle: float = floa
     while not stopping.is_set():
         try:
             worker = Worker(settings, name or secrets.token_hex(8), stopping)
+            gc.freeze()  # Collections would otherwise go over all that has been imported.
             log.info("running jobs")
             worker.run(longest_idle)
             return

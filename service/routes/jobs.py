@@ -20,7 +20,7 @@ router = APIRouter(prefix="/v1/jobs", tags=["Jobs"])
 _EXAMPLES = {
     "Two items": {"items": [{"op": "add", "inputs": [[1, 2], 10]}, {"expr": "sum(x)", "inputs": {"x": [1, 2]}}]}
 }
-_LONGEST_POLL = 0.25
+_SHORTEST_POLL, _LONGEST_POLL = 0.02, 0.25
 
 
 @router.post(
@@ -58,12 +58,13 @@ async def get_job(
     wait: Annotated[float, Query(ge=0, le=3600, description="Seconds to wait for the job to end")] = 0,
 ) -> Response:
     """A job's state and progress."""
-    deadline, pause = monotonic() + wait, 0.01
+    deadline = (start := monotonic()) + wait
     while True:
         job = await context.service.jobs.in_thread(lambda manager: manager.store.get(job_id))
         if job.finished_at or monotonic() >= deadline or context.is_ending:
             return answer(context, job)
-        await asyncio.sleep(min(pause := min(1.3 * pause, _LONGEST_POLL), deadline - monotonic()))
+        pause = max(_SHORTEST_POLL, (monotonic() - start) / 25)  # So the answer is late by a small share of the wait.
+        await asyncio.sleep(min(pause, _LONGEST_POLL, deadline - monotonic()))
 
 
 @router.get("/{job_id}/results", responses=gives(ResultPage))

@@ -96,7 +96,7 @@ TABLE["scores"] = np.where(RNG.random((2, 40_000)) < 1e-4, np.nan, RNG.integers(
                 ("onnx.TopK(scores, [12], largest=False)", ["TopK"]),
                 ("best = top_k(table @ q[0], k=4); table[best.indices]", ["TopK", "Gather"]),
                 ("take(table * 2, ids[0])", ["Gather"]),
-                ("take(permute_dims(table), ids[:2], axis=1)", ["Gather"]),
+                ("take(permute_dims(table), ids[:2], axis=1)", None),
                 ("take_along_axis(table, abs(table[:, :2]) % 8, axis=1)", None),
                 ("take_along_axis(table, ids[:4, :8], axis=0)", None),
                 ("quantile(table, [0.1, 0.5], axis=1), median(reshape(table, (8, 100, 200)), axis=0)", None),

@@ -4,7 +4,7 @@ import hashlib
 import math
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
-from functools import partial
+from functools import lru_cache, partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -15,7 +15,7 @@ from tensorops.schemas.codecs.layout import Layout
 from tensorops.schemas.dtypes import DType
 from tensorops.schemas.errors import InvalidRequest, InvalidTensor, MalformedBody, NotFound, TensorOpsError
 from tensorops.schemas.inputs import Location, check_shape
-from tensorops.schemas.limits import KIB, Limits
+from tensorops.schemas.limits import KIB, TRUSTED, Limits
 from tensorops.schemas.messages import about, clip, listing, quote
 from tensorops.service.jobs.failures import InputChanged, is_transient
 from tensorops.service.jobs.storage import Roots, StoragePath, users_storage
@@ -83,11 +83,11 @@ def _open_file(path: StoragePath, info: dict[str, Any], location: Location, limi
     head = path.read(0, min(_HEAD_BYTES, size)) if size else b""
     if head.startswith(npz.MAGIC):
         return open_npz(path, location.uri, fingerprint, choose, limits)
-    layout: Layout
     if head.startswith(npy.MAGIC):
         if location.array is not None:
             raise InvalidRequest("a .npy file holds one array, which has no name; drop array", ("array",))
-        layout = npy.read_layout(head, limits)
+        layout = _npy_layout(head[: npy.header_length(head)])
+        check_shape(layout.shape, limits)
         layout.require_length(size - layout.offset)
     elif safetensors.is_file(head):
         head = path.read(0, min(safetensors.LONGEST_HEADER, size)) if size > len(head) else head
@@ -97,6 +97,12 @@ def _open_file(path: StoragePath, info: dict[str, Any], location: Location, limi
     if (end := layout.offset + layout.nbytes) <= len(head):
         return InMemory(layout.array(memoryview(head)[layout.offset : end]), fingerprint)
     return RawFile(path, layout, fingerprint, location.uri)
+
+
+@lru_cache(64)
+def _npy_layout(header: bytes) -> Layout:
+    """The files of a folder mostly have one header, and parsing it takes longer than reading a small file."""
+    return npy.read_layout(header, TRUSTED)
 
 
 def _chosen(wanted: str | None, names: Sequence[str]) -> str:

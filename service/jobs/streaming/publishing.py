@@ -20,7 +20,7 @@ from tensorops.ops.ir.tiling import Tiling
 from tensorops.ops.planning.regions import Box, index_of, shape_of
 from tensorops.schemas.codecs import Buffer, npy
 from tensorops.schemas.errors import TensorOpsError
-from tensorops.schemas.limits import MIB
+from tensorops.schemas.limits import KIB, MIB
 from tensorops.schemas.tensors import Shape
 from tensorops.service.jobs.storage import (
     StoragePath,
@@ -32,10 +32,18 @@ from tensorops.service.jobs.storage import (
 )
 from tensorops.service.jobs.streaming import cf
 from tensorops.service.jobs.streaming.destinations import Destination
-from tensorops.service.jobs.streaming.sources import ZARR_METADATA, Source, pieces_of, raw_pieces_of, zarr_store
+from tensorops.service.jobs.streaming.sources import (
+    ZARR_METADATA,
+    InMemory,
+    Source,
+    pieces_of,
+    raw_pieces_of,
+    zarr_store,
+)
 from tensorops.service.store.files import sync
 
 _NODE_METADATA = (*ZARR_METADATA, ".zgroup")
+_CHEAP_TO_COPY = 64 * KIB
 _PIECE_BYTES = 16 * MIB
 _MOST_CHUNKS_AT_ONCE = 256
 _SYNCS = Threads(16)  # A disk commits syncs that wait together in one go.
@@ -55,7 +63,8 @@ def remove_leftovers(destination: Destination, owner: str, attempt: int) -> None
 
 def stage(destination: Destination, source: Source, owner: str, attempt: int) -> Staged:
     """`owner` names the output among all jobs' outputs."""
-    destination.require_usable()
+    if destination.is_zarr or not isinstance(source, InMemory):  # Moving it checks too, but only after much writing.
+        destination.require_usable()
     staged = Staged(destination, source, partial := _partial(destination, owner, attempt))
     try:
         with users_storage(destination.uri):
@@ -213,8 +222,12 @@ def _remove(partial: str) -> None:
 
 
 def _npy_pieces(source: Source) -> Iterator[Buffer]:
-    yield npy.header(source.dtype, source.shape)
-    yield from raw_pieces_of(source)
+    header = npy.header(source.dtype, source.shape)
+    if isinstance(source, InMemory) and source.array.nbytes <= _CHEAP_TO_COPY:
+        yield header + source.array.tobytes()
+    else:
+        yield header
+        yield from raw_pieces_of(source)
 
 
 def _write_zarr(
