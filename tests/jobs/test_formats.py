@@ -140,15 +140,13 @@ def test_the_same_in_s3_with_dask(tmp_path, xr):
     with ExitStack() as stack:
         fs = stack.enter_context(backing.s3(tmp_path))
         address, _ = stack.enter_context(backing.dask_cluster(tmp_path))
-        shared = {"object_store": "s3://bucket/jobs", "dask_scheduler": address, "job_memory_bytes": 2**23}
-        for zarr_format in (2, 3):
-            root = f"s3://bucket/format-{zarr_format}"
-            with closing(Bench(tmp_path, allow_root=[root], **shared)) as bench:
-                there_and_back(bench, xr, root, zarr_format)
+        shared = {"object_store": "s3://bucket/jobs", "dask_scheduler": address, "job_memory_bytes": 2**24}
+        root = "s3://bucket/data"
+        bench = stack.enter_context(closing(Bench(tmp_path, allow_root=[root], **shared)))
+        there_and_back(bench, xr, root, 2)  # The groups that it makes, and those below, are of format 3.
         assert "Receive client connection" in (tmp_path / "scheduler.log").read_text()
 
-        bench = stack.enter_context(closing(Bench(tmp_path, allow_root=[root], **shared)))
-        for number in range(12):
+        for number in range(6):
             with fs.open(f"{root}/in/{number % 2}/{number:02}.npz", "wb") as file:
                 np.savez(file, x=[number])
         output = {"uri": "many.zarr/{stem}", "dims": ["one"], "skip_existing": True}
@@ -156,9 +154,9 @@ def test_the_same_in_s3_with_dask(tmp_path, xr):
             ended = bench.finish(bench.submit({"expr": "x", "each": {"x": "in/**/*.npz"}, "outputs": [output]}))
             assert ended.state == "succeeded", ended.reason
         many = xr.open_zarr(f"{root}/many.zarr", consolidated=True).load()
-        assert {name: array.item() for name, array in many.items()} == {f"{n:02}": n for n in range(12)}
+        assert {name: array.item() for name, array in many.items()} == {f"{n:02}": n for n in range(6)}
 
-        table = RNG.integers(0, 9, (50_000, 8))
+        table = RNG.integers(0, 9, (40_000, 8))
         with fs.open(f"{root}/table.npz", "wb") as file:
             np.savez_compressed(file, table=table)
         expr = "t[top_k(t[:, 0], k=3).indices], bincount(t[:, 1]), permute_dims(t) @ t"

@@ -79,6 +79,15 @@ def test_an_output_that_replaces_its_own_input_is_applied_once(bench, monkeypatc
     assert (bench.manager.tensors.get("doubled").tensor.array == 2).all()
 
 
+def test_a_failed_job_of_the_first_release_cannot_be_retried(bench):
+    job = bench.submit({"op": "take", "inputs": [[1], [5]]})
+    bench.work()
+    with bench.manager.connections.writing() as connection:
+        connection.execute(metadata.tables["tensorops_jobs"].update().values(input_bytes=None))
+    with pytest.raises(errors.Conflict, match="earlier version"):
+        bench.manager.retry(job)
+
+
 def test_jobs_take_turns(bench):
     first, second = bench.submit(*[ADD] * 600), bench.submit(ADD)
     assert [bench.leases.take().job for _ in range(3)] == [first, second, first]

@@ -61,6 +61,41 @@ def test_killing_the_worker_and_then_the_server(tmp_path, data):
         assert_undisturbed(client, job, lambda: root / "killed.npy", data)
 
 
+def small_files(root, rng):
+    for number in range(1000):
+        np.save(root / f"{number}.npy", rng.random((64, 64), np.float32))
+    return {"program": "square", "each": {"x": "*.npy"}}, ["{stem}.npy"]
+
+
+def median(root, rng):
+    np.save(root / "stack.npy", rng.integers(0, 65536, (20, 600, 1000), np.uint16))
+    return {"expr": RASTER.replace("nanmean", "nanmedian"), "inputs": {"stack": {"uri": "stack.npy"}}}, ["median.npy"]
+
+
+def search(root, rng):
+    np.save(root / "table.npy", rng.random((400_000, 32), np.float32))
+    inputs = {"table": {"uri": "table.npy"}, "query": rng.random(32)}
+    return {"expr": "top_k(sin(table) @ query, k=10)", "inputs": inputs}, ["values.npy", "indices.npy"]
+
+
+@pytest.mark.parametrize("case", [small_files, median, search])
+def test_killing_the_server_gives_the_same_bytes(tmp_path, case):
+    (root := tmp_path / "root").mkdir()
+    item, names = case(root, np.random.default_rng(0))
+    with Server(tmp_path, "--allow-root", root, **CHUNKED) as server, Client(server.url) as client:
+        client.put_program("square", {"expr": "x @ x"})
+
+        def submit(folder):
+            return client.submit_job([{**item, "outputs": [{"uri": f"{folder}/{name}"} for name in names]}])["id"]
+
+        wait_until_under_way(client, job := submit("killed"))
+        server.kill()
+        server.start()
+        assert [client.wait_for_job(each, 120)["state"] for each in (job, submit("calm"))] == ["succeeded"] * 2
+    killed, calm = ({path.name: path.read_bytes() for path in (root / name).iterdir()} for name in ("killed", "calm"))
+    assert killed == calm != {}
+
+
 @pytest.fixture(scope="module")
 def s3(tmp_path_factory, data):
     with backing.s3(tmp_path_factory.mktemp("s3")) as fs:
