@@ -25,15 +25,18 @@ Map: TypeAlias = Callable[[Callable[[int], None], range], Iterable[None]]
 
 
 def sort(x: Array, *, axis: int, each: Map = map) -> Array:
-    return _by_rows(_sorted, x, axis, x.shape[axis], x.dtype, each)
+    return _by_rows(_sort_into, x, axis, x.shape[axis], x.dtype, each)
 
 
 def argsort(x: Array, *, axis: int, each: Map = map) -> Array:
-    return _by_rows(_order, x, axis, x.shape[axis], np.dtype(np.int64), each)
+    return _by_rows(lambda rows, out: np.copyto(out, _order(rows)), x, axis, x.shape[axis], np.dtype(np.int64), each)
 
 
 def top_k(x: Array, *, k: int, axis: int, each: Map = map) -> Array:
-    return _by_rows(partial(top_k_in_runs, _top_k, k=k), x, axis, k, np.dtype(np.int64), each)
+    def fill(rows: Array, out: Array) -> None:
+        out[...] = top_k_in_runs(_top_k, rows, k)
+
+    return _by_rows(fill, x, axis, k, np.dtype(np.int64), each)
 
 
 def searchsorted(ordered: Array, values: Array, *, side: Literal["left", "right"]) -> Array:
@@ -46,33 +49,41 @@ def searchsorted(ordered: Array, values: Array, *, side: Literal["left", "right"
 
 
 def _by_rows(
-    function: Callable[[Array], Array], x: Array, axis: int, length: int, dtype: np.dtype[Any], each: Map
+    function: Callable[[Array, Array], None], x: Array, axis: int, length: int, dtype: np.dtype[Any], each: Map
 ) -> Array:
-    """Apply a function of a matrix's rows along any axis."""
+    """Along any axis, apply a function that is given a matrix's rows and writes their results."""
     rows = np.moveaxis(x, axis, -1).reshape(-1, x.shape[axis])
     out, batch = buffers.empty((len(rows), length), dtype), max(_BATCH // rows.shape[1], 1)
 
     def fill(start: int) -> None:
         checkpoint()
-        out[start : start + batch] = function(rows[start : start + batch])
+        function(rows[start : start + batch], out[start : start + batch])
 
     list(each(fill, range(0, len(rows), batch)))
     return np.moveaxis(out.reshape(*replaced(x.shape, axis), length), -1, axis)
 
 
 def _sorted(rows: Array) -> Array:
-    if rows.shape[1] > LONGEST_RUN:
-        return _merged(rows[0], positions=False)
-    if not rows.flags.c_contiguous:
-        # Transposing is far quicker within the cache, so the rows are first gathered in the order that they lie in.
-        rows = rows.copy("K").copy("C")
-    ordered = np.sort(rows)
-    if rows.dtype.kind == "f":  # The quick sort is not stable, which shows only in signed zeros and in NaNs.
-        if np.isnan(ordered[:, -1]).any():
-            _restore_order(ordered, np.isnan(ordered), rows, np.isnan(rows))
-        if (is_zero := ordered == 0).any():
-            _restore_order(ordered, is_zero, rows, rows == 0)
+    _sort_into(rows, ordered := np.empty(rows.shape, rows.dtype))
     return ordered
+
+
+def _sort_into(rows: Array, ordered: Array) -> None:
+    if rows.shape[1] > LONGEST_RUN:
+        ordered[...] = _merged(rows[0], positions=False)
+        return
+    # Transposing is far quicker within the cache, so strided rows are first gathered in the order that they lie in.
+    ordered[...] = rows if rows.flags.c_contiguous else rows.copy("K")
+    if rows.dtype.kind != "f":
+        ordered.sort()
+        return
+    # The quick sort is not stable, which shows only in signed zeros and in NaNs.
+    rows = rows if rows.flags.c_contiguous else ordered.copy()
+    ordered.sort()
+    if np.isnan(ordered[:, -1]).any():
+        _restore_order(ordered, np.isnan(ordered), rows, np.isnan(rows))
+    if (is_zero := ordered == 0).any():
+        _restore_order(ordered, is_zero, rows, rows == 0)
 
 
 def _restore_order(ordered: Array, places: Array, rows: Array, are_tied: Array) -> None:
