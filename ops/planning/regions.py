@@ -3,6 +3,7 @@
 from collections import defaultdict
 from collections.abc import Callable, Container, Sequence
 from dataclasses import replace
+from functools import partial
 from math import lcm, prod
 from typing import NamedTuple, TypeAlias
 
@@ -53,15 +54,20 @@ def cut(values: Sequence[Value], box: Box, given: Container[Value]) -> Cut:
 def cut_each(boxes: Sequence[tuple[Value, Box]], given: Container[Value]) -> Cut:
     """A box of each value, in terms of boxes of the given ones."""
     order = in_dependency_order([value for value, _ in boxes], given)
-    wanted: defaultdict[Value, set[Box]] = defaultdict(set)
+    # In the order of asking, so that tiles which differ only in where they lie give equal graphs, and share a plan.
+    wanted: defaultdict[Value, dict[Box, None]] = defaultdict(dict)
     for value, box in boxes:
-        wanted[value].add(box)
+        wanted[value][box] = None
     recipes: dict[tuple[Value, Box], _Recipe] = {}
     for value in reversed(order):
-        for part in wanted[value]:
+        asked = list(wanted[value])
+        if hull := _hull(asked):
+            for part in (part for part in asked if part != hull):
+                recipes[value, part] = _Recipe([(value, hull)], partial(_narrow, box=part, held=hull))
+        for part in [hull] if hull else asked:
             recipes[value, part] = _recipe(value, part)
             for operand, needed in recipes[value, part].needs:
-                wanted[operand].add(needed)
+                wanted[operand][needed] = None
 
     reads = [(value, part) for value, parts in wanted.items() if value in given for part in parts]
     built = {
@@ -75,6 +81,14 @@ def cut_each(boxes: Sequence[tuple[Value, Box]], given: Container[Value]) -> Cut
         place([built[key]], key[0].gpu, parts)
     uncut = {Structural(value.primitive) for (value, _), recipe in recipes.items() if recipe.is_uncut}
     return Cut([built[key] for key in boxes], reads, inputs, uncut)
+
+
+def _hull(boxes: Sequence[Box]) -> Box | None:
+    """The one box around several, if computing it costs no more than computing each."""
+    if len(boxes) < 2 or not all(sizes := [prod(shape_of(box)) for box in boxes]):
+        return None
+    hull = tuple(range(min(span.start for span in spans), max(span.stop for span in spans)) for spans in zip(*boxes, strict=True))
+    return hull if prod(shape_of(hull)) <= sum(sizes) else None
 
 
 class _Recipe(NamedTuple):

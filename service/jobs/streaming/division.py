@@ -175,9 +175,11 @@ class _Tiler:
         """Halve the tile, an axis at a time, until it meets the target or halving no longer helps."""
         stage, memory, ones = self._stage, self._memory, (1,) * len(self._stage.domain)
         in_one_piece = self._cost(stage, stage.domain)
-        tile, cost = self._shrunk(stage.domain, in_one_piece, self._block_shape(), _target(memory))
+        # What even the smallest tile needs, such as a model's weights, is worth spreading over more than one row.
+        target = max(_target(memory), min(2 * self._cost(stage, ones).nbytes, memory // 4))
+        tile, cost = self._shrunk(stage.domain, in_one_piece, self._block_shape(), target)
         if cost.nbytes > (memory // 4 if self._may_split_blocks else memory):
-            tile, cost = self._shrunk(tile, cost, ones, _target(memory))
+            tile, cost = self._shrunk(tile, cost, ones, target)
         if cost.nbytes > memory:
             uncut = cut_each(stage.needs(whole(ones)), self._given).uncut
             cause = sorted(uncut if uncut or type(stage) is Stage else [stage.results[0].primitive])
