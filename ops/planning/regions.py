@@ -87,7 +87,9 @@ def _hull(boxes: Sequence[Box]) -> Box | None:
     """The one box around several, if computing it costs no more than computing each."""
     if len(boxes) < 2 or not all(sizes := [prod(shape_of(box)) for box in boxes]):
         return None
-    hull = tuple(range(min(span.start for span in spans), max(span.stop for span in spans)) for spans in zip(*boxes, strict=True))
+    hull = tuple(
+        range(min(span.start for span in spans), max(span.stop for span in spans)) for spans in zip(*boxes, strict=True)
+    )
     return hull if prod(shape_of(hull)) <= sum(sizes) else None
 
 
@@ -155,7 +157,7 @@ def _recipe(value: Value, box: Box) -> _Recipe:
         return _Recipe(
             [(operands[0], needed)],
             lambda x: _narrow(replace(value, operands=(x,), shape=shape_of(made)), box, made),
-            made != box,
+            made != box or primitive is Structural.SORT,
         )
     return _Recipe(
         [(operand, whole(operand.shape)) for operand in operands],

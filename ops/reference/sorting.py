@@ -1,7 +1,6 @@
 """Sorting and searching. NumPy cannot be interrupted, so it is given no more than a piece at a time."""
 
 from collections.abc import Callable, Iterable, Iterator
-from functools import partial
 from itertools import pairwise
 from typing import Any, Literal, TypeAlias
 

@@ -18,6 +18,7 @@ from tensorops.service.jobs.storage import Roots, StoragePath, users_storage
 from tensorops.service.jobs.streaming.sources import ZARR_METADATA
 
 _WILDCARD = re.compile(r"[*?[]")
+_MOST_PARTS = 64
 _IS_A_STORE = re.compile(r"\.zarr$", re.IGNORECASE)
 
 
@@ -72,9 +73,12 @@ def matches(pattern: str, roots: Roots) -> list[Match]:
     parts = text.rstrip("/").split("/")
     first = next((n for n, part in enumerate(parts) if _WILDCARD.search(part)), len(parts) - 1)
     prefix, rest = "".join(f"{part}/" for part in parts[:first]), [part for part in parts[first:] if part]
+    if len(rest) > _MOST_PARTS:
+        raise InvalidRequest(f"a pattern may go at most {_MOST_PARTS} folders deep", ("each",))
+    rest = [part for part, after in zip(rest, [*rest[1:], ""], strict=False) if not part == after == "**"]
     # In scenes/*.zarr/red, the stores differ and the arrays' names do not.
-    named = max((n for n, part in enumerate(rest) if _WILDCARD.search(part)), default=-1)
-    named = named - len(rest) if rest and _IS_A_STORE.search(rest[named]) else -1
+    varying = max((n - len(rest) for n, part in enumerate(rest) if _WILDCARD.search(part)), default=-1)
+    named = varying if rest and _IS_A_STORE.search(rest[varying]) else -1
     with users_storage(pattern):
         found = dict(_walk(prefix, rest, roots)) if rest else {}
     if not found:

@@ -95,10 +95,15 @@ def test_decoding_is_xarray_s(bench, xr, zarr_format):
 
 def test_packed_values_are_raw_unless_asked_and_then_with_a_warning(bench):
     for name, attributes in (("a", {}), ("b", {"scale_factor": 0.5})):
-        zarr.create_array(bench.root / f"{name}.zarr/v", data=np.int16([4]), attributes=attributes, zarr_format=2)
+        group = zarr.create_group(bench.root / f"{name}.zarr", zarr_format=2)
+        group.create_array("v", shape=(1,), dtype="i2", attributes=attributes)[:] = 4
     for decode, value, count in ((None, 4, 1), (False, 4, 0), (True, 2, 0)):
         job = bench.finish(bench.submit({"expr": "x", "each": {"x": {"uri": "*.zarr/v", "decode": decode}}}))
         assert (bench.manager.result(job.id, 1)[0]["data"].item(), len(job.warnings)) == (value, count)
+        assert (
+            bench.run({"expr": "x", "each": {"x": {"uri": "b.zarr", "array": "v", "decode": decode}}})[0]["data"]
+            == value
+        )
         assert all("'b.zarr/v' has the CF attributes scale_factor" in warning for warning in job.warnings)
 
 

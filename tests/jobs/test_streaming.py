@@ -95,6 +95,7 @@ TABLE["scores"] = np.where(RNG.random((2, 40_000)) < 1e-4, np.nan, RNG.integers(
                 ("top_k(scores, k=400)", ["TopK"]),
                 ("onnx.TopK(scores, [12], largest=False)", ["TopK"]),
                 ("best = top_k(table @ q[0], k=4); table[best.indices]", ["TopK", "Gather"]),
+                ("argmax(concat([table, table, table, table]) @ q[0])", None),
                 ("take(table * 2, ids[0])", ["Gather"]),
                 ("take(permute_dims(table), ids[:2], axis=1)", None),
                 ("take_along_axis(table, abs(table[:, :2]) % 8, axis=1)", None),

@@ -168,7 +168,12 @@ class JobStore:
             freed = connection.scalar(sql.select(sql.func.sum(items.c.result_bytes)).where(*failed)) or 0
             fresh = {"attempts": 0, "fraction": 0, "result": None, "result_bytes": 0, "lease_end": None}
             connection.execute(items.update().where(*failed).values(state="queued", **fresh))
-            changes = {"failed": 0, "finished": None, "served": time.time(), "result_bytes": job.result_bytes - freed}
+            changes = {
+                "failed": 0,
+                "finished": None,
+                "served": time.time(),
+                "result_bytes": job.result_bytes - int(freed),
+            }
             state = "queued" if job.finished else job.state
             connection.execute(jobs.update().where(jobs.c.id == job_id).values(state=state, **changes))
 

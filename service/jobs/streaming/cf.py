@@ -12,6 +12,7 @@ from tensorops.ops.planning.regions import Box
 from tensorops.schemas.dtypes import Array, DType
 from tensorops.schemas.errors import InvalidRequest, InvalidTensor
 from tensorops.schemas.tensors import Shape
+from tensorops.schemas.values import NON_FINITE
 from tensorops.service.jobs.streaming.sources import Source
 
 DIMENSIONS = "_ARRAY_DIMENSIONS"
@@ -24,6 +25,8 @@ _NUMBERS = ("scale_factor", "add_offset", *_MISSING)
 def attributes_of(array: Any) -> dict[str, Any]:
     """A Zarr array's attributes. Format 2 has `_FillValue` as the array's fill value, and 3 has a float's in base64."""
     attributes = dict(array.attrs)
+    for name in (name for name in _MISSING if isinstance(attributes.get(name), str)):
+        attributes[name] = NON_FINITE.get(attributes[name], attributes[name])
     if array.metadata.zarr_format == 2 and array.fill_value is not None:
         attributes["_FillValue"] = array.fill_value
     elif isinstance(text := attributes.get("_FillValue"), str):
@@ -49,7 +52,7 @@ def fill_value_of(attributes: Mapping[str, Any], dtype: DType) -> Any:
     if (given := attributes.get("_FillValue")) is None:
         return None
     low, high = dtype.bounds
-    if dtype.is_float and (type(given) in (int, float) or given in ("NaN", "Infinity", "-Infinity")):
+    if dtype.is_float and (type(given) in (int, float) or given in list(NON_FINITE)):
         with np.errstate(over="ignore"):
             return float(dtype.numpy.type(given))
     if type(given) not in (int, float, bool) or not low <= given <= high or given % 1:

@@ -64,7 +64,7 @@ class Destination(NamedTuple):
 
     @property
     def warning(self) -> str | None:
-        """A sentence, if its name suggests another format than it gets."""
+        """A sentence, if its name suggests another format than it gets, or xarray could not open it."""
         ending = PurePosixPath(self.uri).suffix.lower()
         if _OTHER_FORMATS.fullmatch(ending) or (self.is_zarr and ending == ".npy"):
             kind = "a Zarr array" if self.is_zarr else "a .npy file"
@@ -73,6 +73,8 @@ class Destination(NamedTuple):
             return (
                 f'The output {quote(self.uri)} is written as a .npy file; for an array of the Zarr group, add "dims".'
             )
+        if self.member and self.spec.dims is None:
+            return f'The output {quote(self.uri)} has no "dims", without which xarray cannot open its group.'
         return None
 
     def require_suits(self, dtype: DType, shape: Shape) -> None:

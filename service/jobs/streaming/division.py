@@ -112,6 +112,8 @@ def _kind(value: Value, largest: Mapping[Value, int], memory: int, is_eager: boo
         if is_eager or row == operands[0].size or bytes_for(operands[0], row) > _target(memory) // 8:
             return Reduction if primitive is Structural.REDUCE else TopK
     elif primitive is Structural.MATMUL:
+        if is_eager and max(map(largest.__getitem__, operands)) > max(4 * value.nbytes, _target(memory)):
+            return Product  # What follows may need all of it, as `argmax` does.
         lines = zip(operands, value.shape[-2:], strict=True)
         if (
             sum(bytes_for(each, min(count, _FEWEST_ROWS) * operands[0].shape[-1]) for each, count in lines)

@@ -19,6 +19,7 @@ from tensorops.ops.cancellation import checkpoint
 from tensorops.ops.ir.tiling import Tiling
 from tensorops.ops.planning.regions import Box, index_of, shape_of
 from tensorops.schemas.codecs import Buffer, npy
+from tensorops.schemas.dtypes import DType
 from tensorops.schemas.errors import TensorOpsError
 from tensorops.schemas.limits import KIB, MIB
 from tensorops.schemas.tensors import Shape
@@ -51,7 +52,8 @@ _SYNCS = Threads(16)  # A disk commits syncs that wait together in one go.
 
 class Staged(NamedTuple):
     destination: Destination
-    source: Source
+    dtype: DType
+    shape: Shape
     partial: str
     """The file; or for Zarr, a folder that has the array as `new`."""
 
@@ -65,7 +67,7 @@ def stage(destination: Destination, source: Source, owner: str, attempt: int) ->
     """`owner` names the output among all jobs' outputs."""
     if destination.is_zarr or not isinstance(source, InMemory):  # Moving it checks too, but only after much writing.
         destination.require_usable()
-    staged = Staged(destination, source, partial := _partial(destination, owner, attempt))
+    staged = Staged(destination, source.dtype, source.shape, partial := _partial(destination, owner, attempt))
     try:
         with users_storage(destination.uri):
             zarr_format = destination.member.make_groups() if destination.member else 3
@@ -195,7 +197,7 @@ def _sync(staged: Staged) -> None:
 
 
 def _move(staged: Staged) -> None:
-    destination, source, partial = staged
+    destination, dtype, shape, partial = staged
     target, overwrite = destination.path.url, destination.spec.overwrite
     if not (destination.is_zarr or overwrite):
         os.link(partial, target)
@@ -204,7 +206,7 @@ def _move(staged: Staged) -> None:
     if not destination.is_zarr:
         Path(partial).replace(target)
         return
-    destination.require_suits(source.dtype, source.shape)  # Its group may have gained an array since.
+    destination.require_suits(dtype, shape)  # Its group may have gained an array since.
     if is_there and overwrite:
         Path(target).rename(Path(partial, "old"))
     Path(partial, "new").replace(target)  # A folder never replaces one that has anything in it.
