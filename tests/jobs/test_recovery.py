@@ -78,22 +78,22 @@ def search(root, rng):
     return {"expr": "top_k(sin(table) @ query, k=10)", "inputs": inputs}, ["values.npy", "indices.npy"]
 
 
-@pytest.mark.parametrize("case", [small_files, median, search])
-def test_killing_the_server_gives_the_same_bytes(tmp_path, case):
+def test_killing_the_server_gives_the_same_bytes(tmp_path):
     (root := tmp_path / "root").mkdir()
-    item, names = case(root, np.random.default_rng(0))
     with Server(tmp_path, "--allow-root", root, **CHUNKED) as server, Client(server.url) as client:
         client.put_program("square", {"expr": "x @ x"})
 
-        def submit(folder):
+        def submit(item, names, folder):
             return client.submit_job([{**item, "outputs": [{"uri": f"{folder}/{name}"} for name in names]}])["id"]
 
-        wait_until_under_way(client, job := submit("killed"))
-        server.kill()
-        server.start()
-        assert [client.wait_for_job(each, 120)["state"] for each in (job, submit("calm"))] == ["succeeded"] * 2
-    killed, calm = ({path.name: path.read_bytes() for path in (root / name).iterdir()} for name in ("killed", "calm"))
-    assert killed == calm != {}
+        for case in (small_files, median, search):
+            work, killed, calm = case(root, np.random.default_rng(0)), *(root / case.__name__ / n for n in "ab")
+            wait_until_under_way(client, job := submit(*work, killed))
+            server.kill()
+            server.start()
+            assert [client.wait_for_job(each, 120)["state"] for each in (job, submit(*work, calm))] == ["succeeded"] * 2
+            written, expected = ({path.name: path.read_bytes() for path in out.iterdir()} for out in (killed, calm))
+            assert written == expected != {}, case.__name__
 
 
 @pytest.fixture(scope="module")

@@ -67,7 +67,10 @@ def test_pgbouncer_in_transaction_mode(tmp_path, postgres):
         for bench in [one, two] * 10:
             assert bench.run(ADD)[0]["data"].tolist() == [3]
         one.manager.delete(job := one.submit(ADD))
-        assert "out of range" in one.finish(one.submit({"op": "take", "inputs": [[1], [5]]})).reason
+        failed = one.finish(one.submit({"op": "take", "inputs": [[1], [5]]}))
+        assert two.manager.retry(failed.id).state == "queued"
+        two.worker._serve(two.leases.take(beside=job))
+        assert "out of range" in failed.reason == one.state(failed.id).reason
         assert two.manager.cancel(two.submit(ADD)).state == "cancelled"
         two.manager.sweep()
         assert one.manager.store.state(job) is None
