@@ -3,12 +3,14 @@
 from collections import defaultdict
 from collections.abc import Callable, Container, Sequence
 from dataclasses import replace
+from functools import partial
 from math import lcm, prod
 from typing import NamedTuple, TypeAlias
 
 import numpy as np
 
 from tensorops.ops.ir import builders as prim
+from tensorops.ops.ir.along import TakenAlong, take_along, taken_along
 from tensorops.ops.ir.primitives import ALONG_AXES, LEAVES, Elementwise, Structural
 from tensorops.ops.ir.shapes import matching_axes
 from tensorops.ops.ir.value import Value, constant, in_dependency_order, place
@@ -46,14 +48,26 @@ class Cut(NamedTuple):
 
 def cut(values: Sequence[Value], box: Box, given: Container[Value]) -> Cut:
     """The same box of each value, in terms of boxes of the given ones."""
-    order = in_dependency_order(values, given)
-    wanted: defaultdict[Value, set[Box]] = defaultdict(set, {value: {box} for value in values})
+    return cut_each([(value, box) for value in values], given)
+
+
+def cut_each(boxes: Sequence[tuple[Value, Box]], given: Container[Value]) -> Cut:
+    """A box of each value, in terms of boxes of the given ones."""
+    order = in_dependency_order([value for value, _ in boxes], given)
+    # In the order of asking, so that tiles which differ only in where they lie give equal graphs, and share a plan.
+    wanted: defaultdict[Value, dict[Box, None]] = defaultdict(dict)
+    for value, box in boxes:
+        wanted[value][box] = None
     recipes: dict[tuple[Value, Box], _Recipe] = {}
     for value in reversed(order):
-        for part in wanted[value]:
+        asked = list(wanted[value])
+        if hull := _hull(asked):
+            for part in (part for part in asked if part != hull):
+                recipes[value, part] = _Recipe([(value, hull)], partial(_narrow, box=part, held=hull))
+        for part in [hull] if hull else asked:
             recipes[value, part] = _recipe(value, part)
             for operand, needed in recipes[value, part].needs:
-                wanted[operand].add(needed)
+                wanted[operand][needed] = None
 
     reads = [(value, part) for value, parts in wanted.items() if value in given for part in parts]
     built = {
@@ -66,7 +80,17 @@ def cut(values: Sequence[Value], box: Box, given: Container[Value]) -> Cut:
         built[key] = recipe.build(*parts)
         place([built[key]], key[0].gpu, parts)
     uncut = {Structural(value.primitive) for (value, _), recipe in recipes.items() if recipe.is_uncut}
-    return Cut([built[value, box] for value in values], reads, inputs, uncut)
+    return Cut([built[key] for key in boxes], reads, inputs, uncut)
+
+
+def _hull(boxes: Sequence[Box]) -> Box | None:
+    """The one box around several, if computing it costs no more than computing each."""
+    if len(boxes) < 2 or not all(sizes := [prod(shape_of(box)) for box in boxes]):
+        return None
+    hull = tuple(
+        range(min(span.start for span in spans), max(span.stop for span in spans)) for spans in zip(*boxes, strict=True)
+    )
+    return hull if prod(shape_of(hull)) <= sum(sizes) else None
 
 
 class _Recipe(NamedTuple):
@@ -103,9 +127,9 @@ def _recipe(value: Value, box: Box) -> _Recipe:
     if primitive is Structural.WINDOWS:
         return _windows(value, box)
     if primitive is Structural.MATMUL:
-        (a, b), inner = operands, range(operands[0].shape[-1])
-        rows, columns = _under_broadcast((*box[:-1], inner), a.shape), (*box[:-2], inner, box[-1])
-        return _Recipe([(a, rows), (b, _under_broadcast(columns, b.shape))], rebuilt, True)
+        return _Recipe(factors_of(value, box, range(operands[0].shape[-1])), rebuilt, True)
+    if primitive is Structural.SEARCHSORTED:
+        return _Recipe([(operands[0], whole(operands[0].shape)), (operands[1], box)], rebuilt, True)
     if primitive is Structural.CORRELATE:
         (weights, signals, shifts), (batch, groups, filters, span) = operands, box
         covered = (batch, groups, range(signals.shape[2]), range(span.start, span.stop + value.params["reach"]))
@@ -117,6 +141,8 @@ def _recipe(value: Value, box: Box) -> _Recipe:
         return _Recipe(needs, rebuilt)
     if primitive is Structural.SCATTER:
         return _scatter(value, box)
+    if taken := taken_along(value):
+        return _taken_along(taken, box)
     if primitive is Structural.GATHER:
         (x, indices), axis = operands, value.params["axis"]
         stop = axis + indices.rank
@@ -131,13 +157,20 @@ def _recipe(value: Value, box: Box) -> _Recipe:
         return _Recipe(
             [(operands[0], needed)],
             lambda x: _narrow(replace(value, operands=(x,), shape=shape_of(made)), box, made),
-            made != box,
+            made != box or primitive is Structural.SORT,
         )
     return _Recipe(
         [(operand, whole(operand.shape)) for operand in operands],
         lambda *parts: _narrow(replace(value, operands=parts), box, whole(value.shape)),
         primitive not in LEAVES,
     )
+
+
+def factors_of(product: Value, box: Box, inner: range) -> list[tuple[Value, Box]]:
+    """The boxes of its two operands that give one box of a matrix product, summed over a span of the inner axis."""
+    a, b = product.operands
+    rows, columns = (*box[:-1], inner), (*box[:-2], inner, box[-1])
+    return [(a, _under_broadcast(rows, a.shape)), (b, _under_broadcast(columns, b.shape))]
 
 
 def _under_broadcast(box: Box, shape: Shape) -> Box:
@@ -175,6 +208,14 @@ def _windows(value: Value, box: Box) -> _Recipe:
     needed = tuple(covered.get(axis, box[axis]) for axis in range(x.rank))
     made = (*box[: x.rank], *whole(value.shape[x.rank :]))
     return _Recipe([(x, needed)], lambda part: _narrow(prim.windows(part, windows), box, made))
+
+
+def _taken_along(taken: TakenAlong, box: Box) -> _Recipe:
+    x, along, axis, extent = taken
+    others = _under_broadcast(box, extent)
+    lines = (*others[:axis], range(x.shape[axis]), *others[axis + 1 :])
+    needs = [(x, lines), (along, _under_broadcast(box, along.shape))]
+    return _Recipe(needs, lambda part, picks: take_along(part, picks, axis), True)
 
 
 def _scatter(value: Value, box: Box) -> _Recipe:

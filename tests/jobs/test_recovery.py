@@ -61,6 +61,41 @@ def test_killing_the_worker_and_then_the_server(tmp_path, data):
         assert_undisturbed(client, job, lambda: root / "killed.npy", data)
 
 
+def small_files(root, rng):
+    for number in range(1000):
+        np.save(root / f"{number}.npy", rng.random((64, 64), np.float32))
+    return {"program": "square", "each": {"x": "*.npy"}}, ["{stem}.npy"]
+
+
+def median(root, rng):
+    np.save(root / "stack.npy", rng.integers(0, 65536, (20, 600, 1000), np.uint16))
+    return {"expr": RASTER.replace("nanmean", "nanmedian"), "inputs": {"stack": {"uri": "stack.npy"}}}, ["median.npy"]
+
+
+def search(root, rng):
+    np.save(root / "table.npy", rng.random((400_000, 32), np.float32))
+    inputs = {"table": {"uri": "table.npy"}, "query": rng.random(32)}
+    return {"expr": "top_k(sin(table) @ query, k=10)", "inputs": inputs}, ["values.npy", "indices.npy"]
+
+
+def test_killing_the_server_gives_the_same_bytes(tmp_path):
+    (root := tmp_path / "root").mkdir()
+    with Server(tmp_path, "--allow-root", root, **CHUNKED) as server, Client(server.url) as client:
+        client.put_program("square", {"expr": "x @ x"})
+
+        def submit(item, names, folder):
+            return client.submit_job([{**item, "outputs": [{"uri": f"{folder}/{name}"} for name in names]}])["id"]
+
+        for case in (small_files, median, search):
+            work, killed, calm = case(root, np.random.default_rng(0)), *(root / case.__name__ / n for n in "ab")
+            wait_until_under_way(client, job := submit(*work, killed))
+            server.kill()
+            server.start()
+            assert [client.wait_for_job(each, 120)["state"] for each in (job, submit(*work, calm))] == ["succeeded"] * 2
+            written, expected = ({path.name: path.read_bytes() for path in out.iterdir()} for out in (killed, calm))
+            assert written == expected != {}, case.__name__
+
+
 @pytest.fixture(scope="module")
 def s3(tmp_path_factory, data):
     with backing.s3(tmp_path_factory.mktemp("s3")) as fs:
