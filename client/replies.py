@@ -210,3 +210,6 @@ class Job(TypedDict):
     started_at: str | None
     finished_at: str | None
     reason: NotRequired[str | None]
+    name: NotRequired[str | None]
+    warnings: NotRequired[list[str]]
+    waiting_for: NotRequired[str | None]

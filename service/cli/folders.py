@@ -4,12 +4,15 @@ import argparse
 import sys
 from collections import Counter
 from contextlib import closing
+from itertools import chain
 from pathlib import Path
 
 from tensorops.schemas.errors import Conflict, NotFound, Unavailable
 from tensorops.service.cli.display import printable, progress_bar
 from tensorops.service.cli.serving import settings_from
 from tensorops.service.extras import require_extras
+from tensorops.service.jobs.verification import damage_in as damage_in_jobs
+from tensorops.service.settings import Settings
 from tensorops.service.store import verification
 from tensorops.service.store.backup import back_up
 from tensorops.service.store.database import SERVING, Database
@@ -23,11 +26,11 @@ def backup(options: argparse.Namespace) -> int:
     for name in ("database_url", "object_store"):
         if getattr(settings, name):
             print(f"tensorops: what is kept at TENSOROPS_{name.upper()} is not in the backup", file=sys.stderr)
-    return _verify(options.folder)
+    return _verify(settings.model_copy(update={"data_dir": options.folder}))
 
 
 def verify(options: argparse.Namespace) -> int:
-    return _verify(settings_from(options).data_dir)
+    return _verify(settings_from(options))
 
 
 def share(options: argparse.Namespace) -> None:
@@ -53,11 +56,11 @@ def _opened(folder: Path) -> Database:
     return Database(folder, sync=True, migrates=False)
 
 
-def _verify(folder: Path) -> int:
-    count = unchecked = 0
+def _verify(settings: Settings) -> int:
+    folder, count, unchecked = settings.data_dir, 0, 0
     try:
         with closing(_opened(folder)) as database:
-            for sentence in verification.damage_in(database):
+            for sentence in chain(verification.damage_in(database), damage_in_jobs(settings)):
                 count += 1
                 print(f"damaged: {printable(sentence)}", flush=True)
             unchecked = verification.unchecked_files(database)

@@ -6,6 +6,8 @@ JOB/programs/HASH         a stored program's definition, as of the submission, u
 JOB/templates/INDEX       a large item with `each`, which the items that are made from it share
 JOB/results/INDEX.TOKEN   the result of one attempt; the item's row names the one that counts
 JOB/work/INDEX/           a streamed item's finished chunks, until it ends
+
+An item, a program, a template and a result start with a checksum, in a blob or in a row, unless format 1 wrote them.
 """
 
 import hashlib
@@ -16,9 +18,14 @@ from typing import Any
 from tensorops.schemas.codecs import Buffer, msgpack
 from tensorops.schemas.errors import MalformedBody, Unavailable
 from tensorops.schemas.limits import KIB, TRUSTED
-from tensorops.service.jobs.storage import StoragePath, own_storage
+from tensorops.service.jobs.failures import Unusable
 from tensorops.service.settings import Settings
+from tensorops.service.store.checksums import Damaged, of_pieces
 from tensorops.service.store.files import read_or_map
+from tensorops.service.store.paths import StoragePath, own_storage
+
+_MARK = b"\xc1"  # No msgpack starts with this.
+_HEAD = 9  # the mark and the checksum
 
 
 class Blobs:
@@ -50,22 +57,44 @@ class Blobs:
     def keep(self, path: StoragePath, parts: list[Buffer]) -> bytes | None:
         """Returns small content, to be stored in the row. Writes large content to `path`, and returns `None`."""
         if sum(map(len, parts)) <= self.largest_in_row:
-            return b"".join(parts)
-        with own_storage():
-            path.write(parts)
+            return b"".join([_head(parts), *parts])
+        self.write(path, parts)
         return None
 
-    def load(self, path: StoragePath, in_row: bytes | None) -> Any:
-        """Decodes the msgpack that `keep` was given."""
+    def write(self, path: StoragePath, parts: list[Buffer]) -> None:
         with own_storage():
-            stored = in_row or (read_or_map(Path(path.url)) if path.is_local else path.read())
+            path.write([_head(parts), *parts])
+
+    def load(self, path: StoragePath, in_row: bytes | None) -> Any:
+        """Decodes the msgpack that `keep` or `write` was given."""
         try:
-            return msgpack.decode(stored, TRUSTED)
-        except MalformedBody:
-            raise Unavailable("the job's stored data is damaged; submit the job again") from None
+            with own_storage():
+                return decoded(path, in_row)
+        except Damaged as sign:
+            raise damaged(sign) from None
 
     def remove(self, job: str, *parts: str) -> None:
         """Remove these parts of a job, or all of it."""
         with own_storage():
             for path in [self.root / f"{job}/{part}" for part in parts] or [self.root / job]:
                 path.remove()
+
+
+def decoded(path: StoragePath, in_row: bytes | None) -> Any:
+    stored = memoryview(in_row or (read_or_map(Path(path.url)) if path.is_local else path.read()))
+    if stored[:1] == _MARK:
+        head, stored = stored[:_HEAD], stored[_HEAD:]
+        if head != _head([stored]):
+            raise Damaged("it does not match its checksum")
+    try:
+        return msgpack.decode(stored, TRUSTED)
+    except MalformedBody:
+        raise Damaged("it cannot be decoded") from None
+
+
+def damaged(sign: Damaged) -> Unavailable:
+    return Unusable(f"the job's stored data is damaged ({sign}); submit the job again")
+
+
+def _head(parts: list[Buffer]) -> bytes:
+    return _MARK + of_pieces(parts).to_bytes(_HEAD - 1)

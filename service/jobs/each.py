@@ -14,8 +14,9 @@ from tensorops.schemas.errors import InvalidRequest, NotFound
 from tensorops.schemas.inputs import Location
 from tensorops.schemas.messages import about, quote, validate
 from tensorops.schemas.requests import JobItem
-from tensorops.service.jobs.storage import Roots, StoragePath, users_storage
+from tensorops.service.jobs.roots import Roots, users_storage
 from tensorops.service.jobs.streaming.sources import ZARR_METADATA
+from tensorops.service.store.paths import StoragePath
 
 _WILDCARD = re.compile(r"[*?[]")
 _MOST_PARTS = 64

@@ -21,12 +21,12 @@ class InputChanged(Conflict):
     """A file was replaced or written to while the item read it."""
 
 
-class Misconfigured(Unavailable):
-    """Something that the item needs can be reached, but cannot work as it is set up."""
+class Unusable(Unavailable):
+    """Something that the item needs can be reached, but is damaged, or cannot work as it is set up."""
 
 
 def is_transient(error: TensorOpsError) -> bool:
-    return isinstance(error, Unavailable | InputChanged) and not isinstance(error, Misconfigured)
+    return isinstance(error, Unavailable | InputChanged) and not isinstance(error, Unusable)
 
 
 def pause_after(attempts: int, lease_seconds: float) -> float:

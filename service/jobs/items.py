@@ -1,7 +1,9 @@
 """Checks one item of a job, at submission and again in the worker."""
 
+import copy
 from collections.abc import Mapping, Sequence
-from typing import Any, NamedTuple, Protocol
+from functools import cache
+from typing import Any, NamedTuple, Protocol, Self
 
 from tensorops.ops import catalogue
 from tensorops.ops.engine import Engine, NamedTensor, Prepared
@@ -14,7 +16,7 @@ from tensorops.schemas.messages import validate
 from tensorops.schemas.requests import OpItem, OutputSpec, ProgramItem, RunItem
 from tensorops.schemas.tensors import Input, Tensor
 from tensorops.service.jobs.plans import Compute, ItemPlan, Planner, StreamedPlan
-from tensorops.service.jobs.storage import Roots
+from tensorops.service.jobs.roots import Roots
 from tensorops.service.jobs.streaming.destinations import Destination
 from tensorops.service.jobs.streaming.opening import Opened, open_source
 from tensorops.service.jobs.streaming.sources import Source, read_whole
@@ -77,7 +79,14 @@ class Item(NamedTuple):
 class ItemChecker:
     def __init__(self, settings: Settings, engine: Engine) -> None:
         self.settings, self.engine, self._planner = settings, engine, Planner(settings, engine)
-        self.roots = Roots(settings.allow_root)
+        self._roots = cache(Roots)  # Each has threads.
+        self.roots = self._roots(tuple(settings.allow_root))
+
+    def within(self, roots: Sequence[str] | None) -> Self:
+        """With a namespace's own roots, if it has any."""
+        view, allowed = copy.copy(self), self.settings.allow_root if roots is None else roots
+        view.roots = self._roots(tuple(allowed))
+        return view
 
     def check(self, document: Any, saved: Saved) -> Item:
         limits, sources, opened, versions = self.settings, {}, [], {}

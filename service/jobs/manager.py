@@ -1,9 +1,11 @@
 """The job operations behind the routes. Every method blocks, so it runs on a thread."""
 
 import contextlib
+import copy
+import logging
 import time
 from functools import partial
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
 
@@ -15,6 +17,7 @@ from tensorops.schemas.limits import MIB
 from tensorops.schemas.messages import validate
 from tensorops.schemas.replies import Job
 from tensorops.schemas.requests import JobRequest
+from tensorops.service.extras import require_extras
 from tensorops.service.jobs import failures
 from tensorops.service.jobs.blobs import Blobs
 from tensorops.service.jobs.items import ItemChecker
@@ -23,13 +26,16 @@ from tensorops.service.jobs.queue.folder_lease import FolderLease
 from tensorops.service.jobs.queue.job_store import UNFINISHED, JobStore, NewItem, NewJob, created_at, new_id
 from tensorops.service.jobs.queue.leases import Leases
 from tensorops.service.jobs.space import require_room_for_rows
-from tensorops.service.jobs.storage import own_storage
 from tensorops.service.jobs.submission import Submission
+from tensorops.service.keys import Caller
 from tensorops.service.settings import Settings
 from tensorops.service.store.changes import IdempotencyKey, reserve_key
+from tensorops.service.store.paths import own_storage
 from tensorops.service.store.programs import Programs
 from tensorops.service.store.snapshots import with_snapshot
 from tensorops.service.store.tensors import Tensors
+
+log = logging.getLogger("tensorops.jobs")
 
 _PAGE_BYTES = 16 * MIB
 _NEEDED_TO_RUN = ("items", "refs", "programs", "templates", "work")
@@ -47,13 +53,23 @@ class JobManager:
         with tensors.database.locked("queue"):  # Two processes cannot both switch a new SQLite file to WAL.
             self.connections = Connections(settings, tensors.database.reserve)
         self.store = JobStore(self.connections, runs_jobs=settings.run_jobs)
-        self.folder_lease = FolderLease(self.connections, tensors.database.identity, settings)
+        self._folder = "shared" if tensors.database.is_shared else tensors.database.identity
+        self.folder_lease = FolderLease(self.connections, self._folder, settings)
+
+    def within(self, caller: Caller) -> Self:
+        """The same queue, with the jobs, tensors, programs and roots of the caller's namespace."""
+        view = copy.copy(self)
+        view.tensors = self.tensors.within(caller.namespace, caller.allowance.max_bytes)
+        view.programs, view.store = self.programs.within(view.tensors), self.store.within(caller)
+        view.checker = self.checker.within(caller.allowance.allow_root)
+        return view
 
     def leases(self, worker: str) -> Leases:
-        return Leases(self.connections, worker, self.tensors.database.identity, self.settings.job_lease)
+        return Leases(self.connections, worker, self._folder, self.settings.job_lease)
 
     def submit(self, document: Any, key: IdempotencyKey | None) -> Job:
         """Check every item, and answer once the job is on disk."""
+        require_extras(self.settings.model_copy(update={"allow_root": self.checker.roots.allowed}))
         request = validate(JobRequest, document)
         if not request.items:
             raise InvalidRequest("a job needs at least one item", ("items",))
@@ -79,9 +95,9 @@ class JobManager:
         except Exception:
             self._discard(job_id)
             raise
-        # Resident tensors belong to one data folder, so only that folder's workers can store them.
+        # Resident tensors belong to one data folder or shared store, so only its workers can store them.
         is_tied = any(item.stores for item in submission.items) or ((refs or shared_bytes) and not blobs.is_shared)
-        folder = self.tensors.database.identity if is_tied else None
+        folder = self._folder if is_tied else None
         input_bytes = shared_bytes + sum(len(item.payload) for item in submission.items)
         job = self.store.add(job_id, new, NewJob(name, submission.warnings, refs, folder, input_bytes), key)
         if job.id != job_id:
@@ -134,8 +150,9 @@ class JobManager:
 
     def tidy(self) -> None:
         """Remove jobs and idempotency keys that have expired."""
-        for job_id in self.store.expired(self.settings.job_retention, self.settings.job_retention_bytes):
+        for job_id, namespace in self.store.expired(self.settings.job_retention, self.settings.job_retention_bytes):
             self._remove(job_id)
+            log.info("expired", extra={"namespace": namespace, "job": job_id})
         self.store.forget_keys()
 
     def sweep(self) -> None:

@@ -20,7 +20,6 @@ from tensorops.schemas.tensors import Placement, Tensor
 from tensorops.service.jobs.failures import InputChanged
 from tensorops.service.jobs.items import Item, ItemChecker, Saved, may_skip
 from tensorops.service.jobs.plans import Deferred, StreamedPlan, require_returnable
-from tensorops.service.jobs.storage import StoragePath, own_storage, require_headroom
 from tensorops.service.jobs.streaming import publishing
 from tensorops.service.jobs.streaming.destinations import Destination
 from tensorops.service.jobs.streaming.opening import unchanged
@@ -29,6 +28,7 @@ from tensorops.service.jobs.streaming.running import Executor, run_stages
 from tensorops.service.jobs.streaming.sources import InMemory, RawFile, Source, raw_pieces_of, read_whole
 from tensorops.service.residents import refs
 from tensorops.service.store.changes import Answer, Change, IdempotencyKey, Transaction, commit, recorded
+from tensorops.service.store.paths import StoragePath, own_storage, require_headroom
 from tensorops.service.store.tensors import Resident, Tensors
 
 _BEFORE_PUBLISHING = 0.95  # the share of a streamed item's progress that its stages stand for

@@ -6,13 +6,17 @@ from typing import Any
 from tensorops.schemas.codecs.layout import Layout
 from tensorops.schemas.dtypes import DType
 from tensorops.schemas.errors import NotFound
+from tensorops.schemas.limits import MIB
 from tensorops.schemas.messages import quote
 from tensorops.schemas.tensors import Placement, Tensor, raw_bytes
 from tensorops.service.jobs.blobs import Blobs
-from tensorops.service.jobs.storage import own_storage
 from tensorops.service.jobs.streaming.sources import InMemory, RawFile, Source
+from tensorops.service.store import checksums
+from tensorops.service.store.paths import StoragePath, own_storage
 from tensorops.service.store.snapshots import Snapshot
 from tensorops.service.store.tensors import Resident
+
+_PIECE = 16 * MIB
 
 
 def read(snapshot: Snapshot, name: str) -> tuple[Resident, Source]:
@@ -25,10 +29,17 @@ def save(blobs: Blobs, job: str, snapshot: Snapshot) -> dict[str, Any]:
     saved = {}
     for number, (name, version, tensor, *_) in enumerate(filter(None, snapshot.seen.values())):
         with own_storage():
-            blobs.ref(job, number).write([raw_bytes(tensor.values)])
+            blobs.ref(job, number).write([content := raw_bytes(tensor.values)])
         described = {"dtype": tensor.dtype, "shape": tensor.shape, "placement": tensor.placement}
-        saved[name] = {"number": number, "version": version, **described}
+        saved[name] = {"number": number, "version": version, "checksum": checksums.of(content), **described}
     return saved
+
+
+def require_intact(path: StoragePath, entry: Mapping[str, Any]) -> None:
+    """Format 1 kept no checksum."""
+    pieces = (path.read(start, start + _PIECE) for start in range(0, path.info()["size"], _PIECE))
+    if "checksum" in entry and checksums.of_pieces(pieces) != entry["checksum"]:
+        raise checksums.Damaged("it does not match its checksum")
 
 
 def restore(blobs: Blobs, job: str, saved: Mapping[str, Any], name: str) -> tuple[Resident, Source]:

@@ -4,8 +4,8 @@ from tensorops.schemas.errors import LimitExceeded, StorageFull
 from tensorops.schemas.limits import KIB
 from tensorops.service.jobs.blobs import Blobs
 from tensorops.service.jobs.queue.job_store import JobStore
-from tensorops.service.jobs.storage import own_storage, require_headroom
 from tensorops.service.settings import Settings
+from tensorops.service.store.paths import own_storage, require_headroom
 
 SMALL_RESULT = KIB  # about what an error, or an output with a `uri`, takes; the quota never refuses one
 
@@ -23,7 +23,7 @@ class ResultQuota:
 
     def __init__(self, settings: Settings, store: JobStore, blobs: Blobs) -> None:
         self._settings, self._store, self._blobs = settings, store, blobs
-        self._held: int | None = None
+        self._room: int | None = None
         self._added = self._in_rows = 0
 
     def is_used_up(self) -> bool:
@@ -38,9 +38,10 @@ class ResultQuota:
         """The result that takes the total past the quota is still kept. A quota of 0 sets no limit here."""
         if nbytes <= SMALL_RESULT:
             return
-        if self._held is None:
-            self._held = self._store.unfinished_result_bytes()
-        if 0 < (quota := self._settings.job_retention_bytes) < self._held + self._added:
+        quota = self._settings.job_retention_bytes
+        if self._room is None:
+            self._room = self._store.room_for_results(quota)
+        if quota and self._added > self._room:
             raise StorageFull(
                 f"the results of unfinished jobs are over the quota of {quota:,} bytes "
                 "(TENSOROPS_JOB_RETENTION_BYTES); give large outputs a uri"

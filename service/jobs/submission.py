@@ -15,9 +15,9 @@ from tensorops.schemas.messages import about, quote
 from tensorops.service.jobs import each, saved_refs, warnings
 from tensorops.service.jobs.blobs import Blobs
 from tensorops.service.jobs.items import Item, ItemChecker, may_skip
-from tensorops.service.jobs.storage import StoragePath, own_storage
 from tensorops.service.jobs.streaming.destinations import Destination
 from tensorops.service.jobs.streaming.sources import Source
+from tensorops.service.store.paths import StoragePath
 from tensorops.service.store.programs import Programs
 from tensorops.service.store.snapshots import Snapshot
 from tensorops.service.store.tensors import Resident
@@ -63,13 +63,12 @@ class Submission:
         """Writes what the items share to the job's blobs. Returns the descriptions of the refs, and the size of all."""
         refs = saved_refs.save(blobs, job, self._snapshot)
         nbytes = sum(resident.tensor.nbytes for resident in self._snapshot.seen.values() if resident)
-        with own_storage():
-            for name, (_, definition) in self._loaded.items():
-                blobs.program(job, name).write([content := msgpack.encode_to_keep(definition)])
-                nbytes += len(content)
-            for index, content in self._templates.items():
-                blobs.template(job, index).write([content])
-                nbytes += len(content)
+        for name, (_, definition) in self._loaded.items():
+            blobs.write(blobs.program(job, name), [content := msgpack.encode_to_keep(definition)])
+            nbytes += len(content)
+        for index, content in self._templates.items():
+            blobs.write(blobs.template(job, index), [content])
+            nbytes += len(content)
         return refs, nbytes
 
     def _items_of(self, index: int, document: Any) -> list[Checked]:

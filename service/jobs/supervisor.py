@@ -12,7 +12,6 @@ import os
 import subprocess
 import sys
 import threading
-import time
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from itertools import count
@@ -20,6 +19,7 @@ from typing import TYPE_CHECKING, TypeVar
 
 from tensorops.ops.engine import Engine
 from tensorops.schemas.errors import TensorOpsError
+from tensorops.service.keys import Caller
 from tensorops.service.settings import Settings
 from tensorops.service.store.tensors import Tensors
 from tensorops.service.telemetry.metrics import Sample
@@ -57,9 +57,10 @@ class Supervisor:
                 self._manager = JobManager(self._settings, self._engine, self._tensors)
             return self._manager
 
-    async def in_thread(self, action: Callable[["JobManager"], Returned]) -> Returned:
+    async def in_thread(self, caller: Caller, action: Callable[["JobManager"], Returned]) -> Returned:
         """Uses a separate thread pool, so that a slow job database holds up no probe and no direct call."""
-        return await asyncio.get_running_loop().run_in_executor(self._pool, lambda: action(self.manager()))
+        loop = asyncio.get_running_loop()
+        return await loop.run_in_executor(self._pool, lambda: action(self.manager().within(caller)))
 
     def start(self) -> None:
         self._thread.start()
@@ -81,12 +82,11 @@ class Supervisor:
             self.manager().require_reachable()
 
     def samples(self) -> Iterator[Sample]:
-        waiting, oldest = self.manager().store.backlog() if self._is_in_use else (0, None)
+        waiting, oldest, stalled = self.manager().store.backlog() if self._is_in_use else (0, 0, 0)
         outcomes = {row[0]: row[1:] for row in self.manager().store.outcomes()} if self._is_in_use else {}
         yield Sample("job_items_waiting", "Items that are queued or running", waiting)
-        yield Sample(
-            "job_oldest_seconds", "The age of the oldest unfinished job", time.time() - oldest if oldest else 0
-        )
+        yield Sample("job_oldest_seconds", "The age of the oldest unfinished job", oldest)
+        yield Sample("job_stalled_seconds", "The longest that an unfinished job has made no progress", stalled)
         for state in _STATES:
             yield Sample("jobs", "Jobs that are kept, by state", outcomes.get(state, [0])[0], (("state", state),))
         for column, outcome in enumerate(("succeeded", "failed"), 1):
@@ -126,6 +126,8 @@ class Supervisor:
         if tick % _TICKS_PER_TIDY == 0:
             manager.tidy()
         if tick % _TICKS_PER_SWEEP == 0:
+            for job, namespace, seconds in manager.store.stalled(_TICK * _TICKS_PER_SWEEP):
+                log.warning("job stalled", extra={"job": job, "namespace": namespace, "seconds": round(seconds)})
             manager.sweep()
 
     def _start_worker(self, name: str) -> None:

@@ -9,16 +9,16 @@ from tensorops.ops.cancellation import Abandoned, checkpoint
 from tensorops.ops.programs import Program
 from tensorops.schemas.codecs import Buffer, msgpack
 from tensorops.schemas.errors import LimitExceeded, StorageFull, TensorOpsError, Unavailable
-from tensorops.service.jobs import each, failures, saved_refs
+from tensorops.service.jobs import each, failures
 from tensorops.service.jobs.heartbeat import Heartbeat
 from tensorops.service.jobs.manager import JobManager
 from tensorops.service.jobs.queue.leases import Lease, Leased, Outcome
 from tensorops.service.jobs.runner import Attempt, Ran, Runner, is_needed_for_a_retry
 from tensorops.service.jobs.saved_documents import SavedDocuments
 from tensorops.service.jobs.space import ResultQuota
-from tensorops.service.jobs.storage import own_storage
 from tensorops.service.jobs.streaming import publishing
 from tensorops.service.jobs.streaming.sources import Source
+from tensorops.service.store.paths import own_storage
 from tensorops.service.store.tensors import Resident
 
 log = logging.getLogger("tensorops.jobs")
@@ -70,7 +70,7 @@ class Turn:
 
     def resident(self, name: str) -> tuple[Resident, Source]:
         self._require_blobs()
-        return saved_refs.restore(self._blobs, self._lease.job, self._lease.refs, name)
+        return self._documents.resident(self._lease.job, self._lease.refs, name)
 
     def program(self, name: str) -> Program:
         self._require_blobs()

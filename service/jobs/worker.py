@@ -47,8 +47,7 @@ class Worker:
             tensors.database.close()
             raise
         self._leases = self._manager.leases(name)
-        executor = DaskExecutor(settings.dask_scheduler) if settings.dask_scheduler else LocalExecutor(settings)
-        self._runner = Runner(self._manager.checker, executor, tensors)
+        self._executor = DaskExecutor(settings.dask_scheduler) if settings.dask_scheduler else LocalExecutor(settings)
         self._saved = SavedDocuments(self._manager.blobs)
 
     def run(self, longest_idle: float) -> None:
@@ -96,9 +95,9 @@ class Worker:
             thread.join()
 
     def _serve(self, lease: Lease) -> None:
-        manager = self._manager
+        manager = self._manager.within(lease.submitter)
         heartbeat = Heartbeat(self._leases, lease, manager.folder_lease, self._settings.job_lease, self._stopping)
-        turn = Turn(manager, self._runner, self._saved, lease, heartbeat)
+        turn = Turn(manager, Runner(manager.checker, self._executor, manager.tensors), self._saved, lease, heartbeat)
         try:
             with heartbeat.beating():
                 outcomes = turn.run()

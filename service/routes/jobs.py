@@ -1,8 +1,9 @@
 """Batch jobs."""
 
 import asyncio
+from collections.abc import Callable
 from time import monotonic
-from typing import Annotated, Any
+from typing import TYPE_CHECKING, Annotated, Any, TypeVar
 
 from fastapi import APIRouter, Query, Response
 
@@ -11,9 +12,15 @@ from tensorops.schemas.requests import JobRequest
 from tensorops.service.http import formats, outputs
 from tensorops.service.http.reply import Reply
 from tensorops.service.pipeline import decoding
+from tensorops.service.pipeline.context import Context
 from tensorops.service.pipeline.idempotency import idempotency_key
 from tensorops.service.routes.common import UNCONDITIONAL, After, CurrentContext, PageSize, answer
 from tensorops.service.routes.documenting import gives, takes
+
+if TYPE_CHECKING:
+    from tensorops.service.jobs.manager import JobManager
+
+Returned = TypeVar("Returned")
 
 router = APIRouter(prefix="/v1/jobs", tags=["Jobs"])
 
@@ -32,22 +39,21 @@ _SHORTEST_POLL, _LONGEST_POLL = 0.02, 0.25
 )
 async def submit_job(context: CurrentContext) -> Response:
     """Check every item, and accept the job once it is on disk."""
-    jobs = context.service.jobs
     body = await decoding.receive(context)
     key = await idempotency_key(context, body.data)
-    job = await jobs.in_thread(lambda manager: manager.store.recorded(key)) if key else None
+    job = await _briefly(context, lambda manager: manager.store.recorded(key)) if key else None
     if job is None:
         document: Any = await decoding.decode(context, body)
         context.reserve(2 * len(body.data))
-        job = await context.offload(lambda: jobs.manager().submit(document, key))
-        jobs.wake()
+        job = await context.offload(lambda: _manager(context).submit(document, key))
+        context.service.jobs.wake()
     return answer(context, job, 202, {"location": f"/v1/jobs/{job.id}"})
 
 
 @router.get("", responses=gives(JobPage))
 async def list_jobs(context: CurrentContext, after: After = "", limit: PageSize = 100) -> Response:
     """Jobs, newest first."""
-    found = await context.service.jobs.in_thread(lambda manager: manager.store.page(after, limit + 1))
+    found = await _briefly(context, lambda manager: manager.store.page(after, limit + 1))
     return answer(context, JobPage(jobs=found[:limit], next=found[limit - 1].id if found[limit:] else None))
 
 
@@ -60,7 +66,7 @@ async def get_job(
     """A job's state and progress."""
     deadline = (start := monotonic()) + wait
     while True:
-        job = await context.service.jobs.in_thread(lambda manager: manager.store.get(job_id))
+        job = await _briefly(context, lambda manager: manager.store.get(job_id))
         if job.finished_at or monotonic() >= deadline or context.is_ending:
             return answer(context, job)
         pause = max(_SHORTEST_POLL, (monotonic() - start) / 25)  # So the answer is late by a small share of the wait.
@@ -78,7 +84,7 @@ async def list_results(
     """A page of the items' results, in order. It is shorter than `limit` where the results are large."""
 
     def page() -> Response:
-        results, has_more = context.service.jobs.manager().results(job_id, after + 1, limit, state)
+        results, has_more = _manager(context).results(job_id, after + 1, limit, state)
         return answer(context, {"results": results, "next": results[-1]["index"] if results and has_more else None})
 
     return await context.offload(page)
@@ -89,7 +95,7 @@ async def get_result(context: CurrentContext, job_id: str, index: int) -> Respon
     """What the direct call would have answered, errors included. Until the item has run, `not_ready`."""
 
     def reply() -> Response:
-        tensors = context.service.jobs.manager().result(job_id, index)
+        tensors = _manager(context).result(job_id, index)
         return Reply(*outputs.encode(formats.reply_type(context, *outputs.FILE_TYPES), {"outputs": tensors}, tensors))
 
     return await context.offload(reply)
@@ -98,7 +104,7 @@ async def get_result(context: CurrentContext, job_id: str, index: int) -> Respon
 @router.post("/{job_id}/retry", responses=gives(Job))
 async def retry_job(context: CurrentContext, job_id: str) -> Response:
     """Run the failed items again. They read their files anew, but refs and programs as at submission."""
-    job = await context.service.jobs.in_thread(lambda manager: manager.retry(job_id))
+    job = await _briefly(context, lambda manager: manager.retry(job_id))
     context.service.jobs.wake()
     return answer(context, job)
 
@@ -106,11 +112,19 @@ async def retry_job(context: CurrentContext, job_id: str) -> Response:
 @router.post("/{job_id}/cancel", responses=gives(Job))
 async def cancel_job(context: CurrentContext, job_id: str) -> Response:
     """Stop a job. Items that have finished keep their results, and a job that has ended stays as it is."""
-    return answer(context, await context.service.jobs.in_thread(lambda manager: manager.cancel(job_id)))
+    return answer(context, await _briefly(context, lambda manager: manager.cancel(job_id)))
 
 
 @router.delete("/{job_id}", status_code=204)
 async def delete_job(context: CurrentContext, job_id: str) -> Response:
     """Stop a job and forget it, with its results. What it wrote to a `uri` or stored stays."""
-    await context.service.jobs.in_thread(lambda manager: manager.delete(job_id))
+    await _briefly(context, lambda manager: manager.delete(job_id))
     return Response(status_code=204)
+
+
+def _manager(context: Context) -> "JobManager":
+    return context.service.jobs.manager().within(context.caller)
+
+
+async def _briefly(context: Context, action: Callable[["JobManager"], Returned]) -> Returned:
+    return await context.service.jobs.in_thread(context.caller, action)

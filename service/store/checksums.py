@@ -27,6 +27,14 @@ def of(data: Buffer) -> int:
     return xxhash.xxh3_64_intdigest(data) >> 1  # A database's integers are signed.
 
 
+def of_pieces(pieces: Iterable[Buffer]) -> int:
+    """As `of` gives for them joined."""
+    running = xxhash.xxh3_64()
+    for piece in pieces:
+        running.update(piece)
+    return running.intdigest() >> 1
+
+
 def of_blocks(content: Buffer, blocks: Iterable[int]) -> Sums:
     view = memoryview(content)
     return {block: of(view[block * BLOCK : (block + 1) * BLOCK]) for block in blocks}

@@ -116,12 +116,7 @@ class Programs:
 
     def definition(self, name: str) -> Any:
         """What `put` was given. Its large tensors are views of the file of weights."""
-        with storage_errors(), self._database.locked("commit"):  # A file is removed only after a commit.
-            (stored,) = self._columns(name, "definition")
-            content = self._weights(name)
-        with row_errors():
-            definition = msgpack.decode(stored, TRUSTED)
-            return weights.joined(definition, content) if content else definition
+        return self._stored(name)[1]
 
     def forget_removed(self) -> None:
         """Drop what has been replaced or deleted. Until then, the space of its weights is not freed."""

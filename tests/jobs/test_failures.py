@@ -15,8 +15,8 @@ from support.jobs import Bench
 from tensorops import errors
 from tensorops.service.jobs import failures
 from tensorops.service.jobs.queue import folder_lease
-from tensorops.service.jobs.storage import StoragePath
 from tensorops.service.jobs.streaming import running
+from tensorops.service.store.paths import StoragePath
 
 ADD = {"op": "add", "inputs": [[1], 2]}
 LARGE = {"expr": "arange(100000)"}

@@ -13,10 +13,10 @@ from support.tensors import npy_bytes
 from tensorops import errors
 from tensorops.schemas.tensors import Tensor
 from tensorops.service.jobs import failures, heartbeat
-from tensorops.service.jobs.storage import StoragePath
 from tensorops.service.jobs.streaming import running
 from tensorops.service.jobs.streaming.sources import zarr_store
 from tensorops.service.store.changes import Answer, Change, commit
+from tensorops.service.store.paths import StoragePath
 
 SIZE = 200_000
 INCREMENT = {"expr": "t + 1", "inputs": {"t": {"ref": "t"}}, "outputs": [{"store": "t"}]}

@@ -11,7 +11,7 @@ from support.jobs import Bench
 from tensorops import errors
 from tensorops.schemas.limits import MIB
 from tensorops.service.jobs.queue.tables import items
-from tensorops.service.jobs.storage import StoragePath
+from tensorops.service.store.paths import StoragePath
 
 ADD = {"op": "add", "inputs": [[1], 2]}
 IN_A_ROW, IN_A_FILE = {"expr": "arange(7000)"}, {"expr": "arange(100000)"}

@@ -15,7 +15,7 @@ SLOW = "sin(" * 12 + "astype(x, float64)" + ")" * 12
 
 
 class Bench:
-    """A desk and a worker in this process."""
+    """A manager and a worker in this process."""
 
     def __init__(self, folder, name="worker", **settings):
         self.root = folder / "root"

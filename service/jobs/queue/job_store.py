@@ -1,10 +1,14 @@
-"""Adding, reading and removing jobs."""
+"""Adding, reading and removing jobs. What takes a job's id from a caller sees only that caller's namespace."""
 
+import copy
+import hashlib
+import logging
 import secrets
 import time
-from collections.abc import Callable, Sequence
+from collections import Counter
+from collections.abc import Callable, Mapping, Sequence
 from datetime import UTC, datetime
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Self
 
 import sqlalchemy as sql
 
@@ -14,12 +18,17 @@ from tensorops.schemas.replies import Job, Progress
 from tensorops.service.jobs import failures
 from tensorops.service.jobs.queue.connections import Connections
 from tensorops.service.jobs.queue.tables import items, jobs, keys
+from tensorops.service.keys import DEFAULT_NAMESPACE, Caller
+from tensorops.service.shares import has_room
 from tensorops.service.store.changes import KEY_LIFETIME, IdempotencyKey
+
+log = logging.getLogger("tensorops.jobs")
 
 UNFINISHED = ("queued", "running")
 
 _BATCH = 256
 _BETWEEN_TURNS, _WORKER_START = 1, 5  # seconds for which a job may stand still without comment
+_MOST_LOGGED = 100
 _FEW = 2  # so many rows that the reserve has room to change them
 
 
@@ -35,16 +44,25 @@ def _of_running(aggregate: sql.ColumnElement[Any], *conditions: sql.ColumnElemen
 
 _OWN = items.c.job == jobs.c.id
 _JOBS = sql.select(
-    *(column for column in jobs.c if column.name != "refs"),
+    *(column for column in jobs.c if column.name not in ("refs", "allowance")),
     _of_running(sql.func.coalesce(sql.func.sum(items.c.fraction), 0), _OWN).label("in_progress"),
     _of_running(sql.func.max(items.c.lease_end), _OWN, items.c.result.is_(None)).label("own_lease_end"),
     _of_running(sql.func.max(items.c.lease_end)).label("any_lease_end"),
     sql.func.coalesce(*map(_first_error, UNFINISHED)).label("transient_error"),
     _first_error("failed").label("error"),
 )
-_BACKLOG = sql.select(
-    sql.func.coalesce(sql.func.sum(jobs.c.total - jobs.c.done - jobs.c.failed), 0), sql.func.min(jobs.c.created)
-).where(jobs.c.finished.is_(None))
+_WAITING = sql.func.coalesce(sql.func.sum(jobs.c.total - jobs.c.done - jobs.c.failed), 0)
+_PROGRESSED = sql.func.coalesce(jobs.c.progressed, jobs.c.created)
+_BACKLOG = sql.select(_WAITING, sql.func.min(jobs.c.created), sql.func.min(_PROGRESSED)).where(
+    jobs.c.finished.is_(None)
+)
+
+
+class Backlog(NamedTuple):
+    items: int = 0
+    oldest_seconds: float = 0
+    stalled_seconds: float = 0
+    """The longest that an unfinished job has made no progress."""
 
 
 class NewItem(NamedTuple):
@@ -72,48 +90,73 @@ def created_at(job_id: str) -> float | None:
     return int(job_id[:14], 16) / 1e6 if len(job_id) == 26 and set(job_id) <= set("0123456789abcdef") else None
 
 
+def _limit_of(namespace: str, held: Mapping[str, int], most_bytes: int) -> int:
+    """What the others leave, and at least an equal part."""
+    return max(most_bytes - sum(held.values()) + held[namespace], most_bytes // len(held))
+
+
+def log_state(job_id: str, namespace: str, state: str) -> None:
+    log.info("job", extra={"job": job_id, "namespace": namespace, "state": state})
+
+
 class JobStore:
     def __init__(self, connections: Connections, *, runs_jobs: bool) -> None:
         self._connections, self._runs_jobs = connections, runs_jobs
+        self._caller = Caller()
+
+    def within(self, caller: Caller) -> Self:
+        view = copy.copy(self)
+        view._caller = caller
+        return view
 
     def add(self, job_id: str, new: Sequence[NewItem], about: NewJob, key: IdempotencyKey | None) -> Job:
         """Queue a job. If its key has been used meanwhile, give that job instead."""
-        now = time.time()
+        now, caller = time.time(), self._caller
         try:
             with self._connections.writing() as connection:
                 row = {"id": job_id, "total": len(new), "created": now, **about._asdict()}
+                row |= {"namespace": caller.namespace, "allowance": caller.allowance.model_dump()}
                 connection.execute(jobs.insert().values(state="queued"), row)
                 job = self._described(connection.execute(_JOBS.where(jobs.c.id == job_id)).one())
                 if key:
-                    record = {"key": key.text, "fingerprint": key.fingerprint, "reply": job.model_dump(mode="json")}
-                    connection.execute(keys.insert().values(expires=now + KEY_LIFETIME), record)
+                    record = {"fingerprint": key.fingerprint, "reply": job.model_dump(mode="json")}
+                    connection.execute(keys.insert().values(key=self._text(key), expires=now + KEY_LIFETIME), record)
                 rows = [{"job": job_id, "position": position, **item._asdict()} for position, item in enumerate(new)]
                 connection.execute(items.insert(), rows)
         except sql.exc.IntegrityError:
             if key and (earlier := self.recorded(key)):
                 return earlier
             raise
+        log_state(job_id, caller.namespace, "queued")
         return job
 
     def recorded(self, key: IdempotencyKey) -> Job | None:
         with self._connections.reading() as connection:
-            row = connection.execute(keys.select().where(keys.c.key == key.text)).first()
+            row = connection.execute(keys.select().where(keys.c.key == self._text(key))).first()
         if row is None:
             return None
         key.require_same(row.fingerprint)
         return Job.model_validate(row.reply)
 
-    def backlog(self) -> tuple[int, float | None]:
-        """How many items are unfinished, and when the oldest was submitted."""
+    def backlog(self) -> Backlog:
         with self._connections.reading() as connection:
-            count, oldest = connection.execute(_BACKLOG).one()
-        return int(count), oldest
+            count, *times = connection.execute(_BACKLOG).one()
+        return Backlog(int(count), *(time.time() - at for at in times if at))
+
+    def stalled(self, seconds: float) -> Sequence[Any]:
+        """The id and namespace of each job that has made no progress for so long, and for how long."""
+        idle = time.time() - _PROGRESSED
+        query = sql.select(jobs.c.id, jobs.c.namespace, idle).where(jobs.c.finished.is_(None), idle > seconds)
+        with self._connections.reading() as connection:
+            return connection.execute(query.order_by(jobs.c.id).limit(_MOST_LOGGED)).all()
 
     def require_room(self, count: int, most: int) -> None:
-        waiting, _ = self.backlog()
-        if waiting and waiting + count > most:
+        waiting = self._by_namespace(_WAITING)
+        own = waiting.get(self._caller.namespace, 0)
+        if waiting and not has_room(self._caller, count, most, sum(waiting.values()), own):
             raise Overloaded(
-                f"{waiting:,} items are waiting, and {most:,} may (TENSOROPS_MAX_QUEUED_ITEMS); try again later"
+                f"the queue has no room for the job: {own:,} of your items are waiting, "
+                f"and {most:,} may in all namespaces (TENSOROPS_MAX_QUEUED_ITEMS); try again later"
             )
 
     def outcomes(self) -> Sequence[Any]:
@@ -124,13 +167,13 @@ class JobStore:
 
     def get(self, job_id: str) -> Job:
         with self._connections.reading() as connection:
-            row = created_at(job_id) and connection.execute(_JOBS.where(jobs.c.id == job_id)).first()
+            row = created_at(job_id) and connection.execute(self._own.where(jobs.c.id == job_id)).first()
         if not row:
             raise NotFound(f"there is no job {quote(job_id)}; it may have been deleted, or have expired")
         return self._described(row)
 
     def page(self, after: str, limit: int) -> list[Job]:
-        query = _JOBS.where(jobs.c.id < after) if created_at(after) else _JOBS
+        query = self._own.where(jobs.c.id < after) if created_at(after) else self._own
         with self._connections.reading() as connection:
             return [self._described(row) for row in connection.execute(query.order_by(jobs.c.id.desc()).limit(limit))]
 
@@ -171,15 +214,18 @@ class JobStore:
             changes = {
                 "failed": 0,
                 "finished": None,
+                "progressed": time.time(),
                 "served": time.time(),
                 "result_bytes": job.result_bytes - int(freed),
             }
             state = "queued" if job.finished else job.state
             connection.execute(jobs.update().where(jobs.c.id == job_id).values(state=state, **changes))
+        if state != job.state:
+            log_state(job_id, job.namespace, state)
 
     def cancel(self, job_id: str) -> None:
         """Finished items keep their results. Workers find their leases gone, and stop."""
-        if self.get(job_id).state in ("succeeded", "failed"):
+        if (state := self.get(job_id).state) in ("succeeded", "failed"):
             return
         stop = items.update().where(items.c.state.in_(UNFINISHED)).values(state="cancelled", payload=None, result=None)
         unfinished = jobs.update().where(jobs.c.id == job_id, jobs.c.finished.is_(None))
@@ -187,6 +233,8 @@ class JobStore:
             unfinished.values(state="cancelled", finished=time.time()),
             stop.where(items.c.state == "running", items.c.job == job_id),
         )
+        if state != "cancelled" == self.state(job_id):
+            log_state(job_id, self._caller.namespace, "cancelled")
         self._in_batches(job_id, stop.where)
 
     def remove(self, job_id: str) -> None:
@@ -200,22 +248,30 @@ class JobStore:
         for job_id in orphans:
             self.remove(job_id)
 
-    def unfinished_result_bytes(self) -> int:
-        with self._connections.reading() as connection:
-            total = sql.select(sql.func.sum(jobs.c.result_bytes)).where(jobs.c.finished.is_(None))
-            return int(connection.scalar(total) or 0)
+    def room_for_results(self, most_bytes: int) -> int:
+        """How many more bytes the results of this namespace's unfinished jobs may take. It can be negative."""
+        held = {self._caller.namespace: 0} | self._by_namespace(sql.func.sum(jobs.c.result_bytes))
+        return _limit_of(self._caller.namespace, held, most_bytes) - held[self._caller.namespace]
 
-    def expired(self, retention: float, most_bytes: int) -> list[str]:
-        """Finished jobs that are too old, or for whose results there is no more room. The newest is spared that."""
+    def expired(self, retention: float, most_bytes: int) -> list[tuple[str, str]]:
+        """The id and namespace of each finished job that is too old, or for whose results there is no more room.
+
+        The newest of each namespace is spared the latter.
+        """
         for_a_retry = sql.case((jobs.c.state == "failed", sql.func.coalesce(jobs.c.input_bytes, 0)), else_=0)
-        finished = sql.select(jobs.c.id, jobs.c.finished, jobs.c.result_bytes + for_a_retry).where(
-            jobs.c.finished.is_not(None)
-        )
-        due, total = [], self.unfinished_result_bytes()
+        query = sql.select(jobs.c.id, jobs.c.namespace, jobs.c.finished, jobs.c.result_bytes + for_a_retry)
         with self._connections.reading() as connection:
-            for rank, (job_id, ended, size) in enumerate(connection.execute(finished.order_by(jobs.c.finished.desc()))):
-                total += size
-                due += [job_id] if ended < time.time() - retention or (rank and total > most_bytes) else []
+            finished = connection.execute(query.where(jobs.c.finished > 0).order_by(jobs.c.finished.desc())).all()
+        so_far = Counter(self._by_namespace(sql.func.sum(jobs.c.result_bytes)))
+        held, due, seen = so_far.copy(), [], set()
+        for _, namespace, _, size in finished:
+            held[namespace] += size
+        limits = {namespace: _limit_of(namespace, held, most_bytes) for namespace in held}
+        for job_id, namespace, ended, size in finished:
+            so_far[namespace] += size
+            if ended < time.time() - retention or (namespace in seen and so_far[namespace] > limits[namespace]):
+                due.append((job_id, namespace))
+            seen.add(namespace)
         return due
 
     def forget_keys(self) -> None:
@@ -229,6 +285,22 @@ class JobStore:
     def states(self) -> dict[str, str]:
         with self._connections.reading() as connection:
             return {row.id: row.state for row in connection.execute(sql.select(jobs.c.id, jobs.c.state))}
+
+    @property
+    def _own(self) -> sql.Select[Any]:
+        return _JOBS.where(jobs.c.namespace == self._caller.namespace)
+
+    def _text(self, key: IdempotencyKey) -> str:
+        """An idempotency key as the table has it. No header holds a carriage return, so no two namespaces clash."""
+        if (namespace := self._caller.namespace) == DEFAULT_NAMESPACE:
+            return key.text
+        return f"\r{namespace}/{hashlib.sha256(key.text.encode()).hexdigest()}"
+
+    def _by_namespace(self, aggregate: sql.ColumnElement[Any]) -> dict[str, int]:
+        """Over the unfinished jobs."""
+        query = sql.select(jobs.c.namespace, aggregate).where(jobs.c.finished.is_(None)).group_by(jobs.c.namespace)
+        with self._connections.reading() as connection:
+            return {namespace: int(total) for namespace, total in connection.execute(query)}
 
     def _in_batches(self, job_id: str, statement: Callable[[sql.ColumnElement[bool]], sql.Executable]) -> None:
         """Change all of a job's items, a few at a time, so that the database's log needs little room."""

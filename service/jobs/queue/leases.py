@@ -14,9 +14,13 @@ import sqlalchemy as sql
 from tensorops.service.jobs import warnings
 from tensorops.service.jobs.queue.connections import Connections
 from tensorops.service.jobs.queue.folder_lease import folder_is_leased
+from tensorops.service.jobs.queue.job_store import log_state
 from tensorops.service.jobs.queue.tables import items, jobs
+from tensorops.service.keys import Allowance, Caller
 
 _BATCH = 256
+_PEERS = jobs.alias()
+_NAMESPACE_SERVED = sql.select(sql.func.max(_PEERS.c.served)).where(_PEERS.c.namespace == jobs.c.namespace)
 
 
 class Leased(NamedTuple):
@@ -36,6 +40,7 @@ class Lease(NamedTuple):
     is_foreign: bool
     """Whether the job needs another data folder, which no process is using."""
     is_small: bool
+    submitter: Caller
 
 
 class Outcome(NamedTuple):
@@ -75,15 +80,16 @@ class Leases:
     def take(self, beside: str | None = None) -> Lease | None:
         """The next items of the job whose turn it is: a run of small ones, or a single other.
 
+        Namespaces take turns, and so do the jobs of each.
         `beside` is a job that the worker is busy with. Then it takes only small items, of other jobs.
         """
         is_due = (items.c.state == "queued", sql.func.coalesce(items.c.lease_end, 0) <= time.time())
         first = sql.select(items.c.is_small).where(*is_due, items.c.job == jobs.c.id).order_by(items.c.position)
         is_small = first.limit(1).scalar_subquery()
         next_job = (
-            sql.select(jobs.c.id, jobs.c.refs, jobs.c.folder)
+            sql.select(jobs.c.id, jobs.c.refs, jobs.c.folder, jobs.c.state, jobs.c.namespace, jobs.c.allowance)
             .where(*self._runnable(), sql.and_(jobs.c.id != beside, is_small) if beside else is_small.is_not(None))
-            .order_by(jobs.c.served, jobs.c.id)
+            .order_by(_NAMESPACE_SERVED.scalar_subquery(), jobs.c.served, jobs.c.id)
             .limit(1)
         )
         with self._connections.reading() as connection:
@@ -119,9 +125,12 @@ class Leases:
             connection.execute(
                 jobs.update().where(jobs.c.id == job.id).values(state="running", served=now, started=started)
             )
+        if job.state == "queued":
+            log_state(job.id, job.namespace, "running")
+        submitter = Caller(namespace=job.namespace, allowance=Allowance(**job.allowance or {}))
         is_foreign = job.folder not in (None, self._folder)
         leased = sorted(Leased(*row) for row in taken)
-        return Lease(job.id, job.refs, leased, is_foreign, batch[0].is_small) if taken else None
+        return Lease(job.id, job.refs, leased, is_foreign, batch[0].is_small, submitter) if taken else None
 
     def renew(self, lease: Lease, fraction: float) -> bool:
         """Whether the lease still holds. New progress resets the item's count of attempts."""
@@ -133,6 +142,11 @@ class Leases:
             "result": sql.case((is_further, None), else_=items.c.result),
         }
         with self._connections.writing() as connection:
+            if fraction:  # The job's row is locked before its items', as everywhere.
+                has_moved = sql.exists().where(*self._held(lease), is_further)
+                connection.execute(
+                    jobs.update().where(jobs.c.id == lease.job, has_moved).values(progressed=time.time())
+                )
             return bool(connection.execute(items.update().where(*self._held(lease)).values(changes)).rowcount)
 
     def release(self, lease: Lease) -> None:
@@ -171,9 +185,13 @@ class Leases:
             changes: dict[str, Any] = {"done": done, "failed": failed, "served": time.time()}
             changes["warnings"] = warnings.merged(job.warnings or (), *(outcome.warnings for outcome in counted))
             changes["result_bytes"] = job.result_bytes + sum(outcome.result_bytes for outcome in counted)
+            if done + failed > job.done + job.failed:
+                changes["progressed"] = time.time()
             if done + failed == job.total:
                 changes |= {"state": "failed" if failed else "succeeded", "finished": time.time()}
             connection.execute(jobs.update().where(jobs.c.id == lease.job).values(changes))
+        if "state" in changes:
+            log_state(lease.job, job.namespace, changes["state"])
         return {outcome.position for outcome in counted}
 
     def _runnable(self) -> tuple[sql.ColumnElement[bool], ...]:

@@ -36,7 +36,10 @@ jobs = Table(
     Column("warnings", JSON),
     Column("input_bytes", BigInteger),  # what is kept for a retry; null if an earlier version did not keep it
     Column("namespace", String(64), nullable=False, server_default="default"),
+    Column("allowance", JSON),  # the namespace's quota and roots, as of the submission
+    Column("progressed", Double),  # when an item last ended or got further
     Index("tensorops_jobs_by_finish", "finished"),
+    Index("tensorops_jobs_by_turn", "namespace", "served"),
 )
 
 items = Table(

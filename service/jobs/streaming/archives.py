@@ -16,8 +16,9 @@ from tensorops.schemas.errors import InvalidTensor
 from tensorops.schemas.limits import MIB, Limits
 from tensorops.schemas.messages import quote
 from tensorops.schemas.tensors import Shape
-from tensorops.service.jobs.storage import StoragePath, own_storage, users_storage
+from tensorops.service.jobs.roots import users_storage
 from tensorops.service.jobs.streaming.sources import RawFile, Source, decoding
+from tensorops.service.store.paths import StoragePath, own_storage
 
 _PIECE_BYTES = 16 * MIB
 _REQUEST_BYTES = MIB

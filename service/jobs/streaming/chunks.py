@@ -14,8 +14,8 @@ from tensorops.ops.planning.regions import Box, index_of, shape_of
 from tensorops.schemas.codecs.layout import Layout
 from tensorops.schemas.dtypes import Array, DType
 from tensorops.schemas.tensors import Shape
-from tensorops.service.jobs.storage import StoragePath
 from tensorops.service.jobs.streaming.sources import RawFile, Source
+from tensorops.service.store.paths import StoragePath
 
 ReadCell: TypeAlias = Callable[[Sequence[StoragePath], Shape, Box], Array]
 """Given a cell's files and its shape, a box within it."""

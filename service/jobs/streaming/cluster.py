@@ -13,7 +13,7 @@ from tensorops.ops.cancellation import Abandoned, checkpoint
 from tensorops.ops.engine import Engine
 from tensorops.ops.settings import EngineSettings
 from tensorops.schemas.errors import LimitExceeded, TensorOpsError, Unavailable
-from tensorops.service.jobs.failures import Misconfigured
+from tensorops.service.jobs.failures import Unusable
 from tensorops.service.jobs.streaming.running import Tasks, tile_engine
 
 VERSION = tensorops.__version__
@@ -60,7 +60,7 @@ def _require_tensorops(client: Any) -> None:
     for name, answer in found.items():
         if isinstance(answer, ImportError | str) and answer != VERSION:
             problem = f"has tensorops {answer}" if isinstance(answer, str) else f"cannot import tensorops ({answer})"
-            raise Misconfigured(f"the Dask {name} {problem}; install tensorops {VERSION} there")
+            raise Unusable(f"the Dask {name} {problem}; install tensorops {VERSION} there")
 
 
 def _run_all(client: Any, tasks: Tasks, numbers: Sequence[int], on_done: Callable[[], None]) -> None:

@@ -22,11 +22,12 @@ from tensorops.schemas.limits import MIB, TRUSTED
 from tensorops.schemas.messages import quote
 from tensorops.schemas.requests import OutputSpec
 from tensorops.schemas.tensors import UNKNOWN, Shape, raw_bytes, show
-from tensorops.service.jobs.storage import Roots, StoragePath, users_storage
+from tensorops.service.jobs.roots import Roots, users_storage
 from tensorops.service.jobs.streaming import cf
 from tensorops.service.jobs.streaming.opening import open_source
 from tensorops.service.jobs.streaming.sources import ZARR_CHUNK_KEY, ZARR_METADATA, Source, pieces_of
 from tensorops.service.jobs.streaming.zarr_groups import Member
+from tensorops.service.store.paths import StoragePath
 
 _OWN_CHUNK_KEY = re.compile(r"c(/[0-9]+)*|[0-9]+(\.[0-9]+)*|\.zattrs")
 # Besides chunks and attributes: what an interrupted write or a file browser leaves, and S3's markers of folders.

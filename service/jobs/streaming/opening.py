@@ -18,7 +18,7 @@ from tensorops.schemas.inputs import Location, check_shape
 from tensorops.schemas.limits import KIB, TRUSTED, Limits
 from tensorops.schemas.messages import about, clip, listing, quote
 from tensorops.service.jobs.failures import InputChanged, is_transient
-from tensorops.service.jobs.storage import Roots, StoragePath, users_storage
+from tensorops.service.jobs.roots import Roots, users_storage
 from tensorops.service.jobs.streaming import cf
 from tensorops.service.jobs.streaming.archives import open_npz
 from tensorops.service.jobs.streaming.sources import (
@@ -32,6 +32,7 @@ from tensorops.service.jobs.streaming.sources import (
     zarr_store,
 )
 from tensorops.service.jobs.streaming.zarr_groups import arrays_in, is_group
+from tensorops.service.store.paths import StoragePath
 
 _HEAD_BYTES = 80 * KIB  # One read gives a header, or all of a small file.
 

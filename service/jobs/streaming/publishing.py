@@ -23,14 +23,7 @@ from tensorops.schemas.dtypes import DType
 from tensorops.schemas.errors import TensorOpsError
 from tensorops.schemas.limits import KIB, MIB
 from tensorops.schemas.tensors import Shape
-from tensorops.service.jobs.storage import (
-    StoragePath,
-    make_folder,
-    own_storage,
-    require_headroom,
-    users_storage,
-    write_new,
-)
+from tensorops.service.jobs.roots import users_storage
 from tensorops.service.jobs.streaming import cf
 from tensorops.service.jobs.streaming.destinations import Destination
 from tensorops.service.jobs.streaming.sources import (
@@ -42,6 +35,7 @@ from tensorops.service.jobs.streaming.sources import (
     zarr_store,
 )
 from tensorops.service.store.files import sync
+from tensorops.service.store.paths import StoragePath, make_folder, own_storage, require_headroom, write_new
 
 _NODE_METADATA = (*ZARR_METADATA, ".zgroup")
 _CHEAP_TO_COPY = 64 * KIB

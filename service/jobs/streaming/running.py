@@ -24,10 +24,10 @@ from tensorops.ops.settings import EngineSettings
 from tensorops.schemas.dtypes import Array
 from tensorops.schemas.messages import about
 from tensorops.schemas.tensors import Tensor, raw_bytes
-from tensorops.service.jobs.storage import StoragePath, own_storage
 from tensorops.service.jobs.streaming.archives import Zipped
 from tensorops.service.jobs.streaming.sources import InMemory, Source
 from tensorops.service.jobs.streaming.stages import Build, Needs, Stage
+from tensorops.service.store.paths import StoragePath, own_storage
 
 
 @dataclass(frozen=True)

@@ -20,8 +20,9 @@ from tensorops.schemas.errors import InvalidTensor, LimitExceeded, TensorOpsErro
 from tensorops.schemas.limits import KIB, MIB
 from tensorops.schemas.messages import quote
 from tensorops.schemas.tensors import Shape, Tensor, clean_bools, raw_bytes
-from tensorops.service.jobs.storage import StoragePath, is_storage_error, own_storage, users_storage
+from tensorops.service.jobs.roots import users_storage
 from tensorops.service.store.files import read_or_map
+from tensorops.service.store.paths import StoragePath, is_storage_error, own_storage
 
 _PIECE_BYTES = 16 * MIB
 _SHORTEST_REQUEST = 64 * KIB  # Below this, a remote read spends its time on the round trip.

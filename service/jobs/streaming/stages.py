@@ -18,9 +18,9 @@ from tensorops.ops.reference import sorting
 from tensorops.schemas.dtypes import Array, DType
 from tensorops.schemas.limits import KIB, MIB
 from tensorops.schemas.tensors import Shape
-from tensorops.service.jobs.storage import StoragePath, own_storage
 from tensorops.service.jobs.streaming.chunks import Chunks, ReadCell, Transposed, combined, read_combined
 from tensorops.service.jobs.streaming.sources import Source
+from tensorops.service.store.paths import StoragePath, own_storage
 
 Needs: TypeAlias = Sequence[tuple[Value, Box]]
 Build: TypeAlias = Callable[[Sequence[Value]], list[Value]]

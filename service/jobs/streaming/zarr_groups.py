@@ -12,8 +12,9 @@ from typing import Any, NamedTuple
 from tensorops.schemas.errors import Conflict, InvalidRequest, InvalidTensor, OutputMismatch
 from tensorops.schemas.messages import quote
 from tensorops.schemas.tensors import UNKNOWN
-from tensorops.service.jobs.storage import Roots, StoragePath, users_storage
+from tensorops.service.jobs.roots import Roots, users_storage
 from tensorops.service.jobs.streaming.cf import DIMENSIONS
+from tensorops.service.store.paths import StoragePath
 
 _FORMAT_2 = (".zarray", ".zattrs", ".zgroup")
 _GROUP_3: dict[str, Any] = {"zarr_format": 3, "node_type": "group", "attributes": {}}

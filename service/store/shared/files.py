@@ -19,7 +19,7 @@ from tensorops.service.store import checksums
 from tensorops.service.store.checksums import Damaged
 from tensorops.service.store.database import Database, storage_errors
 from tensorops.service.store.files import WORTH_MAPPING, Files, NewFile
-from tensorops.service.store.objects import StoragePath, own_storage
+from tensorops.service.store.paths import StoragePath, own_storage
 
 _ORPHAN_AGE = 86400  # seconds; no change takes so long between making its file and committing
 _TRIM_SECONDS = 5

@@ -1,4 +1,4 @@
-"""Paths on a local disk or in S3, their errors, and the roots that a job may access."""
+"""Paths on a local disk or in S3, and their errors."""
 
 import contextlib
 import errno
@@ -8,31 +8,28 @@ import random
 import shutil
 import stat
 import time
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
 from urllib.parse import unquote
 
 import fsspec
 
-from tensorops.ops.backends.cpu.parallel.threads import Threads
 from tensorops.schemas.codecs import Buffer
-from tensorops.schemas.errors import Forbidden, NotFound, StorageFull, TensorOpsError, Unavailable
+from tensorops.schemas.errors import StorageFull, Unavailable
 from tensorops.schemas.limits import MIB
 from tensorops.schemas.messages import quote
 from tensorops.service.store.database import storage_errors
 from tensorops.service.store.files import sync
 
-_S3 = "s3://"
+S3 = "s3://"
 _S3_LIBRARIES = ("botocore", "aiobotocore", "aiohttp")
 _SMALLEST_PART = 50 * MIB
 _MOST_PARTS = 10_000  # of one upload to S3
 _READ_BUFFER = 4096
-_REQUESTS_AT_ONCE = 8
 _UPDATE_TRIES = 20
 _LOST_A_RACE = (errno.EEXIST, errno.EINVAL, errno.EBUSY, errno.EIO)  # what s3fs makes of a failed precondition
 _HEADROOM = 64 * MIB
-_PERMANENT = (errno.EEXIST, errno.EINVAL, errno.ELOOP, errno.ENAMETOOLONG, errno.ENOTEMPTY, errno.ENOTSUP, errno.EROFS)
 
 
 class StoragePath(NamedTuple):
@@ -42,14 +39,14 @@ class StoragePath(NamedTuple):
     @classmethod
     def of(cls, text: str) -> "StoragePath":
         """From a path or URL. A path's symbolic links are followed."""
-        if text.startswith(_S3):
+        if text.startswith(S3):
             return cls(text.rstrip("/"))
         path = unquote(text.removeprefix("file://").removeprefix("localhost")) if text.startswith("file://") else text
         return cls(os.path.realpath(path))
 
     @property
     def is_local(self) -> bool:
-        return not self.url.startswith(_S3)
+        return not self.url.startswith(S3)
 
     @property
     def fs(self) -> Any:
@@ -96,7 +93,7 @@ class StoragePath(NamedTuple):
             os.close(descriptor)
 
     def _update_remotely(self, change: Callable[[bytes | None], bytes | None]) -> None:
-        bucket, _, key = self.url.removeprefix(_S3).partition("/")
+        bucket, _, key = self.url.removeprefix(S3).partition("/")
         for tries in range(1, _UPDATE_TRIES + 1):
             condition = {"IfMatch": self.info()["ETag"]} if self.exists() else {"IfNoneMatch": "*"}
             if (content := change(self.read() if "IfMatch" in condition else None)) is None:
@@ -142,12 +139,12 @@ class StoragePath(NamedTuple):
 
     def files(self) -> dict[str, dict[str, Any]]:
         """fsspec's description of each file at or below here, by its path from here."""
-        start = len(self.url.removeprefix(_S3)) + 1
+        start = len(self.url.removeprefix(S3)) + 1
         return {name[start:]: info for name, info in self.fs.find(self.url, detail=True).items()}
 
     def require_listable(self) -> None:
         """Checks S3 with one listing request, which a policy that is limited to this prefix allows."""
-        bucket, _, prefix = (self / "").url.removeprefix(_S3).partition("/")
+        bucket, _, prefix = (self / "").url.removeprefix(S3).partition("/")
         self.fs.call_s3("list_objects_v2", Bucket=bucket, Prefix=prefix, MaxKeys=1)
 
     def listing(self) -> dict[str, int]:
@@ -212,76 +209,3 @@ def own_storage() -> Iterator[None]:
         if _is_from_s3(error):
             raise Unavailable(f"the object store cannot be reached ({type(error).__name__})") from error
         raise
-
-
-class users_storage:
-    """As `own_storage`, but what is missing or off limits is the caller's error."""
-
-    def __init__(self, uri: str) -> None:
-        self._uri = uri
-
-    def __enter__(self) -> None:
-        pass
-
-    def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
-        if isinstance(error, FileNotFoundError | NotADirectoryError | IsADirectoryError):
-            raise NotFound(f"there is no file or Zarr array at {quote(self._uri)}, or no folder for one") from None
-        if isinstance(error, OSError) and (isinstance(error, PermissionError) or error.errno in _PERMANENT):
-            reason = os.strerror(error.errno or errno.EACCES).lower()
-            raise Forbidden(f"the service cannot use {quote(self._uri)}: {reason}") from None
-        if error is not None:
-            with own_storage():
-                raise error
-
-
-class Roots:
-    def __init__(self, roots: Sequence[str]) -> None:
-        self._roots = [StoragePath.of(root) for root in roots]
-        self._prefixes = tuple((root / "").url for root in self._roots)
-        self.threads = Threads(1 if all(root.is_local for root in self._roots) else _REQUESTS_AT_ONCE)
-        """For work on many files. In S3 that is mostly waiting."""
-
-    def resolve(self, uri: str) -> StoragePath:
-        """Resolves a caller's `uri`, which must be under a root. A relative path starts from the first root."""
-        if not self._roots:
-            raise Forbidden("no uri is allowed, because the service was started without --allow-root")
-        is_path = "://" not in uri or uri.startswith("file://")
-        is_plain = uri.isprintable() and len(uri) <= 1024 and all(len(part.encode()) <= 200 for part in uri.split("/"))
-        if not is_plain or "%00" in uri or not (is_path or uri.startswith(_S3)):
-            raise self._refusal(uri)
-        text = uri if "://" in uri or uri.startswith("/") else self._prefixes[0] + uri
-        if self._needs_no_resolving(text):
-            return StoragePath(text)
-        path = StoragePath.of(text)
-        # Some S3 servers resolve dots, and fsspec gives a meaning to the other marks.
-        is_odd = not path.is_local and (
-            {"", ".", ".."} & set(path.url[len(_S3) :].split("/"))
-            or any(mark in path.url for mark in ("?", "*", "[", "::", "\\"))
-        )
-        if is_odd or not self._contains(path):
-            raise self._refusal(uri)
-        return path
-
-    def require_no_escaping_links(self, folder: StoragePath, uri: str) -> None:
-        """Refuses a folder that holds a symbolic link to another folder, or to a file outside the roots."""
-        for parent, folders, files in os.walk(folder.url) if folder.is_local else ():
-            for path in (Path(parent, name) for name in (*folders, *files)):
-                if path.is_symlink() and (path.is_dir() or not self._contains(StoragePath.of(str(path)))):
-                    raise self._refusal(uri)
-
-    def _needs_no_resolving(self, text: str) -> bool:
-        """Whether it is a local root and then plain names, none a link. That takes far fewer calls than `realpath`."""
-        path = next((prefix for prefix in self._prefixes if text.startswith(prefix)), "")
-        if not path.startswith("/"):
-            return False
-        for name in text[len(path) :].split("/"):
-            if name in ("", ".", "..") or os.path.islink(path + name):  # noqa: PTH114
-                return False
-            path += f"{name}/"
-        return True
-
-    def _contains(self, path: StoragePath) -> bool:
-        return f"{path.url}/".startswith(self._prefixes)
-
-    def _refusal(self, uri: str) -> TensorOpsError:
-        return Forbidden(f"{quote(uri)} is not a plain path under a root that --allow-root names")

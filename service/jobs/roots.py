@@ -1,0 +1,88 @@
+"""The roots under which a job may read and write, and the errors of the files there."""
+
+import errno
+import os
+from collections.abc import Sequence
+from pathlib import Path
+
+from tensorops.ops.backends.cpu.parallel.threads import Threads
+from tensorops.schemas.errors import Forbidden, NotFound, TensorOpsError
+from tensorops.schemas.messages import quote
+from tensorops.service.store.paths import S3, StoragePath, own_storage
+
+_REQUESTS_AT_ONCE = 8
+_PERMANENT = (errno.EEXIST, errno.EINVAL, errno.ELOOP, errno.ENAMETOOLONG, errno.ENOTEMPTY, errno.ENOTSUP, errno.EROFS)
+
+
+class users_storage:
+    """As `own_storage`, but what is missing or off limits is the caller's error."""
+
+    def __init__(self, uri: str) -> None:
+        self._uri = uri
+
+    def __enter__(self) -> None:
+        pass
+
+    def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
+        if isinstance(error, FileNotFoundError | NotADirectoryError | IsADirectoryError):
+            raise NotFound(f"there is no file or Zarr array at {quote(self._uri)}, or no folder for one") from None
+        if isinstance(error, OSError) and (isinstance(error, PermissionError) or error.errno in _PERMANENT):
+            reason = os.strerror(error.errno or errno.EACCES).lower()
+            raise Forbidden(f"the service cannot use {quote(self._uri)}: {reason}") from None
+        if error is not None:
+            with own_storage():
+                raise error
+
+
+class Roots:
+    def __init__(self, roots: Sequence[str]) -> None:
+        self.allowed = roots
+        self._roots = [StoragePath.of(root) for root in roots]
+        self._prefixes = tuple((root / "").url for root in self._roots)
+        self.threads = Threads(1 if all(root.is_local for root in self._roots) else _REQUESTS_AT_ONCE)
+        """For work on many files. In S3 that is mostly waiting."""
+
+    def resolve(self, uri: str) -> StoragePath:
+        """Resolves a caller's `uri`, which must be under a root. A relative path starts from the first root."""
+        if not self._roots:
+            raise Forbidden("no uri is allowed, because no --allow-root is set for the service or the key's namespace")
+        is_path = "://" not in uri or uri.startswith("file://")
+        is_plain = uri.isprintable() and len(uri) <= 1024 and all(len(part.encode()) <= 200 for part in uri.split("/"))
+        if not is_plain or "%00" in uri or not (is_path or uri.startswith(S3)):
+            raise self._refusal(uri)
+        text = uri if "://" in uri or uri.startswith("/") else self._prefixes[0] + uri
+        if self._needs_no_resolving(text):
+            return StoragePath(text)
+        path = StoragePath.of(text)
+        # Some S3 servers resolve dots, and fsspec gives a meaning to the other marks.
+        is_odd = not path.is_local and (
+            {"", ".", ".."} & set(path.url[len(S3) :].split("/"))
+            or any(mark in path.url for mark in ("?", "*", "[", "::", "\\"))
+        )
+        if is_odd or not self._contains(path):
+            raise self._refusal(uri)
+        return path
+
+    def require_no_escaping_links(self, folder: StoragePath, uri: str) -> None:
+        """Refuses a folder that holds a symbolic link to another folder, or to a file outside the roots."""
+        for parent, folders, files in os.walk(folder.url) if folder.is_local else ():
+            for path in (Path(parent, name) for name in (*folders, *files)):
+                if path.is_symlink() and (path.is_dir() or not self._contains(StoragePath.of(str(path)))):
+                    raise self._refusal(uri)
+
+    def _needs_no_resolving(self, text: str) -> bool:
+        """Whether it is a local root and then plain names, none a link. That takes far fewer calls than `realpath`."""
+        path = next((prefix for prefix in self._prefixes if text.startswith(prefix)), "")
+        if not path.startswith("/"):
+            return False
+        for name in text[len(path) :].split("/"):
+            if name in ("", ".", "..") or os.path.islink(path + name):  # noqa: PTH114
+                return False
+            path += f"{name}/"
+        return True
+
+    def _contains(self, path: StoragePath) -> bool:
+        return f"{path.url}/".startswith(self._prefixes)
+
+    def _refusal(self, uri: str) -> TensorOpsError:
+        return Forbidden(f"{quote(uri)} is not a plain path under a root that --allow-root names")

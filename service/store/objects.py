@@ -1,2 +1,0 @@
-from tensorops.service.jobs.storage import StoragePath as StoragePath
-from tensorops.service.jobs.storage import own_storage as own_storage

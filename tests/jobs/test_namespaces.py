@@ -1,0 +1,103 @@
+"""Jobs of several namespaces in one queue."""
+
+import logging
+import time
+
+import numpy as np
+import pytest
+
+from support.jobs import Bench
+from tensorops.schemas import errors
+from tensorops.service.jobs.queue.tables import jobs
+from tensorops.service.keys import Allowance, Caller
+
+ONE = {"expr": "1"}
+
+
+@pytest.fixture
+def bench(tmp_path):
+    made = Bench(tmp_path, max_queued_items=100, job_retention_bytes=100_000)
+    yield made
+    made.close()
+
+
+def team(bench, namespace, **allowance):
+    return bench.manager.within(Caller(namespace=namespace, allowance=Allowance(**allowance), fraction=0.5))
+
+
+def submit(manager, *items):
+    return manager.submit({"items": list(items)}, None).id
+
+
+def test_a_job_stores_in_its_namespace_and_within_its_quota(bench):
+    a = team(bench, "a", max_bytes=100)
+    job = submit(a, *({"expr": f"zeros({size})", "outputs": [{"store": f"t{size}"}]} for size in (2, 200)))
+    bench.work()
+    assert a.tensors.get("t2").tensor.shape == (2,)
+    assert bench.manager.tensors.find("t2") is None
+    with pytest.raises(errors.StorageFull, match="100 that the namespace has"):
+        a.result(job, 1)
+
+
+def test_a_namespaces_roots_replace_the_services(bench):
+    (own := bench.root / "a").mkdir()
+    np.save(own / "x.npy", [-1])
+    np.save(bench.root / "x.npy", [-2])
+    a, item = team(bench, "a", allow_root=[str(own)]), {"op": "abs", "inputs": [{"uri": "x.npy"}]}
+    job, other = submit(a, item), bench.submit(item)
+    bench.work()
+    assert [manager.result(each, 0)[0]["data"] for manager, each in ((a, job), (bench.manager, other))] == [1, 2]
+    for manager in (a, team(bench, "b", allow_root=[])):
+        for refused in ({**item, "inputs": [{"uri": "../x.npy"}]}, {"expr": "x", "each": {"x": f"{bench.root}/*"}}):
+            with pytest.raises(errors.Forbidden):
+                submit(manager, refused)
+
+
+def test_a_flood_leaves_room_in_the_queue_and_takes_turns(bench):
+    a, b = team(bench, "a"), team(bench, "b")
+    flood = [submit(a, *[ONE] * 25) for _ in range(3)]
+    with pytest.raises(errors.Overloaded, match="75 of your items"):
+        submit(a, ONE)
+    modest = [submit(b, *[ONE] * 12) for _ in range(2)]
+    with pytest.raises(errors.Overloaded, match="24 of your items"):
+        submit(b, ONE, ONE)
+    order = []
+    while lease := bench.leases.take():
+        order.append(lease.job)
+        bench.worker._serve(lease)
+    assert order == [flood[0], modest[0], flood[1], modest[1], flood[2]]
+
+
+def test_one_namespaces_results_do_not_push_out_anothers(bench):
+    a, b, large = team(bench, "a"), team(bench, "b"), {"expr": "zeros(30000, dtype=int8)"}
+    kept, pushing = [submit(b, ONE), submit(b, large)], []
+    for _ in range(4):
+        pushing.append(submit(a, large))
+        bench.work()
+    bench.manager.tidy()
+    assert set(bench.manager.store.states()) == {*kept, *pushing[2:]}
+
+
+def test_the_log_has_each_change_of_state(bench, caplog):
+    a = team(bench, "a")
+    with caplog.at_level(logging.INFO, "tensorops"):
+        job = submit(a, {"op": "take", "inputs": [[1], 3]})
+        bench.work()
+        a.retry(job)
+        a.cancel(job)
+        a.cancel(job)
+    lines = [(line.job, line.namespace, line.state) for line in caplog.records if line.message == "job"]
+    assert lines == [(job, "a", state) for state in ("queued", "running", "failed", "queued", "cancelled")]
+
+
+def test_a_job_counts_as_stalled_until_it_gets_further_whatever_the_others_do(bench):
+    store, job = bench.manager.store, submit(team(bench, "a"), ONE)
+    with bench.manager.connections.writing() as connection:
+        connection.execute(jobs.update().values(created=time.time() - 1000))
+    held = bench.leases.take()
+    bench.run(ONE)
+    bench.leases.renew(held, 0)
+    assert store.backlog().stalled_seconds >= 1000
+    assert [row[:2] for row in store.stalled(300)] == [(job, "a")]
+    bench.leases.renew(held, 0.1)
+    assert (store.backlog().oldest_seconds >= 1000, store.stalled(300)) == (True, [])
