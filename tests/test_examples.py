@@ -47,6 +47,7 @@ def run(service, tmp_path):
     return command
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("name", "said"),
     [

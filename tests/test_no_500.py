@@ -111,6 +111,7 @@ def runs(engine, op, inputs, attrs):
     return False
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("dialect", sorted({op.dialect for op in OPS.values()}))
 def test_odd_calls_are_refused_or_give_what_was_foretold(dialect):
     engine, rng = engine_with(max_result_bytes=2**20), np.random.default_rng(0)

@@ -6,6 +6,7 @@ from collections.abc import Container, Iterable
 from typing import Any
 
 from tensorops.client import Client
+from tensorops.client.replies import Job, ProgramEntry
 from tensorops.schemas.errors import InvalidRequest, TensorOpsError
 from tensorops.schemas.messages import listing, quote
 from tensorops.service.cli.connection import with_client
@@ -59,7 +60,7 @@ def _other_inputs(options: argparse.Namespace) -> dict[str, Any]:
     return inputs
 
 
-def _left_over(program: dict[str, Any], given: Container[str]) -> str:
+def _left_over(program: ProgramEntry, given: Container[str]) -> str:
     ports = [port for port in program["inputs"] if port["name"] not in given]
     names = [port["name"] for port in ports if not port.get("optional")] or [port["name"] for port in ports]
     if len(names) != 1:
@@ -67,7 +68,7 @@ def _left_over(program: dict[str, Any], given: Container[str]) -> str:
             f"the files need one input of the program, and {listing(map(quote, names))} are left; "
             "give the others as NAME=TENSOR, or name it with --input"
         )
-    return str(names[0])
+    return names[0]
 
 
 def _submit(items: list[dict[str, Any]], name: str | None, options: argparse.Namespace) -> int:
@@ -114,7 +115,7 @@ def _follow(client: Client, job_id: str, options: argparse.Namespace) -> int:
     return int(job["state"] != "succeeded")
 
 
-def _warnings(job: dict[str, Any]) -> list[str]:
+def _warnings(job: Job) -> list[str]:
     return [f"warning: {warning}" for warning in job.get("warnings", ())]
 
 

@@ -204,8 +204,7 @@ class _Group:
         new = [each.file for each in held if each.file]
         self.tensors.files.sync(new)
 
-        olds = filter(None, map(self.committed.describe, versions))
-        freed = sum(old.tensor.nbytes for old in olds)
+        freed = sum(map(self.committed.nbytes, versions))
         kept = sum(version.resident.tensor.nbytes for version in versions.values() if not version.is_deleted)
         grows = kept + sum(counted(record.body.size) for record in self.records.values()) > freed
 

@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from tensorops.schemas.errors import Unavailable
 from tensorops.schemas.limits import MIB
 from tensorops.schemas.tensors import Tensor, raw_bytes
 from tensorops.service.store.contents import Stored
@@ -35,6 +36,14 @@ class Committed:
     def __init__(self, tensors: Tensors) -> None:
         self.tensors = tensors
         self.describe, self.find = cache(tensors.describe), cache(tensors.find)
+
+    def nbytes(self, name: str) -> int:
+        """Nothing for a damaged row, which a PUT must be able to replace."""
+        try:
+            found = self.describe(name)
+        except Unavailable:
+            return 0
+        return found.tensor.nbytes if found else 0
 
 
 class Transaction:

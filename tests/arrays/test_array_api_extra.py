@@ -43,6 +43,7 @@ def test_in_process(name):
     assert_close(np.asarray(result), np.asarray(function(*operands)))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", sorted(CASES.keys() - {"setdiff1d"}))  # That one refuses a size of None.
 def test_on_resident_tensors(client, name):
     function, *operands = CASES[name]

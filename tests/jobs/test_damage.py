@@ -14,7 +14,7 @@ from tensorops.service.cli import main
 def bench(tmp_path):
     made = Bench(tmp_path)
     made.run({"expr": "arange(100)", "outputs": [{"store": "t"}]})
-    made.manager.programs.put("p", {"expr": "x + y + z", "inputs": {"z": [7] * 100}})
+    made.manager.programs.put("p", {"expr": "x + y + z", "inputs": {"x": {}, "y": {}, "z": [7] * 100}})
     yield made
     made.close()
 

@@ -80,7 +80,7 @@ def test_progress_starts_the_count_again(bench, monkeypatch, no_pauses):
         run(tasks, number, backend)
 
     monkeypatch.setattr(running.Tasks, "run", failing_once_each)
-    bench.worker._runner.executor._threads.map = lambda do, numbers, at_once: list(map(do, numbers))
+    bench.worker._executor._threads.map = lambda do, numbers, at_once: list(map(do, numbers))
     job = bench.submit({"expr": "x + 1", "inputs": {"x": bench.saved("x.npy", np.zeros(200_000))}})
     assert (bench.finish(job).state, len(failed)) == ("succeeded", 3)
 

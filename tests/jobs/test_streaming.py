@@ -174,6 +174,7 @@ def test_the_raster_job_from_and_to_every_format(bench, form, target):
     assert not list(bench.manager.settings.data_dir.glob("jobs/*/work/*"))
 
 
+@pytest.mark.slow
 def test_memory_stays_within_the_budget(bench):
     bench.settings.job_memory_bytes = budget = 2**25
     request = item(bench, RASTER, {"stack": np.ones((100, 500, 500), np.uint16)})

@@ -163,6 +163,7 @@ work(50)
 """
 
 
+@pytest.mark.slow
 def test_a_script_ends_cleanly_while_kernels_run_and_followers_are_no_python_threads(tuned):
     for _ in range(3):
         ended = subprocess.run([sys.executable, "-P", "-c", _SCRIPT], capture_output=True, timeout=60)

@@ -96,6 +96,7 @@ def test_a_devices_fault_is_found_at_its_node_and_is_inherited_after_it(net, nod
     assert all("earlier node" in each["rule"] for each in reply["layers"][node + 1 :] if each["count"])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("is_gross", [False, True])
 @pytest.mark.parametrize(("net", "node"), LOWERED)
 def test_a_lowerings_fault_is_found_at_its_node(net, node, is_gross):

@@ -133,6 +133,7 @@ def test_a_repeated_call_in_process_sees_its_new_arrays():
         assert ops.call("subtract", 3 * x, x).tolist() == [2 * number, 2]
 
 
+@pytest.mark.slow
 def test_plans_are_cached_within_a_bound():
     engine = engine_with()
     calls = [graph_of(engine, expr=f"x * {number} + x", inputs={"x": [1]}) for number in range(5000)]

@@ -49,6 +49,7 @@ def test_every_cut_is_refused():
             loaded(content[:length])
 
 
+@pytest.mark.slow
 def test_changed_bytes_are_refused_or_load():
     rng = np.random.default_rng(0)
     for _ in range(300):

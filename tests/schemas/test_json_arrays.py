@@ -86,6 +86,7 @@ def lists(draw):
     return text
 
 
+@pytest.mark.slow
 @settings(max_examples=1500)
 @given(st.lists(st.tuples(lists(), st.none() | st.sampled_from(DType), st.booleans()), min_size=1, max_size=2))
 def test_any_list_reads_as_in_the_ordinary_decoder(tensors):
@@ -136,6 +137,7 @@ def test_large_tensors_come_as_arrays(dtype, shape, indent):
     assert_same_bits(in_a_node["inputs"]["b"][0]["data"], x)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("dtype", DType)
 def test_written_arrays_hold_each_element_s_exact_value_and_kind(dtype):
     x = random_bits(np.random.default_rng(0), dtype, (2, 40_000))

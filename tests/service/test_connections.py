@@ -96,6 +96,7 @@ def test_a_caller_that_sends_everything_before_reading_sees_its_413(server):
             assert json.load(response)["code"] == "limit_exceeded"
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("length", [100, 10**6])
 def test_a_stalled_upload_times_out(impatient, length):
     with impatient.connect() as connection:
@@ -106,6 +107,7 @@ def test_a_stalled_upload_times_out(impatient, length):
     wait_for(lambda: impatient.metric("memory_reserved_bytes") == 0)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("sent", [b"", b"POST /v1/ops/add HT"])
 def test_unfinished_headers_time_out(impatient, sent):
     with impatient.connect() as connection:
@@ -156,6 +158,7 @@ def test_millions_of_empty_lists_are_refused(server):
     )
 
 
+@pytest.mark.slow
 def test_a_deadline_then_sigterm_fails_readiness_and_drains(tmp_path):
     with Server(tmp_path, deadline=1, drain_delay=1) as server, server.connect() as in_flight:
         assert "TENSOROPS_DEADLINE" in refusal(server.http.post("/v1/run", json=ENDLESS), "deadline_exceeded")
@@ -169,6 +172,7 @@ def test_a_deadline_then_sigterm_fails_readiness_and_drains(tmp_path):
         assert server.process.wait(30) in (0, -signal.SIGTERM)
 
 
+@pytest.mark.slow
 def test_calls_are_answered_while_the_kernels_compile(tmp_path):
     server = Server(tmp_path, cache_dir=tmp_path / "empty")
     try:
@@ -179,6 +183,7 @@ def test_calls_are_answered_while_the_kernels_compile(tmp_path):
         server.kill()
 
 
+@pytest.mark.slow
 def test_metrics_add_up_over_workers_and_logs_are_json(tmp_path):
     with Server(tmp_path, "--workers", 2, memory_budget_bytes=1000) as server:
         wait_for(lambda: server.metric("memory_budget_bytes") == 2000)
@@ -202,6 +207,7 @@ def test_metrics_add_up_over_workers_and_logs_are_json(tmp_path):
         assert server.metric('requests_total{op="numpy.add",status="200"}') == 40
 
 
+@pytest.mark.slow
 def test_a_unix_socket_and_tls(tmp_path):
     key, certificate, port = tmp_path / "key.pem", tmp_path / "certificate.pem", free_port()
     make = "openssl req -x509 -newkey ec -pkeyopt ec_paramgen_curve:P-256 -nodes -subj /CN=localhost".split()  # noqa: SIM905

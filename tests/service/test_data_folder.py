@@ -83,7 +83,7 @@ def test_damaged_pages_make_the_service_unready_and_lose_no_file(tmp_path, table
         assert all("damaged" in refusal(reply, "unavailable") for reply in refused)
         assert http.post("/v1/ops/add", json={"inputs": [1, 2]}).is_success
         assert http.get("/metrics").is_success
-        wait_for(lambda: "tidying the data folder failed" in caplog.text)
+        wait_for(lambda: "upkeep failed" in caplog.text)
     assert len(list((tmp_path / "files").iterdir())) == 2
     assert "Traceback" not in caplog.text
 

@@ -140,6 +140,8 @@ def test_devices(http):
 def test_every_example_in_the_catalogue_and_in_openapi_works(http):
     for entry in http.get("/v1/ops").json()["ops"]:
         assert http.post(f"/v1/ops/{entry['name']}", json=entry["example"]).is_success, entry["name"]
+    for name, rows in {"vectors": [[1.0, 0.0]], "tags": [1]}.items():
+        http.put(f"/v1/tensors/{name}", json=rows)
     description, tried = http.get("/openapi.json").json(), 0
     for path, methods in description["paths"].items():
         url = path.format(op="tflite.select", name="example", model="add", version="1", job_id="", index="")
@@ -301,7 +303,7 @@ def test_head_is_get_without_the_body(server, path):
 @pytest.mark.parametrize(
     ("method", "path", "allowed"),
     [
-        ("PATCH", "/v1/tensors/x", "DELETE, GET, HEAD, PUT"),
+        ("POST", "/v1/tensors/x", "DELETE, GET, HEAD, PATCH, PUT"),
         ("PUT", "/v1/ops/add", "GET, HEAD, POST"),
         ("HEAD", "/v1/run", "POST"),
         ("DELETE", "/v1/jobs", "GET, HEAD, POST"),

@@ -93,6 +93,7 @@ def random_change(rng, array):
     return patching(**{str(kind): values}, **place), after
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("dtype", "shape"),
     [

@@ -71,6 +71,7 @@ def test_a_file_that_an_editor_saved(keys, encoding):
     assert "ada" in keys("list")
 
 
+@pytest.mark.slow
 def test_changes_are_followed_also_by_replay_and_a_broken_file_changes_nothing(keys, tmp_path):
     def status(key):
         return server.http.post("/v1/ops/abs", content=body, headers=MSGPACK | key).status_code
