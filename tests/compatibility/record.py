@@ -13,14 +13,17 @@ from pathlib import Path
 import numpy as np
 import onnx.parser
 
-from support.servers import in_process
+from support.servers import in_process, serving_a_record
 from support.tensors import edges
 from tensorops.client import Client
 from tensorops.ops import catalogue
 from tensorops.schemas.dtypes import DType
+from tensorops.service.keys import Allowance, Key, digest_of, editing
 
 MODEL = '<ir_version: 10, opset_import: ["" : 21]> g (float[n] x) => (float[n] y) <float w = {2}> { y = Mul(x, w) }'
 FOR_GOOD = 4e9
+TEAM_KEY = "the-key-of-the-team"
+AS_TEAM = {"authorization": f"Bearer {TEAM_KEY}"}
 
 
 def fill(folder):
@@ -40,14 +43,43 @@ def fill(folder):
     with in_process(data_dir=folder, run_jobs=False) as http, Client(str(http.base_url)) as client:
         queued = client.submit_job([{"op": "negative", "inputs": [{"ref": "float16"}]}])["id"]
         client.put_tensor("float16", [0])
+        client.put_tensor("patched", np.zeros((80, 1024), np.int32))
+        client.patch_tensor("patched", set=7, rows=[0, 79])
+        client.patch_tensor("patched", add=1, slice="78:,:2")
+        client.patch_tensor("patched", append=np.full((1, 1024), 3, np.int32))
     with closing(sqlite3.connect(folder / "store.db")) as connection, connection:
+        assert connection.execute("SELECT count(*) FROM patches").fetchone() == (3,)
         connection.execute("UPDATE replies SET expires = ?", (FOR_GOOD,))
     shutil.rmtree(folder / "locks")
+    (folder / "reserve").unlink()
     paths = [f"/v1/tensors/{dtype}?encoding=b64" for dtype in DType]
-    paths += ["/v1/tensors", "/v1/tensors/deleted", "/v1/programs", f"/v1/jobs/{finished}"]
+    paths += [
+        "/v1/tensors/patched?slice=:,1:3",
+        "/v1/tensors",
+        "/v1/tensors/deleted",
+        "/v1/programs",
+        f"/v1/jobs/{finished}",
+    ]
     paths += [f"/v1/jobs/{finished}/results/{index}" for index in (0, 2)] + [f"/v1/jobs/{queued}/results/0"]
     runs = [("POST", f"/v1/programs/{name}/run", {"inputs": [[1, 2]]}, {}) for name in ("blend", "model")]
     return [("GET", path, None, {}) for path in paths] + runs + [update], queued
+
+
+def fill_for_a_team(folder, keys_file):
+    """The same names in another namespace, and a job that is named and can be retried."""
+    with editing(keys_file) as file:
+        file.keys["one"] = Key(namespace="team", role="write", sha256=digest_of(TEAM_KEY.encode()))
+        file.namespaces["team"] = Allowance(max_bytes=10**6, share=2)
+    with (
+        in_process(data_dir=folder, keys_file=keys_file) as http,
+        Client(str(http.base_url), api_key=TEAM_KEY) as client,
+    ):
+        client.put_tensor("int32", [4, 5])
+        client.put_program("blend", {"expr": "take(x, at)"})
+        items = [{"program": "blend", "inputs": {"x": {"ref": "int32"}, "at": at}} for at in (1, 2)]
+        job = client.wait_for_job(client.submit_job(items, name="picks")["id"])["id"]
+    paths = ["tensors", "tensors/int32", "programs", "jobs", f"jobs/{job}/results/0", f"jobs/{job}/results/1"]
+    return [("GET", f"/v1/{path}", None, AS_TEAM) for path in paths]
 
 
 def examples():
@@ -61,11 +93,12 @@ def examples():
 
 def main(record):
     record.mkdir()
+    of_the_team = fill_for_a_team(record / "data", record / "keys.json")
     calls, queued = fill(record / "data")
     scratch = shutil.copytree(record / "data", record / "scratch")
-    with in_process(data_dir=scratch) as http, (record / "calls.jsonl").open("w") as file:
+    with serving_a_record(record, scratch) as http, (record / "calls.jsonl").open("w") as file:
         http.get(f"/v1/jobs/{queued}?wait=60")
-        for method, path, body, headers in [*calls, *examples()]:
+        for method, path, body, headers in [*calls, *of_the_team, *examples()]:
             reply = http.request(method, path, json=body, headers=headers)
             answer = reply.json() if reply.is_success else {"code": reply.json()["code"]}
             call = {"method": method, "url": path, "json": body, "headers": headers}

@@ -10,8 +10,9 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from support.servers import in_process
+from support.servers import serving_a_record
 from support.tensors import array_of
+from tensorops.service.cli import main
 
 # Where a release's answer was wrong, the right one. NumPy's exp(1) and exp(2) are not the nearest float32 values.
 CORRECTED = {"/v1/ops/tflite.exp": np.exp([[1.0, 2.0], [3.0, 4.0]]).astype(np.float32).tolist()}
@@ -30,7 +31,7 @@ def within(recorded, answer):
     "record", sorted(Path(__file__).parent.glob("*/calls.jsonl")), ids=lambda path: path.parent.name
 )
 def test_a_recorded_version(record, tmp_path):
-    with in_process(data_dir=shutil.copytree(record.with_name("data"), tmp_path / "data"), job_retention=1e10) as http:
+    with serving_a_record(record.parent, shutil.copytree(record.with_name("data"), tmp_path / "data")) as http:
         queued, finished = (job["id"] for job in http.get("/v1/jobs").json()["jobs"])
         assert http.get(f"/v1/jobs/{queued}?wait=60").json()["state"] == "succeeded"
         assert array_of(http.get(f"/v1/jobs/{finished}/results/1").json()["outputs"][0]).tolist() == [7] * 66000
@@ -41,6 +42,7 @@ def test_a_recorded_version(record, tmp_path):
             assert (reply.status_code, within(entry["answer"], reply.json())) == (entry["status"], entry["answer"]), (
                 entry["call"]
             )
+    assert main(["verify", "--data-dir", str(tmp_path / "data")]) == 0
 
 
 DYING = """

@@ -37,6 +37,15 @@ def in_process(**settings):
         thread.join()
 
 
+@contextlib.contextmanager
+def serving_a_record(record, copy):
+    """A copy of a data folder of tests/compatibility, with its keys file if it has one. Calls are in `default`."""
+    keys_file = next(record.glob("keys.json"), None)
+    with in_process(data_dir=copy, job_retention=1e10, keys_file=keys_file, api_keys=["default"]) as http:
+        http.headers["authorization"] = "Bearer default"
+        yield http
+
+
 def post_msgpack(http, path, document, **headers):
     return http.post(path, content=msgpack.packb(document), headers={**MSGPACK, **headers})
 
