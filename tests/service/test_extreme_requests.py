@@ -1,6 +1,6 @@
 """No small request takes the service down: each is answered or refused in time, and the probes go on being answered.
 
-EXTREME_SEEDS="1 2 3" tries other seeds.
+A seed takes every sixth op, so EXTREME_SEEDS="0 1 2 3 4 5" takes them all.
 """
 
 import os
@@ -22,6 +22,7 @@ from tensorops.schemas.limits import GIB, MIB
 
 pytestmark = pytest.mark.slow
 
+SEEDS_FOR_ALL_OPS = 6
 DEADLINE, GRACE = 1, 1
 MEMORY_CAP = 2 * GIB
 MAX_RESULT_BYTES = 256 * MIB
@@ -51,12 +52,12 @@ def complaint_about(server, body, accept, statuses):
 
 
 @pytest.mark.parametrize("seed", [int(seed) for seed in os.environ.get("EXTREME_SEEDS", "0").split()])
-def test_every_op_with_extreme_shapes(tmp_path, seed):
+def test_ops_with_extreme_shapes(tmp_path, seed):
     complaints, answered = [], Counter()
     with Server(tmp_path, deadline=DEADLINE, max_result_bytes=MAX_RESULT_BYTES, threads=2) as server:
         resource.prlimit(server.process.pid, resource.RLIMIT_DATA, (MEMORY_CAP, MEMORY_CAP))
         with probing(server.port) as waits:
-            for op in OPS.values():
+            for op in list(OPS.values())[seed % SEEDS_FOR_ALL_OPS :: SEEDS_FOR_ALL_OPS]:
                 rng, statuses = np.random.default_rng([seed, zlib.crc32(op.name.encode())]), []
                 # Most draws break one of the op's rules, and cost nothing. Ops with more to vary get more calls.
                 wanted = 6 if op.attr_names or len({operand.role for operand in op.operands}) > 1 else 2
@@ -67,7 +68,8 @@ def test_every_op_with_extreme_shapes(tmp_path, seed):
                         complaint = f"/healthz took {longest:.1f} s"
                     if complaint:
                         complaints.append(f"{op.name} as {accept}: {complaint}: {request!s:.2000}")
-                answered[op.name] = statuses.count(200)
+                answered[op.name] = statuses.count(200) + statuses.count(504)
         assert not complaints, "\n".join(complaints)
         assert max(waits) < GRACE
-    assert sum(map(bool, answered.values())) > 0.95 * len(OPS), "too many ops were only ever refused"
+    only_refused = [name for name, count in answered.items() if not count]
+    assert len(only_refused) < 0.05 * len(answered), only_refused

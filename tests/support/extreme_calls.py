@@ -5,6 +5,9 @@ import math
 import numpy as np
 
 from support.random_calls import pick, random_attrs
+from support.random_layers import LAYERS, Draw
+from support.random_tflite_layers import TFLITE_LAYERS
+from support.random_tosa_layers import TOSA_LAYERS
 from tensorops.ops import descriptions
 from tensorops.ops.op import Role
 from tensorops.schemas.dtypes import DType, in_order
@@ -13,6 +16,7 @@ LONG = [1000, 2**12, 2**16, 2**20, 2**24, 2**27, 2**31, 2**40, 2**62]
 NUMBERS = [0, 1, -1, 2, 0.5, 1e-9, 1e30, *LONG]
 MOST_INLINE = 16
 """Elements. A larger tensor is made by the graph itself."""
+SMALL_LAYERS = {f"onnx.{name}": layer for name, layer in LAYERS.items()} | TOSA_LAYERS | TFLITE_LAYERS
 
 
 def extreme_shape(rng):
@@ -62,6 +66,19 @@ def _attr(rng, entry, shape):
     return pick(rng, choices.get(kind, [kind.strip('"')]))
 
 
+def _with_a_long_attr(rng, attrs):
+    """One integer, or some of one list of them, made large."""
+    names = [name for name, value in attrs.items() if np.asarray(value).dtype.kind == "i" and name != "opset"]
+    if not names:
+        return attrs
+    name = pick(rng, names)
+    return attrs | {name: np.where(rng.random(np.shape(attrs[name])) < 0.7, pick(rng, LONG), attrs[name]).tolist()}
+
+
+def _inline(array):
+    return {"dtype": DType.of(array.dtype), "shape": list(array.shape), "data": array.tobytes()}
+
+
 class _Graph:
     def __init__(self, rng):
         self.rng, self.nodes = rng, []
@@ -104,11 +121,28 @@ class _Graph:
         self.nodes[-1]["inputs"] = inputs
         return name
 
+    def stretched_layer(self, op):
+        """Chance seldom finds shapes that a layer takes. So this starts from a small call, and lengthens it."""
+        rng = self.rng
+        arrays, attrs, *_ = SMALL_LAYERS[op.name](Draw(rng))
+        sizes = np.shape(arrays[0])
+        longer = {pick(rng, sizes or [1]): pick(rng, [0, 300, *LONG[:5], *LONG]) for _ in range(rng.integers(3))}
+        reach = pick(rng, [1, len(arrays)])  # The first operand alone, or each one that has these sizes.
+        inputs = []
+        for number, array in enumerate(arrays):
+            shape = [longer.get(size, size) if number < reach else size for size in np.shape(array)]
+            if tuple(shape) != np.shape(array):
+                inputs.append(self.tensor(DType.of(array.dtype), shape))
+            else:
+                inputs.append(None if array is None else _inline(array))
+        attrs = attrs if longer and rng.random() < 0.6 else _with_a_long_attr(rng, attrs)
+        return self.add(op.name, *inputs, **attrs)
+
 
 def extreme_request(rng, op):
     """A body for `/v1/run` around one call of the op."""
     graph = _Graph(rng)
-    result = graph.call(op)
+    result = graph.stretched_layer(op) if op.name in SMALL_LAYERS and rng.random() < 0.7 else graph.call(op)
     if op.outputs is None or len(op.outputs) > 1:
         return {"nodes": graph.nodes, "outputs": [result]}
     ending = pick(rng, ["alone", "alone", "repeated", "reduced"])
