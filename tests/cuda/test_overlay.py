@@ -15,5 +15,5 @@ def test_every_pod_gets_the_gpu_image_and_a_gpu():
     rendered = subprocess.check_output([program("kubectl"), "kustomize", Path(__file__).parents[2] / "deploy/gpu"])
     pods = [each["spec"]["template"]["spec"] for each in yaml.safe_load_all(rendered) if "template" in each["spec"]]
     containers = [container for pod in pods for container in pod["containers"]]
-    assert [each["image"].partition(":")[0] for each in containers] == ["tensorops-gpu"] * 2
-    assert [each["resources"]["limits"]["nvidia.com/gpu"] for each in containers] == [1, 1]
+    assert [each["image"].partition(":")[0] for each in containers] == ["tensorops-gpu"]
+    assert [each["resources"]["limits"]["nvidia.com/gpu"] for each in containers] == [1]

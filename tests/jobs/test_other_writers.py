@@ -179,8 +179,9 @@ def test_an_array_is_replaced_however_its_chunks_are_named(rooted, zarr_format, 
         chunk_key_encoding={"name": encoding, "separator": separator},
         attributes={"units": "m"},
     )
-    bench.run(write("out.zarr", overwrite=True))
-    assert load(root / "out.zarr").tolist() == [7]
+    # Of the same rank, since SeaweedFS refuses an object `c/0` for a while after `c/0/0` is gone.
+    bench.run(write("out.zarr", overwrite=True) | {"inputs": [[[7]]]})
+    assert load(root / "out.zarr").tolist() == [[7]]
 
 
 def test_an_empty_shard_is_damage_and_not_the_fill_value(rooted):
