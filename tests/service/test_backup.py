@@ -34,7 +34,7 @@ def filled(tmp_path_factory):
         client.put_tensor("large", LARGE)
         client.put_program("scale", {"inputs": {"w": LARGE[:99]}, "expr": "sum(w)"})
         # While this is read, no checkpoint takes the patches away.
-        with Database(folder, sync=False).locked("checkpoint"):
+        with closing(Database(folder, sync=False)) as database, database.locked("checkpoint"):
             client.patch_tensor("large", set=-1, rows=[5])
             client.patch_tensor("large", set=LARGE[:400] + 1, slice="1000:1400")
             return shutil.copytree(folder, tmp_path_factory.mktemp("copy") / "data")

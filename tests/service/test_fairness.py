@@ -52,18 +52,21 @@ def test_a_call_starts_while_another_namespace_has_every_thread(admission):
 
 def test_threads_go_to_the_namespaces_in_turn(admission):
     async def main():
-        started, gates = asyncio.Queue(), []
+        started, running, order = asyncio.Queue(), [], []
 
         def work(name, loop=asyncio.get_running_loop()):  # noqa: B008
             loop.call_soon_threadsafe(started.put_nowait, (name, gate := threading.Event()))
             gate.wait(30)
 
-        futures = [*fill(admission, NOISY, partial(work, "noisy")), *fill(admission, QUIET, partial(work, "quiet"))]
-        while len(gates) < len(futures):
-            gates.append(await started.get())
-            gates[-1][1].set()
-        await asyncio.gather(*futures)
-        assert [name for name, _ in gates[-3:]] == ["noisy"] * 3
+        left = {*fill(admission, NOISY, partial(work, "noisy")), *fill(admission, QUIET, partial(work, "quiet"))}
+        while left:  # One ends at a time, once all that have a thread have begun, however late the system runs them.
+            while len(running) < admission._calls._running.total():
+                running.append(await started.get())
+            name, gate = running.pop(0)
+            order.append(name)
+            gate.set()
+            _, left = await asyncio.wait(left, return_when=asyncio.FIRST_COMPLETED)
+        assert order[-3:] == ["noisy"] * 3
 
     asyncio.run(main())
 
