@@ -68,7 +68,7 @@ def test_ops_with_extreme_shapes(tmp_path, seed):
                         complaint = f"/healthz took {longest:.1f} s"
                     if complaint:
                         complaints.append(f"{op.name} as {accept}: {complaint}: {request!s:.2000}")
-                answered[op.name] = statuses.count(200) + statuses.count(504)
+                answered[op.name] = statuses.count(200)
         assert not complaints, "\n".join(complaints)
         assert max(waits) < GRACE
     only_refused = [name for name, count in answered.items() if not count]

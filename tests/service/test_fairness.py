@@ -65,7 +65,8 @@ def test_threads_go_to_the_namespaces_in_turn(admission):
             name, gate = running.pop(0)
             order.append(name)
             gate.set()
-            _, left = await asyncio.wait(left, return_when=asyncio.FIRST_COMPLETED)
+            ended, left = await asyncio.wait(left, return_when=asyncio.FIRST_COMPLETED)
+            await asyncio.gather(*ended)
         assert order[-3:] == ["noisy"] * 3
 
     asyncio.run(main())

@@ -8,6 +8,7 @@ from support.random_calls import pick, random_attrs
 from support.random_layers import LAYERS, Draw
 from support.random_tflite_layers import TFLITE_LAYERS
 from support.random_tosa_layers import TOSA_LAYERS
+from support.tensors import wire
 from tensorops.ops import descriptions
 from tensorops.ops.op import Role
 from tensorops.schemas.dtypes import DType, in_order
@@ -75,10 +76,6 @@ def _with_a_long_attr(rng, attrs):
     return attrs | {name: np.where(rng.random(np.shape(attrs[name])) < 0.7, pick(rng, LONG), attrs[name]).tolist()}
 
 
-def _inline(array):
-    return {"dtype": DType.of(array.dtype), "shape": list(array.shape), "data": array.tobytes()}
-
-
 class _Graph:
     def __init__(self, rng):
         self.rng, self.nodes = rng, []
@@ -134,7 +131,7 @@ class _Graph:
             if tuple(shape) != np.shape(array):
                 inputs.append(self.tensor(DType.of(array.dtype), shape))
             else:
-                inputs.append(None if array is None else _inline(array))
+                inputs.append(None if array is None else wire(array))
         attrs = attrs if longer and rng.random() < 0.6 else _with_a_long_attr(rng, attrs)
         return self.add(op.name, *inputs, **attrs)
 
