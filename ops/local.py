@@ -17,7 +17,6 @@ from tensorops.ops.settings import EngineSettings
 from tensorops.schemas.dtypes import Array, DType
 from tensorops.schemas.errors import InvalidRequest
 from tensorops.schemas.inputs import read_input
-from tensorops.schemas.messages import quote, suggestion
 from tensorops.schemas.python import as_attrs, as_operands, as_results
 from tensorops.schemas.requests import OpRequest, ProgramRequest, RunRequest
 from tensorops.schemas.tensors import Input, Tensor, clean_bools
@@ -62,18 +61,17 @@ class LoadedProgram:
     def run(
         self,
         inputs: Sequence[Any] | Mapping[str, Any],
-        outputs: Sequence[str] | None = None,
+        outputs: Sequence[Any] | None = None,
         *,
         all_tensors: bool = False,
     ) -> dict[str, Array]:
         """Arrays by name: the program's outputs, or the tensors that `outputs` names, inner ones too."""
-        known = {*self._program.graph.tensors, *(port["name"] for port in self.outputs)}
-        names = [outputs] if isinstance(outputs, str) else list(outputs or ())
-        if unknown := [name for name in names if name not in known]:
-            raise InvalidRequest(f"the program has no tensor {quote(unknown[0])}{suggestion(unknown[0], known)}")
-        request = ProgramRequest(inputs=as_operands(inputs), outputs=[*names] or None)
-        arrays = _run(self._program.call(request, _read, _engine().limits, all_tensors=all_tensors))
-        return {name: arrays[name] for name in names} if names and arrays.keys() >= set(names) else arrays
+        entries = [outputs] if isinstance(outputs, str) else list(outputs or ())
+        request = ProgramRequest(inputs=as_operands(inputs), outputs=entries)
+        call = self._program.call(request, _read, _engine().limits, all_tensors=all_tensors)
+        if entries and any(spec.store or spec.uri for spec in call.graph.specs):
+            raise InvalidRequest("only a service can store an output, and only a job can write one", ("outputs",))
+        return _run(call)
 
 
 def run_op(op: str, inputs: Sequence[Any] | Mapping[str, Any], attrs: Mapping[str, Any]) -> dict[str, Array]:

@@ -2,14 +2,15 @@
 
 import contextlib
 from collections.abc import Iterable, Mapping, Sequence
-from functools import partial
+from functools import cached_property, partial
 from typing import Any, TypeGuard
 
 from tensorops.ops.checking.dynamic_shapes import NeedsData
 from tensorops.ops.engine import MAY_DEPEND_ON_SIZES, Engine
 from tensorops.ops.graphs import expression
 from tensorops.ops.graphs.calls import Reader, graph_of, output_specs
-from tensorops.ops.graphs.graph import Call, Graph, Name
+from tensorops.ops.graphs.graph import Call, Graph, Name, Selection
+from tensorops.ops.graphs.outputs import unchecked_outputs
 from tensorops.ops.ir.value import constant
 from tensorops.schemas.dtypes import DType
 from tensorops.schemas.errors import (
@@ -23,10 +24,11 @@ from tensorops.schemas.errors import (
 )
 from tensorops.schemas.inputs import ResidentRef, placement_of, read_input
 from tensorops.schemas.limits import KIB, Limits
-from tensorops.schemas.messages import about, listing, quote, suggestion, validate
+from tensorops.schemas.messages import about, clip, listing, quote, suggestion, validate
 from tensorops.schemas.replies import Port
 from tensorops.schemas.requests import DeclaredInput, ProgramDefinition, ProgramRequest, Quantization
 from tensorops.schemas.tensors import ANYWHERE, UNKNOWN, Input, Placement, Scalar, Shape, Tensor, show
+from tensorops.schemas.values import flatten
 
 LARGEST_CONSTANT = 4 * KIB
 """Up to this size, a tensor that is written in a program is a part of its plans. A larger one is an input to them."""
@@ -42,10 +44,10 @@ class Program:
         self.encoding = definition.encoding
         limits.enforce_program_nodes(len(definition.quantization))
         with about("quantization", "quantization"):
-            self._quantization = {name: validate(Quantization, each) for name, each in definition.quantization.items()}
+            self.quantization = {name: validate(Quantization, each) for name, each in definition.quantization.items()}
         self.declared: dict[str, DeclaredInput] = {}
         self.defaults: dict[Name, Input] = {}
-        for name, given in _inputs_of(definition, limits).items():
+        for name, given in inputs_of(definition, limits).items():
             with about(f"input {quote(name)}", "inputs", name):
                 if given is None or (type(given) is dict and not given.keys() & {"data", "b64", "ref", b"nd"}):
                     self.declared[name] = validate(DeclaredInput, given or {}, InvalidTensor)
@@ -72,19 +74,19 @@ class Program:
         inputs = {name: read(value.origin) if _is_deferred(value) else value for name, value in own.items()}
         for name, document in given.items():
             with about(f"input {quote(name)}", "inputs", name):
-                inputs[name] = _as_declared(document, self.declared[name], read)
+                inputs[name] = _as_declared(document, self.declared[name], self.quantization.get(name), read)
         specs = output_specs(request.outputs, limits)
-        own_specs = (*self.graph.by_position, *(output.spec for output in self.graph.outputs if output.spec))
-        if specs and any(spec.model_fields_set - {"name"} for spec in own_specs):
+        if specs and any(spec.model_fields_set - {"name", "rename"} for spec in self.graph.specs):
             raise InvalidRequest("this program declares or stores its outputs itself, so a call cannot", ("outputs",))
         if not (specs or all_tensors):
             return Call(self.graph, inputs)
         key = (self.graph.key, repr(specs), all_tensors)
-        return Call(self.graph._replace(key=key, by_position=specs, gives_all_tensors=all_tensors), inputs)
+        selections = (*self.graph.selections, Selection(specs, by_name=True))
+        return Call(self.graph._replace(key=key, selections=selections, gives_all_tensors=all_tensors), inputs)
 
-    @property
+    @cached_property
     def output_names(self) -> list[str]:
-        return [output.name or "output" for output in self.graph.outputs]
+        return [str(output.name) for output in unchecked_outputs(self.graph)]
 
     @property
     def tensor_names(self) -> list[str]:
@@ -101,7 +103,7 @@ class Program:
         return self._with_quantization(self._outputs(engine))
 
     def _with_quantization(self, ports: Iterable[Port]) -> list[Port]:
-        return [port.model_copy(update=dict(self._quantization.get(port.name, ()))) for port in ports]
+        return [port.model_copy(update=dict(self.quantization.get(port.name, ()))) for port in ports]
 
     def _outputs(self, engine: Engine) -> list[Port]:
         inputs = {**self._inline, **self.defaults}
@@ -121,13 +123,10 @@ class Program:
                     )
                     for name, tensor, _ in engine.describe(Call(self.graph, inputs))
                 ]
-        ops = {node.name: node.op for node in self.graph.nodes}
-        ports = []
-        for source, result, label, spec in self.graph.outputs:
-            parts = ["output"] if result or source not in ops else ops[source].outputs or ["output_0"]
-            names = [(label or part) if part == "output" else f"{label}.{part}" if label else part for part in parts]
-            ports += [Port(name=each, dtype=spec and spec.dtype, shape=spec and spec.shape) for each in names]
-        return ports
+        return [
+            Port(name=name, dtype=spec and spec.dtype, shape=spec and spec.shape)
+            for _, _, name, spec in unchecked_outputs(self.graph)
+        ]
 
     def by_name(self, given: Sequence[Any]) -> dict[str, Any]:
         required = self.required
@@ -170,7 +169,7 @@ def _is_deferred(given: Input) -> TypeGuard[Tensor]:
     return isinstance(given, Tensor) and given.origin is not None
 
 
-def _inputs_of(definition: ProgramDefinition, limits: Limits) -> dict[str, Any]:
+def inputs_of(definition: ProgramDefinition, limits: Limits) -> dict[str, Any]:
     inputs: Any = definition.inputs
     if "inputs" not in definition.model_fields_set and definition.expr is not None:
         inputs = expression.free_names(definition.expr)
@@ -186,16 +185,22 @@ def _with_unknowns(shape: Sequence[int | None]) -> Shape:
     return tuple(UNKNOWN if size is None else size for size in shape)
 
 
-def _as_declared(document: Any, declared: DeclaredInput, read: Reader) -> Input:
+def is_bare(document: Any) -> bool:
+    return type(document) in (list, bool, int, float, str)
+
+
+def _as_declared(document: Any, declared: DeclaredInput, quantization: Quantization | None, read: Reader) -> Input:
     """Bare values take the declared dtype. Anything that states its own must agree."""
-    is_bare = type(document) in (list, bool, int, float, str)
-    given = read({"dtype": declared.dtype, "data": document} if is_bare and declared.dtype else document)
+    if quantization and is_bare(document) and float in map(type, flatten(document)[0]):
+        raise DTypeMismatch(f"the program takes {declared.dtype}, got floats; {_how_to_quantise(quantization)}")
+    given = read({"dtype": declared.dtype, "data": document} if is_bare(document) and declared.dtype else document)
     if isinstance(given, Scalar) and not declared.shape:
         return given
     tensor = given if isinstance(given, Tensor) else read({"data": given.value})
     assert isinstance(tensor, Tensor)
     if declared.dtype not in (None, tensor.dtype):
-        raise DTypeMismatch(f"the program takes {declared.dtype}, got {tensor.dtype}; cast it first")
+        remedy = _how_to_quantise(quantization) if quantization else "cast it first"
+        raise DTypeMismatch(f"the program takes {declared.dtype}, got {tensor.dtype}; {remedy}")
     wanted = tensor.shape if declared.shape is None else _with_unknowns(declared.shape)
     if len(wanted) != len(tensor.shape) or any(
         size not in (UNKNOWN, own) for size, own in zip(wanted, tensor.shape, strict=True)
@@ -207,3 +212,8 @@ def _as_declared(document: Any, declared: DeclaredInput, read: Reader) -> Input:
         if required and stated and required != stated:
             raise PlacementMismatch(f"the program takes it on {required}, got {stated}; nothing moves implicitly")
     return tensor._replace(placement=Placement(*(required or stated for required, stated in places)))
+
+
+def _how_to_quantise(quantization: Quantization) -> str:
+    scale, zero_point = (clip(each) for each in (quantization.scale, quantization.zero_point))
+    return f"it is quantised with scale {scale} and zero point {zero_point}, so send round(x / scale) + zero point"

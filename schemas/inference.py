@@ -1,7 +1,7 @@
 """The Open Inference Protocol's infer bodies, with Triton's binary tensor extension."""
 
 import re
-from collections.abc import Iterable
+from collections.abc import Container, Iterable
 from typing import Annotated, Any, NamedTuple
 
 from pydantic import Field, SkipValidation
@@ -21,10 +21,9 @@ _CHEAP_TO_COPY = 16 * KIB
 
 DATATYPES = {dtype: dtype.upper().replace("BFLOAT", "BF").replace("FLOAT", "FP") for dtype in DType}
 
-_UNSUPPORTED = ("classification", "shared_memory_region")
-_RESERVED = frozenset(
-    {"sequence_id", "sequence_start", "sequence_end", "priority", "timeout", "headers", "binary_data_output"}
-)
+_LABELS = ("trace", "span", "request", "correlation", "client", "user", "tenant", "tag", "custom", "x-")
+_HINTS = ("priority", "timeout", "headers", "content_type", "binary_data_output")
+_OFF_IF_ZERO = ("sequence_id", "sequence_start", "sequence_end", "classification")
 
 
 class InferInput(Model):
@@ -71,8 +70,11 @@ class Inference(NamedTuple):
     binary_by_default: bool
 
 
-def decode(header_length: int, body: Buffer, limits: Limits) -> Inference:
-    """The body is `header_length` bytes of JSON, and then the inputs' bytes in order."""
+def decode(header_length: int, own_parameters: Container[str], body: Buffer, limits: Limits) -> Inference:
+    """The body is `header_length` bytes of JSON, and then the inputs' bytes in order.
+
+    A parameter becomes an attr, for the model to use or refuse, unless it is not the model's own and changes nothing.
+    """
     view = memoryview(body)
     request = validate(InferRequest, JSON.decode_call(view[:header_length], limits))
     limits.enforce("max_nodes", max(len(request.inputs), len(request.outputs or ())), "got {} inputs or outputs")
@@ -93,6 +95,9 @@ def decode(header_length: int, body: Buffer, limits: Limits) -> Inference:
         raise MalformedBody(f"{len(view) - position:,} bytes at the end of the body belong to no input")
 
     parameters = request.parameters or {}
+    limits.enforce("max_nodes", len(parameters), "got {} parameters")
+    if any(parameters.get(name) for name in _OFF_IF_ZERO):
+        raise InvalidRequest("sequences and classification are not supported; no call keeps state for the next")
     by_default = bool(parameters.get("binary_data_output"))
     outputs = [validate(InferOutput, document) for document in request.outputs or ()]
     binary = {
@@ -104,7 +109,7 @@ def decode(header_length: int, body: Buffer, limits: Limits) -> Inference:
         if isinstance(value, str) and value.startswith("[")
         else value
         for name, value in parameters.items()
-        if name not in _RESERVED and not name.startswith("triton_")
+        if name in own_parameters or not _changes_nothing(name, value)
     }
     return Inference(request.id, inputs, attrs, binary, by_default)
 
@@ -142,11 +147,17 @@ def position_in(name: str, kind: str) -> int:
 
 
 def _known_parameters(parameters: dict[str, Any] | None, *known: str) -> dict[str, Any]:
-    """Drops a client's custom parameters, but refuses unsupported ones that would change the result."""
-    for name in _UNSUPPORTED:
-        if parameters and parameters.get(name):
+    """Those of a tensor's parameters that are used."""
+    for name, value in (parameters or {}).items():
+        if name not in known and not _changes_nothing(name, value):
             raise InvalidRequest(f"the parameter {quote(name)} is not supported")
     return {name: value for name, value in (parameters or {}).items() if name in known}
+
+
+def _changes_nothing(name: str, value: Any) -> bool:
+    """Whether a parameter is unset, is a hint for a scheduler or a codec, or is a caller's label for its logs."""
+    is_unset = value is None or (name in _OFF_IF_ZERO and not value)
+    return is_unset or name in _HINTS or name.lower().startswith((*_LABELS, "triton_"))
 
 
 def _with_nans(given: InferInput) -> list[Any] | None:

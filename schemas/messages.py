@@ -2,6 +2,7 @@
 
 import difflib
 from collections.abc import Iterable
+from functools import cache
 from types import TracebackType
 from typing import Any, TypeVar
 
@@ -60,11 +61,16 @@ class about:
         return error._within(self.subject, *(clip(key) if isinstance(key, str) else key for key in self.loc))
 
 
+@cache
+def _field_names(model: type[BaseModel]) -> dict[str, None]:
+    return {field.alias or name: None for name, field in model.model_fields.items()}
+
+
 def validate(
     model: type[Model], document: Any, refusal: type[TensorOpsError] = InvalidRequest, *, noun: str = "field"
 ) -> Model:
     """Validate with pydantic, and turn its first error into one of our errors. Input is never echoed."""
-    known = model.__pydantic_fields__
+    known = _field_names(model)
     if type(document) is dict and not document.keys() <= known.keys():
         # Caught here because pydantic would build an error for each of a million unknown keys.
         name = next(key for key in document if key not in known)

@@ -2,7 +2,7 @@
 
 from typing import Annotated, Any, Literal, Self, TypeAlias
 
-from pydantic import AfterValidator, Field, JsonValue, RootModel, SkipValidation, model_validator
+from pydantic import AfterValidator, ConfigDict, Field, JsonValue, RootModel, SkipValidation, model_validator
 
 from tensorops.schemas.dtypes import DType
 from tensorops.schemas.inputs import Device, Location, Model, Size, StoredName, TensorForm, TileSet
@@ -35,7 +35,10 @@ TimeToLive: TypeAlias = Annotated[float, Field(gt=0, le=10**9)]
 class OutputSpec(Model):
     """The options for one output. A declared dtype or shape is checked; a null size matches any."""
 
-    name: str | None = None
+    model_config = ConfigDict(serialize_by_alias=True)
+
+    name: Annotated[str | None, Field(description="Which tensor. Without it, the output at this position")] = None
+    rename: Annotated[NodeName | None, Field(alias="as", description="The result's name in the reply")] = None
     dtype: DType | None = None
     shape: Annotated[list[Size | None], Field(max_length=32, fail_fast=True)] | None = None
     store: Annotated[StoredName | None, Field(description="Keep the result resident under this name")] = None
@@ -56,6 +59,10 @@ class OutputSpec(Model):
     def __repr__(self) -> str:
         """It is a part of each call's key in the plan cache, and pydantic's own takes several times as long."""
         return f"OutputSpec({self.__dict__})"
+
+    @property
+    def label(self) -> str | None:
+        return self.rename or self.name
 
     @property
     def has_zarr_options(self) -> bool:

@@ -1,13 +1,14 @@
 """The checker: holds each node of a graph to its op's rules, and lowers it to primitives."""
 
-from collections.abc import Hashable, Iterator, Mapping, Sequence
+from collections.abc import Hashable, Mapping, Sequence
 from typing import Any, NamedTuple, Protocol
 
 from tensorops.ops import catalogue
 from tensorops.ops.cancellation import checkpoint
 from tensorops.ops.checking.operands import Application, apply
 from tensorops.ops.devices import Devices
-from tensorops.ops.graphs.graph import Call, Graph, Name, Node, Output, split_arguments
+from tensorops.ops.graphs.graph import Call, Name, Node, Output, split_arguments
+from tensorops.ops.graphs.outputs import resolve_outputs
 from tensorops.ops.ir.primitives import Structural
 from tensorops.ops.ir.value import Value, constant, in_dependency_order, place
 from tensorops.ops.op import Argument, Op, Operand, Role
@@ -15,7 +16,7 @@ from tensorops.ops.planning.simplifier import folded
 from tensorops.schemas.dtypes import Array, DType
 from tensorops.schemas.errors import InvalidGraph, InvalidTensor, LimitExceeded, OutputMismatch
 from tensorops.schemas.limits import Limits
-from tensorops.schemas.messages import about, clip, listing, quote, suggestion
+from tensorops.schemas.messages import about, clip, listing, quote
 from tensorops.schemas.requests import OutputSpec
 from tensorops.schemas.tensors import ANYWHERE, UNKNOWN, Input, Placement, Scalar, Shape, require_addressable, show
 from tensorops.schemas.values import infer_dtype, scalar_to_array
@@ -76,17 +77,7 @@ def check(call: Call, devices: Devices, limits: Limits, oracle: Oracle) -> list[
     for given in call.inputs.values():  # Those that no node used have not been looked at.
         devices.require(None if isinstance(given, Scalar) else given.placement.device)
 
-    results = [result for output in call.graph.outputs for result in checker.results(output)]
-    results = _as_asked(checker, results, call.graph)
-    names = [result.name for result in results]
-    if len(set(names)) < len(names):
-        repeated = next(name for name in names if names.count(name) > 1)
-        raise InvalidGraph(f"the output {quote(repeated)} is asked for twice", ("outputs",))
-    if call.graph.gives_all_tensors:
-        tensors = (call.graph.tensors[name] for layer in call.graph.layers for name in layer.tensors)
-        inner = (result for tensor in tensors for result in checker.results(tensor))
-        taken = set(names)
-        results += [result for result in inner if result.name not in taken]
+    results = [checker.result(output) for output in resolve_outputs(call.graph, checker.result_names)]
     for result in results:
         result.verify(result.value.shape)
     return results
@@ -169,18 +160,15 @@ class _Checker:
             self.conditions[source, result] = bool(self.oracle.values_of(value).item())
         return self.conditions.get((source, result), False)
 
-    def results(self, output: Output) -> Iterator[Result]:
-        slots = self._usual_slots(output.source)
+    def result_names(self, source: Name) -> list[str]:
+        return list(self._usual_slots(source))
+
+    def result(self, output: Output) -> Result:
         context = self.contexts.get(output.source, about(""))
-        if output.result is not None or list(slots) == ["output"] or output.source in self.skipped:
-            with context:
-                picked = {output.name or "output": self._slot(output.source, output.result)}
-        else:
-            picked = {f"{output.name}.{name}" if output.name else name: slot for name, slot in slots.items()}
-        for name, (value, placement) in picked.items():
-            with context:
-                settled = _as_value(value, infer_dtype([value.value])) if isinstance(value, Scalar) else value
-            yield Result(name, settled, placement, output.spec, context)
+        with context:
+            value, placement = self._slot(output.source, output.result)
+            settled = _as_value(value, infer_dtype([value.value])) if isinstance(value, Scalar) else value
+        return Result(str(output.name), settled, placement, output.spec, context)
 
     def _usual_slots(self, source: Name) -> dict[str, _Slot]:
         slots, optional = self.slots[source], self.optional.get(source)
@@ -265,40 +253,3 @@ def _fold(node: Node, slots: Sequence[_Slot]) -> Scalar | None:
             raise InvalidTensor("the result is an integer too large for any dtype") from None
         return None  # The op then gives NumPy's answer, such as an infinity, or its own error.
     return Scalar(number)
-
-
-def _as_asked(checker: _Checker, results: list[Result], graph: Graph) -> list[Result]:
-    """Entries go by position, and leave the other results in place, unless one names another tensor than its own."""
-    specs, names = graph.by_position, [result.name for result in results]
-    named = {
-        position: graph.tensors[spec.name]._replace(spec=spec)
-        for position, spec in enumerate(specs)
-        if spec.name and spec.name in graph.tensors and [spec.name] != names[position : position + 1]
-    }
-    if not named:
-        return _declared_by_position(results, specs)
-    asked: list[Result] = []
-    for position, spec in enumerate(specs):
-        if position in named:
-            asked += checker.results(named[position])
-        elif position < len(results):
-            asked.append(results[position]._replace(name=spec.name or names[position], spec=spec))
-        else:
-            hint = suggestion(spec.name or "", graph.tensors)
-            raise OutputMismatch(
-                f"there is no tensor {quote(spec.name)}, nor an output at its position{hint}", ("outputs", position)
-            )
-    return asked
-
-
-def _declared_by_position(results: list[Result], specs: Sequence[OutputSpec]) -> list[Result]:
-    if len(specs) > len(results):
-        error = OutputMismatch(f"outputs has {len(specs)} entries, but there are {len(results)}", ("outputs",))
-        raise results[0].context.applied_to(error) if results else error
-    names = [result.name for result in results]
-    for position, spec in enumerate(specs):
-        if spec.name in names and spec.name != names[position]:
-            error = OutputMismatch(f"outputs go by position, in the order {listing(names)}", ("outputs", position))
-            raise results[position].context.applied_to(error)
-        results[position] = results[position]._replace(name=spec.name or names[position], spec=spec)
-    return results

@@ -35,7 +35,7 @@ class Run:
         self._wanted = list(self._layers_and_outputs(call.graph))
         numbered = [Output(*output[:2], str(number)) for number, (_, output) in enumerate(self._wanted)]
         numbered += [Output(*output[:2], f"out{number}") for number, output in enumerate(call.graph.outputs)]
-        graph = call.graph._replace(outputs=tuple(numbered), key=(call.graph.key, "every node"), by_position=())
+        graph = call.graph._replace(outputs=tuple(numbered), key=(call.graph.key, "every node"), selections=())
         self._whole = Call(graph, call.inputs)
         self._prepared: Prepared | None = None
         given = {name: call.inputs[name] for name in inputs}

@@ -7,7 +7,7 @@ from typing import Any, TypeAlias
 from tensorops.ops import catalogue
 from tensorops.ops.cancellation import checkpoint
 from tensorops.ops.graphs import expression
-from tensorops.ops.graphs.graph import Call, Edge, Graph, Layer, Name, Node, Output, split_arguments
+from tensorops.ops.graphs.graph import Call, Edge, Graph, Layer, Name, Node, Output, Selection, split_arguments
 from tensorops.ops.op import Op
 from tensorops.ops.planning.plan_cache import PlanCache
 from tensorops.schemas.errors import InvalidGraph, InvalidRequest
@@ -39,9 +39,11 @@ def op_call(op: Op, request: OpRequest, read: Reader, limits: Limits) -> Call:
         specs = output_specs(request.outputs, limits)
     node = Node(_THE_ONE_NODE, op, tuple([Edge(name, operand, name) for name, operand, _ in bound]), attrs, context)
     key = (op.name, repr(attrs) if attrs else None, repr(specs) if specs else None)
-    optional = op.optional_outputs[: max(len(specs) - len(op.outputs or ()), 0)]
-    outputs = (*_ITS_RESULTS, *(Output(_THE_ONE_NODE, name, name) for name in optional)) if optional else _ITS_RESULTS
-    return Call(Graph((node,), outputs, key, specs), inputs)
+    if not specs:
+        return Call(Graph((node,), _ITS_RESULTS, key), inputs)
+    optional = {name: Output(_THE_ONE_NODE, name, name) for name in op.optional_outputs}
+    outputs = (*_ITS_RESULTS, *list(optional.values())[: max(len(specs) - len(op.outputs or ()), 0)])
+    return Call(Graph((node,), outputs, key, (Selection(specs, by_name=False),), optional), inputs)
 
 
 def run_call(request: RunRequest, read: Reader, limits: Limits) -> Call:
@@ -66,7 +68,9 @@ def graph_of(request: GraphSpec, names: Sequence[str], read: Reader, limits: Lim
         raise InvalidRequest("give either expr, or nodes with outputs")
     if request.expr is not None:
         graph, literals = expression.parse(request.expr, tuple(names), limits)
-        return Call(graph._replace(key=(graph.key, repr(specs)), by_position=specs) if specs else graph, literals)
+        if specs:
+            graph = graph._replace(key=(graph.key, repr(specs)), selections=(Selection(specs, bool(graph.tensors)),))
+        return Call(graph, literals)
     parts = [request.nodes, request.outputs, list(names)]
     key = (repr(parts), limits.max_nodes) if _is_short_and_plain(parts) else None
     call: Call | None = _node_graphs.get(key)
@@ -146,7 +150,7 @@ class _NodeReader:
             with about(f"outputs[{position}]", "outputs", position):
                 if spec.name is None:
                     raise InvalidRequest("needs the name of a node")
-                outputs.append(Output(*self._resolve(spec.name), spec.name, spec))
+                outputs.append(Output(*self._resolve(spec.name), spec.label, spec))
         described = [
             (node.name, node.op.name, node.context.loc, node.attrs, node.when, [e[::2] + e[3:] for e in node.edges])
             for node in nodes

@@ -47,6 +47,14 @@ class Output(NamedTuple):
     spec: OutputSpec | None = None
 
 
+class Selection(NamedTuple):
+    """The `outputs` of a request or of a program's definition."""
+
+    entries: tuple[OutputSpec, ...]
+    by_name: bool
+    """Whether a `name` selects a tensor. A lone op or expression has none to select, and `name` labels its result."""
+
+
 class Layer(NamedTuple):
     """A node as its author wrote it. Hidden nodes, such as a model's weights or a function's body, are none."""
 
@@ -61,8 +69,8 @@ class Graph(NamedTuple):
     outputs: tuple[Output, ...]
     key: Hashable
     """Equal only for graphs that compute, and report errors, alike."""
-    by_position: tuple[OutputSpec, ...] = ()
-    """What the caller said about the first few results, or about some of `tensors`."""
+    selections: tuple[Selection, ...] = ()
+    """Each picks from what the one before it left of `outputs`, and from `tensors`."""
     tensors: Mapping[str, Output] = MappingProxyType({})
     """Whatever has a name by which it can be asked for."""
     layers: tuple[Layer, ...] = ()
@@ -70,6 +78,12 @@ class Graph(NamedTuple):
     gives_all_tensors: bool = False
     constants: Mapping[Name, Value] = MappingProxyType({})
     """Small tensors that are the same at every call, and so are no inputs."""
+
+    @property
+    def specs(self) -> list[OutputSpec]:
+        """All that is said about its outputs."""
+        own = [output.spec for output in self.outputs if output.spec]
+        return own + [spec for selection in self.selections for spec in selection.entries]
 
     @property
     def reads_values(self) -> bool:

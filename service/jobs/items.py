@@ -116,7 +116,7 @@ class ItemChecker:
 
     def planned(self, item: Item, compute: Compute | None = None) -> Item:
         """The item with its plan and destinations. Without `compute`, the plan may be `Deferred`."""
-        specs = refs.specs_of(item.call)
+        specs = item.call.graph.specs
         plan = self._planner.plan(item.call, item.sources, specs, compute)
         if not specs:
             return item._replace(plan=plan)

@@ -118,7 +118,7 @@ class Runner(NamedTuple):
                     return None
                 if is_resumed:
                     destination.register()
-                found, name = destination.open(), spec.name or (f"output_{number}" if specs[1:] else "output")
+                found, name = destination.open(), spec.label or (f"output_{number}" if specs[1:] else "output")
                 described = tensor_document(name, Tensor(found.dtype, found.shape))
                 outputs.append({**described, "uri": spec.uri, "skipped": True})
         return outputs

@@ -14,6 +14,7 @@ from tensorops.service.jobs.streaming.sources import Source
 from tensorops.service.store.checksums import Damaged
 from tensorops.service.store.paths import StoragePath, own_storage
 from tensorops.service.store.tensors import Resident
+from tensorops.service.store.upgrades import upgrade_definition
 
 Parsed = TypeVar("Parsed")
 
@@ -42,7 +43,7 @@ class SavedDocuments:
         return restored
 
     def program(self, job: str, name: str) -> Program:
-        return self._load(self._blobs.program(job, name), lambda definition: Program(definition, TRUSTED))
+        return self._load(self._blobs.program(job, name), lambda stored: Program(upgrade_definition(stored), TRUSTED))
 
     def template(self, job: str, index: int) -> dict[str, Any]:
         return self._load(self._blobs.template(job, index), dict)

@@ -21,6 +21,7 @@ from tensorops.service.store.paths import StoragePath
 from tensorops.service.store.programs import Programs
 from tensorops.service.store.snapshots import Snapshot
 from tensorops.service.store.tensors import Resident
+from tensorops.service.store.upgrades import stamp
 
 _LARGEST_COPIED = 4 * KIB  # A larger item with `each` is kept once, and not once for each file.
 _MOST_TRIED = 16  # files, of which one must pass an item's checks
@@ -64,7 +65,7 @@ class Submission:
         refs = saved_refs.save(blobs, job, self._snapshot)
         nbytes = sum(resident.tensor.nbytes for resident in self._snapshot.seen.values() if resident)
         for name, (_, definition) in self._loaded.items():
-            blobs.write(blobs.program(job, name), [content := msgpack.encode_to_keep(definition)])
+            blobs.write(blobs.program(job, name), [content := msgpack.encode_to_keep(stamp(definition))])
             nbytes += len(content)
         for index, content in self._templates.items():
             blobs.write(blobs.template(job, index), [content])
@@ -75,7 +76,7 @@ class Submission:
         with about(f"items[{index}]", "items", index):
             if type(document) is dict and document.get("each") is not None:
                 return self._expanded(index, document)
-            item, payload = self._check(document), msgpack.encode_to_keep(document)
+            item, payload = self._check(document), msgpack.encode_to_keep(stamp(document))
             if item is None:
                 return [Checked(True, payload, _usable(self._destinations(document)))]
             is_small = item.is_small and len(payload) <= MIB
@@ -106,7 +107,7 @@ class Submission:
             raise InvalidRequest("every file's output would be stored under one name; give it a uri with {stem}")
         listed = {own.path for own in self._destinations(template.item(tried.uri, tried.stem))}
         of_the_program = [own for own in sample.destinations if own.path not in listed]
-        if is_shared := len(whole := msgpack.encode_to_keep(document)) > _LARGEST_COPIED:
+        if is_shared := len(whole := msgpack.encode_to_keep(stamp(document))) > _LARGEST_COPIED:
             self._templates[index] = whole
 
         def checked(match: each.Match) -> Checked:
@@ -117,7 +118,7 @@ class Submission:
             if match.size and tried.size and (match.size > 2 * tried.size if is_small else 2 * match.size < tried.size):
                 with suppress(TensorOpsError):
                     is_small = checker.check(item, self).is_small
-            payload = msgpack.encode_to_keep([index, match.stem] if is_shared else item)
+            payload = msgpack.encode_to_keep([index, match.stem] if is_shared else stamp(item))
             destinations = _usable([*self._destinations(item), *of_the_program])
             return Checked(is_small, payload, destinations, sample.stores, sample.warnings, match.uri)
 

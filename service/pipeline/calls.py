@@ -69,7 +69,7 @@ async def run_call(
     parsed = await decode(context, body, parse)
     call, encode, may_update, may_repeat = parsed.value
     updated = refs.updated_by(call, may_update=may_update) if parsed.seen else None
-    specs = refs.specs_of(call)
+    specs = call.graph.specs
     refs.require_distinct_stores(specs)
     if any(spec.uri is not None for spec in specs):
         raise InvalidRequest("a uri can be written only in a job; POST the call to /v1/jobs", ("outputs",))

@@ -76,14 +76,10 @@ def updated_by(call: Call, *, may_update: bool) -> str | None:
             if not may_update:
                 remedy = "in a graph or a job, an add in place cannot take a ref; use add, with store on the output"
                 raise node.context.applied_to(InvalidGraph(remedy))
-            if any(spec.store for spec in call.graph.by_position):
+            if any(spec.store for spec in call.graph.specs):
                 raise node.context.applied_to(InvalidRequest("already updates its ref, so the output takes no store"))
             return target.origin.ref
     return None
-
-
-def specs_of(call: Call) -> list[OutputSpec]:
-    return [*call.graph.by_position, *(output.spec for output in call.graph.outputs if output.spec)]
 
 
 def apply_outputs(

@@ -4,9 +4,8 @@ import asyncio
 import re
 import sys
 import zlib
-from collections.abc import Callable, Iterable, Sequence
-from difflib import get_close_matches
-from functools import cache, partial
+from collections.abc import Callable, Collection, Iterable, Sequence
+from functools import partial
 from typing import Any
 
 from fastapi import APIRouter, Request, Response
@@ -25,7 +24,7 @@ from tensorops.schemas.dtypes import DType
 from tensorops.schemas.errors import InvalidRequest, MalformedBody, NotFound
 from tensorops.schemas.inputs import read_input
 from tensorops.schemas.limits import KIB, MIB, Limits
-from tensorops.schemas.messages import clip, quote
+from tensorops.schemas.messages import quote
 from tensorops.schemas.replies import Port
 from tensorops.schemas.requests import OpRequest, ProgramRequest
 from tensorops.service.http.body import read_body
@@ -51,7 +50,6 @@ _LARGEST_COMPRESSED = 32 * MIB  # tritonclient refuses to expand more
 _COMPRESSED_AT_A_TIME = 128 * KIB
 _TEXT_PER_BYTE = 12  # at most, for a float16
 _HYPHENATED = re.compile(r"input-([0-9]{1,4})")
-_NEAR_MISS = 0.75  # how alike, by difflib, a mistyped name and the right one are
 _EXAMPLES = {
     "For the model add": {
         "inputs": [{"name": name, "datatype": "FP32", "shape": [2], "data": [1, 2]} for name in ("x1", "x2")]
@@ -101,7 +99,7 @@ async def infer_version(request: Request, model: str, version: str) -> Response:
         raise MalformedBody("Inference-Header-Content-Length must be the length of the JSON that starts the body")
     text_bytes = int(stated) if stated else len(body)
 
-    decode = partial(inference.decode, text_bytes)
+    decode = partial(inference.decode, text_bytes, _parameters_of(target))
 
     def build(parsed: inference.Inference, read: Reader) -> ParsedCall:
         # Some clients list every encoding unasked. Only one that names a single encoding has asked for it.
@@ -179,17 +177,14 @@ def _call_of(target: Op | Program, parsed: inference.Inference, limits: Limits, 
     numbered = _by_position(parsed.inputs)
     if not inputs.keys() <= set(known) and numbered.keys() == set(range(len(inputs))):
         inputs = [numbered[position] for position in range(len(inputs))]
-    limits.enforce("max_nodes", len(parsed.attrs), "got {} parameters")
-    attrs = {name: value for name, value in parsed.attrs.items() if _is_meant_for(target, name)}
     if isinstance(target, Op):
-        return op_call(target, OpRequest(inputs=inputs, attrs=attrs), read, limits)
-    if attrs:
-        raise InvalidRequest(f"a program takes no parameters, got {quote(next(iter(attrs)))}")
-    inner = target.graph.tensors.keys() - {output.name for output in target.graph.outputs}
-    asked = None if inner.isdisjoint(parsed.binary_by_output) else list(parsed.binary_by_output)
+        return op_call(target, OpRequest(inputs=inputs, attrs=parsed.attrs), read, limits)
+    if parsed.attrs:
+        raise InvalidRequest(f"a program takes no parameters, got {quote(next(iter(parsed.attrs)))}")
+    asked = _entries_for(target, parsed.binary_by_output)
     call = target.call(ProgramRequest(inputs=inputs, outputs=asked), read, limits)
     refs.updated_by(call, may_update=False)
-    if any(spec.store or spec.uri for spec in refs.specs_of(call)):
+    if any(spec.store or spec.uri for spec in call.graph.specs):
         raise InvalidRequest("this program stores its outputs, so it can be run only under /v1")
     return call
 
@@ -203,17 +198,18 @@ def _by_position(inputs: Sequence[tuple[str, Any]]) -> dict[int, Any]:
     }
 
 
-def _is_meant_for(target: Op | Program, parameter: str) -> bool:
-    """A client may add parameters of its own. One that looks like an attr goes to the model, to be used or refused."""
-    own = [*target.attr_names, *target.by_name, *target.aliases] if isinstance(target, Op) else [*target.declared]
-    if parameter in own or parameter == "content_type":  # MLServer's
-        return parameter in own
-    return parameter in _all_attrs() or bool(get_close_matches(clip(parameter).lower(), own, 1, _NEAR_MISS))
+def _parameters_of(target: Op | Program) -> set[str]:
+    return {*target.attr_names, *target.by_name, *target.aliases} if isinstance(target, Op) else {*target.declared}
 
 
-@cache
-def _all_attrs() -> frozenset[str]:
-    return frozenset(name for op in catalogue.OPS.values() for name in (*op.attr_names, *op.aliases))
+def _entries_for(program: Program, names: Collection[str]) -> list[Any] | None:
+    """A call's `outputs`, if inner tensors are among those asked for. Otherwise the reply picks from the program's."""
+    own = program.output_names
+    if all(name in own or name not in program.graph.tensors for name in names):
+        return None
+    by_position = {name: dict(enumerate(own)).get(inference.position_in(name, "output"), name) for name in names}
+    known = {*own, *program.graph.tensors}
+    return [{"name": name if name in known else by_position[name], "as": name} for name in names]
 
 
 def _ports_of_example(op: Op, service: Service) -> tuple[list[Port], list[Port]]:

@@ -17,7 +17,7 @@ from tensorops.schemas.errors import NotFound, StorageFull, Unavailable
 from tensorops.schemas.limits import MIB, TRUSTED
 from tensorops.schemas.messages import quote
 from tensorops.schemas.replies import ProgramEntry
-from tensorops.service.store import checksums, weights
+from tensorops.service.store import checksums, upgrades, weights
 from tensorops.service.store.checksums import Damaged
 from tensorops.service.store.database import row_errors, storage_errors
 from tensorops.service.store.files import release
@@ -44,7 +44,7 @@ class Programs:
     def put(self, name: str, definition: Any) -> ProgramEntry:
         program = Program(definition, self._engine.limits)
         entry = ProgramEntry(name=name, inputs=program.inputs(), outputs=program.outputs(self._engine))
-        rest, pieces = weights.split(definition)
+        rest, pieces = weights.split(upgrades.stamp(definition))
         stored, size, files = msgpack.encode_to_keep(rest), sum(map(len, pieces)), self._tensors.files
         if size > self._tensors.quota:  # A model's tensors may share their bytes, so a small file can come to this.
             self._tensors.enforce_quota(size)
@@ -143,7 +143,8 @@ class Programs:
             raise Unavailable(f"the program {quote(name)} is damaged ({sign}); PUT or DELETE it") from None
         with row_errors():
             definition = msgpack.decode(stored, TRUSTED)
-            return revision, weights.joined(definition, content) if content else definition, len(stored)
+            definition = weights.joined(definition, content) if content else definition
+        return revision, upgrades.upgrade_definition(definition), len(stored)
 
     def _delete(self, connection: sqlite3.Connection, name: str) -> list[str] | None:
         """The files that the program had, if there was one."""

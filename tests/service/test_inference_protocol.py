@@ -130,7 +130,8 @@ def infer(http, model, tensor=(), **fields):
         ({}, {"model_name": "sum", "model_version": "1"}),
         ({"name": "input-0"}, {}),
         ({"name": "input-1"}, {}),
-        ({"parameters": {"content_type": "np", "headers": None, "mine": 1}}, {}),
+        ({"parameters": {"content_type": "np", "headers": None, "tag": 1}}, {}),
+        ({}, {"parameters": {"sequence_id": 0, "sequence_end": False, "X-Team": "a", "triton_enable": True}}),
         ({}, {"parameters": {"content_type": "np", "headers": None, "trace": "a", "axis": 0}}),
         ({}, {"outputs": [{"name": "output", "parameters": {"content_type": "np", "classification": 0}}]}),
     ],
@@ -144,6 +145,11 @@ def test_what_other_clients_add_is_accepted(http, tensor, fields):
     [
         ("sum", {}, {"parameters": {"keep_dims": True}}, "keepdims"),
         ("abs", {}, {"parameters": {"axis": 0}}, "axis"),
+        ("sum", {}, {"parameters": {"dim": 0}}, "dim"),
+        ("sort", {}, {"parameters": {"direction": "down"}}, "direction"),
+        ("abs", {}, {"parameters": {"sequence_id": "a"}}, "sequences"),
+        ("abs", {}, {"parameters": {"sequence_start": True}}, "sequences"),
+        ("abs", {"parameters": {"scale": 0.5}}, {}, "scale"),
         ("abs", {"parameters": {"shared_memory_region": "r"}}, {}, "not supported"),
         ("abs", {}, {"outputs": [{"name": "output", "parameters": {"classification": 2}}]}, "not supported"),
         ("abs", {"datatype": "INT32", "data": [None, 1]}, {}, "null"),
@@ -152,6 +158,12 @@ def test_what_other_clients_add_is_accepted(http, tensor, fields):
 def test_what_would_change_the_answer_is_not_ignored(http, model, tensor, fields, said):
     reply = infer(http, model, tensor, **fields)
     assert (reply.status_code, said in reply.json()["error"]) == (400, True), reply.text
+
+
+def test_a_parameter_does_not_pass_for_a_label_if_it_names_an_input(http):
+    http.put("/v1/programs/per_user", json={"inputs": {"x": None, "user_weight": 1}, "expr": "x * user_weight"})
+    assert "takes no parameters" in infer(http, "per_user", parameters={"user_weight": 2}).json()["error"]
+    assert infer(http, "per_user", parameters={"user_id": 2}).json()["outputs"][0]["data"] == [-1, 2]
 
 
 def test_null_is_nan_only_under_v2(http):

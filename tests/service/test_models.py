@@ -166,7 +166,7 @@ def test_external_data_goes_along_with_a_path(server, client, tmp_path, capsys, 
     path = saved_with_external_data(tmp_path, **options)
     np.testing.assert_array_equal(ops.load(path).run({"x": [[1, 2]]})["y"], PRODUCT)
     assert list(ops.load(str(path)).run([[[1, 2]]], ["w"])) == ["w"]
-    with pytest.raises(errors.InvalidRequest, match="no tensor 'z'"):
+    with pytest.raises(errors.OutputMismatch, match="no tensor 'z'"):
         ops.load(path).run([[[1, 2]]], ["z"])
     client.put_program("outside", path)
     np.testing.assert_array_equal(client.run_program("outside", [[[1, 2]]])["y"], PRODUCT)

@@ -77,31 +77,87 @@ def test_a_broken_definition_is_refused_and_replaces_nothing(http):
     assert run(http, "blend", [[1], [1]]).is_success
 
 
-def test_outputs_name_a_program_s_tensors_or_go_by_position(http):
-    def asked(name, outputs, query=""):
-        response = http.post(f"/v1/programs/{name}/run{query}", json={"inputs": [[1, 3]], "outputs": outputs})
-        return {each["name"]: each["data"] for each in response.json()["outputs"]}
+NODES = [
+    {"name": "twice", "op": "add", "inputs": ["x", "x"]},
+    {"name": "top", "op": "top_k", "inputs": ["twice"], "attrs": {"k": 1}},
+    {"name": "total", "op": "sum", "inputs": ["twice"]},
+]
+OF_NODES = {"nodes": NODES, "outputs": ["total", "top.values"]}
+OF_LOCALS = {"expr": "twice = x + x; top = top_k(twice, 1); sum(twice)"}
 
-    nodes = [
-        {"name": "twice", "op": "add", "inputs": ["x", "x"]},
-        {"name": "top", "op": "top_k", "inputs": ["twice"], "attrs": {"k": 1}},
-        {"name": "total", "op": "sum", "inputs": ["twice"]},
+
+def by_name(response):
+    return {each["name"]: each["data"] for each in response.json()["outputs"]}
+
+
+@pytest.mark.parametrize(
+    ("definition", "outputs", "expected"),
+    [
+        (OF_NODES, ["twice"], {"twice": [2, 6]}),
+        (OF_NODES, ["total"], {"total": 8}),
+        (OF_NODES, ["top.values", "total"], {"top.values": [6], "total": 8}),
+        (OF_NODES, [{"as": "sum"}, "top.indices", "x"], {"sum": 8, "top.indices": [1], "x": [1, 3]}),
+        (OF_NODES, [{"as": "twice"}], {"twice": 8, "top.values": [6]}),
+        (OF_NODES, [{"name": "top", "as": "t"}], {"t.values": [6], "t.indices": [1]}),
+        (OF_NODES, ["total", {"name": "total", "as": "again"}], {"total": 8, "again": 8}),
+        ({"nodes": NODES, "outputs": [{"name": "twice", "as": "total"}]}, ["total"], {"total": [2, 6]}),
+        (OF_LOCALS, ["twice", "output"], {"twice": [2, 6], "output": 8}),
+        (OF_LOCALS | {"outputs": ["twice"]}, [{"dtype": "int64"}], {"twice": [2, 6]}),
+        (OF_LOCALS | {"outputs": [{"as": "total"}]}, ["twice", "total"], {"twice": [2, 6], "total": 8}),
+        ({"expr": "-x", "outputs": ["minus"]}, ["minus"], {"minus": [-1, -3]}),
+    ],
+)
+def test_a_name_selects_a_tensor_and_as_renames_it(http, definition, outputs, expected):
+    assert http.put("/v1/programs/picked", json={"inputs": ["x"], **definition}).is_success
+    assert by_name(http.post("/v1/programs/picked/run", json={"inputs": [[1, 3]], "outputs": outputs})) == expected
+
+
+@pytest.mark.parametrize("definition", [OF_NODES, OF_LOCALS, {"expr": "x + x", "outputs": ["twice"]}])
+def test_a_misspelt_name_is_refused_with_the_nearest(http, definition):
+    http.put("/v1/programs/picked", json={"inputs": ["x"], **definition})
+    call = {"inputs": {"x": [1, 3]}, "outputs": ["twcie"]}
+    replies = [
+        http.post("/v1/programs/picked/run", json=call),
+        http.post("/v1/programs/picked/run?all_tensors=true&dry_run=true", json=call),
+        http.post("/v1/jobs", json={"items": [call | {"program": "picked"}]}),
+        http.post("/v1/run", json=call | OF_LOCALS),
+        http.put("/v1/programs/other", json=OF_LOCALS | {"outputs": ["twcie"]}),
     ]
-    http.put("/v1/programs/nodes", json={"inputs": ["x"], "nodes": nodes, "outputs": ["total", "top.values"]})
-    assert asked("nodes", ["twice"]) == {"twice": [2, 6]}
-    assert asked("nodes", ["top.values", "total"]) == {"top.values": [6], "total": 8}
-    assert asked("nodes", ["renamed", "top.indices", "x"]) == {"renamed": 8, "top.indices": [1], "x": [1, 3]}
-    assert asked("nodes", ["renamed"]) == {"renamed": 8, "top.values": [6]}
-    assert asked("nodes", None, "?all_tensors=true").keys() == {"total", "twice", "top.values", "top.indices"}
-    refusal(
-        http.post("/v1/programs/nodes/run", json={"inputs": [[1]], "outputs": ["twice", "a", "b"]}), "output_mismatch"
-    )
+    for reply in replies:
+        assert "did you mean twice" in refusal(reply, "output_mismatch")
 
+
+def test_all_tensors_and_the_description_follow_the_selection(http):
+    entry = http.put("/v1/programs/picked", json=OF_LOCALS | {"outputs": [{"name": "top", "as": "t"}]}).json()
+    assert [port["name"] for port in entry["outputs"]] == ["t.values", "t.indices"]
+    everything = by_name(http.post("/v1/programs/picked/run?all_tensors=true", json={"inputs": [[1, 3]]}))
+    assert list(everything) == ["t.values", "t.indices", "twice", "top.values", "top.indices"]
+
+
+def test_inner_tensors_beside_positions_under_v2(http):
+    http.put("/v1/programs/picked", json={"inputs": ["x"], **OF_NODES})
     x = {"name": "x", "datatype": "INT32", "shape": [2], "data": [1, 3]}
-    inner = http.post("/v2/models/nodes/infer", json={"inputs": [x], "outputs": [{"name": "twice"}]}).json()["outputs"]
-    assert [(each["name"], each["data"]) for each in inner] == [("twice", [2, 6])]
+    asked = {"inputs": [x], "outputs": [{"name": "OUTPUT1"}, {"name": "twice"}]}
+    assert by_name(http.post("/v2/models/picked/infer", json=asked)) == {"OUTPUT1": [6], "twice": [2, 6]}
+    asked["outputs"][0]["name"] = "totla"
+    assert "did you mean total" in http.post("/v2/models/picked/infer", json=asked).json()["error"]
 
-    http.put("/v1/programs/locals", json={"expr": "twice = x + x; sum(twice)"})
-    assert asked("locals", ["twice"]) == {"twice": [2, 6]}
-    assert asked("locals", ["x"]) == {"x": 8}
-    assert asked("locals", None, "?all_tensors=true") == {"output": 8, "twice": [2, 6]}
+
+def test_an_op_s_results_go_by_position(http):
+    def top(*outputs):
+        return http.post("/v1/ops/top_k", json={"inputs": [[1, 3]], "attrs": {"k": 1}, "outputs": outputs})
+
+    assert by_name(top("best")) == {"best": [3], "indices": [1]}
+    assert by_name(top({}, {"as": "values_at"})) == {"values": [3], "values_at": [1]}
+    for meant_for_the_second in ("indices", "indice", "index"):
+        assert "here stands values" in refusal(top(meant_for_the_second), "output_mismatch")
+    pool = {"inputs": [[[[1.0, 2.0]]]], "attrs": {"kernel_shape": [2]}, "outputs": ["Indices"]}
+    refusal(http.post("/v1/ops/onnx.MaxPool", json=pool), "output_mismatch")
+
+
+@pytest.mark.parametrize("given", [[0.0, 1.0], [1, 0.5], {"data": [0.0, 1.0]}, {"dtype": "float32", "data": [0, 1]}])
+def test_real_values_are_not_taken_for_a_quantised_input_s_integers(http, given):
+    declared = {"inputs": {"x": {"dtype": "int8"}}, "quantization": {"x": {"scale": 0.25, "zero_point": -3}}}
+    http.put("/v1/programs/quantised", json=declared | {"expr": "x"})
+    assert "scale 0.25 and zero point -3" in refusal(run(http, "quantised", [given]), "dtype_mismatch")
+    assert by_name(run(http, "quantised", [[0, 1]])) == {"output": [0, 1]}
