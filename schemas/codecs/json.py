@@ -7,6 +7,7 @@ import contextlib
 import json
 import math
 import re
+from collections import Counter
 from collections.abc import Iterator
 from decimal import Decimal
 from typing import Any
@@ -19,6 +20,7 @@ from tensorops.schemas.codecs.json_arrays import MIN_BYTES, NEGATIVE_ZERO, extra
 from tensorops.schemas.dtypes import Array
 from tensorops.schemas.errors import MalformedBody, TensorOpsError
 from tensorops.schemas.limits import KIB, Limits
+from tensorops.schemas.messages import quote
 from tensorops.schemas.tensors import clean_bools
 from tensorops.schemas.values import NON_FINITE
 
@@ -44,7 +46,7 @@ def decode_call(body: bytes | memoryview, limits: Limits) -> Any:
 def decode(body: bytes | memoryview, limits: Limits) -> Any:
     limits.enforce("max_text_bytes", len(body), "the JSON body has {} bytes", "send tensors as msgpack bin")
     if len(body) <= min(_SCAN_BYTES, limits.max_lists):
-        return _parse(body, NEGATIVE_ZERO.search(body) is not None)
+        return _parse(body, bytes(body).count(b":"), NEGATIVE_ZERO.search(body) is not None)
     counts, has_negative_zero = dict.fromkeys(b"[{:", 0), False
     for start in range(0, len(body), _SCAN_BYTES):  # NumPy scans several times as fast as `re` and `bytes.count`.
         piece = np.frombuffer(body, np.uint8)[start : start + _SCAN_BYTES + 2]
@@ -57,7 +59,7 @@ def decode(body: bytes | memoryview, limits: Limits) -> Any:
     if fields * _LISTS_PER_FIELD > limits.max_lists:
         weight = _widest_map(body) * _LISTS_PER_FIELD
         limits.enforce("max_lists", weight, "one map has so many fields that it counts as {} lists")
-    return _parse(body, has_negative_zero)
+    return _parse(body, fields, has_negative_zero)
 
 
 def _widest_map(body: bytes | memoryview) -> int:
@@ -72,10 +74,12 @@ def _widest_map(body: bytes | memoryview) -> int:
     return int(np.diff(starts, append=len(by_depth)).max(initial=1)) - 1
 
 
-def _parse(body: bytes | memoryview, has_negative_zero: bool) -> Any:
+def _parse(body: bytes | memoryview, colons: int, has_negative_zero: bool) -> Any:
     if not has_negative_zero:
         try:
-            return msgspec.json.decode(body)
+            # Of a field that is given twice msgspec keeps the last, which leaves a colon unaccounted for.
+            if _count_colons(document := msgspec.json.decode(body)) == colons:
+                return document
         except (ValueError, RecursionError):
             pass
     text = bytes(body)
@@ -91,6 +95,26 @@ def _parse(body: bytes | memoryview, has_negative_zero: bool) -> Any:
         raise MalformedBody("the JSON nests too deeply") from None
 
 
+def _count_colons(part: Any) -> int:
+    """How many its text has, at least. A long list that begins as a tensor's values do is passed over."""
+    if type(part) is dict:
+        return len(part) + "".join(part).count(":") + sum(map(_count_colons, part.values()))
+    if type(part) is not list:
+        return part.count(":") if type(part) is str else 0
+    first: Any = part
+    size = 1
+    while type(first) is list and first:
+        first, size = first[0], size * len(first)
+    return 0 if size > _FEW and type(first) is not dict else sum(map(_count_colons, part))
+
+
+def _as_map(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+    if len(fields := dict(pairs)) < len(pairs):
+        ((name, _),) = Counter(name for name, _ in pairs).most_common(1)
+        raise MalformedBody(f"the field {quote(name)} is given twice in one JSON map; keep one")
+    return fields
+
+
 class _StandardDecoder(json.JSONDecoder):
     """Slower than msgspec, but it reads NaN, Infinity and -0, and gives an error's line and column."""
 
@@ -99,7 +123,7 @@ class _StandardDecoder(json.JSONDecoder):
             parse_int=_parse_int,
             parse_float=_parse_float,
             parse_constant=_parse_constant,
-            object_hook=lambda fields: fields,  # A call into Python lets other threads run.
+            object_pairs_hook=_as_map,  # A call into Python also lets other threads run.
         )
 
     def decode(self, text: str) -> Any:  # type: ignore[override]

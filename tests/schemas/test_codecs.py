@@ -10,6 +10,7 @@ from support.tensors import wire
 from tensorops import errors
 from tensorops.schemas import buffers
 from tensorops.schemas.codecs import JSON, MSGPACK, joined
+from tensorops.schemas.codecs.json import decode_call
 from tensorops.schemas.limits import MIB, Limits
 
 
@@ -124,3 +125,23 @@ def test_buffers_whose_sizes_take_turns_stay_in_the_pool():
         one_run()
     earlier = [*map(weakref.ref, one_run())]
     assert all(memory is before() for memory, before in zip(one_run(), earlier, strict=True))
+
+
+@pytest.mark.parametrize("values", [[1], list(range(3000)), list(range(60_000))], ids=len)
+@pytest.mark.parametrize(
+    "body",
+    [
+        '{"inputs": [{"data": %s, "dtype": "int32", "dtype": "int64"}]}',
+        '{"inputs": [{"data": [7], "data": %s}]}',
+        '{"inputs": {"x": %s, "x": {"uri": "s3://a:b"}}}',
+        '{"inputs": {"a:b": [%s, {"k": 1, "\\u006b": 2}]}}',
+    ],
+)
+def test_a_json_field_that_is_given_twice_is_refused(body, values):
+    with pytest.raises(errors.MalformedBody, match="given twice"):
+        decode_call((body % values).encode(), Limits())
+
+
+def test_colons_in_json_text_are_no_fields():
+    document = {"a:b": ["c:d", {"e": "::"}], "long": [1] * 40 + [{"f": ":"}]}
+    assert JSON.decode(json.dumps(document).encode(), Limits()) == document
