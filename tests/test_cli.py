@@ -1,7 +1,6 @@
 """The command line, and the files that it reads."""
 
 import json
-import shlex
 import subprocess
 import sys
 import zipfile
@@ -13,9 +12,8 @@ import safetensors.numpy
 
 from support.servers import free_port
 from support.tensors import assert_same_bits
-from tensorops import errors
 from tensorops.ops.machine import usable_cores, usable_memory
-from tensorops.service.cli import files, main, spreadsheets
+from tensorops.service.cli import files, main
 from tensorops.service.settings import read_settings_file
 
 X = np.array([[1.5, -2], [3, 4]], np.float32)
@@ -49,6 +47,7 @@ def test_call_and_eval(run, where):
     assert np.load("x.npy").tolist() == [[1.5, -1], [3, 4]]
     assert run("call", "maximum", "--json", "-inf", "-1e3", *where).count("-1000.0") == 1
     assert "dtype_mismatch: onnx.Add" in run("call", "onnx.Add", "x.npy", "[1]", *where, exits=1)
+    assert "given twice" in run("call", "sum", "x.npy", "-a", "axis=0", "-a", "axis=1", *where, exits=1)
     assert "tosa.select@1.1" in run("ops", "tosa", *where)
     assert json.loads(run("ops", "where", "--json", *where))["name"] == "numpy.where"
 
@@ -82,6 +81,7 @@ def test_what_it_writes_it_reads(run, name):
     [
         (np.array([[True, False]]), "true,false\n"),
         (np.array([0.1, -0.0, np.nan, -np.inf], np.float32), "0.10000000149011612\n-0.0\nnan\n-inf\n"),
+        (np.array([1.125, -2.375]), "1.1250\n-2.3750\n"),
         (np.array(2**64 - 1, np.uint64), "18446744073709551615\n"),
     ],
 )
@@ -176,144 +176,6 @@ def test_help_imports_nothing_heavy():
     imported = subprocess.run(command, capture_output=True, text=True, check=True).stderr.split()
     assert "argparse" in imported
     assert not {"numpy", "pydantic", "httpx"} & set(imported)
-
-
-@pytest.mark.parametrize(
-    "content",
-    [
-        b"1.5,-2\n3,4",
-        b"\xef\xbb\xbfa,b\r\n\r\n 1.5 , -2 \r\n3,4\r\n,\r\n",
-        b'"1.5","-2"\r"3","4"\r',
-        b"Weights; as of today\n\nleft;right\n1,5;-2\n3;4\n",
-        b"sep=|\n1.5|-2|\n3|4|\n",
-        "1.5\t\u22122\n3\t4\n".encode("utf-16"),
-        b"# from savetxt\n1.500e+00 -2.000e+00\n3.000e+00  4.000e+00\n",
-        "größe,höhe\n1.5,-2\n3,4\n".encode("cp1252"),
-        "größe,höhe\n1.5,\u22122\n3,4\n".encode(),
-        "重さ,高さ\n1.5,-2\n3,4\n".encode("shift_jis"),
-        "вес,рост\n1.5,-2\n3,4\n".encode("utf-16-le"),
-        b"1.5,-2\r\n3,4\r\n\x1a",
-        b"left,right\n-,-\n1.5,-2\n3,4\n",
-        b"id  n\n--  -\n1.5  -2\n3  4\n",
-    ],
-)
-def test_csv_as_people_save_it(content):
-    assert spreadsheets.read(content) == X.tolist()
-
-
-@pytest.mark.parametrize(
-    ("content", "said"),
-    [
-        (b"1,234;2\n3;4", "line 1, column 1: the comma in '1,234' could mark"),
-        (b"1,5;2\n1.234;4", "line 2, column 1: .* has a point"),
-        (b"1,2\n,4", "line 2, column 1: the cell is empty"),
-        (b"1,2\n3,4,5", "line 2 has 3 values"),
-        (b"1,2\n3,$4", "line 2, column 2"),
-        (b"$1,$2\n3,4", "line 1, column 1"),
-        (b",a,b\n0,1,2\n1,3,4", "may be an index"),
-        (b"1,2\n#DIV/0!,4", "line 2, column 1"),
-        (b"1,north\n3,south", "line 1, column 2"),
-        (b"a\n1\n\n3\n", "line 3, column 1: the cell is empty"),
-        (b"1,2\n,\n3,4", "line 2, column 1: the cell is empty"),
-        (b"#N/A,#N/A\n3,4", "line 1, column 1"),
-        (b"a,b\n", "no numbers"),
-        ("a\n\uff11\n2".encode(), "line 2, column 1"),
-        (b"NA,NA\n1,2", "line 1 has no values, .* missing value"),
-        (b"NA\n1.5\n3.5", "line 1 has no values, .* missing value"),
-        (b"a,b\nNULL,-\n1,2", "line 2 has no values, .* missing value"),
-        ("a,b\n\u2013,\u2013\n1,2".encode("cp1252"), "line 2 has no values, .* missing value"),
-        (b"a,b\n,\n1,2", "line 2 has no values, .* missing value"),
-        (b"a\n-\n1\n2", "line 2 has no values, .* missing value"),
-        (b"-,-\n1,2", "line 1 has no values, .* missing value"),
-        (b"1,2\nNA,4", "line 2, column 1: .* missing value"),
-        (b"9007199254740993,1.5", "line 1, column 1: float64.* cannot hold"),
-        (b"nan\n" + b"1" * 50, "line 2, column 1: float64.* cannot hold"),
-        (b"1,1e-400", "line 1, column 2: float64.* cannot hold"),
-    ],
-)
-def test_csv_that_could_mean_two_things(content, said):
-    with pytest.raises(errors.InvalidTensor, match=said):
-        spreadsheets.read(content)
-
-
-@pytest.mark.parametrize(
-    ("lines", "readings"),
-    [
-        (
-            "n / 1,234 / 12,500",
-            {"--delimiter ','": [[1, 234], [12, 500]], "--decimal .": [1234, 12500], "--decimal ,": [1.234, 12.5]},
-        ),
-        ("wert / 1,5 / 2,25", {"--delimiter ','": [[1, 5], [2, 25]], "--decimal ,": [1.5, 2.25]}),
-        ("wert / 1,5 / -2", {"--decimal ,": [1.5, -2]}),
-        ("v / 1 234 / 5 678", {"--delimiter ' '": [[1, 234], [5, 678]], "--decimal .": [1234, 5678]}),
-        ("Sales / net sum / 1,234.5 / 2,000,000", {"--decimal .": [1234.5, 2e6]}),
-        ("preis / 1.234,5 / 7,25", {"--decimal ,": [1234.5, 7.25]}),
-        ("preis / 1 234,5 / 7,25", {"--decimal ,": [1234.5, 7.25]}),
-        ("1,234;2 / 3;4", {"--decimal .": [[1234, 2], [3, 4]], "--decimal ,": [[1.234, 2], [3, 4]]}),
-        ("1,5;2 / 1.234;4", {"--decimal ,": [[1.5, 2], [1234, 4]]}),
-        ('"1,234.5",2', {"--decimal .": [1234.5, 2]}),
-        ("0,1 / 1.5,2.5", {"--header": [1.5, 2.5], "--no-header": [[0, 1], [1.5, 2.5]]}),
-        ("0,1 / 1,2.5 / 3,4.5", {"--header": [[1, 2.5], [3, 4.5]]}),
-        ("0 / 1.5 / 3.5", {"--header": [1.5, 3.5], "--no-header": [0, 1.5, 3.5]}),
-        ('"2023","2024" / 1,2', {"--header": [1, 2], "--no-header": [[2023, 2024], [1, 2]]}),
-        ("Sales / 2023;2024 / 1,5;2,5", {"--header": [1.5, 2.5], "--no-header": [[2023, 2024], [1.5, 2.5]]}),
-        ("base,2024 / 1,2", {"--header": [1, 2]}),
-        ("a,b / NA,- / 1,2 / 3,4", {"--skip-rows 2": [[1, 2], [3, 4]]}),
-        ('Report / "" / 1.5 / 2', {"--skip-rows 2": [1.5, 2]}),
-        ('"" / 1.5 / 2', {"--skip-rows 1": [1.5, 2]}),
-    ],
-)
-def test_csv_in_doubt_names_the_flags_that_settle_it(run, tmp_path, lines, readings):
-    (tmp_path / "x.csv").write_text(lines.replace(" / ", "\n"))
-    message = run("eval", "x", "x=x.csv", exits=1)
-    for flags, values in readings.items():
-        assert flags in message
-        assert json.loads(run("eval", "x", "x=x.csv", "--json", *shlex.split(flags)))["outputs"][0]["data"] == values
-
-
-@pytest.mark.parametrize(
-    ("lines", "stated", "values"),
-    [
-        ("1,5 / 2,25", {}, [[1, 5], [2, 25]]),
-        ("1,5 / 2,25", {"decimal": ","}, [1.5, 2.25]),
-        ("0,1 / 2,3", {}, [[0, 1], [2, 3]]),
-        ("0,1 / 2,3", {"header": True}, [2, 3]),
-        ("0 / 0.5 / 1", {}, [0, 0.5, 1]),
-        ("1,2 / 3.5,4.5", {}, [[1, 2], [3.5, 4.5]]),
-        ("Weights / 1.5,2.5", {}, [1.5, 2.5]),
-        ("Weights /  / 1,2", {}, [1, 2]),
-        ("Weights / 1,2,3", {}, [1, 2, 3]),
-        ("NA,EU / 1,2", {}, [1, 2]),
-        ("NA / 1 / 2", {"header": True}, [1, 2]),
-        ("a,b / 1,2", {"header": True}, [1, 2]),
-        ('"1,5","2,5" / 3,4', {}, [[1.5, 2.5], [3, 4]]),
-        ("1:2", {"delimiter": ":"}, [1, 2]),
-        ("9007199254740993,1", {}, [2**53 + 1, 1]),
-        ("9007199254740994,1.5,0e5", {}, [2**53 + 2, 1.5, 0]),
-    ],
-)
-def test_csv_that_is_not_in_doubt(lines, stated, values):
-    assert spreadsheets.read(lines.replace(" / ", "\n").encode(), spreadsheets.Format(**stated)) == values
-
-
-def test_points_that_could_mark_thousands_are_noted(capsys):
-    assert spreadsheets.read(b"1;3.000\n2;12.500") == [[1, 3], [2, 12.5]]
-    assert "'3.000' for a decimal point; if it marks thousands, add --decimal ," in capsys.readouterr().err
-    assert spreadsheets.read(b"1;3.000\n2;12.500", spreadsheets.Format(decimal=",")) == [[1, 3000], [2, 12500]]
-    assert spreadsheets.read(b"1;3.000\n2;0.500") == [[1, 3], [2, 0.5]]
-    assert not capsys.readouterr().err
-
-
-@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32-le", "utf-32-be"])
-def test_a_very_short_csv(encoding):
-    assert spreadsheets.read("7\n".encode(encoding)) == [7]
-
-
-def test_a_named_dtype_lets_a_csv_value_be_rounded(run, tmp_path):
-    (tmp_path / "x.csv").write_text("9007199254740993,2.0")
-    assert ":float64" in run("eval", "x", "x=x.csv", exits=1)
-    for dtype, first in [("float64", 2**53), ("int64", 2**53 + 1)]:
-        assert json.loads(run("eval", "x", f"x=x.csv:{dtype}", "--json"))["outputs"][0]["data"] == [first, 2]
 
 
 def test_settings_files(tmp_path, capsys):

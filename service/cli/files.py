@@ -40,7 +40,9 @@ def read_operands(arguments: Sequence[str], options: argparse.Namespace) -> list
 def read_attrs(arguments: Sequence[str]) -> dict[str, Any]:
     if not all("=" in text for text in arguments):
         raise InvalidRequest("write an attr as name=value, such as --attr axis=0")
-    pairs = (text.split("=", 1) for text in arguments)
+    pairs = [text.split("=", 1) for text in arguments]
+    if len(dict(pairs)) < len(pairs):
+        raise InvalidRequest("an attr is given twice; for several axes, write a list, as in --attr axis=[0,1]")
     return {name: _literal(value) if _LITERAL.match(value) or value == "null" else value for name, value in pairs}
 
 
@@ -168,4 +170,5 @@ def _write_csv(file: BinaryIO, array: Array) -> None:
         raise InvalidTensor(f"CSV has rows and columns, but the result has {array.ndim} axes; use .npy")
     if array.dtype.kind not in "iu":
         array = np.where(array, "true", "false") if array.dtype == bool else array.astype(np.float64, copy=False)
-    np.savetxt(file, np.atleast_1d(array), fmt="%s", delimiter=",")
+    is_doubtful = all(re.fullmatch(r"-?\d+\.\d{3}", str(x)) for x in array.flat)  # 1.125 could be in thousands.
+    np.savetxt(file, np.atleast_1d(array), fmt="%s0" if is_doubtful else "%s", delimiter=",")

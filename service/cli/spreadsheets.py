@@ -3,8 +3,8 @@
 import csv
 import math
 import re
-import sys
 from decimal import Decimal
+from itertools import dropwhile
 from typing import Any, NamedTuple
 
 from tensorops.schemas.codecs import text as text_codec
@@ -12,36 +12,31 @@ from tensorops.schemas.errors import InvalidTensor
 from tensorops.schemas.messages import about, quote
 from tensorops.schemas.tensors import Number
 
-_COMMENT = re.compile(r"\s*#(?![A-Z/0]+[!?]|N/A|##)")  # but not a spreadsheet's error, such as #DIV/0!
+_COMMENT = re.compile(r"\s*#+\s|\s*#$")
 _INTEGER = re.compile(r"[-+]?[0-9]{1,40}")
-_FLOAT = re.compile(r"[-+]?(([0-9]+\.?[0-9]*|\.[0-9]+)(e[-+]?[0-9]+)?|inf|infinity|nan)")
-_PLAIN = re.compile(r"-?[0-9]{1,40}(\.[0-9]*)?(e[-+]?[0-9]{1,2})?")  # the usual cell, which cannot overflow
-_WITH_COMMA = re.compile(r"[-+]?[0-9]*,[0-9]+(e[-+]?[0-9]+)?")
-_IN_THOUSANDS = re.compile(r"[-+]?[1-9][0-9]{0,2},[0-9]{3}")
-_HAS_A_VALUE = re.compile(r"[^a-z]*\d[^a-z]*|.*[0-9]e[-+]?[0-9]+|[-+]?(inf|infinity|nan)|true|false|#.*|n/a")
-_MISSING = re.compile(r"<?n\.?a\.?>?|n\.?d\.?|null|none|nil|nat|missing|undefined|\\n|[-?.\u2013\u2014]|--")
+_FLOAT = re.compile(r"[-+]?(([0-9]+\.?[0-9]*|\.[0-9]+)(e[-+]?[0-9]+)?|inf|infinity|nan)", re.IGNORECASE)
+_PLAIN = re.compile(r"-?[0-9]{1,15}(\.[0-9]{0,40})?(e[-+]?[0-9]{1,2})?")  # the usual cell, which float64 can hold
+_WITH_COMMA = re.compile(r"[-+]?[0-9]*,[0-9]+([eE][-+]?[0-9]+)?")
+_VALUE = re.compile(r"\W*\d.*|#(?!.*[a-z]{2}).+|(?i:[-+]?(inf|infinity|nan)|true|false)")  # or an error, as #N/A is
+_MISSING = re.compile(r"(?i:<?n[./]?[ad]\.?>?|null|none|nil|nat|missing|undefined|err:\d+|\\n)|[-?.\u2013\u2014]*")
 _YEAR = re.compile(r"(19|20)[0-9]{2}")
-_SPACES = " \u00a0\u2009\u202f"
 # For each decimal mark, a number whose digits are in groups: of three, or as in India.
 _GROUPED = {
     mark: re.compile(
-        rf"[-+]?[1-9][0-9]{{0,2}}(?P<by>[{other}'\u2019{_SPACES}])([0-9]{{2,3}}(?P=by))*[0-9]{{3}}([{mark}][0-9]*)?"
+        rf"[-+]?[1-9][0-9]{{0,2}}(?P<by>[{other}'\u2019\s])([0-9]{{2,3}}(?P=by))*[0-9]{{3}}([{mark}][0-9]*)?"
     )
     for mark, other in (".,", ",.")
 }
-_NO_DELIMITER = "\x1f"
+_ONE_COLUMN = "\x1f"  # as a delimiter
 
 
 class Format(NamedTuple):
-    """The CSV flags. What is `None` is detected from the file."""
+    """The CSV flags. What is `None` is told from the file."""
 
     header: bool | None = None
     delimiter: str | None = None
     decimal: str | None = None
     skip_rows: int = 0
-
-
-_DETECT = Format()
 
 
 class _Row(NamedTuple):
@@ -50,236 +45,172 @@ class _Row(NamedTuple):
     text: str
 
     @property
-    def filled(self) -> list[str]:
-        return [cell for cell in self.cells if cell]
+    def width(self) -> int:
+        return sum(map(bool, self.cells))
+
+    @property
+    def is_words(self) -> bool:
+        return not any(map(_VALUE.fullmatch, self.cells)) and not all(map(_MISSING.fullmatch, self.cells))
 
 
-def read(content: bytes, stated: Format = _DETECT, *, may_round: bool = False) -> Any:
-    """Rows of numbers or bools. As in NumPy's `loadtxt`, a single row or column is a vector.
+def read(content: bytes, stated: Format, *, may_round: bool = False) -> Any:
+    """Rows of numbers or bools. As in NumPy's `loadtxt`, a column is a vector, and so is a row without a header.
 
     `may_round` is for a caller who has named the dtype. Otherwise an integer among floats must be exact in float64.
     """
-    text = text_codec.decode(content, "cp1252")  # Digits are the same in every other code page.
-    rows = _data_rows(_rows(text, stated), stated.header)
-    has_decimal_commas = any(
-        "," in cell and _WITH_COMMA.fullmatch(cell) and not _IN_THOUSANDS.fullmatch(cell)
-        for row in rows
-        for cell in row.cells
-    )
-    if not stated.decimal and not has_decimal_commas and ";" in rows[0].text:
-        _note_points_in_thousands(rows)
-    points_are_decimal = stated.decimal == "." or not (stated.decimal or has_decimal_commas)
+    rows, delimiter = _read_rows(text_codec.decode(content, "cp1252"), stated)  # Digits are alike in all code pages.
+    header, rows = _split_header(rows, stated)
+    decimal = stated.decimal or _find_decimal_mark([cell for row in rows for cell in row.cells], delimiter)
+    is_strict = not may_round and not all(_INTEGER.fullmatch(cell) for row in rows for cell in row.cells)
     table: list[list[Number]] = []
     for line, cells, _ in rows:
-        if len(cells) != len(rows[0].cells):
-            raise InvalidTensor(
-                f"line {line} has {len(cells)} values, but line {rows[0].line} has {len(rows[0].cells)}"
-            )
         table.append(values := [])
         for column, cell in enumerate(cells, 1):
-            if points_are_decimal and (plain := _PLAIN.fullmatch(cell)):
+            if decimal == "." and (plain := _PLAIN.fullmatch(cell)):
                 values.append(float(cell) if plain.lastindex else int(cell))
-                continue
-            with about(f"line {line}, column {column}"):
-                values.append(_value(cell, stated.decimal, has_decimal_commas))
-    if not may_round and any(type(value) is float for values in table for value in values):
-        _require_exact(rows, table)
-    return table[0] if len(table) == 1 else [row[0] for row in table] if len(table[0]) == 1 else table
+            else:
+                with about(f"line {line}, column {column}"):
+                    values.append(_parse_cell(cell, decimal, bool(stated.decimal), is_strict))
+        if len(cells) != len((first := header or rows[0]).cells):
+            problem = f"line {line} has {len(cells)} values, but line {first.line} has {len(first.cells)}"
+            raise InvalidTensor(f"{problem}; if that is a title, add --skip-rows {first.line}")
+    return [row[0] for row in table] if len(table[0]) == 1 else table if header or table[1:] else table[0]
 
 
 def scalar(text: str) -> Number:
-    text = text.strip().lower()
-    if text in ("true", "false"):
-        return text == "true"
+    text = text.strip()
+    if text.lower() in ("true", "false"):
+        return text.lower() == "true"
     if _INTEGER.fullmatch(text):
         return int(text)
     if not _FLOAT.fullmatch(text):
-        raise InvalidTensor(
-            f"{quote(text)} is not a plain number; write one such as -1234.5, with no units or grouping"
-        )
-    if math.isinf(float(text)) and "inf" not in text:
+        raise InvalidTensor(f"{quote(text)} is not a plain number; write one such as -1234.5 or 1e-3, with no units")
+    if math.isinf(float(text)) and "inf" not in text.lower():
         raise InvalidTensor(f"{quote(text)} is outside the range of float64")
     return float(text)
 
 
-def _value(cell: str, decimal: str | None, has_decimal_commas: bool) -> Number:
-    if not cell or _MISSING.fullmatch(cell):
+def _parse_cell(cell: str, decimal: str, may_group: bool, is_strict: bool) -> Number:
+    if _MISSING.fullmatch(cell):
         raise InvalidTensor(f"the cell is {quote(cell) if cell else 'empty'}; write nan for a missing value")
-    if decimal:
-        if grouped := _GROUPED[decimal].fullmatch(cell):
-            cell = cell.replace(grouped["by"], "")
-        elif ("." if decimal == "," else ",") in cell:
-            raise InvalidTensor(f"{quote(cell)} is not a number with --decimal {decimal}")
-    elif _IN_THOUSANDS.fullmatch(cell) and not has_decimal_commas:
-        raise InvalidTensor(
-            f"the comma in {quote(cell)} could mark decimals (--decimal ,) or thousands (--decimal .); say which"
-        )
-    elif "." in cell and has_decimal_commas:
-        raise InvalidTensor(
-            f"{quote(cell)} has a point, but other cells have decimal commas; if it marks thousands, add --decimal ,"
-        )
-    elif not _WITH_COMMA.fullmatch(cell) and not _FLOAT.fullmatch(cell):
-        for mark, pattern in _GROUPED.items():
-            if pattern.fullmatch(cell):
-                raise InvalidTensor(f"{quote(cell)} has its digits in groups; to read it, add --decimal {mark}")
-    return scalar(cell.replace(",", ".") if _WITH_COMMA.fullmatch(cell) or decimal == "," else cell)
+    if grouped := _GROUPED[decimal].fullmatch(cell):
+        if not may_group:
+            raise InvalidTensor(f"{quote(cell)} has its digits in groups; to read it, add --decimal {decimal}")
+        cell = cell.replace(grouped["by"], "")
+    elif ("." if decimal == "," else ",") in cell:
+        raise InvalidTensor(f"{quote(cell)} is not a number, where the decimal mark is '{decimal}'")
+    value = scalar(cell := cell.replace(",", "."))
+    is_rounded = cell.lstrip("+-").isdecimal() and float(value) != Decimal(cell)
+    if is_strict and (is_rounded or (value == 0 and re.match(r"[-+0.]*[1-9]", cell))):
+        remedy = "to have it rounded, add :float64 after the file's name"
+        raise InvalidTensor(f"float64, which the file needs, cannot hold {quote(cell)}; {remedy}")
+    return value
 
 
-def _note_points_in_thousands(rows: list[_Row]) -> None:
-    """Semicolons suggest a locale in which 3.000 is three thousand. Any other use of a point rules that out."""
-    pointed = [cell for row in rows for cell in row.cells if "." in cell]
-    if pointed and all(map(_GROUPED[","].fullmatch, pointed)):
-        _note(f"took the point in {quote(pointed[0])} for a decimal point; if it marks thousands, add --decimal ,")
+def _find_decimal_mark(cells: list[str], delimiter: str) -> str:
+    """A mark that could part thousands wherever it stands, as in 1,234, settles nothing."""
+    for mark, other in (",.", ".,"):
+        marked = [cell for cell in cells if mark in cell]
+        if not all(map(_GROUPED[other].fullmatch, marked)) or (marked and mark == "." and delimiter in ", "):
+            return mark
+    if doubtful := next((cell for cell in cells if re.search("[.,]", cell)), None):
+        raise InvalidTensor(f"say whether the decimal mark in {quote(doubtful)} is --decimal . or --decimal ,")
+    return "."
 
 
-def _require_exact(rows: list[_Row], table: list[list[Number]]) -> None:
-    for row, values in zip(rows, table, strict=True):
-        for column, (cell, value) in enumerate(zip(row.cells, values, strict=True), 1):
-            is_large_integer = abs(value) >= 2**53 and (type(value) is int or cell.lstrip("+-").isdecimal())
-            is_rounded = is_large_integer and float(value) != (value if type(value) is int else Decimal(cell))
-            if is_rounded or (value == 0 and re.match(r"[-+0.,]*[1-9]", cell)):
-                raise InvalidTensor(
-                    f"line {row.line}, column {column}: float64, which the file needs, cannot hold {quote(cell)}; "
-                    "to have it rounded, add :float64 after the file's name"
-                )
-
-
-def _rows(text: str, stated: Format) -> list[_Row]:
-    """Splits the text into rows and cells, and drops comments."""
-    text = text.replace("\u2212", "-").rstrip("\x1a")  # a minus sign; DOS's end of file
-    lines = [None if _COMMENT.match(line) else line.strip(" ") for line in re.split(r"\r\n?|\n", text)]
-    if named := re.fullmatch(r'"?sep=(.)"?', lines[0] or "", re.IGNORECASE):  # Excel's way to name the delimiter
-        lines[0] = None
-    lines[: stated.skip_rows] = [None] * min(stated.skip_rows, len(lines))
+def _read_rows(text: str, stated: Format) -> tuple[list[_Row], str]:
+    """The rows, without comments and the blank lines at either end; and their delimiter."""
+    text = text.replace("\u2212", "-").rstrip("\x1a\r\n ")  # a minus sign; DOS's end of file
+    lines = {number: line.strip(" ") for number, line in enumerate(re.split(r"\r\n?|\n", text), 1)}
+    if named := re.fullmatch(r'"?sep=(.)"?', lines[1], re.IGNORECASE):  # Excel's way to name the delimiter
+        del lines[1]
+    kept = ((number, line) for number, line in lines.items() if number > stated.skip_rows and not _COMMENT.match(line))
+    lines = dict(dropwhile(lambda entry: not entry[1], kept))
     if delimiter := stated.delimiter or (named and named[1]):
-        return _split(lines, delimiter)
-    # Only lines of values count, since a title may hold any punctuation.
-    first = [line for line in lines[:1000] if line]
-    sample = "".join(
-        line for line in first if not re.search(r"[a-z]{2}", re.sub("nan|inf(inity)?|true|false", "", line.lower()))
-    )
-    unquoted = re.sub(r'"[^"]*"', "", sample or "".join(first))
-    delimiter = next((mark for mark in "\t;|," if mark in unquoted and mark != stated.decimal), " ")
+        return _split(lines, delimiter), delimiter
+    # The last lines tell, since a title may hold any punctuation.
+    last = [line for line in list(lines.values())[-1000:] if line]
+    values = [line for line in last if _VALUE.match(line)] or last[-1:]
+    unquoted = re.sub(r'"[^"]*"', "", "".join(values))
+    delimiter = next((mark for mark in "\t;|, " if mark in unquoted and mark != stated.decimal), _ONE_COLUMN)
     rows = _split(lines, delimiter)
-    return _split(lines, _NO_DELIMITER) if delimiter in ", " and _is_one_column(rows, delimiter, stated) else rows
+    words = [row for row in rows if row.is_words]
+    if delimiter in ", " and words and len(words[-1].cells) == 1 and lines.get(words[-1].line + 1):
+        # Under a single word, the commas or spaces may be within numbers.
+        cut = [row.text for row in rows if row.line > words[-1].line and row.cells[1:]]
+        marks = [mark for mark in stated.decimal or ".," if all(_is_one_number(line, mark) for line in cut)]
+        if marks and stated.decimal:
+            return _split(lines, _ONE_COLUMN), _ONE_COLUMN
+        if marks and cut:
+            one = " or ".join(f"--decimal {mark}" for mark in marks)
+            raise InvalidTensor(f"say whether {quote(cut[0])} is values (--delimiter '{delimiter}') or one ({one})")
+    return rows, delimiter
 
 
-def _split(lines: list[str | None], delimiter: str) -> list[_Row]:
-    reader = csv.reader((f"{line or ''}\n" for line in lines), delimiter=delimiter, skipinitialspace=True)
+def _is_one_number(text: str, mark: str) -> bool:
+    return bool(_GROUPED[mark].fullmatch(text) or (mark == "," and _WITH_COMMA.fullmatch(text)))
+
+
+def _split(lines: dict[int, str], delimiter: str) -> list[_Row]:
+    reader, numbers = csv.reader(lines.values(), delimiter=delimiter, skipinitialspace=True), [0, *lines]
     try:
-        parsed = [(reader.line_num, [cell.strip().lower() for cell in cells]) for cells in reader]
+        return [_Row(at := numbers[reader.line_num], [*map(str.strip, cells)] or [""], lines[at]) for cells in reader]
     except csv.Error as reason:
-        raise InvalidTensor(f"line {reader.line_num} is not CSV: {reason}") from None
-    rows = [_Row(line, cells, text) for line, cells in parsed if (text := lines[line - 1]) is not None]
-    last = max((number for number, row in enumerate(rows) if any(row.cells)), default=-1)
-    return rows[: last + 1]
+        raise InvalidTensor(f"line {numbers[reader.line_num]} is not CSV: {reason}") from None
 
 
-def _is_one_column(rows: list[_Row], delimiter: str, stated: Format) -> bool:
-    """Whether the commas or spaces are inside numbers. Raises if every line could be read either way."""
-    start = _first_values(rows) or int(bool(stated.header))
-    is_headed = 0 < start <= len(rows) and len(rows[start - 1].cells) == 1
-    cut = [row for row in rows[start:] if len(row.cells) > 1]
-    if not cut or not (is_headed or (stated.decimal == "," and not start)):
-        return False
-
-    def is_one_number(text: str, mark: str) -> bool:
-        return bool(_GROUPED[mark].fullmatch(text) or (mark == "," and _WITH_COMMA.fullmatch(text.lower())))
-
-    marks = [mark for mark in stated.decimal or ".," if all(is_one_number(row.text, mark) for row in cut)]
-    if not marks or (stated.decimal and is_headed):
-        return bool(marks)
-    readings = {".": "its digits in groups (--decimal .)", ",": "a decimal comma (--decimal ,)"}
-    one = " or ".join(readings[mark] for mark in (marks if delimiter == "," else marks[:1]))
-    raise InvalidTensor(
-        f"line {cut[0].line}: {quote(cut[0].text)} could be {len(cut[0].cells)} values (--delimiter '{delimiter}'), or "
-        + (f"one number with {one}; say which" if is_headed else "one number (--delimiter ';'); say which")
-    )
-
-
-def _first_values(rows: list[_Row]) -> int:
-    """The index of the first row that is not just words. A row of only `NA`, `NULL` and the like counts as data."""
-    for number, row in enumerate(rows):
-        # Hyphens under a header of several columns underline it, or say that the columns have no units.
-        is_underline = number and len(rows[number - 1].filled) > 1 and not "".join(row.cells).strip("-")
-        is_missing = row.filled and all(map(_MISSING.fullmatch, row.filled)) and not is_underline
-        if is_missing or any(map(_HAS_A_VALUE.fullmatch, row.cells)):
-            return number
-    raise InvalidTensor("found no numbers; the formats read are .npy, .npz, safetensors, JSON and CSV")
-
-
-def _data_start(rows: list[_Row], has_header: bool | None) -> int:
-    start = _first_values(rows)
-    first, below = rows[start], [row for row in rows[start + 1 :] if row.filled]
-    above = next((number for number in reversed(range(start)) if rows[number].filled), None)
-    if above is None and not has_header and rows[0].text == '""':  # how pandas writes a column's missing value
-        return 0
-    if above is not None and len(rows[above].filled) >= len(first.filled):  # A title is narrower.
-        if has_header is False:
-            return above
-        # A row of empty cells under the header is how pandas writes one of missing values.
-        return next((number for number in range(above + 1, start) if rows[number].text), start)
-    if has_header is None and (evidence := _header_evidence(first, below)):
+def _split_header(rows: list[_Row], stated: Format) -> tuple[_Row | None, list[_Row]]:
+    """The header, if there is one, and the rows of values. Titles are dropped, and margins that have no heading."""
+    first = next((row for row in rows if row.width and not row.is_words), None)
+    if first is None:
+        raise InvalidTensor("found no numbers; the formats read are .npy, .npz, safetensors, JSON and CSV")
+    titles = [row for row in rows if row.width and row.line < first.line]
+    header = titles.pop() if titles and titles[-1].width >= first.width and stated.header is not False else None
+    below = [row for row in rows if row.text and row.line > first.line]
+    if titles and titles[-1].line + 1 == (header or first).line:
+        _require_title(titles[-1], header or first, below, stated)
+    if not header and stated.header is None and below and (doubt := _find_header_doubt(first, below)):
+        raise InvalidTensor(f"line {first.line} {doubt}; say whether it is a header (--header) or not (--no-header)")
+    header = header or (first if stated.header else None)
+    start = max((row.line for row in (header, *titles) if row), default=0)
+    is_column = len(first.cells) == 1  # There, a blank line is how an empty cell is written.
+    if not (rows := [row for row in rows if row.line > start and (row.text or is_column)]):
+        raise InvalidTensor("there is nothing below the header")
+    if all(map(_MISSING.fullmatch, rows[0].cells)):
         raise InvalidTensor(
-            f"line {first.line} {evidence}, so it could be a header (--header) or data (--no-header); say which"
+            f"line {rows[0].line} has no values, so it could be missing values (write nan in each cell) "
+            f"or part of the header (--skip-rows {rows[0].line}); say which"
         )
-    if has_header and (above is None or _header_evidence(first, below)):
-        if not below:
-            raise InvalidTensor("there is nothing below the header")
-        return rows.index(below[0])
-    if has_header is None and below and len(first.cells) > 1 and _are_column_numbers(first.filled):
-        _note(f"took line {first.line} for data; if it numbers the columns, add --header")
-    return start
+    if not header:
+        return None, rows
+    used = [column for row in (header, *rows) for column, cell in enumerate(row.cells) if cell]
+    header, *rows = (row._replace(cells=row.cells[min(used) : max(used) + 1] or [""]) for row in (header, *rows))
+    return header, rows
 
 
-def _header_evidence(first: _Row, below: list[_Row]) -> str | None:
-    """Why the first row of numbers might be a header, or `None` if it looks like the other rows."""
-    if not below:
-        return None
-    labels = first.filled
-    is_all_quoted = first.text.count('"') >= 2 * len(labels) and not any("," in cell for cell in labels)
-    if is_all_quoted and not any('"' in row.text for row in below):
+def _require_title(title: _Row, then: _Row, below: list[_Row], stated: Format) -> None:
+    """Words that stand right above the table are a title only if they cannot be a part of it."""
+    are_numbered = not stated.delimiter and all(_INTEGER.fullmatch(row.cells[0]) for row in (then, *below))
+    may_name_rows = title.width > 1 or then.text.startswith('"') or are_numbered  # as R's write.table does
+    if title.width >= then.width:
+        doubt = "may be the header, with a row of words below it"
+    elif not then.is_words and (not title.cells[0] or (title.width == then.width - 1 and may_name_rows)):
+        doubt = "lacks a heading, so a column may be an index or row names, which you should remove"
+    else:
+        return
+    raise InvalidTensor(f"line {title.line} {doubt}; to read all that is below it, add --skip-rows {title.line}")
+
+
+def _find_header_doubt(first: _Row, below: list[_Row]) -> str | None:
+    """Why the first row of numbers might be a header."""
+    labels, others = [*filter(None, first.cells)], [cell for row in below for cell in row.cells]
+    is_quoted = first.text.count('"') >= 2 * len(labels) and not any("," in cell for cell in labels)
+    if is_quoted and not any('"' in row.text for row in below):
         return "is in quotes, unlike the others"
-    if not any(map(_HAS_A_VALUE.fullmatch, labels)):
-        return None
-    if not all(map(_HAS_A_VALUE.fullmatch, labels)) and all(map(_HAS_A_VALUE.fullmatch, below[0].filled)):
-        return "has words among its numbers"
-    are_years = len(labels) > 1 and all(map(_YEAR.fullmatch, labels)) and len(set(labels)) == len(labels)
-    if are_years or _are_column_numbers(labels):
-        columns = zip(*(row.cells for row in below), strict=False)
-        unlike = [not any(map(_INTEGER.fullmatch, column)) for column in columns if any(column)]
-        if all(unlike) or (any(unlike) and len(below) > 1):
-            return f"has {'years' if are_years else 'the numbers of the columns'}, above values that are not integers"
+    if not all(_VALUE.fullmatch(cell) or _MISSING.fullmatch(cell) for cell in labels):
+        return "has words among its numbers" if all(map(_VALUE.fullmatch, below[0].cells)) else None
+    if labels == [*map(str, range(len(labels)))] and (labels[1:] or not any(map(_INTEGER.fullmatch, others))):
+        return "has the numbers of the columns, as pandas writes them"
+    if all(map(_YEAR.fullmatch, labels)) and not all(map(_YEAR.fullmatch, others)):
+        return "has years"
     return None
-
-
-def _are_column_numbers(cells: list[str]) -> bool:
-    """The header that pandas writes for columns without names."""
-    return cells == [str(number) for number in range(len(cells))]
-
-
-def _data_rows(rows: list[_Row], has_header: bool | None) -> list[_Row]:
-    """Drops the titles and header above the values, and the empty columns beside them."""
-    start = _data_start(rows, has_header)
-    if all(map(_MISSING.fullmatch, rows[start].filled)) and start + 1 < len(rows):
-        raise InvalidTensor(
-            f"line {rows[start].line} has no values, so it could be missing values (write nan in each cell) "
-            f"or part of the header (--skip-rows {rows[start].line}); say which"
-        )
-    if start and not has_header:
-        _note(f"took what is above line {rows[start].line} for a {'header' if has_header is None else 'title'}")
-    header, rows = rows[start - 1].cells if start else [], rows[start:]
-    used = [column for row in rows for column, cell in enumerate(row.cells) if cell]
-    first, last = min(used), max(used)
-    if len(header) > last > first and not header[first] and all(header[first + 1 : last + 1]):
-        raise InvalidTensor(f"column {first + 1} has no header, so it may be an index; remove it, or give it a header")
-    # A blank line means nothing, but in a single column, where it is how an empty cell is written.
-    return [
-        row._replace(cells=row.cells[first : last + 1] or [""])
-        for row in rows
-        if len(row.cells) > 1 or any(row.cells) or first == last
-    ]
-
-
-def _note(text: str) -> None:
-    print(f"tensorops: {text}", file=sys.stderr)

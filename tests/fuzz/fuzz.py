@@ -81,7 +81,7 @@ def in_json_lists(data):
 
 
 def in_v2(data):
-    asked = inference.decode(min(data[0], len(data) - 1) if data else 0, data[1:], LIMITS)
+    asked = inference.decode(min(data[0], len(data) - 1) if data else 0, (), data[1:], LIMITS)
     call = op_call(catalogue.find("abs"), OpRequest(inputs=dict(asked.inputs), attrs=asked.attrs), read, LIMITS)
     joined(inference.encode({}, asked, (result[:2] for result in ENGINE.run(call)))[0])
 
@@ -164,7 +164,10 @@ TARGETS = {
         lambda data: answer(multipart.decode("multipart/form-data; boundary=b", data, LIMITS)),
         lambda: [FORM],
     ),
-    "csv": (spreadsheets.read, lambda: [b'a;b\r\n1,5;"2"\r\nnan;-3e2\r\n', b"1,2\ntrue,4.5\n"]),
+    "csv": (
+        lambda data: spreadsheets.read(data, spreadsheets.Format()),
+        lambda: [b'a;b\r\n1,5;"2"\r\nnan;-3e2\r\n', b"1,2\ntrue,4.5\n"],
+    ),
 }
 
 
