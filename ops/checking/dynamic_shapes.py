@@ -35,7 +35,7 @@ class Ahead:
         if value.primitive is Structural.CONSTANT:
             return value.params["array"]  # type: ignore[no-any-return]
         if value.primitive is Structural.INPUT:
-            return self._input(value)
+            return self._input(value).copy()  # A lowering may put it into a plan, which outlives the call.
         return self._computed(value)
 
     def remaining(self, values: Sequence[Value]) -> Sequence[Value]:

@@ -1,5 +1,6 @@
 """Indexing along one axis, which is a gather from the flattened tensor: how to build it, and how to recognise it."""
 
+from collections.abc import Container
 from math import prod
 from typing import NamedTuple
 
@@ -35,14 +36,15 @@ class TakenAlong(NamedTuple):
     extent: Shape
 
 
-def taken_along(value: Value) -> TakenAlong | None:
-    """The arguments of the `take_along` that made this value, if one did."""
+def taken_along(value: Value, given: Container[Value] = ()) -> TakenAlong | None:
+    """The arguments of the `take_along` that made this value, if one did and they do not lie behind a given value."""
     if value.primitive is not Structural.GATHER or value.operands[0].rank != 1:
         return None
     x, flat = value.operands
-    x = x.operands[0] if x.primitive is Structural.RESHAPE and flat.primitive is Elementwise.ADD else x
+    is_flattened = x.primitive is Structural.RESHAPE and flat.primitive is Elementwise.ADD and x not in given
+    x = x.operands[0] if is_flattened else x
     extent, others = list(x.shape), set(range(x.rank))
-    while len(others) > 1 and flat.primitive is Elementwise.ADD:
+    while len(others) > 1 and flat.primitive is Elementwise.ADD and flat not in given:
         flat, term = flat.operands
         if not term.operands or (other := x.rank - term.rank) not in others:
             return None
@@ -52,7 +54,7 @@ def taken_along(value: Value) -> TakenAlong | None:
             return None
         extent[other] = iota.size
         others.remove(other)
-    if len(others) != 1 or value.rank != x.rank or not _is_strided(flat, x, axis := others.pop()):
+    if len(others) != 1 or value.rank != x.rank or flat in given or not _is_strided(flat, x, axis := others.pop()):
         return None
     return TakenAlong(x, flat.operands[0], axis, tuple(extent))
 

@@ -172,12 +172,12 @@ def scan(how: Scan, x: Value, axis: int) -> Value:
 
 def sort(x: Value, axis: int) -> Value:
     """Ascending and stable, with NaN last."""
-    wide = widened(x)
+    wide = _comparable(x)
     return Value(Structural.SORT, (wide,), wide.dtype, x.shape, {"axis": one_axis(axis, x.rank)}).to(x.dtype)
 
 
 def argsort(x: Value, axis: int) -> Value:
-    return Value(Structural.ARGSORT, (widened(x),), DType.INT64, x.shape, {"axis": one_axis(axis, x.rank)})
+    return Value(Structural.ARGSORT, (_comparable(x),), DType.INT64, x.shape, {"axis": one_axis(axis, x.rank)})
 
 
 def top_k(x: Value, k: int, axis: int) -> Value:
@@ -185,11 +185,12 @@ def top_k(x: Value, k: int, axis: int) -> Value:
     axis = one_axis(axis, x.rank)
     if not 0 <= k <= x.shape[axis]:
         raise ShapeMismatch(f"k must be between 0 and the size of axis {axis}, which is {x.shape[axis]}; got {k}")
-    return Value(Structural.TOP_K, (x,), DType.INT64, replaced(x.shape, axis, k), {"k": k, "axis": axis})
+    keys = _comparable(x) if x.dtype is DType.BOOL else x
+    return Value(Structural.TOP_K, (keys,), DType.INT64, replaced(x.shape, axis, k), {"k": k, "axis": axis})
 
 
 def searchsorted(ordered: Value, values: Value, side: Literal["left", "right"]) -> Value:
-    operands = (widened(ordered), widened(values))
+    operands = (_comparable(ordered), _comparable(values))
     return Value(Structural.SEARCHSORTED, operands, DType.INT64, values.shape, {"side": side})
 
 
@@ -241,6 +242,11 @@ def correlate(weights: Value, signals: Value, shifts: Value, reach: int, dtype: 
 
 def _accumulator(dtype: DType) -> DType:
     return DType.FLOAT32 if dtype.is_half else DType.INT32 if dtype.is_integer and dtype.bits < 32 else dtype
+
+
+def _comparable(x: Value) -> Value:
+    """NumPy orders bools by their bytes, and a caller's true may be any but 0."""
+    return x.to(DType.UINT8) if x.dtype is DType.BOOL else widened(x)
 
 
 def widened(x: Value) -> Value:

@@ -65,7 +65,7 @@ def cut_each(boxes: Sequence[tuple[Value, Box]], given: Container[Value]) -> Cut
             for part in (part for part in asked if part != hull):
                 recipes[value, part] = _Recipe([(value, hull)], partial(_narrow, box=part, held=hull))
         for part in [hull] if hull else asked:
-            recipes[value, part] = _recipe(value, part)
+            recipes[value, part] = _recipe(value, part, given)
             for operand, needed in recipes[value, part].needs:
                 wanted[operand][needed] = None
 
@@ -99,7 +99,7 @@ class _Recipe(NamedTuple):
     is_uncut: bool = False
 
 
-def _recipe(value: Value, box: Box) -> _Recipe:
+def _recipe(value: Value, box: Box, given: Container[Value]) -> _Recipe:
     primitive, operands, shape = value.primitive, value.operands, shape_of(box)
 
     def rebuilt(*parts: Value) -> Value:
@@ -141,7 +141,7 @@ def _recipe(value: Value, box: Box) -> _Recipe:
         return _Recipe(needs, rebuilt)
     if primitive is Structural.SCATTER:
         return _scatter(value, box)
-    if taken := taken_along(value):
+    if taken := taken_along(value, given):
         return _taken_along(taken, box)
     if primitive is Structural.GATHER:
         (x, indices), axis = operands, value.params["axis"]

@@ -9,6 +9,7 @@ import numpy as np
 from tensorops.ops import reference
 from tensorops.ops.cancellation import checkpoint
 from tensorops.ops.ir import builders as prim
+from tensorops.ops.ir import powers
 from tensorops.ops.ir.primitives import ALONG_AXES, LEAVES, VIEWS, Elementwise, Structural
 from tensorops.ops.ir.value import Value, constant, in_dependency_order, place
 from tensorops.ops.planning import summation
@@ -18,7 +19,6 @@ from tensorops.schemas.tensors import UNKNOWN
 
 _LARGEST_FOLDED = 4096  # elements; planning must stay quick, and a plan small
 _NEVER_FOLDED = LEAVES | {Structural.BROADCAST, Structural.NONZERO}
-_SMALL_EXPONENTS = range(2, 9)
 
 
 class Simplified(NamedTuple):
@@ -107,8 +107,10 @@ def _rewritten(value: Value) -> Value:
         return _of_one_element(value)
     if primitive is Structural.REDUCE and "totals" not in value.params:
         return summation.in_order(value)
-    if primitive is Elementwise.POWER and value.dtype.is_float and value.dtype is not DType.FLOAT64:
-        return _small_power(value)
+    if primitive is Structural.MATMUL and value.dtype.is_float:
+        return summation.in_chunks(value)
+    if primitive is Elementwise.POWER and value.dtype.is_float:
+        return _power(value)
     if primitive not in VIEWS or UNKNOWN in value.shape:
         return value
     (x,) = value.operands
@@ -125,16 +127,10 @@ def _of_one_element(value: Value) -> Value:
     return x.to(value.dtype) + 0 if is_float_sum else x  # A sum starts from 0.0, so it is never -0.0.
 
 
-def _small_power(value: Value) -> Value:
-    """A product in float64 is closer than `powf`, and can be compiled."""
+def _power(value: Value) -> Value:
+    """With a constant exponent that has a definition of its own, a power can be compiled."""
     base, exponent = value.operands
-    if (
-        exponent.primitive is not Structural.CONSTANT
-        or exponent.rank
-        or exponent.params["array"].item() not in _SMALL_EXPONENTS
-    ):
-        return value
-    product = wide = base.to(DType.FLOAT32 if exponent.params["array"] == 2 else DType.FLOAT64)
-    for _ in range(int(exponent.params["array"]) - 1):
-        product = product * wide
-    return product.to(DType.FLOAT32).to(value.dtype)
+    is_number = exponent.primitive is Structural.CONSTANT and not exponent.rank
+    if is_number and (number := float(exponent.params["array"])) in powers.exponents(value.dtype):
+        return powers.power(base, number)
+    return value

@@ -20,6 +20,7 @@ _ALONG_ROWS = 2**18, 2**14
 _DOWN_COLUMNS = 2**8, 2**7  # Few rows at a time, so that reading them side by side still uses whole pages.
 _FITS_THE_CACHE = 2**16  # elements, whose columns are left whole
 _OF_FLOAT64 = 2**11, 2**10  # Their accumulator is no wider than they are.
+_OF_PRODUCTS = 2**14  # The kernels keep subtotals within a chunk.
 
 
 def in_order(value: Value) -> Value:
@@ -52,3 +53,20 @@ def in_order(value: Value) -> Value:
         last = in_order(prim.reduced(how, prim.slice_axis(x, first, slice(count * rows, None)), axes))
         partials = prim.concat([partials, last], first)
     return in_order(prim.reduced(how, partials, (first,)))
+
+
+def in_chunks(product: Value) -> Value:
+    """A float product with a long inner axis, as a float64 sum of shorter ones. Its error then stops growing."""
+    (a, b), last, chunk = product.operands, product.rank - 1, _OF_PRODUCTS
+    if a.shape[last] <= chunk or not product.size:
+        return product
+    count = a.shape[last] // chunk
+    whole, rest = slice(count * chunk), slice(count * chunk, None)
+    left = prim.reshape(prim.slice_axis(a, last, whole), replaced(a.shape, last, count, chunk))
+    right = prim.reshape(prim.slice_axis(b, last - 1, whole), replaced(b.shape, last - 1, count, chunk))
+    partials = prim.matmul(prim.transpose(left, [*range(last - 1), last, last - 1, last + 1]), right, product.dtype)
+    total = prim.reshape(in_order(prim.reduced("add", partials, (last - 1,))), product.shape)
+    if a.shape[last] % chunk:
+        tail = prim.matmul(prim.slice_axis(a, last, rest), prim.slice_axis(b, last - 1, rest), product.dtype)
+        total += tail.to(total.dtype)
+    return total.to(product.dtype)

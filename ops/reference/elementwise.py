@@ -5,15 +5,16 @@ answer is fixed here: the one that x86-64's scalar instructions give.
 """
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from functools import cache, partial
 from typing import TypeAlias
 
 import numpy as np
 
+from tensorops.ops.ir import powers
 from tensorops.ops.ir.primitives import EXACT, PREDICATES, Elementwise, Structural
 from tensorops.ops.ir.transcendentals import definition
-from tensorops.ops.ir.value import Value
+from tensorops.ops.ir.value import Value, in_dependency_order
 from tensorops.schemas.dtypes import Array, DType
 from tensorops.schemas.rounding import round_to
 
@@ -39,6 +40,11 @@ def function(primitive: Elementwise, operand: DType, result: DType) -> Function:
         return lambda *operands: wide(*(each.astype(np.float32) for each in operands)).astype(result.numpy)
     if primitive is Elementwise.ADD and operand.is_float:
         return _add
+    if primitive is Elementwise.POWER and operand.is_float:
+        x = Value(Structural.INPUT, (), operand, ())
+        return partial(
+            _power, {each: in_dependency_order([powers.power(x, each)]) for each in powers.exponents(operand)}
+        )
     ufunc: Function = _NOT_UFUNCS.get(primitive) or getattr(np, primitive)
     return ufunc if primitive in EXACT or not operand.is_float else partial(_whatever_the_layout, ufunc)
 
@@ -46,10 +52,10 @@ def function(primitive: Elementwise, operand: DType, result: DType) -> Function:
 def _by_definition(steps: Sequence[Value], x: Array) -> Array:
     flat, out = x.reshape(-1), np.empty(x.size, x.dtype)
     for start in range(0, x.size, _IN_CACHE):
-        arrays = {steps[0]: flat[start : start + _IN_CACHE]}
-        for step in steps[1:]:
-            if step.primitive is Structural.CONSTANT:
-                arrays[step] = step.params["array"]
+        arrays: dict[Value, Array] = {}
+        for step in steps:
+            if not step.operands:
+                arrays[step] = step.params.get("array", flat[start : start + _IN_CACHE])
             else:
                 arrays[step] = function(step.primitive, step.operands[-1].dtype, step.dtype)(
                     *map(arrays.get, step.operands)
@@ -59,8 +65,21 @@ def _by_definition(steps: Sequence[Value], x: Array) -> Array:
 
 
 def _whatever_the_layout(ufunc: Function, *operands: Array) -> Array:
-    """NumPy leaves some strides to libm, whose answers differ in the last place from those of its own loops."""
-    return ufunc(*(np.require(operand, requirements=["C", "A"]) for operand in operands))
+    """NumPy has other loops, with other last places, for some strides, and for a broadcast or a single element."""
+    stretched = np.broadcast_arrays(*operands) if operands[1:] else operands
+    shape, size = stretched[0].shape, stretched[0].size
+    dense = (each.repeat(2) if size == 1 else np.require(each, requirements=["C", "A"]) for each in stretched)
+    return ufunc(*dense).reshape(-1)[:size].reshape(shape)
+
+
+def _power(definitions: Mapping[float, Sequence[Value]], x: Array, y: Array) -> Array:
+    if y.size == 1 and y.item() in definitions:
+        return _by_definition(definitions[y.item()], x).reshape(np.broadcast_shapes(x.shape, y.shape))
+    result = _whatever_the_layout(np.power, x, y)
+    for exponent, steps in definitions.items():
+        if (is_defined := y == exponent).any():
+            np.copyto(result, _by_definition(steps, x), where=is_defined)
+    return result
 
 
 def _as_float16_bits(ufunc: Function, *operands: Array) -> Array:

@@ -97,7 +97,7 @@ def _restore_order(ordered: Array, places: Array, rows: Array, are_tied: Array) 
 
 def _order(rows: Array) -> Array:
     if rows.shape[1] > LONGEST_RUN:
-        return _merged(rows[0], positions=True)
+        return _merged(rows[0], positions=True)[None]
     if rows.itemsize != 4 or rows.size < _WORTH_PACKING:
         return np.argsort(rows, stable=True)
     # With its position in its low half, no key equals another, and so the quick sort is stable.
@@ -166,7 +166,7 @@ def top_k_in_runs(select: Callable[[Array, int], Array], rows: Array, k: int) ->
     if length <= LONGEST_RUN:
         return select(rows, k)
     if k > LONGEST_RUN // 4:
-        return np.stack([length - 1 - _order(_widened(row[None, ::-1]))[::-1][:k] for row in rows])
+        return np.stack([length - 1 - _order(_widened(row[None, ::-1]))[0, ::-1][:k] for row in rows])
     found = []
     for start in range(0, length, LONGEST_RUN):
         checkpoint()

@@ -17,8 +17,9 @@ from tensorops.ops.backends.cpu import unfused
 from tensorops.ops.backends.reference import evaluator
 from tensorops.ops.ir.primitives import Structural
 from tensorops.ops.ir.value import in_dependency_order
-from tensorops.ops.planning import summation
+from tensorops.ops.planning import simplifier, summation
 from tensorops.ops.planning.plan import make_plan
+from tensorops.ops.reference import sorting
 from tensorops.schemas import buffers
 
 
@@ -30,6 +31,10 @@ def _in_miniature(monkeypatch):
     monkeypatch.setattr(summation, "_DOWN_COLUMNS", (40, 16))
     monkeypatch.setattr(summation, "_OF_FLOAT64", (100, 32))
     monkeypatch.setattr(summation, "_FITS_THE_CACHE", 256)
+    monkeypatch.setattr(summation, "_OF_PRODUCTS", 7)
+    monkeypatch.setattr(simplifier, "_LARGEST_FOLDED", 16)
+    monkeypatch.setattr(sorting, "LONGEST_RUN", 64)
+    monkeypatch.setattr(sorting, "_BATCH", 48)
     monkeypatch.setattr(unfused, "TILE_BYTES", 2048)
     monkeypatch.setattr(unfused, "_SHORTEST_ROW", 4)
 

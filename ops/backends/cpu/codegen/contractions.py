@@ -258,11 +258,15 @@ def by_rows(f: Function, dtype: DType, result: DType) -> None:
             rows = [task.a.at((top + row).min(task.rows - 1), 0) for row in range(_ROWS_AT_ONCE)]
             for column in f.range(0, task.columns):
                 totals = [math.zeros() for _ in rows]
-                for k, active in f.vectors(0, task.depth, _LANES):
-                    vector = math.load(task.b.at(0, column) + k * dtype.itemsize, _LANES, active)
-                    for total, row in zip(totals, rows, strict=True):
-                        math.multiply_add(total, math.load(row + k * dtype.itemsize, _LANES, active), vector)
-                        f.prefetch(row + k * dtype.itemsize + task.a.row_stride * (2 * _ROWS_AT_ONCE))
+                for start in f.range(0, task.depth, DEPTH * _LANES):
+                    subtotals = [math.zeros() for _ in rows]
+                    for k, active in f.vectors(start, task.depth.min(start + DEPTH * _LANES), _LANES):
+                        vector = math.load(task.b.at(0, column) + k * dtype.itemsize, _LANES, active)
+                        for subtotal, row in zip(subtotals, rows, strict=True):
+                            math.multiply_add(subtotal, math.load(row + k * dtype.itemsize, _LANES, active), vector)
+                            f.prefetch(row + k * dtype.itemsize + task.a.row_stride * (2 * _ROWS_AT_ONCE))
+                    for total, subtotal in zip(totals, subtotals, strict=True):
+                        total.value += subtotal.value
                 for number, total in enumerate(totals):
                     lanes = total.value
                     while half := lanes.lanes // 2:
