@@ -96,11 +96,11 @@ class InlineTensor(Model):
 
 
 class ResidentRef(Model):
-    """A resident tensor. Whatever else is stated about it is checked."""
+    """A resident tensor. Whatever else is stated about it is checked; a null size matches any."""
 
     ref: StoredName
     dtype: DType | None = None
-    shape: Annotated[list[Size], Field(max_length=32, fail_fast=True)] | None = None
+    shape: Annotated[list[Size | None], Field(max_length=32, fail_fast=True)] | None = None
     device: Device | None = None
     tile_set: TileSet | None = None
     name: str | None = None

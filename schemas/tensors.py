@@ -73,6 +73,12 @@ def show(shape: Shape) -> str:
     return f"[{', '.join('?' if size == UNKNOWN else str(size) for size in shape)}]"
 
 
+def has_shape(tensor: Tensor, stated: Shape) -> bool:
+    """An `UNKNOWN` size matches any."""
+    pairs = zip(stated, tensor.shape, strict=False)
+    return len(stated) == len(tensor.shape) and all(size in (UNKNOWN, own) for size, own in pairs)
+
+
 def require_addressable(shape: Shape) -> None:
     if abs(math.prod(shape) or math.prod(filter(None, shape))) > _ADDRESSABLE_ELEMENTS:
         raise LimitExceeded("the sizes of a shape, leaving out zeros, multiply to more than the fixed limit of 2^59")

@@ -18,7 +18,7 @@ from tensorops.schemas.inputs import Location, ResidentRef, read_input
 from tensorops.schemas.limits import Limits
 from tensorops.schemas.messages import quote, validate
 from tensorops.schemas.requests import OutputSpec
-from tensorops.schemas.tensors import Input, Placement, Tensor, show
+from tensorops.schemas.tensors import UNKNOWN, Input, Placement, Tensor, has_shape, show
 from tensorops.service.store.changes import Transaction
 from tensorops.service.store.snapshots import Snapshot, SnapshotResult, with_snapshot
 from tensorops.service.store.tensors import Resident, Tensors
@@ -64,8 +64,10 @@ def as_stated(resident: Resident, ref: ResidentRef) -> Tensor:
 def require_as_described(name: str, tensor: Tensor, described: ResidentRef | Location) -> None:
     if described.dtype not in (None, tensor.dtype):
         raise DTypeMismatch(f"{name} is {tensor.dtype}, not {described.dtype}")
-    if described.shape is not None and tuple(described.shape) != tensor.shape:
-        raise ShapeMismatch(f"{name} has shape {show(tensor.shape)}, not {show(tuple(described.shape))}")
+    if described.shape is not None:
+        stated = tuple(UNKNOWN if size is None else size for size in described.shape)
+        if not has_shape(tensor, stated):
+            raise ShapeMismatch(f"{name} has shape {show(tensor.shape)}, not {show(stated)}")
 
 
 def updated_by(call: Call, *, may_update: bool) -> str | None:
