@@ -7,7 +7,7 @@ from numpy.typing import DTypeLike
 
 from tensorops.array_api.array_object import Array, Shape
 from tensorops.array_api.dtypes import astype, dtype_of
-from tensorops.array_api.graph import apply, apply_for_all, node_of
+from tensorops.array_api.graph import apply, apply_for_all, node_of, values_of
 
 
 def _made(op: str, *operands: Array, dtype: DTypeLike | None, device: str | None, **attrs: Any) -> Array:
@@ -21,14 +21,24 @@ def asarray(
 ) -> Array:
     """An array from another, a NumPy array, a buffer, nested lists or a number.
 
-    Data is copied now. With `copy=False` it is read when the graph runs, and must not change until then.
+    Data is copied. With `copy=False` its memory is shared: a write to either shows in the other, as in NumPy.
     """
     wanted = None if dtype is None else dtype_of(dtype).numpy
-    x = obj if isinstance(obj, Array) and not copy else Array(node_of(obj, wanted, copy=copy is not False))
+    if isinstance(obj, Array):
+        x = obj._copied() if copy or obj._is_scalar else obj
+    elif copy is False:
+        x = Array.sharing(values_of(obj, wanted, copy=False))
+    else:
+        x = Array(node_of(obj, wanted))
     converted = astype(x, x.dtype if wanted is None else wanted, copy=False, device=device)
     if copy is False and converted is not x:
         raise ValueError("another dtype or device needs a copy, but copy is False")
     return converted
+
+
+def as_array(x: Any) -> Array:
+    """An operand as an array. Unlike `asarray`, it leaves a scalar as it is."""
+    return x if isinstance(x, Array) else asarray(x)
 
 
 def from_dlpack(x: object, /, *, device: str | None = None, copy: bool | None = None) -> Array:
@@ -75,7 +85,7 @@ def full(
 ) -> Array:
     """An array filled with one value."""
     value = asarray(fill_value, dtype=dtype, device=device)
-    return Array(apply("broadcast_to", value, shape=shape))
+    return Array(apply("broadcast_to", value, shape=shape))._copied(keeps_order=False)
 
 
 def full_like(

@@ -74,7 +74,7 @@ def astype(x: Array, dtype: DTypeLike, /, *, copy: builtins.bool = True, device:
     """Cast. Floats round to nearest even, or toward zero into an integer; integers wrap."""
     if not copy and isinstance(x, Array) and dtype_of(x) is dtype_of(dtype) and device in (None, x.device):
         return x
-    cast = Array(apply("astype", x, dtype=dtype_of(dtype).value))
+    cast = Array(apply("astype", x, dtype=dtype_of(dtype).value), is_scalar=isinstance(x, Array) and x._is_scalar)
     return cast if device is None else cast.to_device(device)
 
 

@@ -271,7 +271,7 @@ def pow(x1: Operand, x2: Operand, /) -> Array:
 
 def real(x: Array, /) -> Array:
     """The values unchanged, since no dtype is complex."""
-    return Array(apply("real", x))
+    return x
 
 
 def reciprocal(x: Array, /) -> Array:

@@ -2,6 +2,7 @@
 
 from typing import Any, NamedTuple
 
+from tensorops.array_api import numpy_functions
 from tensorops.array_api.array_object import Array, Operand
 from tensorops.array_api.graph import apply, apply_for_all
 from tensorops.ops import catalogue
@@ -26,7 +27,8 @@ def call(op: str, /, *inputs: Operand | list[Any] | None, **attrs: Any) -> Array
 
 def einsum(subscripts: str, /, *operands: Array) -> Array:
     """Einstein summation."""
-    return Array(apply("einsum", *operands, subscripts=subscripts))
+    built = numpy_functions.einsum(subscripts, *operands)
+    return built if isinstance(built, Array) else Array(built)
 
 
 def erf(x: Array, /) -> Array:

@@ -135,7 +135,8 @@ class _Trials:
         try:
             return self._checked(sizes)
         except MAY_DEPEND_ON_SIZES as error:
-            self.errors.append(error)
+            # A copy, since a traceback would hold the caller's arrays in a cycle.
+            self.errors.append(type(error)(error.detail))
             return None
 
     def _checked(self, sizes: Mapping[tuple[int, int], int]) -> Results:

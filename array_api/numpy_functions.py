@@ -8,23 +8,21 @@ from typing import Any
 import numpy as np
 
 from tensorops.array_api.graph import Node, apply, apply_for_all, node_of
-from tensorops.ops import catalogue
-
-_OPS = [name.removeprefix("numpy.") for name in catalogue.OPS if name.startswith("numpy.")]
-_UFUNCS = {ufunc: name for name in _OPS if isinstance(ufunc := getattr(np, name, None), np.ufunc)}
+from tensorops.array_api.layouts import UFUNCS
+from tensorops.array_api.views import Viewable
 
 
-def graph_for(function: Any, arguments: Sequence[Any], keywords: Mapping[str, Any]) -> Node | Sequence[Node] | None:
-    """The nodes for a call of a NumPy function, or `None` if no op does the same with these arguments."""
-    if function in _UFUNCS:
-        return None if keywords else apply(_UFUNCS[function], *map(_operand, arguments))
+def graph_for(function: Any, arguments: Sequence[Any], keywords: Mapping[str, Any]) -> Any:
+    """The nodes or the views for a call of a NumPy function, or `None` if no op does the same with these arguments."""
+    if function in UFUNCS:
+        return None if keywords else apply(UFUNCS[function], *map(_operand, arguments))
     if (build := FUNCTIONS.get(function)) is None:
         return None
     try:
         _signature(build).bind(*arguments, **keywords)
     except TypeError:
         return None
-    return build(*arguments, **keywords)  # type: ignore[no-any-return]
+    return build(*arguments, **keywords)
 
 
 _signature = cache(inspect.signature)
@@ -32,6 +30,11 @@ _signature = cache(inspect.signature)
 
 def _operand(given: Any) -> Any:
     return node_of(given) if given is None else given
+
+
+def _on_arrays(op: str, *operands: Any, **attrs: Any) -> Node:
+    """For a function in which NumPy takes a Python number as an int64 or a float64, and not as weak."""
+    return apply(op, *map(node_of, operands), **attrs)
 
 
 def _rank(x: Any) -> int:
@@ -68,29 +71,63 @@ def _like(op: str, a: Any, dtype: Any = None) -> Node:
 
 def _dot(a: Any, b: Any) -> Node:
     if not _rank(a) or not _rank(b):
-        return apply("multiply", node_of(a), node_of(b))
+        return _on_arrays("multiply", a, b)
+    if _rank(a) == _rank(b) == 1:
+        return apply("matmul", a, b)
     return apply("tensordot", a, b, axes=[-1, -min(_rank(b), 2)])
 
 
-def _swapaxes(a: Any, axis1: int, axis2: int) -> Node:
+def _swapaxes(a: Viewable, axis1: int, axis2: int) -> Viewable:
     axes = list(range(_rank(a)))
     axes[axis1], axes[axis2] = axes[axis2], axes[axis1]
-    return apply("permute_dims", a, axes=axes)
+    return a._viewed("permute_dims", axes=axes)
 
 
-def _where(condition: Any, x: Any = None, y: Any = None, /) -> Node | list[Node]:
-    return apply_for_all("nonzero", condition) if x is None and y is None else apply("where", condition, x, y)
+def unstack(x: Any, /, *, axis: int = 0) -> tuple[Any, ...]:
+    return tuple(x._viewed("moveaxis", source=axis, destination=0))
 
 
-def _clip(a: Any, a_min: Any = None, a_max: Any = None, *, min: Any = None, max: Any = None) -> Node:
-    return apply("clip", a, min if a_min is None else a_min, max if a_max is None else a_max)
+def broadcast_arrays(kind: type[Viewable], *given: Any) -> tuple[Any, ...]:
+    arrays = [each if isinstance(each, Viewable) else kind(node_of(each)) for each in given]
+    return tuple(array._broadcast_with(*arrays[:place], *arrays[place + 1 :]) for place, array in enumerate(arrays))
 
 
-def _einsum(subscripts: Any, /, *operands: Any, optimize: Any = False) -> Node | None:
-    return apply("einsum", *operands, subscripts=subscripts) if isinstance(subscripts, str) else None
+def _array_type(given: Sequence[Any]) -> type[Viewable]:
+    return next(type(each) for each in given if isinstance(each, Viewable))
 
 
-def _of_one_kind(build: Callable[..., Node], names: str) -> dict[Any, Callable[..., Any]]:
+def _refuse_addresses(*_: Any, **__: Any) -> None:
+    raise TypeError("a lazy array has no addresses to compare; it shares what the same NumPy array would")
+
+
+def _where(condition: Any, /, *choices: Any) -> Node | tuple[Node, ...]:
+    if not choices:
+        return tuple(apply_for_all("nonzero", condition))
+    return apply("where", condition, *map(_operand, choices))
+
+
+def _clip(a: Any, a_min: Any = None, a_max: Any = None, *, min: Any = None, max: Any = None) -> Node | None:
+    if min is None and max is None:
+        return apply("clip", a, a_min, a_max)
+    return apply("clip", a, min, max) if a_min is None and a_max is None else None
+
+
+def einsum(subscripts: Any, /, *operands: Any, optimize: Any = False) -> Any:
+    if not isinstance(subscripts, str):
+        return None
+    node, (x, *others) = _on_arrays("einsum", *operands, subscripts=subscripts), operands
+    if others or not isinstance(x, Viewable) or not node.form.shape:
+        return node
+    given, arrow, wanted = subscripts.partition("->")
+    letters = [letter for letter in given if letter.isalpha()]
+    is_summing = not set(letters) <= set(wanted) if arrow else len(set(letters)) < len(letters)
+    if is_summing:
+        return node
+    shared, node.strides = x._shared_values, None
+    return x._maybe_viewed_by(type(x)(node)) if shared is None else x.sharing(np.einsum(subscripts, shared))
+
+
+def _of_one_kind(build: Callable[..., Any], names: str) -> dict[Any, Callable[..., Any]]:
     return {getattr(np, name): partial(build, name) for name in names.split()}
 
 
@@ -100,41 +137,48 @@ FUNCTIONS: dict[Any, Callable[..., Any]] = {
     **_of_one_kind(_spread, "nanstd nanvar std var"),
     **_of_one_kind(_sorted, "argsort sort"),
     **_of_one_kind(_like, "empty_like ones_like zeros_like"),
-    **_of_one_kind(lambda op, a: apply(op, a), "argwhere matrix_transpose real round unique_values"),
+    **_of_one_kind(lambda op, a: apply(op, a), "argwhere round unique_values"),
     **_of_one_kind(lambda op, m, k=0: apply(op, m, k=k), "tril triu"),
-    **_of_one_kind(lambda op, a, axis=None: apply(op, a, axis=axis), "flip squeeze"),
+    **_of_one_kind(lambda op, a, axis=None: a._viewed(op, axis=axis), "flip squeeze"),
+    # NumPy's own code for these only takes views of its operand.
+    **{each: inspect.unwrap(each) for each in (np.array_split, np.dsplit, np.hsplit, np.split, np.vsplit)},
     np.amax: partial(_reduction, "max"),
     np.amin: partial(_reduction, "min"),
-    np.astype: lambda x, dtype, /, *, copy=True: apply("astype", x, dtype=dtype),
-    np.broadcast_arrays: lambda *args: apply_for_all("broadcast_arrays", *args),
-    np.broadcast_to: lambda array, shape: apply("broadcast_to", array, shape=shape),
+    np.astype: lambda x, dtype, /, *, copy=True: x.astype(dtype, copy=copy),
+    np.broadcast_arrays: lambda *args: broadcast_arrays(_array_type(args), *args),
+    np.broadcast_to: lambda array, shape: array._viewed("broadcast_to", shape=shape),
     np.clip: _clip,
-    np.concatenate: lambda arrays, /, axis=0: apply("concat", *arrays, axis=axis),
-    np.copy: lambda a: node_of(a),
+    np.concatenate: lambda arrays, /, axis=0: _on_arrays("concat", *arrays, axis=axis),
+    np.copy: lambda a: a._copied(),
     np.cumprod: partial(_running, "cumulative_prod"),
     np.cumsum: partial(_running, "cumulative_sum"),
-    np.diff: lambda a, n=1, axis=-1: apply("diff", a, n=n, axis=axis),
+    np.diff: lambda a, n=1, axis=-1: apply("diff", a, n=n, axis=axis) if n else a,
     np.dot: _dot,
-    np.einsum: _einsum,
-    np.expand_dims: lambda a, axis: apply("expand_dims", a, axis=axis),
+    np.einsum: einsum,
+    np.expand_dims: lambda a, axis: a._viewed("expand_dims", axis=axis),
     np.full_like: lambda a, fill_value, dtype=None: apply("setitem", _like("zeros_like", a, dtype), fill_value),
-    np.isin: lambda element, test_elements, *, invert=False: apply("isin", element, test_elements, invert=invert),
-    np.moveaxis: lambda a, source, destination: apply("moveaxis", a, source=source, destination=destination),
-    np.nonzero: lambda a: apply_for_all("nonzero", a),
+    np.isin: lambda element, test_elements, *, invert=False: _on_arrays("isin", element, test_elements, invert=invert),
+    np.matrix_transpose: lambda x, /: x.mT,
+    np.may_share_memory: _refuse_addresses,
+    np.moveaxis: lambda a, source, destination: a._viewed("moveaxis", source=source, destination=destination),
+    np.nonzero: lambda a: _where(a),
     np.outer: lambda a, b: apply("multiply", apply("reshape", a, shape=[-1, 1]), _flat(b)),
-    np.ravel: lambda a: _flat(a),
+    np.ravel: lambda a, order="C": a.ravel(order),
+    np.real: lambda val: val,
     np.repeat: lambda a, repeats, axis=None: apply("repeat", a, repeats, axis=axis),
-    np.reshape: lambda a, /, shape: apply("reshape", a, shape=shape),
+    np.reshape: lambda a, /, shape, order="C", *, copy=None: a._reshaped(shape, order, copy),
     np.roll: lambda a, shift, axis=None: apply("roll", a, shift=shift, axis=axis),
     np.searchsorted: lambda a, v, side="left", sorter=None: apply("searchsorted", a, v, sorter, side=side),
-    np.stack: lambda arrays, axis=0: apply("stack", *arrays, axis=axis),
+    np.shares_memory: _refuse_addresses,
+    np.stack: lambda arrays, axis=0: _on_arrays("stack", *arrays, axis=axis),
     np.swapaxes: _swapaxes,
     np.take: lambda a, indices, axis=None: apply("take", a, indices, axis=axis),
     np.take_along_axis: lambda arr, indices, axis=-1: (
         apply("take", arr, indices) if axis is None else apply("take_along_axis", arr, indices, axis=axis)
     ),
-    np.tensordot: lambda a, b, axes=2: apply("tensordot", a, b, axes=axes),
+    np.tensordot: lambda a, b, axes=2: _on_arrays("tensordot", a, b, axes=axes),
     np.tile: lambda A, reps: apply("tile", A, repetitions=reps),
-    np.transpose: lambda a, axes=None: apply("permute_dims", a, axes=axes),
+    np.transpose: lambda a, axes=None: a._viewed("permute_dims", axes=axes),
+    np.unstack: unstack,
     np.where: _where,
 }

@@ -7,11 +7,6 @@ from tensorops.schemas.errors import DTypeMismatch, DTypeUnsupported, TensorOpsE
 
 _INDEXING = ("getitem", "index", "setitem", "expand_dims")
 
-UNKNOWN_SIZE = (
-    "a size that is free or depends on data is None until the graph runs; use -1 in reshape, a function such as "
-    "zeros_like or mean, or xp.sum(xp.ones_like(x)) for the count"
-)
-
 
 def catchable(error: TensorOpsError, op: str = "", builtin: type[Exception] = ValueError) -> TensorOpsError:
     """The same error, which is also a `TypeError` or a `ValueError`, and an `IndexError` if the op indexes."""

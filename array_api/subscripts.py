@@ -1,4 +1,4 @@
-"""Turns `x[key]` and `x[key] = values` into the ops `getitem`, `index` and `setitem`."""
+"""Turns the key of `x[key]` into what the ops `getitem`, `index` and `setitem` take."""
 
 import operator
 from typing import Any
@@ -12,17 +12,7 @@ from tensorops.schemas.tensors import Shape
 _WHOLE = [None, None, None]
 
 
-def read(x: Node, key: Any) -> Node:
-    parts, tensors = _split(x, key)
-    return apply("index" if tensors else "getitem", x, *tensors, key=parts)
-
-
-def assigned(x: Node, key: Any, values: Any) -> Node:
-    parts, tensors = _split(x, key)
-    return apply("setitem", x, values, *tensors, key=parts)
-
-
-def _split(x: Node, key: Any) -> tuple[list[Any], list[Node]]:
+def split(x: Lazy, key: Any) -> tuple[list[Any], list[Node]]:
     """The attr `key`, and the tensors that it has places for."""
     parts = [_part(each) for each in (key if isinstance(key, tuple) else (key,))]
     tensors = [part for part in parts if isinstance(part, Node)]
@@ -50,7 +40,7 @@ def _part(given: Any) -> Any:
         ) from None
 
 
-def _as_integers(x: Node, parts: list[Any], place: int) -> list[Any]:
+def _as_integers(x: Lazy, parts: list[Any], place: int) -> list[Any]:
     """Beside other tensors, a mask stands for its coordinates. It is first checked as the only one."""
     if not _mask_shape(mask := parts[place]):
         return [mask]

@@ -7,29 +7,27 @@ from typing import Any
 import numpy as np
 
 from tensorops.array_api.array_object import Array
-from tensorops.array_api.graph import Node, Parameter, Resident, Service, node_of, service_of
-from tensorops.array_api.refusals import UNKNOWN_SIZE
-from tensorops.array_api.writing import tensor_of, write
-from tensorops.schemas.dtypes import DType
+from tensorops.array_api.graph import LOCK, Node, Parameter, Resident, Service, node_of, service_of, walk
+from tensorops.array_api.memory import ResidentMemory
+from tensorops.array_api.residents import Handle, form_of, is_tracing, version_of
+from tensorops.array_api.writing import passing_on, tensor_of, write
 from tensorops.schemas.errors import ArityMismatch, InvalidGraph, InvalidRequest, InvalidTensor, ShapeMismatch
 from tensorops.schemas.inputs import placement_of
 from tensorops.schemas.messages import about, listing, quote, validate
 from tensorops.schemas.python import as_operand
 from tensorops.schemas.requests import DeclaredInput
-from tensorops.schemas.tensors import UNKNOWN, Shape, Tensor, show
+from tensorops.schemas.tensors import UNKNOWN, Shape, Tensor, has_shape, show
 
 _EXAMPLE = '{"dtype": "float32", "shape": [None]}'
 
 
 def resident(service: Service, name: str, entry: Mapping[str, Any], shape: Sequence[int | None] | None) -> Array:
     """The array for a resident tensor that is described so. In `shape`, `None` leaves a size free."""
-    own = tuple(entry["shape"])
-    stated = own if shape is None else _with_unknowns(shape)
-    if len(stated) != len(own) or any(size not in (UNKNOWN, real) for size, real in zip(stated, own, strict=True)):
-        raise ShapeMismatch(f"{quote(name)} has shape {show(own)}, not {show(stated)}")
-    # A tensor that was given no device is described as being on the CPU, and goes with operands on any.
-    placement = placement_of(None if entry["device"] == "cpu" else entry["device"], entry.get("tile_set"))
-    return Array(Node(Tensor(DType(entry["dtype"]), stated, placement), Resident(name), service=service))
+    own = form_of(entry)
+    stated = own if shape is None else own._replace(shape=_with_unknowns(shape))
+    if not has_shape(own, stated.shape):
+        raise ShapeMismatch(f"{quote(name)} has shape {show(own.shape)}, not {show(stated.shape)}")
+    return Array.over(ResidentMemory(Handle(service, name, stated, entry["version"])), Node(stated))
 
 
 def definition_of(function: Callable[..., Any], inputs: Mapping[str, Any] | None, service: Service) -> dict[str, Any]:
@@ -38,20 +36,30 @@ def definition_of(function: Callable[..., Any], inputs: Mapping[str, Any] | None
         raise InvalidRequest(f'a function needs its inputs declared, as in inputs={{"x": {_EXAMPLE}}}')
     declared = {name: as_operand(given) for name, given in inputs.items()}
     parameters = {name: _parameter(name, given) for name, given in declared.items()}
-    results = _by_name(_called(function, {name: Array(node) for name, node in parameters.items()}))
+    token = is_tracing.set(True)
+    try:
+        results = _by_name(_called(function, {name: Array(node) for name, node in parameters.items()}))
+    finally:
+        is_tracing.reset(token)
     service_of(list(results.values()), service)
     constants: list[dict[str, Any]] = []
 
     def name_leaf(leaf: Node) -> str:
+        if isinstance(leaf.source, Resident) and not leaf.source.readers:
+            raise InvalidGraph(
+                "the function uses an array that is in a temporary tensor; keep it with store_array first"
+            )
         if not isinstance(leaf.source, Parameter):
-            constants.append(_passing_on(name := f"%c{len(constants)}", tensor_of(leaf)) | {"hidden": True})
+            tensor = tensor_of(leaf, None if leaf.is_traced else version_of(leaf))
+            constants.append(passing_on(name := f"%c{len(constants)}", tensor) | {"hidden": True})
             return name
         if parameters.get(leaf.source.name) is not leaf:
             raise InvalidGraph(f"the function uses {quote(leaf.source.name)}, an input of another traced function")
         return leaf.source.name
 
-    nodes, names = write(list(results.values()), name_leaf)
-    outputs = [_passing_on(output, name) for output, name in zip(results, names, strict=True) if output != name]
+    with LOCK:
+        nodes, names = write(walk(list(results.values())), name_leaf)
+    outputs = [passing_on(output, names[node]) for output, node in results.items() if output != names[node]]
     return {"inputs": declared, "nodes": [*constants, *nodes, *outputs], "outputs": list(results)}
 
 
@@ -77,12 +85,7 @@ def _called(function: Callable[..., Any], arrays: Mapping[str, Array]) -> Any:
         bound = signature.bind(**arrays) if by_name else signature.bind(*arrays.values())
     except TypeError as reason:
         raise ArityMismatch(f"the function cannot take the inputs {listing(map(quote, arrays))}: {reason}") from None
-    try:
-        return function(*bound.args, **bound.kwargs)
-    except TypeError as error:
-        if "NoneType" in str(error):
-            error.add_note(f"If None came from a shape: {UNKNOWN_SIZE}.")
-        raise
+    return function(*bound.args, **bound.kwargs)
 
 
 def _by_name(returned: Any) -> dict[str, Node]:
@@ -96,10 +99,6 @@ def _by_name(returned: Any) -> dict[str, Node]:
     if not named or any(result is None for result in named.values()):
         raise InvalidGraph("the function must return an array, or a tuple or a dict of arrays")
     return {name: node_of(result) for name, result in named.items()}
-
-
-def _passing_on(name: str, operand: Any) -> dict[str, Any]:
-    return {"name": name, "op": "asarray", "inputs": [operand]}
 
 
 def _with_unknowns(shape: Sequence[int | None]) -> Shape:

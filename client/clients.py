@@ -41,7 +41,7 @@ class _BaseClient(Routes):
         `transport` is an httpx transport, for a Unix socket or TLS options. `on_progress` is called
         with the bytes done and the total while a large body is sent or received.
         """
-        self._retries = retries
+        self._retries, self._temporaries = retries, {}
         self._report = on_progress or (lambda done, total: None)
         key = api_key or os.environ.get("TENSOROPS_API_KEY")
         headers = {"accept-encoding": "identity", **({"authorization": f"Bearer {key}"} if key else {})}
@@ -89,6 +89,7 @@ class Client(_BaseClient):
         self.close()
 
     def close(self) -> None:
+        self._run(self._drop_temporaries(even_in_use=True))
         self._http.close()
 
     def _run(self, flow: Flow[Result]) -> Result:
@@ -129,6 +130,7 @@ class AsyncClient(_BaseClient):
         await self.aclose()
 
     async def aclose(self) -> None:
+        await self._run(self._drop_temporaries(even_in_use=True))
         await self._http.aclose()
 
     async def _run(self, flow: Flow[Result]) -> Result:

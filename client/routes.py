@@ -5,9 +5,10 @@ lists, a number, or a map as in a request: `{"ref": "name"}`, or `{"data": array
 """
 
 import os
+import sys
 import time
 from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
-from typing import TYPE_CHECKING, Any, TypeAlias
+from typing import TYPE_CHECKING, Any, TypeAlias, cast
 
 from tensorops.client import serialization
 from tensorops.client.replies import (
@@ -23,9 +24,10 @@ from tensorops.client.replies import (
     TensorDescription,
     TranslateReply,
 )
-from tensorops.client.retries import Requester, idempotent, path
+from tensorops.client.retries import idempotent, path
 from tensorops.client.sansio import Flow, Request, Response, route
 from tensorops.client.serialization import computation, decode_tensor, encode_tensor
+from tensorops.client.temporaries import Temporaries
 from tensorops.schemas.codecs import safetensors
 from tensorops.schemas.dtypes import Array
 from tensorops.schemas.errors import InvalidRequest, NotFound, NotReady, TensorOpsError
@@ -43,7 +45,7 @@ _ACCEPT_SAFETENSORS = {"accept": safetensors.MEDIA_TYPE}
 _LONG_POLL = 5  # seconds
 
 
-class Routes(Requester):
+class Routes(Temporaries):
     _address: Hashable
 
     # Running
@@ -111,7 +113,11 @@ class Routes(Requester):
         may_write = key or any(isinstance(entry, dict) and entry.keys() & {"ref", "store"} for entry in entries)
         headers = idempotent(key, if_version) if may_write else {}
         flags = {"dry_run": dry_run or None, "all_tensors": all_tensors or None}
-        return serialization.outputs((yield from self._fetch("POST", target, body, headers, **flags)))
+        reply = yield from self._fetch("POST", target, body, headers, **flags)
+        for output in reply["outputs"]:
+            if "ref" in output:
+                self._note_write(output["ref"], output.get("version"))
+        return serialization.outputs(reply)
 
     # Lazy arrays. The checker that they need is imported on first use.
 
@@ -119,39 +125,50 @@ class Routes(Requester):
     def array(self, name: str, *, shape: Sequence[int | None] | None = None) -> Flow["LazyArray"]:
         """A resident tensor as a lazy array of `tensorops.array_api`. Only its description is fetched.
 
-        Each run reads the tensor anew, and refuses another dtype or shape. With `None` in `shape`, sizes may change.
+        It follows later puts and patches, and refuses another dtype or shape. With `None` in `shape`, sizes may change.
         """
         from tensorops.array_api.tracing import resident
 
-        entries = (yield from self._fetch("GET", "/v1/tensors", prefix=name, limit=1))["tensors"]
-        if not entries or entries[0]["name"] != name:
-            raise NotFound(f"there is no resident tensor {quote(name)}; PUT it first")
-        return resident(self, name, entries[0], shape)
+        return resident(self, name, (yield from self._describe(name)), shape)
 
     @route
     def compute(self, *arrays: "LazyArray") -> Flow[tuple[Array, ...]]:
         """The values of lazy arrays, computed on this service in one call."""
-        from tensorops.array_api.running import GraphRequest
+        from tensorops.array_api.running import fetch
 
-        if not arrays:
-            return ()
-        graph = GraphRequest(arrays, self)
-        body = {**computation({"inputs": graph.inputs}), "nodes": graph.nodes, "outputs": graph.outputs}
-        return graph.results(serialization.outputs((yield from self._fetch("POST", "/v1/run", body))))
+        return (yield from fetch(arrays, self))
 
     @route
     def store_array(
         self, name: str, array: "LazyArray", *, ttl: float | None = None, if_version: int | None = None
     ) -> Flow[TensorDescription]:
-        """Compute a lazy array and keep it as a resident tensor, in one call. Returns its description and `version`."""
-        from tensorops.array_api.running import GraphRequest
+        """Compute a lazy array and keep it as a resident tensor. Returns its description and `version`.
 
-        graph = GraphRequest([array], self)
-        outputs = [{"name": graph.outputs[0], "store": name, "ttl": ttl}]
-        body = {**computation({"inputs": graph.inputs}), "nodes": graph.nodes, "outputs": outputs}
-        reply = yield from self._fetch("POST", "/v1/run", body, idempotent(None, if_version))
-        description: TensorDescription = reply["outputs"][0] | {"name": name}
-        return description
+        The array then stands for what was stored. Any other that needs the name's old value keeps that.
+        """
+        from tensorops.array_api.storing import store
+
+        return cast(TensorDescription, (yield from store(self, name, array, ttl, idempotent(None, if_version))))
+
+    def _describe(self, name: str) -> Flow[Mapping[str, Any]]:
+        entries: list[Document] = (yield from self._fetch("GET", "/v1/tensors", prefix=name, limit=1))["tensors"]
+        if not entries or entries[0]["name"] != name:
+            raise NotFound(f"there is no resident tensor {quote(name)}; PUT it first")
+        return entries[0]
+
+    def _run_graph(self, request: Mapping[str, Any], headers: Mapping[str, str]) -> Flow[Results]:
+        body = {**request, **computation({"inputs": request["inputs"]})}
+        return serialization.outputs((yield from self._fetch("POST", "/v1/run", body, headers)))
+
+    def _note_write(self, name: str, version: int | None = None) -> None:
+        """Tell the lazy arrays, if there are any, that a resident tensor has changed."""
+        if residents := sys.modules.get("tensorops.array_api.residents"):
+            residents.note_write(self._address, name, version)
+
+    def _change(self, *request: Any, **options: Any) -> Flow[ResidentEntry]:
+        entry = yield from self._fetch_as(ResidentEntry, *request, **options)
+        self._note_write(entry["name"], entry["version"])
+        return entry
 
     # Dialects
 
@@ -290,11 +307,7 @@ class Routes(Requester):
         """Store a tensor under a name, for `ttl` seconds or until deleted. Returns its description and `version`."""
         headers = idempotent(None, if_version) | ({"if-none-match": "*"} if if_absent else {})
         params = {"device": device, "tile_set": tile_set, "ttl": ttl}
-        return (
-            yield from self._fetch_as(
-                ResidentEntry, "PUT", path("tensors", name), encode_tensor(tensor), headers, **params
-            )
-        )
+        return (yield from self._change("PUT", path("tensors", name), encode_tensor(tensor), headers, **params))
 
     @route
     def get_tensor(self, name: str, slice: str | None = None) -> Flow[Array]:
@@ -315,6 +328,7 @@ class Routes(Requester):
         """Replace the value, with a tensor or a scalar to fill it with, and return the old one."""
         headers = _ACCEPT_SAFETENSORS | idempotent(idempotency_key, if_version)
         reply = yield from self._request("POST", path("tensors", name, "swap"), encode_tensor(replacement), headers)
+        self._note_write(name)
         return decode_tensor(reply)
 
     @route
@@ -332,11 +346,7 @@ class Routes(Requester):
     ) -> Flow[ResidentEntry]:
         """Set or add to some `rows` or a `slice`, or append rows. Returns the tensor's description and `version`."""
         body = serialization.patch({"set": set, "add": add, "append": append, "rows": rows, "slice": slice})
-        return (
-            yield from self._fetch_as(
-                ResidentEntry, "PATCH", path("tensors", name), body, idempotent(idempotency_key, if_version)
-            )
-        )
+        return (yield from self._change("PATCH", path("tensors", name), body, idempotent(idempotency_key, if_version)))
 
     @route
     def patch_tensors(
@@ -344,7 +354,10 @@ class Routes(Requester):
     ) -> Flow[list[ResidentEntry]]:
         """Change several tensors in one commit. Each patch has the arguments of `patch_tensor`."""
         body = {name: serialization.patch(patch) for name, patch in patches.items()}
-        return list((yield from self._fetch("PATCH", "/v1/tensors", body, idempotent(idempotency_key)))["tensors"])
+        entries = list((yield from self._fetch("PATCH", "/v1/tensors", body, idempotent(idempotency_key)))["tensors"])
+        for entry in entries:
+            self._note_write(entry["name"], entry["version"])
+        return entries
 
     @route
     def list_tensors(self, prefix: str | None = None) -> Flow[list[ResidentEntry]]:
@@ -353,6 +366,7 @@ class Routes(Requester):
     @route
     def delete_tensor(self, name: str, *, if_version: int | None = None) -> Flow[None]:
         yield from self._request("DELETE", path("tensors", name), headers=idempotent(None, if_version))
+        self._note_write(name)
 
     # Jobs
 

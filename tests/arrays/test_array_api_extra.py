@@ -44,7 +44,7 @@ def test_in_process(name):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("name", sorted(CASES.keys() - {"setdiff1d"}))  # That one refuses a size of None.
+@pytest.mark.parametrize("name", CASES)
 def test_on_resident_tensors(client, name):
     function, *operands = CASES[name]
     names = [f"extra{place}" for place in range(len(operands))]

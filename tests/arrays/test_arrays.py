@@ -1,4 +1,3 @@
-import copy
 import pickle
 
 import numpy as np
@@ -81,15 +80,16 @@ def test_lists_of_arrays_stay_lazy(calls):
         (lambda x: bool(x > 0), (errors.RankMismatch, ValueError), "xp.any"),
         (lambda x: xp.call("onnx.Add", x, x.astype(xp.int8)), (errors.DTypeMismatch,), "onnx.Add"),
         (lambda x: xp.call("clip", x, max=x), (errors.InvalidRequest,), "by position"),
-        (lambda x: np.add(X, X, out=x), (TypeError,), "assign"),
-        (lambda x: np.put(x, 0, 1), (ValueError,), "read-only"),
+        (lambda x: np.add(x, 1, out=x.astype(xp.int8)), (errors.DTypeMismatch, TypeError), "cannot go into"),
+        (lambda x: np.shares_memory(x, x[0]), (TypeError,), "no addresses"),
+        (lambda x: np.asarray(x, copy=False), (ValueError,), "copy is False"),
+        (lambda x: xp.reshape(x.T, (-1,), copy=False), (ValueError,), "copy is False"),
+        (lambda x: x[:, ::-1].ravel("K"), (ValueError,), "order 'K'"),
+        (lambda x: x.astype(xp.int8).__setitem__(0, [1, 2, 300]), (OverflowError,), "int8"),
         (lambda x: free(None, 3) + xp.ones(2), (errors.ShapeMismatch,), r"\[\?, 3\] and \[2\]"),
-        (lambda x: free(None) / free(None).shape[0], (errors.InvalidTensor,), "zeros_like"),
-        (lambda x: xp.zeros(free(None).shape), (errors.InvalidRequest,), "zeros_like"),
-        (lambda x: xp.arange(free(None).size), (errors.InvalidRequest,), "zeros_like"),
-        (lambda x: xp.maximum(x, free(None).size), (errors.InvalidTensor,), "zeros_like"),
         (lambda x: xp.compute(x, client="localhost"), (TypeError,), "Client"),
-        (lambda x: xp.unstack(free(None)), (errors.InvalidGraph,), "not known yet"),
+        (lambda x: xp.unstack(free(None)), (errors.InvalidGraph,), "no value"),
+        (lambda x: free(None).squeeze(), (errors.InvalidGraph,), "not known yet"),
     ],
 )
 def test_a_mistake_raises_where_it_is_made(make, kinds, said):
@@ -121,7 +121,35 @@ def test_a_mistake_raises_where_it_is_made(make, kinds, said):
     ],
 )
 def test_sizes_that_follow_from_free_ones(make, shape):
-    assert make().shape == shape
+    assert tuple(size if isinstance(size, int) else None for size in make().shape) == shape
+
+
+@pytest.mark.parametrize(
+    "use",
+    [
+        lambda x, n: xp.ones(9)[:n],
+        lambda x, n: X[n:],
+        lambda x, n: [1, 2][:: x.size],
+        lambda x, n: x.reshape(n, -1),
+        lambda x, n: xp.zeros(x.shape),
+        lambda x, n: xp.arange(0, n),
+        lambda x, n: xp.eye(2, n),
+        lambda x, n: xp.sum(x, axis=n),
+        lambda x, n: xp.clip(x, max=n),
+        lambda x, n: x / n,
+        lambda x, n: 2 * n,
+        lambda x, n: n == 1,
+        lambda x, n: n in {1, 2},
+        lambda x, n: n or 1,
+        lambda x, n: x.shape == free(None, 2).shape,
+        lambda x, n: np.prod(x.shape),
+        lambda x, n: X[: xp.broadcast_shapes(x.shape, (2,))[0]],
+    ],
+)
+def test_a_free_size_cannot_be_misread(use):
+    x = free(None, 2)
+    with pytest.raises(errors.TensorOpsError, match="not known until the graph runs"):
+        use(x, x.shape[0])
 
 
 def test_a_size_that_depends_on_data_is_computed_in_process():
@@ -132,14 +160,6 @@ def test_a_size_that_depends_on_data_is_computed_in_process():
     assert [float(each) for each in x[x < 0]] == [-2, -6]
     values, counts = xp.unique_counts(xp.asarray([3, 1, 3]))
     assert xp.repeat(values, counts).tolist() == [1, 3, 3]
-
-
-def test_a_graph_of_any_depth_gets_a_limit_error():
-    x = xp.asarray([0])
-    for _ in range(3000):
-        x = x + 1
-    with pytest.raises(errors.LimitExceeded, match=r"3,000 nodes.*TENSOROPS_MAX_NODES.*compute a part"):
-        np.asarray(copy.deepcopy(x))
 
 
 def test_dtype_functions_know_the_16_bit_floats():
@@ -161,6 +181,8 @@ WRITTEN_FOR_NUMPY = [
     lambda x: np.roll(np.flip(np.tile(np.repeat(x, 2, 0), 2)), 1) + np.diff(np.triu(x)).sum(),
     lambda x: np.full_like(x, 2) + np.zeros_like(x, int) + np.isin(x, [3, 4]) + np.searchsorted([0, 2], x),
     lambda x: np.moveaxis(np.expand_dims(np.copy(x), 0), 0, 2).squeeze() + np.broadcast_to(np.round(x[0]), (2, 3)),
+    lambda x: np.isin(x.astype(np.float32) / 5, 0.1) + (x == None) + (x[0] != range(3)),  # noqa: E711
+    lambda x: np.stack([x.astype(np.float32)[0, 0], 0.1]) + x.T.ravel("K")[:2] + x.reshape(3, 2, order="F"),
     lambda x: np.amax(x) + np.nanmean(x, 1) + x.argmax(1) + np.count_nonzero(x) + np.shape(x)[1] + (x > 0).all(),
 ]
 
@@ -177,7 +199,7 @@ def test_numpy_computes_what_no_op_does(calls):
     assert np.linalg.norm not in numpy_functions.FUNCTIONS
     assert np.linalg.norm(x) == np.linalg.norm(X)
     assert_same_bits(np.sum(x, where=x > 0), np.sum(X, where=X > 0))
-    assert len(calls) == 2
+    assert len(calls) == 2  # x, and then the mask
     assert_same_bits(np.add.reduce(x), X.sum(0))
     total = np.zeros_like(X)
     total += x

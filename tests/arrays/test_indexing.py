@@ -85,16 +85,6 @@ def test_a_mask_in_an_expression():
     assert_same_bits(ops.evaluate("x[x > 20] * 2", x=X), X[X > 20] * 2)
 
 
-def test_an_assignment_reaches_its_own_array_alone():
-    x = xp.asarray(X)
-    alias, earlier, row, copy = x, x + 0, x[0], xp.asarray(x, copy=True)
-    x[0] = 1
-    x += 1
-    assert np.asarray(alias)[0].tolist() == [[2] * 4] * 3
-    for untouched, expected in ((earlier, X), (row, X[0]), (copy, X)):
-        assert_same_bits(np.asarray(untouched), expected)
-
-
 @pytest.mark.parametrize(
     "key", [2, (0, 0, 0, 0), (..., ...), 1.5, "a", ROWS, np.s_[:, :, ROWS], np.s_[[0], COLUMNS], X[None] > 0, [0.5]]
 )

@@ -1,10 +1,12 @@
 import asyncio
+import pickle
 import subprocess
 import sys
 
 import httpx
 import numpy as np
 import pytest
+import xarray
 
 import tensorops.array_api as xp
 from support.servers import in_process
@@ -43,7 +45,7 @@ def test_a_graph_is_one_call(server, table):
     with Client(server.url, transport=(transport := Counting())) as client:
         scores = client.array("lazy") @ xp.asarray([1, 0, -2], dtype=xp.float32)
         picked = scores[scores < -5]
-        assert (scores.shape, picked.shape, picked.size, transport.count) == ((4,), (None,), None, 1)
+        assert (scores.shape, picked.ndim, transport.count) == ((4,), 1, 1)
         values, total = xp.compute(picked, xp.sum(scores))
         assert (values.tolist(), total, transport.count) == ([-7, -10, -13], -34, 2)
         assert xp.compute(xp.arange(3) * 2, xp.asarray([1.5]), client=client)[0].tolist() == [0, 2, 4]
@@ -76,10 +78,12 @@ def test_a_resident_tensor_is_read_at_each_run_and_held_to_its_form(client, tabl
     client.put_tensor("lazy", -TABLE)
     assert float(xp.sum(table)) == -66
     client.put_tensor("lazy", TABLE[:2])
-    assert (growing.shape, float(xp.sum(growing))) == ((None, 3), 15)
+    assert (growing.shape, float(xp.sum(growing))) == ((2, 3), 15)
     with pytest.raises(errors.ShapeMismatch, match="lazy"):
         np.asarray(table)
     client.put_tensor("lazy", TABLE[:, :1])
+    with pytest.raises(errors.ShapeMismatch, match=r"not \[\?, 3\]"):
+        np.asarray(growing + xp.ones(3))
     with pytest.raises(errors.ShapeMismatch, match=r"not \[\?, 3\]"):
         client.array("lazy", shape=[None, 3])
     with pytest.raises(errors.NotFound):
@@ -114,6 +118,9 @@ def test_an_async_client(server, table):
             total = xp.sum(await client.array("lazy"))
             with pytest.raises(errors.InvalidRequest, match="await"):
                 float(total)
+            rows = await client.array("lazy", shape=[None, 3])
+            with pytest.raises(errors.InvalidGraph, match="not known until"):
+                TABLE[: rows.shape[0]]
             return await client.compute(total)
 
     assert asyncio.run(run()) == (66,)
@@ -167,7 +174,7 @@ def test_the_names_of_a_programs_outputs(client, traced, function, names):
         (lambda x: x if x > 0 else -x, {"x": {**VECTOR, "shape": [3]}}, errors.RankMismatch, r"xp\.where"),
         (lambda x: x / len(x), {"x": VECTOR}, errors.InvalidGraph, r"len\(\)"),
         (np.linalg.norm, {"x": VECTOR}, errors.InvalidGraph, "no value"),
-        (lambda x: x[: x.shape[0] // 2], {"x": VECTOR}, TypeError, "came from a shape"),
+        (lambda x: x[: x.shape[0] // 2], {"x": VECTOR}, TypeError, "not known until"),
         (lambda x: None, {"x": VECTOR}, errors.InvalidGraph, "must return"),
         (lambda x, y: x, {"x": VECTOR}, errors.ArityMismatch, "'y'"),
         (lambda x: x, {"x": {"dtype": "float32"}}, errors.InvalidTensor, "dtype and shape"),
@@ -180,14 +187,35 @@ def test_what_cannot_be_traced(client, function, inputs, kind, said):
         client.put_program("untraceable", function, inputs=inputs)
 
 
+def test_a_size_that_depends_on_data_is_computed_on_the_service(table):
+    assert xp.arange(9)[: table[table > 8].shape[0]].tolist() == [0, 1, 2]
+    assert (xp.unique_values(table // 5).size, len(table[table[:, 0] > 0])) == (3, 3)
+
+
+def test_a_program_reads_a_handle_at_each_call_and_bakes_nothing_of_it_in(client, table, traced):
+    rows, doubled = client.array("lazy", shape=[None, 3]), table * 2
+    for function in (lambda x: x / rows.shape[0], lambda x: x / float(table.max())):
+        with pytest.raises(errors.InvalidGraph):
+            traced(function, x=VECTOR)
+    traced(lambda x: doubled @ x, x=VECTOR)
+    assert client.run_program("traced", [[1, 0, 0]])["output"].tolist() == [0, 6, 12, 18]
+    client.patch_tensor("lazy", append=[7, 7, 7])
+    with pytest.raises(errors.VersionMismatch):
+        client.run_program("traced", [[1, 0, 0]])
+    traced(lambda x: x @ rows.T, x=VECTOR)
+    client.patch_tensor("lazy", append=[8, 8, 8])
+    assert client.run_program("traced", [[1, 0, 0]])["output"].tolist() == [0, 3, 6, 9, 7, 8]
+
+
 @pytest.mark.slow
-def test_100_000_nodes_get_a_limit_error(client):
-    x = xp.asarray([0])
-    for _ in range(100_000):
-        x = x + 1
-    for where in (None, client):
-        with pytest.raises(errors.LimitExceeded, match="100,000 nodes"):
-            xp.compute(x, client=where)
+def test_a_large_array_is_downloaded_only_when_asked_for(client, table):
+    large = xp.broadcast_to(table[0, 1], (2100, 2000)) * 2
+    for function in (np.linalg.norm, np.cbrt, np.add.reduce, pickle.dumps, lambda x: xarray.DataArray(x).mean()):
+        for each in (large, large[large > 0]):
+            with pytest.raises(errors.LimitExceeded, match=r"16 MiB.*np\.asarray"):
+                function(each)
+    assert np.linalg.norm(large[:3, :3]) == 6
+    assert np.asarray(large).min() == xp.compute(large)[0].max() == 2
 
 
 @pytest.mark.slow
