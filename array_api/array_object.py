@@ -154,6 +154,8 @@ class Array(Viewable):
     def __setitem__(self, key: Key, value: Operand | Sequence[Any], /) -> None:
         parts, tensors = subscripts.split(self, key)
         given = value if type(value) in BARE else node_of(value, self.dtype)
+        if isinstance(value, Viewable) and value._memory is self._memory and value._view and not tensors:
+            self._memory.note_copy(value._view, self._view, parts)
         self._assign(apply("setitem", self, given, *tensors, key=parts))
 
     def _receive(self, op: str, result: Node) -> "Array":

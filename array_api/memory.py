@@ -1,7 +1,8 @@
 """What an array shares with its views: the node that they are all derived from, which an assignment replaces."""
 
+import itertools
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, cast
 from weakref import WeakKeyDictionary, WeakSet
 
@@ -16,6 +17,8 @@ from tensorops.schemas.dtypes import Array as Values
 from tensorops.schemas.errors import InvalidRequest
 from tensorops.schemas.tensors import Tensor
 
+_serials = itertools.count()
+
 
 @dataclass(eq=False, frozen=True)
 class View:
@@ -25,6 +28,9 @@ class View:
     merge: Callable[[Node, Node], Node] | None
     """From its parent's value and its own new one, to its parent's new one. A read-only view has none."""
     strides: Strides
+    key: object = None
+    """The subscript that picks it from its parent, if one does."""
+    serial: int = field(default_factory=_serials.__next__)
 
 
 class _Use:
@@ -45,6 +51,8 @@ class Memory:
     _derived: WeakKeyDictionary[View, _Use] | None = None
     """The views' nodes, until the next write."""
     _possible_aliases: "WeakSet[Memory] | None" = None
+    _last_copy: tuple[View | None, object, object, int] = (None, None, None, -1)
+    """The parent, the target's and the source's subscripts, and when."""
 
     def __init__(self, node: Node) -> None:
         self._own = _Use(node)
@@ -79,6 +87,17 @@ class Memory:
                 raise catchable(InvalidRequest("this view is read-only; assign to its base, or to a copy"))
             node, view = view.merge(self.read(view.parent), node), view.parent
         self._replace(node)
+
+    def note_copy(self, source: View, parent: View | None, key: object) -> None:
+        """Refuse the second half of `x[i], x[j] = x[j], x[i]`.
+
+        On views it repeats a row. NumPy's `shuffle` avoids that for its own arrays, and does it to any other.
+        """
+        *last, when = self._last_copy
+        if last == [parent, source.key, key] and source.parent is parent and source.serial < when and source.key != key:
+            remedy = "to swap, write x[[i, j]] = x[[j, i]]; to shuffle, x[rng.permutation(len(x))]"
+            raise catchable(InvalidRequest(f"this swap goes through views, and so would repeat a row; {remedy}"))
+        self._last_copy = parent, key, source.key, next(_serials)
 
     def may_alias(self, other: "Memory") -> None:
         """Refuse writes to either while both are in use."""
@@ -132,10 +151,10 @@ def is_identical(first: Values, second: Values) -> bool:
 
 
 def _is_constant(values: Any) -> bool:
-    """Whether the memory itself is read-only, as that of `bytes` or of a file mapped for reading is."""
-    while isinstance(values, np.ndarray):
+    """Whether the memory itself is read-only, as that of `bytes` is, or of an array that owns it and is frozen."""
+    while isinstance(values, np.ndarray) and values.base is not None:
         values = values.base
     try:
-        return memoryview(values).readonly
+        return not values.flags.writeable if isinstance(values, np.ndarray) else memoryview(values).readonly
     except TypeError:
         return False

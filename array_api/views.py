@@ -119,7 +119,10 @@ class Viewable(Lazy):
             strides = ROW_MAJOR
         else:
             strides = view_strides(base.form.shape, base.strides, partial(in_numpy, **attrs))
-        return self._through(partial(apply, op, **attrs), merge and partial(merge, **attrs), strides, node)
+        view = View(
+            self._view, partial(apply, op, **attrs), merge and partial(merge, **attrs), strides, attrs.get("key")
+        )
+        return self.over(self._memory, node, view)
 
     def _viewed_at(self, key: list[Any], scalars: list[Node], like: Node) -> Self:
         """Indexed by lazy scalars, such as those from `argmax`, which NumPy takes for integers."""

@@ -94,3 +94,21 @@ def test_a_write_into_computed_values_does_not_reach_the_array():
         np.asarray(x)[:] = np.from_dlpack(x)[:] = xp.compute(x)[0][:] = 0
     assert_same_bits(np.asarray(x), X + 1)
     assert not np.from_dlpack(x, copy=False).flags.writeable
+
+
+@pytest.mark.filterwarnings("ignore:you are shuffling")
+def test_a_shuffle_does_not_repeat_rows():
+    x = xp.asarray(np.arange(12).reshape(6, 2))
+    x[0] = x[1]
+    x[1] = x[0]
+    assert x[:2].tolist() == [[2, 3], [2, 3]]
+    with pytest.raises(ValueError, match="permutation"):
+        np.random.default_rng(0).shuffle(x)
+    np.random.default_rng(0).shuffle(vector := xp.arange(6))
+    assert vector.tolist() == np.random.default_rng(0).permutation(6).tolist()
+
+
+def test_a_frozen_array_is_not_copied():
+    data = np.arange(6.0)
+    data.flags.writeable = False
+    assert xp.asarray(data, copy=False)._node.form.values is data
