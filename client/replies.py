@@ -21,6 +21,7 @@ class TensorDescription(TypedDict):
     ref: NotRequired[str]
     version: NotRequired[int]
     uri: NotRequired[str]
+    units: NotRequired[str]
 
 
 class ResidentEntry(TypedDict):

@@ -114,15 +114,21 @@ class Location(Model):
     array: Annotated[
         str | None, Field(min_length=1, description="Which array of a .npz or safetensors file, or of a Zarr group")
     ] = None
-    decode: Annotated[
-        bool | None,
-        Field(description="Whether to apply the array's CF attributes. Left out, they are not, with a warning"),
+    decode: Annotated[bool, Field(description="Whether to unpack and mask a Zarr array as xarray does")] = True
+    dims: Annotated[None, Field(description="`null` drops the names and coordinates of its dimensions")] = None
+    units: Annotated[
+        str | None,
+        Field(max_length=128, description="What to convert times or durations to, such as `days since 2000-01-01`"),
     ] = None
     dtype: DType | None = None
     shape: Annotated[list[Size], Field(max_length=32, fail_fast=True)] | None = None
     device: Device | None = None
     tile_set: TileSet | None = None
     name: str | None = None
+
+    @property
+    def keeps_dims(self) -> bool:
+        return "dims" not in self.model_fields_set
 
 
 TensorForm: TypeAlias = InlineTensor | ResidentRef | Location | Values

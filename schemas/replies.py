@@ -25,6 +25,7 @@ class TensorReply(BaseModel):
     version: int | None = None
     uri: Annotated[str | None, Field(description="In place of data, where a job wrote it")] = None
     skipped: Annotated[bool, Field(description="With `skip_existing`, that it was there already")] = False
+    units: Annotated[str | None, Field(description="In a job, what times or durations are counted in")] = None
 
 
 class OutputsReply(BaseModel):
@@ -182,7 +183,7 @@ class Job(BaseModel):
         str | None, Field(description="Why an item waits to be tried again, or else why the first that failed did")
     ] = None
     name: Annotated[str | None, Field(description="The submitter's label")] = None
-    warnings: Annotated[list[str], Field(description="What may not be as the submitter meant")] = []
+    warnings: Annotated[list[str], Field(description="Empty, but for a job that an earlier release accepted")] = []
     waiting_for: Annotated[str | None, Field(description="Why nothing is moving, if that is so")] = None
 
 

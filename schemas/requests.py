@@ -40,12 +40,12 @@ class OutputSpec(Model):
     shape: Annotated[list[Size | None], Field(max_length=32, fail_fast=True)] | None = None
     store: Annotated[StoredName | None, Field(description="Keep the result resident under this name")] = None
     ttl: Annotated[TimeToLive | None, Field(description="Seconds for which a stored result is kept")] = None
-    uri: Annotated[str | None, Field(description="In a job, a .npy file or Zarr array to write the result to")] = None
+    uri: Annotated[str | None, Field(description="In a job, where to write it: `a.npy`, `a.zarr` or `g.zarr/a`")] = None
     overwrite: Annotated[bool, Field(description="Whether the result may replace what is at `uri`")] = False
     skip_existing: Annotated[bool, Field(description="If `uri` is there, the item succeeds without running")] = False
     dims: Annotated[
         Annotated[list[NodeName], Field(max_length=32, fail_fast=True)] | None,
-        Field(description="A Zarr array's dimension names. With them, `uri` may be `group.zarr/name`"),
+        Field(description="A Zarr array's dimension names. By default, those that reach it from the inputs"),
     ] = None
     chunks: Annotated[
         Annotated[list[Annotated[Size, Field(gt=0, lt=2**63)]], Field(max_length=32, fail_fast=True)] | None,

@@ -244,8 +244,11 @@ def _add_map(actions: Any) -> Any:
     parser.add_argument("-o", "--output", action="append", default=[], metavar="TEMPLATE", help=meaning)
     parser.add_argument("--input", metavar="NAME", help="the input that takes the files (default: the one left over)")
     parser.add_argument("--array", metavar="NAME", help="which array of each .npz, safetensors file or Zarr group")
-    parser.add_argument("--decode", action=argparse.BooleanOptionalAction, help="whether to apply CF attributes")
-    parser.add_argument("--dims", metavar="A,B", help="dimension names, for outputs such as 'out.zarr/{stem}'")
+    meaning = "whether to unpack and mask Zarr inputs as xarray does (default: yes)"
+    parser.add_argument("--decode", action=argparse.BooleanOptionalAction, default=True, help=meaning)
+    parser.add_argument("--drop-dims", action="store_true", help="ignore the inputs' dimension names and coordinates")
+    parser.add_argument("--units", help="what to convert the files' times to, such as 'days since 2000-01-01'")
+    parser.add_argument("--dims", metavar="A,B", help="the dimension names of Zarr outputs (default: the inputs')")
     existing = parser.add_mutually_exclusive_group()
     existing.add_argument("--skip-existing", action="store_true", help="skip the files whose outputs are there")
     existing.add_argument("--overwrite", action="store_true", help="replace outputs that are there")

@@ -6,7 +6,7 @@ from collections.abc import Container, Iterable
 from typing import Any
 
 from tensorops.client import Client
-from tensorops.client.replies import Job, ProgramEntry
+from tensorops.client.replies import ProgramEntry
 from tensorops.schemas.errors import InvalidRequest, TensorOpsError
 from tensorops.schemas.messages import listing, quote
 from tensorops.service.cli.connection import with_client
@@ -40,7 +40,8 @@ def map_program(options: argparse.Namespace) -> int:
     name = options.input or _left_over(
         with_client(options.url, lambda client: client.get_program(options.program)), inputs
     )
-    each = {"uri": options.pattern, "array": options.array, "decode": options.decode}
+    each = {**_location(options.pattern, options), "array": options.array}
+    each |= {"units": options.units} if options.units else {}
     dims = None if options.dims is None else [part.strip() for part in options.dims.split(",") if part.strip()]
     flags = {"dims": dims, "skip_existing": options.skip_existing, "overwrite": options.overwrite}
     outputs = [{"uri": template, **flags} for template in options.output]
@@ -56,8 +57,12 @@ def _other_inputs(options: argparse.Namespace) -> dict[str, Any]:
             raise InvalidRequest(
                 f"expected NAME=TENSOR, got {quote(argument)}; if the shell expanded the pattern, put that in quotes"
             )
-        inputs[name] = {"uri": value.removeprefix("uri:")} if value.startswith("uri:") else read_tensor(value, options)
+        inputs[name] = _location(value[4:], options) if value.startswith("uri:") else read_tensor(value, options)
     return inputs
+
+
+def _location(uri: str, options: argparse.Namespace) -> dict[str, Any]:
+    return {"uri": uri, "decode": options.decode, **({"dims": None} if options.drop_dims else {})}
 
 
 def _left_over(program: ProgramEntry, given: Container[str]) -> str:
@@ -77,7 +82,6 @@ def _submit(items: list[dict[str, Any]], name: str | None, options: argparse.Nam
     if options.watch:
         print(f"submitted {job['id']}", file=sys.stderr)
         return with_client(options.url, lambda client: _follow(client, job["id"], options))
-    _say(_warnings(job))
     print_json(job) if options.json else print(job["id"])
     return 0
 
@@ -99,9 +103,9 @@ def _follow(client: Client, job_id: str, options: argparse.Namespace) -> int:
     with progress_bar(printable(job_id)) as update:
         while True:
             job = client.get_job(job_id, wait=0.25)
-            news = [line for line in (*_warnings(job), job.get("waiting_for")) if line and line not in said]
-            _say(news)
-            said.update(news)
+            if (line := job.get("waiting_for")) and line not in said:
+                _say([line])
+                said.add(line)
             if job["finished_at"] is not None:
                 break
             update(job["progress"]["fraction"], 1)
@@ -113,10 +117,6 @@ def _follow(client: Client, job_id: str, options: argparse.Namespace) -> int:
             _say([f"and {more:,} more, which `tensorops jobs results {job_id} --failed` lists"])
         _say([f"`tensorops jobs retry {job_id}` runs the failed items again"])
     return int(job["state"] != "succeeded")
-
-
-def _warnings(job: Job) -> list[str]:
-    return [f"warning: {warning}" for warning in job.get("warnings", ())]
 
 
 def _about_failure(entry: dict[str, Any]) -> str:

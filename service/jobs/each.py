@@ -47,7 +47,7 @@ class Template:
         if type(inputs) is not dict:
             raise InvalidRequest("with each, inputs is a map by name", ("inputs",))
         if self._name in inputs:
-            remedy = 'for its options, give each a map such as {"uri": PATTERN, "decode": true}'
+            remedy = 'for its options, give each a map such as {"uri": PATTERN, "array": "red"}'
             raise InvalidRequest(f"{quote(self._name)} is in both each and inputs; {remedy}", ("each",))
 
     def item(self, uri: str, stem: str) -> dict[str, Any]:

@@ -12,9 +12,10 @@ from tensorops.ops.graphs.graph import Call
 from tensorops.ops.programs import Program
 from tensorops.schemas.inputs import Location, ResidentRef, placement_of, read_input
 from tensorops.schemas.limits import KIB, MIB
-from tensorops.schemas.messages import validate
+from tensorops.schemas.messages import about, quote, validate
 from tensorops.schemas.requests import OpItem, OutputSpec, ProgramItem, RunItem
 from tensorops.schemas.tensors import Input, Tensor
+from tensorops.service.jobs.labelling import Labelled, Labeller, require_no_time_units
 from tensorops.service.jobs.plans import Compute, ItemPlan, Planner, StreamedPlan
 from tensorops.service.jobs.roots import Roots
 from tensorops.service.jobs.streaming.destinations import Destination
@@ -45,22 +46,36 @@ class Item(NamedTuple):
     encoding: str | None
     sources: Mapping[int, Source]
     """The source of each `ref` or `uri` input, keyed by the `id` of its `origin`."""
-    opened: Sequence[Opened]
+    opened: Mapping[int, Opened]
+    """Likewise, each `uri` input."""
     versions_read: Mapping[str, int]
     """The version of each resident tensor that it reads."""
     uris: Mapping[str, str]
     """Each output's `uri`, by what stands for it in the call."""
+    is_settled: bool
+    """Whether it is queued and takes no names from files, so that what it asks for its outputs stands as accepted."""
     plan: ItemPlan = None
+    labelled: Sequence[Labelled] = ()
+    """Its results, if any input has labels."""
     destinations: Sequence[Destination] = ()
     stores: bool = False
 
     @property
     def replaces_an_input(self) -> bool:
-        return any(destination.path == opened.path for destination in self.destinations for opened in self.opened)
+        return any(output.path == file.path for output in self.destinations for file in self.opened.values())
 
     @property
-    def warnings(self) -> list[str]:
-        return [opened.warning for opened in self.opened if opened.warning]
+    def has_names(self) -> bool:
+        return any(any(file.dimensions) for file in self.opened.values())
+
+    @property
+    def has_labels(self) -> bool:
+        return self.has_names or any(file.clock for file in self.opened.values())
+
+    @property
+    def copies_raw_values(self) -> bool:
+        """Whether it leaves all that its files' attributes mean to the caller, and so that of its outputs' too."""
+        return self.is_settled and {file.location.decode for file in self.opened.values()} == {False}
 
     @property
     def is_small(self) -> bool:
@@ -88,8 +103,8 @@ class ItemChecker:
         view.roots = self._roots(tuple(allowed))
         return view
 
-    def check(self, document: Any, saved: Saved) -> Item:
-        limits, sources, opened, versions = self.settings, {}, [], {}
+    def check(self, document: Any, saved: Saved, *, is_queued: bool = False) -> Item:
+        limits, sources, opened, versions = self.settings, {}, {}, {}
 
         def read(given: Any) -> Input:
             if type(given) is not dict or not given.keys() & {"ref", "uri"}:
@@ -101,8 +116,8 @@ class ItemChecker:
                 versions[ref.ref] = found.version
             else:
                 location = validate(Location, given)
-                opened.append(open_source(location, self.roots, limits))
-                source, placement = opened[-1].source, placement_of(location.device, location.tile_set)
+                opened[id(location)] = open_source(location, self.roots, limits)
+                source, placement = opened[id(location)].source, placement_of(location.device, location.tile_set)
                 tensor = Tensor(source.dtype, source.shape, placement, None, location)
                 refs.require_as_described("it", tensor, location)
             sources[id(tensor.origin)] = source
@@ -112,33 +127,54 @@ class ItemChecker:
         call, encoding = self._call(document, read, saved)
         if sources:
             refs.updated_by(call, may_update=False)
-        return self.planned(Item(call, encoding, sources, opened, versions, uris))
+        is_settled = is_queued and not any(file.location.keeps_dims for file in opened.values())
+        return self.planned(Item(call, encoding, sources, opened, versions, uris, is_settled))
 
     def planned(self, item: Item, compute: Compute | None = None) -> Item:
         """The item with its plan and destinations. Without `compute`, the plan may be `Deferred`."""
         specs = refs.specs_of(item.call)
-        plan = self._planner.plan(item.call, item.sources, specs, compute)
+        item = item._replace(plan=(plan := self._planner.plan(item.call, item.sources, specs, compute)))
+        if item.has_labels:
+            item = self._labelled(item, may_read=compute is not None)
         if not specs:
-            return item._replace(plan=plan)
-        values = []
-        if isinstance(plan, Prepared | StreamedPlan):
-            # An entry of `outputs` that names a node with several results speaks for each of them.
-            specs = [result.spec for result in plan.results if result.spec]
-            values = [result.value for result in plan.results if result.spec and result.spec.uri is not None]
-        refs.require_distinct_stores(specs)
-        destinations = [Destination.of(item.restored(spec), self.roots) for spec in specs if spec.uri is not None]
-        for destination, value in zip(destinations, values, strict=False):
-            destination.require_suits(value.dtype, value.shape)
-        return item._replace(plan=plan, destinations=destinations, stores=any(spec.store for spec in specs))
+            return item
+        is_planned = isinstance(plan, Prepared | StreamedPlan)
+        results = plan.results if isinstance(plan, Prepared | StreamedPlan) else [each.result for each in item.labelled]
+        # An entry of `outputs` that names a node with several results speaks for each of them.
+        entries = [result.spec for result in results] or [*specs]
+        refs.require_distinct_stores([spec for spec in entries if spec])
+        destinations = []
+        for number, spec in enumerate(entries):
+            if spec and spec.uri is not None:
+                destinations.append(self._destination(item, spec, item.labelled[number] if item.labelled else None))
+                if is_planned:
+                    destinations[-1].require_suits(results[number].value.dtype, results[number].value.shape)
+                if item.labelled and (is_planned or compute):
+                    item.labelled[number].require_own_coordinates(destinations[-1], self.settings)
+        return item._replace(destinations=destinations, stores=any(spec and spec.store for spec in entries))
 
     def in_memory(self, item: Item) -> list[NamedTensor]:
         """Run an item that does not stream."""
         assert item.plan is None or isinstance(item.plan, Prepared)
-        inputs = dict(item.call.inputs)
-        for name, given in inputs.items():
-            if isinstance(given, Tensor) and given.array is None:
-                inputs[name] = given._replace(array=read_whole(item.sources[id(given.origin)]))
-        return self.engine.execute(item.call._replace(inputs=inputs), item.plan)
+        return self.engine.execute(_with_inputs_read(item).call, item.plan)
+
+    def _labelled(self, item: Item, *, may_read: bool) -> Item:
+        item = _with_inputs_read(item) if may_read and item.plan is None else item
+        labeller = Labeller(item.call, item.opened, self.engine)
+        if isinstance(item.plan, Prepared | StreamedPlan):
+            return item._replace(labelled=labeller.follow(item.plan.results))
+        return item._replace(labelled=labeller.follow_by_running() if may_read else labeller.follow_by_guessing() or ())
+
+    def _destination(self, item: Item, spec: OutputSpec, labelled: Labelled | None) -> Destination:
+        destination = Destination.of(item.restored(spec), self.roots, may_get_dims=not item.is_settled)
+        if labelled and destination.is_zarr:
+            destination = destination._replace(spec=labelled.described(destination.spec))
+        if not item.is_settled and (labelled or not item.has_names):
+            destination.require_dims()
+        if not (item.is_settled or item.has_labels):
+            with about(f"the output {quote(destination.uri)}", "outputs"):
+                require_no_time_units(spec.attrs or {})
+        return destination
 
     def _call(self, document: Any, read: Reader, saved: Saved) -> tuple[Call, str | None]:
         if type(document) is dict and "program" in document:
@@ -150,6 +186,14 @@ class ItemChecker:
             return op_call(catalogue.find(op.op), op, read, self.settings), op.encoding
         run = validate(RunItem, document)
         return run_call(run, read, self.settings), run.encoding
+
+
+def _with_inputs_read(item: Item) -> Item:
+    inputs = dict(item.call.inputs)
+    for name, given in inputs.items():
+        if isinstance(given, Tensor) and given.array is None:
+            inputs[name] = given._replace(array=read_whole(item.sources[id(given.origin)]))
+    return item._replace(call=item.call._replace(inputs=inputs))
 
 
 def may_skip(document: Any) -> bool:

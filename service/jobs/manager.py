@@ -99,7 +99,7 @@ class JobManager:
         is_tied = any(item.stores for item in submission.items) or ((refs or shared_bytes) and not blobs.is_shared)
         folder = self._folder if is_tied else None
         input_bytes = shared_bytes + sum(len(item.payload) for item in submission.items)
-        job = self.store.add(job_id, new, NewJob(name, submission.warnings, refs, folder, input_bytes), key)
+        job = self.store.add(job_id, new, NewJob(name, refs, folder, input_bytes), key)
         if job.id != job_id:
             self._discard(job_id)
         return job

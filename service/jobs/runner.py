@@ -13,14 +13,14 @@ from tensorops.schemas.codecs.layout import Layout
 from tensorops.schemas.dtypes import Array, DType
 from tensorops.schemas.errors import VersionMismatch
 from tensorops.schemas.limits import TRUSTED
-from tensorops.schemas.messages import quote
+from tensorops.schemas.messages import about, quote
 from tensorops.schemas.replies import tensor_document
 from tensorops.schemas.requests import OutputSpec
 from tensorops.schemas.tensors import Placement, Tensor
 from tensorops.service.jobs.failures import InputChanged
 from tensorops.service.jobs.items import Item, ItemChecker, Saved, may_skip
 from tensorops.service.jobs.plans import Deferred, StreamedPlan, require_returnable
-from tensorops.service.jobs.streaming import publishing
+from tensorops.service.jobs.streaming import cf, publishing
 from tensorops.service.jobs.streaming.destinations import Destination
 from tensorops.service.jobs.streaming.opening import unchanged
 from tensorops.service.jobs.streaming.publishing import Staged
@@ -80,7 +80,6 @@ class Ran(NamedTuple):
     """As a reply lists them."""
     staged: Sequence[Staged] = ()
     """Files that are written, but that the caller has yet to put in place."""
-    warnings: Sequence[str] = ()
     has_work: bool = True
     """Whether there may be something in its work folder."""
 
@@ -96,15 +95,17 @@ class Runner(NamedTuple):
             return Ran(existing, has_work=is_resumed)
         if is_resumed and (computed := _saved_results(attempt.work)):
             return self._write(computed, self._destinations(computed), attempt)
-        item = self.checker.check(document, saved)
+        item = self.checker.check(document, saved, is_queued=True)
         has_work = is_resumed or item.replaces_an_input or not isinstance(item.plan, Prepared)
         item, computed = self._compute(item, attempt)
         ran = self._write(computed, item.destinations if item.plan else self._destinations(computed), attempt)
-        return ran._replace(warnings=item.warnings, has_work=has_work or ran.has_work)
+        for output, labelled in zip(ran.outputs, item.labelled, strict=False):
+            output.update({"units": labelled.units} if labelled.units else {})
+        return ran._replace(has_work=has_work or ran.has_work)
 
     def _destinations(self, computed: Computed) -> list[Destination]:
         specs = (spec for _, _, spec in computed.outputs if spec and spec.uri is not None)
-        return [Destination.of(spec, self.checker.roots) for spec in specs]
+        return [Destination.of(spec, self.checker.roots, may_get_dims=False) for spec in specs]
 
     def _skipped(self, document: Any, is_resumed: bool) -> list[dict[str, Any]] | None:
         """The outputs that have `skip_existing`, if all of them are there."""
@@ -162,8 +163,8 @@ class Runner(NamedTuple):
             return read_whole(run_stages(plan.stages, plan.inputs, [value], work, self.executor, lambda _: None)[0])
 
         try:
-            with unchanged(item.opened):
-                if isinstance(item.plan, Deferred):
+            with unchanged(item.opened.values()):
+                if isinstance(item.plan, Deferred) or (item.plan is None and item.has_labels):
                     item = self.checker.planned(item, values_of)
                 if isinstance(item.plan, StreamedPlan):
                     outputs, sources = self._stream(item.plan, attempt)
@@ -174,7 +175,13 @@ class Runner(NamedTuple):
             with own_storage():
                 attempt.work.remove()  # Its chunks are of neither version.
             raise
-        outputs = [NamedTensor(name, tensor, spec and item.restored(spec)) for name, tensor, spec in outputs]
+        described = {destination.uri: destination.spec for destination in item.destinations}
+        for number, (name, tensor, spec) in enumerate(outputs):
+            if spec and spec.uri is not None:
+                outputs[number] = NamedTensor(name, tensor, spec := described[str(item.restored(spec).uri)])
+                if spec.attrs and not item.copies_raw_values:
+                    with about(f"the output {quote(spec.uri)}", "outputs"):
+                        cf.require_none_masked(sources[number], spec.attrs)
         computed = Computed(outputs, sources, item.encoding, item.versions_read)
         if item.replaces_an_input:
             _save_results(computed, attempt.work)

@@ -3,7 +3,6 @@
 import threading
 from collections.abc import Sequence
 from contextlib import suppress
-from pathlib import PurePosixPath
 from typing import Any, NamedTuple
 
 from tensorops.ops.graphs.calls import output_specs
@@ -12,7 +11,7 @@ from tensorops.schemas.codecs import msgpack
 from tensorops.schemas.errors import Forbidden, InvalidRequest, InvalidTensor, NotFound, TensorOpsError, Unavailable
 from tensorops.schemas.limits import KIB, MIB, TRUSTED
 from tensorops.schemas.messages import about, quote
-from tensorops.service.jobs import each, saved_refs, warnings
+from tensorops.service.jobs import each, saved_refs
 from tensorops.service.jobs.blobs import Blobs
 from tensorops.service.jobs.items import Item, ItemChecker, may_skip
 from tensorops.service.jobs.streaming.destinations import Destination
@@ -31,7 +30,6 @@ class Checked(NamedTuple):
     payload: bytes
     destinations: Sequence[Destination]
     stores: bool = False
-    warnings: Sequence[str] = ()
     file: str | None = None
 
 
@@ -46,7 +44,6 @@ class Submission:
         )
         _require_distinct_outputs(by_index)
         self.items = [item for items in by_index for item in items]
-        self.warnings = warnings.merged(_about_endings(by_index), *(item.warnings for item in self.items))
 
     def resident(self, name: str) -> tuple[Resident, Source]:
         with self._lock:
@@ -79,7 +76,7 @@ class Submission:
             if item is None:
                 return [Checked(True, payload, _usable(self._destinations(document)))]
             is_small = item.is_small and len(payload) <= MIB
-            return [Checked(is_small, payload, _usable(item.destinations), item.stores, item.warnings)]
+            return [Checked(is_small, payload, _usable(item.destinations), item.stores)]
 
     def _check(self, document: Any) -> Item | None:
         """`None` for an item that is to be skipped, and whose input files are no longer there to be read."""
@@ -104,6 +101,12 @@ class Submission:
         tried, sample = self._sample(template, found)
         if sample.stores and len(found) > 1:
             raise InvalidRequest("every file's output would be stored under one name; give it a uri with {stem}")
+        for file in sample.opened.values() if found[1:] else ():
+            if file.clock and file.location.units is None:
+                raise InvalidRequest(
+                    f"{quote(file.uri)} is in {quote(file.clock.units)}, and other files may count otherwise; "
+                    f'to convert them all, give that input "units": "{file.clock.units}"'
+                )
         listed = {own.path for own in self._destinations(template.item(tried.uri, tried.stem))}
         of_the_program = [own for own in sample.destinations if own.path not in listed]
         if is_shared := len(whole := msgpack.encode_to_keep(document)) > _LARGEST_COPIED:
@@ -119,7 +122,7 @@ class Submission:
                     is_small = checker.check(item, self).is_small
             payload = msgpack.encode_to_keep([index, match.stem] if is_shared else item)
             destinations = _usable([*self._destinations(item), *of_the_program])
-            return Checked(is_small, payload, destinations, sample.stores, sample.warnings, match.uri)
+            return Checked(is_small, payload, destinations, sample.stores, match.uri)
 
         return checker.roots.threads.map(checked, found)
 
@@ -147,6 +150,7 @@ def _input_uris(item: dict[str, Any], besides: str) -> list[str]:
 
 def _usable(destinations: Sequence[Destination]) -> Sequence[Destination]:
     for destination in destinations:
+        destination.require_as_named()
         destination.require_usable()
     return destinations
 
@@ -164,12 +168,3 @@ def _require_distinct_outputs(by_index: Sequence[Sequence[Checked]]) -> None:
                     )
                 raise about(f"items[{index}]", "items", index).applied_to(InvalidRequest(problem, ("outputs",)))
             writers[destination.path] = item
-
-
-def _about_endings(by_index: Sequence[Sequence[Checked]]) -> list[str]:
-    """One warning for each misleading ending. The first item that an `each` makes speaks for the others."""
-    by_ending: dict[str, str] = {}
-    for destination in (destination for items in by_index for destination in items[0].destinations):
-        if warning := destination.warning:
-            by_ending.setdefault(PurePosixPath(destination.uri).suffix.lower(), warning)
-    return list(by_ending.values())

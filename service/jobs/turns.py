@@ -89,7 +89,7 @@ class Turn:
             quota.add(size := sum(map(len, parts)), in_row=in_row is not None)
             if not ran.has_work:
                 self._without_work.add(position)
-            return Outcome(position, True, in_row, size, warnings=ran.warnings)
+            return Outcome(position, True, in_row, size)
         except Abandoned:
             raise
         except TensorOpsError as raised:

@@ -181,15 +181,6 @@ def test_a_job_says_that_nothing_runs_it(tmp_path):
         assert bench.finish(job.id).waiting_for is None
 
 
-def test_an_ending_that_misleads(bench):
-    fill(bench.root, "a.npy", "b.npy")
-    outputs = [{"uri": uri} for uri in ("{stem}.TIF", "g.zarr/{stem}", "{stem}.v2", "{stem}.zarr")]
-    job = bench.submit({"expr": "x, x, x, x", "each": {"x": "*.npy"}, "outputs": outputs})
-    first, second = bench.state(job).warnings
-    assert "'a.TIF' is written as a .npy file" in first
-    assert 'add "dims"' in second
-
-
 @pytest.mark.slow
 def test_the_map_command(tmp_path, capsys):
     fill(tmp_path, "in/a.npy", "in/b.npy", "in/c.npy")

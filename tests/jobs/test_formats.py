@@ -57,6 +57,19 @@ def test_one_array_of_several(bench, monkeypatch, kind, rows):
         bench.submit(same({"uri": "a.npz", "array": "x"}))
 
 
+@pytest.mark.parametrize("save", [np.savez, np.savez_compressed])
+@pytest.mark.parametrize(("size", "expr"), [(10_000, "max(x)"), (200_000, "max(x)"), (200_000, "x[0]")])
+def test_the_checksum_of_a_large_array_is_checked(tmp_path, monkeypatch, save, size, expr):
+    monkeypatch.setattr(archives, "_PIECE_BYTES", 2**14)
+    with closing(Bench(tmp_path, job_memory_bytes=2**23)) as bench:
+        save(path := bench.root / "a.npz", x=RNG.random(size))
+        content = bytearray(path.read_bytes())
+        content[len(content) * 3 // 4] ^= 0x40
+        path.write_bytes(content)
+        with pytest.raises(errors.InvalidTensor, match="damaged"):
+            bench.run({"expr": expr, "inputs": {"x": {"uri": "a.npz"}}})
+
+
 def test_a_flipped_bit_and_a_pickle_in_an_archive(bench):
     np.savez(path := bench.root / "a.npz", x=np.full(4000, 7, np.int64), objects=np.array([{}]))
     content = bytearray(path.read_bytes())
@@ -79,32 +92,38 @@ def test_decoding_is_xarray_s(bench, xr, zarr_format):
         {"dtype": "float32", "_FillValue": 1e20},
         {"dtype": "int8", "_Unsigned": "true", "_FillValue": -1, "scale_factor": 0.01},
         {"dtype": "float32"},
+        {"dtype": "float32", "scale_factor": 0.1},
+        {"dtype": "float32", "add_offset": 0.1, "_FillValue": None},
+        {"dtype": "float16", "_FillValue": -1},
     ]
     dataset = xr.Dataset({f"v{n}": ("t", [0.0, 0.5, np.nan, 2.0]) for n in range(len(encodings))})
     for name, encoding in zip(dataset, encodings, strict=True):
         dataset[name].encoding = encoding
     dataset["several"] = xr.DataArray(np.int16([1, 2, 3, 0]), dims="t", attrs={"missing_value": [1, 3]})
     dataset["flags"] = ("t", [True, False, True, False])
+    dataset["mask"] = xr.DataArray(np.int8([1, 0, 1, 0]), dims="t", attrs={"dtype": "bool"})
+    dataset["hours"] = xr.DataArray([1, 2, 3, 0], dims="t", attrs={"units": "hours"})
     write(dataset, bench.root / "in.zarr", zarr_format=zarr_format)
     with warnings.catch_warnings(action="ignore"):
         expected = xr.open_zarr(bench.root / "in.zarr").load()
     for name in expected:
-        (output,) = bench.run(same({"uri": "in.zarr", "array": name, "decode": True}))
+        (output,) = bench.run(same({"uri": "in.zarr", "array": name}))
         assert_same_bits(output["data"], expected[name].values)
 
 
-def test_packed_values_are_raw_unless_asked_and_then_with_a_warning(bench):
-    for name, attributes in (("a", {}), ("b", {"scale_factor": 0.5})):
-        group = zarr.create_group(bench.root / f"{name}.zarr", zarr_format=2)
-        group.create_array("v", shape=(1,), dtype="i2", attributes=attributes)[:] = 4
-    for decode, value, count in ((None, 4, 1), (False, 4, 0), (True, 2, 0)):
-        job = bench.finish(bench.submit({"expr": "x", "each": {"x": {"uri": "*.zarr/v", "decode": decode}}}))
-        assert (bench.manager.result(job.id, 1)[0]["data"].item(), len(job.warnings)) == (value, count)
-        assert (
-            bench.run({"expr": "x", "each": {"x": {"uri": "b.zarr", "array": "v", "decode": decode}}})[0]["data"]
-            == value
-        )
-        assert all("'b.zarr/v' has the CF attributes scale_factor" in warning for warning in job.warnings)
+def test_packed_values_are_decoded_unless_raw_ones_are_asked_for(bench):
+    group = zarr.create_group(bench.root / "a.zarr", zarr_format=2)
+    group.create_array("v", data=np.int16([4, 0]), attributes={"scale_factor": 0.5})
+    for options, values in (({}, [2, 0]), ({"decode": False}, [4, 0]), ({"decode": True}, [2, 0])):
+        assert bench.run({"expr": "x", "each": {"x": {"uri": "*.zarr/v", **options}}})[0]["data"].tolist() == values
+    with pytest.raises(errors.InvalidRequest, match="decode"):
+        bench.submit(same({"uri": "a.zarr/v", "decode": None}))
+
+
+@pytest.mark.parametrize("fill_value", [0, 1])
+def test_the_fill_value_of_a_plain_array_is_not_missing(bench, fill_value):
+    zarr.create_array(bench.root / "a.zarr", data=np.int16([0, 1]), fill_value=fill_value, zarr_format=2)
+    assert_same_bits(bench.run(same({"uri": "a.zarr"}))[0]["data"], np.int16([0, 1]))
 
 
 def there_and_back(bench, xr, root, zarr_format):
@@ -115,8 +134,8 @@ def there_and_back(bench, xr, root, zarr_format):
     )
     store = f"{root}/scenes.zarr"
     write(dataset, store, zarr_format=zarr_format, encoding={"ndvi": {**PACKED, "chunks": (4, 30, 60)}})
-    inputs = {name: {"uri": "scenes.zarr", "array": name, "decode": True} for name in dataset}
-    described = {"dims": ["y", "x"], "chunks": [32, 500], "attrs": {"units": "1"}}
+    inputs = {name: {"uri": "scenes.zarr", "array": name} for name in dataset}
+    described = {"chunks": [32, 500], "attrs": {"units": "1"}}
     outputs = [{"uri": f"{name}.zarr/median", **described} for name in ("scenes", "new")]
     job = bench.submit(
         {"expr": "m = nanmedian(where(clear, ndvi, nan), axis=0); m, m", "inputs": inputs, "outputs": outputs}
@@ -178,7 +197,7 @@ def test_zeros_fill_values_scalars_and_subgroups(bench, xr, zarr_format):
     write(xr.Dataset({"kept": ("n", [1, 2])}), store := bench.root / "g.zarr", zarr_format=zarr_format)
     for name, x, more in [
         ("zeros", [0, 1], {"dims": ["n"]}),
-        ("filled", [-1.0, 0.0], {"dims": ["n"], "attrs": {"_FillValue": -1}}),
+        ("filled", [np.nan, 0.0], {"dims": ["n"], "attrs": {"_FillValue": -1}}),
         ("total", 3.5, {"dims": []}),
         ("a/b/deep", [7, 8, 9], {"dims": ["n"]}),
         ("zeros", [0, 0, 0], {"dims": ["m"], "overwrite": True}),

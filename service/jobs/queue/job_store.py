@@ -75,7 +75,6 @@ class NewJob(NamedTuple):
     """See the table of jobs."""
 
     name: str | None
-    warnings: list[str]
     refs: dict[str, Any]
     folder: str | None
     input_bytes: int

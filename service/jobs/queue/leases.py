@@ -11,7 +11,6 @@ from typing import Any, NamedTuple
 
 import sqlalchemy as sql
 
-from tensorops.service.jobs import warnings
 from tensorops.service.jobs.queue.connections import Connections
 from tensorops.service.jobs.queue.folder_lease import folder_is_leased
 from tensorops.service.jobs.queue.job_store import log_state
@@ -50,7 +49,6 @@ class Outcome(NamedTuple):
     result_bytes: int
     retry_at: float | None = None
     """If given, the item is queued again for that time, and `result` is the reason."""
-    warnings: Sequence[str] = ()
 
     @property
     def state(self) -> str:
@@ -183,7 +181,6 @@ class Leases:
             done = job.done + sum(outcome.state == "succeeded" for outcome in counted)
             failed = job.failed + sum(outcome.state == "failed" for outcome in counted)
             changes: dict[str, Any] = {"done": done, "failed": failed, "served": time.time()}
-            changes["warnings"] = warnings.merged(job.warnings or (), *(outcome.warnings for outcome in counted))
             changes["result_bytes"] = job.result_bytes + sum(outcome.result_bytes for outcome in counted)
             if done + failed > job.done + job.failed:
                 changes["progressed"] = time.time()

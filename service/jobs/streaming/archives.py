@@ -3,6 +3,7 @@
 import hashlib
 import struct
 import zipfile
+from collections import deque
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -27,13 +28,15 @@ _LOCAL_HEADER = struct.Struct("<26xHH")  # the lengths of the name and the extra
 
 @dataclass(frozen=True)
 class Zipped:
-    """It can be read only from its start, so an item that streams has it `unpacked` first."""
+    """Its checksum is of all of it, so it is read from its start, and an item that streams has it `unpacked` first."""
 
     path: StoragePath
     member: str
     layout: Layout
     fingerprint: str
     uri: str
+    start: int | None = None
+    """Where in the file its elements lie, if they are not compressed."""
     block_shape = None
 
     @property
@@ -51,6 +54,9 @@ class Zipped:
         return self.layout.array(content)[index_of(box) or ...]
 
     def unpacked(self, work: StoragePath) -> Source:
+        if self.start is not None:
+            deque(self._pieces(), maxlen=0)
+            return RawFile(self.path, self.layout._replace(offset=self.start), self.fingerprint, self.uri)
         name = hashlib.sha256(repr((self.path, self.member, self.fingerprint)).encode()).hexdigest()[:16]
         file = work / f"unpacked-{name}"
         with own_storage():
@@ -69,7 +75,6 @@ class Zipped:
 def open_npz(
     path: StoragePath, uri: str, fingerprint: str, choose: Callable[[Sequence[str]], str], limits: Limits
 ) -> Source:
-    """A large array that is not compressed is read in place, and so without its checksum."""
     with _opened(path, uri) as archive:
         if not (names := [name.removesuffix(".npy") for name in archive.namelist() if name.endswith(".npy")]):
             raise InvalidTensor("this zip file holds no .npy arrays")
@@ -81,7 +86,7 @@ def open_npz(
         return Zipped(path, entry.filename, layout, fingerprint, uri)
     start = entry.header_offset + _LOCAL_HEADER.size
     start += sum(_LOCAL_HEADER.unpack(path.read(entry.header_offset, start)))
-    return RawFile(path, layout._replace(offset=start + layout.offset), fingerprint, uri)
+    return Zipped(path, entry.filename, layout, fingerprint, uri, start + layout.offset)
 
 
 @contextmanager

@@ -3,6 +3,7 @@
 import json
 import math
 import re
+from contextlib import suppress
 from pathlib import PurePosixPath
 from typing import NamedTuple
 
@@ -11,6 +12,7 @@ from tensorops.schemas.dtypes import DType
 from tensorops.schemas.errors import (
     Conflict,
     DTypeUnsupported,
+    Forbidden,
     InvalidRequest,
     InvalidTensor,
     LimitExceeded,
@@ -26,15 +28,15 @@ from tensorops.service.jobs.roots import Roots, users_storage
 from tensorops.service.jobs.streaming import cf
 from tensorops.service.jobs.streaming.opening import open_source
 from tensorops.service.jobs.streaming.sources import ZARR_CHUNK_KEY, ZARR_METADATA, Source, pieces_of
-from tensorops.service.jobs.streaming.zarr_groups import Member
+from tensorops.service.jobs.streaming.zarr_groups import Member, is_group
 from tensorops.service.store.paths import StoragePath
 
 _OWN_CHUNK_KEY = re.compile(r"c(/[0-9]+)*|[0-9]+(\.[0-9]+)*|\.zattrs")
 # Besides chunks and attributes: what an interrupted write or a file browser leaves, and S3's markers of folders.
 _ARRAY_DATA = re.compile(rf"{ZARR_CHUNK_KEY.pattern}|\.zattrs|.*\.partial|(.*/)?(\.DS_Store)?")
 _IN_A_GROUP = re.compile(r"(.*?\.zarr)/+([^/].*)", re.IGNORECASE)
-_OTHER_FORMATS = re.compile(
-    r"\.(npz|safetensors|csv|tsv|txt|jsonl?|xlsx?|parquet|arrow|feather|nc4?|h5|hdf5?|grib2?|tiff?|png|jpe?g|pth?|pkl"
+_FILE_FORMATS = re.compile(
+    r"\.(np[yz]|safetensors|csv|tsv|txt|jsonl?|xlsx?|parquet|arrow|feather|nc4?|h5|hdf5?|grib2?|tiff?|png|jpe?g|pth?|pkl"
     r"|pickle|mat|msgpack|onnx|bin|raw|zip|gz|zst)"
 )
 _LARGEST_CHUNK = 256 * MIB
@@ -51,11 +53,12 @@ class Destination(NamedTuple):
     """Its place in a Zarr group, if it has one."""
 
     @classmethod
-    def of(cls, spec: OutputSpec, roots: Roots) -> "Destination":
+    def of(cls, spec: OutputSpec, roots: Roots, *, may_get_dims: bool = True) -> "Destination":
+        """`may_get_dims` says that the entry may yet get the names of the inputs' dimensions."""
         uri, member = str(spec.uri), None
         path, is_zarr = roots.resolve(uri), uri.rstrip("/").lower().endswith(".zarr")
-        if spec.has_zarr_options and (found := _IN_A_GROUP.fullmatch(uri)):
-            member = Member.of(found[1], path, roots)
+        if (spec.has_zarr_options or may_get_dims) and (group := _group_in(uri, roots)):
+            member = Member.of(group, path, roots)
         elif spec.has_zarr_options and not is_zarr:
             raise InvalidRequest(
                 f"dims, chunks and attrs need a uri such as name.zarr or group.zarr/name, got {quote(uri)}",
@@ -63,20 +66,24 @@ class Destination(NamedTuple):
             )
         return cls(uri, path, spec, roots, is_zarr or member is not None, member)
 
-    @property
-    def warning(self) -> str | None:
-        """A sentence, if its name suggests another format than it gets, or xarray could not open it."""
+    def require_as_named(self) -> None:
+        """Refuses an ending that promises another format, and attributes that promise other values."""
         ending = PurePosixPath(self.uri).suffix.lower()
-        if _OTHER_FORMATS.fullmatch(ending) or (self.is_zarr and ending == ".npy"):
-            kind = "a Zarr array" if self.is_zarr else "a .npy file"
-            return f"The output {quote(self.uri)} is written as {kind}, though its name ends in {ending}."
-        if not self.is_zarr and _IN_A_GROUP.fullmatch(self.uri):
-            return (
-                f'The output {quote(self.uri)} is written as a .npy file; for an array of the Zarr group, add "dims".'
-            )
+        if self.member and _FILE_FORMATS.fullmatch(ending):
+            problem = f"is in a Zarr group, which holds only Zarr arrays; drop {ending}, or put it outside"
+        elif not self.is_zarr and ending not in ("", ".npy"):
+            problem = f"ends in {quote(ending)}, a format that jobs cannot write; end it in .npy or .zarr"
+        else:
+            return cf.require_inert(self.spec.attrs or {})
+        raise InvalidRequest(f"the output {quote(self.uri)} {problem}", ("outputs",))
+
+    def require_dims(self) -> None:
         if self.member and self.spec.dims is None:
-            return f'The output {quote(self.uri)} has no "dims", without which xarray cannot open its group.'
-        return None
+            raise InvalidRequest(
+                f"the inputs do not give each axis of {quote(self.uri)} a name of its own, without which xarray could "
+                'not open its group; add "dims"',
+                ("outputs",),
+            )
 
     def require_suits(self, dtype: DType, shape: Shape) -> None:
         """Whether a result of this kind can be written as the entry asks."""
@@ -97,8 +104,8 @@ class Destination(NamedTuple):
             if count > _MOST_CHUNKS or math.prod(chunks) * dtype.itemsize > _LARGEST_CHUNK:
                 limits = f"{_MOST_CHUNKS:,} chunks, of {_LARGEST_CHUNK:,} bytes each"
                 raise LimitExceeded(f"the chunks of {uri} are over the fixed limits of {limits}", ("outputs",))
-        if self.member and spec.dims:
-            self.member.require_sizes(dict(zip(spec.dims, shape, strict=True)))
+        if self.member and spec.dims is not None:
+            self.member.require_fits(dict(zip(spec.dims, shape, strict=True)))
 
     def chunks(self, shape: Shape) -> Shape:
         """The entry's chunks, none longer than its axis."""
@@ -167,3 +174,14 @@ class Destination(NamedTuple):
     def is_unfinished_zarr(self) -> bool:
         """In S3, chunks without metadata are an array that is being written, or whose writer was killed."""
         return self.is_zarr and not self.path.is_local and all(map(_OWN_CHUNK_KEY.fullmatch, self.path.files()))
+
+
+def _group_in(uri: str, roots: Roots) -> str | None:
+    """The part of a uri that names the outermost Zarr group that it lies in, by its ending or by what is there."""
+    if found := _IN_A_GROUP.fullmatch(uri):
+        return found[1]
+    group, rest = None, uri.rstrip("/")
+    with suppress(Forbidden), users_storage(uri):  # The search ends at the roots.
+        while rest and not uri.endswith(".npy") and is_group(roots.resolve(rest := rest.rpartition("/")[0]), roots):
+            group = rest or "."
+    return group

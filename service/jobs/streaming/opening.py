@@ -1,15 +1,14 @@
 """Opens what a caller's `uri` names, by its content and not its ending, and tells whether it changes afterwards."""
 
-import hashlib
-import math
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import lru_cache, partial
-from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
 
+from tensorops.ops.labels.axes import Grid
+from tensorops.ops.labels.times import Clock
 from tensorops.schemas.codecs import npy, npz, safetensors
 from tensorops.schemas.codecs.layout import Layout
 from tensorops.schemas.dtypes import DType
@@ -19,18 +18,9 @@ from tensorops.schemas.limits import KIB, TRUSTED, Limits
 from tensorops.schemas.messages import about, clip, listing, quote
 from tensorops.service.jobs.failures import InputChanged, is_transient
 from tensorops.service.jobs.roots import Roots, users_storage
-from tensorops.service.jobs.streaming import cf
+from tensorops.service.jobs.streaming import cf, zarr_arrays
 from tensorops.service.jobs.streaming.archives import open_npz
-from tensorops.service.jobs.streaming.sources import (
-    ZARR_CHUNK_KEY,
-    ZARR_METADATA,
-    InMemory,
-    RawFile,
-    Source,
-    Zarr,
-    decoding,
-    zarr_store,
-)
+from tensorops.service.jobs.streaming.sources import ZARR_METADATA, InMemory, RawFile, Source, digest_of, fingerprint_of
 from tensorops.service.jobs.streaming.zarr_groups import arrays_in, is_group
 from tensorops.service.store.paths import StoragePath
 
@@ -39,14 +29,20 @@ _HEAD_BYTES = 80 * KIB  # One read gives a header, or all of a small file.
 
 class Opened(NamedTuple):
     source: Source
+    location: Location
     uri: str
+    """With the array's name, if it is one of a Zarr group."""
     path: StoragePath
     is_zarr: bool = False
-    warning: str | None = None
+    dimensions: Sequence[tuple[str, Grid] | None] = ()
+    clock: Clock | None = None
+    """If it holds times or durations."""
+    nominal_clock: Clock | None = None
+    """If it holds plain numbers whose units are those of a duration."""
 
     def require_unchanged(self) -> None:
         with users_storage(self.uri):
-            now = _digest(self.path.files()) if self.is_zarr else _fingerprint(self.path.info())
+            now = digest_of(self.path.files()) if self.is_zarr else fingerprint_of(self.path.info())
         if now != self.source.fingerprint:
             raise InputChanged(f"{quote(self.uri)} changed while it was being read")
 
@@ -73,14 +69,16 @@ def open_source(location: Location, roots: Roots, limits: Limits) -> Opened:
             return _open_zarr(path, location, roots, limits)
         if info["type"] != "file":
             raise InvalidTensor("this is not an ordinary file")
+        if location.units is not None:
+            raise InvalidRequest(cf.HAS_NO_CLOCK, ("units",))
         try:
-            return Opened(_open_file(path, info, location, limits), uri, path)
+            return Opened(_open_file(path, info, location, limits), location, uri, path)
         except MalformedBody as error:
             raise InvalidTensor(error.detail) from None
 
 
 def _open_file(path: StoragePath, info: dict[str, Any], location: Location, limits: Limits) -> Source:
-    size, fingerprint, choose = info["size"], _fingerprint(info), partial(_chosen, location.array)
+    size, fingerprint, choose = info["size"], fingerprint_of(info), partial(_chosen, location.array)
     head = path.read(0, min(_HEAD_BYTES, size)) if size else b""
     if head.startswith(npz.MAGIC):
         return open_npz(path, location.uri, fingerprint, choose, limits)
@@ -128,50 +126,16 @@ def _open_zarr(path: StoragePath, location: Location, roots: Roots, limits: Limi
         raise InvalidTensor(f'this folder is a Zarr group of {held}; name one array inside it with "array"')
     if not any((path / each).exists() for each in ZARR_METADATA):
         raise InvalidTensor("this folder is not a Zarr array; for a group, name one array inside it")
-    roots.require_no_escaping_links(path, uri)
-    source = _open_zarr_array(path, uri, limits)
-    if location.decode:
-        return Opened(cf.decoded(source, cf.attributes_of(source.array)), uri, path, True)
-    warning = None
-    if location.decode is None and (unapplied := cf.unapplied(source.array)):
-        warning = (
-            f"The input {quote(uri)} has the CF attributes {listing(unapplied)}, but is read raw; "
-            'add "decode": true to apply them, or "decode": false if the raw values are meant.'
-        )
-    return Opened(source, uri, path, True, warning)
-
-
-def _open_zarr_array(path: StoragePath, uri: str, limits: Limits) -> Zarr:
-    import zarr
-
-    files = path.files()  # before anything is read, so that any later change shows
-    for name, info in files.items():
-        # Reading a pipe or a device may never end.
-        if info["type"] != "file" and path.is_local and not Path(path.url, name).is_file():
-            raise InvalidTensor(f"{quote(name)} in it is not an ordinary file")
-        if not info["size"] and ZARR_CHUNK_KEY.fullmatch(name):  # Zarr would read an empty shard as the fill value.
-            raise InvalidTensor(f"its chunk {quote(name)} is damaged: the file is empty")
-    with decoding("its Zarr metadata cannot be read"):
-        array = zarr.open_array(zarr_store(path, read_only=True), mode="r")
-        dtype, chunks = np.dtype(array.dtype), tuple(array.chunks)
-    if dtype.kind not in "biuf":
+    raw = zarr_arrays.open_array(path, uri, roots, limits)
+    if (dtype := np.dtype(raw.array.dtype)).kind not in "biuf":
         raise InvalidTensor(f"its elements are {clip(dtype)}, and not real numbers or bools")
     DType.of(dtype)
-    if array.size and min(chunks, default=1) < 1:
-        raise InvalidTensor("its Zarr metadata gives its chunks a size of 0")
-    check_shape(tuple(array.shape), limits)
-    # Format 2 may name any codec of numcodecs, and one of those unpickles.
-    codecs = [*(getattr(array.metadata, "filters", None) or ()), getattr(array.metadata, "compressor", None)]
-    if any(getattr(codec, "codec_id", "") == "pickle" for codec in codecs):
-        raise InvalidTensor("the Zarr array holds pickled data, which is never read")
-    limits.enforce("max_result_bytes", math.prod(chunks) * dtype.itemsize, "one chunk of it takes {} bytes")
-    return Zarr(array, uri, _digest(files))
-
-
-def _fingerprint(info: dict[str, Any]) -> str:
-    # `created` is a file's ctime, which moves even if a writer keeps the size and sets mtime back.
-    return repr([info.get(field) for field in ("size", "mtime", "created", "ETag", "LastModified")])
-
-
-def _digest(files: dict[str, dict[str, Any]]) -> str:
-    return hashlib.sha256(repr(sorted((name, _fingerprint(info)) for name, info in files.items())).encode()).hexdigest()
+    attributes = cf.attributes_of(raw.array) if location.decode else {}
+    if location.decode and "units" not in attributes:
+        attributes = zarr_arrays.attributes_as_bounds(raw, path, roots, limits) | attributes
+    source, clock = cf.decoded(raw, attributes, location.units)
+    dimensions = [
+        (name, zarr_arrays.grid_beside(path, name, size, roots, limits)) if name and location.keeps_dims else None
+        for name, size in zip(zarr_arrays.dimension_names(raw.array), raw.shape, strict=True)
+    ]
+    return Opened(source, location, uri, path, True, dimensions, clock, cf.nominal_clock_of(attributes))

@@ -1,5 +1,6 @@
 """Tensors that are read a box at a time."""
 
+import hashlib
 import itertools
 import math
 import re
@@ -189,6 +190,16 @@ def decoding(problem: str) -> Iterator[None]:
         if isinstance(error, TensorOpsError | Abandoned) or is_storage_error(error):
             raise
         raise InvalidTensor(f"{problem} ({type(error).__name__})") from None
+
+
+def fingerprint_of(info: dict[str, Any]) -> str:
+    # `created` is a file's ctime, which moves even if a writer keeps the size and sets mtime back.
+    return repr([info.get(field) for field in ("size", "mtime", "created", "ETag", "LastModified")])
+
+
+def digest_of(files: dict[str, dict[str, Any]]) -> str:
+    fingerprints = sorted((name, fingerprint_of(info)) for name, info in files.items())
+    return hashlib.sha256(repr(fingerprints).encode()).hexdigest()
 
 
 def zarr_store(path: StoragePath, *, read_only: bool = False) -> Any:

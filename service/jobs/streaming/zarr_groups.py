@@ -5,7 +5,7 @@ one array are edited here instead, with `StoragePath.update`.
 """
 
 import json
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -26,7 +26,7 @@ def is_group(folder: StoragePath, roots: Roots) -> bool:
 
 
 def arrays_in(group: StoragePath, roots: Roots) -> list[str]:
-    return [name for name, _, _ in _arrays(group, roots)]
+    return [name for name, _, _ in _arrays(group, roots, group.listing())]
 
 
 class Member(NamedTuple):
@@ -64,20 +64,35 @@ class Member(NamedTuple):
             raise Conflict(f"the groups in {quote(self.uri)} are of both Zarr formats")
         return formats.pop() if formats else 3
 
-    def require_sizes(self, sizes: Mapping[str, int]) -> None:
-        """xarray opens nothing of a group in which one dimension has two sizes."""
+    def require_fits(self, sizes: Mapping[str, int]) -> None:
+        """xarray opens nothing of a group in which a dimension has two sizes, or the name of a scalar."""
         unseen = {dimension: size for dimension, size in sizes.items() if size != UNKNOWN}
+        group, own = self.groups[-1], self.names[-1]
         with users_storage(self.uri):
-            for name, dimensions, shape in _arrays(self.groups[-1], self.roots, besides=self.names[-1]):
+            others = group.listing().keys() - {own}
+            scalars = [name for name, _, shape in _arrays(group, self.roots, sizes.keys() & others) if not shape]
+            if scalars or (not sizes and self.size_of(own) is not None):
+                problem = f"{quote([*scalars, own][0])} would be both a scalar and a dimension in {quote(self.uri)}"
+                raise OutputMismatch(f"{problem}; give one of them another name", ("outputs",))
+            for name, dimensions, shape in _arrays(group, self.roots, others) if unseen else ():
                 for dimension, size in zip(dimensions, shape, strict=False):
-                    if type(dimension) is str and (own := unseen.pop(dimension, size)) != size:
+                    if type(dimension) is str and (wanted := unseen.pop(dimension, size)) != size:
                         raise OutputMismatch(
-                            f"the dimension {quote(dimension)} has size {own}, but in {quote(name)} of "
-                            f"{quote(self.uri)} it has size {size}; give it another name",
+                            f"the dimension {quote(dimension)} has size {wanted}, but in {quote(name)} of "
+                            f"{quote(self.uri)} it has size {size}; give it another name in dims",
                             ("outputs",),
                         )
                 if not unseen:
                     return
+
+    def size_of(self, dimension: str) -> int | None:
+        """Its size in the group's other arrays, if any has it."""
+        with users_storage(self.uri):
+            others = self.groups[-1].listing().keys() - {self.names[-1]}
+            for _, dimensions, shape in _arrays(self.groups[-1], self.roots, others):
+                if dimension in dimensions[: len(shape)]:
+                    return int(shape[dimensions.index(dimension)])
+        return None
 
     def make_groups(self) -> int:
         """Returns their format. A new store gets consolidated metadata, without which xarray warns."""
@@ -126,10 +141,10 @@ def _group_format(folder: StoragePath, roots: Roots) -> int | None:
     return None if _metadata(folder / ".zgroup", roots) is None else 2
 
 
-def _arrays(group: StoragePath, roots: Roots, besides: str = "") -> Iterator[tuple[str, list[Any], list[Any]]]:
+def _arrays(group: StoragePath, roots: Roots, names: Iterable[str]) -> Iterator[tuple[str, list[Any], list[Any]]]:
     """Each array's name, dimension names and shape."""
-    for name in sorted(group.listing()):
-        if name in (besides, "zarr.json") or name[:1] in ".":
+    for name in sorted(names):
+        if name == "zarr.json" or name[:1] in ".":
             continue
         if (found := _metadata(group / name / "zarr.json", roots)) is not None:
             dimensions = found.get("dimension_names")

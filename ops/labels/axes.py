@@ -1,0 +1,207 @@
+"""A named axis, the stored positions that it was cut from, and whether two of them line up."""
+
+from collections.abc import Callable, Hashable, Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property
+from itertools import accumulate
+from typing import NamedTuple, TypeAlias
+
+import numpy as np
+
+from tensorops.ops.ir.shapes import Window
+from tensorops.schemas.dtypes import Array
+
+Positions: TypeAlias = range | Array
+_PADDING = -1  # the position of an element that comes from no stored one
+_LONGEST_LISTED = 2**22  # Past this, positions that are no range are not kept.
+
+
+class Coordinates(NamedTuple):
+    values: Array
+    units: str | None = None
+
+    def is_comparable(self, other: "Coordinates") -> bool:
+        kinds = {"number" if each.values.dtype.kind in "biuf" else each.values.dtype.kind for each in (self, other)}
+        return len(kinds) == 1 and len({self.units, other.units} - {None}) <= 1
+
+
+@dataclass(frozen=True)
+class Grid:
+    """A dimension as it is stored. Its coordinates are read only when they decide something."""
+
+    key: Hashable
+    """Equal for the arrays of one store that share the dimension."""
+    size: int
+    read: Callable[[], Coordinates | None]
+
+    @cached_property
+    def coordinates(self) -> Coordinates | None:
+        return self.read()
+
+    def equals(self, other: "Grid") -> bool:
+        return self.key == other.key or (self.size == other.size and _agree(self, other, *[range(self.size)] * 2))
+
+
+@dataclass(frozen=True, eq=False)
+class Axis:
+    name: str
+    inputs: frozenset[str]
+    """Those whose axis it is."""
+    grid: Grid | None = None
+    """`None` once it is sorted or reduced, and so has nothing to do with its coordinates."""
+    span: tuple[Positions, Positions] | None = None
+    """For each element, the first and last stored position that went into it. `None` if data decides them."""
+
+    @classmethod
+    def of(cls, name: str, grid: Grid, *inputs: str) -> "Axis":
+        return cls(name, frozenset(inputs), grid, (range(grid.size), range(grid.size)))
+
+    @property
+    def is_as_stored(self) -> bool:
+        return bool(self.grid and self.span and all(_same(ends, range(self.grid.size)) for ends in self.span))
+
+    @property
+    def has_coordinates(self) -> bool:
+        return self.grid is not None and self.grid.coordinates is not None
+
+    def without_coordinates(self) -> "Axis":
+        return Axis(self.name, self.inputs)
+
+    def sliced(self, index: slice) -> "Axis":
+        return replace(self, span=self.span and (self.span[0][index], self.span[1][index]))
+
+    def taken(self, indices: Array | None) -> "Axis":
+        if indices is None or self.span is None:
+            return replace(self, span=None)
+        low, high = (at.start + indices * at.step if isinstance(at, range) else at[indices] for at in self.span)
+        return replace(self, span=(low, high))
+
+    def windowed(self, window: Window, places: int) -> "Axis":
+        """Each window is known by its first, middle and last element."""
+        starts = (tap * window.dilation for tap in (0, window.length // 2, window.length - 1))
+        return _blended([self.sliced(slice(start, start + places * window.step, window.step)) for start in starts])
+
+    def lines_up(self, other: "Axis") -> bool:
+        """Whether each element is known to lie where the other's does. One made from several lies among them."""
+        if not (self.grid and other.grid and self.span and other.span) or len(self.span[0]) != len(other.span[0]):
+            return False
+        if self.grid.equals(other.grid):
+            if all(map(_same, self.span, other.span)):
+                return True
+            low, high, other_low, other_high = map(_listed, (*self.span, *other.span))
+            if (((low <= other_high) & (other_low <= high)) | (low == _PADDING) | (other_low == _PADDING)).all():
+                return True
+        pairs = ((ours, theirs) for ours in _middles(*self.span) for theirs in _middles(*other.span))
+        return any(_agree(self.grid, other.grid, *pair) for pair in pairs)
+
+    def may_meet(self, other: "Axis") -> bool:
+        """Whether an op may pair the elements of two axes of one name.
+
+        Between the arrays of one store, a shift is meant, and so is a flip of an input against itself.
+        """
+        if self.grid is None or other.grid is None:
+            return True
+        if self.grid.key == other.grid.key and (self.inputs & other.inputs or self._descends == other._descends):
+            return True
+        if not (self.has_coordinates and other.has_coordinates):
+            return True
+        return self.lines_up(other) if self.span and other.span else self.grid.equals(other.grid)
+
+    def is_reverse_of(self, other: "Axis") -> bool:
+        has_both = self.has_coordinates and other.has_coordinates
+        return has_both and self.sliced(slice(None, None, -1)).lines_up(other) and not self.lines_up(other)
+
+    def met(self, other: "Axis") -> "Axis":
+        """The axis that an op gives to the pairs of elements."""
+        if self.grid is None or other.grid is None:
+            result = replace(self if self.grid else other, span=None)
+        elif self.grid.equals(other.grid):
+            result = _blended([self, other])
+        else:
+            result = self if self.has_coordinates else other
+        return replace(result, inputs=self.inputs | other.inputs)
+
+    @property
+    def _descends(self) -> bool:
+        low = self.span[0] if self.span else range(0)
+        if isinstance(low, range):
+            return len(low) > 1 and low.step < 0
+        steps = np.diff(low[low != _PADDING])
+        return bool(steps.size and (steps < 0).all())
+
+
+def concatenated(parts: Sequence[tuple[Axis | None, int]]) -> Axis:
+    """Axes of one name, each with its size, end to end. `None` is padding."""
+    axes = [axis for axis, _ in parts if axis]
+    joined = Axis(axes[0].name, frozenset().union(*(axis.inputs for axis in axes)))
+    if not all(axis.grid for axis in axes):
+        return joined
+    grids = list({axis.grid.key: axis.grid for axis in axes if axis.grid}.values())
+    *starts, total = accumulate((grid.size for grid in grids), initial=0)
+    keys = tuple(grid.key for grid in grids)
+    joined = replace(joined, grid=Grid(keys, total, lambda: _end_to_end(grids)) if grids[1:] else grids[0])
+    if not all(axis.span for axis in axes) or sum(size for _, size in parts) > _LONGEST_LISTED:
+        return joined
+
+    def ends(axis: Axis | None, size: int) -> Array:
+        if not (axis and axis.grid and axis.span):
+            return np.full((2, size), _PADDING)
+        own = np.stack([*map(_listed, axis.span)])
+        return np.where(own == _PADDING, _PADDING, own + starts[keys.index(axis.grid.key)])
+
+    low, high = np.concatenate([ends(*part) for part in parts], axis=1)
+    return replace(joined, span=(low, high))
+
+
+def _end_to_end(grids: Sequence[Grid]) -> Coordinates | None:
+    found = [grid.coordinates for grid in grids if grid.coordinates]
+    if len(found) < len(grids) or not all(map(found[0].is_comparable, found)):
+        return None
+    return Coordinates(np.concatenate(_in_one_precision([each.values for each in found])), found[0].units)
+
+
+def _blended(axes: Sequence[Axis]) -> Axis:
+    """Axes on one grid, when each element is made from the one in its place on all of them."""
+    spans = [axis.span for axis in axes if axis.span]
+    if len(spans) == len(axes) and all(all(map(_same, spans[0], span)) for span in spans[1:]):
+        return axes[0]
+    if len(spans) < len(axes) or len(spans[0][0]) > _LONGEST_LISTED:
+        return replace(axes[0], span=None)
+    lows, highs = ([*map(_listed, ends)] for ends in zip(*spans, strict=True))
+    return replace(axes[0], span=(np.minimum.reduce(lows), np.maximum.reduce(highs)))
+
+
+def _middles(low: Positions, high: Positions) -> list[Positions]:
+    if _same(low, high):
+        return [low]
+    low, high = _listed(low), _listed(high)
+    return [np.where(low == _PADDING, _PADDING, (low + high + up) // 2) for up in (0, 1)]
+
+
+def _agree(first: Grid, second: Grid, at_first: Positions, at_second: Positions) -> bool:
+    """Whether two grids have the same coordinates at these positions."""
+    ours, theirs = first.coordinates, second.coordinates
+    if not (ours and theirs and ours.is_comparable(theirs)):
+        return False
+    at_first, at_second = _listed(at_first), _listed(at_second)
+    stored = (at_first != _PADDING) & (at_second != _PADDING)
+    a, b = _in_one_precision([ours.values[at_first[stored]], theirs.values[at_second[stored]]])
+    return bool(((a == b) | ((a != a) & (b != b))).all())
+
+
+@np.errstate(over="ignore")
+def _in_one_precision(arrays: list[Array]) -> list[Array]:
+    """Floats are rounded to the narrowest among them, so that a float32 copy of a coordinate equals it."""
+    if any(array.dtype.kind != "f" for array in arrays):
+        return arrays
+    return [array.astype(min(each.dtype for each in arrays)) for array in arrays]
+
+
+def _same(a: Positions, b: Positions) -> bool:
+    if isinstance(a, range) and isinstance(b, range):
+        return a == b
+    return a is b or (len(a) == len(b) and np.array_equal(_listed(a), _listed(b)))
+
+
+def _listed(positions: Positions) -> Array:
+    return np.arange(positions.start, positions.stop, positions.step) if isinstance(positions, range) else positions
