@@ -12,6 +12,7 @@ from tensorops.ops.ir.shapes import Window
 from tensorops.schemas.dtypes import Array
 
 Positions: TypeAlias = range | Array
+Span: TypeAlias = tuple[Positions, Positions]
 _PADDING = -1  # the position of an element that comes from no stored one
 _LONGEST_LISTED = 2**22  # Past this, positions that are no range are not kept.
 
@@ -39,7 +40,8 @@ class Grid:
         return self.read()
 
     def equals(self, other: "Grid") -> bool:
-        return self.key == other.key or (self.size == other.size and _agree(self, other, *[range(self.size)] * 2))
+        whole = (range(self.size), range(self.size))
+        return self.key == other.key or (self.size == other.size and _agree(self, whole, other, whole))
 
 
 @dataclass(frozen=True, eq=False)
@@ -49,7 +51,7 @@ class Axis:
     """Those whose axis it is."""
     grid: Grid | None = None
     """`None` once it is sorted or reduced, and so has nothing to do with its coordinates."""
-    span: tuple[Positions, Positions] | None = None
+    span: Span | None = None
     """For each element, the first and last stored position that went into it. `None` if data decides them."""
 
     @classmethod
@@ -91,8 +93,7 @@ class Axis:
             low, high, other_low, other_high = map(_listed, (*self.span, *other.span))
             if (((low <= other_high) & (other_low <= high)) | (low == _PADDING) | (other_low == _PADDING)).all():
                 return True
-        pairs = ((ours, theirs) for ours in _middles(*self.span) for theirs in _middles(*other.span))
-        return any(_agree(self.grid, other.grid, *pair) for pair in pairs)
+        return _agree(self.grid, _middles(*self.span), other.grid, _middles(*other.span))
 
     def may_meet(self, other: "Axis") -> bool:
         """Whether an op may pair the elements of two axes of one name.
@@ -171,22 +172,25 @@ def _blended(axes: Sequence[Axis]) -> Axis:
     return replace(axes[0], span=(np.minimum.reduce(lows), np.maximum.reduce(highs)))
 
 
-def _middles(low: Positions, high: Positions) -> list[Positions]:
-    if _same(low, high):
-        return [low]
+def _middles(low: Positions, high: Positions) -> Span:
+    """Where elements that are made from several lie: anywhere in their blocks, or if those overlap, at the middle."""
     low, high = _listed(low), _listed(high)
-    return [np.where(low == _PADDING, _PADDING, (low + high + up) // 2) for up in (0, 1)]
+    if (low[1:] > high[:-1]).all():
+        return low, high
+    before, after = (np.where(low == _PADDING, _PADDING, (low + high + up) // 2) for up in (0, 1))
+    return before, after
 
 
-def _agree(first: Grid, second: Grid, at_first: Positions, at_second: Positions) -> bool:
-    """Whether two grids have the same coordinates at these positions."""
+def _agree(first: Grid, on_first: Span, second: Grid, on_second: Span) -> bool:
+    """Whether each stretch of one grid's coordinates touches the other's."""
     ours, theirs = first.coordinates, second.coordinates
     if not (ours and theirs and ours.is_comparable(theirs)):
         return False
-    at_first, at_second = _listed(at_first), _listed(at_second)
-    stored = (at_first != _PADDING) & (at_second != _PADDING)
-    a, b = _in_one_precision([ours.values[at_first[stored]], theirs.values[at_second[stored]]])
-    return bool(((a == b) | ((a != a) & (b != b))).all())
+    stored = (_listed(on_first[0]) != _PADDING) & (_listed(on_second[0]) != _PADDING)
+    ends = [each.values[_listed(at)[stored]] for each, span in ((ours, on_first), (theirs, on_second)) for at in span]
+    a, b, c, d = _in_one_precision(ends)
+    touch = ((a <= c) | (a <= d) | (b <= c) | (b <= d)) & ((c <= a) | (c <= b) | (d <= a) | (d <= b))
+    return bool((touch | ((a != a) & (c != c))).all())
 
 
 @np.errstate(over="ignore")

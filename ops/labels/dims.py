@@ -64,7 +64,7 @@ def meet(a: Dim, b: Dim, first: Dims, second: Dims, *, is_product: bool = False)
     for x, y in pairs:
         for own, other, rest in ((x, y, second), (y, x, first)):
             elsewhere = {axis.name for axis in _axes_in(rest)} - {axis.name for axis in other.axes}
-            if stray := other.axes and next((axis for axis in own.placed if axis.name in elsewhere), None):
+            if other.axes and (stray := next((axis for axis in own.placed if axis.name in elsewhere), None)):
                 remedy = "transpose one of them" if is_product or a[1:] else _rearrangement(first, second)
                 raise ShapeMismatch(
                     f"the dimension {quote(stray.name)} would be paired with {quote(other.axes[0].name)}, in "
@@ -75,7 +75,7 @@ def meet(a: Dim, b: Dim, first: Dims, second: Dims, *, is_product: bool = False)
                 raise _other_coordinates(ours, theirs, first, second, is_single=1 in (x.size, y.size))
     if pairs and all(x.size == y.size for x, y in pairs):
         return tuple(_met(x, y) for x, y in pairs)
-    return max(a, b, key=lambda dim: (size_of(dim) != 1, bool(_axes_in([dim]))))
+    return max(a, b, key=lambda dim: (size_of(dim) != 1, bool(axes_of(dim)), bool(_axes_in([dim]))))
 
 
 def _met(x: Factor, y: Factor) -> Factor:
@@ -113,7 +113,8 @@ def _rearrangement(*operands: Dims) -> str:
         text = f"permute_dims({text}, axes={order})"
     subscripts = [":" if name in given else "None" for name in wanted]
     subscripts = subscripts[subscripts.index(":") :]
-    return f"write {text}[{', '.join(subscripts)}]" if "None" in subscripts else f"write {text}"
+    text += f"[{', '.join(subscripts)}]" if "None" in subscripts else ""
+    return f"rearrange {_shown(moved)}, as in {text}"
 
 
 def _axes_in(dims: Iterable[Dim]) -> list[Axis]:

@@ -138,7 +138,7 @@ def _sized(labels: Labels, shape: Shape) -> Labels:
 
 
 def _reshaped(dims: Dims, before: Shape, after: Shape) -> Dims:
-    """Axes that are merged come apart again with their names. One that is split has none."""
+    """Axes that are merged come apart again with their names. One that is split leaves its name to its first part."""
     result = list(unnamed(after))
     if min((*before, *after), default=1) < 1:
         return tuple(result)
@@ -150,6 +150,9 @@ def _reshaped(dims: Dims, before: Shape, after: Shape) -> Dims:
         for parts, made in matching_axes(tuple(each.size for each in factors), tuple(after[axis] for axis in targets)):
             if len(made) == 1:
                 result[targets[made[0]]] = tuple(factors[part] for part in parts)
+            elif len(parts) == 1:
+                whole, first = factors[parts[0]], targets[made[0]]
+                result[first] = _moved((whole,), Window(0, *[whole.size // after[first]] * 2), after[first])
     units = _unit_axes(before)
     for place, targets in _unit_axes(after).items():
         # Of neighbouring size-1 axes, a reduction drops those that it has made.
@@ -176,14 +179,16 @@ def _windowed(dims: Dims, window: Window, shape: Shape) -> Dims:
     dim, places = dims[window.axis], shape[window.axis]
     if dim[1:] and window.step == size_of(dim[1:]) >= window.length:  # A correlation's line is cut into rows.
         return (*_replaced(dims, window.axis, _slid(dim[:1], places)), _slid(dim[1:], window.length))
-    moved = changed(dim, places, lambda axis: axis.windowed(window, places))
-    return (*_replaced(dims, window.axis, moved), *unnamed((window.length,)))
+    return (*_replaced(dims, window.axis, _moved(dim, window, places)), *unnamed((window.length,)))
+
+
+def _moved(dim: Dim, window: Window, places: int) -> Dim:
+    return changed(dim, places, lambda axis: axis.windowed(window, places))
 
 
 def _slid(dim: Dim, places: int) -> Dim:
     """After a window has slid along it. Merged axes keep their sizes, until `_windowed` takes them apart."""
-    window = Window(0, size_of(dim) - places + 1)
-    return dim if dim[1:] else changed(dim, places, lambda axis: axis.windowed(window, places))
+    return dim if dim[1:] else _moved(dim, Window(0, size_of(dim) - places + 1), places)
 
 
 def _concatenated(parts: Sequence[Dims], along: int) -> Dims:

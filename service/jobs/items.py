@@ -70,7 +70,7 @@ class Item(NamedTuple):
 
     @property
     def has_labels(self) -> bool:
-        return self.has_names or any(file.clock for file in self.opened.values())
+        return self.has_names or any(file.clock or file.nominal_clock for file in self.opened.values())
 
     @property
     def copies_raw_values(self) -> bool:

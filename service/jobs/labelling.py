@@ -50,18 +50,21 @@ class Labelled(NamedTuple):
 
     def require_own_coordinates(self, destination: Destination, limits: Limits) -> None:
         """xarray reads an array of a group as lying at the group's coordinates."""
+        if not (member := destination.member):
+            return
         for name, dim, size in zip(destination.spec.dims or (), self.dims, self.result.value.shape, strict=False):
-            known = destination.member.size_of(name) if destination.member and size == UNKNOWN else size
-            for axis in axes_of(dim) if destination.member and known else ():
-                there = Axis.of(name, grid_beside(destination.path, name, known or 0, destination.roots, limits))
+            stored_size = (member.size_of(name) or 0) if size == UNKNOWN else size
+            there = Axis.of(name, grid_beside(destination.path, name, stored_size, destination.roots, limits))
+            for axis in axes_of(dim):
                 if axis.lines_up(there) or not there.has_coordinates or (axis.grid and not axis.has_coordinates):
                     continue
-                remedy = "flip that axis with ::-1" if axis.is_reverse_of(there) else "write it to another group"
-                raise OutputMismatch(
-                    f"the output {quote(destination.uri)} does not lie at the coordinates that {quote(name)} has in "
-                    f"its group; {remedy}, or {BY_POSITION}",
-                    ("outputs",),
-                )
+                if (is_reversed := axis.is_reverse_of(there)) or axis.name == name:
+                    remedy = "flip that axis with ::-1" if is_reversed else "write it to another group"
+                    raise OutputMismatch(
+                        f"the output {quote(destination.uri)} does not lie at the coordinates that {quote(name)} has "
+                        f"in its group; {remedy}, or {BY_POSITION}",
+                        ("outputs",),
+                    )
 
     def _names(self, given: list[str] | None) -> list[str] | None:
         reached = [[axis.name for axis in axes_of(dim)] for dim in self.dims]
@@ -166,14 +169,14 @@ def _labels_of(name: Name, file: Opened) -> Labels:
 
 
 def _common_clock(files: Sequence[Opened]) -> Clock | None:
-    """Beside a time or a duration, plain numbers with units such as `hours` must agree too."""
-    clocks = {file.uri: file.clock for file in files if file.clock}
+    """Plain numbers with units such as `hours` must agree too."""
+    clocks = [(file.uri, clock) for file in files if (clock := file.clock or file.nominal_clock)]
     if not clocks:
         return None
-    uri, first = max(clocks.items(), key=lambda pair: pair[1].epoch is not None)
-    for file in files:
-        if (other := file.clock or file.nominal_clock) and not first.agrees_with(other):
-            both = listing(map(quote, (uri, file.uri)))
+    uri, first = max(clocks, key=lambda pair: pair[1].epoch is not None)
+    for other_uri, other in clocks:
+        if not first.agrees_with(other):
+            both = listing(map(quote, (uri, other_uri)))
             if other.timeline not in (None, first.timeline):
                 raise InvalidTensor(
                     f"{both} have the calendars {first.calendar} and {other.calendar}, whose dates do not correspond; "

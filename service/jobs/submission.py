@@ -1,6 +1,7 @@
 """Checks a job before it is queued, and gathers what its items need from this moment."""
 
 import threading
+from collections import Counter
 from collections.abc import Sequence
 from contextlib import suppress
 from typing import Any, NamedTuple
@@ -14,6 +15,7 @@ from tensorops.schemas.messages import about, quote
 from tensorops.service.jobs import each, saved_refs
 from tensorops.service.jobs.blobs import Blobs
 from tensorops.service.jobs.items import Item, ItemChecker, may_skip
+from tensorops.service.jobs.roots import Roots
 from tensorops.service.jobs.streaming.destinations import Destination
 from tensorops.service.jobs.streaming.sources import Source
 from tensorops.service.store.paths import StoragePath
@@ -31,6 +33,7 @@ class Checked(NamedTuple):
     destinations: Sequence[Destination]
     stores: bool = False
     file: str | None = None
+    inputs: Sequence[StoragePath] = ()
 
 
 class Submission:
@@ -42,7 +45,7 @@ class Submission:
         by_index = checker.roots.threads.map(
             lambda index: self._items_of(index, documents[index]), range(len(documents))
         )
-        _require_distinct_outputs(by_index)
+        _require_independent(by_index)
         self.items = [item for items in by_index for item in items]
 
     def resident(self, name: str) -> tuple[Resident, Source]:
@@ -76,7 +79,8 @@ class Submission:
             if item is None:
                 return [Checked(True, payload, _usable(self._destinations(document)))]
             is_small = item.is_small and len(payload) <= MIB
-            return [Checked(is_small, payload, _usable(item.destinations), item.stores)]
+            inputs = [file.path for file in item.opened.values()]
+            return [Checked(is_small, payload, _usable(item.destinations), item.stores, None, inputs)]
 
     def _check(self, document: Any) -> Item | None:
         """`None` for an item that is to be skipped, and whose input files are no longer there to be read."""
@@ -114,15 +118,14 @@ class Submission:
 
         def checked(match: each.Match) -> Checked:
             item, is_small = template.item(match.uri, match.stem), sample.is_small
-            for uri in _input_uris(item, match.uri):
-                checker.roots.resolve(uri)
+            inputs = _input_paths(item, checker.roots)
             # A file of another size may be another kind of work.
             if match.size and tried.size and (match.size > 2 * tried.size if is_small else 2 * match.size < tried.size):
                 with suppress(TensorOpsError):
                     is_small = checker.check(item, self).is_small
             payload = msgpack.encode_to_keep([index, match.stem] if is_shared else item)
             destinations = _usable([*self._destinations(item), *of_the_program])
-            return Checked(is_small, payload, destinations, sample.stores, match.uri)
+            return Checked(is_small, payload, destinations, sample.stores, match.uri, inputs)
 
         return checker.roots.threads.map(checked, found)
 
@@ -143,9 +146,10 @@ class Submission:
         return [Destination.of(spec, self._checker.roots) for spec in specs if spec.uri is not None]
 
 
-def _input_uris(item: dict[str, Any], besides: str) -> list[str]:
-    uris = (given.get("uri") for given in item["inputs"].values() if type(given) is dict)
-    return [uri for uri in uris if type(uri) is str and uri != besides]
+def _input_paths(item: dict[str, Any], roots: Roots) -> list[StoragePath]:
+    files = (given for given in item["inputs"].values() if type(given) is dict and type(given.get("uri")) is str)
+    paths = [(roots.resolve(given["uri"]), given.get("array")) for given in files]
+    return [*(path for path, _ in paths), *(path / array for path, array in paths if array)]
 
 
 def _usable(destinations: Sequence[Destination]) -> Sequence[Destination]:
@@ -155,16 +159,21 @@ def _usable(destinations: Sequence[Destination]) -> Sequence[Destination]:
     return destinations
 
 
-def _require_distinct_outputs(by_index: Sequence[Sequence[Checked]]) -> None:
+def _require_independent(by_index: Sequence[Sequence[Checked]]) -> None:
+    """Items run in any order, so none may write what another writes or reads."""
     writers: dict[StoragePath, Checked] = {}
+    readers = Counter(path for items in by_index for item in items for path in set(item.inputs))
     for index, items in enumerate(by_index):
         for item, destination in ((one, output) for one in items for output in one.destinations):
-            if earlier := writers.get(destination.path):
-                problem = f"another output also goes to {quote(destination.uri)}"
-                if earlier.file and item.file and earlier.file != item.file:
-                    files = f"{quote(earlier.file)} and {quote(item.file)}"
-                    problem = (
-                        f"the outputs for {files} both go to {quote(destination.uri)}; each needs its own {{stem}}"
-                    )
-                raise about(f"items[{index}]", "items", index).applied_to(InvalidRequest(problem, ("outputs",)))
+            uri, earlier = quote(destination.uri), writers.get(destination.path)
             writers[destination.path] = item
+            if earlier and earlier.file and item.file and earlier.file != item.file:
+                files = f"{quote(earlier.file)} and {quote(item.file)}"
+                problem = f"the outputs for {files} both go to {uri}; each needs its own {{stem}}"
+            elif earlier:
+                problem = f"another output also goes to {uri}"
+            elif destination.spec.overwrite and readers[destination.path] > (destination.path in item.inputs):
+                problem = f"another item reads {uri}, and may run before or after it is replaced; use two jobs"
+            else:
+                continue
+            raise about(f"items[{index}]", "items", index).applied_to(InvalidRequest(problem, ("outputs",)))

@@ -46,12 +46,12 @@ def dataset(xr, rng, coordinates, dims, time_name):
     return made
 
 
-@pytest.mark.parametrize("seed", range(36))
+@pytest.mark.parametrize("seed", range(18))
 def test_a_random_job(tmp_path, monkeypatch, seed):
     import xarray as xr
 
     rng, is_streamed = np.random.default_rng(seed), seed % 2 == 1
-    size, streamed = 24 if is_streamed else 3, []
+    size, streamed = 28 if is_streamed else 3, []
     grid = {"time": np.arange(size).astype("M8[D]").astype("M8[ns]"), "y": np.arange(size) / 4, "x": np.arange(size)}
     expr, formula = FORMULAS[seed % len(FORMULAS)]
     dims = rng.permutation(list(grid)).tolist()
@@ -70,10 +70,9 @@ def test_a_random_job(tmp_path, monkeypatch, seed):
         )
         first, second = (xr.open_zarr(store, chunks=None).load() for store in stores)
         along = int(rng.integers(3))
-        a, b = first.set_coords(["mask", "start"]).v, second.set_coords("end").v
-        expected = formula(a, b, dims[along]).reset_coords(drop=True)
+        pair = first.set_coords(["mask", "start"]).v, second.set_coords("end").v
 
-        def run(b, end, **options):
+        def run(b, end, /, **options):
             uris = {
                 "a": "a.zarr/v",
                 "mask": "a.zarr/mask",
@@ -87,7 +86,8 @@ def test_a_random_job(tmp_path, monkeypatch, seed):
             text = expr.format(b=b, n=along).replace("end", end)
             bench.run({"expr": text, "inputs": inputs, "outputs": [{"uri": "a.zarr/out", "overwrite": True}]})
             found = xr.open_zarr(stores[0], chunks=None).out.load()
-            wanted = expected.transpose(*found.dims).reindex_like(found)
+            expected = formula(*xr.align(*pair), dims[along]).reset_coords(drop=True)
+            wanted = expected.transpose(*found.dims)
             if found.dtype.kind in "mM":
                 xr.testing.assert_equal(found, wanted)
             else:

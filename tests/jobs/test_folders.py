@@ -9,6 +9,7 @@ import pytest
 
 from support.jobs import Bench
 from support.servers import Server, wait_for
+from support.stores import read_array, write_group
 from tensorops import errors
 from tensorops.client import Client
 from tensorops.service import cli
@@ -202,3 +203,14 @@ def test_the_map_command(tmp_path, capsys):
         assert [np.load(tmp_path / f"out/{name}.npy").item() for name in "abc"] == [5, 6, 5]
         assert "in quotes" in run("map", "pick", "in/a.npy", "in/b.npy")[2]
         assert "--input" in run("map", "pick", "in/*.npy")[2]
+
+        hours = {"units": "hours since 2000-01-02"}
+        write_group(tmp_path / "s.zarr", v=("y x", [[2, 4]], {"scale_factor": 0.5}), w=("y", [1]), t=("y", [0], hours))
+        client.put_program("add", {"expr": "x + w"})
+        line = ["map", "add", "s*.zarr/v", "w=uri:s.zarr/w", "-o", "out.zarr/{stem}", "--overwrite"]
+        assert "w[:, None]" in run(*line)[2]
+        for flags, values in (([], [[2, 3]]), (["--no-decode"], [[3, 5]])):
+            assert run(*line, "--drop-dims", "--dims", "a,b", *flags)[0] == 0
+            assert read_array(tmp_path / "out.zarr/s")[1].tolist() == values
+        assert run("map", "add", "s*.zarr/t", "w=0", "-o", "out.zarr/t", "--units", "days since 2000-01-01")[0] == 0
+        assert read_array(tmp_path / "out.zarr/t")[:2] == ("y", 1)

@@ -27,17 +27,19 @@ ARRAYS = {
     "late": ("late", "y x", RNG.random((4, 4))),
     "bare": ("bare", "y x", RNG.random((4, 4))),
     "lat": ("renamed", "latitude x", RNG.random((4, 4))),
+    "coarse": ("coarse", "y x", RNG.random((2, 4))),
     "may": ("may", "time y x", RNG.random((1, 4, 4))),
     "june": ("june", "time y x", RNG.random((1, 4, 4))),
     "both": ("both", "time y x", RNG.random((2, 4, 4))),
 }
 COORDINATES = {
-    "main": {"y": Y, "x": X, "time": np.arange(4)},
+    "main": {"y": Y, "x": X, "time": np.arange(4), "rank": [1, 2, 3, 4]},
     "twin": {"y": Y.astype(np.float32), "x": X.astype(np.float64)},
     "south": {"y": Y[::-1], "x": X},
     "late": {"y": [0.2, 0.3, 0.4, 0.5], "x": X},
     "bare": {},
     "renamed": {"latitude": Y[::-1]},
+    "coarse": {"y": [0.15, 0.35]},
     "may": {"time": [5]},
     "june": {"time": [6]},
     "both": {"time": [5, 6]},
@@ -113,6 +115,7 @@ def by_position(expr):
         ("a + late", "different coordinates"),
         ("a[1:] + twin[:-1]", "different coordinates"),
         ("a[[1, 0, 2, 3]] + twin", "different coordinates"),
+        ("mean(reshape(south, shape=[2, 2, 4]), axis=1) - coarse", "opposite directions"),
         ("june - may", "indexing it with 0"),
         ("both - may", "indexing it with 0"),
         ("concat(june, may) - both", "opposite directions"),
@@ -155,9 +158,12 @@ def test_what_does_not_line_up_is_refused(stores, expr, remedy):
         ("w[argmax(cube, axis=1)]", "time x"),
         ("a[w > 0.5] * twin[w > 0.5]", "y x"),
         ("reshape(a, shape=[2, 2, 4])", None),
+        ("mean(reshape(a, shape=[2, 2, 4]), axis=1) - coarse", "y x"),
+        ("repeat(coarse, 2, axis=0) - a", "y x"),
     ],
 )
 @pytest.mark.usefixtures("out")
+@pytest.mark.slow
 def test_what_lines_up_runs_and_keeps_its_names(stores, expr, dims):
     stores.run(item(expr, {"uri": "out.zarr"}))
     names, values, _ = read_array(stores.root / "out.zarr")
@@ -194,6 +200,7 @@ SMOOTHED = "onnx.Conv(reshape({}, shape=[1, 1, 4, 4]), ones(shape=[2, 1, 3, 3]),
         ("a[1:]", None, "another name"),
     ],
 )
+@pytest.mark.slow
 def test_an_output_is_not_put_under_other_names_or_coordinates(stores, expr, dims, said):
     with pytest.raises(errors.OutputMismatch, match=said):
         stores.submit(item(expr, {"uri": "main.zarr/out", "dims": dims}))
@@ -212,10 +219,12 @@ def test_an_output_is_not_put_under_other_names_or_coordinates(stores, expr, dim
         ("cumulative_sum(a, axis=0)", None),
         (SMOOTHED.format("south[::-1]"), None),
         ("a[1:] - a[:-1]", ["between", "x"]),
+        ("sort(a)", ["y", "rank"]),
         ("permute_dims(a) @ a", ["x", "x2"]),
     ],
 )
 @pytest.mark.usefixtures("out")
+@pytest.mark.slow
 def test_an_output_that_lies_at_a_group_s_coordinates(stores, expr, dims):
     stores.run(item(expr, {"uri": "main.zarr/out", "dims": dims}))
     assert read_array(stores.root / "main.zarr/out")[0] == " ".join(dims or ["y", "x"])
@@ -232,6 +241,7 @@ def test_a_program_is_checked_with_each_file(stores):
 
 
 @pytest.mark.parametrize("expr", ["bincount(n)[0] * (a + t)", "zeros(shape=1)[bincount(n)[0] * 0] + a * t"])
+@pytest.mark.slow
 def test_an_item_that_only_the_worker_can_plan_is_checked_there(stores, expr):
     request = item(expr)
     request["inputs"]["n"] = stores.saved("n.npy", np.zeros(100_000, np.int64))
@@ -261,6 +271,7 @@ def test_an_item_that_only_the_worker_can_plan_is_checked_there(stores, expr):
         (([0, 1], {"units": "days"}), ([0, 24], {"units": "hours"}), True),
     ],
 )
+@pytest.mark.slow
 def test_coordinates_are_compared_by_what_they_stand_for(bench, first, second, is_same):
     for store, coordinate in (("p", first), ("q", second)):
         write_group(bench.root / f"{store}.zarr", 2, n=("n", *coordinate), v=("n", [1, 2]))

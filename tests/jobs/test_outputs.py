@@ -99,3 +99,12 @@ def test_a_queued_item_with_raw_inputs_and_no_names_is_not_judged_again(bench):
     assert bench.finish(job.id).state == "succeeded"
     assert np.load(bench.root / "o.nc").tolist() == np.load(bench.root / "g.zarr/file").tolist() == [[1, 2], [3, 4]]
     assert [read_array(bench.root / "g.zarr" / name)[0] for name in "bc"] == ["x y", None]
+
+
+def test_no_item_replaces_what_another_reads(bench):
+    for name in ("a.npy", "b.npy"):
+        bench.saved(name, [3])
+    item = {"each": {"x": "*.npy"}, "outputs": [{"uri": "{stem}.npy", "overwrite": True}]}
+    with pytest.raises(errors.InvalidRequest, match=r"another item reads 'a\.npy'"):
+        bench.submit({"expr": "x - first", "inputs": {"first": {"uri": "a.npy"}}, **item})
+    assert bench.finish(bench.submit({"expr": "x - 1", **item})).state == "succeeded"

@@ -19,6 +19,7 @@ ARRAYS = {
     "model": ("n", [0, 1, 2], {"units": HOURS, "calendar": "360_day"}),
     "lag": ("n", [1, NAT, 2], {"units": "days", "dtype": "timedelta64[ns]"}),
     "lead": ("n", [30, 60, 90], {"units": "minutes"}),
+    "wait": ("n", [1, NAT, 2], {"units": "days"}),
     "fine": ("n", [1577836800 * 10**9 + n for n in range(3)], {"units": "nanoseconds since 1970-01-01"}),
     "monthly": ("n", [0, 1, 2], {"units": "months since 2020-01-01"}),
     "plain": ("n", [1, 2, 3]),
@@ -48,6 +49,8 @@ def item(expr, outputs=(), **units):
         ("same - start", {}, [36, np.nan, np.nan], "hours"),
         ("start + lag", {"lag": "hours"}, [24, np.nan, np.nan], HOURS),
         ("start + lead", {"lead": "hours"}, [0.5, 7, np.nan], HOURS),
+        ("wait", {"wait": "days"}, [1, np.nan, 2], "days"),
+        ("lead", {}, [30, 60, 90], None),
         ("nanmax(start)", {}, 6, HOURS),
         ("nanmean(start)", {}, 3, None),
         ("edges[0]", {"edges": HOURS}, [24, 48], HOURS),
@@ -66,6 +69,8 @@ def test_numbers_and_their_units(times, expr, given, values, units):
         ("end - start", {}, f'"units": "{HOURS}"'),
         ("start + lag", {}, '"units": "hours"'),
         ("start + lead", {}, '"units": "hours"'),
+        ("wait", {}, "holds NaT"),
+        ("lag + lead", {}, '"units": "days"'),
         ("model - start", {}, "calendars"),
         ("fine", {}, "would round"),
         ("monthly", {}, '"decode": false'),
@@ -97,6 +102,7 @@ def test_what_would_be_misread_is_refused(times, expr, given, said):
         ("start > 3", {"units": HOURS}, "computed from none"),
     ],
 )
+@pytest.mark.slow
 def test_a_zarr_output_says_what_it_counts(times, expr, given, written):
     request = item(expr, [{"uri": "out.zarr", "attrs": given, "overwrite": True}])
     if isinstance(written, str):

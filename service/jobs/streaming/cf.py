@@ -117,7 +117,7 @@ class Decoded:
     scale: float | None
     offset: float | None
     clock: Clock | None = None
-    """If it holds times or durations, the one that they are stored by."""
+    """If it holds times or durations, the one that they are stored by. In int64 they have no room for NaT."""
     wanted: Clock | None = None
 
     @property
@@ -144,6 +144,10 @@ class Decoded:
             values += self.offset
         if self.clock is None:
             return values
+        if self.dtype is DType.INT64:
+            if (raw == _NOT_A_TIME).any():
+                raise InvalidTensor(f'an input holds NaT; to read that as NaN, give it "units": "{self.clock.units}"')
+            return values
         numbers = raw if self.scale is None and self.offset is None else values
         if self.wanted:
             return np.where(np.isnan(values), np.nan, self.clock.converted(numbers, self.wanted))
@@ -157,7 +161,8 @@ class Decoded:
 
 def decoded(raw: Source, attributes: Mapping[str, Any], units: str | None = None) -> tuple[Source, Clock | None]:
     """The values that xarray reads; but times and durations are float64, with NaN for NaT, and have a clock."""
-    clock = _clock_of(attributes) or (nominal_clock_of(attributes) if units else None)
+    nominal = nominal_clock_of(attributes)
+    clock = _clock_of(attributes) or (nominal if units else None)
     wanted = _wanted(units, clock)
     if raw.dtype is DType.BOOL:
         return raw, None
@@ -171,7 +176,7 @@ def decoded(raw: Source, attributes: Mapping[str, Any], units: str | None = None
         fills = fills.astype(stored).view(seen_as)
     missing = tuple(number for number in (*fills, *others) if not np.isnan(number))
     if clock:
-        dtype, missing = DType.FLOAT64, (*missing, *[_NOT_A_TIME] * (seen_as == np.int64))
+        dtype = DType.FLOAT64
     elif attributes.get("dtype") == "bool":
         dtype, missing = DType.BOOL, ()
     elif kind == "f" and not missing and (fills.size or others.size):
@@ -183,10 +188,13 @@ def decoded(raw: Source, attributes: Mapping[str, Any], units: str | None = None
         dtype = DType.FLOAT32 if stored.itemsize <= 2 else DType.FLOAT64
     else:
         dtype = DType.of(seen_as)
-    if dtype is raw.dtype and not (missing or scale.size or offset.size or wanted):
+    may_hold_nat = seen_as == np.int64 and bool(clock or nominal)
+    missing += (_NOT_A_TIME,) if may_hold_nat and dtype.is_float else ()
+    if dtype is raw.dtype and not (missing or scale.size or offset.size or wanted or may_hold_nat):
         return raw, clock
     factor, shift = (each.item() if each.size and dtype is not DType.BOOL else None for each in (scale, offset))
-    return Decoded(raw, seen_as, dtype, missing, factor, shift, clock, wanted), wanted or clock
+    stored_by = clock or (nominal if dtype is DType.INT64 else None)
+    return Decoded(raw, seen_as, dtype, missing, factor, shift, stored_by, wanted), wanted or clock
 
 
 def nominal_clock_of(attributes: Mapping[str, Any]) -> Clock | None:
