@@ -107,7 +107,7 @@ def _dims_of(value: Value, found: Mapping[Value, Labels], known: _Known) -> Dims
         case Structural.GATHER:
             return _gathered(value, found, known)
         case Structural.SCATTER:
-            return _scattered(x, found[value.operands[1]], operands[2], value.axes[0])
+            return _scattered(value, found, known)
         case Structural.MATMUL:
             y = operands[1]
             meet(x[-1], y[-2], x, y, is_product=True)
@@ -225,16 +225,20 @@ def _require_indexes(indices: Labels, x: Dims, axis: int) -> None:
         meet(x[axis], indices.points_into, x, (indices.points_into,))
 
 
-def _scattered(x: Dims, indices: Labels, updates: Dims, axis: int) -> Dims:
-    _require_indexes(indices, x, axis)
-    met = broadcast(_replaced(x, axis, *indices.dims), updates)
-    if x[axis][1:] and len(updates) == len(indices.dims):
-        # An assignment goes through the flattened tensor. What is assigned must suit the axes that it covers in full.
-        given = {each.name: size_of(dim) for dim in updates for each in axes_of(dim)}
-        covered = [(part,) for part in x[axis] if any(given.get(each.name) == part.size for each in part.axes)]
-        names = {each.name for dim in covered for each in axes_of(dim)}
-        broadcast(tuple(covered), tuple(dim for dim in updates if any(each.name in names for each in axes_of(dim))))
-    return (*met[:axis], x[axis], *met[axis + len(indices.dims) :])
+def _scattered(value: Value, found: Mapping[Value, Labels], known: _Known) -> Dims:
+    (x, indices, updates), (axis,) = (found[operand] for operand in value.operands), value.axes
+    _require_indexes(indices, x.dims, axis)
+    # An assignment indexes the tensor's flat positions, which then say where the updates go.
+    steps = [value.operands[1]]
+    while steps[-1].primitive in (*VIEWS, Structural.GATHER):
+        steps.append(steps[-1].operands[0])
+    if steps[-1].primitive is Structural.IOTA and steps.pop().shape == value.shape:
+        places = x
+        for step in reversed(steps):
+            places = Labels(_dims_of(step, {**found, step.operands[0]: places}, known))
+        broadcast(places.dims, updates.dims)
+    met = broadcast(_replaced(x.dims, axis, *indices.dims), updates.dims)
+    return (*met[:axis], x.dims[axis], *met[axis + len(indices.dims) :])
 
 
 def _evaluated(value: Value, arrays: Mapping[Name, Array]) -> Array | None:

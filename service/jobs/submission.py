@@ -113,12 +113,13 @@ class Submission:
                 )
         listed = {own.path for own in self._destinations(template.item(tried.uri, tried.stem))}
         of_the_program = [own for own in sample.destinations if own.path not in listed]
+        overwrites = any(own.spec.overwrite for own in sample.destinations)
         if is_shared := len(whole := msgpack.encode_to_keep(document)) > _LARGEST_COPIED:
             self._templates[index] = whole
 
         def checked(match: each.Match) -> Checked:
             item, is_small = template.item(match.uri, match.stem), sample.is_small
-            inputs = _input_paths(item, checker.roots)
+            inputs = _input_paths(item, checker.roots, besides=None if overwrites else match.uri)
             # A file of another size may be another kind of work.
             if match.size and tried.size and (match.size > 2 * tried.size if is_small else 2 * match.size < tried.size):
                 with suppress(TensorOpsError):
@@ -146,16 +147,16 @@ class Submission:
         return [Destination.of(spec, self._checker.roots) for spec in specs if spec.uri is not None]
 
 
-def _input_paths(item: dict[str, Any], roots: Roots) -> list[StoragePath]:
+def _input_paths(item: dict[str, Any], roots: Roots, besides: str | None) -> list[StoragePath]:
     files = (given for given in item["inputs"].values() if type(given) is dict and type(given.get("uri")) is str)
-    paths = [(roots.resolve(given["uri"]), given.get("array")) for given in files]
+    paths = [(roots.resolve(given["uri"]), given.get("array")) for given in files if given["uri"] != besides]
     return [*(path for path, _ in paths), *(path / array for path, array in paths if array)]
 
 
 def _usable(destinations: Sequence[Destination]) -> Sequence[Destination]:
     for destination in destinations:
-        destination.require_as_named()
         destination.require_usable()
+        destination.require_as_named()
     return destinations
 
 

@@ -36,7 +36,7 @@ def test_an_ending_that_only_one_file_s_stem_gives(bench):
         ([1, 2], "g.zarr/o.zarr", {}, 'add "dims"'),
         ([1, 2], "plain/o.zarr", {}, 'add "dims"'),
         ([1, 2], "g.zarr/o.nc", {"dims": ["n"]}, "only Zarr arrays"),
-        ([1, 2], "g.zarr/o.npy", {"dims": ["n"]}, "only Zarr arrays"),
+        ([1, 2], "g.zarr/o.npy", {}, "only Zarr arrays"),
         (1, "g.zarr/n", {"dims": []}, "both a scalar and a dimension"),
         ([1], "g.zarr/o", {"dims": ["total"]}, "both a scalar and a dimension"),
     ],

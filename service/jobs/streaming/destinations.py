@@ -2,9 +2,9 @@
 
 import json
 import math
+import posixpath
 import re
 from contextlib import suppress
-from pathlib import PurePosixPath
 from typing import NamedTuple
 
 from tensorops.schemas.codecs import npy
@@ -57,7 +57,8 @@ class Destination(NamedTuple):
         """`may_get_dims` says that the entry may yet get the names of the inputs' dimensions."""
         uri, member = str(spec.uri), None
         path, is_zarr = roots.resolve(uri), uri.rstrip("/").lower().endswith(".zarr")
-        if (spec.has_zarr_options or may_get_dims) and (group := _group_in(uri, roots)):
+        may_be_member = spec.has_zarr_options or (may_get_dims and not _FILE_FORMATS.fullmatch(_ending(uri)))
+        if may_be_member and (group := _group_in(uri, roots)) is not None:
             member = Member.of(group, path, roots)
         elif spec.has_zarr_options and not is_zarr:
             raise InvalidRequest(
@@ -68,8 +69,8 @@ class Destination(NamedTuple):
 
     def require_as_named(self) -> None:
         """Refuses an ending that promises another format, and attributes that promise other values."""
-        ending = PurePosixPath(self.uri).suffix.lower()
-        if self.member and _FILE_FORMATS.fullmatch(ending):
+        ending = _ending(self.uri)
+        if (self.member or _IN_A_GROUP.fullmatch(self.uri)) and _FILE_FORMATS.fullmatch(ending):
             problem = f"is in a Zarr group, which holds only Zarr arrays; drop {ending}, or put it outside"
         elif not self.is_zarr and ending not in ("", ".npy"):
             problem = f"ends in {quote(ending)}, a format that jobs cannot write; end it in .npy or .zarr"
@@ -176,12 +177,16 @@ class Destination(NamedTuple):
         return self.is_zarr and not self.path.is_local and all(map(_OWN_CHUNK_KEY.fullmatch, self.path.files()))
 
 
+def _ending(uri: str) -> str:
+    return posixpath.splitext(uri.rstrip("/"))[1].lower()
+
+
 def _group_in(uri: str, roots: Roots) -> str | None:
     """The part of a uri that names the outermost Zarr group that it lies in, by its ending or by what is there."""
     if found := _IN_A_GROUP.fullmatch(uri):
         return found[1]
     group, rest = None, uri.rstrip("/")
     with suppress(Forbidden), users_storage(uri):  # The search ends at the roots.
-        while rest and not uri.endswith(".npy") and is_group(roots.resolve(rest := rest.rpartition("/")[0]), roots):
-            group = rest or "."
+        while rest and is_group(roots.resolve(rest := rest.rpartition("/")[0]), roots):
+            group = rest
     return group
