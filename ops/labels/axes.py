@@ -87,9 +87,12 @@ class Axis:
         """Whether each element is known to lie where the other's does. One made from several lies among them."""
         if not (self.grid and other.grid and self.span and other.span) or len(self.span[0]) != len(other.span[0]):
             return False
-        if self.grid.equals(other.grid):
-            if all(map(_same, self.span, other.span)):
-                return True
+        is_one_grid = self.grid.equals(other.grid)
+        if is_one_grid and all(map(_same, self.span, other.span)):
+            return True
+        if not (self.has_coordinates and other.has_coordinates):
+            return False
+        if is_one_grid:
             low, high, other_low, other_high = map(_listed, (*self.span, *other.span))
             if (((low <= other_high) & (other_low <= high)) | (low == _PADDING) | (other_low == _PADDING)).all():
                 return True

@@ -112,32 +112,70 @@ def _day_number(year: int, month: int, day: int, calendar: str) -> int:
     return days + years // 4 - (479 if is_julian else years // 100 - years // 400 + 477)
 
 
-class Measure(Enum):
-    """What a value's numbers are, given inputs whose clocks agree."""
-
+class Kind(Enum):
     TIME = auto()
     DURATION = auto()
     DERIVED = auto()
     """Computed from those in another way, as a mean or a rate is."""
 
 
-_PICKS = {Elementwise.SELECT, Structural.CONCAT, "maximum", "minimum", "replace"}  # a primitive, or its `how`
+class Measure(NamedTuple):
+    """What a value's numbers are, and which input's clock they go by."""
+
+    kind: Kind | None
+    """`None` for plain numbers whose units are those of a duration."""
+    clock: Clock
+    source: str
+
+    @property
+    def units(self) -> str | None:
+        return self.clock.units if self.kind in (Kind.TIME, Kind.DURATION) else None
+
+
 _MOVES = {*VIEWS, Structural.GUARD, Structural.GATHER, Structural.SORT}
-_EPOCHS = {Measure.TIME: 1, Measure.DURATION: 0, None: 0}
+_FINDS = {Structural.ARG_REDUCE, Structural.ARGSORT, Structural.TOP_K, Structural.SEARCHSORTED}
+_PICKS = {Elementwise.SELECT, Structural.CONCAT, "maximum", "minimum", "replace"}  # a primitive, or its `how`
 
 
 def measure_of(value: Value, operands: Sequence[Measure | None]) -> Measure | None:
-    step, found = value.params.get("how", value.primitive), set(filter(None, operands))
-    if step in _MOVES:
+    """Raises `InvalidTensor` if it combines numbers that go by different clocks."""
+    if value.primitive in _MOVES:
         return operands[0]
-    is_position = isinstance(value.primitive, Structural) and value.dtype.is_integer and Measure.DERIVED not in found
-    if not found or value.dtype is DType.BOOL or is_position:
+    operands = operands[::2] if value.primitive is Structural.SCATTER else operands
+    if not (found := [*filter(None, operands)]):
         return None
-    if Measure.DERIVED in found or value.dtype is not DType.FLOAT64:
-        return Measure.DERIVED
+    first = max(found, key=lambda measure: (measure.clock.epoch is not None, -measure.clock.tick))
+    for other in found:
+        _require_agreement(first, other)
+    if value.dtype is DType.BOOL or value.primitive in _FINDS:
+        return None
+    kind = _kind_of(value, [measure.kind if measure else None for measure in operands])
+    return Measure(kind, Clock.of(first.clock.unit) if kind is Kind.DURATION else first.clock, first.source)
+
+
+def _kind_of(value: Value, operands: Sequence[Kind | None]) -> Kind | None:
+    step, found = value.params.get("how", value.primitive), {*filter(None, operands)}
+    if not found:
+        return None
+    if Kind.DERIVED in found or value.dtype is not DType.FLOAT64:
+        return Kind.DERIVED
     if value.primitive in (Elementwise.ADD, Elementwise.SUBTRACT):
-        epochs = _EPOCHS[operands[0]] + _EPOCHS[operands[1]] * (1 if value.primitive is Elementwise.ADD else -1)
-        return {0: Measure.DURATION, 1: Measure.TIME}.get(epochs, Measure.DERIVED)
-    if found == {Measure.DURATION} and step in ("add", Elementwise.NEGATIVE, Elementwise.ABSOLUTE):
-        return Measure.DURATION
-    return found.pop() if step in _PICKS and len(found) == 1 else Measure.DERIVED
+        a, b = (int(kind is Kind.TIME) for kind in operands)
+        return {0: Kind.DURATION, 1: Kind.TIME}.get(a + b if step is Elementwise.ADD else a - b, Kind.DERIVED)
+    if found == {Kind.DURATION} and step in ("add", Elementwise.NEGATIVE, Elementwise.ABSOLUTE):
+        return Kind.DURATION
+    return found.pop() if step in _PICKS and len(found) == 1 else Kind.DERIVED
+
+
+def _require_agreement(first: Measure, second: Measure) -> None:
+    a, b, both = first.clock, second.clock, f"{quote(first.source)} and {quote(second.source)}"
+    if b.timeline not in (None, a.timeline):
+        raise InvalidTensor(
+            f"{both} have the calendars {a.calendar} and {b.calendar}, whose dates do not correspond; "
+            'to use the stored numbers, say "decode": false'
+        )
+    if not a.agrees_with(b):
+        raise InvalidTensor(
+            f"{both} are in {quote(a.units)} and {quote(b.units)}; to convert, give {quote(second.source)} "
+            f'"units": "{a.unit if b.epoch is None else a.units}"'
+        )

@@ -13,11 +13,11 @@ from tensorops.ops.ir.value import Value
 from tensorops.ops.labels.axes import Axis
 from tensorops.ops.labels.dims import BY_POSITION, Dims, axes_of
 from tensorops.ops.labels.propagation import Labels, propagate
-from tensorops.ops.labels.times import Clock, Measure
+from tensorops.ops.labels.times import Clock, Kind, Measure
 from tensorops.schemas.dtypes import Array
-from tensorops.schemas.errors import InvalidTensor, OutputMismatch
+from tensorops.schemas.errors import OutputMismatch
 from tensorops.schemas.limits import Limits
-from tensorops.schemas.messages import about, listing, quote
+from tensorops.schemas.messages import about, quote
 from tensorops.schemas.requests import OutputSpec
 from tensorops.schemas.tensors import UNKNOWN, Tensor
 from tensorops.service.jobs.streaming.destinations import Destination
@@ -33,14 +33,6 @@ class Labelled(NamedTuple):
     result: Result
     dims: Dims
     measure: Measure | None
-    clock: Clock | None
-    """That of the item's times, or else of its durations."""
-
-    @property
-    def units(self) -> str | None:
-        if self.clock is None or self.measure not in (Measure.TIME, Measure.DURATION):
-            return None
-        return self.clock.units if self.measure is Measure.TIME else self.clock.unit
 
     def described(self, spec: OutputSpec) -> OutputSpec:
         """The entry for a Zarr array, with the names and units that reached it. Refuses one that says otherwise."""
@@ -83,22 +75,21 @@ class Labelled(NamedTuple):
         return given
 
     def _with_units(self, attrs: Mapping[str, Any]) -> dict[str, Any]:
-        clock, given = self.clock, attrs.get("units")
-        if clock is None or self.measure is None:
+        if not (self.measure and self.measure.kind):
             require_no_time_units(attrs)
             return dict(attrs)
-        if given is None and self.units is None:
+        (kind, clock, _), units, given = self.measure, self.measure.units, attrs.get("units")
+        if given is None and units is None:
             raise OutputMismatch(
                 f'it is computed from numbers in {quote(clock.units)}; say what its own are, with "units" in attrs'
             )
-        if self.units is None and not _is_read_as_time(attrs):
+        if units is None and not _is_read_as_time(attrs):
             return dict(attrs)
-        stated = Clock.of(str(given or self.units), attrs.get("calendar", clock.calendar))
+        stated = Clock.of(str(given or units), attrs.get("calendar", clock.calendar))
         is_time = stated.epoch is not None
-        is_possible = self.measure is not (Measure.DURATION if is_time else Measure.TIME)
-        if not (is_possible and stated.agrees_with(clock)) or (is_time and clock.epoch is None):
+        if not stated.agrees_with(clock) or (clock.epoch is None if is_time else kind is Kind.TIME):
             raise OutputMismatch(
-                f"its numbers are in {quote(self.units or clock.units)}, and attrs say otherwise; "
+                f"its numbers are in {quote(clock.units)}, and attrs say otherwise; "
                 'to convert them, give the inputs "units"'
             )
         own = {"calendar": stated.calendar} if is_time else {"dtype": "timedelta64[ns]"}
@@ -122,13 +113,13 @@ class Labeller:
         """`opened` is keyed by the `id` of each input's `origin`."""
         tensors = {name: given for name, given in call.inputs.items() if isinstance(given, Tensor)}
         files = {name: opened[id(given.origin)] for name, given in tensors.items() if id(given.origin) in opened}
-        self._call, self._engine, self._clock = call, engine, _common_clock([*files.values()])
+        self._call, self._engine = call, engine
         self._arrays = {name: given.array for name, given in tensors.items() if given.array is not None}
         self._inputs = {name: _labels_of(name, file) for name, file in files.items()}
 
     def follow(self, results: Sequence[Result], originals: Mapping[Value, Value] | None = None) -> list[Labelled]:
         found = propagate([result.value for result in results], self._inputs, self._arrays, originals or {})
-        return [Labelled(result, *labels[:2], self._clock) for result, labels in zip(results, found, strict=True)]
+        return [Labelled(result, *labels[:2]) for result, labels in zip(results, found, strict=True)]
 
     def follow_by_guessing(self) -> list[Labelled] | None:
         """For a call with sizes that depend on data, before it runs. `None` if a guess does not get to its end."""
@@ -164,28 +155,6 @@ class _Recording:
 def _labels_of(name: Name, file: Opened) -> Labels:
     shown = name if isinstance(name, str) else file.uri
     axes = [named and Axis.of(*named, shown) for named in file.dimensions]
-    measure = file.clock and (Measure.DURATION if file.clock.epoch is None else Measure.TIME)
-    return Labels.of(file.source.shape, axes, measure)
-
-
-def _common_clock(files: Sequence[Opened]) -> Clock | None:
-    """Plain numbers with units such as `hours` must agree too."""
-    clocks = [(file.uri, clock) for file in files if (clock := file.clock or file.nominal_clock)]
-    if not clocks:
-        return None
-    uri, first = max(clocks, key=lambda pair: pair[1].epoch is not None)
-    for other_uri, other in clocks:
-        if not first.agrees_with(other):
-            both = listing(map(quote, (uri, other_uri)))
-            if other.timeline not in (None, first.timeline):
-                raise InvalidTensor(
-                    f"{both} have the calendars {first.calendar} and {other.calendar}, whose dates do not correspond; "
-                    'to use the stored numbers, say "decode": false',
-                    ("inputs",),
-                )
-            raise InvalidTensor(
-                f"{both} are in {quote(first.units)} and {quote(other.units)}; to convert, give the second "
-                f'"units": "{first.unit if other.epoch is None else first.units}"',
-                ("inputs",),
-            )
-    return first
+    kind = file.clock and (Kind.DURATION if file.clock.epoch is None else Kind.TIME)
+    clock = file.clock or file.nominal_clock
+    return Labels.of(file.source.shape, axes, clock and Measure(kind, clock, shown))

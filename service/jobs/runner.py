@@ -100,7 +100,8 @@ class Runner(NamedTuple):
         item, computed = self._compute(item, attempt)
         ran = self._write(computed, item.destinations if item.plan else self._destinations(computed), attempt)
         for output, labelled in zip(ran.outputs, item.labelled, strict=False):
-            output.update({"units": labelled.units} if labelled.units else {})
+            if labelled.measure and labelled.measure.units:
+                output["units"] = labelled.measure.units
         return ran._replace(has_work=has_work or ran.has_work)
 
     def _destinations(self, computed: Computed) -> list[Destination]:
