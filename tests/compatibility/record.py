@@ -12,6 +12,7 @@ from pathlib import Path
 
 import numpy as np
 import onnx.parser
+import xarray as xr
 
 from support.servers import in_process, serving_a_record
 from support.tensors import edges
@@ -21,12 +22,52 @@ from tensorops.schemas.dtypes import DType
 from tensorops.service.keys import Allowance, Key, digest_of, editing
 
 MODEL = '<ir_version: 10, opset_import: ["" : 21]> g (float[n] x) => (float[n] y) <float w = {2}> { y = Mul(x, w) }'
+LAYER = """<ir_version: 10, opset_import: ["" : 21]>
+g (float[n, 40] x) => (float[n, 40] y) { p = MatMul(x, w) y = Relu(p) }"""
+MODELS = Path(__file__).parent.parent / "cases/models"
 FOR_GOOD = 4e9
 TEAM_KEY = "the-key-of-the-team"
 AS_TEAM = {"authorization": f"Bearer {TEAM_KEY}"}
 
 
-def fill(folder):
+def put_models(client):
+    """Models with weights in each format, and programs that rename their outputs. Gives each one's inputs."""
+    layer = onnx.parser.parse_model(LAYER)
+    layer.graph.initializer.append(
+        onnx.numpy_helper.from_array(np.arange(1600, dtype="f4").reshape(40, 40) % 7 - 3, "w")
+    )
+    client.put_program("weights", layer.SerializeToString())
+    client.put_program("renamed", {"expr": "twice = x + x; sum(twice), max(x)", "outputs": ["total"]})
+    client.put_program("selected", {"expr": "twice = x + x; sum(twice), max(x)", "outputs": ["total", "twice"]})
+    inputs = {"weights": [[list(range(40))]], "renamed": [[1, 2]], "selected": [[1, 2]]}
+    for file in ("dense_int8.tflite", "vision_int8.tflite", "dense_int8.tosa"):
+        client.put_program(file, MODELS / file)
+        with np.load(MODELS / f"{Path(file).stem}.inputs.npz") as given:
+            inputs[file] = [array.tolist() for array in given.values()]
+    return inputs
+
+
+def items_on_files(root, quantised):
+    """What a queued job must go on meaning: raw values, axes by position, and names that rename."""
+    grid = np.arange(9.0).reshape(3, 3)
+    data = xr.Dataset({"a": (("y", "x"), 280 + grid / 4), "b": (("x", "y"), grid)}, {"y": [3, 2, 1], "x": [1, 2, 3]})
+    packed = {"dtype": "int16", "scale_factor": 0.25, "add_offset": 280.0, "_FillValue": -1}
+    data.to_zarr(root / "grid.zarr", encoding={"a": packed}, zarr_format=2)
+    a, b = ({"uri": "grid.zarr", "array": name} for name in "ab")
+    return [
+        {"expr": "a + b", "inputs": {"a": a, "b": b}},
+        {"expr": "a + b", "inputs": {"a": a | {"decode": True}, "b": b | {"decode": None}}},
+        {"expr": "twice = a + a; sum(twice)", "each": {"a": a | {"uri": "*.zarr"}}, "outputs": ["total"]},
+        {"program": "renamed", "inputs": [a], "outputs": ["x", "twice"]},
+        {"program": "weights", "inputs": [[list(range(40))]], "outputs": ["prodcut"]},
+        {"op": "top_k", "inputs": [[1, 2]], "attrs": {"k": 1}, "outputs": ["index"]},
+        {"program": "dense_int8.tflite", "inputs": [np.array(each, float).tolist() for each in quantised]},
+        {"op": "negative", "inputs": [b], "outputs": [{"uri": "grid.zarr/c", "dims": ["y", "x"]}]},
+        {"op": "negative", "inputs": [b], "outputs": [{"uri": "c.bin"}]},
+    ]
+
+
+def fill(folder, root):
     """Store one of everything, and give the calls that read it back."""
     with in_process(data_dir=folder) as http, Client(str(http.base_url)) as client:
         for dtype in DType:
@@ -36,12 +77,17 @@ def fill(folder):
         client.delete_tensor("deleted")
         client.put_program("blend", {"inputs": {"x": {"dtype": "f32", "shape": [None]}, "a": 0.25}, "expr": "a * x"})
         client.put_program("model", onnx.parser.parse_model(MODEL).SerializeToString())
+        models = put_models(client)
         update = ("POST", "/v1/ops/add_", {"inputs": [{"ref": "int32"}, 1]}, {"idempotency-key": "recorded"})
         http.request(*update[:2], json=update[2], headers=update[3])
         items = [{"op": "take", "inputs": [[1], 3]}, {"expr": "full(66000, 7, dtype=int8)", "encoding": "b64"}]
         finished = client.wait_for_job(client.submit_job([*items, {"op": "abs", "inputs": [[-1.5]]}])["id"])["id"]
-    with in_process(data_dir=folder, run_jobs=False) as http, Client(str(http.base_url)) as client:
-        queued = client.submit_job([{"op": "negative", "inputs": [{"ref": "float16"}]}])["id"]
+    items = [{"op": "negative", "inputs": [{"ref": "float16"}]}, *items_on_files(root, models["dense_int8.tflite"])]
+    with (
+        in_process(data_dir=folder, run_jobs=False, allow_root=[str(root)]) as http,
+        Client(str(http.base_url)) as client,
+    ):
+        queued = client.submit_job(items)["id"]
         client.put_tensor("float16", [0])
         client.put_tensor("patched", np.zeros((80, 1024), np.int32))
         client.patch_tensor("patched", set=7, rows=[0, 79])
@@ -60,8 +106,10 @@ def fill(folder):
         "/v1/programs",
         f"/v1/jobs/{finished}",
     ]
-    paths += [f"/v1/jobs/{finished}/results/{index}" for index in (0, 2)] + [f"/v1/jobs/{queued}/results/0"]
-    runs = [("POST", f"/v1/programs/{name}/run", {"inputs": [[1, 2]]}, {}) for name in ("blend", "model")]
+    paths += [f"/v1/jobs/{finished}/results/{index}" for index in (0, 2)]
+    paths += [f"/v1/jobs/{queued}/results/{index}" for index in range(len(items))]
+    models |= {"blend": [[1, 2]], "model": [[1, 2]]}
+    runs = [("POST", f"/v1/programs/{name}/run", {"inputs": inputs}, {}) for name, inputs in models.items()]
     return [("GET", path, None, {}) for path in paths] + runs + [update], queued
 
 
@@ -94,7 +142,7 @@ def examples():
 def main(record):
     record.mkdir()
     of_the_team = fill_for_a_team(record / "data", record / "keys.json")
-    calls, queued = fill(record / "data")
+    calls, queued = fill(record / "data", record / "root")
     scratch = shutil.copytree(record / "data", record / "scratch")
     with serving_a_record(record, scratch) as http, (record / "calls.jsonl").open("w") as file:
         http.get(f"/v1/jobs/{queued}?wait=60")
@@ -104,6 +152,7 @@ def main(record):
             call = {"method": method, "url": path, "json": body, "headers": headers}
             print(json.dumps({"call": call, "status": reply.status_code, "answer": answer}), file=file)
     shutil.rmtree(scratch)
+    shutil.rmtree(record / "copied root")
 
 
 if __name__ == "__main__":

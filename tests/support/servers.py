@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import shutil
 import signal
 import socket
 import subprocess
@@ -39,9 +40,10 @@ def in_process(**settings):
 
 @contextlib.contextmanager
 def serving_a_record(record, copy):
-    """A copy of a data folder of tests/compatibility, with its keys file if it has one. Calls are in `default`."""
-    keys_file = next(record.glob("keys.json"), None)
-    with in_process(data_dir=copy, job_retention=1e10, keys_file=keys_file, api_keys=["default"]) as http:
+    """A copy of a data folder of tests/compatibility, with any keys file and root beside it. Calls are in `default`."""
+    roots = [str(shutil.copytree(root, copy.with_name("copied root"))) for root in record.glob("root")]
+    given = {"keys_file": next(record.glob("keys.json"), None), "allow_root": roots}
+    with in_process(data_dir=copy, job_retention=1e10, api_keys=["default"], **given) as http:
         http.headers["authorization"] = "Bearer default"
         yield http
 
