@@ -1,6 +1,7 @@
 """`record.py NAME` keeps a data folder and some calls with their answers, as this version makes them, in a new folder.
 
-Run it, with tests/ on PYTHONPATH, for each release that changes a stored format. An existing record is never rewritten.
+Run it, with tests/ on PYTHONPATH, for each release that changes a stored format or a default.
+An existing record is never rewritten.
 """
 
 import json
@@ -37,8 +38,8 @@ def put_models(client):
         onnx.numpy_helper.from_array(np.arange(1600, dtype="f4").reshape(40, 40) % 7 - 3, "w")
     )
     client.put_program("weights", layer.SerializeToString())
-    client.put_program("renamed", {"expr": "twice = x + x; sum(twice), max(x)", "outputs": ["total"]})
-    client.put_program("selected", {"expr": "twice = x + x; sum(twice), max(x)", "outputs": ["total", "twice"]})
+    client.put_program("renamed", {"expr": "twice = x + x; sum(twice), max(x)", "outputs": [{"as": "total"}]})
+    client.put_program("selected", {"expr": "twice = x + x; sum(twice), max(x)", "outputs": [{"as": "total"}, "twice"]})
     inputs = {"weights": [[list(range(40))]], "renamed": [[1, 2]], "selected": [[1, 2]]}
     for file in ("dense_int8.tflite", "vision_int8.tflite", "dense_int8.tosa"):
         client.put_program(file, MODELS / file)
@@ -47,23 +48,19 @@ def put_models(client):
     return inputs
 
 
-def items_on_files(root, quantised):
-    """What a queued job must go on meaning: raw values, axes by position, and names that rename."""
+def items_on_files(root):
+    """Items whose meaning depends on the defaults for decoding, dimensions and outputs."""
     grid = np.arange(9.0).reshape(3, 3)
     data = xr.Dataset({"a": (("y", "x"), 280 + grid / 4), "b": (("x", "y"), grid)}, {"y": [3, 2, 1], "x": [1, 2, 3]})
     packed = {"dtype": "int16", "scale_factor": 0.25, "add_offset": 280.0, "_FillValue": -1}
     data.to_zarr(root / "grid.zarr", encoding={"a": packed}, zarr_format=2)
     a, b = ({"uri": "grid.zarr", "array": name} for name in "ab")
     return [
-        {"expr": "a + b", "inputs": {"a": a, "b": b}},
-        {"expr": "a + b", "inputs": {"a": a | {"decode": True}, "b": b | {"decode": None}}},
-        {"expr": "twice = a + a; sum(twice)", "each": {"a": a | {"uri": "*.zarr"}}, "outputs": ["total"]},
-        {"program": "renamed", "inputs": [a], "outputs": ["x", "twice"]},
-        {"program": "weights", "inputs": [[list(range(40))]], "outputs": ["prodcut"]},
-        {"op": "top_k", "inputs": [[1, 2]], "attrs": {"k": 1}, "outputs": ["index"]},
-        {"program": "dense_int8.tflite", "inputs": [np.array(each, float).tolist() for each in quantised]},
-        {"op": "negative", "inputs": [b], "outputs": [{"uri": "grid.zarr/c", "dims": ["y", "x"]}]},
-        {"op": "negative", "inputs": [b], "outputs": [{"uri": "c.bin"}]},
+        {"expr": "a + b", "inputs": {"a": a | {"decode": False}, "b": b | {"dims": None}}},
+        {"expr": "twice = a + a; sum(twice)", "each": {"a": a | {"uri": "*.zarr"}}, "outputs": [{"as": "total"}]},
+        {"program": "renamed", "inputs": [a], "outputs": [{"as": "x"}, "twice"]},
+        {"op": "top_k", "inputs": [[1, 2]], "attrs": {"k": 1}, "outputs": ["best"]},
+        {"op": "negative", "inputs": [b], "outputs": [{"uri": "grid.zarr/c"}]},
     ]
 
 
@@ -82,7 +79,7 @@ def fill(folder, root):
         http.request(*update[:2], json=update[2], headers=update[3])
         items = [{"op": "take", "inputs": [[1], 3]}, {"expr": "full(66000, 7, dtype=int8)", "encoding": "b64"}]
         finished = client.wait_for_job(client.submit_job([*items, {"op": "abs", "inputs": [[-1.5]]}])["id"])["id"]
-    items = [{"op": "negative", "inputs": [{"ref": "float16"}]}, *items_on_files(root, models["dense_int8.tflite"])]
+    items = [{"op": "negative", "inputs": [{"ref": "float16"}]}, *items_on_files(root)]
     with (
         in_process(data_dir=folder, run_jobs=False, allow_root=[str(root)]) as http,
         Client(str(http.base_url)) as client,
