@@ -42,6 +42,8 @@ def weighted(draw, x_shape, filter_shape, channels, attrs, *, is_grouped=False):
         attrs["filter_scale"] = [
             scale(draw) for _ in range(channels if is_hybrid and is_grouped else draw.pick(1, channels))
         ]
+        if is_hybrid and draw.pick(True, False):  # Equal scales select another kernel.
+            attrs["filter_scale"] = attrs["filter_scale"][:1] * len(attrs["filter_scale"])
     return [x, weights, bias], attrs | {"fused_activation_function": draw.pick(*ACTIVATIONS)}
 
 

@@ -11,6 +11,7 @@ from tensorops.ops.comparing.departures.departure import (
     is_subnormal,
     lowest_over_minus_one,
     named,
+    nan_results,
     refused_for,
 )
 from tensorops.schemas.dtypes import dtypes
@@ -43,7 +44,7 @@ def _overshoots_int16(call: TracedCall) -> np.ndarray:
 
 DEPARTURES = [
     Departure(
-        FUSED,
+        [*FUSED, *named("tflite", "conv_2d depthwise_conv_2d fully_connected max_pool_2d average_pool_2d")],
         "LiteRT's built-in kernels clamp infinities to the largest finite value.",
         accepted_floats,
         at=lambda call: np.isinf(call.result),
@@ -54,6 +55,18 @@ DEPARTURES = [
         accepted("float32"),
         at=lambda call: is_subnormal(call.x) | is_subnormal(call.y) | is_subnormal(call.result),
         kernels="xnnpack",
+    ),
+    Departure(
+        ["tflite.max_pool_2d"],
+        "LiteRT's reference kernel passes over a NaN.",
+        accepted_floats,
+        at=nan_results,
+    ),
+    Departure(
+        ["tflite.quantize"],
+        "LiteRT converts to int32 before it saturates, which C++ leaves undefined for NaN and from 2^31 steps on.",
+        accepted("float32"),
+        at=lambda call: ~(abs(call.x) < 2**31 * np.min(call.attrs["output_scale"])),
     ),
     Departure(
         ["tflite.add"],

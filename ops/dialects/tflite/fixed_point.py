@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Sequence
-from typing import Annotated, Literal, TypeAlias
+from typing import Annotated, Literal, TypeAlias, TypeVar
 
 import numpy as np
 from pydantic import AfterValidator, BeforeValidator, Field
@@ -13,6 +13,8 @@ from tensorops.ops.ir import builders as prim
 from tensorops.ops.ir.value import Value, constant, select
 from tensorops.schemas.dtypes import DType
 from tensorops.schemas.errors import InvalidRequest, InvalidValue
+
+_Given = TypeVar("_Given")
 
 
 def as_float32(number: float) -> float:
@@ -25,15 +27,17 @@ def _listed(given: object) -> object:
 
 Scale: TypeAlias = Annotated[float, Field(ge=1e-30, le=1e30), AfterValidator(as_float32)]
 """A model stores float32. Within these bounds, the kernel's float32 products with powers of two are exact."""
-Scales: TypeAlias = Annotated[
-    list[Scale], Field(min_length=1, max_length=2**20, fail_fast=True), BeforeValidator(_listed)
-]
+ScaleOrZero: TypeAlias = Annotated[float, Field(ge=0, le=1e30), AfterValidator(as_float32)]
+"""One that nothing is divided by. A quantiser may give 0 to a channel of zeros."""
+_PER_CHANNEL = Field(min_length=1, max_length=2**20, fail_fast=True)
+Scales: TypeAlias = Annotated[list[ScaleOrZero], _PER_CHANNEL, BeforeValidator(_listed)]
 """One, or one for each channel."""
+ZeroPoints: TypeAlias = Annotated[list[int], _PER_CHANNEL, BeforeValidator(_listed)]
 Rounding: TypeAlias = Literal["twice", "once", "float64"]
 """How a sum is scaled: in gemmlowp's two steps, by one shift that rounds a half up, or in float64."""
 
 
-def required(**scales: float | None) -> list[float]:
+def required(**scales: _Given | None) -> list[_Given]:
     if missing := [name for name, scale in scales.items() if scale is None]:
         raise InvalidRequest(f"quantised operands need the attr {missing[0]}")
     return [scale for scale in scales.values() if scale is not None]

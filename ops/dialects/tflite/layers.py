@@ -14,7 +14,7 @@ from tensorops.ops.dialects.composites import convolution
 from tensorops.ops.dialects.composites.convolution import Slide
 from tensorops.ops.dialects.tflite import fixed_point as fixed
 from tensorops.ops.dialects.tflite.common import Activation, activated, as_layers
-from tensorops.ops.dialects.tflite.fixed_point import Rounding, Scale, Scales, as_float32
+from tensorops.ops.dialects.tflite.fixed_point import Rounding, Scale, Scales
 from tensorops.ops.ir import builders as prim
 from tensorops.ops.ir.shapes import Window, one_axis
 from tensorops.ops.ir.value import Value, constant, select
@@ -77,6 +77,8 @@ class _Arithmetic:
         """The flags are for int8 weights under floats: how x is quantised, and whether the scales apply one by one."""
         if weights.dtype.is_float:
             return activated(_biased(product(x, weights, x.dtype), bias), self.fused_activation_function)
+        if self.filter_zero_point and weights.dtype is DType.INT8:
+            raise InvalidValue("an int8 filter has the zero point 0")
         if x.dtype.is_float:
             steps, scale = _quantized_batches(x, is_asymmetric=is_asymmetric)
             sums = product(steps, weights.to(steps.dtype), DType.INT32).to(x.dtype)
@@ -84,22 +86,18 @@ class _Arithmetic:
             real = sums * by_filter * scale if in_turn else sums * (scale * by_filter)
             return activated(_biased(real, bias), self.fused_activation_function)
         before, after = fixed.required(input_scale=self.input_scale, output_scale=self.output_scale)
-        if self.filter_zero_point and x.dtype is DType.INT8:
-            raise InvalidValue("an int8 filter has the zero point 0")
         operands = (
             fixed.centred(x, self.input_zero_point, DType.INT16),
             fixed.centred(weights, self.filter_zero_point, DType.INT16),
         )
         sums = _biased(product(*operands, DType.INT32), bias).to(DType.INT64)
-        # The uint8 kernels multiply the two scales in float32.
-        joint = as_float32 if x.dtype is DType.UINT8 else float
-        factors = [joint(min(before * scale, 1e38)) / after for scale in self._filter_scales(sums)]
+        factors = [before * scale / after for scale in self._filter_scales(sums)]
         steps = fixed.scaled(sums, factors, self.rounding)
         return fixed.stored(steps, x.dtype, self.output_zero_point, after, self.fused_activation_function)
 
     def _filter_scales(self, sums: Value) -> list[float]:
-        fixed.required(filter_scale=self.filter_scale[0] if self.filter_scale else None)
-        if len(scales := self.filter_scale or []) not in (1, sums.shape[-1]):
+        (scales,) = fixed.required(filter_scale=self.filter_scale)
+        if len(scales) not in (1, sums.shape[-1]):
             raise ShapeMismatch(f"filter_scale needs 1 number or {sums.shape[-1]}, got {len(scales)}")
         return scales
 
@@ -141,8 +139,6 @@ def _slides(x: Value, padding: Padding, *axes: tuple[int, int, int]) -> list[Sli
     for axis, each in enumerate(axes, 2):
         window, size = Window(axis, *each), x.shape[axis - 1]
         total = max(window.covering(range(-(-size // window.step))).stop - size, 0) * (padding == "SAME")
-        if not (window.length and size and window.places(size + total)):
-            raise ShapeMismatch(f"the filter spans {window.span} elements of axis {axis - 1}, which has {size}")
         slides.append(Slide(window, total // 2, total - total // 2))
     return slides
 
@@ -175,13 +171,19 @@ def _convolution(name: str, summary: str, *, is_depthwise: bool) -> None:
         if not groups or filters % groups or (first != 1 if is_depthwise else channels % last):
             raise ShapeMismatch(f"a filter of shape {show(weights.shape)} does not suit {channels} channels")
         slides = _slides(x, padding, (height, stride_h, dilation_h_factor), (width, stride_w, dilation_w_factor))
+        for (window, before, after), size in zip(slides, x.shape[1:3], strict=True):
+            # LiteRT rounds the count of places toward zero, so a filter that is a little too long gives nothing.
+            if not (window.length and size and window.span < before + size + after + 2 * window.step):
+                raise ShapeMismatch(
+                    f"the filter spans {window.span} elements of axis {window.axis - 1}, which has {size}"
+                )
 
         def product(x: Value, weights: Value, dtype: DType) -> Value:
             by_filter = prim.transpose(weights, [3, 0, 1, 2] if is_depthwise else [0, 3, 1, 2])
             return _channels_last(convolution.convolve(_channels_first(x), by_filter, slides, groups, dtype))
 
         arithmetic = _Arithmetic(rounding=rounding, **attrs)
-        in_turn = not is_depthwise and len(set(arithmetic.filter_scale or ())) > 1
+        in_turn = not is_depthwise and (groups > 1 or len(set(arithmetic.filter_scale or ())) > 1)
         return arithmetic.applied(product, x, weights, bias, is_asymmetric=is_depthwise or in_turn, in_turn=in_turn)
 
     shape = [rank_of("input", exactly=4), rank_of("filter", exactly=4)]
@@ -257,7 +259,8 @@ def _pool(name: str, combine: Callable[[Value, Sequence[Slide]], Value], summary
         return fixed.limited(pooled, x.dtype, output_zero_point, scale, fused_activation_function)
 
     operands = [Operand("input", ACTIVATIONS | {DType.INT16})]
-    as_layers.add(name, operands, lower, summary, shape=[rank_of("input", exactly=4)], example=POOLED)
+    notes = ["With VALID padding, a window that is larger than the input gives an empty result."]
+    as_layers.add(name, operands, lower, summary, shape=[rank_of("input", exactly=4)], notes=notes, example=POOLED)
 
 
 _pool("max_pool_2d", _largest, "The largest element of each window.")

@@ -9,12 +9,12 @@ from tensorops.ops.dialects.composites import padding
 from tensorops.ops.dialects.numpy.indexing import Subscript, getitem
 from tensorops.ops.dialects.tflite.common import MOST_AXES, as_layers, dialect
 from tensorops.ops.ir import builders as prim
-from tensorops.ops.ir.shapes import sizes_of
+from tensorops.ops.ir.shapes import one_axis, sizes_of
 from tensorops.ops.ir.value import Value, constant
 from tensorops.ops.op import Operand, known
 from tensorops.ops.rules import one_element, rank_at_most
 from tensorops.schemas.dtypes import Array
-from tensorops.schemas.errors import ShapeMismatch
+from tensorops.schemas.errors import InvalidValue, ShapeMismatch
 from tensorops.schemas.inputs import Int64
 from tensorops.schemas.tensors import show
 from tensorops.schemas.values import scalar_to_array
@@ -85,17 +85,33 @@ def strided_slice(
     shrink_axis_mask: Mask = 0,
     offset: bool = False,
 ) -> Value:
-    """Python's subscript, with one bit of each mask for each of its entries. With offset, end counts from begin."""
+    """Python's subscript, with one bit of each mask for each of its entries.
+
+    With offset, end is the distance from where the slice starts, whatever end_mask says, and must stay within the axis.
+    """
     columns = [composites.vector(name, each) for name, each in (("begin", begin), ("end", end), ("strides", strides))]
     if len(set(map(len, columns))) > 1:
         raise ShapeMismatch("begin, end and strides need equal lengths")
+    if offset and ellipsis_mask:
+        raise InvalidValue("LiteRT has no defined result for offset with ellipsis_mask; give an entry for each axis")
     key: list[Subscript] = []
     for place, (start, stop, step) in enumerate(zip(*columns, strict=True)):
         if (ellipsis_mask | new_axis_mask) >> place & 1:
             key.append("..." if ellipsis_mask >> place & 1 else None)
         elif shrink_axis_mask >> place & 1:
             key.append(0 if begin_mask >> place & 1 else start)
+        elif offset and step:
+            size = x.shape[one_axis(place - key.count(None), x.rank)]
+            key.append(_by_distance(size, None if begin_mask >> place & 1 else start, stop, step))
         else:
-            stop += start * offset
             key.append((None if begin_mask >> place & 1 else start, None if end_mask >> place & 1 else stop, step))
     return getitem(x, key=key)
+
+
+def _by_distance(size: int, start: int | None, distance: int, step: int) -> Subscript:
+    first = slice(start, None, step).indices(size)[0]
+    if not (picked := range(first, first + distance, step)):
+        return 0, 0, 1
+    if not (0 <= first < size and 0 <= picked[-1] < size):
+        raise ShapeMismatch(f"with offset, an end of {distance} from position {first} leaves an axis of size {size}")
+    return first, None if picked.stop < 0 else picked.stop, step

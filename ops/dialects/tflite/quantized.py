@@ -1,7 +1,7 @@
 """The elementwise built-ins on quantised tensors, where an element stands for scale * (element - zero_point)."""
 
-from collections.abc import Callable
-from typing import Annotated, Literal
+from collections.abc import Callable, Sequence
+from typing import Annotated, Literal, TypeAlias
 
 import numpy as np
 from pydantic import Field
@@ -9,7 +9,7 @@ from pydantic import Field
 from tensorops.ops.dialects import composites
 from tensorops.ops.dialects.tflite import fixed_point as fixed
 from tensorops.ops.dialects.tflite.common import Activation, as_layers, broadcast_up_to_rank_8, dialect, pair
-from tensorops.ops.dialects.tflite.fixed_point import Rounding, Scale, Scales, as_float32
+from tensorops.ops.dialects.tflite.fixed_point import Rounding, Scale, ScaleOrZero, Scales, ZeroPoints
 from tensorops.ops.ir import builders as prim
 from tensorops.ops.ir.shapes import one_axis
 from tensorops.ops.ir.value import Value, constant, select
@@ -26,6 +26,21 @@ TWO = {
 }
 
 
+def _shifts(*scales: float) -> list[int] | None:
+    """How far each operand is shifted right, if LiteRT takes their scales, and then the result's, for powers of two."""
+    logarithms = np.log(np.array(scales)).astype("f4") * (1 / np.float32(np.log(2)))
+    if (abs(logarithms - logarithms.round()) >= np.float32(1e-3)).any():
+        return None
+    *exponents, target = map(round, logarithms.tolist())
+    shifts = [target - exponent for exponent in exponents]
+    if min(shifts) or max(shifts) > 15:
+        raise InvalidValue(
+            "with pot_scale_int16 and powers of two, output_scale must be the larger of x_scale and y_scale, "
+            "and at most 2^15 times the smaller; without it, any scales will do"
+        )
+    return shifts
+
+
 def _sum(declaring: Dialect, name: str, combine: Callable[[Value, Value], Value]) -> None:
     def lower(
         x: Value,
@@ -39,8 +54,12 @@ def _sum(declaring: Dialect, name: str, combine: Callable[[Value, Value], Value]
         output_zero_point: int = 0,
         fused_activation_function: Activation = "NONE",
         rounding: Rounding = "twice",
+        pot_scale_int16: bool = False,
     ) -> Value:
         fixed.require_zero_points(x.dtype, x_zero_point, y_zero_point, output_zero_point)
+        if pot_scale_int16 and x.dtype is DType.INT16 and (shifts := _shifts(x_scale, y_scale, output_scale)):
+            total = combine(*map(fixed.shifted_right, (x.to(DType.INT64), y.to(DType.INT64)), shifts))
+            return fixed.stored(total, x.dtype, 0, output_scale, fused_activation_function)
         headroom, common_scale = 15 if x.dtype is DType.INT16 else 20, 2 * max(x_scale, y_scale)
         if (to_output := common_scale / (2**headroom * output_scale)) >= 1:
             raise InvalidValue(f"output_scale must be above 2^-{headroom - 1} of the larger of x_scale and y_scale")
@@ -58,7 +77,10 @@ def _sum(declaring: Dialect, name: str, combine: Callable[[Value, Value], Value]
         f"{name.upper()} where an element stands for scale * (element - zero_point), bit for bit as LiteRT's reference "
         "kernels. Scales are rounded to float32. int16 has zero points of 0. The result saturates.",
         shape=[broadcast_up_to_rank_8],
-        notes=["A model's option pot_scale_int16 is taken as false, which selects the kernel that allows any scale."],
+        notes=[
+            "With pot_scale_int16, int16 whose scales are all powers of two takes another kernel, which rounds the "
+            "finer operand to the result's scale first."
+        ],
         example=TWO,
     )
 
@@ -72,8 +94,8 @@ def quantized_mul(
     x: Value,
     y: Value,
     *,
-    x_scale: Scale,
-    y_scale: Scale,
+    x_scale: ScaleOrZero,
+    y_scale: ScaleOrZero,
     output_scale: Scale,
     x_zero_point: int = 0,
     y_zero_point: int = 0,
@@ -82,7 +104,7 @@ def quantized_mul(
     rounding: Rounding = "twice",
 ) -> Value:
     """MUL on quantised tensors. The result saturates."""
-    factor = as_float32(min(as_float32(min(x_scale * y_scale, 1e38)) / output_scale, 1e38))
+    factor = x_scale * y_scale / output_scale
     product = fixed.scaled(fixed.centred(x, x_zero_point) * fixed.centred(y, y_zero_point), [factor], rounding)
     return fixed.stored(product, x.dtype, output_zero_point, output_scale, fused_activation_function)
 
@@ -102,7 +124,7 @@ def quantized_relu(
     rounding: Rounding = "twice",
 ) -> Value:
     """RELU, RELU6 or RELU_N1_TO_1 on a quantised tensor."""
-    steps = fixed.scaled(fixed.centred(x, x_zero_point), [as_float32(min(x_scale / output_scale, 1e38))], rounding)
+    steps = fixed.scaled(fixed.centred(x, x_zero_point), [x_scale / output_scale], rounding)
     return fixed.stored(steps, x.dtype, output_zero_point, output_scale, activation)
 
 
@@ -125,50 +147,66 @@ _by_table("logistic", lambda x: 1 / (1 + np.exp(-x, dtype="f8").astype("f4")))
 _by_table("tanh", lambda x: np.tanh(x, dtype="f8").astype("f4"))
 
 
+Axis: TypeAlias = Annotated[int, Field(ge=0)]
+PER_CHANNEL = "The scale and the zero point are each one number, or one for each position on quantized_dimension."
+
+
+def _along(x: Value, axis: int, name: str, numbers: Sequence[float]) -> Value:
+    """As float32 that broadcasts to x."""
+    if len(numbers) == 1:
+        return constant(numbers[0], DType.FLOAT32)
+    if len(numbers) != (size := x.shape[one_axis(axis, x.rank)]):
+        raise ShapeMismatch(f"{name} needs 1 number or {size}, got {len(numbers)}")
+    return constant(np.reshape(numbers, [size, *[1] * (x.rank - axis - 1)]), DType.FLOAT32)
+
+
 @as_layers.op(
     "quantize",
     [Operand("x", QUANTIZED | {DType.FLOAT32})],
+    notes=[f"{PER_CHANNEL} An x that is quantised already takes only one."],
     example={"inputs": [{"dtype": "float32", "data": [-1.0, 0.25, 99.0]}], "attrs": {"output_scale": 0.5}},
 )
 def quantize(
     x: Value,
     *,
-    output_scale: Scale,
-    output_zero_point: int = 0,
+    output_scale: Scales,
+    output_zero_point: ZeroPoints | None = None,
     out_data_type: DType = DType.INT8,
     x_scale: Scale | None = None,
     x_zero_point: int = 0,
     rounding: Rounding = "twice",
+    quantized_dimension: Axis = 0,
 ) -> Value:
     """Quantise floats, with a half rounded away from zero, or give a quantised tensor another scale. It saturates."""
     if out_data_type not in QUANTIZED:
         raise DTypeUnsupported(f"out_data_type must be int8, int16 or uint8, got {out_data_type}")
+    if not all(output_scale):
+        raise InvalidValue("output_scale may not be 0, since x is divided by it")
+    fixed.require_zero_points(out_data_type, *(points := output_zero_point or [0]))
     if x.dtype.is_float:
-        return fixed.stored(select(prim.isnan(x), 0, fixed.rounded(x / output_scale)), out_data_type, output_zero_point)
+        steps = fixed.rounded(x / _along(x, quantized_dimension, "output_scale", output_scale))
+        steps = select(prim.isnan(x), 0, steps) + _along(x, quantized_dimension, "output_zero_point", points)
+        return fixed.stored(steps, out_data_type, 0)
+    if len(output_scale) > 1 or len(points) > 1:
+        raise InvalidValue("only floats are quantised for each channel; dequantize x first")
     (scale,) = fixed.required(x_scale=x_scale)
-    steps = fixed.scaled(fixed.centred(x, x_zero_point), [scale / output_scale], rounding)
-    return fixed.stored(steps, out_data_type, output_zero_point)
+    steps = fixed.scaled(fixed.centred(x, x_zero_point), [scale / output_scale[0]], rounding)
+    return fixed.stored(steps, out_data_type, points[0])
 
 
 @as_layers.op(
     "dequantize",
     [Operand("x", QUANTIZED | {DType.FLOAT16})],
+    notes=[PER_CHANNEL],
     example={"inputs": [SOME], "attrs": {"x_scale": 0.5, "x_zero_point": -3}},
 )
 def dequantize(
-    x: Value,
-    *,
-    x_scale: Scales | None = None,
-    x_zero_point: int = 0,
-    quantized_dimension: Annotated[int, Field(ge=0)] = 0,
+    x: Value, *, x_scale: Scales | None = None, x_zero_point: ZeroPoints | None = None, quantized_dimension: Axis = 0
 ) -> Value:
-    """The float32 values that x stands for. x_scale is one number, or one for each position on quantized_dimension."""
+    """The float32 values that x stands for."""
     if x.dtype.is_float:
         return x.to(DType.FLOAT32)
-    fixed.required(x_scale=x_scale[0] if x_scale else None)
-    scales = constant(np.array(x_scale), DType.FLOAT32)
-    axis = one_axis(quantized_dimension, x.rank) if scales.size > 1 else x.rank
-    if scales.size > 1 and scales.size != x.shape[axis]:
-        raise ShapeMismatch(f"x_scale needs 1 number or {x.shape[axis]}, got {scales.size}")
-    spread = prim.reshape(scales, [scales.size, *[1] * (x.rank - axis - 1)] if scales.size > 1 else [])
-    return fixed.centred(x, x_zero_point, DType.FLOAT32) * spread
+    (scales,) = fixed.required(x_scale=x_scale)
+    fixed.require_zero_points(x.dtype, *(points := x_zero_point or [0]))
+    steps = x.to(DType.FLOAT32) - _along(x, quantized_dimension, "x_zero_point", points)
+    return steps * _along(x, quantized_dimension, "x_scale", scales)

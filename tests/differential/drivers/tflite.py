@@ -13,16 +13,24 @@ RESOLVERS = {
 
 
 def run(name, inputs, attrs):
-    """With the option `file`, it gives the model's bytes instead of its result."""
+    """With the option `file`, it gives the model's bytes instead of its result. The op `model` runs such bytes."""
+    if name == "model":
+        return result_of(inputs[0].tobytes(), inputs[1:], attrs)
     model, inputs = lone_operator(name, inputs, attrs)
-    if attrs.get("file"):
-        return np.frombuffer(model, np.uint8)
+    result = result_of(model.packed(), inputs, attrs)
+    if not attrs.get("file"):
+        return result
+    model.graph.tensors[model.graph.outputs[0]].shape = list(result.shape)
+    return np.frombuffer(model.packed(), np.uint8)
+
+
+def result_of(model, inputs, attrs):
     resolver = RESOLVERS[attrs.get("resolver", "reference")]
     runtime = interpreter.Interpreter(model_content=model, experimental_op_resolver_type=resolver, num_threads=1)
     runtime.allocate_tensors()
-    for index, array in enumerate(inputs):
+    for port, array in zip(runtime.get_input_details(), inputs, strict=True):
         if array.size:
-            runtime.set_tensor(index, array)
+            runtime.set_tensor(port["index"], array)
     runtime.invoke()
     (output,) = runtime.get_output_details()
     return runtime.get_tensor(output["index"]) if output["shape"].all() else np.empty(output["shape"], output["dtype"])

@@ -31,7 +31,7 @@ class Builder:
         if scale is not None and "int" in dtype:
             made.quantization = schema.QuantizationParametersT()
             made.quantization.scale, made.quantization.quantizedDimension = np.ravel(scale).tolist(), axis
-            made.quantization.zeroPoint = [zero_point] * np.size(scale)
+            made.quantization.zeroPoint = np.broadcast_to(zero_point, np.size(scale)).tolist()
         self.graph.tensors.append(made)
         return len(self.graph.tensors) - 1
 
@@ -109,5 +109,6 @@ def lone_operator(op, inputs, attrs):
     ]
     if op in WEIGHTED:
         operands += model.weights(op, "y", operands[0], *[*inputs, None][1:3], attrs)
-    model.operator(op, "y", operands, attrs, result_dtype(op, inputs, attrs))
-    return model.packed(), inputs[: len(model.graph.inputs)]
+    shape = inputs[0].shape if op == "quantize" else (2,)  # Scales for each channel must suit it from the start.
+    model.operator(op, "y", operands, attrs, result_dtype(op, inputs, attrs), shape)
+    return model, inputs[: len(model.graph.inputs)]
