@@ -105,6 +105,7 @@ class Port(TypedDict):
     scale: NotRequired[float | list[float]]
     zero_point: NotRequired[int | list[int]]
     axis: NotRequired[int]
+    aliases: NotRequired[list[str]]
 
 
 class ProgramEntry(TypedDict):

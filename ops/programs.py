@@ -8,6 +8,7 @@ from typing import Any, TypeGuard
 from tensorops.ops.checking.dynamic_shapes import NeedsData
 from tensorops.ops.engine import MAY_DEPEND_ON_SIZES, Engine
 from tensorops.ops.graphs import expression
+from tensorops.ops.graphs.aliases import Aliases, with_aliases
 from tensorops.ops.graphs.calls import Reader, graph_of, output_specs
 from tensorops.ops.graphs.graph import Call, Graph, Name, Selection
 from tensorops.ops.graphs.outputs import unchecked_outputs
@@ -58,15 +59,16 @@ class Program:
                     )
         self.required = [name for name in self.declared if name not in self.defaults]
         graph, inline = graph_of(definition, list(self.declared), read, limits)
+        graph, self.input_aliases, self.aliases = with_aliases(graph, definition.aliases, self.declared, limits)
         graph, inline = _with_constant_nodes_as_inputs(graph, inline)
         constants = {name: constant(each.values.copy(), each.dtype) for name, each in inline.items() if _is_small(each)}
         self._inline = {name: each for name, each in inline.items() if name not in constants}
         self.graph = graph._replace(key=object(), constants=constants)
 
     def call(self, request: ProgramRequest, read: Reader, limits: Limits, *, all_tensors: bool = False) -> Call:
-        given = request.inputs if isinstance(request.inputs, dict) else self.by_name(request.inputs)
+        given = self.by_name(request.inputs)
         if unknown := [name for name in given if name not in self.declared]:
-            hint = suggestion(unknown[0], self.declared) or f"; it takes {listing(map(quote, self.declared))}"
+            hint = suggestion(unknown[0], self.input_names) or f"; it takes {listing(map(quote, self.declared))}"
             raise ArityMismatch(f"the program has no input {quote(unknown[0])}{hint}", ("inputs",))
         if missing := [name for name in self.declared if name not in given and name not in self.defaults]:
             raise ArityMismatch(f"the program also needs {listing(map(quote, missing))}", ("inputs",))
@@ -76,6 +78,8 @@ class Program:
             with about(f"input {quote(name)}", "inputs", name):
                 inputs[name] = _as_declared(document, self.declared[name], self.quantization.get(name), read)
         specs = output_specs(request.outputs, limits)
+        for spec in specs:
+            self.aliases.resolve(spec.name or "")  # It refuses a name that could mean two tensors.
         if specs and any(spec.model_fields_set - {"name", "rename"} for spec in self.graph.specs):
             raise InvalidRequest("this program declares or stores its outputs itself, so a call cannot", ("outputs",))
         if not (specs or all_tensors):
@@ -83,6 +87,11 @@ class Program:
         key = (self.graph.key, repr(specs), all_tensors)
         selections = (*self.graph.selections, Selection(specs, by_name=True))
         return Call(self.graph._replace(key=key, selections=selections, gives_all_tensors=all_tensors), inputs)
+
+    @property
+    def input_names(self) -> list[str]:
+        """Aliases included."""
+        return [*self.declared, *self.input_aliases.targets]
 
     @cached_property
     def output_names(self) -> list[str]:
@@ -93,17 +102,21 @@ class Program:
         return [*self.declared, *self.graph.tensors, *self.output_names]
 
     def inputs(self) -> list[Port]:
-        return self._with_quantization(
+        ports = (
             Port(name=name, dtype=declared.dtype, shape=declared.shape, optional=name in self.defaults)
             for name, declared in self.declared.items()
         )
+        return self._annotated(ports, self.input_aliases)
 
     def outputs(self, engine: Engine) -> list[Port]:
         """Check the program as far as its declarations allow, and describe what it gives."""
-        return self._with_quantization(self._outputs(engine))
+        return self._annotated(self._outputs(engine), self.aliases)
 
-    def _with_quantization(self, ports: Iterable[Port]) -> list[Port]:
-        return [port.model_copy(update=dict(self.quantization.get(port.name, ()))) for port in ports]
+    def _annotated(self, ports: Iterable[Port], aliases: Aliases) -> list[Port]:
+        return [
+            port.model_copy(update=dict(self.quantization.get(port.name, ()), aliases=aliases.of(port.name)))
+            for port in ports
+        ]
 
     def _outputs(self, engine: Engine) -> list[Port]:
         inputs = {**self._inline, **self.defaults}
@@ -128,7 +141,10 @@ class Program:
             for _, _, name, spec in unchecked_outputs(self.graph)
         ]
 
-    def by_name(self, given: Sequence[Any]) -> dict[str, Any]:
+    def by_name(self, given: Sequence[Any] | dict[str, Any]) -> dict[str, Any]:
+        """Inputs under their own names."""
+        if isinstance(given, dict):
+            return self.input_aliases.resolve_keys(given)
         required = self.required
         order = required if len(given) <= len(required) else list(self.declared)
         if len(given) > len(required) and len(given) != len(order):

@@ -144,6 +144,7 @@ class Port(BaseModel):
     scale: float | list[float] | None = Field(None, exclude_if=lambda given: given is None)
     zero_point: int | list[int] | None = Field(None, exclude_if=lambda given: given is None)
     axis: int | None = Field(None, exclude_if=lambda given: given is None)
+    aliases: list[str] = Field([], description="Its further names, if it has any", exclude_if=lambda given: not given)
 
 
 class ProgramEntry(BaseModel):

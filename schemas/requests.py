@@ -150,6 +150,13 @@ class Quantization(Model):
     axis: int | None = None
 
 
+class AliasSpec(Model):
+    """For each further name, the tensor's own. An input and an output may have the same one."""
+
+    inputs: Annotated[SkipValidation[dict[str, str]], AfterValidator(_named)] = Field(default_factory=dict)
+    outputs: Annotated[SkipValidation[dict[str, str]], AfterValidator(_named)] = Field(default_factory=dict)
+
+
 class ProgramDefinition(GraphSpec):
     """A body for `/v1/run` whose inputs are declared, or only listed by name. An input that has data is a default."""
 
@@ -159,6 +166,7 @@ class ProgramDefinition(GraphSpec):
     quantization: Annotated[SkipValidation[dict[str, Quantization]], AfterValidator(_named)] = Field(
         default_factory=dict, description="What the description says of quantised inputs and outputs, by name"
     )
+    aliases: AliasSpec = Field(default_factory=AliasSpec, description="Further names by which a call may go")
 
 
 class ProgramRequest(Model):

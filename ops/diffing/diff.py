@@ -11,7 +11,7 @@ from tensorops.ops.comparing import distance
 from tensorops.ops.diffing import rules
 from tensorops.ops.diffing.matching import Counterpart, Matcher, is_like
 from tensorops.ops.diffing.run import Run
-from tensorops.ops.diffing.sides import Dump, call_of, call_with_same_inputs
+from tensorops.ops.diffing.sides import Dump, call_of, call_with_same_inputs, paired_by_name
 from tensorops.ops.engine import Engine
 from tensorops.ops.graphs.calls import Reader
 from tensorops.ops.programs import Program
@@ -41,8 +41,11 @@ class Diff:
         self._own, self._other = Run(engine, call, names), None
         if against:
             with about("the other model", "against"):
-                other_call, self._inputs = call_with_same_inputs(against, call, names, read, engine.limits)
+                other_call, self._inputs = call_with_same_inputs(
+                    against, call, names, program.input_aliases, read, engine.limits
+                )
                 self._other = Run(engine, other_call, self._inputs.values())
+            self._aliases = program.aliases, against.aliases
 
     def prepare(self) -> int:
         """Check and plan both sides. Returns the peak memory of the diff, in bytes."""
@@ -57,7 +60,9 @@ class Diff:
         if self._other:
             with about("the other model", "against"):
                 self._other.execute()
-            found = Matcher(own, self._other, self._inputs).counterparts()
+            outputs = paired_by_name(own.outputs, self._aliases[0], self._other.outputs, self._aliases[1])
+            outputs = outputs or dict(zip(own.outputs, self._other.outputs, strict=False))
+            found = Matcher(own, self._other, self._inputs, outputs).counterparts()
         else:
             found = self._dump.counterparts(own)
         values = {name: (found[name].array if name in found else own.tensors[name].values) for name in own.inputs}

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from pathlib import PurePath
 from typing import Any, NamedTuple
 
+from tensorops.ops.graphs.aliases import Aliases
 from tensorops.ops.programs import Program
 from tensorops.schemas.codecs import Buffer, npy, npz, safetensors
 from tensorops.schemas.errors import ArityMismatch, InvalidRequest, MalformedBody
@@ -38,13 +39,15 @@ def as_fields(program: Program, inputs: Sequence[Filed], observed: Sequence[File
     """A request's `inputs` and `observed`. Tensors without a known name are the inputs, or the outputs, in order."""
     loose = [inputs[0]._replace(is_named=False)] if len(inputs) == 1 else inputs
     fields = {
-        "inputs": _named(loose, [*program.declared], program.required, "inputs"),
-        "observed": _named(observed, program.tensor_names, program.output_names, "outputs"),
+        "inputs": _named(loose, program.input_names, program.required, program.input_aliases, "inputs"),
+        "observed": _named(observed, program.tensor_names, program.output_names, program.aliases, "outputs"),
     }
     return {field: tensors for field, tensors in fields.items() if tensors}
 
 
-def _named(filed: Sequence[Filed], known: Sequence[str], slots: Sequence[str], noun: str) -> dict[str, Any]:
+def _named(
+    filed: Sequence[Filed], known: Sequence[str], slots: Sequence[str], aliases: Aliases, noun: str
+) -> dict[str, Any]:
     named: dict[str, Any] = {}
     others, names = [], set(known)
     for name, tensor, is_named in filed:
@@ -54,7 +57,8 @@ def _named(filed: Sequence[Filed], known: Sequence[str], slots: Sequence[str], n
             named[name] = tensor
         else:
             others.append((name, tensor))
-    free = [name for name in slots if name not in named]
+    taken = aliases.resolve_keys(named)
+    free = [aliases.unambiguous(name) for name in slots if name not in taken]
     if len(others) > len(free):
         raise ArityMismatch(
             f"{listing(quote(name) for name, _ in others)} cannot be placed: the model has no such names, and its "

@@ -41,15 +41,15 @@ def layouts(array: Array, shape: Shape) -> list[Array]:
 
 
 class Matcher:
-    def __init__(self, own: Run, other: Run, inputs: Mapping[str, str]) -> None:
-        """`inputs` has the other side's input for each of this side's."""
+    def __init__(self, own: Run, other: Run, inputs: Mapping[str, str], outputs: Mapping[str, str]) -> None:
+        """`inputs` and `outputs` have the other side's for each of this side's."""
         self._own, self._other = own, other
         self._found = {
             name: Counterpart(inputs[name], own.tensors[name].values) for name in own.inputs if name in inputs
         }
         self._values = {name: own.tensors[name].values for name in own.inputs}
         """The counterpart's values or, without one, what follows from the counterparts before it."""
-        self._outputs = _paired_outputs(own, other)
+        self._outputs = outputs
         self._are_alike = _outline(own) == _outline(other)
         self._certain: set[str] = set()
         self._readers: dict[str, list[str]] = defaultdict(list)
@@ -203,12 +203,6 @@ def _origins(run: Run) -> dict[str, str]:
 
 def _outline(run: Run) -> list[tuple[str, list[str]]]:
     return [(name, [*step.operands.values()]) for name, step in run.steps.items()]
-
-
-def _paired_outputs(own: Run, other: Run) -> dict[str, str]:
-    """By name if all the names are there, and else by position."""
-    by_name = set(own.outputs) <= set(other.outputs)
-    return dict(zip(own.outputs, own.outputs if by_name else other.outputs, strict=False))
 
 
 def _noise(array: Array) -> float:

@@ -1,10 +1,11 @@
 """What each side of a diff is given: the inputs, the same inputs for another model, or a device's dump."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 
 from tensorops.ops.diffing.matching import Counterpart, layouts
 from tensorops.ops.diffing.run import Run
+from tensorops.ops.graphs.aliases import Aliases
 from tensorops.ops.graphs.calls import Reader
 from tensorops.ops.graphs.graph import Call
 from tensorops.ops.programs import Program
@@ -19,19 +20,36 @@ from tensorops.schemas.tensors import Input, Scalar, Tensor, show
 def call_of(program: Program, inputs: Any, read: Reader, limits: Limits) -> tuple[Call, list[str]]:
     """The call, and the names of the inputs that it was given, in the program's order."""
     call = program.call(ProgramRequest.model_construct(inputs=inputs, outputs=None), read, limits)
-    given = inputs if isinstance(inputs, dict) else program.by_name(inputs)
+    given = program.by_name(inputs)
     return call, [name for name in program.declared if name in given]
 
 
+def paired_by_name(
+    names: Sequence[str], aliases: Aliases, others: Collection[str], other_aliases: Aliases
+) -> dict[str, str]:
+    """The other side's tensor for each of these, or nothing unless all have one.
+
+    Aliases come first, since a converter numbers a signature's tensors in no fixed order.
+    """
+    by_alias = {alias: other for other in others for alias in other_aliases.of(other)}
+    theirs = {other: other for other in others} | by_alias
+    found = {name: next((theirs[each] for each in (*aliases.of(name), name) if each in theirs), None) for name in names}
+    paired = {name: other for name, other in found.items() if other is not None}
+    return paired if len(set(paired.values())) == len(names) else {}
+
+
 def call_with_same_inputs(
-    program: Program, call: Call, names: Sequence[str], read: Reader, limits: Limits
+    program: Program, call: Call, names: Sequence[str], aliases: Aliases, read: Reader, limits: Limits
 ) -> tuple[Call, dict[str, str]]:
     """Inputs go by name if the program has all the names, and else by position. Also gives its name for each."""
-    theirs = names if set(names) <= program.declared.keys() else program.required
-    if len(theirs) != len(names):
-        raise ArityMismatch(f"takes {len(theirs)} inputs, whereas this one takes {len(names)}")
-    paired = dict(zip(names, theirs, strict=True))
-    inputs = {other: _fitted(call.inputs[own], program.declared[other].shape) for own, other in paired.items()}
+    paired = paired_by_name(names, aliases, program.declared, program.input_aliases)
+    if not paired and len(program.required) != len(names):
+        raise ArityMismatch(f"takes {len(program.required)} inputs, whereas this one takes {len(names)}")
+    paired = paired or dict(zip(names, program.required, strict=True))
+    inputs = {
+        program.input_aliases.unambiguous(other): _fitted(call.inputs[own], program.declared[other].shape)
+        for own, other in paired.items()
+    }
     other_call, _ = call_of(program, inputs, read, limits)
     return other_call, paired
 
@@ -58,13 +76,17 @@ class Dump:
         if unknown := [name for name in observed if name and name not in known]:  # LiteRT's scratch has no name.
             hint = suggestion(unknown[0], known)
             raise InvalidRequest(f"the program has no tensor {listing(map(quote, unknown), 'or')}{hint}", ("observed",))
+        with about("observed", "observed"):
+            observed = program.aliases.resolve_keys(dict(observed))
         self._observed: dict[str, Any] = {}
         for name, document in observed.items():
             with about(f"observed {quote(name)}", "observed", name):
                 self._observed[name] = (
                     read(document) if type(document) is dict or hasattr(document, "shape") else document
                 )
-        self.inputs = {name: observed[name] for name in program.declared if name in observed}
+        self.inputs = {
+            program.input_aliases.unambiguous(name): observed[name] for name in program.declared if name in observed
+        }
 
     def counterparts(self, run: Run) -> dict[str, Counterpart]:
         found = {}

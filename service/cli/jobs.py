@@ -66,7 +66,11 @@ def _location(uri: str, options: argparse.Namespace) -> dict[str, Any]:
 
 
 def _left_over(program: ProgramEntry, given: Container[str]) -> str:
-    ports = [port for port in program["inputs"] if port["name"] not in given]
+    ports = [
+        port
+        for port in program["inputs"]
+        if not any(name in given for name in (port["name"], *port.get("aliases", ())))
+    ]
     names = [port["name"] for port in ports if not port.get("optional")] or [port["name"] for port in ports]
     if len(names) != 1:
         raise InvalidRequest(

@@ -169,7 +169,7 @@ def _op_named(programs: Programs, model: str, version: str) -> Op | None:
 
 
 def _call_of(target: Op | Program, parsed: inference.Inference, limits: Limits, read: Reader) -> Call:
-    known = list(target.declared if isinstance(target, Program) else target.by_name)
+    known = list(target.input_names if isinstance(target, Program) else target.by_name)
     by_folded = {name.lower(): name for name in known}
     inputs: Any = {name if name in known else by_folded.get(name.lower(), name): given for name, given in parsed.inputs}
     if len(inputs) < len(parsed.inputs):
@@ -205,7 +205,8 @@ def _parameters_of(target: Op | Program) -> set[str]:
 def _entries_for(program: Program, names: Collection[str]) -> list[Any] | None:
     """A call's `outputs`, if inner tensors are among those asked for. Otherwise the reply picks from the program's."""
     own = program.output_names
-    if all(name in own or name not in program.graph.tensors for name in names):
+    is_own = all(name in own or name not in program.graph.tensors for name in names)
+    if is_own and program.aliases.targets.keys().isdisjoint(names):
         return None
     by_position = {name: dict(enumerate(own)).get(inference.position_in(name, "output"), name) for name in names}
     known = {*own, *program.graph.tensors}
