@@ -231,11 +231,13 @@ class Routes(Temporaries):
         program: Mapping[str, Any] | bytes | str | os.PathLike[str] | Callable[..., Any],
         *,
         inputs: Mapping[str, Mapping[str, Any]] | None = None,
+        signature: str | None = None,
     ) -> Flow[ProgramEntry]:
         """Store a definition such as `{"expr": "x + y"}`, a model's bytes, the file of either at a path, or a function.
 
         A model's external data is sent along with its file. A function is called once, on lazy arrays of the `dtype`
-        and `shape` that `inputs` gives for each name, with `None` for a free size. Returns the inputs and outputs.
+        and `shape` that `inputs` gives for each name, with `None` for a free size. `signature` picks one of a
+        TFLite model's. Returns the inputs and outputs.
         """
         if callable(program):
             from tensorops.array_api.tracing import definition_of
@@ -244,7 +246,7 @@ class Routes(Temporaries):
         elif inputs is not None:
             raise InvalidRequest("inputs goes only with a function; a definition or a model declares its own")
         body = serialization.encode_program(program)
-        return (yield from self._fetch_as(ProgramEntry, "PUT", path("programs", name), body))
+        return (yield from self._fetch_as(ProgramEntry, "PUT", path("programs", name), body, signature=signature))
 
     @route
     def get_program(self, name: str) -> Flow[ProgramEntry]:

@@ -45,9 +45,12 @@ def evaluate(expr: str, /, **inputs: Any) -> Any:
     return repeat(given) if repeat else as_results(_run(_expr_call(expr, inputs), key, given))
 
 
-def load(path: str | os.PathLike[str]) -> "LoadedProgram":
-    """Read a program: a .tflite, .tosa or ONNX model, with any external data beside it, or a definition in JSON."""
-    return LoadedProgram(importers.definition_at(path, _engine().limits))
+def load(path: str | os.PathLike[str], *, signature: str | None = None) -> "LoadedProgram":
+    """Read a program: a .tflite, .tosa or ONNX model, with any external data beside it, or a definition in JSON.
+
+    `signature` is the key of one of a TFLite model's signatures. Without it, it is `serving_default` or the only one.
+    """
+    return LoadedProgram(importers.definition_at(path, _engine().limits, signature))
 
 
 class LoadedProgram:

@@ -5,26 +5,37 @@ from collections.abc import Mapping
 from typing import Any
 
 from tensorops.schemas.codecs import JSON, Buffer
+from tensorops.schemas.errors import InvalidRequest
 from tensorops.schemas.limits import TRUSTED, Limits
 from tensorops.schemas.program_files import ONNX, TFLITE, TOSA, media_type_of, read
 
 MEDIA_TYPES = (ONNX, TFLITE, TOSA)
 
 
-def definition_at(path: str | os.PathLike[str], limits: Limits) -> Any:
+def definition_at(path: str | os.PathLike[str], limits: Limits, signature: str | None = None) -> Any:
     """The file may also be a definition in JSON."""
     media_type, content, external = read(path)
-    is_json = media_type == JSON.media_type
-    return JSON.decode(content, TRUSTED) if is_json else definition_of(content, external, limits, media_type)
+    if media_type != JSON.media_type:
+        return definition_of(content, external, limits, media_type, signature)
+    require_no_signature(signature)
+    return JSON.decode(content, TRUSTED)
 
 
-def definition_of(model: Buffer, files: Mapping[str, Buffer], limits: Limits, stated: str = ONNX) -> dict[str, Any]:
+def require_no_signature(signature: str | None) -> None:
+    if signature is not None:
+        raise InvalidRequest("only a TFLite model has signatures to pick from; leave signature out")
+
+
+def definition_of(
+    model: Buffer, files: Mapping[str, Buffer], limits: Limits, stated: str = ONNX, signature: str | None = None
+) -> dict[str, Any]:
     """`files` has the model's external data, by name. A flatbuffer's own identifier wins over `stated`."""
     media_type = stated if media_type_of(model) == ONNX else media_type_of(model)
     if media_type == TFLITE:
         from tensorops.ops.importers import tflite
 
-        return tflite.definition_of(model, limits)
+        return tflite.definition_of(model, limits, signature)
+    require_no_signature(signature)
     if media_type == TOSA:
         from tensorops.ops.importers import tosa
 

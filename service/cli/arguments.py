@@ -150,6 +150,8 @@ def _add_comparing(commands: Any) -> None:
     diff.add_argument("other", type=Path, nargs="?", metavar="OTHER", help="another model, such as its lowering")
     for flag, meaning in (("--input", "the inputs"), ("--observed", "a device's values for any of MODEL's tensors")):
         diff.add_argument(flag, nargs="+", action="extend", default=[], metavar="FILE", help=meaning)
+    diff.add_argument("--signature", metavar="KEY", help="which signature to run, of each TFLite model")
+    diff.add_argument("--other-signature", metavar="KEY", help="OTHER's, if that is another")
     diff.add_argument("--all", action="store_true", help="also list the nodes that have no counterpart")
     diff.add_argument("--json", action="store_true", help="print JSON, as the service would answer")
     for each in (compare, diff):
@@ -202,6 +204,7 @@ def _add_programs(commands: Any) -> None:
     for action in (put, run, _command(actions, "delete", "stored:delete_program", "delete a stored program")):
         action.add_argument("name")
     put.add_argument("file", type=Path, help="an ONNX, TFLite or TOSA model, or a definition in JSON")
+    put.add_argument("--signature", metavar="KEY", help="which of a TFLite model's signatures to keep")
     run.add_argument("inputs", nargs="*", metavar="TENSOR", help=_OPERANDS)
     run.add_argument("--tensor", action="append", metavar="NAME", help="give this tensor, an inner one too; repeatable")
     run.add_argument("--all-tensors", action="store_true", help="give every node's result")

@@ -17,6 +17,7 @@ from tensorops.schemas.errors import InvalidRequest
 from tensorops.schemas.inputs import read_input
 from tensorops.schemas.limits import TRUSTED, Limits
 from tensorops.schemas.messages import about, validate
+from tensorops.schemas.program_files import TFLITE, read
 from tensorops.service.cli.comparing import tolerance_of
 from tensorops.service.cli.display import print_json, print_table, printable
 
@@ -27,7 +28,10 @@ def diff(options: argparse.Namespace) -> int:
     if bool(options.other) == bool(options.observed):
         raise InvalidRequest("give either a second model, before --input, or a dump with --observed")
     engine = Engine(EngineSettings())
-    program, against = (path and _program(path, engine.limits) for path in (options.model, options.other))
+    paths = (options.model, options.other)
+    program, against = (
+        path and _program(path, key, engine.limits) for path, key in zip(paths, _signatures(options), strict=True)
+    )
     fields = files.as_fields(program, _filed(options.input), _filed(options.observed))
     request = validate(DiffRequest, {**fields, "against": against and "other", "tolerance": tolerance_of(options)})
     compared = Diff(engine, request, program, against, partial(read_input, limits=engine.limits))
@@ -41,9 +45,19 @@ def diff(options: argparse.Namespace) -> int:
     return int(not reply["agree"])
 
 
-def _program(path: Path, limits: Limits) -> Program:
+def _signatures(options: argparse.Namespace) -> tuple[str | None, str | None]:
+    """Each model's. A model in another format is spared `--signature` if the other one takes it."""
+    own, other = options.signature, options.other_signature
+    if other is not None and not options.other:
+        raise InvalidRequest("--other-signature goes only with a second model")
+    if own is None or other is not None or not options.other or read(options.other).media_type != TFLITE:
+        return own, other
+    return own if read(options.model).media_type == TFLITE else None, own
+
+
+def _program(path: Path, signature: str | None, limits: Limits) -> Program:
     with about(printable(path)):
-        return Program(importers.definition_at(path, limits), limits)
+        return Program(importers.definition_at(path, limits, signature), limits)
 
 
 def _filed(arguments: Sequence[str]) -> list[files.Filed]:

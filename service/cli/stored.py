@@ -3,6 +3,7 @@
 import argparse
 import re
 
+from tensorops.client.replies import Port
 from tensorops.schemas.errors import TensorOpsError
 from tensorops.service.cli.connection import with_client
 from tensorops.service.cli.display import Table, print_outputs
@@ -13,10 +14,12 @@ _TENSORS = Table("tensors", ["name", "dtype", "shape", "device", "version", "byt
 _PROGRAMS = Table(
     "programs",
     ["name", "inputs", "outputs"],
-    lambda entry: (
-        dict(entry) | {side: ", ".join(port["name"] for port in entry[side]) for side in ("inputs", "outputs")}
-    ),
+    lambda entry: dict(entry) | {side: ", ".join(map(_names_of, entry[side])) for side in ("inputs", "outputs")},
 )
+
+
+def _names_of(port: Port) -> str:
+    return " or ".join([port["name"], *port.get("aliases", ())])
 
 
 def list_tensors(options: argparse.Namespace) -> None:
@@ -65,7 +68,9 @@ def list_programs(options: argparse.Namespace) -> None:
 
 
 def put_program(options: argparse.Namespace) -> None:
-    entry = with_client(options.url, lambda client: client.put_program(options.name, options.file))
+    entry = with_client(
+        options.url, lambda client: client.put_program(options.name, options.file, signature=options.signature)
+    )
     _PROGRAMS.print(entry, as_json=options.json)
 
 

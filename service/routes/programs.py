@@ -33,6 +33,10 @@ from tensorops.service.routes.documenting import gives, takes
 router = APIRouter(prefix="/v1/programs", tags=["Programs"])
 
 AllTensors = Annotated[bool, Query(description="Give every node's result too, under its name")]
+Signature = Annotated[
+    str | None,
+    Query(description="The key of one of a TFLite model's signatures. By default `serving_default`, or the only one"),
+]
 
 _MODEL_TYPES = (*importers.MEDIA_TYPES, multipart.MEDIA_TYPE)
 _VECTOR = {"dtype": "float32", "shape": [None]}
@@ -58,7 +62,7 @@ async def list_programs(
     openapi_extra=takes(ProgramDefinition, _DEFINITIONS, *_MODEL_TYPES),
     responses=gives(ProgramEntry),
 )
-async def put_program(context: CurrentContext, name: StoredName) -> Response:
+async def put_program(context: CurrentContext, name: StoredName, signature: Signature = None) -> Response:
     """Keep a graph, an expression or a model under a name. It is checked as far as its declarations allow.
 
     An ONNX model with external data is multipart: the part `model`, and one for each file, named as the model names it.
@@ -66,8 +70,9 @@ async def put_program(context: CurrentContext, name: StoredName) -> Response:
     body = await decoding.receive(context, *_MODEL_TYPES)
     context.reserve(4 * len(body.data))
     if formats.body_type(context, *_MODEL_TYPES) in _MODEL_TYPES:
-        definition = await context.offload(partial(_imported, context, body.data))
+        definition = await context.offload(partial(_imported, context, body.data, signature))
     else:
+        importers.require_no_signature(signature)
         definition = await decoding.decode(context, body)
     return answer(context, await context.offload(lambda: context.programs.put(name, definition)))
 
@@ -142,8 +147,8 @@ async def program_named(context: Context, name: str) -> tuple[Program, Callable[
     return program, lambda: programs.revision(name) == revision
 
 
-def _imported(context: Context, body: Buffer) -> dict[str, Any]:
+def _imported(context: Context, body: Buffer, signature: str | None) -> dict[str, Any]:
     if (media_type := formats.body_type(context, *_MODEL_TYPES)) != multipart.MEDIA_TYPE:
-        return importers.definition_of(body, {}, context.settings, media_type)
+        return importers.definition_of(body, {}, context.settings, media_type, signature)
     model, files = multipart.decode_model(context.header(b"content-type"), body, context.settings)
-    return importers.definition_of(model, files, context.settings)
+    return importers.definition_of(model, files, context.settings, signature=signature)

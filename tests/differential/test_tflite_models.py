@@ -16,6 +16,8 @@ from support.differential import BACKED, unequal
 from support.diffs import diff_of
 from support.random_calls import random_call
 from support.runtimes import PYTHON, Refusal, needs_runtimes
+from support.tensors import assert_same_bits
+from support.tflite_cases import CASES
 from tensorops import ops
 from tensorops.ops.importers import definition_of
 from tensorops.ops.local import LoadedProgram
@@ -67,6 +69,12 @@ def test_a_file_of_one_operator_gives_what_the_op_gives(runtimes, op):
             assert not unequal(op, actual, expected).any(), (number, attrs)
             compared += 1
     assert compared
+
+
+@pytest.mark.parametrize("name", CASES)
+def test_the_recorded_answers_are_literts(runtimes, name):
+    content, inputs, expected = CASES[name]
+    assert_same_bits(runtimes.run("tflite.model", [np.frombuffer(content, np.uint8), *inputs], {}), expected)
 
 
 @pytest.fixture(scope="module", params=range(1, 4))

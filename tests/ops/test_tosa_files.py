@@ -89,6 +89,13 @@ def test_all_that_is_missing_is_listed_before_the_limit_on_nodes():
         (model([operator(files.ADD, ["x", "x"], [])], [X, Y]), errors.ArityMismatch, "one result"),
         (model([operator(files.ADD, ["x", "y"], ["y"])], [X, Y]), errors.InvalidGraph, "cycle"),
         (model([operator(files.CONST, [], ["y"])], [X, tensor("y", data=b"1234")]), errors.InvalidTensor, "damaged"),
+        (model([operator(files.ADD, ["x", "x"], ["y"], {0: 1})], [X, Y]), errors.InvalidGraph, "ADD with the unknown"),
+        (model([operator(files.REVERSE, ["x"], ["y"], {0: 0, 1: 1})], [X, Y]), errors.InvalidGraph, "unknown field 1"),
+        (model([operator(files.CAST, ["x"], ["y"], {0: np.uint8(1)})], [X, Y]), errors.InvalidGraph, "input_unsigned"),
+        (model([DOUBLE | {6: 1}], [X, Y]), errors.InvalidGraph, "field 6 of TosaOperator"),
+        (model([DOUBLE], [X, Y | {14: 1}]), errors.InvalidGraph, "field 14 of TosaTensor"),
+        (model([DOUBLE], [X, Y], fields={3: {1: np.uint64(4)}}), errors.InvalidGraph, "later schema"),
+        (model([DOUBLE], [X, Y], regions=("encode", "decode")), errors.InvalidGraph, "'encode' and 'decode'"),
     ],
     ids=lambda given: given if isinstance(given, str) else "",
 )

@@ -3,15 +3,15 @@
 from typing import Any
 
 from tensorops.ops.importers import refusals
+from tensorops.ops.importers.declarations import Declaration, require_as_declared
+from tensorops.ops.importers.flatbuffer import File, Table
 from tensorops.ops.importers.tosa import contents, schema
-from tensorops.ops.importers.tosa.declarations import require_as_declared
 from tensorops.ops.importers.tosa.nodes import Translator
 from tensorops.ops.importers.tosa.support import missing_for
-from tensorops.ops.importers.tosa.tables import File, Table
 from tensorops.schemas.codecs import Buffer
 from tensorops.schemas.errors import InvalidGraph
 from tensorops.schemas.limits import Limits
-from tensorops.schemas.messages import quote
+from tensorops.schemas.messages import listing, quote
 from tensorops.schemas.program_files import TOSA, media_type_of
 
 
@@ -29,13 +29,18 @@ def definition_of(model: Buffer, limits: Limits) -> dict[str, Any]:
                 raise InvalidGraph(f"the model declares {quote(each.name)} twice")
             limits.enforce_program_nodes(len(declared) // 2)  # Inputs are declared too.
         definition = Translator(file, block, declared).definition()
-    require_as_declared(definition, declared, limits)
+    stated = {name: Declaration(each.dtype, each.shape) for name, each in declared.items()}
+    require_as_declared(definition, stated, limits)
     return definition
 
 
 def _main_block(file: File) -> Table:
-    """The first of the region named main, or else the first of all. Only control flow would reach another."""
-    main = next((block for region, block in contents.blocks_of(file) if region == "main"), None)
-    if not (block := main or next((block for _, block in contents.blocks_of(file)), None)):
+    """The first of the region named main, or of the only one. Only control flow would reach another."""
+    first: dict[str, Table] = {}
+    for region, block in contents.blocks_of(file):
+        first.setdefault(region, block)
+    if not first:
         raise InvalidGraph("the model has no graph")
-    return block
+    if len(first) > 1 and "main" not in first:
+        raise InvalidGraph(f"the model has the graphs {listing(map(quote, first))}; name the one that is to run main")
+    return first.get("main") or next(iter(first.values()))

@@ -3,8 +3,8 @@
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
+from tensorops.ops.importers.flatbuffer import File, Table
 from tensorops.ops.importers.tosa import schema
-from tensorops.ops.importers.tosa.tables import File, Table
 from tensorops.schemas.dtypes import DType
 
 
@@ -13,6 +13,8 @@ class Operator(NamedTuple):
     inputs: list[str]
     outputs: list[str]
     attributes: dict[str, Any]
+    unread: list[str]
+    """What the file says of it in fields that we do not know."""
 
 
 class Declared(NamedTuple):
@@ -41,10 +43,12 @@ def operators_of(block: Table) -> Iterator[Operator]:
         attributes, stated = {}, schema.OPS[table.number(fields.ATTRIBUTE_TYPE, "B")]
         if stated not in (kind, "UNKNOWN") and kind in schema.ATTRIBUTES:
             raise ValueError("an operator has the attributes of another")
-        if stated == kind and (names := schema.ATTRIBUTES.get(kind)):
+        names, unread = schema.ATTRIBUTES.get(kind, []), table.fields_from(len(fields), "TosaOperator")
+        if stated != "UNKNOWN" and (names or table.has(fields.ATTRIBUTE)):
             held = table.table(fields.ATTRIBUTE)
+            unread += held.fields_from(len(names), "its attributes")
             attributes = {name: _attribute(held, field, name) for field, name in enumerate(names)}
-        yield Operator(kind, [*table.texts(fields.INPUTS)], [*table.texts(fields.OUTPUTS)], attributes)
+        yield Operator(kind, [*table.texts(fields.INPUTS)], [*table.texts(fields.OUTPUTS)], attributes, unread)
 
 
 def _attribute(table: Table, field: int, name: str) -> Any:

@@ -6,10 +6,10 @@ from typing import Any
 
 import numpy as np
 
+from tensorops.ops.importers.flatbuffer import File, Table
 from tensorops.ops.importers.tosa import schema
 from tensorops.ops.importers.tosa.contents import Declared, Operator, operators_of
 from tensorops.ops.importers.tosa.support import AS_ATTRS, op_for
-from tensorops.ops.importers.tosa.tables import File, Table
 from tensorops.ops.op import Op, Role
 from tensorops.schemas.dtypes import DType
 from tensorops.schemas.errors import ArityMismatch, DTypeMismatch, InvalidGraph, InvalidTensor, ShapeMismatch
@@ -87,7 +87,6 @@ def _require_operands(kind: str, op: Op, operands: list[Declared], result: Decla
 
 
 def _attrs(operator: Operator, op: Op, result: Declared) -> dict[str, Any]:
-    # What the op has no attr for is either refused already, or is local_bound, which only picks a bound on the error.
     attrs = {name: value for name, value in operator.attributes.items() if name in op.attr_names}
     if attrs.get("nan_mode") == "UNKNOWN" and not result.dtype.is_float:
         del attrs["nan_mode"]

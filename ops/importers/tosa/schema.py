@@ -4,13 +4,21 @@ from enum import IntEnum
 
 from tensorops.schemas.dtypes import DType
 
-Graph = IntEnum("Graph", "VERSION REGIONS", start=0)
+Graph = IntEnum("Graph", "VERSION REGIONS SOFTWARE_VERSION COMPATIBILITY", start=0)
+Compatibility = IntEnum("Compatibility", "MIN_READER_VERSION FEATURES", start=0)
 Version = IntEnum("Version", "MAJOR MINOR", start=0)
 Region = IntEnum("Region", "NAME BLOCKS", start=0)
 Block = IntEnum("Block", "NAME OPERATORS TENSORS INPUTS OUTPUTS SHAPES", start=0)
-Operator = IntEnum("Operator", "OP ATTRIBUTE_TYPE ATTRIBUTE INPUTS OUTPUTS", start=0)
-Tensor = IntEnum("Tensor", "NAME SHAPE TYPE DATA VARIABLE IS_UNRANKED VARIABLE_NAME OFFSET SIZE SCALE_TYPE", start=0)
+Operator = IntEnum("Operator", "OP ATTRIBUTE_TYPE ATTRIBUTE INPUTS OUTPUTS LOCATION", start=0)
+Tensor = IntEnum(
+    "Tensor",
+    "NAME SHAPE TYPE DATA VARIABLE IS_UNRANKED VARIABLE_NAME OFFSET SIZE SCALE_TYPE SCALE_DATA BLOCK_SHAPE "
+    "SCALE_OFFSET SCALE_SIZE",
+    start=0,
+)
 Shape = IntEnum("Shape", "NAME RANK DATA", start=0)
+KNOWN_FEATURES = 0b11
+"""Block-scaled tensors and CAST from an unsigned type, which are refused where they are used."""
 
 
 class Names:
@@ -81,7 +89,7 @@ ATTRIBUTES = {
     }.items()
     for op in ops.split()
 }
-"""The fields of each operator's attribute table, in order. A name has the same type in every table."""
+"""The fields of each operator's attribute table, in order; the others have none. A name has one type throughout."""
 VECTORS = {"kernel", "stride", "pad", "dilation", "out_pad", "perms"}
 BYTES = {"min_val", "max_val"}
 TEXTS = {"operator_name", "domain_name"}

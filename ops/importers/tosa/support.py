@@ -3,9 +3,9 @@
 from collections.abc import Iterator
 
 from tensorops.ops import catalogue
+from tensorops.ops.importers.flatbuffer import File, Table
 from tensorops.ops.importers.tosa import schema
 from tensorops.ops.importers.tosa.contents import Operator, blocks_of, operators_of
-from tensorops.ops.importers.tosa.tables import File, Table
 from tensorops.ops.op import Op
 from tensorops.schemas.messages import quote
 
@@ -27,11 +27,14 @@ def op_for(kind: str) -> Op | None:
 
 
 def missing_for(file: File) -> set[str]:
-    version = file.root().table(schema.Graph.VERSION)
+    version = (root := file.root()).table(schema.Graph.VERSION)
     major, minor = (version.number(field, "i", -1) for field in schema.Version)
     if (major, minor) not in VERSIONS:  # Its operators have other numbers, so nothing more can be said.
         return {f"TOSA {major}.{minor}, where 1.0 and 1.1 are read"}
     missing: set[str] = set()
+    if root.has(schema.Graph.COMPATIBILITY):
+        features = root.table(schema.Graph.COMPATIBILITY).number(schema.Compatibility.FEATURES, "Q")
+        missing.update(["features of a later schema"] * (features > schema.KNOWN_FEATURES))
     for _, block in blocks_of(file):
         constants = {name for each in operators_of(block) if each.kind == "CONST" for name in each.outputs}
         missing.update(need for operator in operators_of(block) for need in _of_operator(operator, constants))
@@ -40,23 +43,26 @@ def missing_for(file: File) -> set[str]:
 
 
 def _of_operator(operator: Operator, constants: set[str]) -> Iterator[str]:
-    kind, inputs, _, attributes = operator
+    kind, inputs, _, attributes, unread = operator
     if kind == "CUSTOM":
         yield f"the custom operator {quote('.'.join(filter(None, reversed(attributes.values()))))}"
     elif not (op := op_for(kind)):
         yield f"the operator {kind}"
     else:
+        yield from (f"{kind} with {field}" for field in unread)
+        for name, value in attributes.items():
+            if value and name not in op.attr_names and name != "local_bound":  # It only picks a bound on the error.
+                yield f"{kind} with {name}"
         for attr, name in zip(AS_ATTRS.get(kind, ()), inputs[len(op.operands) :], strict=False):
             if name not in constants:
                 yield f"{kind} whose {attr} is not a constant"
     if attributes.get("rounding_mode") == "INEXACT_ROUND":
         yield "RESCALE with INEXACT_ROUND"
-    if kind == "CAST" and attributes.get("input_unsigned"):
-        yield "CAST with input_unsigned"
 
 
 def _of_tensor(tensor: Table) -> Iterator[str]:
     fields = schema.Tensor
+    yield from tensor.fields_from(len(fields), "TosaTensor")
     if (kind := schema.TYPES[tensor.number(fields.TYPE, "I")]) not in schema.DTYPES:
         yield f"tensors of type {kind}"
     if tensor.number(fields.SCALE_TYPE, "I"):

@@ -10,6 +10,7 @@ from tensorops.ops.cancellation import checkpoint
 from tensorops.schemas.codecs import Buffer
 
 _LONGEST_TEXT = 1024
+_MOST_INTEGERS = 64
 _READINGS = 16
 
 
@@ -65,6 +66,18 @@ class Table:
     def _vector(self, field: int, width: int) -> range:
         return self._file.vector(position, width) if (position := self._position(field)) else range(0)
 
+    def has(self, field: int) -> bool:
+        return bool(self._position(field))
+
+    def fields_from(self, first: int, table_name: str) -> list[str]:
+        """Words for those from this number on that are there. Writers leave out a field that is at its default."""
+        (distance,) = struct.unpack_from("<i", self._file.content, self._raw.Pos)
+        (size,) = struct.unpack_from("<H", self._file.content, self._raw.Pos - distance)
+        self._file.spend(size)
+        return [
+            f"the unknown field {field} of {table_name}" for field in range(first, size // 2 - 2) if self.has(field)
+        ]
+
     def number(self, field: int, code: str, default: int = 0) -> Any:
         """`code` is the `struct` module's."""
         position = self._position(field)
@@ -77,10 +90,15 @@ class Table:
         span = self._vector(field, width)
         return self._file.content[span.start : span.stop]
 
-    def integers(self, field: int, most: int = 64) -> list[int]:
-        if len(data := self.data(field, 4)) > 4 * most:
+    def numbers(self, field: int, code: str) -> list[Any]:
+        data = self.data(field, width := struct.calcsize(code))
+        return list(struct.unpack(f"<{len(data) // width}{code}", data))
+
+    def integers(self, field: int) -> list[int]:
+        """One or two for each axis."""
+        if self.count(field) > _MOST_INTEGERS:
             raise ValueError("far more numbers than any tensor has axes")
-        return list(struct.unpack(f"<{len(data) // 4}i", data))
+        return self.numbers(field, "i")
 
     def text(self, field: int) -> str:
         return self._file.text(position) if (position := self._position(field)) else ""
@@ -91,12 +109,19 @@ class Table:
             yield self._file.text(position)
 
     def count(self, field: int) -> int:
-        return len(self._vector(field, 4))
+        position = self._position(field)
+        return position and int(struct.unpack_from("<I", self._file.content, self._file.follow(position))[0])
 
     def table(self, field: int) -> "Table":
         if not (position := self._position(field)):
             raise LookupError("a required table is left out")
         return Table(self._file, self._file.follow(position))
+
+    def item(self, field: int, index: int) -> "Table":
+        checkpoint()
+        if not 0 <= index < self.count(field):
+            raise IndexError("no such item")
+        return Table(self._file, self._file.follow(self._file.follow(self._position(field)) + 4 + 4 * index))
 
     def tables(self, field: int) -> Iterator["Table"]:
         for position in self._vector(field, 4):
