@@ -111,6 +111,11 @@ def test_an_inner_result_is_held_to_its_declaration_too():
         loaded(model(operators, [X, Y, tensor("inner", files.INT8)]))
 
 
+def test_an_output_that_is_listed_twice_keeps_both_places():
+    results = loaded(model([DOUBLE], [X, Y], outputs=["y", "y", "x"])).run([[1, 2]])
+    np.testing.assert_equal([*results.items()], [("y", [2, 4]), ("y (2)", [2, 4]), ("x", [1, 2])])
+
+
 def test_data_may_lie_after_the_flatbuffer():
     def with_data_at(offset):
         constant = tensor("y") | {7: np.uint64(offset), 8: np.uint64(8)}

@@ -4,6 +4,7 @@ from typing import Any
 
 from tensorops.ops.importers.declarations import Declaration, require_as_declared
 from tensorops.ops.importers.flatbuffer import File
+from tensorops.ops.importers.outputs import distinct_outputs
 from tensorops.ops.importers.refusals import reading_flatbuffer, require_nothing_missing
 from tensorops.ops.importers.tflite.contents import Operator, Subgraph, Tensor
 from tensorops.ops.importers.tflite.support import missing_for, op_for
@@ -25,11 +26,14 @@ def definition_of(model: Buffer, limits: Limits, signature: str | None = None) -
     variable = {each.name for each in (*graph.inputs, *results)}
     constants = [each for each in graph.tensors.values() if each.data is not None and each.name not in variable]
     limits.enforce_program_nodes(len(results) + len(constants) + len(graph.outputs) // 2)
-    outputs, copies = _outputs(graph)
+    tensors = {each.name: each for each in graph.tensors.values()}
+    sources, copies = distinct_outputs((each.name for each in graph.outputs), tensors)
+    sources |= {each.name: each.name for each in graph.signature["outputs"].values()}  # It may have further ones.
+    outputs = [tensors[source]._replace(name=name) for name, source in sources.items()]
     definition = {
         "inputs": {each.name: _declared_input(each) for each in graph.inputs},
         "nodes": [*map(_constant, constants), *map(_node, graph.operators), *copies],
-        "outputs": [each.name for each in outputs],
+        "outputs": list(sources),
         "quantization": {each.name: each.quantization for each in (*graph.inputs, *outputs) if each.scales},
     }
     declared = {each.name: Declaration(each.dtype, each.sizes if each.has_rank else None) for each in outputs + results}
@@ -42,19 +46,6 @@ def definition_of(model: Buffer, limits: Limits, signature: str | None = None) -
 
 def _declared_input(tensor: Tensor) -> dict[str, Any]:
     return {"dtype": tensor.dtype.value, "shape": [None if size == UNKNOWN else size for size in tensor.sizes]}
-
-
-def _outputs(graph: Subgraph) -> tuple[list[Tensor], list[dict[str, Any]]]:
-    """The subgraph's, and any more that the signature has. One that is listed again is a node that copies it."""
-    outputs: dict[str, Tensor] = {}
-    copies = []
-    for position, tensor in enumerate(graph.outputs):
-        name = graph.unique_name(tensor.name, position) if tensor.name in outputs else tensor.name
-        if name != tensor.name:
-            copies.append({"name": name, "op": "onnx.Identity", "inputs": [tensor.name], "hidden": True})
-        outputs[name] = tensor._replace(name=name)
-    outputs |= {each.name: each for each in graph.signature["outputs"].values()}
-    return list(outputs.values()), copies
 
 
 def _constant(tensor: Tensor) -> dict[str, Any]:

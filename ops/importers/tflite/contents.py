@@ -78,7 +78,7 @@ class Subgraph:
         }
         """Its `inputs` and `outputs`, by the signature's names."""
 
-    def unique_name(self, name: str, number: int) -> str:
+    def _unique_name(self, name: str, number: int) -> str:
         """The file's own name, unless that is empty, too long or taken."""
         others = (f"{name[:_LONGEST_NAME]} ({each})".lstrip() for each in count(number))
         free = next(
@@ -110,7 +110,7 @@ class Subgraph:
                 raise ValueError("a negative size")
             self.unread.update(_oddities(table))
             self.tensors[index] = Tensor(
-                self.unique_name(_text(table, fields.NAME), index),
+                self._unique_name(_text(table, fields.NAME), index),
                 kind,
                 tuple(shape),
                 tuple(UNKNOWN if size == -1 else size for size in sizes),

@@ -5,6 +5,7 @@ from typing import Any
 from tensorops.ops.importers import refusals
 from tensorops.ops.importers.declarations import Declaration, require_as_declared
 from tensorops.ops.importers.flatbuffer import File, Table
+from tensorops.ops.importers.outputs import distinct_outputs
 from tensorops.ops.importers.tosa import contents, schema
 from tensorops.ops.importers.tosa.nodes import Translator
 from tensorops.ops.importers.tosa.support import missing_for
@@ -29,6 +30,10 @@ def definition_of(model: Buffer, limits: Limits) -> dict[str, Any]:
                 raise InvalidGraph(f"the model declares {quote(each.name)} twice")
             limits.enforce_program_nodes(len(declared) // 2)  # Inputs are declared too.
         definition = Translator(file, block, declared).definition()
+    limits.enforce_program_nodes(len(definition["outputs"]) // 2)
+    sources, copies = distinct_outputs(definition["outputs"], declared)
+    definition |= {"nodes": definition["nodes"] + copies, "outputs": list(sources)}
+    declared |= {name: declared[source] for name, source in sources.items()}
     stated = {name: Declaration(each.dtype, each.shape) for name, each in declared.items()}
     require_as_declared(definition, stated, limits)
     return definition

@@ -29,7 +29,7 @@ class Translator:
         return {
             "inputs": {each.name: {"dtype": each.dtype.value, "shape": list(each.shape)} for each in inputs},
             "nodes": [self._node(operator, position) for position, operator in enumerate(operators_of(self._block))],
-            "outputs": list(dict.fromkeys(self._block.texts(schema.Block.OUTPUTS))),
+            "outputs": [self._find(name).name for name in self._block.texts(schema.Block.OUTPUTS)],
         }
 
     def _find(self, name: str) -> Declared:
