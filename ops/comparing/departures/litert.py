@@ -141,9 +141,8 @@ DEPARTURES = [
     ),
     Departure(
         ["tflite.transpose"],
-        "LiteRT does not write the result for a scalar.",
+        "For a scalar, LiteRT reads past the shape: it leaves the result unwritten, or never ends.",
         lambda call: call.code is None and not call.operands[0].shape,
-        at=lambda call: True,
     ),
     Departure(
         named("tflite", "maximum minimum"),

@@ -3,6 +3,7 @@
 import numpy as np
 from ai_edge_litert import interpreter
 
+from drivers import Unpredictable
 from drivers.tflite_models import lone_operator
 
 RESOLVERS = {
@@ -16,6 +17,8 @@ def run(name, inputs, attrs):
     """With the option `file`, it gives the model's bytes instead of its result. The op `model` runs such bytes."""
     if name == "model":
         return result_of(inputs[0].tobytes(), inputs[1:], attrs)
+    if name == "transpose" and not inputs[0].ndim and not attrs["perm"]:
+        raise Unpredictable("the kernel would loop by whatever lies past the shape")
     model, inputs = lone_operator(name, inputs, attrs)
     result = result_of(model.packed(), inputs, attrs)
     if not attrs.get("file"):
