@@ -89,6 +89,13 @@ def test_all_that_is_missing_is_listed_before_the_limit_on_nodes():
         (model([operator(files.ADD, ["x", "x"], [])], [X, Y]), errors.ArityMismatch, "one result"),
         (model([operator(files.ADD, ["x", "y"], ["y"])], [X, Y]), errors.InvalidGraph, "cycle"),
         (model([operator(files.CONST, [], ["y"])], [X, tensor("y", data=b"1234")]), errors.InvalidTensor, "damaged"),
+        (model([operator(files.ADD, ["x", "x"], ["y"], {0: 1})], [X, Y]), errors.InvalidGraph, "ADD with the unknown"),
+        (model([operator(files.REVERSE, ["x"], ["y"], {0: 0, 1: 1})], [X, Y]), errors.InvalidGraph, "unknown field 1"),
+        (model([operator(files.CAST, ["x"], ["y"], {0: np.uint8(1)})], [X, Y]), errors.InvalidGraph, "input_unsigned"),
+        (model([DOUBLE | {6: 1}], [X, Y]), errors.InvalidGraph, "field 6 of TosaOperator"),
+        (model([DOUBLE], [X, Y | {14: 1}]), errors.InvalidGraph, "field 14 of TosaTensor"),
+        (model([DOUBLE], [X, Y], fields={3: {1: np.uint64(4)}}), errors.InvalidGraph, "later schema"),
+        (model([DOUBLE], [X, Y], regions=("encode", "decode")), errors.InvalidGraph, "'encode' and 'decode'"),
     ],
     ids=lambda given: given if isinstance(given, str) else "",
 )
@@ -102,6 +109,11 @@ def test_an_inner_result_is_held_to_its_declaration_too():
     assert loaded(model(operators, [X, Y, tensor("inner")])).run([[1, 2]])["y"].tolist() == [2, 4]
     with pytest.raises(errors.OutputMismatch, match="inner"):
         loaded(model(operators, [X, Y, tensor("inner", files.INT8)]))
+
+
+def test_an_output_that_is_listed_twice_keeps_both_places():
+    results = loaded(model([DOUBLE], [X, Y], outputs=["y", "y", "x"])).run([[1, 2]])
+    np.testing.assert_equal([*results.items()], [("y", [2, 4]), ("y (2)", [2, 4]), ("x", [1, 2])])
 
 
 def test_data_may_lie_after_the_flatbuffer():
