@@ -7,6 +7,7 @@ import subprocess
 import sys
 import threading
 from pathlib import Path
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -14,7 +15,7 @@ import pytest
 from support.engines import compiling_engine, engine_with, evaluate
 from support.servers import wait_for
 from support.tensors import assert_same_bits
-from tensorops.ops.backends.cpu import compiler, kernel_cache
+from tensorops.ops.backends.cpu import compiler, kernel_cache, permissions
 from tensorops.ops.backends.cpu.codegen.elementwise import can_compile
 from tensorops.ops.backends.cpu.compiler import Compiler, Spec
 from tensorops.ops.backends.cpu.kernel_cache import HUGE_WORK, KernelCache
@@ -89,6 +90,49 @@ def test_a_damaged_file_is_compiled_again(tmp_path):
     file.write_bytes(file.read_bytes()[:-100])
     cache_in(tmp_path, outcomes := []).load_all([Spec(nothing)])
     assert outcomes == ["compiled"]
+
+
+@pytest.mark.parametrize("place", ["parent", "cache", "toolchain", "file"])
+@pytest.mark.parametrize("exposure", [0o777, 0o775, "another owner"])
+def test_what_another_user_could_have_written_is_not_loaded(tmp_path, place, exposure, caplog):
+    if os.geteuid() and exposure != 0o777:
+        pytest.skip("only root can give a file away, and has no group of its own")
+    cache_in(folder := tmp_path / "parent/cache").load_all([Spec(nothing)])
+    (file,) = folder.rglob("*.o")
+    path = {"parent": folder.parent, "cache": folder, "toolchain": file.parent, "file": file}[place]
+    assert cache_in(folder).get(Spec(nothing))
+    os.chown(path, 12345, -1) if exposure == "another owner" else path.chmod(exposure)
+    assert cache_in(folder).get(Spec(nothing)) is None
+    assert (f"could write to {path};" in caplog.text) == (place != "file")
+
+
+def test_an_exposed_cache_is_not_written_but_one_below_a_sticky_folder_is(tmp_path):
+    tmp_path.chmod(0o1777)
+    (cache := cache_in(tmp_path)).load_all([Spec(nothing)])
+    assert (len(cache), list(tmp_path.iterdir())) == (1, [])
+    umask = os.umask(0)
+    try:
+        cache_in(tmp_path / "below/cache").load_all([Spec(nothing)])
+    finally:
+        os.umask(umask)
+    assert cache_in(tmp_path / "below/cache").get(Spec(nothing))
+
+
+@pytest.mark.skipif(os.geteuid() != 0, reason="only root can make root's cache")
+def test_a_cache_that_root_warmed_serves_another_user(tmp_path, monkeypatch):
+    cache_in(tmp_path / "kernels").load_all([Spec(nothing)])
+    assert all(path.stat().st_mode & 0o004 for path in tmp_path.rglob("*"))
+    monkeypatch.setattr(os, "geteuid", lambda: 10001)
+    assert cache_in(tmp_path / "kernels").get(Spec(nothing))
+
+
+@pytest.mark.parametrize(
+    ("name", "members", "is_exposed"), [("ada", [], False), ("ada", ["bob"], True), ("staff", [], True)]
+)
+def test_a_group_may_write_only_if_it_is_the_users_own(monkeypatch, name, members, is_exposed):
+    monkeypatch.setattr(permissions.pwd, "getpwuid", lambda _: SimpleNamespace(pw_name="ada", pw_gid=1000))
+    monkeypatch.setattr(permissions.grp, "getgrgid", lambda _: SimpleNamespace(gr_name=name, gr_mem=members))
+    assert permissions.others_can_write(SimpleNamespace(st_uid=os.geteuid(), st_gid=1000, st_mode=0o775)) == is_exposed
 
 
 def test_an_unusable_folder_does_not_stop_compiling(tmp_path):

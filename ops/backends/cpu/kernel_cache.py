@@ -17,6 +17,7 @@ from pathlib import Path
 from cachetools import LRUCache
 
 from tensorops.ops.backends.cpu.compiler import Compiled, Compiler, Spec, link
+from tensorops.ops.backends.cpu.permissions import find_exposed, others_can_write
 from tensorops.ops.backends.cpu.target import Target, host
 
 log = logging.getLogger("tensorops.kernels")
@@ -55,7 +56,8 @@ class KernelCache:
     def __init__(
         self, folder: Path, most: int, on_compiled: Callable[[str], None], target: Target | None = None
     ) -> None:
-        self._folder, self._room, self._on_compiled, self._target = folder, most, on_compiled, target
+        self._room, self._on_compiled, self._target = most, on_compiled, target
+        self._folder, self._has_warned = Path(os.path.realpath(folder)), False
         self._settled: dict[Spec, Compiled | None] = {}  # None where compiling failed
         self._heat: LRUCache[Spec, tuple[int, int]] = LRUCache(1024)
         self._compiler = Compiler()
@@ -146,19 +148,22 @@ class KernelCache:
             return None
 
     def _compile(self, spec: Spec) -> str:
-        code, path = self._compiler.object_code(spec, self.target), self._path(spec)
+        code = self._compiler.object_code(spec, self.target)
         with _llvm:
             self._settled[spec] = link(code)
         with contextlib.suppress(OSError):  # A cache that cannot be written costs only time at the next start.
-            path.parent.mkdir(parents=True, exist_ok=True)
+            path = self._trusted_folder(creates=True) / _file_name(spec)
             draft = path.with_suffix(f".{os.urandom(8).hex()}.o")
+            draft.touch(0o644)  # The umask alone might let others write.
             draft.write_bytes(hashlib.sha256(code).digest() + code)
             draft.replace(path)
         return "compiled"
 
     def _load(self, spec: Spec) -> bool:
         try:
-            stored = self._path(spec).read_bytes()
+            if others_can_write((path := self._trusted_folder() / _file_name(spec)).lstat()):
+                return False
+            stored = path.read_bytes()
             digest, code = stored[:32], stored[32:]
             if hashlib.sha256(code).digest() != digest:  # LLVM would abort the process on a damaged file.
                 return False
@@ -170,12 +175,27 @@ class KernelCache:
 
     def _prune(self) -> None:
         with contextlib.suppress(OSError):
-            files = (self._folder / _toolchain(self.target)).glob("*.o")
+            files = self._trusted_folder().glob("*.o")
             for stale in sorted(files, key=os.path.getmtime)[:-_MOST_FILES]:
                 stale.unlink(missing_ok=True)
 
-    def _path(self, spec: Spec) -> Path:
-        return self._folder / _toolchain(self.target) / f"{hashlib.sha256(str(spec).encode()).hexdigest()[:32]}.o"
+    def _trusted_folder(self, *, creates: bool = False) -> Path:
+        """The folder of this toolchain's kernels. Raises `PermissionError` if another user could put code there."""
+        folder = self._folder / _toolchain(self.target)
+        if exposed := find_exposed(self._folder, creates=creates) or find_exposed(folder, creates=creates):
+            if not self._has_warned:
+                log.warning(
+                    "the kernel cache is not used, since another user could write to %s; "
+                    "change its owner or mode, or set TENSOROPS_CACHE_DIR",
+                    exposed,
+                )
+            self._has_warned = True
+            raise PermissionError(exposed)
+        return folder
+
+
+def _file_name(spec: Spec) -> str:
+    return f"{hashlib.sha256(str(spec).encode()).hexdigest()[:32]}.o"
 
 
 @cache
