@@ -16,6 +16,7 @@ from tensorops.schemas.errors import TensorOpsError, Unavailable
 Reply = TypeVar("Reply")
 
 _RETRYABLE_STATUSES = (429, 502, 503)
+_NOT_SENT = (httpx.ConnectError, httpx.ConnectTimeout)
 _MAX_BACKOFF = 30
 
 
@@ -32,13 +33,17 @@ class Requester:
         content_type = {"content-type": content.media_type} if content.parts else {}
         headers = {"accept": MSGPACK.media_type, **content_type, **(headers or {})}
         params = {name: value for name, value in params.items() if value is not None}
-        request, attempt = Request(method, path, content.parts, headers, params), 0
+        request, attempt, may_be_done = Request(method, path, content.parts, headers, params), 0, False
         while _is_retryable(outcome := (yield request)) and attempt < self._retries:
             yield Sleep(_backoff(outcome, attempt))
             attempt += 1
+            may_be_done |= (
+                outcome.status == 502 if isinstance(outcome, Response) else not isinstance(outcome, _NOT_SENT)
+            )
         if not isinstance(outcome, Response):
             raise Unavailable(f"no answer from {outcome.request.url}: {outcome or type(outcome).__name__}") from outcome
-        if outcome.status >= 300:
+        is_deleted = method == "DELETE" and outcome.status == 404 and may_be_done  # by the try whose reply was lost
+        if outcome.status >= 300 and not is_deleted:
             raise _to_error(outcome)
         return outcome
 

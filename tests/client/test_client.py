@@ -137,6 +137,12 @@ def test_retries_honour_retry_after_and_repeat_no_update(server, monkeypatch):
         client.call("add_", {"ref": "retried"}, 1)
         assert client.get_tensor("retried").tolist() == [1]
         assert 7 <= pauses[0] < 8
+        client.put_program("retried", {"expr": "1"})
+        faults += ["reply lost"]
+        client.delete_program("retried")
+        faults += ["busy"]
+        with pytest.raises(errors.NotFound):
+            client.delete_program("retried")
         faults += ["busy"] * 4
         with pytest.raises(errors.Unavailable):
             client.call("abs", 1)
