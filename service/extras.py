@@ -11,7 +11,7 @@ _MODULES = {"postgres": "psycopg", "s3": "s3fs", "dask": "distributed", "otel": 
 def require_extras(settings: Settings) -> None:
     """Say at start-up what the settings need and is not installed."""
     wanted = {
-        "postgres": settings.database_url and settings.database_url.get_secret_value().startswith("postgres"),
+        "postgres": settings.job_database is None,
         "s3": any(place.startswith("s3://") for place in (*settings.allow_root, settings.object_store or "")),
         "dask": settings.dask_scheduler,
         "otel": settings.otlp_endpoint,

@@ -3,8 +3,11 @@
 import contextlib
 import gc
 import os
+import socket
 import ssl
 import tempfile
+from collections.abc import Iterator
+from pathlib import Path
 
 import uvicorn
 from starlette.types import ASGIApp
@@ -21,9 +24,9 @@ from tensorops.service.telemetry import logs
 def serve(settings: Settings) -> None:
     # Found out here, these end the program with a message. In a worker they would end only that, again and again.
     require_extras(settings)
-    Keys(settings)
+    Keys(settings).reload()
     Database(settings.data_dir, sync=settings.sync).close()
-    os.environ.update(settings.as_variables())
+    os.environ.update(settings.for_child())
     with contextlib.ExitStack() as stack:
         if settings.workers > 1:
             # Empty at every launch, or counts would carry over. Workers read the variable as they start.
@@ -37,7 +40,7 @@ def serve(settings: Settings) -> None:
             factory=True,
             host=settings.host,
             port=settings.port,
-            uds=str(settings.uds) if settings.uds else None,
+            fd=stack.enter_context(_unix_socket(settings.uds, settings.has_keys)) if settings.uds else None,
             workers=settings.workers,
             http=ReplayProtocol,
             ws="none",
@@ -57,10 +60,24 @@ def serve(settings: Settings) -> None:
         )
 
 
+@contextlib.contextmanager
+def _unix_socket(path: Path, has_keys: bool) -> Iterator[int]:
+    """Its descriptor. uvicorn would open its own to every user. Nobody can connect until uvicorn listens on it."""
+    if path.is_socket():
+        path.unlink()
+    with socket.socket(socket.AF_UNIX) as listener:
+        listener.bind(str(path))
+        try:
+            path.chmod(0o666 if has_keys else 0o600)
+            yield listener.fileno()
+        finally:
+            path.unlink(missing_ok=True)
+
+
 def application() -> ASGIApp:
     from tensorops.service.app import create_app  # only a worker needs it
 
-    settings = Settings()
+    settings = Settings.from_parent()
     app = create_app(settings)
     ReplayProtocol.header_timeout = settings.read_timeout
     service = app.api.state.service

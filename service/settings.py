@@ -13,28 +13,40 @@ from pydantic import AfterValidator, BeforeValidator, Field, SecretStr, model_va
 from pydantic_settings import NoDecode
 
 from tensorops.ops.machine import usable_cores, usable_memory
-from tensorops.ops.settings import EngineSettings
+from tensorops.ops.settings import EngineSettings, LocalPath, expand_path, require_bare
 from tensorops.schemas.codecs import text as text_codec
 from tensorops.schemas.limits import GIB
-from tensorops.schemas.messages import clip, quote, suggestion
+from tensorops.schemas.messages import quote, suggestion
 
 _EXPANSION = re.compile(r"\$[A-Za-z_{(]|`.+`")
 _SINGLE_QUOTED = re.compile(r"[^=]*=\s*'")
+_ONLY_A_COMMENT = re.compile(r"[^=]*=[ \t]+#")
+_SQLITE = "sqlite:///"
+_FROM_PARENT = "_TENSOROPS_SETTINGS"
 
 
 def _comma_separated(text: Any) -> Any:
-    """Splits at commas, or parses a JSON list, whose entries may hold commas."""
     if not isinstance(text, str):
         return text
-    return (
-        json.loads(text)
-        if text.startswith(('["', "[]"))
-        else [part.strip() for part in text.split(",") if part.strip()]
-    )
+    return [part.strip() for part in require_bare(text).split(",") if part.strip()] if text.strip() else []
+
+
+def _key(key: SecretStr) -> SecretStr:
+    if not require_bare(key.get_secret_value()).isprintable():
+        raise ValueError("a key holds a line break or another control character; put commas between keys")
+    return key
+
+
+def _place(text: str) -> str:
+    if re.match(r"[A-Za-z0-9+]+:/", text) and not text.startswith(("s3://", "file://")):
+        raise ValueError("expected a folder, or s3://BUCKET/PREFIX")
+    return str(expand_path(text))
 
 
 def _database_url(url: SecretStr) -> SecretStr:
-    if not url.get_secret_value().startswith(("postgresql://", "postgres://", "postgresql+psycopg://", "sqlite:///")):
+    if (text := url.get_secret_value()).startswith(_SQLITE):
+        return SecretStr(_SQLITE + expand_path(text.removeprefix(_SQLITE)))
+    if not text.startswith(("postgresql://", "postgres://", "postgresql+psycopg://")):
         raise ValueError("expected postgresql://USER:PASSWORD@HOST/DATABASE")
     return url
 
@@ -44,38 +56,45 @@ def _default_data_dir() -> Path:
 
 
 Seconds = Annotated[float, Field(gt=0)]
+Place = Annotated[str, AfterValidator(_place)]
+ApiKey = Annotated[SecretStr, AfterValidator(_key)]
 COMMA_SEPARATED = BeforeValidator(_comma_separated)
 
 
 class Settings(EngineSettings):
+    settings: LocalPath | None = Field(None, description="A file with more settings, which the command line reads")
     host: str = Field("127.0.0.1", description="The address to listen on")
     port: int = Field(8000, ge=0, le=65535, description="The port to listen on")
-    uds: Path | None = Field(None, description="A Unix socket to listen on instead")
+    uds: LocalPath | None = Field(None, description="A Unix socket to listen on instead")
     workers: int = Field(1, gt=0, description="Server processes")
-    ssl_certfile: Path | None = Field(None, description="Serve TLS with this certificate chain")
-    ssl_keyfile: Path | None = Field(None, description="The certificate's private key")
+    ssl_certfile: LocalPath | None = Field(None, description="Serve TLS with this certificate chain")
+    ssl_keyfile: LocalPath | None = Field(None, description="The certificate's private key")
     ssl_keyfile_password: SecretStr | None = Field(None, description="The private key's password")
-    ssl_ca_certs: Path | None = Field(None, description="Require a client certificate that these authorities signed")
+    ssl_ca_certs: LocalPath | None = Field(
+        None, description="Require a client certificate that these authorities signed"
+    )
 
-    api_keys: Annotated[list[SecretStr], NoDecode, COMMA_SEPARATED] = Field([], description="Comma-separated keys")
-    keys_file: Path | None = Field(None, description="Named keys, with namespaces and roles; see `tensorops keys`")
+    api_keys: Annotated[list[ApiKey], NoDecode, COMMA_SEPARATED] = Field([], description="Comma-separated keys")
+    keys_file: LocalPath | None = Field(None, description="Named keys, with namespaces and roles; see `tensorops keys`")
     no_auth: bool = Field(
         False, description="Listen beyond loopback with no keys, as something else guards the service"
     )
 
-    data_dir: Path = Field(default_factory=_default_data_dir, description="Where programs, tensors and jobs are kept")
+    data_dir: LocalPath = Field(
+        default_factory=_default_data_dir, description="Where programs, tensors and jobs are kept"
+    )
 
     sync: bool = Field(True, description="Sync every change to disk before acknowledging it")
     max_resident_bytes: int = Field(64 * GIB, ge=0, description="The quota for resident tensors")
     max_upload_bytes: int = Field(16 * GIB, gt=0, description="A .npy or safetensors file PUT as a resident tensor")
 
-    allow_root: Annotated[list[str], NoDecode, COMMA_SEPARATED] = Field(
+    allow_root: Annotated[list[Place], NoDecode, COMMA_SEPARATED] = Field(
         [], description="Comma-separated folders or `s3://` prefixes under which jobs may read and write"
     )
     database_url: Annotated[SecretStr, AfterValidator(_database_url)] | None = Field(
         None, description="A PostgreSQL database for the job queue, in place of SQLite"
     )
-    object_store: str | None = Field(
+    object_store: Place | None = Field(
         None, description="A shared folder or `s3://` prefix for jobs' payloads and results"
     )
     shared_store: bool = Field(False, description="Keep programs and resident tensors in those two, for all replicas")
@@ -88,7 +107,9 @@ class Settings(EngineSettings):
     job_attempts: int = Field(5, gt=0, description="Tries without progress after which an item fails")
     job_lease: Seconds = Field(10, description="Seconds of silence after which a worker's items are taken over")
     job_retention: Seconds = Field(7 * 86400, description="Seconds for which a finished job is kept")
-    job_retention_bytes: int = Field(16 * GIB, ge=0, description="Jobs' results; past this, the oldest finished go")
+    job_retention_bytes: int = Field(
+        16 * GIB, ge=0, description="Jobs' results; past this, fetched ones go, and then new jobs are refused"
+    )
 
     memory_budget_bytes: int | None = Field(
         None,
@@ -107,33 +128,44 @@ class Settings(EngineSettings):
     slow_call: Seconds = Field(1, description="Seconds from which a call is logged")
 
     @model_validator(mode="after")
-    def _shared_store_has_its_parts(self) -> Self:
-        is_postgres = self.database_url and self.database_url.get_secret_value().startswith("postgres")
-        if self.shared_store and not (is_postgres and self.object_store):
+    def _require_companions(self) -> Self:
+        if self.shared_store and (self.job_database or not self.object_store):
             raise ValueError("--shared-store needs a PostgreSQL --database-url and an --object-store")
+        if (self.ssl_keyfile or self.ssl_ca_certs) and not self.ssl_certfile:
+            raise ValueError("--ssl-keyfile and --ssl-ca-certs need --ssl-certfile, without which there is no TLS")
         return self
 
-    def as_variables(self) -> dict[str, str]:
-        """The settings that were given, as environment variables for a child process."""
+    def for_child(self) -> dict[str, str]:
+        """The environment variable from which a child process gets these settings."""
 
-        def plain(value: Any) -> str:
+        def plain(value: SecretStr | Path) -> str:
             return value.get_secret_value() if isinstance(value, SecretStr) else str(value)
 
-        return {
-            f"TENSOROPS_{name.upper()}": json.dumps(list(map(plain, value)))
-            if isinstance(value, list)
-            else plain(value)
-            for name, value in self
-            if name in self.model_fields_set and value is not None
-        }
+        return {_FROM_PARENT: json.dumps(self.model_dump(exclude_unset=True), default=plain)}
+
+    @classmethod
+    def from_parent(cls) -> Self:
+        return cls(**json.loads(os.environ[_FROM_PARENT]))
 
     @property
-    def is_guarded(self) -> bool:
-        return bool(self.api_keys or self.keys_file or self.no_auth or self.uds or is_loopback(self.host))
+    def has_keys(self) -> bool:
+        return bool(self.api_keys or self.keys_file)
 
     @property
-    def job_database(self) -> Path:
-        return self.data_dir / "jobs.db"
+    def job_database(self) -> Path | None:
+        """The queue's SQLite file, unless the queue is in PostgreSQL."""
+        if self.database_url is None:
+            return self.data_dir / "jobs.db"
+        url = self.database_url.get_secret_value()
+        return Path(url.removeprefix(_SQLITE).partition("?")[0]) if url.startswith(_SQLITE) else None
+
+    @property
+    def own_paths(self) -> list[str]:
+        """Every file, folder and S3 prefix that holds the service's state or its secrets."""
+        paths = [value for _, value in self if isinstance(value, Path)]
+        queue = [f"{self.job_database}{end}" for end in ("", "-wal", "-shm", "-journal") if self.job_database]
+        others = (self.object_store, os.environ.get("PROMETHEUS_MULTIPROC_DIR"))
+        return [str(path) for path in (*paths, *queue, *others) if path]
 
     @property
     def kernel_threads(self) -> int:
@@ -155,23 +187,15 @@ def is_loopback(host: str) -> bool:
         return host.lower() == "localhost"
 
 
-def mistyped(variable: str) -> str | None:
-    """A warning if the variable looks like a misspelt setting, and else `None`."""
-    known = [f"TENSOROPS_{name.upper()}" for name in Settings.model_fields]
-    if not variable.upper().startswith("TENSOROPS_") or variable.upper() in (*known, "TENSOROPS_URL"):
-        return None
-    # The prefix is left out of the comparison, or every name would look like every other.
-    hint = suggestion(variable[len("TENSOROPS_") :], (name.upper() for name in Settings.model_fields))
-    return f"{clip(variable)}, which is not a setting of the service{hint}" if hint else None
-
-
 def read_settings_file(path: Path) -> dict[str, Any]:
     """Lines of `TENSOROPS_NAME=value`, as a shell, systemd or Compose would read them, in any Unicode encoding.
 
     Those three disagree about `$NAME`, so it is refused: taken as it stands, it would be a key that anyone can guess.
     """
+    if not (text := text_codec.decode(path.read_bytes())).strip():
+        raise ValueError(f"the settings file {path} is empty; fill it, or leave out --settings")
     found = {}
-    for binding in parse_stream(io.StringIO(text_codec.decode(path.read_bytes()), newline=None)):
+    for binding in parse_stream(io.StringIO(text, newline=None)):
         leading = binding.original.string[: -len(binding.original.string.lstrip()) or None]
         place = f"{path}, line {binding.original.line + leading.count(chr(10))}"
         if binding.error or (binding.key and binding.value is None):
@@ -179,6 +203,8 @@ def read_settings_file(path: Path) -> dict[str, Any]:
         name = (binding.key or "").lower().removeprefix("tensorops_")
         if name in found:
             raise ValueError(f"{place}: {binding.key} is set twice")
+        if name == "settings":
+            raise ValueError(f"{place}: one settings file cannot name another")
         if name and name not in Settings.model_fields:
             raise ValueError(
                 f"{place}: there is no setting {quote(binding.key)}{suggestion(name, Settings.model_fields)}"
@@ -188,6 +214,8 @@ def read_settings_file(path: Path) -> dict[str, Any]:
                 f"{place}: {binding.key} refers to a variable or a command, and a settings file expands neither; "
                 "write the value itself, set it in the environment, or put it in single quotes if it is meant as it is"
             )
-        if binding.value:
-            found[name] = binding.value
+        if "\ufffd" in (binding.value or ""):
+            raise ValueError(f"{place}: {binding.key} is not Unicode text; save the file as UTF-8")
+        if name:  # Some versions of python-dotenv take the comment in `NAME= # comment` for the value.
+            found[name] = "" if _ONLY_A_COMMENT.match(binding.original.string) else binding.value
     return found

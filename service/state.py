@@ -10,7 +10,7 @@ from weakref import WeakKeyDictionary
 
 from tensorops.ops import cancellation
 from tensorops.ops.engine import Engine
-from tensorops.schemas.errors import TensorOpsError
+from tensorops.schemas.errors import InvalidRequest, TensorOpsError, Unavailable
 from tensorops.service.admission import Admission
 from tensorops.service.extras import require_extras
 from tensorops.service.jobs.supervisor import Supervisor
@@ -21,7 +21,7 @@ from tensorops.service.store import upkeep
 from tensorops.service.store.checkpoints import checkpoint_all
 from tensorops.service.store.committer import Committer
 from tensorops.service.store.database import SERVING
-from tensorops.service.store.opening import open_store
+from tensorops.service.store.opening import claim_folders, open_store
 from tensorops.service.store.programs import Programs
 from tensorops.service.store.tensors import Tensors
 from tensorops.service.telemetry.metrics import Metrics, Sample
@@ -47,7 +47,10 @@ class Service:
         self.admission = Admission(settings, self.metrics)
         self.request_cache = RequestCache()
         self.keys = Keys(settings)
+        with contextlib.suppress(Unavailable):  # A worker that is started again must outlast a broken keys file.
+            self.require_keys()
         self.tensors = open_store(settings)
+        claim_folders(settings)
         self.database = self.tensors.database
         self.programs = Programs(self.tensors, self.engine)
         self._stores: WeakKeyDictionary[Caller, tuple[Tensors, Programs]] = WeakKeyDictionary()
@@ -94,6 +97,13 @@ class Service:
             found = self._stores[caller] = tensors, self.programs.within(tensors)
         return found
 
+    def require_keys(self) -> None:
+        """Raise `Unavailable` if the keys file cannot be used. Anyone may see that, so it quotes nothing. It blocks."""
+        try:
+            self.keys.reload()
+        except InvalidRequest:
+            raise Unavailable("the keys file cannot be used; the log and `tensorops keys list` say why") from None
+
     def require_own_folder(self) -> None:
         if not self.database.is_shared:
             self.tensors.require_reachable()
@@ -130,8 +140,7 @@ class Service:
         self.metrics.flush()
         if turn % _TIDIES_PER_USAGE == 0:
             self.telemetry.log_usage()
-        if self.keys.reload():
-            log.info("the keys have changed")
+        self.keys.reload()
 
     def _tidy(self, turn: int) -> None:
         self.tensors.contents.tidy()

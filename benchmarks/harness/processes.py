@@ -16,6 +16,7 @@ _NOT_INHERITED = (
     "OPENBLAS_CORETYPE",  # with the next, pins OpenBLAS to the slower kernels of an older processor
     "OPENBLAS_L2_SIZE",
     "PYTHONDONTWRITEBYTECODE",  # would have every start compile the source again
+    "TENSOROPS_API_KEY",
     "TENSOROPS_API_KEYS",
 )
 

@@ -63,7 +63,7 @@ def _add_serving(commands: Any) -> None:
     serve.add_argument("--uds", metavar="PATH", help="listen on a Unix socket instead")
     serve.add_argument("--workers", metavar="N", help="server processes, which share the cores (default: 1)")
     serve.add_argument("--keys-file", metavar="FILE", help="take the keys that `tensorops keys` keeps there")
-    serve.add_argument("--no-auth", action="store_true", help="listen beyond loopback with no TENSOROPS_API_KEYS")
+    serve.add_argument("--no-auth", action="store_true", help="start with no keys, wherever it listens")
     serve.add_argument("--ssl-certfile", metavar="PATH", help="serve TLS with this certificate chain")
     serve.add_argument("--ssl-keyfile", metavar="PATH", help="the certificate's private key")
     serve.add_argument("--ssl-ca-certs", metavar="PATH", help="require client certificates signed by these")
@@ -87,10 +87,11 @@ def _add_serving(commands: Any) -> None:
     verify.set_defaults(handler="folders:verify")
     share = commands.add_parser("share", help="copy a data folder's programs and tensors into a shared store", **shared)
     share.set_defaults(handler="folders:share")
-    for each in (serve, worker, share):
+    for each in (backup, verify):
+        each.add_argument("--folder-only", action="store_true", help="leave out what lies outside the data folder")
+    for each in (serve, worker, backup, verify, share):
         each.add_argument("--database-url", metavar="URL", help="PostgreSQL, for the job queue and a shared store")
         each.add_argument("--object-store", metavar="PATH_OR_URL", help="for jobs' data and a shared store's files")
-    for each in (serve, worker, backup, verify, share):
         each.add_argument("--data-dir", metavar="PATH", help="where state is kept (default: ~/.local/share/tensorops)")
         each.add_argument("--settings", metavar="FILE", help="read TENSOROPS_NAME=value lines; variables come first")
 
@@ -113,12 +114,15 @@ def _add_keys(commands: Any) -> None:
     limit.add_argument("--max-bytes", type=int, metavar="N", help="its quota for resident tensors and programs")
     limit.add_argument("--share", type=float, help="its weight in the queues and the memory budget (default: 1)")
     roots = limit.add_mutually_exclusive_group()
-    roots.add_argument("--allow-root", action="append", metavar="PATH_OR_URL", help="in place of the service's roots")
+    meaning = "where its jobs may read and write; only `default` has the service's roots otherwise"
+    roots.add_argument("--allow-root", type=_path, action="append", metavar="PATH_OR_URL", help=meaning)
     roots.add_argument("--no-root", action="store_true", help="let its jobs use no uri")
     limit.add_argument("--reset", action="store_true", help="first drop its earlier limits")
     default = os.environ.get("TENSOROPS_KEYS_FILE")
     for action, name in ((add, "add"), (remove, "remove"), (listing, "list_keys"), (limit, "limit")):
-        action.add_argument("--keys-file", type=Path, metavar="FILE", default=default, required=not default)
+        action.add_argument(
+            "--keys-file", type=lambda text: Path(_path(text)), metavar="FILE", default=default, required=not default
+        )
         action.set_defaults(handler=f"keys:{name}")
 
 
@@ -287,6 +291,15 @@ def _add_output(*parsers: argparse.ArgumentParser) -> None:
     for parser in parsers:
         formats = ".npy, .npz, .safetensors, .json or .csv"
         parser.add_argument("-o", "--output", type=Path, metavar="FILE", help=f"write {formats}")
+
+
+def _path(text: str) -> str:
+    from tensorops.ops.settings import expand_path
+
+    try:
+        return str(expand_path(text))
+    except ValueError as reason:
+        raise argparse.ArgumentTypeError(reason) from None
 
 
 def _count(text: str) -> int:

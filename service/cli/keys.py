@@ -51,7 +51,7 @@ def list_keys(options: argparse.Namespace) -> None:
             "name": name,
             "namespace": key.namespace,
             "role": key.role,
-            **dict(file.namespaces.get(key.namespace, Allowance())),
+            **dict(file.allowance_of(key.namespace)),
         }
         for name, key in sorted(file.keys.items())
     ]

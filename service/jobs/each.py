@@ -101,18 +101,21 @@ def _walk(prefix: str, parts: Sequence[str], roots: Roots) -> Iterator[tuple[str
     if rest and not _WILDCARD.search(part):
         yield from _walk(f"{prefix}{part}/", rest, roots)
         return
-    folder = roots.resolve(prefix)
+    folder = roots.resolve(prefix, to_search=True)
     if part == "**":
         yield from _walk(prefix, rest or ["*"], roots)
     for name, size, is_link in _entries(folder, part):
         uri = prefix + name
+        if roots.is_own(StoragePath.of((folder / name).url) if is_link else folder / name):
+            continue
         if part == "**":
             if size is None and not is_link and not _IS_A_STORE.search(name):
                 yield from _walk(f"{uri}/", parts, roots)
         elif rest:
             yield from _walk(f"{uri}/", rest, roots) if size is None else ()
         else:
-            path = roots.resolve(uri) if is_link or not (name.isprintable() and folder.is_local) else folder / name
+            is_plain = name.isprintable() and folder.is_local and not is_link
+            path = folder / name if is_plain else roots.resolve(uri, to_search=True)
             if size is not None or any((path / metadata).exists() for metadata in (*ZARR_METADATA, ".zgroup")):
                 yield uri, size
 

@@ -2,7 +2,7 @@
 
 import copy
 from collections.abc import Mapping, Sequence
-from functools import cache
+from functools import cache, partial
 from typing import Any, NamedTuple, Protocol, Self
 
 from tensorops.ops import catalogue
@@ -79,13 +79,13 @@ class Item(NamedTuple):
 class ItemChecker:
     def __init__(self, settings: Settings, engine: Engine) -> None:
         self.settings, self.engine, self._planner = settings, engine, Planner(settings, engine)
-        self._roots = cache(Roots)  # Each has threads.
-        self.roots = self._roots(tuple(settings.allow_root))
+        self._roots = cache(partial(Roots, own=settings.own_paths))  # Each has threads.
+        self.roots = self._roots(tuple(settings.allow_root), start=None)
 
-    def within(self, roots: Sequence[str] | None) -> Self:
+    def within(self, roots: Sequence[str] | None, start: str | None = None) -> Self:
         """With a namespace's own roots, if it has any."""
         view, allowed = copy.copy(self), self.settings.allow_root if roots is None else roots
-        view.roots = self._roots(tuple(allowed))
+        view.roots = self._roots(tuple(allowed), start=start)
         return view
 
     def check(self, document: Any, saved: Saved) -> Item:

@@ -4,6 +4,7 @@ import contextlib
 import copy
 import logging
 import time
+from collections.abc import Mapping, Sequence
 from functools import partial
 from typing import Any, Self
 
@@ -12,7 +13,7 @@ import numpy as np
 from tensorops.ops.cancellation import checkpoint
 from tensorops.ops.engine import Engine
 from tensorops.schemas.dtypes import DType
-from tensorops.schemas.errors import InvalidRequest, NotFound, NotReady, StorageFull, TensorOpsError
+from tensorops.schemas.errors import InvalidRequest, NotFound, NotReady, StorageFull, TensorOpsError, Unavailable
 from tensorops.schemas.limits import MIB
 from tensorops.schemas.messages import validate
 from tensorops.schemas.replies import Job
@@ -30,6 +31,7 @@ from tensorops.service.jobs.submission import Submission
 from tensorops.service.keys import Caller
 from tensorops.service.settings import Settings
 from tensorops.service.store.changes import IdempotencyKey, reserve_key
+from tensorops.service.store.locations import owner_tag
 from tensorops.service.store.paths import own_storage
 from tensorops.service.store.programs import Programs
 from tensorops.service.store.snapshots import with_snapshot
@@ -54,14 +56,15 @@ class JobManager:
             self.connections = Connections(settings, tensors.database.reserve)
         self.store = JobStore(self.connections, runs_jobs=settings.run_jobs)
         self._folder = "shared" if tensors.database.is_shared else tensors.database.identity
+        self._tag = owner_tag(settings, tensors.database.identity)
         self.folder_lease = FolderLease(self.connections, self._folder, settings)
 
-    def within(self, caller: Caller) -> Self:
+    def within(self, caller: Caller, first_root: str | None = None) -> Self:
         """The same queue, with the jobs, tensors, programs and roots of the caller's namespace."""
         view = copy.copy(self)
         view.tensors = self.tensors.within(caller.namespace, caller.allowance.max_bytes)
         view.programs, view.store = self.programs.within(view.tensors), self.store.within(caller)
-        view.checker = self.checker.within(caller.allowance.allow_root)
+        view.checker = self.checker.within(caller.allowance.allow_root, first_root)
         return view
 
     def leases(self, worker: str) -> Leases:
@@ -75,6 +78,7 @@ class JobManager:
             raise InvalidRequest("a job needs at least one item", ("items",))
         self.settings.enforce("max_job_items", len(request.items), "the job has {} items", "split it")
         self.store.require_room(len(request.items), self.settings.max_queued_items)
+        self.store.require_room_for_results(self.settings.job_retention_bytes)
         submission = with_snapshot(self.tensors, partial(Submission, request.items, self.checker, self.programs)).value
         self.store.require_room(len(submission.items), self.settings.max_queued_items)
         return self._enqueue(submission, request.name, key)
@@ -82,7 +86,7 @@ class JobManager:
     def _enqueue(self, submission: Submission, name: str | None, key: IdempotencyKey | None) -> Job:
         if key:
             reserve_key(self.tensors, key)
-        job_id, blobs = new_id(), self.blobs
+        job_id, blobs = new_id(self._tag), self.blobs
         try:
             refs, shared_bytes = submission.save_shared(blobs, job_id)
             new = [
@@ -99,7 +103,8 @@ class JobManager:
         is_tied = any(item.stores for item in submission.items) or ((refs or shared_bytes) and not blobs.is_shared)
         folder = self._folder if is_tied else None
         input_bytes = shared_bytes + sum(len(item.payload) for item in submission.items)
-        job = self.store.add(job_id, new, NewJob(name, submission.warnings, refs, folder, input_bytes), key)
+        about = NewJob(name, submission.warnings, refs, folder, input_bytes, self.checker.roots.start)
+        job = self.store.add(job_id, new, about, key)
         if job.id != job_id:
             self._discard(job_id)
         return job
@@ -118,14 +123,26 @@ class JobManager:
         ], has_more
 
     def result(self, job_id: str, index: int) -> list[dict[str, Any]]:
-        """One item's outputs. Its error is raised."""
+        """One item's outputs. Its error is raised, and so counts as fetched."""
         entries, _ = self.results(job_id, index, 1)
         if not entries:
             total = self.store.get(job_id).progress.total
             raise NotFound(f"the job has no such item; its indices go from 0 to {total - 1}")
         if "error" in entries[0]:
+            self.record_fetched(job_id, entries)
             raise TensorOpsError.from_problem(entries[0]["error"])
         return list(entries[0]["outputs"])
+
+    def record_fetched(self, job_id: str, entries: Sequence[Mapping[str, Any]]) -> None:
+        """The caller has these entries of `results`. Once it has all of a job's, the job may give way to others."""
+        seen = [
+            (entry["index"], "failed" if "error" in entry else "succeeded")
+            for entry in entries
+            if entry.get("error", {}).get("code") != NotReady.code
+        ]
+        if seen:
+            with contextlib.suppress(StorageFull, Unavailable):  # They are only kept for longer.
+                self.store.record_fetched(job_id, seen)
 
     def retry(self, job_id: str) -> Job:
         if failed := self.store.get(job_id).progress.failed:
@@ -156,15 +173,16 @@ class JobManager:
         self.store.forget_keys()
 
     def sweep(self) -> None:
-        """Remove orphaned items and blobs."""
+        """Remove orphaned items and blobs. Another queue may keep its blobs in the same place, and those stay."""
         self.store.remove_orphans()
         with own_storage():
             found = self.blobs.root.listing()
-        states = self.store.states()
+        states, is_alone = self.store.states(), not (self.settings.object_store or self.settings.database_url)
         for job_id in found:
             if job_id in states and states[job_id] not in _MAY_RUN:
                 self.blobs.remove(job_id, *_NEEDED_TO_RUN)
-            elif job_id not in states and (created_at(job_id) or time.time()) < time.time() - _ORPHAN_AGE:
+            is_orphan = job_id not in states and (is_alone or job_id.endswith(self._tag))
+            if is_orphan and (created_at(job_id) or time.time()) < time.time() - _ORPHAN_AGE:
                 self.blobs.remove(job_id)
 
     def require_reachable(self) -> None:

@@ -35,22 +35,50 @@ class users_storage:
 
 
 class Roots:
-    def __init__(self, roots: Sequence[str]) -> None:
+    def __init__(self, roots: Sequence[str], own: Sequence[str] = (), start: str | None = None) -> None:
+        """`own` are the service's own files, folders and prefixes, which no root opens to a job.
+
+        `start` was the first root when a job was submitted, and its relative paths keep that meaning.
+        """
         self.allowed = roots
+        self._own = tuple((StoragePath.of(path) / "").url for path in own)
         self._roots = [StoragePath.of(root) for root in roots]
         self._prefixes = tuple((root / "").url for root in self._roots)
+        self.start = start or next(iter(self._prefixes), None)
         self.threads = Threads(1 if all(root.is_local for root in self._roots) else _REQUESTS_AT_ONCE)
         """For work on many files. In S3 that is mostly waiting."""
 
-    def resolve(self, uri: str) -> StoragePath:
-        """Resolves a caller's `uri`, which must be under a root. A relative path starts from the first root."""
+    def resolve(self, uri: str, *, to_search: bool = False) -> StoragePath:
+        """Resolves a caller's `uri`, which must be under a root. A relative path starts from the first root.
+
+        A folder with something of the service's below it is never read or replaced as a whole. It may be given
+        `to_search`, by a caller that passes over what `is_own`.
+        """
+        path = self._under_a_root(uri)
+        if self.is_own(path) or (not to_search and any(own.startswith(f"{path.url}/") for own in self._own)):
+            raise Forbidden(f"{quote(uri)} is, or holds, the service's own storage, which no job may use")
+        return path
+
+    def is_own(self, path: StoragePath) -> bool:
+        """Whether a resolved path lies in the service's own state, or in any other data folder, such as a backup."""
+        folder = path.url if path.is_local else ""
+        while folder:
+            if os.access(f"{folder}/store.db", os.F_OK) and os.access(f"{folder}/locks/format", os.F_OK):
+                return True
+            folder = folder.rpartition("/")[0]
+        return f"{path.url}/".startswith(self._own)
+
+    def _under_a_root(self, uri: str) -> StoragePath:
         if not self._roots:
-            raise Forbidden("no uri is allowed, because no --allow-root is set for the service or the key's namespace")
+            raise Forbidden(
+                "no uri is allowed, because the namespace has no root; `tensorops keys limit NAMESPACE --allow-root` "
+                "gives it one, and the service's own --allow-root is for the namespace `default`"
+            )
         is_path = "://" not in uri or uri.startswith("file://")
         is_plain = uri.isprintable() and len(uri) <= 1024 and all(len(part.encode()) <= 200 for part in uri.split("/"))
         if not is_plain or "%00" in uri or not (is_path or uri.startswith(S3)):
             raise self._refusal(uri)
-        text = uri if "://" in uri or uri.startswith("/") else self._prefixes[0] + uri
+        text = uri if "://" in uri or uri.startswith("/") else f"{self.start}{uri}"
         if self._needs_no_resolving(text):
             return StoragePath(text)
         path = StoragePath.of(text)
@@ -67,7 +95,8 @@ class Roots:
         """Refuses a folder that holds a symbolic link to another folder, or to a file outside the roots."""
         for parent, folders, files in os.walk(folder.url) if folder.is_local else ():
             for path in (Path(parent, name) for name in (*folders, *files)):
-                if path.is_symlink() and (path.is_dir() or not self._contains(StoragePath.of(str(path)))):
+                target = StoragePath.of(str(path)) if path.is_symlink() else None
+                if target and (path.is_dir() or not self._contains(target) or self.is_own(target)):
                     raise self._refusal(uri)
 
     def _needs_no_resolving(self, text: str) -> bool:

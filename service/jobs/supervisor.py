@@ -21,6 +21,7 @@ from tensorops.ops.engine import Engine
 from tensorops.schemas.errors import TensorOpsError
 from tensorops.service.keys import Caller
 from tensorops.service.settings import Settings
+from tensorops.service.store.private import open_private
 from tensorops.service.store.tensors import Tensors
 from tensorops.service.telemetry.metrics import Sample
 
@@ -95,11 +96,11 @@ class Supervisor:
 
     @property
     def _is_in_use(self) -> bool:
-        return bool(self._manager or self._settings.database_url or self._settings.job_database.exists())
+        return bool(self._manager or self._settings.database_url or (self._settings.data_dir / "jobs.db").exists())
 
     def _supervise(self) -> None:
         """The background loop. Of the processes that share a data folder, only the holder of the lock is active."""
-        with (self._settings.data_dir / "locks" / "jobs").open("ab") as lock:
+        with open_private(self._settings.data_dir / "locks" / "jobs", "ab") as lock:
             ticks = count()
             while not self._is_stopping:
                 try:
@@ -132,8 +133,8 @@ class Supervisor:
 
     def _start_worker(self, name: str) -> None:
         command = [sys.executable, "-P", "-m", f"{__package__}.worker", name]
-        variables = {**os.environ, **self._settings.as_variables(), "TENSOROPS_WORKERS": "1"}  # It has all the cores.
-        self._worker = subprocess.Popen(command, stdin=subprocess.PIPE, env=variables)
+        settings = self._settings.model_copy(update={"workers": 1})  # It has all the cores.
+        self._worker = subprocess.Popen(command, stdin=subprocess.PIPE, env=os.environ | settings.for_child())
 
     def _end_worker(self) -> None:
         if worker := self._worker:

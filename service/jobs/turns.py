@@ -89,7 +89,10 @@ class Turn:
             quota.add(size := sum(map(len, parts)), in_row=in_row is not None)
             if not ran.has_work:
                 self._without_work.add(position)
-            return Outcome(position, True, in_row, size, warnings=ran.warnings)
+            has_data = any(
+                output.keys() & {"data", "b64"} for output in ran.outputs
+            )  # Otherwise nobody need ever fetch it.
+            return Outcome(position, True, in_row, size if has_data else 0, warnings=ran.warnings)
         except Abandoned:
             raise
         except TensorOpsError as raised:

@@ -5,6 +5,7 @@ import sqlite3
 from collections.abc import Callable, Iterator
 from contextlib import closing
 from functools import partial
+from pathlib import Path
 from typing import Any
 
 from tensorops.schemas.messages import quote
@@ -14,24 +15,33 @@ from tensorops.service.settings import Settings
 from tensorops.service.store.checksums import Damaged
 from tensorops.service.store.paths import own_storage
 
+_HAS_JOBS = "SELECT name FROM sqlite_schema WHERE name = 'tensorops_jobs'"
 _JOB = "SELECT * FROM tensorops_jobs WHERE id = ?"
 _ITEM = "SELECT * FROM tensorops_items WHERE job = ? AND position = ?"
 
 
 def damage_in(settings: Settings) -> Iterator[str]:
     """A sentence for each thing that is damaged."""
-    if not settings.job_database.exists():
+    if not (queue := settings.data_dir / "jobs.db").exists():
         return
-    blobs = Blobs(settings.model_copy(update={"database_url": None}))
-    with closing(sqlite3.connect(settings.job_database, timeout=60)) as connection:
+    blobs = Blobs(settings)
+    with closing(sqlite3.connect(queue, timeout=60)) as connection:
         connection.row_factory = sqlite3.Row
         try:
             yield from (f"jobs.db: {row[0]}" for row in connection.execute("PRAGMA integrity_check") if row[0] != "ok")
-            if _rows(connection, "SELECT name FROM sqlite_schema WHERE name = 'tensorops_jobs'"):
+            if _rows(connection, _HAS_JOBS):
                 for job in _rows(connection, "SELECT * FROM tensorops_jobs"):
                     yield from _damage_in_job(connection, blobs, job)
         except sqlite3.DatabaseError as error:
             yield f"jobs.db: {error}"
+
+
+def count_unfinished(folder: Path) -> int:
+    if not (queue := folder / "jobs.db").exists():
+        return 0
+    with own_storage(), closing(sqlite3.connect(queue, timeout=60)) as connection:
+        has_jobs = connection.execute(_HAS_JOBS).fetchall()
+        return len(has_jobs and connection.execute("SELECT id FROM tensorops_jobs WHERE finished IS NULL").fetchall())
 
 
 def _damage_in_job(connection: sqlite3.Connection, blobs: Blobs, job: dict[str, Any]) -> Iterator[str]:

@@ -28,7 +28,7 @@ from tensorops.service.jobs.streaming.cluster import DaskExecutor
 from tensorops.service.jobs.streaming.running import LocalExecutor
 from tensorops.service.jobs.turns import Turn, failure
 from tensorops.service.settings import Settings
-from tensorops.service.store.opening import open_store
+from tensorops.service.store.opening import claim_folders, open_store
 from tensorops.service.telemetry import logs
 
 log = logging.getLogger("tensorops.jobs")
@@ -41,6 +41,7 @@ class Worker:
     def __init__(self, settings: Settings, name: str, stopping: threading.Event) -> None:
         self._settings, self._stopping = settings, stopping
         tensors = open_store(settings)
+        claim_folders(settings)
         try:
             self._manager = JobManager(settings, Engine(settings, is_repeatable=True), tensors)
         except BaseException:
@@ -95,7 +96,7 @@ class Worker:
             thread.join()
 
     def _serve(self, lease: Lease) -> None:
-        manager = self._manager.within(lease.submitter)
+        manager = self._manager.within(lease.submitter, lease.first_root)
         heartbeat = Heartbeat(self._leases, lease, manager.folder_lease, self._settings.job_lease, self._stopping)
         turn = Turn(manager, Runner(manager.checker, self._executor, manager.tensors), self._saved, lease, heartbeat)
         try:
@@ -156,7 +157,7 @@ def _run_as_child() -> None:
 
     threading.Thread(target=exit_with_the_server, daemon=True).start()
     os.nice(10)  # Direct calls come first.
-    work(Settings(), sys.argv[1], longest_idle=300)
+    work(Settings.from_parent(), sys.argv[1], longest_idle=300)
 
 
 if __name__ == "__main__":

@@ -17,6 +17,7 @@ from tensorops.schemas.errors import InvalidRequest, Unavailable
 from tensorops.service.admission import SMALL_BYTES, is_quick
 from tensorops.service.http.reply import Encoder, Reply
 from tensorops.service.pipeline import writing
+from tensorops.service.pipeline.conditions import Conditions
 from tensorops.service.pipeline.context import Context
 from tensorops.service.pipeline.decoding import Body, decode
 from tensorops.service.pipeline.idempotency import idempotency_key, is_known
@@ -79,6 +80,8 @@ async def run_call(
     names = frozenset([updated] if updated else [spec.store for spec in specs if spec.store])
     if names:
         context.caller.require_write()
+    elif parsed.seen and Conditions.of(context).are_given:
+        raise InvalidRequest("If-Match and If-None-Match need a call that writes one tensor, and this one only reads")
     seen_before = service.engine.cached(call)
     prepared = seen_before or await _prepare(context, call)
     if names:

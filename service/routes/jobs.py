@@ -6,6 +6,7 @@ from time import monotonic
 from typing import TYPE_CHECKING, Annotated, Any, TypeVar
 
 from fastapi import APIRouter, Query, Response
+from starlette.types import Message, Receive, Scope, Send
 
 from tensorops.schemas.replies import ItemState, Job, JobPage, OutputsReply, ResultPage
 from tensorops.schemas.requests import JobRequest
@@ -85,7 +86,8 @@ async def list_results(
 
     def page() -> Response:
         results, has_more = _manager(context).results(job_id, after + 1, limit, state)
-        return answer(context, {"results": results, "next": results[-1]["index"] if results and has_more else None})
+        following = results[-1]["index"] if results and has_more else None
+        return _Delivery(context, job_id, results, answer(context, {"results": results, "next": following}))
 
     return await context.offload(page)
 
@@ -96,12 +98,13 @@ async def get_result(context: CurrentContext, job_id: str, index: int) -> Respon
 
     def reply() -> Response:
         tensors = _manager(context).result(job_id, index)
-        return Reply(*outputs.encode(formats.reply_type(context, *outputs.FILE_TYPES), {"outputs": tensors}, tensors))
+        encoded = outputs.encode(formats.reply_type(context, *outputs.FILE_TYPES), {"outputs": tensors}, tensors)
+        return _Delivery(context, job_id, [{"index": index}], Reply(*encoded))
 
     return await context.offload(reply)
 
 
-@router.post("/{job_id}/retry", responses=gives(Job))
+@router.post("/{job_id}/retry", dependencies=UNCONDITIONAL, responses=gives(Job))
 async def retry_job(context: CurrentContext, job_id: str) -> Response:
     """Run the failed items again. They read their files anew, but refs and programs as at submission."""
     job = await _briefly(context, lambda manager: manager.retry(job_id))
@@ -109,17 +112,41 @@ async def retry_job(context: CurrentContext, job_id: str) -> Response:
     return answer(context, job)
 
 
-@router.post("/{job_id}/cancel", responses=gives(Job))
+@router.post("/{job_id}/cancel", dependencies=UNCONDITIONAL, responses=gives(Job))
 async def cancel_job(context: CurrentContext, job_id: str) -> Response:
     """Stop a job. Items that have finished keep their results, and a job that has ended stays as it is."""
     return answer(context, await _briefly(context, lambda manager: manager.cancel(job_id)))
 
 
-@router.delete("/{job_id}", status_code=204)
+@router.delete("/{job_id}", status_code=204, dependencies=UNCONDITIONAL)
 async def delete_job(context: CurrentContext, job_id: str) -> Response:
     """Stop a job and forget it, with its results. What it wrote to a `uri` or stored stays."""
     await _briefly(context, lambda manager: manager.delete(job_id))
     return Response(status_code=204)
+
+
+class _Delivery(Response):
+    """A reply with results, which count as fetched just before its last bytes are sent.
+
+    So a download that breaks off counts for nothing, and a caller that has its results finds the room for its next job.
+    """
+
+    def __init__(self, context: Context, job_id: str, entries: list[dict[str, Any]], reply: Reply) -> None:
+        self._context, self._reply, self.background = context, reply, None
+        self._record = lambda manager: manager.record_fetched(job_id, entries)
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        context, left = self._context, float(self._reply.headers.get("content-length", "inf"))
+
+        async def recording(message: Message) -> None:
+            nonlocal left
+            if message["type"] == "http.response.body" and left:
+                left = left - len(message.get("body", b"")) if message.get("more_body") else 0
+                if not left and context.method == "GET" and not (context.connection and context.connection.lost.done()):
+                    await _briefly(context, self._record)
+            await send(message)
+
+        await self._reply(scope, receive, recording)
 
 
 def _manager(context: Context) -> "JobManager":

@@ -27,12 +27,13 @@ async def readyz(
     context: CurrentContext,
     exclude: Annotated[Literal["jobs"] | None, Query(description="Leave out the database and the object store")] = None,
 ) -> Response:
-    """The kernels are warm, the stores are reachable, and the service is not shutting down. Otherwise 503."""
+    """The kernels are warm, the keys file and the stores can be used, and the service is not shutting down. Or 503."""
     if context.connection and context.connection.is_draining:
         raise Unavailable("the service is shutting down")
-    if not context.service.warm.is_set():
-        raise Unavailable("the kernels are being compiled; calls are answered meanwhile, more slowly")
     service = context.service
+    await asyncio.to_thread(service.require_keys)
+    if not service.warm.is_set():
+        raise Unavailable("the kernels are being compiled; calls are answered meanwhile, more slowly")
     await asyncio.to_thread(service.require_own_folder if exclude else service.require_stores)
     return answer(context, {"status": "ready"})
 

@@ -14,6 +14,7 @@ from tensorops.schemas.errors import MalformedBody, StorageFull, Unavailable, Un
 from tensorops.schemas.limits import MIB
 from tensorops.service.store import checksums
 from tensorops.service.store.migrations import MIGRATIONS
+from tensorops.service.store.private import PRIVATE_FOLDER, create_database, open_private
 from tensorops.service.store.reserve import Reserve
 
 Result = TypeVar("Result")
@@ -93,7 +94,7 @@ class Database:
 
         Without `wait`, a lock that is taken raises `BlockingIOError`.
         """
-        with (self.folder / "locks" / name).open("a+b", buffering=0) as file:
+        with open_private(self.folder / "locks" / name, "a+b") as file:
             fcntl.flock(file, (fcntl.LOCK_SH if shared else fcntl.LOCK_EX) | (0 if wait else fcntl.LOCK_NB))
             yield
 
@@ -174,12 +175,22 @@ class Database:
 
     def _open(self) -> str:
         with self._errors():
-            self.folder.mkdir(mode=0o700, parents=True, exist_ok=True)
-            (self.folder / "locks").mkdir(exist_ok=True)
+            self.folder.mkdir(PRIVATE_FOLDER, parents=True, exist_ok=True)
+            (self.folder / "locks").mkdir(PRIVATE_FOLDER, exist_ok=True)
             with self.locked("format"):
+                create_database(self.folder / "store.db")
                 self._migrate()
         with row_errors():
             return str(Database.query(self, "SELECT identity FROM folder")[0][0])
+
+    def _require_unused(self) -> None:
+        """The sweep would take what is in these for orphans."""
+        for name in ("files", "jobs", "cache") if self.is_shared else ("files", "jobs"):
+            if any(entry.name != "lost+found" for entry in (self.folder / name).glob("*")):
+                raise Unavailable(
+                    f"the data folder's {name}/ is not empty, but its store.db is missing or empty; "
+                    "restore that, or choose another --data-dir"
+                )
 
     def _migrate(self) -> None:
         connection = self._connection()
@@ -192,6 +203,7 @@ class Database:
             self.format = found
             return
         if not found:
+            self._require_unused()
             connection.execute("PRAGMA auto_vacuum = INCREMENTAL")
         connection.execute("PRAGMA journal_mode = WAL")
         connection.create_function("checksum", 1, checksums.of)

@@ -22,6 +22,7 @@ from tensorops.schemas.limits import KIB
 from tensorops.service.store import checksums
 from tensorops.service.store.checksums import Damaged
 from tensorops.service.store.database import Database, storage_errors
+from tensorops.service.store.private import PRIVATE_FOLDER, open_private
 
 WORTH_MAPPING = 256 * KIB
 _MOST_VERIFIED = 100_000
@@ -33,13 +34,13 @@ _AT_ONCE = 64 * KIB
 class NewFile:
     """A file being written. Its lock tells the sweeper that it is no orphan. On closing, it is removed unless kept."""
 
-    def __init__(self, folder: Path, size: int) -> None:
+    def __init__(self, folder: Path, size: int, tag: str = "") -> None:
         self.kept = self.is_synced = False
         self._written = checksums.Running()
         with storage_errors():
             while True:
-                self.path = folder / f"{int(time.time()):010x}{secrets.token_hex(11)}"
-                self._file = self.path.open("x+b", buffering=0)
+                self.path = folder / f"{int(time.time()):010x}{tag}{secrets.token_hex(11)[len(tag) :]}"
+                self._file = open_private(self.path, "x+b")
                 fcntl.flock(self._file, fcntl.LOCK_EX)
                 if self.path.exists():  # The sweeper may have come between the two calls.
                     break
@@ -52,9 +53,9 @@ class NewFile:
                 raise
 
     @staticmethod
-    def time_in(name: str) -> int | None:
-        """When a file of this name was made."""
-        return int(name[:10], 16) if re.fullmatch(r"[0-9a-f]{32}", name) else None
+    def time_in(name: str, tag: str) -> int | None:
+        """When a file of this name was made, if it was made with this tag."""
+        return int(name[:10], 16) if re.fullmatch(r"[0-9a-f]{32}", name) and name.startswith(tag, 10) else None
 
     @property
     def name(self) -> str:
@@ -110,7 +111,7 @@ class Files:
     def __init__(self, database: Database, subfolder: str = "files") -> None:
         self.folder, self._database = database.folder / subfolder, database
         with storage_errors():
-            self.folder.mkdir(exist_ok=True)
+            self.folder.mkdir(PRIVATE_FOLDER, exist_ok=True)
         self._verified: LRUCache[str, int] = LRUCache(_MOST_VERIFIED)  # how many of each file's segments
         self._small: LRUCache[str, int] = LRUCache(_MOST_VERIFIED // 10)  # the checksum of all that passed
         self._lock = threading.Lock()

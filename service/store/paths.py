@@ -9,6 +9,7 @@ import shutil
 import stat
 import time
 from collections.abc import Callable, Iterable, Iterator
+from io import FileIO
 from pathlib import Path
 from typing import Any, NamedTuple
 from urllib.parse import unquote
@@ -21,6 +22,7 @@ from tensorops.schemas.limits import MIB
 from tensorops.schemas.messages import quote
 from tensorops.service.store.database import storage_errors
 from tensorops.service.store.files import sync
+from tensorops.service.store.private import PRIVATE_FOLDER, open_private
 
 S3 = "s3://"
 _S3_LIBRARIES = ("botocore", "aiobotocore", "aiohttp")
@@ -88,7 +90,7 @@ class StoragePath(NamedTuple):
         try:
             fcntl.flock(descriptor, fcntl.LOCK_EX)
             if (content := change(self.read() if self.exists() else None)) is not None:
-                self.write([content])
+                self.write([content], is_private=False)
         finally:
             os.close(descriptor)
 
@@ -107,16 +109,19 @@ class StoragePath(NamedTuple):
             time.sleep(random.uniform(0, 0.02 * tries))
         raise Unavailable(f"{quote(self.url)} keeps changing, or the object store refuses conditional writes")
 
-    def write(self, pieces: Iterable[Buffer], size: int = 0) -> None:
-        """Write a file, which appears whole or not at all, and survives a power cut. `size` is as for `upload`."""
+    def write(self, pieces: Iterable[Buffer], size: int = 0, *, is_private: bool = True) -> None:
+        """Write a file, which appears whole or not at all, and survives a power cut. `size` is as for `upload`.
+
+        The service's own files are private. A user's file is not, and has the mode that the umask gives.
+        """
         if not self.is_local:
             self.upload(pieces, size)
             return
         path = Path(self.url)
-        make_folder(path.parent)
+        make_folder(path.parent, is_private=is_private)
         partial = path.with_name(f".{os.urandom(8).hex()}.partial")
         try:
-            write_new(partial.as_posix(), pieces)
+            write_new(partial.as_posix(), pieces, is_private=is_private)
             sync(partial)
             partial.replace(path)
         finally:
@@ -164,9 +169,9 @@ class StoragePath(NamedTuple):
                     self.fs.rm_file(key)
 
 
-def write_new(path: str, pieces: Iterable[Buffer]) -> None:
+def write_new(path: str, pieces: Iterable[Buffer], *, is_private: bool = False) -> None:
     """Writes a file that does not exist yet. The caller syncs it."""
-    with open(path, "xb", buffering=0) as file:  # noqa: PTH123
+    with open_private(Path(path), "xb") if is_private else FileIO(path, "xb") as file:
         for piece in pieces:
             require_headroom(path, len(piece))
             rest = memoryview(piece)
@@ -182,10 +187,10 @@ def require_headroom(folder: Path | str, nbytes: int) -> None:
         raise StorageFull(f"the disk is full, but for the {headroom:,} bytes that jobs leave free")
 
 
-def make_folder(folder: Path) -> None:
+def make_folder(folder: Path, *, is_private: bool = False) -> None:
     if not folder.is_dir():
-        make_folder(folder.parent)
-        folder.mkdir(exist_ok=True)
+        make_folder(folder.parent, is_private=is_private)
+        folder.mkdir(PRIVATE_FOLDER if is_private else 0o777, exist_ok=True)
         sync(folder.parent)
 
 

@@ -8,6 +8,7 @@ from typing import TypeVar
 
 from tensorops.schemas.errors import StorageFull
 from tensorops.schemas.limits import KIB, MIB
+from tensorops.service.store.private import open_private
 
 Result = TypeVar("Result")
 
@@ -23,7 +24,7 @@ class Reserve:
 
     def refill(self) -> None:
         """As far as the disk has room."""
-        with contextlib.suppress(OSError), self._path.open("ab", buffering=0) as file:
+        with contextlib.suppress(OSError), open_private(self._path, "ab") as file:
             while (size := os.fstat(file.fileno()).st_size) < _SIZE:
                 file.write(os.urandom(min(_STEP, _SIZE - size)))  # Zeros could be compressed away.
 

@@ -10,8 +10,8 @@ from tensorops.service.store.database import Database, storage_errors
 from tensorops.service.store.files import read_or_map
 from tensorops.service.store.tensors import Tensors
 
-BACKUP = "backup"
-"""The name of the lock that a backup holds, and of the folder of its links."""
+BACKUP, BACKUP_LINKS = "backup", ".backup-links"
+"""The lock that a backup holds, and the folder of its links, which is removed whatever it holds."""
 
 
 def files_in(database: Database) -> list[sqlite3.Row]:
@@ -29,7 +29,7 @@ def sweep(tensors: Tensors) -> None:
         in_use = {row["file"] for row in files_in(database)}
         tensors.files.sweep(in_use, lambda file: bool(database.query("SELECT 1 FROM files WHERE file = ?", file)))
         with contextlib.suppress(BlockingIOError), database.locked(BACKUP, wait=False):
-            shutil.rmtree(database.folder / BACKUP, ignore_errors=True)
+            shutil.rmtree(database.folder / BACKUP_LINKS, ignore_errors=True)
 
 
 def add_missing_checksums(tensors: Tensors) -> None:

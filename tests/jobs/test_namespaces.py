@@ -53,6 +53,14 @@ def test_a_namespaces_roots_replace_the_services(bench):
                 submit(manager, refused)
 
 
+def test_a_job_that_was_queued_with_the_services_roots_keeps_them(bench):
+    job = submit(a := team(bench, "a"), {"op": "abs", "inputs": [bench.saved("x.npy", [-2])]})
+    with bench.manager.connections.writing() as connection:
+        connection.execute(jobs.update().values(first_root=None, allowance={"allow_root": None}))
+    bench.work()
+    assert a.result(job, 0)[0]["data"] == 2
+
+
 def test_a_flood_leaves_room_in_the_queue_and_takes_turns(bench):
     a, b = team(bench, "a"), team(bench, "b")
     flood = [submit(a, *[ONE] * 25) for _ in range(3)]
@@ -68,14 +76,16 @@ def test_a_flood_leaves_room_in_the_queue_and_takes_turns(bench):
     assert order == [flood[0], modest[0], flood[1], modest[1], flood[2]]
 
 
-def test_one_namespaces_results_do_not_push_out_anothers(bench):
+def test_one_namespaces_results_neither_shut_out_nor_push_out_anothers(bench):
     a, b, large = team(bench, "a"), team(bench, "b"), {"expr": "zeros(30000, dtype=int8)"}
-    kept, pushing = [submit(b, ONE), submit(b, large)], []
-    for _ in range(4):
-        pushing.append(submit(a, large))
-        bench.work()
-    bench.manager.tidy()
-    assert set(bench.manager.store.states()) == {*kept, *pushing[2:]}
+    unread = [submit(a, large) for _ in range(4)]
+    bench.work()
+    with pytest.raises(errors.StorageFull):
+        submit(a, ONE)
+    modest = submit(b, large)
+    bench.work()
+    b.record_fetched(modest, b.results(modest, 0, 1)[0])
+    assert bench.kept() == {*unread, modest}
 
 
 def test_the_log_has_each_change_of_state(bench, caplog):

@@ -106,17 +106,14 @@ def test_a_job_that_stores_waits_for_a_worker_of_its_own_folder(tmp_path):
         assert here.leases.take() is not None
 
 
-def test_retention_by_age_and_by_bytes(tmp_path):
-    with closing(Bench(tmp_path, job_retention_bytes=2_000_000)) as bench:
-        jobs = [bench.submit({"expr": "arange(100000)"}) for _ in range(3)]
-        bench.work()
-        waiting = bench.submit(ADD)
-        bench.manager.tidy()
-        assert set(bench.manager.store.states()) == {*jobs[1:], waiting}
-        bench.settings.job_retention = 1e-6
-        bench.manager.tidy()
-        assert set(bench.manager.store.states()) == {waiting}
-        assert not list((tmp_path / "data/jobs").iterdir())
+def test_retention_by_age(bench, tmp_path):
+    finished = bench.submit({"expr": "arange(100000)"})
+    bench.work()
+    waiting = bench.submit(ADD)
+    assert bench.kept() == {finished, waiting}
+    bench.settings.job_retention = 1e-6
+    assert bench.kept() == {waiting}
+    assert not list((tmp_path / "data/jobs").iterdir())
 
 
 def test_a_missing_extra_says_what_to_install(monkeypatch):

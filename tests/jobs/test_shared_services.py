@@ -10,6 +10,7 @@ import pytest
 from support import backing
 from support.jobs import Bench
 from support.servers import Process, free_port, in_process, refusal, wait_for
+from support.tensors import npy_bytes
 from tensorops import errors
 from tensorops.service.jobs.streaming import cluster
 
@@ -74,6 +75,43 @@ def test_pgbouncer_in_transaction_mode(tmp_path, postgres):
         assert two.manager.cancel(two.submit(ADD)).state == "cancelled"
         two.manager.sweep()
         assert one.manager.store.state(job) is None
+
+
+def test_fetched_results_give_way_in_postgresql(tmp_path, postgres):
+    execute(postgres, "CREATE DATABASE tight")
+    with closing(
+        Bench(tmp_path, database_url=postgres.url.replace("/postgres", "/tight"), job_retention_bytes=1)
+    ) as bench:
+        job = bench.finish(bench.submit(ADD, {"op": "take", "inputs": [[1], [5]]})).id
+        bench.fetch(job, state="failed")
+        bench.manager.retry(job)
+        bench.finish(job)
+        bench.fetch(job, limit=1)
+        with pytest.raises(errors.StorageFull):
+            bench.submit(ADD)
+        assert bench.kept() == {job}
+        bench.fetch(job)
+        assert {bench.submit(ADD)} == bench.kept()
+
+
+def test_no_job_reaches_an_object_store_in_s3(tmp_path):
+    with (
+        backing.s3(tmp_path) as fs,
+        closing(Bench(tmp_path, object_store="s3://bucket/ours.zarr/c/", allow_root=["s3://bucket"])) as bench,
+    ):
+        for key in ("ours.zarr/c/x.npy", "ours.zarr/c2/x.npy"):
+            fs.pipe(f"bucket/{key}", npy_bytes(np.ones(1)))
+        for item in (
+            {"expr": "x", "inputs": {"x": {"uri": "ours.zarr/c/x.npy"}}},
+            {"expr": "x", "each": {"x": "s3://bucket/ours.zarr/c/*"}},
+            {"expr": "1", "outputs": [{"uri": "ours.zarr/c/new.npy"}]},
+            {"expr": "1", "outputs": [{"uri": "ours.zarr", "overwrite": True}]},
+        ):
+            with pytest.raises(errors.Forbidden, match="own storage"):
+                bench.submit(item)
+        for pattern in ("*/**", "*/*/*.npy"):
+            entries, _ = bench.manager.results(bench.submit({"expr": "x", "each": {"x": pattern}}), 0, 9)
+            assert [entry["file"] for entry in entries] == ["ours.zarr/c2/x.npy"]
 
 
 def test_a_result_of_over_half_a_gigabyte_in_the_database(tmp_path, postgres):

@@ -8,6 +8,7 @@ import numpy as np
 import pytest
 
 from support.jobs import Bench
+from support.servers import Server, refusal, wait_for
 from tensorops import errors
 from tensorops.schemas.limits import MIB
 from tensorops.service.jobs.queue.tables import items
@@ -76,15 +77,113 @@ def test_cancelling_frees_what_the_job_would_have_read(bench):
 
 def test_a_running_job_counts_toward_the_quota(tmp_path):
     with closing(Bench(tmp_path, job_retention_bytes=2_000_000)) as bench:
-        _, newer = bench.submit(IN_A_FILE), bench.submit(IN_A_FILE)
-        bench.work()
+        bench.fetch(bench.finish(bench.submit(IN_A_FILE)).id)
         job = bench.submit(*[IN_A_FILE] * 5, {"expr": "arange(300000)"}, ADD)
         bench.worker._serve(bench.leases.take())
-        bench.manager.tidy()
-        assert set(bench.manager.store.states()) == {newer, job}
+        assert bench.kept() == {job}
         ended = bench.finish(job)
         assert (ended.progress.done, ended.progress.failed) == (4, 3)
         assert "TENSOROPS_JOB_RETENTION_BYTES" in ended.reason
+
+
+@pytest.fixture
+def tight(tmp_path):
+    """Its quota has room for one result `IN_A_FILE`, and not for two."""
+    with closing(Bench(tmp_path, job_retention_bytes=1_000_000)) as bench:
+        yield bench
+
+
+def require_full(bench):
+    with pytest.raises(errors.StorageFull, match="fetch all of a job's results or delete it"):
+        bench.submit(ADD)
+
+
+def test_fetched_results_go_first_and_then_new_jobs_are_refused(tight):
+    unread, fetched = tight.submit(IN_A_FILE), tight.submit(IN_A_FILE)
+    tight.work()
+    require_full(tight)
+    assert tight.kept() == {unread, fetched}
+    tight.fetch(fetched)
+    new = tight.submit({**IN_A_FILE, "encoding": "b64"})
+    assert tight.kept() == {unread, new}
+    tight.work()
+    require_full(tight)
+    tight.manager.delete(new)
+    tight.submit(ADD)
+    assert tight.manager.result(unread, 0)[0]["data"][-1] == 99999
+
+
+def test_a_job_is_fetched_once_each_of_its_results_is(tight):
+    job = tight.submit(ADD, IN_A_FILE, IN_A_FILE)
+    tight.fetch(job)  # None is ready.
+    tight.work()
+    for page in ({"limit": 2}, {"limit": 2}, {"start": 1, "limit": 1}, {"state": "failed"}):
+        tight.fetch(job, **page)
+        assert tight.kept() == {job}
+    tight.fetch(job, start=2)
+    assert not tight.kept()
+
+
+def test_outputs_that_went_elsewhere_need_no_fetching_and_their_job_stays(tmp_path):
+    with closing(Bench(tmp_path, job_retention_bytes=1)) as bench:
+        elsewhere = [{**ADD, "outputs": [output]} for output in ({"uri": "out.npy"}, {"store": "kept"})]
+        job = bench.finish(bench.submit(*elsewhere)).id
+        bench.fetch(job)
+        mixed = bench.finish(bench.submit(ADD, elsewhere[1])).id
+        bench.fetch(mixed, limit=1)
+        assert bench.kept() == {job}
+
+
+def test_a_failed_job_goes_last_and_what_a_retry_gives_is_unread(tight):
+    failed = tight.submit(IN_A_FILE, {"op": "take", "inputs": [[1], tight.saved("i.npy", [5])]})
+    newer = tight.submit(IN_A_FILE)
+    tight.work()
+    for job in (failed, newer):
+        tight.fetch(job)
+    assert tight.kept() == {failed}
+    as_it_failed, _ = tight.manager.results(failed, 0, 2)
+    tight.saved("i.npy", [0])
+    tight.manager.retry(failed)
+    other = tight.submit(IN_A_FILE)
+    tight.work()
+    tight.manager.record_fetched(failed, as_it_failed)
+    assert tight.kept() == {failed, other}
+    tight.fetch(failed, start=1)
+    assert tight.kept() == {other}
+
+
+@pytest.mark.slow
+def test_only_a_whole_download_counts_as_fetching(tmp_path):
+    def submit(item):
+        return server.http.post("/v1/jobs", json={"items": [item]})
+
+    with Server(tmp_path, job_retention_bytes=1000) as server:
+        http, url = server.http, submit({"expr": "zeros(33554432, dtype=int8), 1"}).headers["location"]
+        assert http.get(f"{url}?wait=60").json()["state"] == "succeeded"
+        assert http.head(f"{url}/results/0", headers={"accept": "application/msgpack"}).is_success
+        refusal(http.get(f"{url}/results/0", headers={"accept": "application/x-npy"}), "invalid_request")
+        with server.connect() as connection:
+            connection.sendall(f"GET {url}/results/0 HTTP/1.1\r\naccept: application/msgpack\r\n\r\n".encode())
+            assert connection.recv(12) == b"HTTP/1.1 200"
+        wait_for(lambda: server.metric('requests_total{op="get_result"') == 3)
+        for path, accept in [("/0", "application/msgpack"), ("", "application/json"), ("/0", "application/json")]:
+            refusal(submit(ADD), "storage_full")
+            assert http.get(f"{url}/results{path}", headers={"accept": accept}).is_success
+            url = submit(IN_A_FILE).raise_for_status().headers["location"]
+            http.get(f"{url}?wait=60")
+
+
+def test_the_sweep_leaves_the_results_of_another_queue_in_the_same_object_store(tmp_path, monkeypatch):
+    store = str(tmp_path / "objects")
+    with (
+        closing(Bench(tmp_path, object_store=store)) as one,
+        closing(Bench(tmp_path, object_store=store, data_dir=tmp_path / "other")) as other,
+    ):
+        orphan, job = (bench.finish(bench.submit(IN_A_FILE)).id for bench in (one, other))
+        one.manager.store.remove(orphan)
+        monkeypatch.setattr("tensorops.service.jobs.manager._ORPHAN_AGE", 0)
+        one.manager.sweep()
+        assert [path.name for path in (tmp_path / "objects").iterdir()] == [job]
 
 
 def test_an_upload_of_terabytes_stays_within_s3_s_number_of_parts(monkeypatch):

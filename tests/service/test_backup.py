@@ -8,6 +8,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 
+from support.jobs import Bench
 from support.servers import in_process, refusal, wait_for
 from tensorops.client import Client
 from tensorops.schemas.errors import Unavailable
@@ -89,13 +90,54 @@ def test_a_backup_is_a_data_folder_with_everything(filled, tmp_path, command):
         client.patch_tensor("large", set=0, slice=":")
         client.delete_job(job)
         reply = http.post(**SWAP).content
-    assert not (source / "backup").exists()
+    assert not (source / ".backup-links").exists()
     with in_process(data_dir=tmp_path / "copy") as http, Client(str(http.base_url)) as client:
         assert (client.get_tensor("large") == expected).all()
         assert client.run_program("scale", {})["output"] == LARGE[:99].sum()
         assert http.post(**SWAP).content == reply
         assert client.wait_for_job(job)["state"] == "succeeded"
         assert (client.get_job_result(job, 0)["output"] == -expected).all()
+
+
+@pytest.mark.parametrize(
+    ("settings", "named", "verified"),
+    [
+        ({"object_store": "~/objects"}, "the object store", 0),
+        ({"database_url": "sqlite:///~/queue.db"}, "the job queue", 1),
+    ],
+)
+def test_nothing_outside_the_folder_is_left_out_unasked(tmp_path, command, monkeypatch, settings, named, verified):
+    monkeypatch.setenv("HOME", str(tmp_path))
+    with closing(Bench(tmp_path, **settings)) as bench:
+        bench.run({"expr": "arange(100000)"})
+    folder = ("--data-dir", tmp_path / "data")
+    status, printed = command("backup", tmp_path / "copy", *folder)
+    assert (status, named in printed, "--folder-only" in printed, (tmp_path / "copy").exists()) == (
+        1,
+        True,
+        True,
+        False,
+    )
+    assert command("verify", *folder)[0] == verified
+    status, printed = command("backup", tmp_path / "copy", *folder, "--folder-only")
+    assert (status, f"not copied: {named}" in printed) == (0, True)
+    assert command("verify", "--data-dir", tmp_path / "copy")[0] == verified
+    for result in tmp_path.glob("objects/*/results/*"):
+        result.unlink()
+    assert command("verify", *folder)[0] == 1
+
+
+def test_a_folder_without_a_note_goes_by_the_settings_and_by_its_traces(tmp_path, command):
+    def backup(*flags):
+        return command("backup", tmp_path / "copy", "--data-dir", folder, *flags)[1]
+
+    Database(folder := tmp_path / "data", sync=False).close()
+    assert "the object store s3://bucket/jobs would not" in backup("--object-store", "s3://bucket/jobs")
+    (folder / "locks/queue").touch()
+    assert "the job queue" in backup()
+    (folder / "cache").mkdir()
+    (folder / "cache" / ("0" * 32)).touch()
+    assert "the shared store" in backup()
 
 
 def test_a_backup_replaces_nothing_and_an_unfinished_one_does_not_open(filled, tmp_path, command, monkeypatch):

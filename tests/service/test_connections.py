@@ -5,6 +5,7 @@ import json
 import os
 import select
 import signal
+import socket
 import ssl
 import subprocess
 import time
@@ -24,6 +25,7 @@ from support.servers import (
     raw_request,
     refusal,
     tensorops_command,
+    variables,
     wait_for,
 )
 from support.tensors import array_of, wire
@@ -225,6 +227,21 @@ def test_a_unix_socket_and_tls(tmp_path):
         with Process(command, log := tmp_path / f"{flags[0]}.log"), Client(url, transport=transport) as client:
             wait_for(lambda: "running on" in log.read_text())
             assert (client.call("add", x, x) == 2 * x).all()
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("settings", "mode"), [({}, 0o600), ({"workers": 2}, 0o600), ({"api_keys": "k"}, 0o666)])
+def test_a_unix_socket_is_private_unless_there_are_keys(tmp_path, settings, mode):
+    with socket.socket(socket.AF_UNIX) as stale:
+        stale.bind(path := str(tmp_path / "s"))
+    command = tensorops_command("serve", "--data-dir", tmp_path / "data", "--uds", path)
+    with (
+        Process(command, log := tmp_path / "log", variables(settings) | {"TMPDIR": str(tmp_path)}),
+        Client("http://tensorops", api_key="k", transport=httpx.HTTPTransport(uds=path)) as client,
+    ):
+        wait_for(lambda: "startup complete" in log.read_text())
+        assert (client.call("add", 1, 2), (tmp_path / "s").stat().st_mode & 0o777) == (3, mode)
+        assert not any(metrics.stat().st_mode & 0o077 for metrics in tmp_path.glob("tensorops-*"))
 
 
 H2C = "connection: Upgrade, HTTP2-Settings\r\nupgrade: h2c\r\nhttp2-settings: AAMAAABkAAQCAAAAAAIAAAAA\r\n"

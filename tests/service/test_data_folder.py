@@ -12,7 +12,9 @@ import pytest
 from support.servers import MSGPACK, in_process, refusal, tensorops_command, wait_for
 from support.tensors import npy_bytes, wire
 from tensorops import errors
+from tensorops.service.store import upkeep
 from tensorops.service.store.database import Database
+from tensorops.service.store.tensors import Tensors
 
 NPY = {"content-type": "application/x-npy"}
 
@@ -119,6 +121,19 @@ def test_a_mapped_file_that_is_cut_short_is_never_touched(server, length):
     os.truncate(file, length)
     assert "damaged" in refusal(server.http.post("/v1/ops/sum", json={"inputs": [{"ref": "cut"}]}), "unavailable")
     assert server.http.delete("/v1/tensors/cut").is_success
+
+
+def test_what_was_in_a_folder_before_is_never_swept(tmp_path):
+    for name in ("files", "backup"):
+        (tmp_path / name).mkdir()
+        (tmp_path / name / "mine").touch()
+    for _ in range(2):
+        with pytest.raises(errors.Unavailable, match="files/ is not empty"):
+            Database(tmp_path, sync=False)
+    (tmp_path / "files/mine").unlink()
+    with closing(Database(tmp_path, sync=False)) as database:
+        upkeep.sweep(Tensors(database, 0))
+    assert (tmp_path / "backup/mine").exists()
 
 
 def test_an_old_sqlite_is_refused_at_the_start(tmp_path, monkeypatch):

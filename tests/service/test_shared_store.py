@@ -17,6 +17,9 @@ from support.servers import Server, in_process, refusal, wait_for
 from tensorops import errors
 from tensorops.client import Client
 from tensorops.service.cli import main
+from tensorops.service.settings import Settings
+from tensorops.service.store import upkeep
+from tensorops.service.store.opening import open_store
 
 pytestmark = [pytest.mark.slow, pytest.mark.servers]
 
@@ -175,6 +178,24 @@ def test_behind_a_pooler_in_transaction_mode(services, tmp_path):
             assert client.get_tensor("table", "0, 0") == 8
 
 
+def test_the_sweep_leaves_another_stores_objects_under_the_same_prefix(services, shared, tmp_path, monkeypatch):
+    with psycopg.connect(services[0].url, autocommit=True) as connection:
+        connection.execute("CREATE DATABASE neighbour")
+    neighbour = shared | {"database_url": f"{services[0].url.rpartition('/')[0]}/neighbour"}
+    for name, settings in (("one", shared), ("two", neighbour)):
+        with in_process(data_dir=tmp_path / name, **settings) as http, Client(str(http.base_url)) as client:
+            client.put_tensor("table", LARGE)
+    kept, store = objects(services, shared), open_store(Settings(data_dir=tmp_path / "one", **shared))
+    monkeypatch.setattr("tensorops.service.store.shared.files._ORPHAN_AGE", -1)
+    with contextlib.closing(store.database), store.files.create() as orphan:
+        orphan.write([LARGE.tobytes()])
+        store.files.sync([orphan])
+        assert len(objects(services, shared)) == 3
+        upkeep.sweep(store)
+        store.files.tidy()
+    assert objects(services, shared) == kept
+
+
 def test_a_data_folder_moves_in(shared, replica, tmp_path, capsys):
     def share(folder):
         flags = ["--database-url", shared["database_url"], "--object-store", shared["object_store"]]
@@ -194,6 +215,8 @@ def test_a_data_folder_moves_in(shared, replica, tmp_path, capsys):
         client.patch_tensor("table", set=-1, rows=[5])
         client.put_program("big", {"inputs": {"x": None, "w": LARGE}, "expr": "x + sum(w)"})
         expected = everything(http)
+        assert "unfinished jobs (1)" in share(folder)[1]
+        client.cancel_job(client.list_jobs()[0]["id"])
         assert "stop it first" in share(folder)[1]
     assert (share(folder)[0], share(folder)[1][:16]) == (0, "Copied 0 tensors")
     http, client = replica("one")

@@ -5,7 +5,9 @@ import logging
 import os
 import re
 import stat
+import time
 
+import httpx
 import msgpack
 import numpy as np
 import pytest
@@ -72,7 +74,7 @@ def test_a_file_that_an_editor_saved(keys, encoding):
 
 
 @pytest.mark.slow
-def test_changes_are_followed_also_by_replay_and_a_broken_file_changes_nothing(keys, tmp_path):
+def test_changes_are_followed_also_by_replay_and_a_broken_file_has_a_grace_period(keys, tmp_path):
     def status(key):
         return server.http.post("/v1/ops/abs", content=body, headers=MSGPACK | key).status_code
 
@@ -90,6 +92,85 @@ def test_changes_are_followed_also_by_replay_and_a_broken_file_changes_nothing(k
         wait_for(lambda: status(bob) == 401)
         assert status({}) == 401
         assert bob["authorization"][7:] not in server.log.read_text()
+
+
+@pytest.mark.parametrize("content", ["{", "", None], ids=["broken", "emptied", "deleted"])
+def test_an_unusable_file_fails_readiness_at_once_and_its_keys_within_30_seconds(keys, tmp_path, monkeypatch, content):
+    def statuses():
+        return [http.get(path, headers=key).status_code for path, key in probes]
+
+    ada, good = keys.add("ada", "a"), keys.path.read_bytes()
+    probes = [("/readyz?exclude=jobs", {}), ("/v1/tensors", ada), ("/v1/tensors", {"authorization": "Bearer old"})]
+    with in_process(data_dir=tmp_path / "data", keys_file=keys.path, api_keys=["old"]) as http:
+        wait_for(lambda: statuses() == [200, 200, 200])
+        keys.path.unlink() if content is None else keys.path.write_text(content)
+        assert statuses() == [503, 200, 200]
+        assert "keys.json" not in refusal(http.get("/readyz"), "unavailable")
+        monkeypatch.setattr("tensorops.service.keys.monotonic", lambda: time.monotonic() + 29)
+        assert statuses() == [503, 401, 200]
+        keys.path.write_bytes(good)
+        assert statuses() == [200, 200, 200]
+
+
+def test_a_worker_that_starts_while_the_file_is_unusable_waits_for_it(keys, tmp_path):
+    with in_process(data_dir=tmp_path / "data", keys_file=keys.path) as http:
+        assert [http.get(path).status_code for path in ("/readyz", "/v1/tensors")] == [503, 401]
+        ada = keys.add("ada", "a")
+        wait_for(lambda: http.get("/readyz").is_success)
+        assert http.get("/v1/tensors", headers=ada).is_success
+
+
+@pytest.mark.slow
+def test_a_lapsed_key_is_not_replayed_by_any_worker(keys, tmp_path):
+    def statuses():
+        """Each is a new connection, which either worker may take."""
+        return {
+            httpx.post(f"{server.url}/v1/ops/abs", content=body, headers=MSGPACK | ada, verify=False).status_code
+            for _ in range(40)
+        }
+
+    ada, body, good = keys.add("ada", "a"), msgpack.packb({"inputs": [wire(np.arange(100))]}), keys.path.read_bytes()
+    (tmp_path / "sitecustomize.py").write_text("import tensorops.service.keys as keys; keys._GRACE = 0")
+    server = Server(tmp_path, "--keys-file", keys.path, workers=2, run_jobs=False)
+    server.env["PYTHONPATH"] = str(tmp_path)
+    with server:
+        wait_for(lambda: server.log.read_text().count("startup complete") == 2)
+        assert statuses() == {200}
+        keys.path.unlink()
+        wait_for(lambda: server.log.read_text().count("no longer work") == 2)
+        assert statuses() == {401}
+        keys.path.write_bytes(good)
+        wait_for(lambda: statuses() == {200})
+
+
+ADA = f'{{"namespace": "a", "role": "read", "sha256": "{"0" * 64}"}}'
+
+
+@pytest.mark.parametrize(
+    ("content", "said"),
+    [
+        (f'{{"keys": {{"ada": {ADA}, "ada": {ADA}}}}}', "'ada' twice"),
+        (f'{{"keys": {{"ada": {ADA[:-1]}, "role": "write"}}}}}}', "'role' twice"),
+        ('{"keys": {}, "k\\u0065ys": {}}', "'keys' twice"),
+        ('{"namespaces": {"a": {"max_bytes": 1}, "a": {}}}', "'a' twice"),
+        (f'{{"keys": {{"ada": {ADA}, "bob": {ADA}}}}}', "'ada' and 'bob' are the same key"),
+    ],
+)
+def test_nothing_is_in_the_file_twice(keys, content, said):
+    keys.path.write_text(content)
+    assert said in keys("list")
+    assert said in keys("add", "eve", "--namespace", "e")
+
+
+def test_only_default_has_the_services_roots(keys, tmp_path):
+    callers = [keys.add(name, name) for name in ("default", "given", "limited", "plain")]
+    keys("limit", "given", "--allow-root", root := tmp_path / "root")
+    keys("limit", "limited", "--share", 2)
+    job = {"items": [{"expr": "1", "outputs": [{"uri": f"{root}/out.npy"}]}]}
+    with in_process(data_dir=tmp_path / "data", keys_file=keys.path, allow_root=[str(root)], run_jobs=False) as http:
+        replies = [http.post("/v1/jobs", json=job, headers=key) for key in callers]
+    assert [reply.status_code for reply in replies] == [202, 202, 403, 403]
+    assert "keys limit NAMESPACE --allow-root" in refusal(replies[-1])
 
 
 def test_what_was_stored_without_namespaces_is_in_default(keys, tmp_path):
@@ -165,6 +246,10 @@ def test_every_route_with_another_namespaces_key_and_with_a_read_only_key(keys, 
             read = http.request(method, url, json=body, headers=reader)
             assert read.status_code == (403 if changes else 409 if path.endswith("{index}") else 200), (method, path)
 
+            for condition in ({"if-match": '"999"'}, {"if-none-match": "*"}) if changes else ():
+                conditional = http.request(method, url, json=body, headers=owner | condition)
+                assert conditional.status_code in (412, 422), (method, path)
+
             strange = http.request(method, url, json=body, headers=stranger | (once if changes else {}))
             is_about_a = any(each in url + json.dumps(body) for each in (SECRET, job["id"]))
             if (method, path) == ("PUT", "/v1/programs/{name}"):
@@ -182,6 +267,8 @@ def test_every_route_with_another_namespaces_key_and_with_a_read_only_key(keys, 
         for method, url, body in STORING:
             refusal(http.request(method, url, json=body, headers=reader | once), "forbidden")
             http.request(method, url, json=body, headers=stranger)
+            refusal(http.request(method, url, json=body, headers=owner | {"if-match": '"999"'}), "version_mismatch")
+        refusal(http.post("/v1/run", json=READING["/v1/run"], headers=owner | {"if-match": '"1"'}), "invalid_request")
         other = http.post("/v1/jobs", json={"items": [{"expr": "1"}]}, headers=stranger | {"idempotency-key": "j"})
         assert other.json()["id"] != job["id"]
         assert state() == before

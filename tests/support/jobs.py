@@ -48,6 +48,15 @@ class Bench:
         self.work()
         return self.manager.result(job, 0)
 
+    def fetch(self, job, **page):
+        entries, _ = self.manager.results(job, **{"start": 0, "limit": 1000, **page})
+        self.manager.record_fetched(job, entries)
+
+    def kept(self):
+        """The jobs that are left after tidying."""
+        self.manager.tidy()
+        return set(self.manager.store.states())
+
     def state(self, job):
         return self.manager.store.get(job)
 

@@ -14,7 +14,8 @@ from alembic.util import CommandError
 
 from tensorops.schemas.errors import StorageFull, Unavailable
 from tensorops.service.settings import Settings
-from tensorops.service.store.database import NO_OVERWRITING, is_disk_full
+from tensorops.service.store.database import NO_OVERWRITING, is_disk_full, storage_errors
+from tensorops.service.store.private import create_database
 from tensorops.service.store.reserve import Reserve
 
 _SCHEMA_LOCK = 0x74656E736F72  # any number that other users of the database are unlikely to choose
@@ -30,7 +31,7 @@ _DISK_FULL, _READ_ONLY, _NOT_ALLOWED, _NO_SCHEMA = "53100", "25006", "42501", "3
 
 class Connections:
     def __init__(self, settings: Settings, reserve: Reserve) -> None:
-        self._reserve = reserve
+        self._reserve, self._syncs = reserve, settings.sync
         url = _url(settings)
         self._is_sqlite = url.get_backend_name() == "sqlite"
         options = _SQLITE if self._is_sqlite else _POSTGRESQL
@@ -38,8 +39,10 @@ class Connections:
         self._engine = sql.create_engine(
             url, connect_args=options, pool_pre_ping=not self._is_sqlite, hide_parameters=True
         )
-        if self._is_sqlite:
-            sql.event.listen(self._engine, "connect", lambda raw, _: _configure_sqlite(raw, settings.sync))
+        if settings.job_database:
+            with storage_errors():
+                create_database(settings.job_database)
+            sql.event.listen(self._engine, "connect", lambda raw, _: _configure_sqlite(raw))
         else:
             sql.event.listen(self._engine, "before_cursor_execute", _choose_format, named=True)
             sql.event.listen(self._engine, "handle_error", _disconnect_from_standby)
@@ -55,11 +58,17 @@ class Connections:
             yield connection
 
     @contextmanager
-    def writing(self) -> Iterator[sql.Connection]:
-        """A transaction. SQLite has no row locks, so there it takes the one write lock at once."""
+    def writing(self, *, is_durable: bool = True) -> Iterator[sql.Connection]:
+        """A transaction. SQLite has no row locks, so there it takes the one write lock at once.
+
+        One that need not be durable does not wait for the disk, and a power cut may undo it.
+        """
         with _database_errors(), self._engine.begin() as connection:
             if self._is_sqlite:
+                connection.exec_driver_sql(f"PRAGMA synchronous = {'FULL' if self._syncs and is_durable else 'NORMAL'}")
                 connection.exec_driver_sql("BEGIN IMMEDIATE")
+            elif not is_durable:
+                connection.exec_driver_sql("SET LOCAL synchronous_commit = off")
             yield connection
 
     def delete(self, *statements: sql.Executable) -> None:
@@ -128,13 +137,12 @@ def _url(settings: Settings) -> sql.URL:
     return url.set(drivername="postgresql+psycopg") if url.drivername in ("postgres", "postgresql") else url
 
 
-def _configure_sqlite(raw: Any, sync: bool) -> None:
+def _configure_sqlite(raw: Any) -> None:
     if not raw.execute("PRAGMA auto_vacuum").fetchone()[0]:  # Setting it again would be a write.
         raw.execute("PRAGMA auto_vacuum = FULL")
     raw.execute("PRAGMA journal_mode = WAL")
     raw.execute("PRAGMA wal_autocheckpoint = 64")  # pages; so few that the reserve has room to checkpoint them
     raw.execute(NO_OVERWRITING)
-    raw.execute(f"PRAGMA synchronous = {'FULL' if sync else 'NORMAL'}")
 
 
 def _choose_format(cursor: Any, context: Any, **_: Any) -> None:

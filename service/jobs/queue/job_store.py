@@ -52,6 +52,11 @@ _JOBS = sql.select(
     _first_error("failed").label("error"),
 )
 _WAITING = sql.func.coalesce(sql.func.sum(jobs.c.total - jobs.c.done - jobs.c.failed), 0)
+_KEPT_BYTES = jobs.c.result_bytes + sql.case(
+    (jobs.c.state == "failed", sql.func.coalesce(jobs.c.input_bytes, 0)), else_=0
+)
+_UNFINISHED = jobs.c.finished.is_(None)
+_IS_READ = sql.and_(~_UNFINISHED, jobs.c.fetched_bytes > 0, jobs.c.fetched_bytes == jobs.c.result_bytes)
 _PROGRESSED = sql.func.coalesce(jobs.c.progressed, jobs.c.created)
 _BACKLOG = sql.select(_WAITING, sql.func.min(jobs.c.created), sql.func.min(_PROGRESSED)).where(
     jobs.c.finished.is_(None)
@@ -79,11 +84,12 @@ class NewJob(NamedTuple):
     refs: dict[str, Any]
     folder: str | None
     input_bytes: int
+    first_root: str | None
 
 
-def new_id() -> str:
-    """A job id. It starts with the time, so ids sort by age."""
-    return f"{time.time_ns() // 1000:014x}{secrets.token_hex(6)}"
+def new_id(tag: str) -> str:
+    """A job id. It starts with the time, so ids sort by age, and ends with the queue's `owner_tag`."""
+    return f"{time.time_ns() // 1000:014x}{secrets.token_hex(3)}{tag}"
 
 
 def created_at(job_id: str) -> float | None:
@@ -208,15 +214,17 @@ class JobStore:
                 return
             if job.input_bytes is None:
                 raise Conflict("an earlier version ran the job, and did not keep its failed items; submit it again")
-            freed = connection.scalar(sql.select(sql.func.sum(items.c.result_bytes)).where(*failed)) or 0
+            size = sql.select(sql.func.sum(items.c.result_bytes)).where(*failed)
+            freed, fetched = (int(connection.scalar(query) or 0) for query in (size, size.where(items.c.is_fetched)))
             fresh = {"attempts": 0, "fraction": 0, "result": None, "result_bytes": 0, "lease_end": None}
-            connection.execute(items.update().where(*failed).values(state="queued", **fresh))
+            connection.execute(items.update().where(*failed).values(state="queued", is_fetched=False, **fresh))
             changes = {
                 "failed": 0,
                 "finished": None,
                 "progressed": time.time(),
                 "served": time.time(),
-                "result_bytes": job.result_bytes - int(freed),
+                "result_bytes": job.result_bytes - freed,
+                "fetched_bytes": job.fetched_bytes - fetched,
             }
             state = "queued" if job.finished else job.state
             connection.execute(jobs.update().where(jobs.c.id == job_id).values(state=state, **changes))
@@ -253,25 +261,48 @@ class JobStore:
         held = {self._caller.namespace: 0} | self._by_namespace(sql.func.sum(jobs.c.result_bytes))
         return _limit_of(self._caller.namespace, held, most_bytes) - held[self._caller.namespace]
 
-    def expired(self, retention: float, most_bytes: int) -> list[tuple[str, str]]:
-        """The id and namespace of each finished job that is too old, or for whose results there is no more room.
+    def require_room_for_results(self, most_bytes: int) -> None:
+        """Refuses a new job while the namespace has more than its part in jobs with unread results."""
+        namespace = self._caller.namespace
+        held = {namespace: 0} | self._by_namespace(
+            sql.func.sum(_KEPT_BYTES), jobs.c.fetched_bytes < jobs.c.result_bytes
+        )
+        if held[namespace] > (limit := _limit_of(namespace, held, most_bytes)):
+            raise StorageFull(
+                f"your jobs with unread results take {held[namespace]:,} bytes, over the "
+                f"{limit:,} that the namespace may keep (TENSOROPS_JOB_RETENTION_BYTES); "
+                "fetch all of a job's results or delete it, and then submit again"
+            )
 
-        The newest of each namespace is spared the latter.
-        """
-        for_a_retry = sql.case((jobs.c.state == "failed", sql.func.coalesce(jobs.c.input_bytes, 0)), else_=0)
-        query = sql.select(jobs.c.id, jobs.c.namespace, jobs.c.finished, jobs.c.result_bytes + for_a_retry)
+    def record_fetched(self, job_id: str, seen: Sequence[tuple[int, str]]) -> None:
+        """Takes each item's position, and the state that it was read in, since a failed one may have run again."""
+        span = items.c.position.between(seen[0][0], seen[-1][0])  # lets the index narrow it
+        as_seen = sql.tuple_(items.c.position, items.c.state).in_(seen)
+        unread = (items.c.job == job_id, span, as_seen, items.c.result_bytes > 0, ~items.c.is_fetched)
         with self._connections.reading() as connection:
-            finished = connection.execute(query.where(jobs.c.finished > 0).order_by(jobs.c.finished.desc())).all()
-        so_far = Counter(self._by_namespace(sql.func.sum(jobs.c.result_bytes)))
-        held, due, seen = so_far.copy(), [], set()
-        for _, namespace, _, size in finished:
-            held[namespace] += size
-        limits = {namespace: _limit_of(namespace, held, most_bytes) for namespace in held}
-        for job_id, namespace, ended, size in finished:
-            so_far[namespace] += size
-            if ended < time.time() - retention or (namespace in seen and so_far[namespace] > limits[namespace]):
+            if not connection.scalar(sql.select(sql.exists().where(*unread))):
+                return
+        with self._connections.writing(is_durable=False) as connection:
+            connection.execute(sql.select(jobs.c.id).where(jobs.c.id == job_id).with_for_update())
+            marking = items.update().where(*unread).values(is_fetched=True).returning(items.c.result_bytes)
+            fetched = jobs.c.fetched_bytes + sum(connection.scalars(marking))
+            connection.execute(jobs.update().where(jobs.c.id == job_id).values(fetched_bytes=fetched))
+
+    def expired(self, retention: float, most_bytes: int) -> list[tuple[str, str]]:
+        """The id and namespace of each finished job that is too old, or that has been read and must give way.
+
+        The oldest give way first, and a failed one last, since it could be retried.
+        """
+        held, due = Counter(self._by_namespace(sql.func.sum(_KEPT_BYTES), _KEPT_BYTES > 0)), []
+        is_old = jobs.c.finished < time.time() - retention
+        query = sql.select(jobs.c.id, jobs.c.namespace, _KEPT_BYTES, is_old)
+        query = query.where(is_old | _IS_READ if held.total() > most_bytes else is_old)
+        with self._connections.reading() as connection:
+            rows = connection.execute(query.order_by(is_old.desc(), jobs.c.state == "failed", jobs.c.finished)).all()
+        for job_id, namespace, size, has_expired in rows:
+            if has_expired or (held.total() > most_bytes and held[namespace] > most_bytes // len(held)):
                 due.append((job_id, namespace))
-            seen.add(namespace)
+                held[namespace] -= size
         return due
 
     def forget_keys(self) -> None:
@@ -296,9 +327,10 @@ class JobStore:
             return key.text
         return f"\r{namespace}/{hashlib.sha256(key.text.encode()).hexdigest()}"
 
-    def _by_namespace(self, aggregate: sql.ColumnElement[Any]) -> dict[str, int]:
-        """Over the unfinished jobs."""
-        query = sql.select(jobs.c.namespace, aggregate).where(jobs.c.finished.is_(None)).group_by(jobs.c.namespace)
+    def _by_namespace(
+        self, aggregate: sql.ColumnElement[Any], which: sql.ColumnElement[bool] = _UNFINISHED
+    ) -> dict[str, int]:
+        query = sql.select(jobs.c.namespace, aggregate).where(which).group_by(jobs.c.namespace)
         with self._connections.reading() as connection:
             return {namespace: int(total) for namespace, total in connection.execute(query)}
 

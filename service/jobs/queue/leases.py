@@ -41,6 +41,7 @@ class Lease(NamedTuple):
     """Whether the job needs another data folder, which no process is using."""
     is_small: bool
     submitter: Caller
+    first_root: str | None
 
 
 class Outcome(NamedTuple):
@@ -87,7 +88,7 @@ class Leases:
         first = sql.select(items.c.is_small).where(*is_due, items.c.job == jobs.c.id).order_by(items.c.position)
         is_small = first.limit(1).scalar_subquery()
         next_job = (
-            sql.select(jobs.c.id, jobs.c.refs, jobs.c.folder, jobs.c.state, jobs.c.namespace, jobs.c.allowance)
+            sql.select(*jobs.c["id", "refs", "folder", "state", "namespace", "allowance", "first_root"])
             .where(*self._runnable(), sql.and_(jobs.c.id != beside, is_small) if beside else is_small.is_not(None))
             .order_by(_NAMESPACE_SERVED.scalar_subquery(), jobs.c.served, jobs.c.id)
             .limit(1)
@@ -130,7 +131,9 @@ class Leases:
         submitter = Caller(namespace=job.namespace, allowance=Allowance(**job.allowance or {}))
         is_foreign = job.folder not in (None, self._folder)
         leased = sorted(Leased(*row) for row in taken)
-        return Lease(job.id, job.refs, leased, is_foreign, batch[0].is_small, submitter) if taken else None
+        return (
+            Lease(job.id, job.refs, leased, is_foreign, batch[0].is_small, submitter, job.first_root) if taken else None
+        )
 
     def renew(self, lease: Lease, fraction: float) -> bool:
         """Whether the lease still holds. New progress resets the item's count of attempts."""

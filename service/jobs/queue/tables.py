@@ -13,9 +13,13 @@ from sqlalchemy import (
     String,
     Table,
     Text,
+    false,
+    text,
 )
 
 metadata = MetaData()
+
+_UNREAD = text("fetched_bytes < result_bytes")
 
 jobs = Table(
     "tensorops_jobs",
@@ -38,8 +42,11 @@ jobs = Table(
     Column("namespace", String(64), nullable=False, server_default="default"),
     Column("allowance", JSON),  # the namespace's quota and roots, as of the submission
     Column("progressed", Double),  # when an item last ended or got further
+    Column("fetched_bytes", BigInteger, nullable=False, server_default="0"),  # the part of `result_bytes` that was read
+    Column("first_root", Text),  # where its relative paths start; if null, from the worker's first root
     Index("tensorops_jobs_by_finish", "finished"),
     Index("tensorops_jobs_by_turn", "namespace", "served"),
+    Index("tensorops_jobs_unread", "namespace", sqlite_where=_UNREAD, postgresql_where=_UNREAD),
 )
 
 items = Table(
@@ -54,10 +61,11 @@ items = Table(
     Column("worker", String(64)),
     Column("lease_end", Double),  # for a queued item, the time before which it is not tried again
     Column("fraction", Double, nullable=False, default=0),
-    Column("result_bytes", BigInteger, nullable=False, default=0),
+    Column("result_bytes", BigInteger, nullable=False, default=0),  # 0 if it only says where the outputs went
     Column("payload", LargeBinary),  # or else a blob
     Column("result", LargeBinary),  # or else a blob; for an unfinished item, the error of its last try
     Column("file", Text),  # the file that `each` made it for
+    Column("is_fetched", Boolean, nullable=False, server_default=false()),
     Index("tensorops_items_by_state", "state", "job", "position"),
 )
 

@@ -27,11 +27,15 @@ _LEAST_ROOM = 4 * KIB  # that a file takes on a disk
 
 
 class SharedFiles(Files):
-    def __init__(self, database: Database, object_store: str, cache_bytes: int) -> None:
+    def __init__(self, database: Database, object_store: str, cache_bytes: int, tag: str) -> None:
+        """`tag` tells its objects from those of another store with the same prefix."""
         super().__init__(database, "cache")
         self._remote, self._cache_bytes = StoragePath.of(object_store) / "files", cache_bytes
         self._unwanted: list[str] = []
-        self._trimmed = 0.0
+        self._trimmed, self._tag = 0.0, tag
+
+    def create(self, size: int = 0) -> NewFile:
+        return NewFile(self.folder, size, self._tag)
 
     def sync(self, files: Sequence[NewFile]) -> None:
         for file in files:
@@ -96,7 +100,7 @@ class SharedFiles(Files):
         with own_storage():
             found = self._remote.listing().keys()
         for name in found - in_use if found & in_use else ():
-            if (made := NewFile.time_in(name)) and made < time.time() - _ORPHAN_AGE and not is_in_use(name):
+            if (made := NewFile.time_in(name, self._tag)) and made < time.time() - _ORPHAN_AGE and not is_in_use(name):
                 self._unwanted.append(name)
 
     def _fetch(self, name: str, size: int) -> None:
