@@ -3,6 +3,7 @@
 #   deploy/install.sh /opt/tensorops [EXTRAS]
 # The kernels are compiled for this processor, into the environment. On another they are compiled again at start.
 set -eu
+umask 022 # Any user may run it, and kernels that others could write are not loaded.
 target=$1
 source=$(cd "$(dirname "$0")/.." && pwd)
 tools=$(mktemp -d)

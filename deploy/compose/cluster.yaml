@@ -1,8 +1,9 @@
 # Two replicas and two job workers that share PostgreSQL, an object store and a Dask cluster:
 #   mkdir deploy/compose/keys && tensorops keys add NAME --namespace NS --keys-file deploy/compose/keys/keys.json
+#   tensorops keys limit NS --allow-root s3://tensorops/data/NS --keys-file deploy/compose/keys/keys.json
 #   chmod 644 deploy/compose/keys/keys.json   # It holds only hashes, and the containers run as another user.
 #   POSTGRES_PASSWORD=... S3_SECRET=... docker compose -f deploy/compose/cluster.yaml up
-# Jobs may read and write under s3://tensorops/data. Either replica may answer any call.
+# The jobs of the namespace `default` may use all of s3://tensorops/data. Either replica may answer any call.
 name: tensorops-cluster
 
 x-environment: &environment

@@ -15,7 +15,12 @@ spec:
       enableServiceLinks: false
       automountServiceAccountToken: false
       terminationGracePeriodSeconds: 40
-      securityContext: { runAsNonRoot: true, runAsUser: 10001, fsGroup: 10001, seccompProfile: { type: RuntimeDefault } }
+      securityContext:
+        runAsNonRoot: true
+        runAsUser: 10001
+        fsGroup: 10001
+        fsGroupChangePolicy: OnRootMismatch # Otherwise every mount opens the service's files to the group.
+        seccompProfile: { type: RuntimeDefault }
       containers:
         - name: tensorops
           image: tensorops
