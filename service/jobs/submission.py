@@ -1,9 +1,9 @@
 """Checks a job before it is queued, and gathers what its items need from this moment."""
 
 import threading
+from collections import Counter
 from collections.abc import Sequence
 from contextlib import suppress
-from pathlib import PurePosixPath
 from typing import Any, NamedTuple
 
 from tensorops.ops.graphs.calls import output_specs
@@ -12,15 +12,17 @@ from tensorops.schemas.codecs import msgpack
 from tensorops.schemas.errors import Forbidden, InvalidRequest, InvalidTensor, NotFound, TensorOpsError, Unavailable
 from tensorops.schemas.limits import KIB, MIB, TRUSTED
 from tensorops.schemas.messages import about, quote
-from tensorops.service.jobs import each, saved_refs, warnings
+from tensorops.service.jobs import each, saved_refs
 from tensorops.service.jobs.blobs import Blobs
 from tensorops.service.jobs.items import Item, ItemChecker, may_skip
+from tensorops.service.jobs.roots import Roots
 from tensorops.service.jobs.streaming.destinations import Destination
 from tensorops.service.jobs.streaming.sources import Source
 from tensorops.service.store.paths import StoragePath
 from tensorops.service.store.programs import Programs
 from tensorops.service.store.snapshots import Snapshot
 from tensorops.service.store.tensors import Resident
+from tensorops.service.store.upgrades import stamp
 
 _LARGEST_COPIED = 4 * KIB  # A larger item with `each` is kept once, and not once for each file.
 _MOST_TRIED = 16  # files, of which one must pass an item's checks
@@ -31,8 +33,8 @@ class Checked(NamedTuple):
     payload: bytes
     destinations: Sequence[Destination]
     stores: bool = False
-    warnings: Sequence[str] = ()
     file: str | None = None
+    inputs: Sequence[StoragePath] = ()
 
 
 class Submission:
@@ -44,9 +46,8 @@ class Submission:
         by_index = checker.roots.threads.map(
             lambda index: self._items_of(index, documents[index]), range(len(documents))
         )
-        _require_distinct_outputs(by_index)
+        _require_independent(by_index)
         self.items = [item for items in by_index for item in items]
-        self.warnings = warnings.merged(_about_endings(by_index), *(item.warnings for item in self.items))
 
     def resident(self, name: str) -> tuple[Resident, Source]:
         with self._lock:
@@ -64,7 +65,7 @@ class Submission:
         refs = saved_refs.save(blobs, job, self._snapshot)
         nbytes = sum(resident.tensor.nbytes for resident in self._snapshot.seen.values() if resident)
         for name, (_, definition) in self._loaded.items():
-            blobs.write(blobs.program(job, name), [content := msgpack.encode_to_keep(definition)])
+            blobs.write(blobs.program(job, name), [content := msgpack.encode_to_keep(stamp(definition))])
             nbytes += len(content)
         for index, content in self._templates.items():
             blobs.write(blobs.template(job, index), [content])
@@ -75,11 +76,12 @@ class Submission:
         with about(f"items[{index}]", "items", index):
             if type(document) is dict and document.get("each") is not None:
                 return self._expanded(index, document)
-            item, payload = self._check(document), msgpack.encode_to_keep(document)
+            item, payload = self._check(document), msgpack.encode_to_keep(stamp(document))
             if item is None:
                 return [Checked(True, payload, _usable(self._destinations(document)))]
             is_small = item.is_small and len(payload) <= MIB
-            return [Checked(is_small, payload, _usable(item.destinations), item.stores, item.warnings)]
+            inputs = [file.path for file in item.opened.values()]
+            return [Checked(is_small, payload, _usable(item.destinations), item.stores, None, inputs)]
 
     def _check(self, document: Any) -> Item | None:
         """`None` for an item that is to be skipped, and whose input files are no longer there to be read."""
@@ -104,22 +106,28 @@ class Submission:
         tried, sample = self._sample(template, found)
         if sample.stores and len(found) > 1:
             raise InvalidRequest("every file's output would be stored under one name; give it a uri with {stem}")
+        for file in sample.opened.values() if found[1:] else ():
+            if file.clock and file.location.units is None:
+                raise InvalidRequest(
+                    f"{quote(file.uri)} is in {quote(file.clock.units)}, and other files may count otherwise; "
+                    f'to convert them all, give that input "units": "{file.clock.units}"'
+                )
         listed = {own.path for own in self._destinations(template.item(tried.uri, tried.stem))}
         of_the_program = [own for own in sample.destinations if own.path not in listed]
-        if is_shared := len(whole := msgpack.encode_to_keep(document)) > _LARGEST_COPIED:
+        overwrites = any(own.spec.overwrite for own in sample.destinations)
+        if is_shared := len(whole := msgpack.encode_to_keep(stamp(document))) > _LARGEST_COPIED:
             self._templates[index] = whole
 
         def checked(match: each.Match) -> Checked:
             item, is_small = template.item(match.uri, match.stem), sample.is_small
-            for uri in _input_uris(item, match.uri):
-                checker.roots.resolve(uri)
+            inputs = _input_paths(item, checker.roots, besides=None if overwrites else match.uri)
             # A file of another size may be another kind of work.
             if match.size and tried.size and (match.size > 2 * tried.size if is_small else 2 * match.size < tried.size):
                 with suppress(TensorOpsError):
                     is_small = checker.check(item, self).is_small
-            payload = msgpack.encode_to_keep([index, match.stem] if is_shared else item)
+            payload = msgpack.encode_to_keep([index, match.stem] if is_shared else stamp(item))
             destinations = _usable([*self._destinations(item), *of_the_program])
-            return Checked(is_small, payload, destinations, sample.stores, sample.warnings, match.uri)
+            return Checked(is_small, payload, destinations, sample.stores, match.uri, inputs)
 
         return checker.roots.threads.map(checked, found)
 
@@ -140,36 +148,34 @@ class Submission:
         return [Destination.of(spec, self._checker.roots) for spec in specs if spec.uri is not None]
 
 
-def _input_uris(item: dict[str, Any], besides: str) -> list[str]:
-    uris = (given.get("uri") for given in item["inputs"].values() if type(given) is dict)
-    return [uri for uri in uris if type(uri) is str and uri != besides]
+def _input_paths(item: dict[str, Any], roots: Roots, besides: str | None) -> list[StoragePath]:
+    files = (given for given in item["inputs"].values() if type(given) is dict and type(given.get("uri")) is str)
+    paths = [(roots.resolve(given["uri"]), given.get("array")) for given in files if given["uri"] != besides]
+    return [*(path for path, _ in paths), *(path / array for path, array in paths if array)]
 
 
 def _usable(destinations: Sequence[Destination]) -> Sequence[Destination]:
     for destination in destinations:
         destination.require_usable()
+        destination.require_as_named()
     return destinations
 
 
-def _require_distinct_outputs(by_index: Sequence[Sequence[Checked]]) -> None:
+def _require_independent(by_index: Sequence[Sequence[Checked]]) -> None:
+    """Items run in any order, so none may write what another writes or reads."""
     writers: dict[StoragePath, Checked] = {}
+    readers = Counter(path for items in by_index for item in items for path in set(item.inputs))
     for index, items in enumerate(by_index):
         for item, destination in ((one, output) for one in items for output in one.destinations):
-            if earlier := writers.get(destination.path):
-                problem = f"another output also goes to {quote(destination.uri)}"
-                if earlier.file and item.file and earlier.file != item.file:
-                    files = f"{quote(earlier.file)} and {quote(item.file)}"
-                    problem = (
-                        f"the outputs for {files} both go to {quote(destination.uri)}; each needs its own {{stem}}"
-                    )
-                raise about(f"items[{index}]", "items", index).applied_to(InvalidRequest(problem, ("outputs",)))
+            uri, earlier = quote(destination.uri), writers.get(destination.path)
             writers[destination.path] = item
-
-
-def _about_endings(by_index: Sequence[Sequence[Checked]]) -> list[str]:
-    """One warning for each misleading ending. The first item that an `each` makes speaks for the others."""
-    by_ending: dict[str, str] = {}
-    for destination in (destination for items in by_index for destination in items[0].destinations):
-        if warning := destination.warning:
-            by_ending.setdefault(PurePosixPath(destination.uri).suffix.lower(), warning)
-    return list(by_ending.values())
+            if earlier and earlier.file and item.file and earlier.file != item.file:
+                files = f"{quote(earlier.file)} and {quote(item.file)}"
+                problem = f"the outputs for {files} both go to {uri}; each needs its own {{stem}}"
+            elif earlier:
+                problem = f"another output also goes to {uri}"
+            elif destination.spec.overwrite and readers[destination.path] > (destination.path in item.inputs):
+                problem = f"another item reads {uri}, and may run before or after it is replaced; use two jobs"
+            else:
+                continue
+            raise about(f"items[{index}]", "items", index).applied_to(InvalidRequest(problem, ("outputs",)))

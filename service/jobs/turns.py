@@ -20,6 +20,7 @@ from tensorops.service.jobs.streaming import publishing
 from tensorops.service.jobs.streaming.sources import Source
 from tensorops.service.store.paths import own_storage
 from tensorops.service.store.tensors import Resident
+from tensorops.service.store.upgrades import upgrade_item
 
 log = logging.getLogger("tensorops.jobs")
 
@@ -89,10 +90,9 @@ class Turn:
             quota.add(size := sum(map(len, parts)), in_row=in_row is not None)
             if not ran.has_work:
                 self._without_work.add(position)
-            has_data = any(
-                output.keys() & {"data", "b64"} for output in ran.outputs
-            )  # Otherwise nobody need ever fetch it.
-            return Outcome(position, True, in_row, size if has_data else 0, warnings=ran.warnings)
+            # A result that only says where the outputs went need never be fetched, so it takes none of the quota.
+            has_data = any(output.keys() & {"data", "b64"} for output in ran.outputs)
+            return Outcome(position, True, in_row, size if has_data else 0)
         except Abandoned:
             raise
         except TensorOpsError as raised:
@@ -138,7 +138,7 @@ class Turn:
             self._require_folder,
             self._quota.require,
         )
-        return self._runner.run(self._document(leased), self, attempt)
+        return self._runner.run(upgrade_item(self._document(leased), self.program), self, attempt)
 
     def _document(self, leased: Leased) -> Any:
         document = self._blobs.load(self._blobs.item(self._lease.job, leased.position), leased.payload)

@@ -18,7 +18,7 @@ from tensorops.schemas.inputs import Location, ResidentRef, read_input
 from tensorops.schemas.limits import Limits
 from tensorops.schemas.messages import quote, validate
 from tensorops.schemas.requests import OutputSpec
-from tensorops.schemas.tensors import Input, Placement, Tensor, show
+from tensorops.schemas.tensors import UNKNOWN, Input, Placement, Tensor, has_shape, show
 from tensorops.service.store.changes import Transaction
 from tensorops.service.store.snapshots import Snapshot, SnapshotResult, with_snapshot
 from tensorops.service.store.tensors import Resident, Tensors
@@ -64,8 +64,10 @@ def as_stated(resident: Resident, ref: ResidentRef) -> Tensor:
 def require_as_described(name: str, tensor: Tensor, described: ResidentRef | Location) -> None:
     if described.dtype not in (None, tensor.dtype):
         raise DTypeMismatch(f"{name} is {tensor.dtype}, not {described.dtype}")
-    if described.shape is not None and tuple(described.shape) != tensor.shape:
-        raise ShapeMismatch(f"{name} has shape {show(tensor.shape)}, not {show(tuple(described.shape))}")
+    if described.shape is not None:
+        stated = tuple(UNKNOWN if size is None else size for size in described.shape)
+        if not has_shape(tensor, stated):
+            raise ShapeMismatch(f"{name} has shape {show(tensor.shape)}, not {show(stated)}")
 
 
 def updated_by(call: Call, *, may_update: bool) -> str | None:
@@ -76,14 +78,10 @@ def updated_by(call: Call, *, may_update: bool) -> str | None:
             if not may_update:
                 remedy = "in a graph or a job, an add in place cannot take a ref; use add, with store on the output"
                 raise node.context.applied_to(InvalidGraph(remedy))
-            if any(spec.store for spec in call.graph.by_position):
+            if any(spec.store for spec in call.graph.specs):
                 raise node.context.applied_to(InvalidRequest("already updates its ref, so the output takes no store"))
             return target.origin.ref
     return None
-
-
-def specs_of(call: Call) -> list[OutputSpec]:
-    return [*call.graph.by_position, *(output.spec for output in call.graph.outputs if output.spec)]
 
 
 def apply_outputs(
