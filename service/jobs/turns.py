@@ -90,7 +90,9 @@ class Turn:
             quota.add(size := sum(map(len, parts)), in_row=in_row is not None)
             if not ran.has_work:
                 self._without_work.add(position)
-            return Outcome(position, True, in_row, size)
+            # A result that only says where the outputs went need never be fetched, so it takes none of the quota.
+            has_data = any(output.keys() & {"data", "b64"} for output in ran.outputs)
+            return Outcome(position, True, in_row, size if has_data else 0)
         except Abandoned:
             raise
         except TensorOpsError as raised:

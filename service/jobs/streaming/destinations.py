@@ -187,6 +187,6 @@ def _group_in(uri: str, roots: Roots) -> str | None:
         return found[1]
     group, rest = None, uri.rstrip("/")
     with suppress(Forbidden), users_storage(uri):  # The search ends at the roots.
-        while rest and is_group(roots.resolve(rest := rest.rpartition("/")[0]), roots):
+        while rest and is_group(roots.resolve(rest := rest.rpartition("/")[0], to_search=True), roots):
             group = rest
     return group

@@ -102,7 +102,7 @@ def _coordinate_array(array: StoragePath, name: str, size: int, roots: Roots, li
 
 def _groups_around(path: StoragePath, roots: Roots) -> Iterator[StoragePath]:
     """From the innermost out. Those that an output has yet to make are passed over."""
-    while (path := roots.resolve(path.url.rpartition("/")[0] or "/")).url != "/":
+    while (path := roots.resolve(path.url.rpartition("/")[0] or "/", to_search=True)).url != "/":
         if is_group(path, roots):
             yield path
         elif path.exists():
