@@ -77,9 +77,6 @@ ShapeRule: TypeAlias = Callable[[Sequence[Argument]], None]
 class Checker(Protocol):
     """What a lowering may ask of the checker."""
 
-    def call(self, op: str, operands: Sequence[Value | None], attrs: Mapping[str, Any]) -> list[Value]:
-        """Check and lower another op."""
-
     def values_of(self, value: Value) -> Array:
         """The contents of a value that decides a shape."""
 

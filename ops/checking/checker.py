@@ -3,11 +3,10 @@
 from collections.abc import Hashable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple, Protocol
 
-from tensorops.ops import catalogue
 from tensorops.ops.cancellation import checkpoint
 from tensorops.ops.checking.operands import Application, apply
 from tensorops.ops.devices import Devices
-from tensorops.ops.graphs.graph import Call, Graph, Name, Node, Output, split_arguments
+from tensorops.ops.graphs.graph import Call, Graph, Name, Node, Output
 from tensorops.ops.ir.primitives import Structural
 from tensorops.ops.ir.value import Value, constant, in_dependency_order, place
 from tensorops.ops.op import Argument, Op, Operand, Role
@@ -138,12 +137,6 @@ class _Checker:
         names = op.results or [f"output_{index}" for index in range(len(values))]
         self.slots[node.name] = {name: _Slot(value, placement) for name, value in zip(names, values, strict=True)}
         self.optional[node.name] = op.optional_outputs
-
-    def call(self, op: str, operands: Sequence[Value | None], attrs: Mapping[str, Any]) -> list[Value]:
-        found = catalogue.find(op)
-        bound, attrs = split_arguments(found, operands, attrs)
-        read = (given if isinstance(given, Value) else constant(given, DType.INT64) for _, _, given in bound)
-        return self._lower(found, [each[:2] for each in bound], [*map(_Slot, read)], attrs)[0]
 
     def values_of(self, value: Value) -> Array:
         return self.oracle.values_of(value)

@@ -2,10 +2,12 @@
 
 import os
 import zlib
+from itertools import product
 
 import numpy as np
 import pytest
 
+from support.engines import run
 from support.random_layers import LAYERS, Draw
 from support.runtimes import Refusal, needs_runtimes
 from tensorops.ops import catalogue
@@ -48,3 +50,16 @@ def test_onnxruntime_agrees(tuned, runtimes, name):
         complaints += [(number, each, [x is not None and x.shape for x in inputs], attrs) for each in found]
     assert not complaints
     assert len(refusals) <= CALLS_PER_OP // 3, refusals[0]
+
+
+@needs_runtimes
+@pytest.mark.parametrize("rounding", ["round_prefer_floor", "round_prefer_ceil"])
+@pytest.mark.parametrize("transformation", ["half_pixel", "pytorch_half_pixel", "align_corners", "asymmetric"])
+def test_ties_of_resize_fall_as_in_onnxruntime(tuned, runtimes, transformation, rounding):
+    """In these modes, and at small sizes, onnxruntime allows for the error of its float32 coordinates."""
+    attrs = {"coordinate_transformation_mode": transformation, "nearest_mode": rounding}
+    for old, new in product((2, 6, 10, 14), range(1, 24)):
+        inputs = [np.arange(old, dtype=np.float32), None, None, np.int64([new])]
+        assert (
+            run(tuned, "onnx.Resize", *inputs, **attrs).tolist() == runtimes.run("onnx.Resize", inputs, attrs).tolist()
+        )

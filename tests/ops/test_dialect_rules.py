@@ -157,6 +157,7 @@ def ops_without_a_passing_case(cases):
     return catalogue.OPS.keys() - passed
 
 
+@pytest.mark.slow
 def test_every_op_has_cases():
     """An op counts once it has run and matched a result from outside. support/op_cases.py has the sources."""
     assert ops_without_a_passing_case(all_cases()) == set()

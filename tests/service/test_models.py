@@ -72,7 +72,7 @@ def test_onnx_s_own_node_tests(http):
         except AssertionError as error:
             failures[test.name] = str(error)[:300]
     assert not failures
-    assert len(tests) == 1347
+    assert len(tests) == 1638
 
 
 def parsed(text, opset=21):

@@ -3,6 +3,7 @@
 import json
 import math
 import re
+import warnings
 from collections.abc import Callable
 from functools import partial
 from pathlib import Path
@@ -17,7 +18,7 @@ from support.differential import unequal
 from support.tensors import CASES, array_of, assert_close, assert_same_bits
 from tensorops.ops import catalogue
 from tensorops.ops.dialects.onnx.common import DTYPE_BY_CODE
-from tensorops.ops.importers.onnx.support import missing_for, opset_of
+from tensorops.ops.importers.onnx.support import OPSETS, missing_for, op_for, opset_of
 from tensorops.schemas.onnx_files import nodes_within
 
 RECORDED = Path(__file__).parent.parent / "cases" / "recorded"
@@ -56,6 +57,15 @@ def from_runtimes():
 LEFT_OUT = re.compile(
     r".*Sequence(?<!ReverseSequence).*|Optional.*|String.*|TfIdfVectorizer|ImageDecoder|Random.*|Bernoulli|Loop|Scan|RNN|GRU|LSTM"
     r"|DFT|STFT|MelWeightMatrix|Det|GridSample|AffineGrid|RoiAlign|MaxRoiPool|MaxUnpool|DeformConv|Col2Im"
+    r"|Log1p|Expm1|LogCumSumExp|GeGLU|SwiGLU|GroupedMatMul|LinearAttention|CausalConvWithState|Pack|Unpack"
+    r"|DequantizePacked"
+)
+
+DISPUTED = re.compile(
+    # The standard's own function bodies lose the digits that these ask for. The operators themselves pass.
+    r"test_(logsoftmax_small_log_probability|sce_small_loss|attention_4d_causal_fp16).*_expanded.*"
+    # It counts what ceil_mode adds as padding, unlike onnxruntime and the same test in onnx 1.21.
+    r"|test_averagepool_3d_dilations_large_count_include_pad_is_1_ceil_mode_is_True"
 )
 
 
@@ -75,38 +85,30 @@ def node_tests():
         if expected.dtype.kind in "biu":
             np.testing.assert_array_equal(actual, expected)
         else:
-            np.testing.assert_allclose(actual.astype(float), expected.astype(float), test.rtol, test.atol)
+            rtol = max(test.rtol, 2**-6) if expected.dtype.name == "bfloat16" else test.rtol  # as in ONNX's runner
+            np.testing.assert_allclose(actual.astype(float), expected.astype(float), rtol, test.atol)
 
-    def arrays(test, kind, values):
-        files = (f"{test.model_dir}/test_data_set_0/{kind}_{n}.pb" for n in range(len(values)))
-        return [numpy_helper.to_array(onnx.load_tensor(file)) for file in files]
+    def arrays(given):
+        return [numpy_helper.to_array(x) if isinstance(x, onnx.TensorProto) else np.asarray(x) for x in given]
 
-    for test in load_model_tests(kind="node"):
-        model = onnx.load(f"{test.model_dir}/model.onnx")
-        graph = model.graph
+    with warnings.catch_warnings(action="ignore"):  # They are computed now, and some overflow or divide by zero.
+        tests = load_model_tests(kind="node")
+    for test in tests:
+        graph = test.model.graph
         codes = {value.type.tensor_type.elem_type for value in (*graph.input, *graph.output)}
         is_in_scope = all(not node.domain and not LEFT_OUT.fullmatch(node.op_type) for node in nodes_within(graph.node))
         if (
             is_in_scope
             and codes <= set(DTYPE_BY_CODE)
-            and (opset_of(model.opset_import) >= 7 or not missing_for(model, ()))
+            and (opset_of(test.model.opset_import) in OPSETS or not missing_for(test.model, ()))
             and "training_dropout" not in test.name
+            and not DISPUTED.fullmatch(test.name)
         ):
-            inputs, expected = arrays(test, "input", graph.input), arrays(test, "output", graph.output)
-            expected = (
-                [saturated(expected[0], *inputs)] if re.match("test_qlinearmatmul_.D_int8", test.name) else expected
-            )
-            yield NodeTest(test.name, model, inputs, expected, partial(assert_matches, test))
-
-
-def saturated(wrapped, a, a_scale, a_zero, b, b_scale, b_zero, y_scale, y_zero):
-    """Four tests expect an overflow to wrap. The standard and onnxruntime saturate, and ONNX has corrected them."""
-    real = (a.astype(int) - a_zero) @ (b.astype(int) - b_zero) * (a_scale.astype(float) * b_scale / y_scale) + y_zero
-    return np.where(real < -128, np.int8(-128), wrapped)
+            yield NodeTest(test.name, test.model, *map(arrays, test.data_sets[0]), partial(assert_matches, test))
 
 
 def from_onnx():
-    """Each operator's first node test with a result that is not empty, as a direct call. test_programs.py runs all."""
+    """Each operator's first node test with a result that is not empty, as a direct call. test_models.py runs all."""
 
     def attr(attribute):
         value = helper.get_attribute_value(attribute)
@@ -119,7 +121,8 @@ def from_onnx():
     for test in sorted(alone, key=lambda test: (test.expected[0].size == 0, len(test.expected), test.name)):
         (node,) = test.model.graph.node
         by_name = dict(zip((value.name for value in test.model.graph.input), test.inputs, strict=True))
-        op, attrs = f"onnx.{node.op_type}", {each.name: attr(each) for each in node.attribute}
+        op = op_for(node, opset_of(test.model.opset_import)).name
+        attrs = {each.name: attr(each) for each in node.attribute}
         cases.setdefault(
             op,
             Case(
@@ -163,6 +166,10 @@ IN_NUMPY = {
     "numpy.unique_values": np.unique,
     "onnx.If": np.where,
     "onnx.GlobalLpPool": lambda x: np.linalg.norm(x, axis=(2, 3), keepdims=True),
+    "onnx.Clip@6": lambda x, max: np.minimum(x, max),
+    "onnx.Dropout@7": np.copy,
+    "onnx.Pad@2": lambda x, pads: np.pad(x, pads),
+    "onnx.BatchNormalization@9": lambda x, scale, bias, *_: (x - x.mean()) / np.sqrt(x.var() + 1e-5) * scale + bias,
     "onnx.Resize@10": lambda x, scales: x.repeat(2, 2),
     "numpy.getitem": lambda x, key: x[..., slice(*key[1])],
     "numpy.log_softmax": lambda x: x - np.logaddexp.reduce(x, -1, keepdims=True),

@@ -160,6 +160,7 @@ def dequantize(draw):
 
 def pool(draw, **more):
     space, _, attrs = sliding(draw, pools=True)
+    space = draw.pick(space, space, draw.ints(len(space), 2, 3))  # The kernel may be larger.
     attrs |= draw.some(**{name: draw.pick(*choices) for name, choices in more.items()})
     attrs |= {} if "auto_pad" in attrs else draw.some(ceil_mode=1)
     return Layer([draw.floats(*draw.ints(2, 1, 3), *space)], attrs, draw.int(1, 2) if "storage_order" in more else 1)
@@ -210,9 +211,9 @@ def resize(draw):
             [*[0] * leading, *draw.rng.uniform(-0.2, 0.4, 2), *[1] * leading, *draw.rng.uniform(0.6, 1.2, 2)]
         )
     sizes = draw.ints(2, 1, 14)
-    # onnxruntime rounds the new size before it aligns corners, and copies an axis whose size stays.
+    # onnxruntime copies an axis whose size stays.
     sizes = [new + (new == old) for new, old in zip(sizes, x.shape[2:], strict=True)]
-    if how != "align_corners" and draw.int(0, 1):
+    if draw.int(0, 1):
         scales = [*[1] * leading, *(draw.pick(0.5, 0.7, 1.5, 2, 2.6, 3) for _ in range(2))]
         return Layer([x, roi, np.float32(scales)], attrs)
     return Layer([x, roi, None, np.int64([*x.shape[:leading], *sizes])], attrs)
@@ -285,14 +286,16 @@ def einsum(draw):
 def attention(draw):
     batch, groups, each, queries, size, past = *draw.ints(3, 1, 2), draw.int(1, 4), draw.int(2, 6), draw.pick(0, 0, 3)
     q, k, v = (draw.floats(batch, heads, queries, size) for heads in (groups * each, groups, groups))
-    attrs = draw.some(scale=0.3, is_causal=int(not past))
+    attrs = draw.some(scale=0.3, is_causal=1, softcap=1.5, qk_matmul_output_mode=draw.int(0, 3))
     if draw.int(0, 1):
         q, k, v = (x.transpose(0, 2, 1, 3).reshape(batch, queries, -1) for x in (q, k, v))
         attrs |= {"q_num_heads": groups * each, "kv_num_heads": groups}
     mask = draw.floats(queries, queries + past)
-    mask = draw.pick(None, mask, (mask > 0) | (np.arange(queries + past) == 0))
+    mask = draw.pick(None, mask, mask > 0)
     cache = [draw.floats(batch, groups, past, size) for _ in range(2 * bool(past))]
-    return Layer([q, k, v, mask, *cache], attrs, 3 if past else 1)
+    if not past and draw.int(0, 1):
+        return Layer([q, k, v, mask, None, None, draw.integers("int64", batch, 0, queries)], attrs)
+    return Layer([q, k, v, mask, *cache], attrs, 4)
 
 
 def rotary(draw):
@@ -328,13 +331,29 @@ def reverse_sequence(draw):
 def blocks(draw, *, to_space):
     size, (channels, height, width) = draw.int(1, 3), draw.ints(3, 1, 3)
     shape = (channels * size * size, height, width) if to_space else (channels, height * size, width * size)
-    return Layer([draw.floats(2, *shape)], {"blocksize": size, **(draw.some(mode="CRD") if to_space else {})})
+    return Layer([draw.floats(2, *shape)], {"blocksize": size, **draw.some(mode="CRD")})
 
 
 def crop(draw):
     x = draw.floats(*draw.shape(2))
     attrs = draw.some(axes=[draw.axis(x.ndim)])
     return Layer([x, np.int64(draw.ints(1 if attrs else x.ndim, 1, 7))], attrs)
+
+
+def clip_by_attrs(draw):
+    x = np.append(draw.floats(5), [np.inf, -np.inf]).astype(draw.pick("float16", "float32"))
+    return Layer([x], {"opset": 10, **draw.some(min=draw.pick(-0.3, -3.4e38), max=draw.pick(0.7, 3.4e38))})
+
+
+def pad_by_attrs(draw):
+    x = draw.floats(*draw.ints(2, 3, 5)).astype(draw.pick("float16", "float32"))
+    attrs = draw.some(mode=draw.pick("reflect", "edge"), value=draw.pick(0.3, -3.4e38))
+    return Layer([x], {"opset": 10, "pads": draw.ints(4, 0, 2), **attrs})
+
+
+def batch_norm_in_training(draw):
+    inputs, attrs, _ = by_channel(draw, 4, epsilon=0.1, momentum=0.5)
+    return Layer(inputs, {"opset": 9, **attrs}, 5)
 
 
 def window(draw):
@@ -345,15 +364,20 @@ LAYERS = {
     "Attention": attention,
     "AveragePool": partial(pool, count_include_pad=[1]),
     "BatchNormalization": partial(by_channel, count=4, epsilon=0.1),
+    "BatchNormalization@9": batch_norm_in_training,
     "BlackmanWindow": window,
     "CenterCropPad": crop,
+    "Clip@6": clip_by_attrs,
     "Conv": conv,
     "ConvInteger": conv_integer,
     "ConvTranspose": conv_transpose,
     "DepthToSpace": partial(blocks, to_space=True),
     "DequantizeLinear": dequantize,
     "Dropout": lambda draw: Layer([draw.floats(*draw.shape()), draw.maybe(np.array(0.3, "f4"))], {}, draw.int(1, 2)),
-    "DynamicQuantizeLinear": lambda draw: Layer([draw.floats(*draw.shape()) + draw.int(-3, 3)], {}, 3),
+    "Dropout@7": lambda draw: Layer([draw.floats(*draw.shape())], {"opset": 9, **draw.some(ratio=0.3)}),
+    "DynamicQuantizeLinear": lambda draw: Layer(
+        [(draw.floats(*draw.shape()) + draw.int(-3, 3)) * draw.int(0, 3)], {}, 3
+    ),
     "Einsum": einsum,
     "EyeLike": lambda draw: Layer([draw.tensor(*draw.shape(2, 2))], draw.some(k=draw.int(-3, 3), dtype=11)),
     "GlobalAveragePool": image,
@@ -375,6 +399,7 @@ LAYERS = {
     "NegativeLogLikelihoodLoss": partial(loss, outputs=1),
     "NonMaxSuppression": suppression,
     "OneHot": one_hot,
+    "Pad@2": pad_by_attrs,
     "QLinearConv": q_linear_conv,
     "QLinearMatMul": q_linear_mat_mul,
     "QuantizeLinear": quantize,

@@ -1,6 +1,7 @@
 """Lowerings that more than one dialect is built from. The larger ones have modules of their own."""
 
 from collections.abc import Sequence
+from functools import partial
 from math import ceil, prod
 
 from tensorops.ops.ir import builders as prim
@@ -129,11 +130,9 @@ def take(x: Value, indices: Value, axis: int) -> Value:
     return prim.gather(x, in_range(indices, x.shape[axis]), axis)
 
 
-def put_along(
-    how: prim.Update, x: Value, along: Value, updates: Value, axis: int, extent: Shape | None = None
-) -> Value:
+def put_along(how: prim.Update, x: Value, along: Value, updates: Value, axis: int) -> Value:
     """`x` with updates at the elements that `take_along` would read."""
-    flat = flat_positions(x.shape, along, axis, extent or x.shape)
+    flat = flat_positions(x.shape, along, axis, x.shape)
     return prim.reshape(prim.scatter(how, prim.reshape(x, [x.size]), flat, updates, 0), x.shape)
 
 
@@ -169,8 +168,20 @@ def softmax(x: Value, axis: int) -> Value:
 
 
 def log_softmax(x: Value, axis: int) -> Value:
+    """The peak's 1 is kept from swallowing the other terms, which are all the digits of a probability next to 1."""
     shifted = _below_peak(x, axis)
-    return (shifted - prim.log(prim.reduce("add", prim.exp(shifted), axis, keepdims=True))).to(x.dtype)
+    total = partial(prim.reduced, "add", axes=(one_axis(axis, x.rank),))  # in float64
+    if x.dtype is DType.FLOAT64:
+        others = total(select(shifted.eq(0), 0, prim.exp(shifted))) + (total(shifted.eq(0).to(x.dtype)) - 1)
+    else:
+        others = (total(prim.exp(shifted)) - 1).to(shifted.dtype)
+    return (shifted - _log1p(others)).to(x.dtype)
+
+
+def _log1p(x: Value) -> Value:
+    """Over `log`, which kernels have. The quotient undoes the rounding of 1 + x."""
+    total = 1 + x
+    return select(total.eq(1), x, prim.log(total) * (x / (total - 1)))
 
 
 def power(base: Value, exponent: Value) -> Value:

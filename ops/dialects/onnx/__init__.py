@@ -1,31 +1,35 @@
-"""ONNX operators, with the rules of opset 26. Attrs that ONNX types as integers for flags are bools here too."""
+"""ONNX operators, with the rules of opset 29. Attrs that ONNX types as integers for flags are bools here too."""
 
 from tensorops.ops.dialects.onnx import (
     activations,
+    attention,
     convolution,
     elementwise,
-    functions,
     indexing,
+    losses,
     normalization,
     quantization,
     reductions,
     resizing,
     searching,
     tensors,
+    windows,
 )
 from tensorops.ops.dialects.onnx.common import dialect
 
 __all__ = [
     "activations",
+    "attention",
     "convolution",
     "dialect",
     "elementwise",
-    "functions",
     "indexing",
+    "losses",
     "normalization",
     "quantization",
     "reductions",
     "resizing",
     "searching",
     "tensors",
+    "windows",
 ]

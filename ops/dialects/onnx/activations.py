@@ -14,7 +14,7 @@ from tensorops.ops.ir.shapes import one_axis
 from tensorops.ops.ir.value import Value, elementwise, select
 from tensorops.ops.op import Operand
 from tensorops.ops.rules import broadcast_to_first
-from tensorops.schemas.dtypes import FLOATS, NUMERIC, SIGNED, DType, DTypes, dtypes
+from tensorops.schemas.dtypes import FLOATS, NUMERIC, SIGNED, DType, DTypes
 
 
 def activation(name: str, operand: str = "X", allowed: DTypes = FLOATS) -> Callable[[Callable[..., Value]], Any]:
@@ -71,7 +71,7 @@ def selu(x: Value, *, alpha: float = 1.67326319217681884765625, gamma: float = 1
     return gamma * select(x < 0, alpha * prim.expm1(x), x)
 
 
-@activation("Celu", allowed=dtypes("float32"))
+@activation("Celu")
 def celu(x: Value, *, alpha: float = 1.0) -> Value:
     """max(0, X) + min(0, alpha * (exp(X / alpha) - 1))."""
     return prim.maximum(x, 0) + prim.minimum(alpha * prim.expm1(x / alpha), 0)

@@ -7,24 +7,24 @@ from pydantic import BeforeValidator, Field
 
 from tensorops.ops.dialects import composites
 from tensorops.ops.ir import builders as prim
-from tensorops.ops.ir.value import Value, constant
-from tensorops.ops.op import Dialect
+from tensorops.ops.ir.shapes import one_axis
+from tensorops.ops.ir.value import Value, constant, select
+from tensorops.ops.op import Dialect, Operand
 from tensorops.ops.rules import all_same
 from tensorops.schemas.dtypes import FLOATS, Array, DType, dtypes
 from tensorops.schemas.errors import ShapeMismatch
 from tensorops.schemas.tensors import show
 
-dialect = Dialect("onnx", dtype=all_same, evidence="Checked against the node tests of onnx 1.21.0.")
+dialect = Dialect("onnx", dtype=all_same, evidence="Checked against the node tests of onnx 1.24.0.")
 
 on_onnxruntime = dialect.with_defaults(
-    evidence="Checked by running onnxruntime 1.32.0, and against the node tests of onnx 1.21.0."
+    evidence="Checked by running onnxruntime 1.32.0, and against the node tests of onnx 1.24.0."
 )
 
 within_rounding = dialect.with_defaults(
-    evidence="Checked against onnxruntime 1.32.0 with random attrs, and against any node tests of onnx 1.21.0."
+    evidence="Checked against onnxruntime 1.32.0 with random attrs, and against any node tests of onnx 1.24.0."
 )
 
-OPSET = 26
 # For examples.
 MATRIX = [[1, 2, 3], [4, 5, 6]]
 IMAGE = [[[[1.0, 2.0, 3.0], [4.0, 5.0, 6.0], [7.0, 8.0, 9.0]]]]
@@ -63,11 +63,30 @@ DataType: TypeAlias = Annotated[DType, BeforeValidator(_dtype)]
 """A dtype by its name, or by ONNX's number for it."""
 
 
+def floats(*names: str, optional: bool = False) -> list[Operand]:
+    return [Operand(name, FLOATS, optional=optional) for name in names]
+
+
+def for_each_batch(name: str, vector: Value, x: Value, axis: int) -> Value:
+    """One value for each position on an axis of x, ready to broadcast to it."""
+    if vector.shape != (x.shape[axis],):
+        raise ShapeMismatch(f"{name} needs one value for each of {x.shape[axis]} batches, got {show(vector.shape)}")
+    return prim.reshape(vector, [vector.size, *[1] * (x.rank - axis - 1)])
+
+
 def along_channels(name: str, vector: Value, x: Value) -> Value:
     """One value for each channel of x, ready to broadcast to it."""
     if vector.shape != x.shape[1:2]:
         raise ShapeMismatch(f"{name} needs one value for each of {x.shape[1]} channels, got shape {show(vector.shape)}")
     return prim.reshape(vector, [vector.size, *[1] * (x.rank - 2)])
+
+
+def saturated(x: Value, dtype: DType) -> Value:
+    """Cast. A float beyond an integer dtype's range gives the nearest end of it."""
+    if not (x.dtype.is_float and dtype.is_integer):
+        return x.to(dtype)
+    low, high = dtype.bounds
+    return select(x >= high, high, prim.maximum(x, low).to(dtype))
 
 
 def p_norm(x: Value, p: int, total: Callable[[Value], Value]) -> Value:
@@ -76,6 +95,11 @@ def p_norm(x: Value, p: int, total: Callable[[Value], Value]) -> Value:
     if p <= 2:
         return total(abs(wide)) if p == 1 else prim.sqrt(total(wide * wide))
     return composites.power(total(composites.power(abs(wide), constant(p, wide.dtype))), constant(1 / p, wide.dtype))
+
+
+def distinct_axes(operand: Array | None, rank: int) -> list[int]:
+    """The axes that an operand names, however often."""
+    return [] if operand is None else sorted({one_axis(axis, rank) for axis in ints(operand)})
 
 
 def ints(operand: Array, most: int = 64) -> list[int]:

@@ -4,7 +4,7 @@ from collections.abc import Callable, Sequence
 from math import prod
 from typing import Annotated, Literal, TypeAlias
 
-from pydantic import Field
+from pydantic import BeforeValidator, Field
 
 from tensorops.ops.dialects import composites
 from tensorops.ops.dialects.composites import convolution, padding
@@ -19,7 +19,9 @@ from tensorops.schemas.dtypes import FLOATS, DType, dtypes
 from tensorops.schemas.errors import InvalidValue, RankMismatch, ShapeMismatch
 from tensorops.schemas.tensors import show
 
-AutoPad: TypeAlias = Literal["NOTSET", "SAME_UPPER", "SAME_LOWER", "VALID"]
+AutoPad: TypeAlias = Annotated[
+    Literal["NOTSET", "SAME_UPPER", "SAME_LOWER", "VALID"], BeforeValidator(lambda given: given or "NOTSET")
+]
 Counts: TypeAlias = Annotated[list[Count], Field(max_length=32, fail_fast=True)]
 Amounts: TypeAlias = Annotated[list[Annotated[int, Field(ge=0, lt=2**31)]], Field(max_length=64, fail_fast=True)]
 
@@ -52,22 +54,34 @@ def _shared_out(window: Window, total: int, auto_pad: AutoPad) -> Slide:
     return Slide(window, before, total - before)
 
 
-def _fitted(x: Value, slides: Sequence[Slide], auto_pad: AutoPad, *, ceil_mode: bool = False) -> list[Slide]:
-    """With the padding that auto_pad stands for. Each window must have a place."""
+def _require_one_padding(slides: Sequence[Slide], auto_pad: AutoPad) -> None:
     if auto_pad != "NOTSET" and any(slide.before or slide.after for slide in slides):
         raise InvalidValue("give either pads or auto_pad")
-    fitted = []
-    for slide in slides:
-        window, size = slide.window, x.shape[slide.window.axis]
-        if auto_pad.startswith("SAME"):
-            slide = _shared_out(window, max(window.covering(range(-(-size // window.step))).stop - size, 0), auto_pad)
-        if not window.places(slide.before + size + (_rounded_up(slide, size) if ceil_mode else slide).after):
-            raise ShapeMismatch(
-                f"the kernel spans {window.span} elements of axis {window.axis}, which has {size} and "
-                f"{slide.before + slide.after} of padding"
-            )
-        fitted.append(slide)
-    return fitted
+
+
+def _apply_auto_pad(x: Value, slides: Sequence[Slide], auto_pad: AutoPad) -> list[Slide]:
+    _require_one_padding(slides, auto_pad)
+    if not auto_pad.startswith("SAME"):
+        return list(slides)
+    sized = [(slide.window, x.shape[slide.window.axis]) for slide in slides]
+    return [
+        _shared_out(window, max(window.covering(range(-(-size // window.step))).stop - size, 0), auto_pad)
+        for window, size in sized
+    ]
+
+
+def _shortfall(x: Value, slide: Slide) -> int:
+    """By how many elements the padded axis is shorter than one window."""
+    return max(slide.window.span - slide.before - x.shape[slide.window.axis] - slide.after, 0)
+
+
+def _require_fit(x: Value, slide: Slide, tolerance: int = 0) -> None:
+    if _shortfall(x, slide) > tolerance:
+        window = slide.window
+        raise ShapeMismatch(
+            f"the kernel spans {window.span} elements of axis {window.axis}, which has {x.shape[window.axis]} and "
+            f"{slide.before + slide.after} of padding"
+        )
 
 
 def _rounded_up(slide: Slide, size: int) -> Slide:
@@ -96,7 +110,9 @@ def convolve(
     strides: Counts | None = None,
 ) -> Value:
     """Integers are summed and given as int32."""
-    slides = _fitted(x, _slides(x, _kernel_of(weights, kernel_shape), strides, dilations, pads), auto_pad)
+    slides = _apply_auto_pad(x, _slides(x, _kernel_of(weights, kernel_shape), strides, dilations, pads), auto_pad)
+    for slide in slides:
+        _require_fit(x, slide)
     if x.shape[1] != weights.shape[1] * group or weights.shape[0] % group:
         raise ShapeMismatch(
             f"the weights need shape [a multiple of group, channels / group, ...], got {show(weights.shape)} "
@@ -138,6 +154,7 @@ def conv_transpose(
 ) -> Value:
     """Each element of X adds its multiple of the filters W, `[channels, filters / group, ...]`, to the result."""
     slides = _slides(x, _kernel_of(weights, kernel_shape), strides, dilations, pads)
+    _require_one_padding(slides, auto_pad)
     if x.shape[1] != weights.shape[0] or x.shape[1] % group or 0 in x.shape[2:]:
         raise ShapeMismatch(
             f"X and W need shapes [batch, channels, ...] and [channels, ...], with channels a multiple of {group} and "
@@ -159,12 +176,21 @@ def conv_transpose(
 
 
 def _pooling(x: Value, slides: Sequence[Slide], auto_pad: AutoPad, ceil_mode: bool) -> tuple[list[Slide], list[Slide]]:
-    """The slides with the padding that was asked for, and with what ceil_mode adds."""
-    asked = _fitted(x, slides, auto_pad, ceil_mode=ceil_mode)
-    if not ceil_mode:
-        return asked, asked
-    rounded = [_rounded_up(slide, x.shape[slide.window.axis]) for slide in asked]
-    return asked, [slide._replace(after=min(slide.after, slide.window.span - 1)) for slide in rounded]
+    """The slides with the padding that was asked for, and with what a last, partial window adds.
+
+    ONNX's shape inference and onnxruntime round the number of steps toward zero. So a window that overhangs the axis
+    by less than a step has one place even without ceil_mode, and by less than two steps, none.
+    """
+    asked, extended = _apply_auto_pad(x, slides, auto_pad), []
+    for slide in asked:
+        _require_fit(x, slide, 2 * slide.window.step - 1)
+        if ceil_mode:
+            slide = _rounded_up(slide, x.shape[slide.window.axis])
+            slide = slide._replace(after=min(slide.after, slide.window.span - 1))
+        elif (shortfall := _shortfall(x, slide)) < slide.window.step:
+            slide = slide._replace(after=slide.after + shortfall)
+        extended.append(slide)
+    return asked, extended
 
 
 @within_rounding.op(

@@ -7,7 +7,7 @@ from typing import Literal
 import ml_dtypes
 
 from tensorops.ops.dialects import composites
-from tensorops.ops.dialects.onnx.common import INDEX, DataType, dialect, on_onnxruntime
+from tensorops.ops.dialects.onnx.common import INDEX, DataType, dialect, on_onnxruntime, within_rounding
 from tensorops.ops.ir import builders as prim
 from tensorops.ops.ir.primitives import Elementwise
 from tensorops.ops.ir.value import Value, constant, elementwise, select
@@ -56,8 +56,6 @@ def _divide(a: Value, b: Value) -> Value:
 )
 def modulo(a: Value, b: Value, *, fmod: bool = False) -> Value:
     """The remainder, with the sign of B, or of A if fmod is set. An integer divisor of 0 is `invalid_value`."""
-    if a.dtype.is_float and not fmod:
-        raise InvalidValue("floats need the attr fmod set to 1")
     return elementwise(
         Elementwise.FMOD if fmod else Elementwise.REMAINDER, a, b if a.dtype.is_float else _nonzero_divisor(b)
     )
@@ -122,12 +120,12 @@ def power(x: Value, y: Value) -> Value:
 
 @on_onnxruntime.op(
     "BitShift",
-    [Operand("X", INTEGERS - SIGNED), Operand("Y", INTEGERS - SIGNED)],
+    [Operand("X", INTEGERS), Operand("Y", INTEGERS)],
     shape=[broadcast],
     example={"attrs": {"direction": "LEFT"}},
 )
 def bit_shift(x: Value, y: Value, *, direction: Literal["LEFT", "RIGHT"]) -> Value:
-    """Shift X by Y bits. A count past the width gives 0."""
+    """Shift X by Y bits. A negative count, or one past the width, gives 0, or -1 if a negative X goes right."""
     return x << y if direction == "LEFT" else x >> y
 
 
@@ -160,6 +158,15 @@ def clip(x: Value, low: Value | None, high: Value | None) -> Value:
         high = constant(largest, x.dtype) if high is None else high
     x = x if low is None else prim.maximum(x, prim.reshape(low, ()))
     return x if high is None else prim.minimum(x, prim.reshape(high, ()))
+
+
+FLOAT32_MAX = 3.4028234663852886e38
+
+
+@within_rounding.op("Clip@6", [Operand("input", FLOATS)], example={"inputs": [[-2.0, 0.5, 2.0]], "attrs": {"max": 1}})
+def clip_by_attrs(x: Value, *, max: float = FLOAT32_MAX, min: float = -FLOAT32_MAX) -> Value:
+    """Clip as it was before opset 11. A bound beyond the dtype's range limits nothing."""
+    return clip(x, constant(min, x.dtype), constant(max, x.dtype))
 
 
 RoundMode = Literal["up", "down", "nearest"]

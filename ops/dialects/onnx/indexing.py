@@ -6,14 +6,22 @@ from typing import Annotated, Literal, TypeAlias
 from pydantic import Field
 
 from tensorops.ops.dialects import composites
-from tensorops.ops.dialects.onnx.common import INDEX, INT64, MATRIX, dialect, on_onnxruntime, within_rounding
+from tensorops.ops.dialects.onnx.common import (
+    INDEX,
+    INT64,
+    MATRIX,
+    dialect,
+    for_each_batch,
+    on_onnxruntime,
+    within_rounding,
+)
 from tensorops.ops.ir import builders as prim
 from tensorops.ops.ir.shapes import one_axis, replaced
 from tensorops.ops.ir.value import Value, constant, select
 from tensorops.ops.op import Operand, Role, condition, indices, known
 from tensorops.ops.rules import one_element, rank_of
 from tensorops.schemas.dtypes import NUMERIC, Array, DType
-from tensorops.schemas.errors import InvalidValue, ShapeMismatch
+from tensorops.schemas.errors import DTypeUnsupported, InvalidValue, ShapeMismatch
 from tensorops.schemas.tensors import show
 
 DATA = Operand("data")
@@ -43,7 +51,7 @@ def _checked_elements(data: Value, index: Value, axis: int) -> Value:
 
 @dialect.op(
     "GatherND",
-    [DATA, indices("indices", INT64)],
+    [DATA, indices("indices", INDEX)],
     shape=[rank_of("data", at_least=1), rank_of("indices", at_least=1)],
     example={"inputs": [MATRIX, [[0, 2], [1, 0]]]},
 )
@@ -55,13 +63,9 @@ def gather_nd(data: Value, index: Value, *, batch_dims: Annotated[int, Field(ge=
 def _slices_at(data: Value, index: Value, batch_dims: int) -> tuple[Value, Value]:
     """data with the axes that the coordinates name merged into one, and the coordinates as positions on it."""
     named = batch_dims + index.shape[-1]
-    if (
-        batch_dims >= index.rank
-        or not batch_dims < named <= data.rank
-        or index.shape[:batch_dims] != data.shape[:batch_dims]
-    ):
+    if batch_dims >= index.rank or named > data.rank or index.shape[:batch_dims] != data.shape[:batch_dims]:
         raise ShapeMismatch(
-            f"indices and data need {batch_dims} equal leading axes, and then coordinates for one or more of data's "
+            f"indices and data need {batch_dims} equal leading axes, and then coordinates for some of data's "
             f"other axes, got {show(index.shape)} and {show(data.shape)}"
         )
     flat = constant(0, DType.INT64)
@@ -70,7 +74,9 @@ def _slices_at(data: Value, index: Value, batch_dims: int) -> tuple[Value, Value
             flat = flat * size + composites.positions(index.shape[:-1], axis)
         else:
             flat = flat * size + composites.in_range(prim.slice_axis(index, -1, axis - batch_dims), size)
-    return prim.reshape(data, [prod(data.shape[:named]), *data.shape[named:]]), flat
+    return prim.reshape(data, [prod(data.shape[:named]), *data.shape[named:]]), prim.broadcast_to(
+        flat, index.shape[:-1]
+    )
 
 
 @on_onnxruntime.op("NonZero", [Operand("X")])
@@ -94,7 +100,7 @@ def compress(x: Value, mask: Value, *, axis: int | None = None) -> Value:
     return prim.gather(x, prim.slice_axis(prim.nonzero(mask, axis_first=True), 0, 0), axis or 0)
 
 
-Reduction: TypeAlias = Literal["none", "add", "mul", "max", "min"]
+Reduction: TypeAlias = Literal["none", "add", "mul", "max", "min", "mean"]
 _UPDATES: dict[Reduction, prim.Update] = {
     "none": "replace",
     "add": "add",
@@ -102,7 +108,10 @@ _UPDATES: dict[Reduction, prim.Update] = {
     "max": "maximum",
     "min": "minimum",
 }
-IN_ORDER = ["Updates to one place are applied in order. An index out of range is `invalid_value`."]
+IN_ORDER = [
+    "Updates to one place are applied in order. An index out of range is `invalid_value`.",
+    "A mean takes in data's own element, and rounds integers down.",
+]
 ELEMENTS = {
     "operands": [DATA, indices("indices", INDEX), Operand("updates")],
     "notes": IN_ORDER,
@@ -117,7 +126,24 @@ def scatter_elements(
     """data with updates at the elements that GatherElements would read."""
     along = _checked_elements(data, index, axis)
     _require_shape(updates, index.shape)
-    return composites.put_along(_UPDATES[reduction], data, along, updates, axis % data.rank, index.shape)
+    flat = composites.flat_positions(data.shape, along, axis % data.rank, index.shape)
+    return prim.reshape(_scatter(reduction, prim.reshape(data, [data.size]), flat, updates), data.shape)
+
+
+def _scatter(reduction: Reduction, data: Value, index: Value, updates: Value) -> Value:
+    """Along axis 0."""
+    if reduction != "mean":
+        return prim.scatter(_UPDATES[reduction], data, index, updates, 0)
+    if data.dtype is DType.BOOL:
+        raise DTypeUnsupported("bools have no mean; cast them first")
+    wide = DType.FLOAT64 if data.dtype.is_float else DType.INT64 if data.dtype.is_signed else DType.UINT64
+    own, new, one = data.to(wide), updates.to(wide), constant(1, wide)
+    counts = prim.scatter("add", composites.filled(one, [data.shape[0], *[1] * (data.rank - 1)]), index, one, 0)
+    if wide.is_float:
+        return (prim.scatter("add", own, index, new, 0) / counts).to(data.dtype)
+    shares = prim.gather(counts, index, 0)  # Quotients and remainders are added apart, so that no sum overflows.
+    quotients = prim.scatter("add", own // counts, index, new // shares, 0)
+    return (quotients + prim.scatter("add", own % counts, index, new % shares, 0) // counts).to(data.dtype)
 
 
 @within_rounding.op("Scatter", **ELEMENTS)  # type: ignore[arg-type]
@@ -128,7 +154,7 @@ def scatter(data: Value, index: Value, updates: Value, *, axis: int = 0) -> Valu
 
 @within_rounding.op(
     "ScatterND",
-    [DATA, indices("indices", INT64), Operand("updates")],
+    [DATA, indices("indices", INDEX), Operand("updates")],
     shape=[rank_of("data", at_least=1), rank_of("indices", at_least=1)],
     notes=IN_ORDER,
     example={"inputs": [MATRIX, [[0, 2], [1, 0]], [7, 8]]},
@@ -137,7 +163,7 @@ def scatter_nd(data: Value, index: Value, updates: Value, *, reduction: Reductio
     """data with updates at the slices that GatherND would read."""
     slices, flat = _slices_at(data, index, 0)
     _require_shape(updates, (*flat.shape, *slices.shape[1:]))
-    return prim.reshape(prim.scatter(_UPDATES[reduction], slices, flat, updates, 0), data.shape)
+    return prim.reshape(_scatter(reduction, slices, flat, updates), data.shape)
 
 
 def _require_shape(updates: Value, shape: tuple[int, ...]) -> None:
@@ -159,7 +185,7 @@ def tensor_scatter(
     if axis == 0:
         raise ShapeMismatch("axis 0 is the batch; write along another")
     _require_shape(update, replaced(past.shape, axis, min(length, size)))
-    starts = _for_each_batch("write_indices", starts, past, 0) if starts else constant(0, DType.INT64)
+    starts = for_each_batch("write_indices", starts, past, 0) if starts else constant(0, DType.INT64)
     if update.size == 0:
         return past
     if mode == "linear":
@@ -167,12 +193,6 @@ def tensor_scatter(
         starts = prim.guard(starts, refuse=(starts < 0) | (starts > size - length), error=error)
     offsets = (composites.positions(past.shape, axis) - starts) % size
     return select(offsets < length, composites.take_along(update, prim.minimum(offsets, length - 1), axis), past)
-
-
-def _for_each_batch(name: str, vector: Value, x: Value, axis: int) -> Value:
-    if vector.shape != (x.shape[axis],):
-        raise ShapeMismatch(f"{name} needs one value for each of {x.shape[axis]} batches, got {show(vector.shape)}")
-    return prim.reshape(vector, [vector.size, *[1] * (x.rank - axis - 1)])
 
 
 @within_rounding.op(
@@ -185,7 +205,7 @@ def reverse_sequence(x: Value, lengths: Value, *, batch_axis: Literal[0, 1] = 1,
     """Reverse as much of each batch's sequence as its length says."""
     if batch_axis == time_axis:
         raise InvalidValue("batch_axis and time_axis must differ")
-    lengths, size = _for_each_batch("sequence_lens", lengths, x, batch_axis), x.shape[time_axis]
+    lengths, size = for_each_batch("sequence_lens", lengths, x, batch_axis), x.shape[time_axis]
     error = InvalidValue(f"sequence_lens must be between 0 and {size}")
     lengths = prim.guard(lengths, refuse=(lengths < 0) | (lengths > size), error=error)
     times = composites.positions(x.shape, time_axis)

@@ -1,7 +1,7 @@
 """Normalisations.
 
-Those that take a variance are written here, though the standard has function bodies for three of them. Its bodies
-subtract the squared mean from the mean square, which loses every digit when the mean is large.
+A variance is the mean square of the deviations. The standard's function bodies subtract the squared mean from the mean
+square, which loses every digit when the mean is large.
 """
 
 from collections.abc import Sequence
@@ -9,7 +9,15 @@ from math import prod
 
 from tensorops.ops.dialects import composites
 from tensorops.ops.dialects.composites import convolution
-from tensorops.ops.dialects.onnx.common import IMAGE, Count, DataType, along_channels, p_norm, within_rounding
+from tensorops.ops.dialects.onnx.common import (
+    IMAGE,
+    Count,
+    DataType,
+    along_channels,
+    floats,
+    p_norm,
+    within_rounding,
+)
 from tensorops.ops.ir import builders as prim
 from tensorops.ops.ir.shapes import Window, one_axis
 from tensorops.ops.ir.value import Value, constant, select
@@ -21,10 +29,6 @@ from tensorops.schemas.inputs import Ints
 from tensorops.schemas.tensors import show
 
 SCALED = {"inputs": [IMAGE, [2.0], [0.5]]}
-
-
-def _floats(*names: str) -> list[Operand]:
-    return [Operand(name, FLOATS) for name in names]
 
 
 def _moments(x: Value, axes: int | Sequence[int]) -> tuple[Value, Value]:
@@ -42,48 +46,58 @@ def _by_channel(x: Value, scale: Value, bias: Value) -> Value:
     return x * along_channels("scale", scale, x).to(x.dtype) + along_channels("the bias", bias, x).to(x.dtype)
 
 
-@within_rounding.op(
-    "BatchNormalization",
-    _floats("X", "scale", "B", "input_mean", "input_var"),
-    dtype=as_given,
-    shape=[rank_of("X", at_least=1)],
-    optional_outputs=["running_mean", "running_var"],
-    example={"inputs": [IMAGE, [2.0], [0.5], [5.0], [4.0]]},
-)
+BATCHED = {
+    "dtype": as_given,
+    "shape": [rank_of("X", at_least=1)],
+    "example": {"inputs": [IMAGE, [2.0], [0.5], [5.0], [4.0]]},
+}
+STATISTICS = floats("X", "scale", "B", "input_mean", "input_var")
+
+
+@within_rounding.op("BatchNormalization", STATISTICS, optional_outputs=["running_mean", "running_var"], **BATCHED)
 def batch_normalization(
-    x: Value,
-    scale: Value,
-    bias: Value,
-    mean: Value,
-    variance: Value,
-    *,
-    epsilon: float = 1e-5,
-    momentum: float = 0.9,
-    spatial: bool = True,
-    training_mode: bool = False,
+    *operands: Value, epsilon: float = 1e-5, momentum: float = 0.9, spatial: bool = True, training_mode: bool = False
 ) -> list[Value]:
     """(X - mean) / sqrt(variance + epsilon) * scale + B for each channel. In training, X's own moments are used."""
-    channels = x.shape[1:2] if spatial else x.shape[1:]
-    wide = prim.reshape(prim.widened(x), [x.shape[0], prod(channels), prod(x.shape[1 + len(channels) :])])
-    if not spatial:
-        scale, bias, mean, variance = (prim.reshape(each, [each.size]) for each in (scale, bias, mean, variance))
-    given = [
-        along_channels(name, each, wide).to(wide.dtype)
-        for name, each in (("input_mean", mean), ("input_var", variance))
-    ]
-    used, running = given, [mean, variance]
-    if training_mode:
-        used = list(_moments(wide, (0, 2)))
-        running = [
-            prim.reshape(old * momentum + new * (1 - momentum), like.shape).to(like.dtype)
-            for old, new, like in zip(given, used, running, strict=True)
-        ]
-    result = _by_channel((wide - used[0]) * (1 / prim.sqrt(used[1] + epsilon)), scale, bias)
-    return [prim.reshape(result, x.shape).to(x.dtype), *running]
+    return _normalize_batch(operands, epsilon, momentum, spatial, training_mode)[:3]
 
 
 @within_rounding.op(
-    "InstanceNormalization", _floats("input", "scale", "B"), shape=[rank_of("input", at_least=3)], example=SCALED
+    "BatchNormalization@9",
+    STATISTICS,
+    optional_outputs=["running_mean", "running_var", "saved_mean", "saved_var"],
+    notes=["saved_var is 1 / sqrt(variance + epsilon), as in onnxruntime."],
+    **BATCHED,
+)
+def batch_normalization_in_training(
+    *operands: Value, epsilon: float = 1e-5, momentum: float = 0.9, spatial: bool = True
+) -> list[Value]:
+    """BatchNormalization in training, which a node asked for before opset 14 by having more than one output."""
+    return _normalize_batch(operands, epsilon, momentum, spatial, True)
+
+
+def _normalize_batch(
+    operands: Sequence[Value], epsilon: float, momentum: float, spatial: bool, is_training: bool
+) -> list[Value]:
+    x, *parameters = operands
+    channels = x.shape[1:2] if spatial else x.shape[1:]
+    wide = prim.reshape(prim.widened(x), [x.shape[0], prod(channels), prod(x.shape[1 + len(channels) :])])
+    scale, bias, mean, variance = (
+        along_channels(operand.name, each if spatial else prim.reshape(each, [each.size]), wide).to(wide.dtype)
+        for operand, each in zip(STATISTICS[1:], parameters, strict=True)
+    )
+    running = [mean, variance]
+    if is_training:
+        mean, variance = moments = _moments(wide, (0, 2))
+        running = [old * momentum + new * (1 - momentum) for old, new in zip(running, moments, strict=True)]
+    inverse = 1 / prim.sqrt(variance + epsilon)
+    results = [(wide - mean) * inverse * scale + bias, *running, mean, inverse]
+    likes = [x, *parameters[2:] * 2]
+    return [prim.reshape(each, like.shape).to(like.dtype) for each, like in zip(results, likes, strict=True)]
+
+
+@within_rounding.op(
+    "InstanceNormalization", floats("input", "scale", "B"), shape=[rank_of("input", at_least=3)], example=SCALED
 )
 def instance_normalization(x: Value, scale: Value, bias: Value, *, epsilon: float = 1e-5) -> Value:
     """Standardise each channel of each item, then multiply by scale and add B."""
@@ -92,7 +106,7 @@ def instance_normalization(x: Value, scale: Value, bias: Value, *, epsilon: floa
 
 @within_rounding.op(
     "GroupNormalization",
-    _floats("X", "scale", "bias"),
+    floats("X", "scale", "bias"),
     shape=[rank_of("X", at_least=2)],
     notes=["scale and bias have one value for each channel or, as in opset 18, for each group."],
     example={**SCALED, "attrs": {"num_groups": 1}},
@@ -124,7 +138,7 @@ def _stashed(x: Value, stash_type: DType) -> Value:
 
 @within_rounding.op(
     "LayerNormalization",
-    [*_floats("X", "Scale"), Operand("B", FLOATS, optional=True)],
+    [*floats("X", "Scale"), Operand("B", FLOATS, optional=True)],
     shape=[broadcast_to_first],
     optional_outputs=["mean", "inv_std_dev"],
 )
@@ -146,14 +160,24 @@ def layer_normalization(
     return result.to(x.dtype), mean.to(stash_type), inverse.to(stash_type)
 
 
-@within_rounding.op("MeanVarianceNormalization", _floats("X"), example={"inputs": [IMAGE]})
-def mean_variance_normalization(x: Value, *, axes: Ints | None = None) -> Value:
-    """(X - mean) / (standard deviation + 1e-9), over these axes, or else over 0, 2 and 3."""
-    mean, variance = _moments(wide := prim.widened(x), (0, 2, 3) if axes is None else axes)
-    return ((wide - mean) / (prim.sqrt(variance) + 1e-9)).to(x.dtype)
+@within_rounding.op("RMSNormalization", floats("X", "scale"), dtype=as_given, shape=[broadcast_to_first])
+def rms_normalization(
+    x: Value, scale: Value, *, axis: int = -1, epsilon: float = 1e-5, stash_type: DataType = DType.FLOAT32
+) -> Value:
+    """X over its root mean square on the axes from `axis` on, times scale, whose dtype the result has."""
+    wide, factor = _stashed(x, stash_type), prim.widened(scale)
+    root = prim.sqrt(composites.mean(wide * wide, range(one_axis(axis, x.rank), x.rank), True) + epsilon)
+    return ((wide / root).to(factor.dtype) * factor).to(scale.dtype)
 
 
-@within_rounding.op("LpNormalization", _floats("input"))
+@within_rounding.op("MeanVarianceNormalization", floats("X"), example={"inputs": [IMAGE]})
+def mean_variance_normalization(x: Value, *, axes: Ints | None = None, epsilon: float = 1e-9) -> Value:
+    """(X - mean) / (standard deviation + epsilon), over these axes, or else over 0, 2 and 3. An empty list is all."""
+    mean, variance = _moments(wide := prim.widened(x), (0, 2, 3) if axes is None else axes or range(x.rank))
+    return ((wide - mean) / (prim.sqrt(variance) + epsilon)).to(x.dtype)
+
+
+@within_rounding.op("LpNormalization", floats("input"))
 def lp_normalization(x: Value, *, axis: int = -1, p: Count = 2) -> Value:
     """The input over its p-norm along an axis, or 0 where that is 0."""
     norm = p_norm(x, p, lambda powers: prim.reduce("add", powers, axis, keepdims=True))
@@ -161,7 +185,7 @@ def lp_normalization(x: Value, *, axis: int = -1, p: Count = 2) -> Value:
 
 
 @within_rounding.op(
-    "LRN", _floats("X"), shape=[rank_of("X", at_least=2)], example={"inputs": [IMAGE], "attrs": {"size": 3}}
+    "LRN", floats("X"), shape=[rank_of("X", at_least=2)], example={"inputs": [IMAGE], "attrs": {"size": 3}}
 )
 def lrn(x: Value, *, alpha: float = 1e-4, beta: float = 0.75, bias: float = 1.0, size: Count) -> Value:
     """X / (bias + alpha * the mean square of `size` neighbouring channels) ^ beta."""

@@ -102,6 +102,17 @@ def quantize_linear(
     return _rounded(prim.widened(x.to(real) / _spread("y_scale", scale, x, axis, block_size).to(real)), zero)
 
 
+@within_rounding.op(
+    "DynamicQuantizeLinear", [Operand("x", dtypes("float32"))], outputs=["y", "y_scale", "y_zero_point"]
+)
+def dynamic_quantize_linear(x: Value) -> tuple[Value, Value, Value]:
+    """x as uint8, with the scale and zero point that fit its range and 0. If all of x is 0, the scale is 1."""
+    low, high = prim.minimum(prim.reduce("minimum", x), 0), prim.maximum(prim.reduce("maximum", x), 0)
+    scale = select(high.eq(low), 1, (high - low) / 255)
+    zero_point = _rounded(-low / scale, constant(0, DType.UINT8))
+    return _rounded(x / scale, zero_point), scale, zero_point
+
+
 @quantized.op(
     "DequantizeLinear",
     [

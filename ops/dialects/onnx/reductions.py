@@ -1,6 +1,7 @@
 """Reductions, running sums and products of matrices."""
 
 from collections.abc import Callable
+from functools import reduce
 from typing import Annotated, Literal, TypeAlias
 
 from pydantic import Field
@@ -8,11 +9,19 @@ from pydantic import Field
 from tensorops.ops.dialects import composites
 from tensorops.ops.dialects.composites import flipped, padding
 from tensorops.ops.dialects.composites.einsum import einsum
-from tensorops.ops.dialects.onnx.common import INDEX, INT64, WIDE_NUMBERS, dialect, ints, within_rounding
+from tensorops.ops.dialects.onnx.common import (
+    INDEX,
+    INT64,
+    WIDE_NUMBERS,
+    dialect,
+    distinct_axes,
+    saturated,
+    within_rounding,
+)
 from tensorops.ops.ir import builders as prim
 from tensorops.ops.ir.builders import Axes
 from tensorops.ops.ir.shapes import one_axis
-from tensorops.ops.ir.value import Value, select
+from tensorops.ops.ir.value import Value, constant, select
 from tensorops.ops.op import Operand, known
 from tensorops.ops.rules import one_element, rank_of
 from tensorops.schemas.dtypes import NUMERIC, Array, DType, DTypes, dtypes
@@ -23,8 +32,8 @@ Formula: TypeAlias = Callable[[Value, Axes], Value]
 
 def _reduction(name: str, formula: Formula, summary: str, allowed: DTypes = WIDE_NUMBERS) -> None:
     def lower(data: Value, axes: Array | None, *, keepdims: bool = True, noop_with_empty_axes: bool = False) -> Value:
-        along = (ints(axes) if axes is not None else []) or ([] if noop_with_empty_axes else list(range(data.rank)))
-        result = formula(prim.widened(data), along).to(data.dtype)
+        along = distinct_axes(axes, data.rank) or ([] if noop_with_empty_axes else list(range(data.rank)))
+        result = saturated(formula(prim.widened(data), along), data.dtype)
         return result if keepdims else composites.without_unit_axes(result, along)
 
     operands = [Operand("data", allowed), known("axes", INT64, optional=True)]
@@ -43,7 +52,13 @@ def _real(x: Value) -> Value:
 
 
 def _mean(x: Value, axes: Axes) -> Value:
-    return composites.mean(_real(x), axes, True)
+    if x.dtype.is_float:
+        return composites.mean(x, axes, True)
+    # Quotients and remainders are added apart, so that no sum overflows.
+    wide, count = x.to(DType.INT64 if x.dtype.is_signed else DType.UINT64), max(composites.count_along(x, axes), 1)
+    rest = _sum(wide % count, axes)
+    floor = _sum(wide // count, axes) + rest // count
+    return floor + ((floor < 0) & (rest % count).ne(0)).to(wide.dtype)
 
 
 def _norm(x: Value, axes: Axes) -> Value:
@@ -60,15 +75,15 @@ def _log_sum_exp(x: Value, axes: Axes) -> Value:
 
 ORDERED = WIDE_NUMBERS | dtypes("bool int8 uint8")
 
-_reduction("ReduceSum", _sum, "The sum.")
-_reduction("ReduceProd", _by("multiply"), "The product.")
+_reduction("ReduceSum", _sum, "The sum. Integers wrap.")
+_reduction("ReduceProd", _by("multiply"), "The product. Integers wrap.")
 _reduction("ReduceMax", _by("maximum"), "The largest element, or the dtype's lowest value if there is none.", ORDERED)
 _reduction("ReduceMin", _by("minimum"), "The smallest element, or the dtype's highest value if there is none.", ORDERED)
 _reduction("ReduceMean", _mean, "The mean. For integers it is truncated.")
 _reduction("ReduceL1", lambda x, axes: _sum(abs(x), axes), "The sum of the magnitudes.")
 _reduction("ReduceL2", _norm, "The square root of the sum of the squares.")
 _reduction("ReduceSumSquare", lambda x, axes: _sum(x * x, axes), "The sum of the squares.")
-_reduction("ReduceLogSum", lambda x, axes: prim.log(_real(_sum(x, axes))), "The logarithm of the sum.")
+_reduction("ReduceLogSum", lambda x, axes: prim.log(_sum(_real(x), axes)), "The logarithm of the sum.")
 _reduction("ReduceLogSumExp", _log_sum_exp, "The logarithm of the sum of the exponentials, without overflow.")
 
 
@@ -118,7 +133,7 @@ dialect.add(
 @dialect.op(
     "Gemm",
     [Operand("A", WIDE_NUMBERS), Operand("B", WIDE_NUMBERS), Operand("C", WIDE_NUMBERS, optional=True)],
-    shape=[rank_of("A", exactly=2), rank_of("B", exactly=2)],
+    shape=[rank_of("A", at_least=1), rank_of("B", exactly=2)],
 )
 def gemm(
     a: Value,
@@ -130,14 +145,16 @@ def gemm(
     transA: bool = False,
     transB: bool = False,
 ) -> Value:
-    """alpha * A B + beta * C, with A and B transposed if asked. C broadcasts to the product."""
+    """alpha * A B + beta * C, with the last two axes of A and of B swapped if asked. C broadcasts to the product."""
     left, right = (
-        prim.widened(prim.transpose(x, (1, 0) if swap else (0, 1))) for x, swap in ((a, transA), (b, transB))
+        prim.widened(prim.transpose(x, [*range(x.rank - 2), -1, -2]) if swap and x.rank > 1 else x)
+        for x, swap in ((a, transA), (b, transB))
     )
-    scale = prim.widened if a.dtype.is_float or (alpha, beta) == (1, 1) else _real
-    result = scale(prim.matmul(left, right))
-    result = result if alpha == 1 else result * alpha
+    terms = [(prim.matmul(left, right), alpha)]
     if c is not None and beta:
-        addend = prim.broadcast_to(scale(c), result.shape)
-        result = result + (addend if beta == 1 else addend * beta)
-    return result.to(a.dtype)
+        terms.append((prim.broadcast_to(prim.widened(c), terms[0][0].shape), beta))
+    if a.dtype.is_integer and all(factor.is_integer() and abs(factor) < 2**63 for _, factor in terms):
+        scaled = [x * constant(int(factor), DType.INT64).to(x.dtype) for x, factor in terms]
+    else:
+        scaled = [_real(x) if factor == 1 else _real(x) * factor for x, factor in terms]
+    return saturated(reduce(composites.add, scaled), a.dtype)

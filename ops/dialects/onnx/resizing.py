@@ -2,11 +2,13 @@
 
 import math
 from dataclasses import dataclass
+from fractions import Fraction
+from itertools import count
 from typing import Literal, NamedTuple, TypeAlias
 
 import numpy as np
 
-from tensorops.ops.dialects.onnx.common import IMAGE, INT64, ints, within_rounding
+from tensorops.ops.dialects.onnx.common import IMAGE, INT64, ints, saturated, within_rounding
 from tensorops.ops.ir import builders as prim
 from tensorops.ops.ir.shapes import sizes_of, some_axes
 from tensorops.ops.ir.value import Value, constant, select
@@ -30,46 +32,69 @@ Transformation: TypeAlias = Literal[
 ]
 
 
+HALF = Fraction(1, 2)
+
+
+class _Sources(NamedTuple):
+    """Where each new element lies among the old: exactly at `whole + rest / denominator`."""
+
+    whole: Value
+    rest: Value
+    denominator: int
+
+    def nearest(self, rounding: Rounding) -> Value:
+        most_that_stays = {
+            "floor": self.denominator,
+            "ceil": 0,
+            "round_prefer_floor": self.denominator // 2,
+            "round_prefer_ceil": (self.denominator - 1) // 2,
+        }
+        return self.whole + (self.rest > most_that_stays[rounding]).to(DType.INT64)
+
+
 class _Axis(NamedTuple):
     axis: int
     old: int
     new: int
-    scale: float
-    exact: float
-    """The new size before it was rounded."""
-    start: float = 0
-    end: float = 1
+    scale: Fraction
+    start: Fraction = Fraction(0)
+    end: Fraction = Fraction(1)
 
     @property
     def turn(self) -> tuple[bool, int]:
         """Gathering along the last axis is slowest, so that is done when the tensor is smallest."""
         return (True, -self.axis) if self.scale > 1 else (False, self.axis)
 
-    def sources(self, transformation: Transformation) -> Value:
-        """Where each new element lies among the old. This is float32, as in the runtimes, so that ties fall alike."""
-        at, last = prim.iota(self.new).to(DType.FLOAT32), self.old - 1
+    def source(self, at: int, transformation: Transformation) -> Fraction:
         match transformation:
             case "asymmetric":
                 return at / self.scale
             case "tf_half_pixel_for_nn":
-                return (at + 0.5) / self.scale
+                return (at + HALF) / self.scale
             case "align_corners" | "pytorch_half_pixel" if self.new == 1:
-                return at
-            case "align_corners":
-                return at * last / (self.exact - 1)
-            case "tf_crop_and_resize" if self.new == 1:
-                return at + (self.start + self.end) / 2 * last
-            case "tf_crop_and_resize":
-                start, end = constant(self.start, at.dtype), constant(self.end, at.dtype)
-                return start * last + at * (end - start) * last / (self.new - 1)
+                return Fraction(0)
+            case "align_corners" | "tf_crop_and_resize":
+                share = Fraction(at, self.new - 1) if self.new > 1 else HALF
+                return (self.start + share * (self.end - self.start)) * (self.old - 1)
             case "half_pixel_symmetric":
-                return self.old / 2 * (1 - self.new / self.exact) + (at + 0.5) / self.scale - 0.5
-        return (at + 0.5) / self.scale - 0.5
+                return (at + HALF - HALF * self.new) / self.scale + HALF * (self.old - 1)
+        return (at + HALF) / self.scale - HALF
 
-    def gathered(self, x: Value, whole: Value) -> Value:
+    def sources(self, transformation: Transformation) -> _Sources:
+        first = self.source(0, transformation)
+        step = self.source(min(1, self.new - 1), transformation) - first
+        if abs(first) + abs(step) * self.new >= 2**62:
+            raise InvalidValue("roi lies too far outside the input")
+        # The cap keeps the sums within int64. Only an axis of billions, or a roi next to 0, is rounded by it.
+        denominator = min(math.lcm(first.denominator, step.denominator), max(2**62 // self.new, 1))
+        (start, offset), (stride, gain) = (divmod(round(each * denominator), denominator) for each in (first, step))
+        at = prim.iota(self.new)
+        rest = at * gain + offset
+        return _Sources(at * stride + start + rest // denominator, rest % denominator, denominator)
+
+    def gathered(self, x: Value, positions: Value) -> Value:
         """Beyond an edge, the edge's element."""
-        within = select(whole > 0, prim.minimum(whole, 2.0**62), 0).to(DType.INT64)
-        return prim.gather(x, prim.minimum(within, self.old - 1), self.axis)
+        return prim.gather(x, prim.minimum(prim.maximum(positions, 0), self.old - 1), self.axis)
 
     def spread(self, x: Value, rank: int) -> Value:
         return prim.reshape(x, [*x.shape, *[1] * (rank - self.axis - 1)])
@@ -83,18 +108,15 @@ class _Filter:
     cubic_a: float = -0.75
     excludes_outside: bool = False
 
-    def applied(self, x: Value, along: _Axis, sources: Value) -> Value:
+    def applied(self, x: Value, along: _Axis, sources: _Sources) -> Value:
         if self.mode == "nearest":
-            if self.rounding in ("floor", "ceil"):
-                return along.gathered(x, (prim.floor if self.rounding == "floor" else prim.ceil)(sources))
-            below = prim.floor(sources)
-            goes_up = sources - below > 0.5 if self.rounding == "round_prefer_floor" else sources - below >= 0.5
-            return along.gathered(x, below + goes_up.to(below.dtype))
+            return along.gathered(x, sources.nearest(self.rounding))
         squeeze = min(along.scale, 1) if self.antialias else 1
         reach = math.ceil((1 if self.mode == "linear" else 2) / squeeze)
-        sources = prim.reshape(sources, [along.new, 1]).to(DType.FLOAT64)
-        taps = prim.floor(sources) + (prim.iota(2 * reach) + (1 - reach)).to(DType.FLOAT64)
-        weights = self._weights(abs(taps - sources) * squeeze)
+        offsets = prim.iota(2 * reach) + (1 - reach)
+        taps = prim.reshape(sources.whole, [along.new, 1]) + offsets
+        fractions = prim.reshape(sources.rest, [along.new, 1]).to(DType.FLOAT64) / sources.denominator
+        weights = self._weights(abs(offsets.to(DType.FLOAT64) - fractions) * float(squeeze))
         if self.excludes_outside:
             weights = select((taps >= 0) & (taps < along.old), weights, 0)
         weights = weights / prim.reduce("add", weights, 1, keepdims=True)
@@ -127,13 +149,10 @@ def _resized(
         elif (along.new, along.scale, along.start, along.end) != (along.old, 1, 0, 1):
             sources = along.sources(transformation)
             x = own.applied(x, along, sources)
-            is_outside = is_outside | along.spread((sources < 0) | (sources > along.old - 1), x.rank)
+            is_outside = is_outside | along.spread((sources.whole < 0) | (sources.nearest("ceil") >= along.old), x.rank)
     if crops:
         x = select(is_outside, constant(round_to(np.asarray(outside), DType.FLOAT32), DType.FLOAT32).to(x.dtype), x)
-    if interpolates and dtype.is_integer:
-        low, high = dtype.bounds
-        return select(x >= high, high, prim.rint(prim.maximum(x, low)).to(dtype))
-    return x.to(dtype)
+    return saturated(prim.rint(x) if interpolates and dtype.is_integer else x, dtype)
 
 
 def _by_scales(x: Value, axes: tuple[int, ...], scales: Array) -> list[_Axis]:
@@ -144,8 +163,14 @@ def _by_scales(x: Value, axes: tuple[int, ...], scales: Array) -> list[_Axis]:
     for axis, scale in zip(axes, factors, strict=True):
         require_addressable((int(exact := x.shape[axis] * scale),))
         new = int(np.float32(exact)) if exact < 2**24 else int(exact)  # so that 10 * 0.7 is 7
-        found.append(_Axis(axis, x.shape[axis], new, scale, exact))
+        found.append(_Axis(axis, x.shape[axis], new, _fraction_for(scale)))
     return found
+
+
+def _fraction_for(number: float) -> Fraction:
+    """The simple fraction that a float32 stands for, such as 3/5 for 0.6, whose bits are a little more."""
+    candidates = (Fraction(number).limit_denominator(2**bits) for bits in count())
+    return next(each for each in candidates if float(np.float32(float(each))) == number)
 
 
 def _numbers(name: str, given: Array, count: int) -> list[float]:
@@ -160,13 +185,11 @@ def _numbers(name: str, given: Array, count: int) -> list[float]:
 def _by_sizes(x: Value, axes: tuple[int, ...], sizes: Array, policy: str) -> list[_Axis]:
     if len(wanted := sizes_of(ints(sizes))) != len(axes):
         raise ShapeMismatch(f"sizes needs shape [{len(axes)}], got {show(sizes.shape)}")
-    scales = [new / max(x.shape[axis], 1) for axis, new in zip(axes, wanted, strict=True)]
-    exact: list[float] = list(wanted)
+    scales = [Fraction(new, max(x.shape[axis], 1)) for axis, new in zip(axes, wanted, strict=True)]
     if policy != "stretch":
         scales = [(min if policy == "not_larger" else max)(scales)] * len(axes)
-        exact = [scales[0] * x.shape[axis] for axis in axes]
-        wanted = tuple(int(size + 0.5) for size in exact)
-    return [_Axis(axis, x.shape[axis], wanted[n], scales[n], exact[n]) for n, axis in enumerate(axes)]
+        wanted = tuple(int(scales[0] * x.shape[axis] + HALF) for axis in axes)
+    return [_Axis(axis, x.shape[axis], wanted[n], scales[n]) for n, axis in enumerate(axes)]
 
 
 @within_rounding.op(
@@ -176,7 +199,10 @@ def _by_sizes(x: Value, axes: tuple[int, ...], sizes: Array, policy: str) -> lis
         *(known(name, NUMERIC, optional=True) for name in ("roi", "scales")),
         known("sizes", INT64, optional=True),
     ],
-    notes=["Interpolated integers are rounded to the nearest, and saturate."],
+    notes=[
+        "Coordinates are exact. A float32 in scales or roi stands for the simple fraction that rounds to it.",
+        "Interpolated integers are rounded to the nearest, and saturate.",
+    ],
     example={"inputs": [IMAGE], "attrs": {"sizes": [1, 1, 2, 2], "mode": "linear"}},
 )
 def resize(
@@ -197,7 +223,7 @@ def resize(
 ) -> Value:
     """Resize these axes, or all, by scales or to sizes. An empty operand counts as left out."""
     roi, scales, sizes = (each if each is not None and each.size else None for each in (roi, scales, sizes))
-    named = some_axes(axes, x.rank)
+    named = some_axes(axes or None, x.rank)
     if scales is not None and sizes is None:
         along = _by_scales(x, named, scales)
     elif sizes is not None and scales is None:
@@ -205,7 +231,7 @@ def resize(
     else:
         raise InvalidRequest("needs either scales or sizes")
     if coordinate_transformation_mode == "tf_crop_and_resize" and roi is not None:
-        ends = _numbers("roi", roi, 2 * len(along))
+        ends = [*map(_fraction_for, _numbers("roi", roi, 2 * len(along)))]
         along = [each._replace(start=ends[n], end=ends[len(along) + n]) for n, each in enumerate(along)]
     filters = [_Filter(mode, nearest_mode, antialias, cubic_coeff_a, exclude_outside)] * len(along)
     return _resized(x, along, coordinate_transformation_mode, filters, extrapolation_value)

@@ -2,13 +2,23 @@
 
 from itertools import accumulate, pairwise
 from math import prod
-from typing import Annotated, Literal
+from typing import Annotated, Literal, TypeAlias
 
 from pydantic import Field
 
 from tensorops.ops.dialects import composites
 from tensorops.ops.dialects.composites import padding
-from tensorops.ops.dialects.onnx.common import INDEX, INT64, MATRIX, Count, DataType, dialect, ints, within_rounding
+from tensorops.ops.dialects.onnx.common import (
+    INDEX,
+    INT64,
+    MATRIX,
+    Count,
+    DataType,
+    dialect,
+    distinct_axes,
+    ints,
+    within_rounding,
+)
 from tensorops.ops.ir import builders as prim
 from tensorops.ops.ir.shapes import broadcast_shapes, one_axis, sizes_of, some_axes
 from tensorops.ops.ir.value import Value, constant
@@ -19,6 +29,9 @@ from tensorops.schemas.errors import DTypeMismatch, InvalidRequest, InvalidValue
 from tensorops.schemas.inputs import Int64, Ints
 from tensorops.schemas.tensors import show
 from tensorops.schemas.values import to_array
+
+Padding: TypeAlias = Literal["constant", "reflect", "edge", "wrap"]
+BlockOrder: TypeAlias = Literal["DCR", "CRD"]
 
 DATA = Operand("data")
 
@@ -61,7 +74,7 @@ def constant_of_shape(shape: Array, value: Value | None) -> Value:
     return composites.filled(constant(0, DType.FLOAT32) if value is None else value, sizes_of(ints(shape)))
 
 
-RANGE = dtypes("int16 int32 int64 float32 float64")
+RANGE = FLOATS | dtypes("int16 int32 int64")
 
 
 @dialect.op(
@@ -70,14 +83,16 @@ RANGE = dtypes("int16 int32 int64 float32 float64")
     shape=[one_element("start", "limit", "delta")],
     example={"inputs": [1, 10, 3]},
 )
-def range_(start: Array, limit: Array, delta: Array) -> Value:
-    """start, start + delta and so on, up to but without limit."""
+def range_(start: Array, limit: Array, delta: Array, *, stash_type: DataType = DType.FLOAT32) -> Value:
+    """start, start + delta and so on, up to but without limit. 16-bit floats are computed in stash_type."""
     dtype = DType.of(start.dtype)
     if not start.dtype == limit.dtype == delta.dtype:
         got = f"{start.dtype}, {limit.dtype} and {delta.dtype}"
         raise DTypeMismatch(f"start, limit and delta need the same dtype, got {got}; cast them to one dtype first")
     count = composites.count_of_steps(start.item(), limit.item(), delta.item())
-    return prim.iota(count).to(dtype) * constant(delta.item(), dtype) + constant(start.item(), dtype)
+    if not (wide := stash_type if dtype.is_half else dtype).is_float and dtype.is_float:
+        raise InvalidValue(f"stash_type must be a float dtype, got {stash_type}")
+    return (prim.iota(count).to(wide) * delta.item() + start.item()).to(dtype)
 
 
 @dialect.op("Shape", [DATA])
@@ -111,8 +126,8 @@ def flatten(x: Value, *, axis: int = 1) -> Value:
 
 @dialect.op("Squeeze", [DATA, known("axes", INT64, optional=True)], example={"inputs": [[[1, 2]], [0]]})
 def squeeze(data: Value, axes: Array | None) -> Value:
-    """Drop these size-1 axes, or all that there are."""
-    return composites.without_unit_axes(data, None if axes is None else ints(axes))
+    """Drop these size-1 axes, or all that there are if none is named."""
+    return composites.without_unit_axes(data, distinct_axes(axes, data.rank) or None)
 
 
 @dialect.op("Unsqueeze", [DATA, known("axes", INT64)], example={"inputs": [[1, 2], [0]]})
@@ -205,22 +220,46 @@ def pad(
     fill: Value | None,
     axes: Array | None,
     *,
-    mode: Literal["constant", "reflect", "edge", "wrap"] = "constant",
+    mode: Padding = "constant",
 ) -> Value:
     """Lengthen each axis: pads holds every amount to go before, then every one after. Negative ones remove."""
     along, amounts = some_axes(None if axes is None else ints(axes), data.rank), ints(pads)
     if len(amounts) != 2 * len(along):
         raise ShapeMismatch(f"pads needs two numbers for each of {len(along)} axes, got {len(amounts)}")
     for axis, before, after in zip(along, amounts, amounts[len(along) :], strict=False):
-        start, end = max(-before, 0), data.shape[axis] + min(after, 0)
-        if start > end:
-            raise ShapeMismatch(f"pads removes more than the {data.shape[axis]} elements of axis {axis}")
-        data, before, after = prim.slice_axis(data, axis, slice(start, end)), max(before, 0), max(after, 0)
-        if mode == "constant":
-            data = padding.with_value(data, axis, before, after, fill or 0)
+        size, start, end = data.shape[axis], max(-before, 0), max(-after, 0)
+        if before + size + after < 0:
+            raise ShapeMismatch(f"pads removes more than the {size} elements of axis {axis}")
+        if mode == "constant":  # Here, what is removed at one end may have been added at the other.
+            data = padding.with_value(data, axis, max(before, 0), max(after, 0), fill or 0)
+            data = prim.slice_axis(data, axis, slice(start, -end or None))
         else:
-            data = padding.with_copies(data, axis, before, after, mode)
+            data = prim.slice_axis(data, axis, slice(start, -end or None))
+            data = padding.with_copies(data, axis, max(before, 0), max(after, 0), mode)
     return data
+
+
+@within_rounding.op("Pad@2", [Operand("data", FLOATS), known("pads", INT64)], example={"inputs": [[1.0, 2.0], [1, 2]]})
+def pad_by_attrs(data: Value, pads: Array, *, mode: Padding = "constant", value: float = 0.0) -> Value:
+    """Pad as it was before opset 11. A value beyond the dtype's range becomes an infinity."""
+    return pad(data, pads, constant(value, data.dtype), None, mode=mode)
+
+
+@within_rounding.op(
+    "CenterCropPad",
+    [Operand("input_data"), known("shape", INDEX)],
+    example={"inputs": [MATRIX, [5]], "attrs": {"axes": [1]}},
+)
+def center_crop_pad(x: Value, shape: Array, *, axes: Ints | None = None) -> Value:
+    """Crop, or pad with zeros, evenly on both sides, to these sizes on these axes or on all."""
+    along, sizes = some_axes(axes or None, x.rank), sizes_of(ints(shape))
+    if len(sizes) != len(along):
+        raise ShapeMismatch(f"shape needs one size for each of {len(along)} axes, got {len(sizes)}")
+    for axis, size in zip(along, sizes, strict=True):
+        start, missing = max(x.shape[axis] - size, 0) // 2, max(size - x.shape[axis], 0)
+        x = prim.slice_axis(x, axis, slice(start, start + size))
+        x = padding.with_value(x, axis, missing // 2, missing - missing // 2)
+    return x
 
 
 @within_rounding.op(
@@ -229,7 +268,7 @@ def pad(
     shape=[rank_of("input", exactly=4)],
     example={"inputs": [[[[[1]], [[2]], [[3]], [[4]]]]], "attrs": {"blocksize": 2}},
 )
-def depth_to_space(x: Value, *, blocksize: Count, mode: Literal["DCR", "CRD"] = "DCR") -> Value:
+def depth_to_space(x: Value, *, blocksize: Count, mode: BlockOrder = "DCR") -> Value:
     """Move channels into square blocks of pixels. In mode DCR the place in the block varies slowest."""
     (batch, channels, height, width), block = x.shape, [blocksize, blocksize]
     depth, rest = divmod(channels, blocksize**2)
@@ -246,13 +285,13 @@ def depth_to_space(x: Value, *, blocksize: Count, mode: Literal["DCR", "CRD"] = 
     shape=[rank_of("input", exactly=4)],
     example={"inputs": [[[[[1, 2], [3, 4]]]]], "attrs": {"blocksize": 2}},
 )
-def space_to_depth(x: Value, *, blocksize: Count) -> Value:
-    """Move square blocks of pixels into channels, undoing DepthToSpace in mode DCR."""
+def space_to_depth(x: Value, *, blocksize: Count, mode: BlockOrder = "DCR") -> Value:
+    """Move square blocks of pixels into channels, undoing DepthToSpace in the same mode."""
     batch, channels, height, width = x.shape
     if height % blocksize or width % blocksize:
         raise ShapeMismatch(f"the height and width must be multiples of {blocksize}, got shape {show(x.shape)}")
     blocks = prim.reshape(x, [batch, channels, height // blocksize, blocksize, width // blocksize, blocksize])
-    moved = prim.transpose(blocks, [0, 3, 5, 1, 2, 4])
+    moved = prim.transpose(blocks, [0, 3, 5, 1, 2, 4] if mode == "DCR" else [0, 1, 3, 5, 2, 4])
     return prim.reshape(moved, [batch, channels * blocksize**2, height // blocksize, width // blocksize])
 
 
@@ -283,6 +322,12 @@ def dropout(data: Value, ratio: Array | None, is_training: Array | None, *, seed
     if is_training is not None and is_training.item() and (ratio is None or ratio.item()):
         raise InvalidValue("random numbers are not supported, so training_mode needs a ratio of 0")
     return [data, composites.filled(constant(True, DType.BOOL), data.shape)]
+
+
+@within_rounding.op("Dropout@7", [Operand("data", FLOATS)], optional_outputs=["mask"])
+def dropout_with_float_mask(data: Value, *, ratio: float = 0.5) -> list[Value]:
+    """Dropout as it was before opset 10: data, unchanged, and a mask of ones in its dtype."""
+    return [data, composites.filled(constant(1, data.dtype), data.shape)]
 
 
 @dialect.op(

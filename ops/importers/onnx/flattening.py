@@ -16,6 +16,7 @@ from tensorops.schemas.errors import InvalidGraph, InvalidTensor
 from tensorops.schemas.limits import Limits
 from tensorops.schemas.messages import clip, quote
 from tensorops.schemas.onnx_files import attributes_of, external_entries
+from tensorops.schemas.tensors import UNKNOWN, Shape
 
 _DEEPEST = 64
 _KINDS = onnx.AttributeProto
@@ -49,7 +50,8 @@ class Flattener:
         inputs.update({tensor.name: self._tensor(tensor) for tensor in graph.initializer if tensor.name in inputs})
         constants = (tensor for tensor in graph.initializer if tensor.name not in inputs)
         self._add_all(constants, graph.node, _Scope(opset_of(self._model.opset_import), ChainMap(), {}))
-        return {"inputs": inputs, "nodes": self._nodes, "outputs": [value.name for value in graph.output]}
+        outputs = list(dict.fromkeys(value.name for value in graph.output))
+        return {"inputs": inputs, "nodes": self._nodes, "outputs": outputs}
 
     def _add_all(self, constants: Iterable[onnx.TensorProto], nodes: Iterable[onnx.NodeProto], scope: _Scope) -> None:
         if scope.depth > _DEEPEST:
@@ -186,7 +188,13 @@ class Flattener:
         return file[start:stop]
 
 
-def _declared(value: onnx.ValueInfoProto) -> dict[str, Any]:
+def shape_of(value: onnx.ValueInfoProto) -> Shape | None:
     kind = value.type.tensor_type
-    sizes = [axis.dim_value if axis.HasField("dim_value") and axis.dim_value >= 0 else None for axis in kind.shape.dim]
-    return {"dtype": DTYPE_BY_CODE[kind.elem_type].value, "shape": sizes if kind.HasField("shape") else None}
+    sizes = (max(axis.dim_value, UNKNOWN) if axis.HasField("dim_value") else UNKNOWN for axis in kind.shape.dim)
+    return tuple(sizes) if kind.HasField("shape") else None
+
+
+def _declared(value: onnx.ValueInfoProto) -> dict[str, Any]:
+    shape = shape_of(value)
+    sizes = None if shape is None else [None if size == UNKNOWN else size for size in shape]
+    return {"dtype": DTYPE_BY_CODE[value.type.tensor_type.elem_type].value, "shape": sizes}

@@ -1,24 +1,42 @@
 """Which op stands for each of a model's nodes, and what a model needs that there is not."""
 
 from collections.abc import Container, Iterable, Iterator
-from functools import lru_cache
 from typing import TypeAlias
 
 import onnx
 
 from tensorops.ops.cancellation import checkpoint
 from tensorops.ops.catalogue import OPS
-from tensorops.ops.dialects.onnx.common import DTYPE_BY_CODE, OPSET
+from tensorops.ops.dialects.onnx.common import DTYPE_BY_CODE
 from tensorops.ops.op import Op
 from tensorops.schemas.messages import clip, quote
 from tensorops.schemas.onnx_files import external_files, nodes_within, tensors_within
 
 Functions: TypeAlias = dict[tuple[str, str, str], onnx.FunctionProto]
 
-_OLDEST_OPSET = 7  # Before it, ONNX had other rules for broadcasting.
+OPSETS = range(7, 30)
+"""Those whose every change to our operators is known here. The installed `onnx` is never asked, as it may differ."""
+
 _DEFAULT_DOMAINS = ("", "ai.onnx")
-_OLDER_VERSIONS = {"Softmax": (13, "@11"), "LogSoftmax": (13, "@11"), "Hardmax": (13, "@11"), "Resize": (11, "@10")}
-"""The opset that redefined an operator, and our version for those before it."""
+_OTHER_VERSIONS = {
+    "BatchNormalization": (range(14), "@9"),
+    "Clip": (range(11), "@6"),
+    "Dropout": (range(10), "@7"),
+    "HammingWindow": (range(29, OPSETS.stop), "@29"),
+    "Hardmax": (range(13), "@11"),
+    "LogSoftmax": (range(13), "@11"),
+    "Pad": (range(11), "@2"),
+    "Resize": (range(11), "@10"),
+    "Softmax": (range(13), "@11"),
+}
+"""The opsets in which an operator means something else than our plain op, and our version for those."""
+_OLDEST_RULES = {
+    **dict.fromkeys(("Add", "Sub", "Mul", "Div", "Pow", "And", "Or", "Xor", "Equal", "Greater", "Less"), 7),
+    **dict.fromkeys(("AveragePool", "BatchNormalization", "Dropout", "Gemm", "PRelu", "Upsample"), 7),
+    **dict.fromkeys(("Cast", "Clip", "Selu", "Tile"), 6),
+    **{"Concat": 4, "GlobalLpPool": 2, "LpPool": 2, "Pad": 2, "Reshape": 5, "Split": 2},
+}
+"""The first opset in which an operator has rules that we follow, if that is not the first of all."""
 _DTYPE_ATTRS = ("to", "dtype", "output_dtype", "output_datatype")
 _BRANCHES = ("then_branch", "else_branch")
 _KINDS = onnx.AttributeProto
@@ -39,8 +57,9 @@ def function_for(node: onnx.NodeProto, functions: Functions) -> onnx.FunctionPro
 def op_for(node: onnx.NodeProto, opset: int) -> Op | None:
     if node.domain not in _DEFAULT_DOMAINS or "@" in str(node.op_type):
         return None
-    redefined, version = _OLDER_VERSIONS.get(node.op_type, (0, ""))
-    return OPS.get(f"onnx.{node.op_type}{version * (opset < redefined)}")
+    opsets, version = _OTHER_VERSIONS.get(node.op_type, ((), ""))
+    is_inference = node.op_type == "BatchNormalization" and not any(node.output[1:])
+    return OPS.get(f"onnx.{node.op_type}{version * (opset in opsets and not is_inference)}")
 
 
 def missing_for(model: onnx.ModelProto, files: Container[str]) -> set[str]:
@@ -74,9 +93,11 @@ def _for_node(node: onnx.NodeProto, opset: int) -> Iterator[str]:
     if (op := op_for(node, opset)) is None:
         yield f"the operator {clip(f'{node.domain}.{node.op_type}'.lstrip('.'))}"
         return
-    if not _has_our_rules(node.op_type, opset):
-        yield f"{node.op_type} of opset {opset} (use opset {_OLDEST_OPSET} to {OPSET})"
+    if not _OLDEST_RULES.get(node.op_type, 1) <= opset < OPSETS.stop:
+        yield f"{node.op_type} of opset {opset} (use opset {OPSETS[0]} to {OPSETS[-1]})"
         return
+    if len({attribute.name for attribute in node.attribute}) < len(node.attribute):
+        yield f"an attribute that a {node.op_type} has twice"
     for attribute in node.attribute:
         name = op.aliases.get(attribute.name, attribute.name)
         if not (name in op.attr_names or name in op.by_name or (node.op_type == "If" and name in _BRANCHES)):
@@ -87,18 +108,10 @@ def _for_node(node: onnx.NodeProto, opset: int) -> Iterator[str]:
             yield "sparse initializers"
 
 
-@lru_cache(1024)
-def _has_our_rules(op_type: str, opset: int) -> bool:
-    """Another opset will do if it defines this operator as the nearest of ours does."""
-    nearest = min(max(opset, _OLDEST_OPSET), OPSET)
-    if opset == nearest:
-        return True
-    if not (0 < opset <= onnx.defs.onnx_opset_version() and onnx.defs.has(op_type, opset)):
-        return False
-    return len({onnx.defs.get_schema(op_type, each).since_version for each in (opset, nearest)}) == 1
-
-
 def _for_dtype(code: int) -> Iterator[str]:
     if code not in DTYPE_BY_CODE:
-        names = {number: name for name, number in onnx.TensorProto.DataType.items()}
-        yield f"the dtype {names.get(code, code)}"
+        yield f"the dtype {dtype_name(code)}"
+
+
+def dtype_name(code: int) -> str:
+    return next((name for name, number in onnx.TensorProto.DataType.items() if number == code), str(code))

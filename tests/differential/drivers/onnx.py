@@ -8,6 +8,8 @@ import onnxruntime
 from onnx import helper
 
 OPSET = 24
+LATER = {"BitShift": 28, "Celu": 28, "Mod": 28, "SpaceToDepth": 28}
+"""These take more in a later opset, for which onnxruntime lacks the kernels of some others."""
 
 
 def code_of(dtype):
@@ -16,7 +18,8 @@ def code_of(dtype):
 
 def model_of(name, inputs, attrs):
     """The node has so many `results`, of which the model gives the one that is `wanted`."""
-    opset, results, wanted = attrs.pop("opset", OPSET), attrs.pop("results", 1), attrs.pop("wanted", 0)
+    opset = attrs.pop("opset", LATER.get(name, OPSET))
+    results, wanted = attrs.pop("results", 1), attrs.pop("wanted", 0)
     attrs = {key: code_of(value) if key == "to" else value for key, value in attrs.items()}
     names = ["" if x is None else f"input{index}" for index, x in enumerate(inputs)]
     described = [
