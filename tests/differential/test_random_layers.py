@@ -25,6 +25,10 @@ def test_every_op_that_claims_these_checks_has_them():
     assert claiming == {f"onnx.{name}" for name in LAYERS}
 
 
+def read(given):
+    return Tensor.of(np.asarray(given))
+
+
 def complaint(ours, theirs):
     if (ours.dtype, ours.shape) != (theirs.dtype, theirs.shape):
         return f"ours is {ours.dtype}{ours.shape}, theirs {theirs.dtype}{theirs.shape}"
@@ -45,7 +49,7 @@ def test_onnxruntime_agrees(tuned, runtimes, name):
             continue
         attrs.pop("opset", None)
         request = OpRequest(inputs=inputs, attrs=attrs, outputs=[{}] * count)
-        ours = [output.tensor.values for output in tuned.run(op_call(op, request, Tensor.of, tuned.limits))]
+        ours = [output.tensor.values for output in tuned.run(op_call(op, request, read, tuned.limits))]
         found = filter(None, (complaint(*pair) for pair in zip(ours, theirs, strict=True)))
         complaints += [(number, each, [x is not None and x.shape for x in inputs], attrs) for each in found]
     assert not complaints

@@ -43,6 +43,8 @@ def agree(name, *inputs, oracle=None, compare=assert_same_values, **attrs):
 def test_ufuncs_at_the_edges_of_every_pair_of_dtypes(name):
     if getattr(getattr(np, name), "nin", 1) == 1:
         for dtype in NATIVE:
+            if name == "positive" and dtype is DType.BOOL:
+                continue  # NumPy takes it from 2.6 on, but the array API standard does not.
             x = edges(dtype)[edges(dtype) != 0] if name == "reciprocal" and not dtype.is_float else edges(dtype)
             # In 32 bits or fewer these are our own, and test_transcendentals.py holds them to the exact values.
             is_ours = name in ("exp", "log", "tanh") and np.result_type(x, np.float16) != np.float64

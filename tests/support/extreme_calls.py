@@ -122,6 +122,7 @@ class _Graph:
         """Chance seldom finds shapes that a layer takes. So this starts from a small call, and lengthens it."""
         rng = self.rng
         arrays, attrs, *_ = SMALL_LAYERS[op.name](Draw(rng))
+        attrs.pop("opset", None)  # It is for onnxruntime.
         sizes = np.shape(arrays[0])
         longer = {pick(rng, sizes or [1]): pick(rng, [0, 300, *LONG[:5], *LONG]) for _ in range(rng.integers(3))}
         reach = pick(rng, [1, len(arrays)])  # The first operand alone, or each one that has these sizes.

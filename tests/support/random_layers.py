@@ -286,7 +286,8 @@ def einsum(draw):
 def attention(draw):
     batch, groups, each, queries, size, past = *draw.ints(3, 1, 2), draw.int(1, 4), draw.int(2, 6), draw.pick(0, 0, 3)
     q, k, v = (draw.floats(batch, heads, queries, size) for heads in (groups * each, groups, groups))
-    attrs = draw.some(scale=0.3, is_causal=1, softcap=1.5, qk_matmul_output_mode=draw.int(0, 3))
+    # In mode 2, onnxruntime gives the lowest finite float for a hidden key.
+    attrs = draw.some(scale=0.3, is_causal=1, softcap=1.5, qk_matmul_output_mode=draw.pick(0, 1, 3))
     if draw.int(0, 1):
         q, k, v = (x.transpose(0, 2, 1, 3).reshape(batch, queries, -1) for x in (q, k, v))
         attrs |= {"q_num_heads": groups * each, "kv_num_heads": groups}

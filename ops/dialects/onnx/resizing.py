@@ -111,7 +111,7 @@ class _Filter:
     def applied(self, x: Value, along: _Axis, sources: _Sources) -> Value:
         if self.mode == "nearest":
             return along.gathered(x, sources.nearest(self.rounding))
-        squeeze = min(along.scale, 1) if self.antialias else 1
+        squeeze = min(along.scale, Fraction(1)) if self.antialias else Fraction(1)
         reach = math.ceil((1 if self.mode == "linear" else 2) / squeeze)
         offsets = prim.iota(2 * reach) + (1 - reach)
         taps = prim.reshape(sources.whole, [along.new, 1]) + offsets
@@ -146,7 +146,7 @@ def _resized(
             raise ShapeMismatch(f"axis {along.axis} is empty, so it cannot be resized to {along.new}")
         if along.new == 0:
             x = prim.slice_axis(x, along.axis, slice(0))
-        elif (along.new, along.scale, along.start, along.end) != (along.old, 1, 0, 1):
+        elif along != _Axis(along.axis, along.old, along.old, Fraction(1)):
             sources = along.sources(transformation)
             x = own.applied(x, along, sources)
             is_outside = is_outside | along.spread((sources.whole < 0) | (sources.nearest("ceil") >= along.old), x.rank)

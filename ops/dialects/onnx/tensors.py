@@ -92,7 +92,7 @@ def range_(start: Array, limit: Array, delta: Array, *, stash_type: DataType = D
     count = composites.count_of_steps(start.item(), limit.item(), delta.item())
     if not (wide := stash_type if dtype.is_half else dtype).is_float and dtype.is_float:
         raise InvalidValue(f"stash_type must be a float dtype, got {stash_type}")
-    return (prim.iota(count).to(wide) * delta.item() + start.item()).to(dtype)
+    return (prim.iota(count).to(wide) * constant(delta.item(), wide) + constant(start.item(), wide)).to(dtype)
 
 
 @dialect.op("Shape", [DATA])
