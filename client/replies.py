@@ -211,7 +211,7 @@ class Job(TypedDict):
     created_at: str
     started_at: str | None
     finished_at: str | None
-    reason: NotRequired[str | None]
-    name: NotRequired[str | None]
-    warnings: NotRequired[list[str]]
-    waiting_for: NotRequired[str | None]
+    reason: str | None
+    name: str | None
+    warnings: list[str]
+    waiting_for: str | None

@@ -20,7 +20,7 @@ _JOBS = Table(
         **job,
         **job["progress"],
         "created": job["created_at"],
-        "reason": job.get("waiting_for") or job["reason"],
+        "reason": job["waiting_for"] or job["reason"],
     },
 )
 _MOST_FAILURES = 50  # that are listed after watching
@@ -107,7 +107,7 @@ def _follow(client: Client, job_id: str, options: argparse.Namespace) -> int:
     with progress_bar(printable(job_id)) as update:
         while True:
             job = client.get_job(job_id, wait=0.25)
-            if (line := job.get("waiting_for")) and line not in said:
+            if (line := job["waiting_for"]) and line not in said:
                 _say([line])
                 said.add(line)
             if job["finished_at"] is not None:

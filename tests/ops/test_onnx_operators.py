@@ -10,7 +10,7 @@ import pytest
 
 from support.engines import arrays, graph_of, run
 from support.tensors import assert_close, assert_same_values
-from tensorops import errors
+from tensorops import errors, ops
 
 INF, HALF = np.inf, Fraction(1, 2)
 
@@ -184,3 +184,13 @@ def test_resize_tells_positions_apart_that_float32_cannot(tuned):
 def test_resize_takes_a_roi_whose_fractions_pass_int64(tuned):
     attrs = {"coordinate_transformation_mode": "tf_crop_and_resize", "extrapolation_value": 9}
     assert run(tuned, "onnx.Resize", f32(1, 2, 3), f32(1e-30, 2), sizes=[5], **attrs).tolist() == [1, 2, 3, 9, 9]
+
+
+@pytest.mark.parametrize("dtype", ["float16", "float32", "float64"])
+def test_the_smallest_put_nan_after_infinity(dtype):
+    x = np.array([np.nan, np.inf, 0.0, -0.0, -np.inf, -1], dtype)
+    assert ops.call("onnx.TopK", x, [6], largest=False)[1].tolist() == [4, 5, 2, 3, 1, 0]
+
+
+def test_shrink_keeps_a_large_integer_s_digits():
+    assert ops.call("onnx.Shrink", [2**60 + 3, -(2**60) - 3, 0], bias=1.0).tolist() == [2**60 + 2, -(2**60) - 2, 0]

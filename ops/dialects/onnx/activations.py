@@ -130,8 +130,10 @@ def mish(x: Value) -> Value:
 @activation("Shrink", "input", NUMERIC - {DType.BFLOAT16})
 def shrink(x: Value, *, bias: float = 0.0, lambd: float = 0.5) -> Value:
     """0 from -lambd to lambd, and beyond that the input moved toward 0 by bias."""
-    x = x if x.dtype.is_float else x.to(DType.FLOAT64)
-    return select(x < -lambd, x + bias, select(x > lambd, x - bias, 0))
+    real = x if x.dtype.is_float else x.to(DType.FLOAT64)
+    is_whole = x.dtype.is_integer and float(bias).is_integer() and 0 <= bias <= x.dtype.bounds[1]
+    x, shift = (x, int(bias)) if is_whole else (real, bias)  # float64 would round a large integer.
+    return select(real < -lambd, x + shift, select(real > lambd, x - shift, 0))
 
 
 @activation("Softmax", "input")

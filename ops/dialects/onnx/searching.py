@@ -25,9 +25,16 @@ FLOAT32 = dtypes("float32")
 )
 def top_k(x: Value, k: Array, *, axis: int = -1, largest: bool = True, sorted: bool = True) -> tuple[Value, Value]:
     """The K largest or smallest along an axis, and their positions. They are always sorted. NaN is largest."""
-    keys = x if largest else select(prim.isnan(x), x.dtype.bounds[0], -x) if x.dtype.is_float else ~x
-    found = prim.top_k(keys, k.item(), axis)
+    found = prim.top_k(x if largest else ~_as_ordered_integers(x), k.item(), axis)
     return composites.take_along(x, found, one_axis(axis, x.rank)), found
+
+
+def _as_ordered_integers(x: Value) -> Value:
+    """Integers in the order of the values, with NaN above infinity and the two zeros alike."""
+    if not x.dtype.is_float:
+        return x
+    magnitude = prim.bitcast(abs(x), DType(f"int{x.dtype.bits}"))
+    return select(prim.isnan(x), magnitude.dtype.bounds[1], select(x < 0, -magnitude, magnitude))
 
 
 @within_rounding.op(
