@@ -154,7 +154,7 @@ class _Checker:
         return self.conditions.get((source, result), False)
 
     def result_names(self, source: Name) -> list[str]:
-        return list(self._usual_slots(source))
+        return ["output"] if source in self.skipped else list(self._usual_slots(source))
 
     def result(self, output: Output) -> Result:
         context = self.contexts.get(output.source, about(""))

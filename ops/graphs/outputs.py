@@ -14,7 +14,7 @@ def resolve_outputs(graph: Graph, results_of: Callable[[Name], Sequence[str]]) -
 
     def split(output: Output) -> list[Output]:
         results = results_of(output.source)
-        if output.result is not None or list(results) in (["output"], []):
+        if output.result is not None or list(results) == ["output"]:
             return [output._replace(name=output.name or "output")]
         prefix = f"{output.name}." if output.name else ""
         return [output._replace(result=result, name=prefix + result) for result in results]

@@ -71,6 +71,8 @@ def test_bfloat16_is_float32_rounded_once(name):
 def test_bare_scalars_are_weak(name, scalar):
     for dtype in NATIVE:
         x = edges(dtype)
+        if (name, scalar) == ("pow", 0.5):  # NumPy's own answers for these depend on whether the exponent is a scalar.
+            x = x[~(np.signbit(x) & ((x == 0) | np.isinf(x)))]
         if dtype is DType.FLOAT16 and scalar == 2**63:
             with pytest.raises(errors.Unprocessable):  # NumPy would make it an infinity
                 ops.call(name, x, scalar)
