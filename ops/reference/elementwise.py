@@ -17,6 +17,7 @@ from tensorops.ops.ir.transcendentals import definition
 from tensorops.ops.ir.value import Value, in_dependency_order
 from tensorops.schemas.dtypes import Array, DType
 from tensorops.schemas.rounding import round_to
+from tensorops.schemas.tensors import clean_bools
 
 Function: TypeAlias = Callable[..., Array]
 
@@ -46,6 +47,8 @@ def function(primitive: Elementwise, operand: DType, result: DType) -> Function:
             _power, {each: in_dependency_order([powers.power(x, each)]) for each in powers.exponents(operand)}
         )
     ufunc: Function = _NOT_UFUNCS.get(primitive) or getattr(np, primitive)
+    if operand is DType.BOOL and (primitive in PREDICATES or primitive is Elementwise.BITWISE_XOR):
+        return lambda *operands: ufunc(*map(clean_bools, operands))  # Beside a broadcast, NumPy compares bytes.
     return ufunc if primitive in EXACT or not operand.is_float else partial(_whatever_the_layout, ufunc)
 
 

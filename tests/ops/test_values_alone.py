@@ -92,6 +92,15 @@ def test_any_byte_but_zero_is_the_same_true(tuned, repeats):
     assert {"numpy.argsort", "numpy.top_k", "numpy.searchsorted", "numpy.unique_all", "numpy.matmul"} <= tried
 
 
+@pytest.mark.parametrize("name", ["equal", "not_equal", "less", "greater_equal", "logical_xor", "bitwise_xor"])
+def test_a_true_that_is_broadcast_may_be_any_byte_too(name):
+    dirty = np.tile(np.uint8([[2, 255, 1, 0], [3, 128, 0, 2]]), (1, 5000))
+    for other in (dirty[0, 0, ...], dirty[:, :1]):
+        for first, second in ((dirty, other), (other, dirty)):
+            result = ops.call(name, first.view(bool), second.view(bool))
+            assert_same_bits(result, getattr(np, name)(first != 0, second != 0))
+
+
 @pytest.mark.parametrize(
     ("left", "right"),
     [((10**6,), (10**6,)), ((32_000,), (32_000,)), ((3, 300_001), (300_001, 5)), ((2, 1, 26, 33_000), (2, 33_000, 7))],
