@@ -14,6 +14,7 @@ from numpy.typing import DTypeLike
 from tensorops.array_api import subscripts
 from tensorops.array_api.fallback import fetch_implicitly, run_in_numpy
 from tensorops.array_api.graph import BARE, Lazy, Node, Resident, apply, node_of
+from tensorops.array_api.memory import Pick
 from tensorops.array_api.numpy_functions import FUNCTIONS, graph_for
 from tensorops.array_api.refusals import catchable
 from tensorops.array_api.running import can_block, compute, shape_of
@@ -144,7 +145,10 @@ class Array(Viewable):
     def __getitem__(self, key: Key, /) -> "Array":
         parts, tensors = subscripts.split(self, key)
         if not tensors:
-            return self._viewed("getitem", key=parts)
+            picked = self._viewed("getitem", key=parts)
+            if not picked._is_scalar:
+                picked._pick = Pick(self._memory, self._view, parts, self._memory.writes)
+            return picked
         node = apply("index", self, *tensors, key=parts)
         scalars = [each for each in (key if isinstance(key, tuple) else (key,)) if _is_integer_scalar(each)]
         if len(scalars) == len(tensors) and (node.form.shape or "..." in parts):
@@ -154,8 +158,9 @@ class Array(Viewable):
     def __setitem__(self, key: Key, value: Operand | Sequence[Any], /) -> None:
         parts, tensors = subscripts.split(self, key)
         given = value if type(value) in BARE else node_of(value, self.dtype)
-        if isinstance(value, Viewable) and value._memory is self._memory and value._view and not tensors:
-            self._memory.note_copy(value._view, self._view, parts)
+        pick = value._pick if isinstance(value, Viewable) and not tensors else None
+        if pick and pick.memory is self._memory and pick.parent is self._view:
+            self._memory.note_copy(pick, parts)
         self._assign(apply("setitem", self, given, *tensors, key=parts))
 
     def _receive(self, op: str, result: Node) -> "Array":

@@ -1,9 +1,8 @@
 """What an array shares with its views: the node that they are all derived from, which an assignment replaces."""
 
-import itertools
 from collections.abc import Callable
-from dataclasses import dataclass, field
-from typing import Any, cast
+from dataclasses import dataclass
+from typing import Any, NamedTuple, cast
 from weakref import WeakKeyDictionary, WeakSet
 
 import numpy as np
@@ -17,8 +16,6 @@ from tensorops.schemas.dtypes import Array as Values
 from tensorops.schemas.errors import InvalidRequest
 from tensorops.schemas.tensors import Tensor
 
-_serials = itertools.count()
-
 
 @dataclass(eq=False, frozen=True)
 class View:
@@ -28,9 +25,15 @@ class View:
     merge: Callable[[Node, Node], Node] | None
     """From its parent's value and its own new one, to its parent's new one. A read-only view has none."""
     strides: Strides
-    key: object = None
-    """The subscript that picks it from its parent, if one does."""
-    serial: int = field(default_factory=_serials.__next__)
+
+
+class Pick(NamedTuple):
+    """Where a subscript took a view from, and after how many writes to that memory."""
+
+    memory: "Memory"
+    parent: View | None
+    key: list[Any]
+    writes: int
 
 
 class _Use:
@@ -51,8 +54,9 @@ class Memory:
     _derived: WeakKeyDictionary[View, _Use] | None = None
     """The views' nodes, until the next write."""
     _possible_aliases: "WeakSet[Memory] | None" = None
-    _last_copy: tuple[View | None, object, object, int] = (None, None, None, -1)
-    """The parent, the target's and the source's subscripts, and when."""
+    writes = 0
+    _last_copy: tuple[object, ...] = ()
+    """The parent, the target's and the source's subscripts, and the count of writes with that one."""
 
     def __init__(self, node: Node) -> None:
         self._own = _Use(node)
@@ -87,17 +91,18 @@ class Memory:
                 raise catchable(InvalidRequest("this view is read-only; assign to its base, or to a copy"))
             node, view = view.merge(self.read(view.parent), node), view.parent
         self._replace(node)
+        self.writes += 1
 
-    def note_copy(self, source: View, parent: View | None, key: object) -> None:
+    def note_copy(self, source: Pick, key: list[Any]) -> None:
         """Refuse the second half of `x[i], x[j] = x[j], x[i]`.
 
         On views it repeats a row. NumPy's `shuffle` avoids that for its own arrays, and does it to any other.
         """
-        *last, when = self._last_copy
-        if last == [parent, source.key, key] and source.parent is parent and source.serial < when and source.key != key:
+        is_reverse = self._last_copy == (source.parent, source.key, key, self.writes)
+        if is_reverse and source.writes < self.writes and source.key != key:
             remedy = "to swap, write x[[i, j]] = x[[j, i]]; to shuffle, x[rng.permutation(len(x))]"
             raise catchable(InvalidRequest(f"this swap goes through views, and so would repeat a row; {remedy}"))
-        self._last_copy = parent, key, source.key, next(_serials)
+        self._last_copy = source.parent, key, source.key, self.writes + 1
 
     def may_alias(self, other: "Memory") -> None:
         """Refuse writes to either while both are in use."""

@@ -8,7 +8,7 @@ import numpy as np
 
 from tensorops.array_api.graph import Lazy, Node, Step, apply, apply_for_all, node_of
 from tensorops.array_api.layouts import ROW_MAJOR, Strides, is_vector, result_strides, strides_of, view_strides
-from tensorops.array_api.memory import Memory, SharedMemory, View
+from tensorops.array_api.memory import Memory, Pick, SharedMemory, View
 from tensorops.array_api.running import compute
 from tensorops.schemas.dtypes import Array as Values
 from tensorops.schemas.tensors import UNKNOWN, Tensor
@@ -56,7 +56,7 @@ _VIEWS: dict[str, tuple[Callable[..., Values], Callable[..., Node] | None]] = {
 
 
 class Viewable(Lazy):
-    __slots__ = ("_dtype", "_is_scalar", "_memory", "_shape", "_view")
+    __slots__ = ("_dtype", "_is_scalar", "_memory", "_pick", "_shape", "_view")
 
     def __init__(self, node: Node, *, is_scalar: bool | None = None) -> None:
         """An array with memory of its own. A scalar is one of rank 0 that never changes."""
@@ -66,13 +66,14 @@ class Viewable(Lazy):
         self._is_scalar = is_scalar
         self._memory = Memory(node)
         self._view: View | None = None
+        self._pick: Pick | None = None
 
     @classmethod
     def over(cls, memory: Memory, like: Node, view: View | None = None) -> Self:
         """An array on existing memory, with the dtype and shape of a node."""
         made = cls.__new__(cls)
         made._dtype, made._shape, made._is_scalar = like.form.dtype, like.form.shape, False
-        made._memory, made._view = memory, view
+        made._memory, made._view, made._pick = memory, view, None
         return made
 
     @classmethod
@@ -119,10 +120,7 @@ class Viewable(Lazy):
             strides = ROW_MAJOR
         else:
             strides = view_strides(base.form.shape, base.strides, partial(in_numpy, **attrs))
-        view = View(
-            self._view, partial(apply, op, **attrs), merge and partial(merge, **attrs), strides, attrs.get("key")
-        )
-        return self.over(self._memory, node, view)
+        return self._through(partial(apply, op, **attrs), merge and partial(merge, **attrs), strides, node)
 
     def _viewed_at(self, key: list[Any], scalars: list[Node], like: Node) -> Self:
         """Indexed by lazy scalars, such as those from `argmax`, which NumPy takes for integers."""

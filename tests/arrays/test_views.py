@@ -36,6 +36,7 @@ PROGRAMS = [
     "y = x.copy(); np.divmod(x, 5, out=(x, y))",
     "y = x[1]; np.place(y, y > 6, [0]); y.put([0], [3]); np.nan_to_num(x, copy=False)[0] = 0",
     "y = x.T[1:]; y *= -1; y.sort(); x[0].fill(2)",
+    "y, z = x[0], x[1]; x[0] = z; y *= 2; x[1] = y",
     "y = x.max(); z = y; z *= 0.5",
     "y = x[0, 0]; z = y; z += 1; x[0, 0] = 5",
     "y = x.sum(); y += x[0]",
@@ -97,8 +98,9 @@ def test_a_write_into_computed_values_does_not_reach_the_array():
 
 
 @pytest.mark.filterwarnings("ignore:you are shuffling")
-def test_a_shuffle_does_not_repeat_rows():
-    x = xp.asarray(np.arange(12).reshape(6, 2))
+@pytest.mark.parametrize("copy", [True, False])
+def test_a_shuffle_does_not_repeat_rows(copy):
+    x = xp.asarray(np.arange(12).reshape(6, 2), copy=copy)
     x[0] = x[1]
     x[1] = x[0]
     assert x[:2].tolist() == [[2, 3], [2, 3]]
