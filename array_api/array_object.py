@@ -253,8 +253,6 @@ class Array(Viewable):
         return _numpy_call(ufunc if method == "__call__" else getattr(ufunc, method), inputs, keywords)
 
     def __array_function__(self, function: Any, types: Any, arguments: Any, keywords: Mapping[str, Any]) -> Any:
-        if function in _DESCRIBING and not keywords and len(arguments) == 1:
-            return getattr(self, _DESCRIBING[function])
         return _numpy_call(function, arguments, keywords)
 
     # Operators
@@ -406,9 +404,6 @@ class Array(Viewable):
 
     def _as(self, function: Any, *arguments: Any, **keywords: Any) -> "Array":
         return cast(Array, _as_arrays(FUNCTIONS[function](self, *arguments, **keywords)))
-
-
-_DESCRIBING = {np.shape: "shape", np.ndim: "ndim", np.size: "size"}
 
 
 def _is_integer_scalar(given: object) -> bool:

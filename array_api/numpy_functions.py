@@ -142,6 +142,8 @@ FUNCTIONS: dict[Any, Callable[..., Any]] = {
     **_of_one_kind(lambda op, a, axis=None: a._viewed(op, axis=axis), "flip squeeze"),
     # NumPy's own code for these only takes views of its operand.
     **{each: inspect.unwrap(each) for each in (np.array_split, np.dsplit, np.hsplit, np.split, np.vsplit)},
+    # And for these it only reads the shape or the dtype.
+    **{each: inspect.unwrap(each) for each in (np.iscomplexobj, np.isrealobj, np.ndim, np.shape, np.size)},
     np.amax: partial(_reduction, "max"),
     np.amin: partial(_reduction, "min"),
     np.astype: lambda x, dtype, /, *, copy=True: x.astype(dtype, copy=copy),
@@ -167,6 +169,7 @@ FUNCTIONS: dict[Any, Callable[..., Any]] = {
     np.real: lambda val: val,
     np.repeat: lambda a, repeats, axis=None: apply("repeat", a, repeats, axis=axis),
     np.reshape: lambda a, /, shape, order="C", *, copy=None: a._reshaped(shape, order, copy),
+    np.result_type: lambda *given: np.result_type(*(x._dtype.numpy if isinstance(x, Viewable) else x for x in given)),
     np.roll: lambda a, shift, axis=None: apply("roll", a, shift=shift, axis=axis),
     np.searchsorted: lambda a, v, side="left", sorter=None: apply("searchsorted", a, v, sorter, side=side),
     np.shares_memory: _refuse_addresses,

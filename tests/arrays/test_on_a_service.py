@@ -219,6 +219,14 @@ def test_a_large_array_is_downloaded_only_when_asked_for(client, table):
 
 
 @pytest.mark.slow
+def test_asking_for_a_shape_or_a_dtype_downloads_nothing(table):
+    def describe(x):
+        return np.shape(x), np.ndim(x), np.size(x, 0), np.result_type(x, 1.0), np.iscomplexobj(x), np.isrealobj(x)
+
+    shape = (10**6, *TABLE.shape)
+    assert describe(xp.broadcast_to(table, shape)) == describe(np.broadcast_to(TABLE, shape))
+
+
 def test_remote_work_loads_neither_fastapi_nor_llvm(server, table):
     script = f"""
 import sys, numpy as np, tensorops.array_api as xp
