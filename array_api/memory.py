@@ -109,6 +109,9 @@ class Memory:
         other._possible_aliases = self._possible_aliases = self._possible_aliases or WeakSet([self])
         self._possible_aliases.add(other)
 
+    def may_overlap(self, other: "Memory") -> bool:
+        return other is self or other in (self._possible_aliases or ())
+
     def _borrow(self) -> Node:
         """The present value of memory that something else owns."""
         raise NotImplementedError

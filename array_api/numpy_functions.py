@@ -9,6 +9,7 @@ import numpy as np
 
 from tensorops.array_api.graph import Node, apply, apply_for_all, node_of
 from tensorops.array_api.layouts import UFUNCS
+from tensorops.array_api.memory import Memory, SharedMemory
 from tensorops.array_api.views import Viewable
 
 
@@ -96,8 +97,17 @@ def _array_type(given: Sequence[Any]) -> type[Viewable]:
     return next(type(each) for each in given if isinstance(each, Viewable))
 
 
+def _may_share_memory(a: Any, b: Any, /, max_work: Any = None) -> bool:
+    """As in NumPy, it may be true of parts that do not overlap."""
+    memories = [x._memory if isinstance(x, Viewable) else x for x in (a, b)]
+    first, second = (each.values if isinstance(each, SharedMemory) else each for each in memories)
+    if isinstance(first, Memory) or isinstance(second, Memory):
+        return isinstance(first, Memory) and isinstance(second, Memory) and first.may_overlap(second)
+    return np.may_share_memory(first, second)
+
+
 def _refuse_addresses(*_: Any, **__: Any) -> None:
-    raise TypeError("a lazy array has no addresses to compare; it shares what the same NumPy array would")
+    raise TypeError("a lazy array has no addresses to compare; use np.may_share_memory")
 
 
 def _where(condition: Any, /, *choices: Any) -> Node | tuple[Node, ...]:
@@ -161,7 +171,7 @@ FUNCTIONS: dict[Any, Callable[..., Any]] = {
     np.full_like: lambda a, fill_value, dtype=None: apply("setitem", _like("zeros_like", a, dtype), fill_value),
     np.isin: lambda element, test_elements, *, invert=False: _on_arrays("isin", element, test_elements, invert=invert),
     np.matrix_transpose: lambda x, /: x.mT,
-    np.may_share_memory: _refuse_addresses,
+    np.may_share_memory: _may_share_memory,
     np.moveaxis: lambda a, source, destination: a._viewed("moveaxis", source=source, destination=destination),
     np.nonzero: lambda a: _where(a),
     np.outer: lambda a, b: apply("multiply", apply("reshape", a, shape=[-1, 1]), _flat(b)),

@@ -114,3 +114,12 @@ def test_a_frozen_array_is_not_copied():
     data = np.arange(6.0)
     data.flags.writeable = False
     assert xp.asarray(data, copy=False)._node.form.values is data
+
+
+@pytest.mark.parametrize("copy", [True, False])
+def test_which_arrays_may_share_memory(copy):
+    def answers(x, data):
+        return [np.may_share_memory(other, x) for other in (x, x.T[1], x + 0, x.copy(), x[0, 0], data, X)]
+
+    data = X.copy()
+    assert answers(xp.asarray(data, copy=copy), data) == answers(np.asarray(data, copy=copy), data)
