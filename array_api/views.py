@@ -23,6 +23,10 @@ def _numpy_getitem(x: Values, key: list[Any]) -> Values:
 
 
 def _reshaped_as(old: Node, new: Node, **_: Any) -> Node:
+    if old.form.shape.count(UNKNOWN) > 1:
+        return apply(
+            "setitem", old, apply("reshape", new, shape=-1), apply("ones_like", old, dtype="bool"), key=["tensor"]
+        )
     return apply("reshape", new, shape=old.form.shape)  # A size that is not known is -1 there too.
 
 

@@ -219,6 +219,15 @@ def test_a_large_array_is_downloaded_only_when_asked_for(client, table):
 
 
 @pytest.mark.slow
+def test_a_write_through_a_reshape_of_several_free_sizes(client, traced):
+    def mark(x):
+        x.ravel()[1::2] = -1
+        return x
+
+    traced(mark, x={"dtype": "float32", "shape": [None, None]})
+    assert_same_bits(client.run_program("traced", [TABLE])["output"], mark(TABLE.copy()))
+
+
 def test_asking_for_a_shape_or_a_dtype_downloads_nothing(table):
     def describe(x):
         return np.shape(x), np.ndim(x), np.size(x, 0), np.result_type(x, 1.0), np.iscomplexobj(x), np.isrealobj(x)
