@@ -46,6 +46,8 @@ def result_strides(
         return None
     if is_vector(shape) or op in ("repeat", "take", "tensordot") or (op == "matmul" and len(shape) == 2):
         return ROW_MAJOR
+    if op == "matmul" and all(len(own) > 1 for own, _ in operands):  # Only the axes of the stack keep their order.
+        operands = [(own[:-2], strides) for own, strides in operands]
     if op in REORDERING and attrs.get("key", ())[:1] != ["tensor"]:
         return None
     orders = {(own, _axis_order(own, strides)) for own, strides in operands if not is_vector(own)}

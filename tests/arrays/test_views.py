@@ -20,6 +20,8 @@ PROGRAMS = [
     "y = x[:, :2].reshape(-1); y[0] = 7",
     "z = x.T * 2; y = z.ravel(); z.T.ravel()[1] = 0; y[2] = -1; x = z",
     "y = (x.T + x.reshape(4, 3)).reshape(-1); y[0] = 7",
+    "z = x.reshape(3, 2, 2).transpose(1, 0, 2); x = z @ z.mT; y = x.transpose(1, 0, 2).reshape(3, 6); y += 1",
+    "z = x.reshape(1, 3, 2, 2).transpose(0, 2, 3, 1); x = z @ z.mT; y = x.ravel(); y += 1",
     "y = x.flatten(); y[0] = 7; ns.reshape(x, (-1,), copy=True)[1] = 7",
     "y = x[[0, 1]]; y[0] = 7",
     "y = x[x[:, 0].argmax()]; y[0] = 7; x[2, 1] = 8",
