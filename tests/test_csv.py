@@ -69,6 +69,7 @@ def test_csv_as_people_save_it(content):
         (b'"a" "b"\n"1" 1.5 2\n"2" 3 4', "may be an index or row names"),
         (b'"x"\n"1" 1.5\n"2" 3', "may be an index or row names"),
         (b",,a,b\n0,0,1,2", "may be an index"),
+        (b"a,b\n0,0,1,2\n0,1,3,4", "may be an index"),
         (b"a,b\n1,2\nc,d\n3,4", "line 3, column 1"),
         (b"1,5;2\n1.234;4", "line 2, column 1: .* digits in groups"),
         (b"1,2\n,4", "line 2, column 1: the cell is empty"),
@@ -184,3 +185,8 @@ def test_a_named_dtype_lets_a_csv_value_be_rounded(evaluate):
     assert ":float64" in evaluate("9007199254740993,2.0")
     for dtype, first in [(":float64", 2**53), (":int64", 2**53 + 1)]:
         assert evaluate("9007199254740993,2.0", dtype=dtype) == [first, 2]
+
+
+def test_an_index_is_not_data_under_numbered_columns_either():
+    with pytest.raises(errors.InvalidTensor, match="may be an index"):
+        read(b",0,1\n0,1.5,2\n1,3,4", header=True)

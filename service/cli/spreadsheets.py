@@ -27,6 +27,7 @@ _GROUPED = {
     )
     for mark, other in (".,", ",.")
 }
+_MAY_BE_AN_INDEX = "lacks a heading, so a column may be an index or row names, which you should remove"
 _ONE_COLUMN = "\x1f"  # as a delimiter
 
 
@@ -185,6 +186,8 @@ def _split_header(rows: list[_Row], stated: Format) -> tuple[_Row | None, list[_
         return None, rows
     used = [column for row in (header, *rows) for column, cell in enumerate(row.cells) if cell]
     header, *rows = (row._replace(cells=row.cells[min(used) : max(used) + 1] or [""]) for row in (header, *rows))
+    if not header.cells[0]:
+        raise _doubtful_heading(header, _MAY_BE_AN_INDEX)
     return header, rows
 
 
@@ -192,13 +195,16 @@ def _require_title(title: _Row, then: _Row, below: list[_Row], stated: Format) -
     """Words that stand right above the table are a title only if they cannot be a part of it."""
     are_numbered = not stated.delimiter and all(_INTEGER.fullmatch(row.cells[0]) for row in (then, *below))
     may_name_rows = title.width > 1 or then.text.startswith('"') or are_numbered  # as R's write.table does
+    are_headings = title.width > 1 and title.text != " ".join(title.cells)  # A title's words are parted by spaces.
+    is_short = are_headings or (title.width == then.width - 1 and may_name_rows)
     if title.width >= then.width:
-        doubt = "may be the header, with a row of words below it"
-    elif not then.is_words and (not title.cells[0] or (title.width == then.width - 1 and may_name_rows)):
-        doubt = "lacks a heading, so a column may be an index or row names, which you should remove"
-    else:
-        return
-    raise InvalidTensor(f"line {title.line} {doubt}; to read all that is below it, add --skip-rows {title.line}")
+        raise _doubtful_heading(title, "may be the header, with a row of words below it")
+    if not then.is_words and (is_short or not title.cells[0]):
+        raise _doubtful_heading(title, _MAY_BE_AN_INDEX)
+
+
+def _doubtful_heading(row: _Row, doubt: str) -> InvalidTensor:
+    return InvalidTensor(f"line {row.line} {doubt}; to read all that is below it, add --skip-rows {row.line}")
 
 
 def _find_header_doubt(first: _Row, below: list[_Row]) -> str | None:
