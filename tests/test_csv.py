@@ -54,6 +54,9 @@ def test_csv_as_people_save_it(content):
     [
         (b"1,234;2\n3;4", "the decimal mark in '1,234'"),
         (b"1;2\n#NV;4\n5;6", "line 2, column 1: '#NV'"),
+        (b"#Div/0!,#Error\n1,2", "line 1, column 1: '#Div/0!'"),
+        (b"-nan(ind)\n1\n2", "line 1, column 1"),
+        ("\u221e,-\u221e\n1,2".encode(), "line 1, column 1"),
         (b"#N/D\n1\n2", "line 1, column 1: '#N/D'"),
         ("a;b\n#\u041d/\u0414;1\n1;2".encode(), "line 2, column 1"),
         (b"1,2\n#3,4\n5,6", "line 2, column 1"),

@@ -17,7 +17,8 @@ _INTEGER = re.compile(r"[-+]?[0-9]{1,40}")
 _FLOAT = re.compile(r"[-+]?(([0-9]+\.?[0-9]*|\.[0-9]+)(e[-+]?[0-9]+)?|inf|infinity|nan)", re.IGNORECASE)
 _PLAIN = re.compile(r"-?[0-9]{1,15}(\.[0-9]{0,40})?(e[-+]?[0-9]{1,2})?")  # the usual cell, which float64 can hold
 _WITH_COMMA = re.compile(r"[-+]?[0-9]*,[0-9]+([eE][-+]?[0-9]+)?")
-_VALUE = re.compile(r"\W*\d.*|#(?!.*[a-z]{2}).+|(?i:[-+]?(inf|infinity|nan)|true|false)")  # or an error, as #N/A is
+_ERROR = r"#(?!.*[a-z]{2}).+|#.+!|#Error"  # a spreadsheet's, in any language
+_VALUE = re.compile(rf"\W*\d.*|{_ERROR}|(?i:[-+]?(inf|infinity|\u221e|nan(\(\w*\))?)|true|false)")
 _MISSING = re.compile(r"(?i:<?n[./]?[ad]\.?>?|null|none|nil|nat|missing|undefined|err:\d+|\\n)|[-?.\u2013\u2014]*")
 _YEAR = re.compile(r"(19|20)[0-9]{2}")
 # For each decimal mark, a number whose digits are in groups: of three, or as in India.
