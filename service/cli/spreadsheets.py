@@ -17,6 +17,7 @@ _INTEGER = re.compile(r"[-+]?[0-9]{1,40}")
 _FLOAT = re.compile(r"[-+]?(([0-9]+\.?[0-9]*|\.[0-9]+)(e[-+]?[0-9]+)?|inf|infinity|nan)", re.IGNORECASE)
 _PLAIN = re.compile(r"-?[0-9]{1,15}(\.[0-9]{0,40})?(e[-+]?[0-9]{1,2})?")  # the usual cell, which float64 can hold
 _WITH_COMMA = re.compile(r"[-+]?[0-9]*,[0-9]+([eE][-+]?[0-9]+)?")
+_CUT_AT_A_COMMA = re.compile(r"-0,[0-9]|-?(0|[1-9][0-9]*),0[0-9]")  # Nobody writes the integers -0 and 05.
 _ERROR = r"#(?!.*[a-z]{2}).+|#.+!|#Error"  # a spreadsheet's, in any language
 _VALUE = re.compile(rf"\W*\d.*|{_ERROR}|(?i:[-+]?(inf|infinity|\u221e|nan(\(\w*\))?)|true|false)")
 _MISSING = re.compile(r"(?i:<?n[./]?[ad]\.?>?|null|none|nil|nat|missing|undefined|err:\d+|\\n)|[-?.\u2013\u2014]*")
@@ -137,9 +138,11 @@ def _read_rows(text: str, stated: Format) -> tuple[list[_Row], str]:
     delimiter = next((mark for mark in "\t;|, " if mark in unquoted and mark != stated.decimal), _ONE_COLUMN)
     rows = _split(lines, delimiter)
     words = [row for row in rows if row.is_words]
-    if delimiter in ", " and words and len(words[-1].cells) == 1 and lines.get(words[-1].line + 1):
-        # Under a single word, the commas or spaces may be within numbers.
-        cut = [row.text for row in rows if row.line > words[-1].line and row.cells[1:]]
+    above = words[-1].line if words else 0
+    is_under_one_word = words and len(words[-1].cells) == 1 and lines.get(above + 1)
+    if delimiter in ", " and (is_under_one_word or (not words and any(map(_CUT_AT_A_COMMA.match, values)))):
+        # The commas or spaces may be within numbers.
+        cut = [row.text for row in rows if row.line > above and row.cells[1:]]
         marks = [mark for mark in stated.decimal or ".," if all(_is_one_number(line, mark) for line in cut)]
         if marks and stated.decimal:
             return _split(lines, _ONE_COLUMN), _ONE_COLUMN
