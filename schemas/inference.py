@@ -11,7 +11,7 @@ from tensorops.schemas.dtypes import DType
 from tensorops.schemas.errors import InvalidRequest, InvalidTensor, MalformedBody
 from tensorops.schemas.inputs import Model, Size
 from tensorops.schemas.limits import KIB, Limits
-from tensorops.schemas.messages import about, listing, quote, validate
+from tensorops.schemas.messages import about, listing, quote, suggestion, validate
 from tensorops.schemas.requests import Attrs, listed
 from tensorops.schemas.tensors import Tensor, raw_bytes
 
@@ -123,7 +123,8 @@ def encode(
     for name, is_binary in (request.binary_by_output or dict.fromkeys(by_name, request.binary_by_default)).items():
         own_name = name if name in by_name else dict(enumerate(by_name)).get(position_in(name, "output"))
         if own_name is None:
-            raise InvalidRequest(f"there is no output {quote(name)}; there are {listing(map(quote, by_name))}")
+            hint = suggestion(name, by_name) or f"; there are {listing(map(quote, by_name))}"
+            raise InvalidRequest(f"there is no output {quote(name)}{hint}")
         tensor = by_name[own_name]
         entry: dict[str, Any] = {"name": name, "datatype": DATATYPES[tensor.dtype], "shape": tensor.shape}
         if is_binary or tensor.dtype is DType.BFLOAT16:  # The protocol has no JSON form for BF16.

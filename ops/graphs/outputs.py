@@ -21,7 +21,10 @@ def resolve_outputs(graph: Graph, results_of: Callable[[Name], Sequence[str]]) -
 
     outputs = [part for output in graph.outputs for part in split(output)]
     for entries, by_name in graph.selections:
-        known = {**graph.tensors, **{str(output.name): output for output in outputs}}
+        # A tensor that stands for several results is given in parts, and each of those can be asked for.
+        stems = {spec.name.rpartition(".")[0] for spec in entries if spec.name and spec.name not in graph.tensors}
+        parts = {str(part.name): part for name in stems & graph.tensors.keys() for part in split(graph.tensors[name])}
+        known = {**parts, **graph.tensors, **{str(output.name): output for output in outputs}}
         selects = by_name and any(spec.name is not None for spec in entries)
         chosen = []
         for position, spec in enumerate(entries):

@@ -161,3 +161,18 @@ def test_real_values_are_not_taken_for_a_quantised_input_s_integers(http, given)
     http.put("/v1/programs/quantised", json=declared | {"expr": "x"})
     assert "scale 0.25 and zero point -3" in refusal(run(http, "quantised", [given]), "dtype_mismatch")
     assert by_name(run(http, "quantised", [[0, 1]])) == {"output": [0, 1]}
+
+
+def test_one_result_of_a_local_name_can_be_selected(http):
+    http.put("/v1/programs/best", json={"expr": "top = top_k(x, k=1); x + 1"})
+    (output,) = http.post("/v1/programs/best/run", json={"inputs": [[1, 3]], "outputs": ["top.indices"]}).json()[
+        "outputs"
+    ]
+    assert (output["name"], output["data"]) == ("top.indices", [1])
+
+
+def test_v2_names_the_nearest_output(http):
+    http.put("/v1/programs/best", json={"expr": "top_k(x, k=1)"})
+    x = {"name": "x", "datatype": "INT32", "shape": [2], "data": [1, 3]}
+    reply = http.post("/v2/models/best/infer", json={"inputs": [x], "outputs": [{"name": "indexes"}]})
+    assert "did you mean indices?" in reply.json()["error"]
