@@ -198,3 +198,11 @@ def test_a_named_dtype_lets_a_csv_value_be_rounded(evaluate):
 def test_an_index_is_not_data_under_numbered_columns_either():
     with pytest.raises(errors.InvalidTensor, match="may be an index"):
         read(b",0,1\n0,1.5,2\n1,3,4", header=True)
+
+
+@pytest.mark.parametrize(
+    "values", [[1.125, -2.375], [1.125, float("inf"), 1e-05], [[1.125, 2.375]] * 2, [0.125, 1.125]]
+)
+def test_what_is_written_reads_back(tmp_path, values):
+    assert main(["eval", "x", f"x={json.dumps(values)}", "-o", str(path := tmp_path / "x.csv")]) == 0
+    assert read(path.read_bytes()) == values

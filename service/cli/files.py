@@ -170,5 +170,7 @@ def _write_csv(file: BinaryIO, array: Array) -> None:
         raise InvalidTensor(f"CSV has rows and columns, but the result has {array.ndim} axes; use .npy")
     if array.dtype.kind not in "iu":
         array = np.where(array, "true", "false") if array.dtype == bool else array.astype(np.float64, copy=False)
-    is_doubtful = all(re.fullmatch(r"-?\d+\.\d{3}", str(x)) for x in array.flat)  # 1.125 could be in thousands.
-    np.savetxt(file, np.atleast_1d(array), fmt="%s0" if is_doubtful else "%s", delimiter=",")
+    is_column = array.dtype.kind == "f" and array.shape[1:] in ((), (1,))
+    if is_column and all(re.fullmatch(r"-?[1-9]\d{0,2}\.\d{3}|[^.]*", str(x)) for x in array.flat):
+        array = np.array([f"{x}0" if "." in str(x) else str(x) for x in array.flat])  # 1.125 could be in thousands.
+    np.savetxt(file, np.atleast_1d(array), fmt="%s", delimiter=",")
