@@ -54,6 +54,9 @@ def test_csv_as_people_save_it(content):
     [
         (b"1,234;2\n3;4", "the decimal mark in '1,234'"),
         (b"1;2\n#NV;4\n5;6", "line 2, column 1: '#NV'"),
+        (b"#Div/0!,#Error\n1,2", "line 1, column 1: '#Div/0!'"),
+        (b"-nan(ind)\n1\n2", "line 1, column 1"),
+        ("\u221e,-\u221e\n1,2".encode(), "line 1, column 1"),
         (b"#N/D\n1\n2", "line 1, column 1: '#N/D'"),
         ("a;b\n#\u041d/\u0414;1\n1;2".encode(), "line 2, column 1"),
         (b"1,2\n#3,4\n5,6", "line 2, column 1"),
@@ -69,6 +72,7 @@ def test_csv_as_people_save_it(content):
         (b'"a" "b"\n"1" 1.5 2\n"2" 3 4', "may be an index or row names"),
         (b'"x"\n"1" 1.5\n"2" 3', "may be an index or row names"),
         (b",,a,b\n0,0,1,2", "may be an index"),
+        (b"a,b\n0,0,1,2\n0,1,3,4", "may be an index"),
         (b"a,b\n1,2\nc,d\n3,4", "line 3, column 1"),
         (b"1,5;2\n1.234;4", "line 2, column 1: .* digits in groups"),
         (b"1,2\n,4", "line 2, column 1: the cell is empty"),
@@ -109,6 +113,9 @@ def test_csv_that_could_mean_two_things(content, said):
             {"--delimiter ','": [[1, 234], [12, 500]], "--decimal .": [1234, 12500], "--decimal ,": [1.234, 12.5]},
         ),
         ("wert / 1,5 / 2,25", {"--delimiter ','": [[1, 5], [2, 25]], "--decimal ,": [1.5, 2.25]}),
+        ("1,5 / 2,05", {"--delimiter ','": [[1, 5], [2, 5]], "--decimal ,": [1.5, 2.05]}),
+        ("1,5 / -0,25", {"--decimal ,": [1.5, -0.25]}),
+        ("1,000.5 / 2,250.5", {"--decimal .": [1000.5, 2250.5]}),
         ("wert / 1,5 / -2", {"--decimal ,": [1.5, -2]}),
         ("v / 1 234 / 5 678", {"--delimiter ' '": [[1, 234], [5, 678]], "--decimal .": [1234, 5678]}),
         ("Sales /  / net sum / 1,234.5 / 2,000,000", {"--decimal .": [1234.5, 2e6]}),
@@ -148,6 +155,8 @@ def test_csv_in_doubt_names_the_flags_that_settle_it(evaluate, lines, readings):
 @pytest.mark.parametrize(
     ("lines", "stated", "values"),
     [
+        ("01,05 / 02,25", {}, [[1, 5], [2, 25]]),
+        ("1,05,3 / 2,25,4", {}, [[1, 5, 3], [2, 25, 4]]),
         ("1,5 / 2,25", {}, [[1, 5], [2, 25]]),
         ("1,5 / 2,25", {"decimal": ","}, [1.5, 2.25]),
         ("1;3.000 / 2;0.500", {}, [[1, 3], [2, 0.5]]),
@@ -184,3 +193,16 @@ def test_a_named_dtype_lets_a_csv_value_be_rounded(evaluate):
     assert ":float64" in evaluate("9007199254740993,2.0")
     for dtype, first in [(":float64", 2**53), (":int64", 2**53 + 1)]:
         assert evaluate("9007199254740993,2.0", dtype=dtype) == [first, 2]
+
+
+def test_an_index_is_not_data_under_numbered_columns_either():
+    with pytest.raises(errors.InvalidTensor, match="may be an index"):
+        read(b",0,1\n0,1.5,2\n1,3,4", header=True)
+
+
+@pytest.mark.parametrize(
+    "values", [[1.125, -2.375], [1.125, float("inf"), 1e-05], [[1.125, 2.375]] * 2, [0.125, 1.125]]
+)
+def test_what_is_written_reads_back(tmp_path, values):
+    assert main(["eval", "x", f"x={json.dumps(values)}", "-o", str(path := tmp_path / "x.csv")]) == 0
+    assert read(path.read_bytes()) == values

@@ -17,7 +17,9 @@ _INTEGER = re.compile(r"[-+]?[0-9]{1,40}")
 _FLOAT = re.compile(r"[-+]?(([0-9]+\.?[0-9]*|\.[0-9]+)(e[-+]?[0-9]+)?|inf|infinity|nan)", re.IGNORECASE)
 _PLAIN = re.compile(r"-?[0-9]{1,15}(\.[0-9]{0,40})?(e[-+]?[0-9]{1,2})?")  # the usual cell, which float64 can hold
 _WITH_COMMA = re.compile(r"[-+]?[0-9]*,[0-9]+([eE][-+]?[0-9]+)?")
-_VALUE = re.compile(r"\W*\d.*|#(?!.*[a-z]{2}).+|(?i:[-+]?(inf|infinity|nan)|true|false)")  # or an error, as #N/A is
+_CUT_AT_A_COMMA = re.compile(r"-0,[0-9]|-?(0|[1-9][0-9]*),0[0-9]")  # Nobody writes the integers -0 and 05.
+_ERROR = r"#(?!.*[a-z]{2}).+|#.+!|#Error"  # a spreadsheet's, in any language
+_VALUE = re.compile(rf"\W*\d.*|{_ERROR}|(?i:[-+]?(inf|infinity|\u221e|nan(\(\w*\))?)|true|false)")
 _MISSING = re.compile(r"(?i:<?n[./]?[ad]\.?>?|null|none|nil|nat|missing|undefined|err:\d+|\\n)|[-?.\u2013\u2014]*")
 _YEAR = re.compile(r"(19|20)[0-9]{2}")
 # For each decimal mark, a number whose digits are in groups: of three, or as in India.
@@ -27,6 +29,7 @@ _GROUPED = {
     )
     for mark, other in (".,", ",.")
 }
+_MAY_BE_AN_INDEX = "lacks a heading, so a column may be an index or row names, which you should remove"
 _ONE_COLUMN = "\x1f"  # as a delimiter
 
 
@@ -135,9 +138,11 @@ def _read_rows(text: str, stated: Format) -> tuple[list[_Row], str]:
     delimiter = next((mark for mark in "\t;|, " if mark in unquoted and mark != stated.decimal), _ONE_COLUMN)
     rows = _split(lines, delimiter)
     words = [row for row in rows if row.is_words]
-    if delimiter in ", " and words and len(words[-1].cells) == 1 and lines.get(words[-1].line + 1):
-        # Under a single word, the commas or spaces may be within numbers.
-        cut = [row.text for row in rows if row.line > words[-1].line and row.cells[1:]]
+    above = words[-1].line if words else 0
+    is_under_one_word = words and len(words[-1].cells) == 1 and lines.get(above + 1)
+    if delimiter in ", " and (is_under_one_word or (not words and any(map(_CUT_AT_A_COMMA.match, values)))):
+        # The commas or spaces may be within numbers.
+        cut = [row.text for row in rows if row.line > above and row.cells[1:]]
         marks = [mark for mark in stated.decimal or ".," if all(_is_one_number(line, mark) for line in cut)]
         if marks and stated.decimal:
             return _split(lines, _ONE_COLUMN), _ONE_COLUMN
@@ -185,6 +190,8 @@ def _split_header(rows: list[_Row], stated: Format) -> tuple[_Row | None, list[_
         return None, rows
     used = [column for row in (header, *rows) for column, cell in enumerate(row.cells) if cell]
     header, *rows = (row._replace(cells=row.cells[min(used) : max(used) + 1] or [""]) for row in (header, *rows))
+    if not header.cells[0]:
+        raise _doubtful_heading(header, _MAY_BE_AN_INDEX)
     return header, rows
 
 
@@ -192,13 +199,16 @@ def _require_title(title: _Row, then: _Row, below: list[_Row], stated: Format) -
     """Words that stand right above the table are a title only if they cannot be a part of it."""
     are_numbered = not stated.delimiter and all(_INTEGER.fullmatch(row.cells[0]) for row in (then, *below))
     may_name_rows = title.width > 1 or then.text.startswith('"') or are_numbered  # as R's write.table does
+    are_headings = title.width > 1 and title.text != " ".join(title.cells)  # A title's words are parted by spaces.
+    is_short = are_headings or (title.width == then.width - 1 and may_name_rows)
     if title.width >= then.width:
-        doubt = "may be the header, with a row of words below it"
-    elif not then.is_words and (not title.cells[0] or (title.width == then.width - 1 and may_name_rows)):
-        doubt = "lacks a heading, so a column may be an index or row names, which you should remove"
-    else:
-        return
-    raise InvalidTensor(f"line {title.line} {doubt}; to read all that is below it, add --skip-rows {title.line}")
+        raise _doubtful_heading(title, "may be the header, with a row of words below it")
+    if not then.is_words and (is_short or not title.cells[0]):
+        raise _doubtful_heading(title, _MAY_BE_AN_INDEX)
+
+
+def _doubtful_heading(row: _Row, doubt: str) -> InvalidTensor:
+    return InvalidTensor(f"line {row.line} {doubt}; to read all that is below it, add --skip-rows {row.line}")
 
 
 def _find_header_doubt(first: _Row, below: list[_Row]) -> str | None:

@@ -20,6 +20,8 @@ PROGRAMS = [
     "y = x[:, :2].reshape(-1); y[0] = 7",
     "z = x.T * 2; y = z.ravel(); z.T.ravel()[1] = 0; y[2] = -1; x = z",
     "y = (x.T + x.reshape(4, 3)).reshape(-1); y[0] = 7",
+    "z = x.reshape(3, 2, 2).transpose(1, 0, 2); x = z @ z.mT; y = x.transpose(1, 0, 2).reshape(3, 6); y += 1",
+    "z = x.reshape(1, 3, 2, 2).transpose(0, 2, 3, 1); x = z @ z.mT; y = x.ravel(); y += 1",
     "y = x.flatten(); y[0] = 7; ns.reshape(x, (-1,), copy=True)[1] = 7",
     "y = x[[0, 1]]; y[0] = 7",
     "y = x[x[:, 0].argmax()]; y[0] = 7; x[2, 1] = 8",
@@ -36,6 +38,7 @@ PROGRAMS = [
     "y = x.copy(); np.divmod(x, 5, out=(x, y))",
     "y = x[1]; np.place(y, y > 6, [0]); y.put([0], [3]); np.nan_to_num(x, copy=False)[0] = 0",
     "y = x.T[1:]; y *= -1; y.sort(); x[0].fill(2)",
+    "y, z = x[0], x[1]; x[0] = z; y *= 2; x[1] = y",
     "y = x.max(); z = y; z *= 0.5",
     "y = x[0, 0]; z = y; z += 1; x[0, 0] = 5",
     "y = x.sum(); y += x[0]",
@@ -97,8 +100,9 @@ def test_a_write_into_computed_values_does_not_reach_the_array():
 
 
 @pytest.mark.filterwarnings("ignore:you are shuffling")
-def test_a_shuffle_does_not_repeat_rows():
-    x = xp.asarray(np.arange(12).reshape(6, 2))
+@pytest.mark.parametrize("copy", [True, False])
+def test_a_shuffle_does_not_repeat_rows(copy):
+    x = xp.asarray(np.arange(12).reshape(6, 2), copy=copy)
     x[0] = x[1]
     x[1] = x[0]
     assert x[:2].tolist() == [[2, 3], [2, 3]]
@@ -112,3 +116,12 @@ def test_a_frozen_array_is_not_copied():
     data = np.arange(6.0)
     data.flags.writeable = False
     assert xp.asarray(data, copy=False)._node.form.values is data
+
+
+@pytest.mark.parametrize("copy", [True, False])
+def test_which_arrays_may_share_memory(copy):
+    def answers(x, data):
+        return [np.may_share_memory(other, x) for other in (x, x.T[1], x + 0, x.copy(), x[0, 0], data, X)]
+
+    data = X.copy()
+    assert answers(xp.asarray(data, copy=copy), data) == answers(np.asarray(data, copy=copy), data)
