@@ -52,8 +52,8 @@ class Item(NamedTuple):
     """The version of each resident tensor that it reads."""
     uris: Mapping[str, str]
     """Each output's `uri`, by what stands for it in the call."""
-    is_settled: bool
-    """Whether it is queued and takes no names from files, so that what it asks for its outputs stands as accepted."""
+    is_old: bool
+    """Whether an earlier release accepted it. Then its times are plain numbers, and its outputs stand as accepted."""
     plan: ItemPlan = None
     labelled: Sequence[Labelled] = ()
     """Its results, if any input has labels."""
@@ -71,11 +71,6 @@ class Item(NamedTuple):
     @property
     def has_labels(self) -> bool:
         return self.has_names or any(file.clock or file.nominal_clock for file in self.opened.values())
-
-    @property
-    def copies_raw_values(self) -> bool:
-        """Whether it leaves all that its files' attributes mean to the caller, and so that of its outputs' too."""
-        return self.is_settled and {file.location.decode for file in self.opened.values()} == {False}
 
     @property
     def is_small(self) -> bool:
@@ -103,7 +98,7 @@ class ItemChecker:
         view.roots = self._roots(tuple(allowed), start=start)
         return view
 
-    def check(self, document: Any, saved: Saved, *, is_queued: bool = False) -> Item:
+    def check(self, document: Any, saved: Saved, *, is_old: bool = False) -> Item:
         limits, sources, opened, versions = self.settings, {}, {}, {}
 
         def read(given: Any) -> Input:
@@ -116,7 +111,7 @@ class ItemChecker:
                 versions[ref.ref] = found.version
             else:
                 location = validate(Location, given)
-                opened[id(location)] = open_source(location, self.roots, limits)
+                opened[id(location)] = open_source(location, self.roots, limits, reads_times=not is_old)
                 source, placement = opened[id(location)].source, placement_of(location.device, location.tile_set)
                 tensor = Tensor(source.dtype, source.shape, placement, None, location)
                 refs.require_as_described("it", tensor, location)
@@ -127,8 +122,7 @@ class ItemChecker:
         call, encoding = self._call(document, read, saved)
         if sources:
             refs.updated_by(call, may_update=False)
-        is_settled = is_queued and not any(file.location.keeps_dims for file in opened.values())
-        return self.planned(Item(call, encoding, sources, opened, versions, uris, is_settled))
+        return self.planned(Item(call, encoding, sources, opened, versions, uris, is_old))
 
     def planned(self, item: Item, compute: Compute | None = None) -> Item:
         """The item with its plan and destinations. Without `compute`, the plan may be `Deferred`."""
@@ -146,7 +140,12 @@ class ItemChecker:
         destinations = []
         for number, spec in enumerate(entries):
             if spec and spec.uri is not None:
-                destinations.append(self._destination(item, spec, item.labelled[number] if item.labelled else None))
+                if item.is_old:
+                    destinations.append(Destination.of(item.restored(spec), self.roots, may_get_dims=False))
+                else:
+                    labelled = item.labelled[number] if item.labelled else None
+                    is_scalar = is_planned and not results[number].value.shape
+                    destinations.append(self._destination(item, spec, labelled, is_scalar=is_scalar))
                 if is_planned:
                     destinations[-1].require_suits(results[number].value.dtype, results[number].value.shape)
                 if item.labelled and (is_planned or compute):
@@ -165,13 +164,15 @@ class ItemChecker:
             return item._replace(labelled=labeller.follow(item.plan.results))
         return item._replace(labelled=labeller.follow_by_running() if may_read else labeller.follow_by_guessing() or ())
 
-    def _destination(self, item: Item, spec: OutputSpec, labelled: Labelled | None) -> Destination:
-        destination = Destination.of(item.restored(spec), self.roots, may_get_dims=not item.is_settled)
+    def _destination(self, item: Item, spec: OutputSpec, labelled: Labelled | None, *, is_scalar: bool) -> Destination:
+        destination = Destination.of(item.restored(spec), self.roots)
         if labelled and destination.is_zarr:
             destination = destination._replace(spec=labelled.described(destination.spec))
-        if not item.is_settled and (labelled or not item.has_names):
+        if is_scalar and destination.member and destination.spec.dims is None:
+            destination = destination._replace(spec=destination.spec.model_copy(update={"dims": []}))
+        if labelled or not item.has_names:
             destination.require_dims()
-        if not (item.is_settled or item.has_labels):
+        if not item.has_labels:
             with about(f"the output {quote(destination.uri)}", "outputs"):
                 require_no_time_units(spec.attrs or {})
         return destination

@@ -30,6 +30,7 @@ from tensorops.service.residents import refs
 from tensorops.service.store.changes import Answer, Change, IdempotencyKey, Transaction, commit, recorded
 from tensorops.service.store.paths import StoragePath, own_storage, require_headroom
 from tensorops.service.store.tensors import Resident, Tensors
+from tensorops.service.store.upgrades import is_stamped, upgrade_item
 
 _BEFORE_PUBLISHING = 0.95  # the share of a streamed item's progress that its stages stand for
 _Files: TypeAlias = Sequence[tuple[int, Destination]]  # each with the number of its output
@@ -90,12 +91,13 @@ class Runner(NamedTuple):
     tensors: Tensors
 
     def run(self, document: Any, saved: Saved, attempt: Attempt) -> Ran:
-        is_resumed = attempt.token > 1
-        if (existing := self._skipped(document, is_resumed)) is not None:
+        is_resumed, is_old = attempt.token > 1, not is_stamped(document)
+        document = upgrade_item(document, saved.program)
+        if (existing := self._skipped(document, is_resumed, is_old)) is not None:
             return Ran(existing, has_work=is_resumed)
         if is_resumed and (computed := _saved_results(attempt.work)):
             return self._write(computed, self._destinations(computed), attempt)
-        item = self.checker.check(document, saved, is_queued=True)
+        item = self.checker.check(document, saved, is_old=is_old)
         has_work = is_resumed or item.replaces_an_input or not isinstance(item.plan, Prepared)
         item, computed = self._compute(item, attempt)
         ran = self._write(computed, item.destinations if item.plan else self._destinations(computed), attempt)
@@ -108,14 +110,14 @@ class Runner(NamedTuple):
         specs = (spec for _, _, spec in computed.outputs if spec and spec.uri is not None)
         return [Destination.of(spec, self.checker.roots, may_get_dims=False) for spec in specs]
 
-    def _skipped(self, document: Any, is_resumed: bool) -> list[dict[str, Any]] | None:
+    def _skipped(self, document: Any, is_resumed: bool, is_old: bool) -> list[dict[str, Any]] | None:
         """The outputs that have `skip_existing`, if all of them are there."""
         if not may_skip(document):
             return None
         specs, outputs = output_specs(document["outputs"], self.checker.settings), []
         for number, spec in enumerate(specs):
             if spec.skip_existing:
-                destination = Destination.of(spec, self.checker.roots)
+                destination = Destination.of(spec, self.checker.roots, may_get_dims=not is_old)
                 if not destination.require_usable():
                     return None
                 if is_resumed:
@@ -180,7 +182,7 @@ class Runner(NamedTuple):
         for number, (name, tensor, spec) in enumerate(outputs):
             if spec and spec.uri is not None:
                 outputs[number] = NamedTensor(name, tensor, spec := described[str(item.restored(spec).uri)])
-                if spec.attrs and not item.copies_raw_values:
+                if spec.attrs and not item.is_old:
                     with about(f"the output {quote(spec.uri)}", "outputs"):
                         cf.require_none_masked(sources[number], spec.attrs)
         computed = Computed(outputs, sources, item.encoding, item.versions_read)

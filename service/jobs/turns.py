@@ -20,7 +20,6 @@ from tensorops.service.jobs.streaming import publishing
 from tensorops.service.jobs.streaming.sources import Source
 from tensorops.service.store.paths import own_storage
 from tensorops.service.store.tensors import Resident
-from tensorops.service.store.upgrades import upgrade_item
 
 log = logging.getLogger("tensorops.jobs")
 
@@ -138,7 +137,7 @@ class Turn:
             self._require_folder,
             self._quota.require,
         )
-        return self._runner.run(upgrade_item(self._document(leased), self.program), self, attempt)
+        return self._runner.run(self._document(leased), self, attempt)
 
     def _document(self, leased: Leased) -> Any:
         document = self._blobs.load(self._blobs.item(self._lease.job, leased.position), leased.payload)

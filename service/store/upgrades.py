@@ -20,6 +20,10 @@ def stamp(document: dict[str, Any]) -> dict[str, Any]:
     return document | _STAMP
 
 
+def is_stamped(stored: dict[str, Any]) -> bool:
+    return "format" in stored
+
+
 def upgrade_definition(stored: dict[str, Any]) -> dict[str, Any]:
     if stored.pop("format", None) or stored.get("expr") is None or not stored.get("outputs"):
         return stored

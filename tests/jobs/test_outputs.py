@@ -85,7 +85,43 @@ def test_a_missing_value_that_does_not_occur(bench):
         bench.run(write([2**60 + 1], "p.zarr", attrs={"_FillValue": 9}))
 
 
-def test_a_queued_item_with_raw_inputs_and_no_names_is_not_judged_again(bench):
+def test_a_missing_value_that_occurs_in_raw_values(bench):
+    write_group(bench.root / "g.zarr", a=("n", [1, 2]))
+    with pytest.raises(errors.OutputMismatch, match="_FillValue"):
+        bench.run(write({"uri": "g.zarr/a", "decode": False, "dims": None}, "o.zarr", attrs={"_FillValue": 2}))
+
+
+def test_a_scalar_in_a_group_needs_no_dims(bench):
+    bench.run(write(3.5, "g.zarr/total"))
+    assert zarr.open_group(bench.root / "g.zarr", mode="r")["total"][()] == 3.5
+
+
+def test_a_file_with_no_names_among_stores_puts_no_npy_file_in_a_group(bench):
+    write_group(bench.root / "in" / "a.zarr", v=("n", [1, 2]))
+    (bench.root / "in" / "b.zarr").mkdir()
+    zarr.create_array(bench.root / "in" / "b.zarr" / "v", data=np.ones(2))
+    job = bench.submit({"expr": "x", "each": {"x": "in/*.zarr/v"}, "outputs": [{"uri": "g.zarr/{stem}"}]})
+    assert 'add "dims"' in bench.finish(job).reason
+    assert sorted(path.name for path in (bench.root / "g.zarr").iterdir()) == ["a", "zarr.json"]
+
+
+def run_as_an_earlier_release_s(bench, item):
+    queued = NewItem(True, bench.manager.blobs.keep(None, [msgpack.encode_to_keep(item)]), None)
+    job = bench.manager.store.add(new_id(), [queued], NewJob(None, {}, None, 0), None)
+    assert bench.finish(job.id).state == "succeeded"
+
+
+def test_an_earlier_release_s_item_reads_times_as_numbers(bench):
+    times = {name: ("n", [day], {"units": f"days since 2020-01-0{day}"}) for name, day in (("a", 1), ("b", 3))}
+    write_group(bench.root / "g.zarr", **times)
+    inputs = {name: {"uri": f"g.zarr/{name}", "decode": True} for name in times}
+    outputs = [{"uri": "o.zarr", "attrs": {"_FillValue": 2}}]
+    run_as_an_earlier_release_s(bench, {"expr": "b - a", "inputs": inputs, "outputs": outputs})
+    written = zarr.open_array(bench.root / "o.zarr", mode="r")
+    assert (written.dtype, written[:].tolist(), dict(written.attrs)) == (np.int64, [2], {"_FillValue": 2})
+
+
+def test_an_earlier_release_s_item_is_not_judged_again(bench):
     write_group(bench.root / "g.zarr", a=("y x", [[1, 2], [3, 4]], {"scale_factor": 0.5}))
     outputs = [
         {"uri": "o.nc"},
@@ -93,10 +129,7 @@ def test_a_queued_item_with_raw_inputs_and_no_names_is_not_judged_again(bench):
         {"uri": "g.zarr/b", "dims": ["x", "y"], "attrs": {"scale_factor": 0.5, "_FillValue": 2}},
         {"uri": "g.zarr/c", "chunks": [1, 1]},
     ]
-    item = {"expr": "x, x, x, x", "inputs": {"x": {"uri": "g.zarr/a", "decode": False, "dims": None}}}
-    queued = NewItem(True, bench.manager.blobs.keep(None, [msgpack.encode_to_keep(item | {"outputs": outputs})]), None)
-    job = bench.manager.store.add(new_id(), [queued], NewJob(None, {}, None, 0), None)
-    assert bench.finish(job.id).state == "succeeded"
+    run_as_an_earlier_release_s(bench, {"expr": "x, x, x, x", "inputs": {"x": {"uri": "g.zarr/a"}}, "outputs": outputs})
     assert np.load(bench.root / "o.nc").tolist() == np.load(bench.root / "g.zarr/file").tolist() == [[1, 2], [3, 4]]
     assert [read_array(bench.root / "g.zarr" / name)[0] for name in "bc"] == ["x y", None]
 

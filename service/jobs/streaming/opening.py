@@ -60,13 +60,14 @@ def unchanged(files: Iterable[Opened]) -> Iterator[None]:
         file.require_unchanged()
 
 
-def open_source(location: Location, roots: Roots, limits: Limits) -> Opened:
+def open_source(location: Location, roots: Roots, limits: Limits, *, reads_times: bool = True) -> Opened:
+    """Without `reads_times`, times and durations are decoded as any other numbers are."""
     uri = location.uri
     path = roots.resolve(uri)
     with users_storage(uri), about(quote(uri)):
         info = path.info()
         if info["type"] == "directory":
-            return _open_zarr(path, location, roots, limits)
+            return _open_zarr(path, location, roots, limits, reads_times)
         if info["type"] != "file":
             raise InvalidTensor("this is not an ordinary file")
         if location.units is not None:
@@ -112,7 +113,7 @@ def _chosen(wanted: str | None, names: Sequence[str]) -> str:
     raise NotFound(f"it has no array {quote(wanted)}; it holds {listing(map(quote, names))}", ("array",))
 
 
-def _open_zarr(path: StoragePath, location: Location, roots: Roots, limits: Limits) -> Opened:
+def _open_zarr(path: StoragePath, location: Location, roots: Roots, limits: Limits, reads_times: bool) -> Opened:
     uri, name = location.uri, location.array
     if name is not None:
         if not is_group(path, roots):
@@ -131,7 +132,9 @@ def _open_zarr(path: StoragePath, location: Location, roots: Roots, limits: Limi
         raise InvalidTensor(f"its elements are {clip(dtype)}, and not real numbers or bools")
     DType.of(dtype)
     attributes = cf.attributes_of(raw.array) if location.decode else {}
-    if location.decode and "units" not in attributes:
+    if not reads_times:
+        attributes.pop("units", None)
+    elif location.decode and "units" not in attributes:
         attributes = zarr_arrays.attributes_as_bounds(raw, path, roots, limits) | attributes
     source, clock = cf.decoded(raw, attributes, location.units)
     dimensions = [
