@@ -44,10 +44,17 @@ class Grid:
         return self.key == other.key or (self.size == other.size and _agree(self, whole, other, whole))
 
 
+class Origin(NamedTuple):
+    """An input, for a refusal to name."""
+
+    name: str
+    dimensions: tuple[str | None, ...]
+
+
 @dataclass(frozen=True, eq=False)
 class Axis:
     name: str
-    inputs: frozenset[str]
+    inputs: frozenset[Origin]
     """Those whose axis it is."""
     grid: Grid | None = None
     """`None` once it is sorted or reduced, and so has nothing to do with its coordinates."""
@@ -55,7 +62,7 @@ class Axis:
     """For each element, the first and last stored position that went into it. `None` if data decides them."""
 
     @classmethod
-    def of(cls, name: str, grid: Grid, *inputs: str) -> "Axis":
+    def of(cls, name: str, grid: Grid, *inputs: Origin) -> "Axis":
         return cls(name, frozenset(inputs), grid, (range(grid.size), range(grid.size)))
 
     @property

@@ -11,6 +11,7 @@ from tensorops.schemas.messages import clip, listing, quote
 from tensorops.schemas.tensors import Shape
 
 BY_POSITION = 'to go by position, give an input "dims": null'
+TRANSPOSE = "transpose one of them"
 
 
 class Factor(NamedTuple):
@@ -56,8 +57,11 @@ def broadcast(*operands: Dims) -> Dims:
     return reduce(pair, sorted(operands, key=lambda dims: -len(_axes_in(dims))))
 
 
-def meet(a: Dim, b: Dim, first: Dims, second: Dims, *, is_product: bool = False) -> Dim:
-    """The axis on which an axis of the first operand and one of the second are paired. Raises if they must not be."""
+def meet(a: Dim, b: Dim, first: Dims, second: Dims, remedy: str | None = None) -> Dim:
+    """The axis on which an axis of the first operand and one of the second are paired. Raises if they must not be.
+
+    `remedy` is for names that are out of place, where the operands do not broadcast.
+    """
     if a is b:
         return a
     pairs = list(zip(a, b, strict=True)) if len(a) == len(b) else []
@@ -65,7 +69,7 @@ def meet(a: Dim, b: Dim, first: Dims, second: Dims, *, is_product: bool = False)
         for own, other, rest in ((x, y, second), (y, x, first)):
             elsewhere = {axis.name for axis in _axes_in(rest)} - {axis.name for axis in other.axes}
             if other.axes and (stray := next((axis for axis in own.placed if axis.name in elsewhere), None)):
-                remedy = "transpose one of them" if is_product or a[1:] else _rearrangement(first, second)
+                remedy = TRANSPOSE if a[1:] else remedy or _rearrangement(first, second)
                 raise ShapeMismatch(
                     f"the dimension {quote(stray.name)} would be paired with {quote(other.axes[0].name)}, in "
                     f"{_shown(first)} and {_shown(second)}; {remedy}, or {BY_POSITION}"
@@ -90,9 +94,8 @@ def _other_coordinates(a: Axis, b: Axis, first: Dims, second: Dims, *, is_single
     if is_single:
         remedy = "drop an axis of size 1 by indexing it with 0"
     elif a.is_reverse_of(b):
-        places = (axis for axis, dim in enumerate(second) if b in _axes_in([dim]))
-        problem = "runs in opposite directions"
-        remedy = f"flip one of them, as in {_subject(second)}[{':, ' * next(places, 0)}::-1]"
+        flips = (f"{clip(name)}[{':, ' * own.index(b.name)}::-1]" for name, own in b.inputs)
+        problem, remedy = "runs in opposite directions", f"flip one of them, as in {listing(sorted(flips))}"
     elif a.grid and b.grid and a.grid.coordinates and b.grid.coordinates:
         units = [grid.coordinates.units for grid in (a.grid, b.grid) if grid.coordinates and grid.coordinates.units]
         problem += f", in {listing(map(quote, units))}," if len(set(units)) > 1 else ""
@@ -105,7 +108,10 @@ def _other_coordinates(a: Axis, b: Axis, first: Dims, second: Dims, *, is_single
 def _rearrangement(*operands: Dims) -> str:
     """How to put the axes of the operand that has fewer where the other has them."""
     kept, moved = sorted(operands, key=len, reverse=True)
-    wanted, given = ([next((axis.name for axis in axes_of(dim)), None) for dim in dims] for dims in (kept, moved))
+    if len(kept) == len(moved):  # `stack` has given both an axis, which the caller does not see.
+        shared = [(a, b) for a, b in zip(kept, moved, strict=True) if (a, b) != unnamed((1, 1))]
+        kept, moved = zip(*shared, strict=True)
+    wanted, given = _names(kept), _names(moved)
     if len(set(given)) < len(given) or not set(given) <= set(wanted) or len(set(wanted)) < len(wanted):
         return "line their axes up with permute_dims, and with None as in w[:, None]"
     text, order = _subject(moved), [given.index(name) for name in wanted if name in given]
@@ -122,9 +128,15 @@ def _axes_in(dims: Iterable[Dim]) -> list[Axis]:
 
 
 def _subject(dims: Dims) -> str:
-    """The input that a tensor's names come from, or the inputs."""
-    names = [*map(clip, sorted({name for axis in _axes_in(dims) for name in axis.inputs}))]
-    return names[0] if len(names) == 1 else f"<from {listing(names)}>"
+    """An input's name stands for a tensor only if it has that input's axes, so that a remedy can be applied to it."""
+    inputs = {origin for axis in _axes_in(dims) for origin in axis.inputs}
+    names = listing(sorted(clip(origin.name) for origin in inputs))
+    axes = _names(dim for dim in dims if (dim,) != unnamed((1,)))
+    return names if [origin.dimensions for origin in inputs] == [axes] else f"<from {names}>"
+
+
+def _names(dims: Iterable[Dim]) -> tuple[str | None, ...]:
+    return tuple(next((axis.name for axis in axes_of(dim)), None) for dim in dims)
 
 
 def _shown(dims: Dims) -> str:

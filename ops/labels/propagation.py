@@ -14,7 +14,7 @@ from tensorops.ops.ir.primitives import VIEWS, Elementwise, Structural
 from tensorops.ops.ir.shapes import Window, matching_axes
 from tensorops.ops.ir.value import Value, in_dependency_order
 from tensorops.ops.labels.axes import Axis, concatenated
-from tensorops.ops.labels.dims import Dim, Dims, Factor, axes_of, broadcast, changed, meet, size_of, unnamed
+from tensorops.ops.labels.dims import TRANSPOSE, Dim, Dims, Factor, axes_of, broadcast, changed, meet, size_of, unnamed
 from tensorops.ops.labels.times import Measure, measure_of
 from tensorops.ops.planning.plan import make_plan
 from tensorops.schemas.dtypes import Array
@@ -110,7 +110,7 @@ def _dims_of(value: Value, found: Mapping[Value, Labels], known: _Known) -> Dims
             return _scattered(value, found, known)
         case Structural.MATMUL:
             y = operands[1]
-            meet(x[-1], y[-2], x, y, is_product=True)
+            meet(x[-1], y[-2], x, y, TRANSPOSE)
             return (*(meet(*pair, x, y) for pair in zip(x[:-2], y[:-2], strict=True)), x[-2], y[-1])
         case Structural.CORRELATE:
             return (operands[1][0], *unnamed(shape[1:3]), _slid(operands[1][3], shape[3]))
@@ -222,7 +222,7 @@ def _gathered(value: Value, found: Mapping[Value, Labels], known: _Known) -> Dim
 def _require_indexes(indices: Labels, x: Dims, axis: int) -> None:
     """Positions that were found along one array, or a mask, must be used along an axis that lines up with it."""
     if indices.points_into:
-        meet(x[axis], indices.points_into, x, (indices.points_into,))
+        meet(x[axis], indices.points_into, x, (indices.points_into,), "index the axis of that name, as in a[:, i]")
 
 
 def _scattered(value: Value, found: Mapping[Value, Labels], known: _Known) -> Dims:

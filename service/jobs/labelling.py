@@ -10,7 +10,7 @@ from tensorops.ops.engine import MAY_DEPEND_ON_SIZES, Engine
 from tensorops.ops.graphs.graph import Call, Name
 from tensorops.ops.ir.primitives import Elementwise
 from tensorops.ops.ir.value import Value
-from tensorops.ops.labels.axes import Axis
+from tensorops.ops.labels.axes import Axis, Origin
 from tensorops.ops.labels.dims import BY_POSITION, Dims, axes_of
 from tensorops.ops.labels.propagation import Labels, propagate
 from tensorops.ops.labels.times import Clock, Kind, Measure
@@ -154,7 +154,8 @@ class _Recording:
 
 def _labels_of(name: Name, file: Opened) -> Labels:
     shown = name if isinstance(name, str) else file.uri
-    axes = [named and Axis.of(*named, shown) for named in file.dimensions]
+    origin = Origin(shown, tuple(named[0] if named else None for named in file.dimensions))
+    axes = [named and Axis.of(*named, origin) for named in file.dimensions]
     kind = file.clock and (Kind.DURATION if file.clock.epoch is None else Kind.TIME)
     clock = file.clock or file.nominal_clock
     return Labels.of(file.source.shape, axes, clock and Measure(kind, clock, shown))
