@@ -107,7 +107,7 @@ def test_a_file_with_no_names_among_stores_puts_no_npy_file_in_a_group(bench):
 
 def run_as_an_earlier_release_s(bench, item):
     queued = NewItem(True, bench.manager.blobs.keep(None, [msgpack.encode_to_keep(item)]), None)
-    job = bench.manager.store.add(new_id(), [queued], NewJob(None, {}, None, 0), None)
+    job = bench.manager.store.add(new_id("0" * 6), [queued], NewJob(None, {}, None, 0, None), None)
     assert bench.finish(job.id).state == "succeeded"
 
 
