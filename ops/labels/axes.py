@@ -90,6 +90,16 @@ class Axis:
         starts = (tap * window.dilation for tap in (0, window.length // 2, window.length - 1))
         return _blended([self.sliced(slice(start, start + places * window.step, window.step)) for start in starts])
 
+    def unblocked(self, length: int) -> "Axis | None":
+        """If each element stands for a block of so many stored ones, the axis of those."""
+        if self.span is None or len(self.span[0]) * length > _LONGEST_LISTED:
+            return None
+        low, high = map(_listed, self.span)
+        if (low == _PADDING).any() or (high - low != length - 1).any():
+            return None
+        positions = (low[:, None] + np.arange(length)[:: -1 if self._descends else 1]).ravel()
+        return replace(self, span=(positions, positions))
+
     def lines_up(self, other: "Axis") -> bool:
         """Whether each element is known to lie where the other's does. One made from several lies among them."""
         if not (self.grid and other.grid and self.span and other.span) or len(self.span[0]) != len(other.span[0]):
@@ -127,7 +137,7 @@ class Axis:
         if self.grid is None or other.grid is None:
             result = replace(self if self.grid else other, span=None)
         elif self.grid.equals(other.grid):
-            result = _blended([self, other])
+            result = _blended([self, other], is_paired=True)
         else:
             result = self if self.has_coordinates else other
         return replace(result, inputs=self.inputs | other.inputs)
@@ -171,7 +181,7 @@ def _end_to_end(grids: Sequence[Grid]) -> Coordinates | None:
     return Coordinates(np.concatenate(_in_one_precision([each.values for each in found])), found[0].units)
 
 
-def _blended(axes: Sequence[Axis]) -> Axis:
+def _blended(axes: Sequence[Axis], *, is_paired: bool = False) -> Axis:
     """Axes on one grid, when each element is made from the one in its place on all of them."""
     spans = [axis.span for axis in axes if axis.span]
     if len(spans) == len(axes) and all(all(map(_same, spans[0], span)) for span in spans[1:]):
@@ -179,7 +189,11 @@ def _blended(axes: Sequence[Axis]) -> Axis:
     if len(spans) < len(axes) or len(spans[0][0]) > _LONGEST_LISTED:
         return replace(axes[0], span=None)
     lows, highs = ([*map(_listed, ends)] for ends in zip(*spans, strict=True))
-    return replace(axes[0], span=(np.minimum.reduce(lows), np.maximum.reduce(highs)))
+    low, high = np.minimum.reduce(lows), np.maximum.reduce(highs)
+    # One that is made from both ends of a periodic axis, as by `roll`, lies at one of them.
+    last = axes[0].grid.size - 1 if axes[0].grid else 0
+    wraps = (low != _PADDING) & (2 * (high - low) > last + 1) & is_paired
+    return replace(axes[0], span=(np.where(wraps, 0, low), np.where(wraps, last, high)))
 
 
 def _middles(low: Positions, high: Positions) -> Span:

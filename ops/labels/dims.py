@@ -83,8 +83,11 @@ def meet(a: Dim, b: Dim, first: Dims, second: Dims, remedy: str | None = None) -
 
 
 def _met(x: Factor, y: Factor) -> Factor:
-    by_name = {axis.name: axis for axis in x.placed}
-    for axis in y.placed:
+    ours, theirs = x.placed, y.placed
+    if not (ours or theirs) and all(axis.span for axis in (*x.axes, *y.axes)):  # as in a[1:2] - a[:1]
+        ours, theirs = x.axes, y.axes
+    by_name = {axis.name: axis for axis in ours}
+    for axis in theirs:
         by_name[axis.name] = by_name[axis.name].met(axis) if axis.name in by_name else axis
     return Factor(x.size, tuple(by_name.values()) or x.axes or y.axes)
 

@@ -149,7 +149,7 @@ def _reshaped(dims: Dims, before: Shape, after: Shape) -> Dims:
         factors = [factor for axis in sources for factor in dims[axis]]
         for parts, made in matching_axes(tuple(each.size for each in factors), tuple(after[axis] for axis in targets)):
             if len(made) == 1:
-                result[targets[made[0]]] = tuple(factors[part] for part in parts)
+                result[targets[made[0]]] = _merged(tuple(factors[part] for part in parts))
             elif len(parts) == 1:
                 whole, first = factors[parts[0]], targets[made[0]]
                 result[first] = _moved((whole,), Window(0, *[whole.size // after[first]] * 2), after[first])
@@ -161,6 +161,14 @@ def _reshaped(dims: Dims, before: Shape, after: Shape) -> Dims:
         for axis, dim in zip(targets, there, strict=True) if len(there) == len(targets) else ():
             result[axis] = dim
     return tuple(result)
+
+
+def _merged(dim: Dim) -> Dim:
+    """The parts of an axis that was split, such as years and months, are that axis again."""
+    if not dim[1:] or any(factor.axes for factor in dim[1:]):
+        return dim
+    axes = tuple(filter(None, (axis.unblocked(size_of(dim[1:])) for axis in dim[0].axes)))
+    return (Factor(size_of(dim), axes),) if axes else dim
 
 
 def _unit_axes(shape: Shape) -> dict[int, list[int]]:

@@ -74,6 +74,9 @@ def by_position(expr):
     return ops.evaluate(expr, **{name: ARRAYS[name][2] for name in item(expr)["inputs"]})
 
 
+ANOMALY = "reshape(reshape({0}, shape=[2, 2, 4]) - mean(reshape({0}, shape=[2, 2, 4]), axis=0), shape=[4, 4])"
+
+
 @pytest.mark.parametrize(
     ("expr", "remedy"),
     [
@@ -117,6 +120,8 @@ def by_position(expr):
         ("diff(a, axis=0) + diff(south, axis=0)", "opposite directions"),
         ("bare + a + south", "opposite directions"),
         ("a + late", "different coordinates"),
+        (ANOMALY.format("a") + " + late", "different coordinates"),
+        (ANOMALY.format("south") + " + a", "opposite directions"),
         ("a[1:] + twin[:-1]", "different coordinates"),
         ("a[[1, 0, 2, 3]] + twin", "different coordinates"),
         ("mean(reshape(south, shape=[2, 2, 4]), axis=1) - coarse", "opposite directions"),
@@ -163,6 +168,8 @@ def test_what_does_not_line_up_is_refused(stores, expr, remedy):
         ("w[argmax(cube, axis=1)]", "time x"),
         ("a[w > 0.5] * twin[w > 0.5]", "y x"),
         ("reshape(a, shape=[2, 2, 4])", None),
+        (ANOMALY.format("a"), "y x"),
+        (ANOMALY.format("south[::-1]") + "[1:] + late[:-1]", "y x"),
         ("mean(reshape(a, shape=[2, 2, 4]), axis=1) - coarse", "y x"),
         ("repeat(coarse, 2, axis=0) - a", "y x"),
     ],
@@ -219,6 +226,7 @@ def test_an_output_is_not_put_under_other_names_or_coordinates(stores, expr, dim
         ("bare", None),
         ("a - roll(a, shift=1, axis=1)", None),
         ("diff(a, a[:1], axis=0)", None),
+        ("concat(a[1:2] - a[:1], (a[2:] - a[:-2]) / 2, a[-1:] - a[-2:-1])", None),
         ("concat(a[:2], twin[2:])", None),
         ("argsort(argsort(a))", None),
         ("cumulative_sum(a, axis=0)", None),
@@ -233,6 +241,15 @@ def test_an_output_is_not_put_under_other_names_or_coordinates(stores, expr, dim
 def test_an_output_that_lies_at_a_group_s_coordinates(stores, expr, dims):
     stores.run(item(expr, {"uri": "main.zarr/out", "dims": dims}))
     assert read_array(stores.root / "main.zarr/out")[0] == " ".join(dims or ["y", "x"])
+
+
+def test_a_central_difference_around_the_globe_lies_at_its_coordinates(bench):
+    write_group(bench.root / "g.zarr", lon=("lon", np.arange(6) * 60), u=("lon", u := RNG.random(6)))
+    inputs, outputs = {"u": {"uri": "g.zarr/u"}}, [{"uri": "g.zarr/slope"}]
+    with pytest.raises(errors.OutputMismatch, match="another group"):
+        bench.submit({"expr": "roll(u, shift=2) - roll(u, shift=1)", "inputs": inputs, "outputs": outputs})
+    bench.run({"expr": "roll(u, shift=-1) - roll(u, shift=1)", "inputs": inputs, "outputs": outputs})
+    assert read_array(bench.root / "g.zarr/slope")[1].tolist() == (np.roll(u, -1) - np.roll(u, 1)).tolist()
 
 
 def test_a_program_is_checked_with_each_file(stores):
