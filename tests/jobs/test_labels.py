@@ -276,6 +276,8 @@ def test_an_item_that_only_the_worker_can_plan_is_checked_there(stores, expr):
     [
         (([1, 2], {"units": "degrees_north"}), ([1.0, 2.0], {"units": "degree_N"}), True),
         (([1, 2], {"units": "m"}), ([1, 2], {}), True),
+        (([1, 2], {"units": "nm"}), ([1, 2], {"units": "nanometers"}), True),
+        (([1, 2], {"units": "Pa"}), ([1, 2], {"units": "hPa"}), False),
         (([1, 2], {"units": "m"}), ([1, 2], {"units": "km"}), False),
         (([2, 4], {"scale_factor": 0.5}), ([1, 2], {}), True),
         ((["a", "bc"], {}), ([b"a", b"bc"], {}), True),

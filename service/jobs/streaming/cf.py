@@ -28,12 +28,12 @@ HAS_NO_CLOCK = "units converts the times or durations of a Zarr array that is de
 _MISSING = ("_FillValue", "missing_value")
 _PACKING = ("scale_factor", "add_offset")
 _NOT_A_TIME = np.iinfo(np.int64).min
-_SPELLINGS = {
+_SPELLINGS = {  # Other units are not compared, since two spellings of one cannot be told from two units.
     "degrees": re.compile(r"deg(ree)?s?[_ ]?(n|north|e|east)?"),
     "m": re.compile(r"m|met(er|re)s?"),
     "km": re.compile(r"km|kilomet(er|re)s?"),
     "hPa": re.compile(r"hpa|mb|mbar|millibars?|hectopascals?"),
-    None: re.compile(r"1?|none|unknown"),
+    "Pa": re.compile(r"pa|pascals?"),
 }
 
 
@@ -236,7 +236,7 @@ def coordinates_of(values: Array, attributes: dict[str, Any]) -> Coordinates:
             return Coordinates(clock.elapsed(values), f"{clock.timeline} dates" if clock.timeline else "durations")
     units = str(attributes.get("units", "")).strip()
     spellings = (name for name, forms in _SPELLINGS.items() if forms.fullmatch(units.lower()))
-    return Coordinates(values, next(spellings, units))
+    return Coordinates(values, next(spellings, units if " since " in units else None))
 
 
 @np.errstate(invalid="ignore")
