@@ -120,6 +120,8 @@ class ItemChecker:
 
         document, uris = _with_stand_ins(document)
         call, encoding = self._call(document, read, saved)
+        if is_old and (later := call.graph.selections[1:]):  # Its `outputs` took the place of its program's.
+            call = call._replace(graph=call.graph._replace(key=(call.graph.key, "old"), selections=later))
         if sources:
             refs.updated_by(call, may_update=False)
         return self.planned(Item(call, encoding, sources, opened, versions, uris, is_old))

@@ -7,7 +7,9 @@ import zarr
 from support.stores import read_array, write_group
 from tensorops import errors
 from tensorops.schemas.codecs import msgpack
+from tensorops.service.jobs import submission
 from tensorops.service.jobs.queue.job_store import NewItem, NewJob, new_id
+from tensorops.service.store.upgrades import stamp
 
 
 def write(values, uri, **options):
@@ -119,6 +121,13 @@ def test_an_earlier_release_s_item_reads_times_as_numbers(bench):
     run_as_an_earlier_release_s(bench, {"expr": "b - a", "inputs": inputs, "outputs": outputs})
     written = zarr.open_array(bench.root / "o.zarr", mode="r")
     assert (written.dtype, written[:].tolist(), dict(written.attrs)) == (np.int64, [2], {"_FillValue": 2})
+
+
+def test_an_earlier_release_s_item_names_its_program_s_outputs_anew(bench, monkeypatch):
+    bench.manager.programs.put("p", {"expr": "x * 2, x + 1", "outputs": [{"as": "twice"}, {"as": "next"}]})
+    monkeypatch.setattr(submission, "stamp", lambda stored: stamp(stored) if "expr" in stored else stored)
+    outputs = bench.run({"program": "p", "inputs": {"x": 3}, "outputs": ["next"]})
+    assert [(each["name"], each["data"]) for each in outputs] == [("next", 6), ("output_1", 4)]
 
 
 def test_an_earlier_release_s_item_is_not_judged_again(bench):
