@@ -14,7 +14,7 @@ from tensorops.ops.ir.primitives import VIEWS, Elementwise, Structural
 from tensorops.ops.ir.shapes import Window, matching_axes
 from tensorops.ops.ir.value import Value, in_dependency_order
 from tensorops.ops.labels.axes import Axis, concatenated
-from tensorops.ops.labels.dims import Dim, Dims, Factor, axes_of, broadcast, changed, meet, size_of, unnamed
+from tensorops.ops.labels.dims import TRANSPOSE, Dim, Dims, Factor, axes_of, broadcast, changed, meet, size_of, unnamed
 from tensorops.ops.labels.times import Measure, measure_of
 from tensorops.ops.planning.plan import make_plan
 from tensorops.schemas.dtypes import Array
@@ -110,7 +110,7 @@ def _dims_of(value: Value, found: Mapping[Value, Labels], known: _Known) -> Dims
             return _scattered(value, found, known)
         case Structural.MATMUL:
             y = operands[1]
-            meet(x[-1], y[-2], x, y, is_product=True)
+            meet(x[-1], y[-2], x, y, TRANSPOSE)
             return (*(meet(*pair, x, y) for pair in zip(x[:-2], y[:-2], strict=True)), x[-2], y[-1])
         case Structural.CORRELATE:
             return (operands[1][0], *unnamed(shape[1:3]), _slid(operands[1][3], shape[3]))
@@ -149,7 +149,7 @@ def _reshaped(dims: Dims, before: Shape, after: Shape) -> Dims:
         factors = [factor for axis in sources for factor in dims[axis]]
         for parts, made in matching_axes(tuple(each.size for each in factors), tuple(after[axis] for axis in targets)):
             if len(made) == 1:
-                result[targets[made[0]]] = tuple(factors[part] for part in parts)
+                result[targets[made[0]]] = _merged(tuple(factors[part] for part in parts))
             elif len(parts) == 1:
                 whole, first = factors[parts[0]], targets[made[0]]
                 result[first] = _moved((whole,), Window(0, *[whole.size // after[first]] * 2), after[first])
@@ -161,6 +161,14 @@ def _reshaped(dims: Dims, before: Shape, after: Shape) -> Dims:
         for axis, dim in zip(targets, there, strict=True) if len(there) == len(targets) else ():
             result[axis] = dim
     return tuple(result)
+
+
+def _merged(dim: Dim) -> Dim:
+    """The parts of an axis that was split, such as years and months, are that axis again."""
+    if not dim[1:] or any(factor.axes for factor in dim[1:]):
+        return dim
+    axes = tuple(filter(None, (axis.unblocked(size_of(dim[1:])) for axis in dim[0].axes)))
+    return (Factor(size_of(dim), axes),) if axes else dim
 
 
 def _unit_axes(shape: Shape) -> dict[int, list[int]]:
@@ -222,7 +230,7 @@ def _gathered(value: Value, found: Mapping[Value, Labels], known: _Known) -> Dim
 def _require_indexes(indices: Labels, x: Dims, axis: int) -> None:
     """Positions that were found along one array, or a mask, must be used along an axis that lines up with it."""
     if indices.points_into:
-        meet(x[axis], indices.points_into, x, (indices.points_into,))
+        meet(x[axis], indices.points_into, x, (indices.points_into,), "index the axis of that name, as in a[:, i]")
 
 
 def _scattered(value: Value, found: Mapping[Value, Labels], known: _Known) -> Dims:

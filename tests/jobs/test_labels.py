@@ -74,19 +74,24 @@ def by_position(expr):
     return ops.evaluate(expr, **{name: ARRAYS[name][2] for name in item(expr)["inputs"]})
 
 
+ANOMALY = "reshape(reshape({0}, shape=[2, 2, 4]) - mean(reshape({0}, shape=[2, 2, 4]), axis=0), shape=[4, 4])"
+
+
 @pytest.mark.parametrize(
     ("expr", "remedy"),
     [
         ("a + t", "permute_dims(t, axes=[1, 0])"),
         ("a * w", "w[:, None]"),
         ("cube * w", "w[:, None]"),
-        ("a - mean(a, axis=1)", "a[:, None]"),
+        ("a - mean(a, axis=1)", "<from a>[:, None]"),
         ("mean(a, axis=0, keepdims=True) * w", "w[:, None]"),
         ("median(cube, axis=0) - t", "permute_dims"),
         ("where(w[:, None] > 0, v, w)", "w[:, None]"),
         ("where(a > 0, 1, t)", "permute_dims"),
         ("other + a + t", "permute_dims"),
-        ("stack(a, t)", "permute_dims"),
+        ("stack(a, t)", "permute_dims(t, axes=[1, 0])"),
+        ("stack(a, south)", "south[::-1]"),
+        ("tensordot(a, b[:, ::-1])", "b[:, ::-1]"),
         ("concat(a, t)", "permute_dims"),
         ("sort(a, axis=0) + t", "permute_dims"),
         ("a @ b", "transpose"),
@@ -96,14 +101,14 @@ def by_position(expr):
         ("reshape(a, shape=[16]) + reshape(t, shape=[16])", "transpose"),
         ("reshape(reshape(a, shape=[16]), shape=[4, 4]) + t", "permute_dims"),
         ("a[t > 0.5]", "transpose"),
-        ("a[v > 0.5]", "'y'"),
+        ("a[v > 0.5]", "a[:, i]"),
         ("a[w > 0.5] + t[w > 0.5]", "'y'"),
         ("histogram(a, weights=t).hist", "permute_dims"),
         ("setitem(cube, t, key=[0])", "permute_dims"),
         ("setitem(cube, w, key=[0])", "w[:, None]"),
         ("setitem(a, south[:2], key=[[0, 2, None]])", "different coordinates"),
         ("a + south", "south[::-1]"),
-        ("t + permute_dims(south)", "south[:, ::-1]"),
+        ("t + permute_dims(south)", "south[::-1]"),
         ("a + lat", "lat[::-1]"),
         ("w @ south", "south[::-1]"),
         ("a[::-1] + b", "opposite directions"),
@@ -115,6 +120,8 @@ def by_position(expr):
         ("diff(a, axis=0) + diff(south, axis=0)", "opposite directions"),
         ("bare + a + south", "opposite directions"),
         ("a + late", "different coordinates"),
+        (ANOMALY.format("a") + " + late", "different coordinates"),
+        (ANOMALY.format("south") + " + a", "opposite directions"),
         ("a[1:] + twin[:-1]", "different coordinates"),
         ("a[[1, 0, 2, 3]] + twin", "different coordinates"),
         ("mean(reshape(south, shape=[2, 2, 4]), axis=1) - coarse", "opposite directions"),
@@ -161,6 +168,8 @@ def test_what_does_not_line_up_is_refused(stores, expr, remedy):
         ("w[argmax(cube, axis=1)]", "time x"),
         ("a[w > 0.5] * twin[w > 0.5]", "y x"),
         ("reshape(a, shape=[2, 2, 4])", None),
+        (ANOMALY.format("a"), "y x"),
+        (ANOMALY.format("south[::-1]") + "[1:] + late[:-1]", "y x"),
         ("mean(reshape(a, shape=[2, 2, 4]), axis=1) - coarse", "y x"),
         ("repeat(coarse, 2, axis=0) - a", "y x"),
     ],
@@ -217,6 +226,7 @@ def test_an_output_is_not_put_under_other_names_or_coordinates(stores, expr, dim
         ("bare", None),
         ("a - roll(a, shift=1, axis=1)", None),
         ("diff(a, a[:1], axis=0)", None),
+        ("concat(a[1:2] - a[:1], (a[2:] - a[:-2]) / 2, a[-1:] - a[-2:-1])", None),
         ("concat(a[:2], twin[2:])", None),
         ("argsort(argsort(a))", None),
         ("cumulative_sum(a, axis=0)", None),
@@ -231,6 +241,15 @@ def test_an_output_is_not_put_under_other_names_or_coordinates(stores, expr, dim
 def test_an_output_that_lies_at_a_group_s_coordinates(stores, expr, dims):
     stores.run(item(expr, {"uri": "main.zarr/out", "dims": dims}))
     assert read_array(stores.root / "main.zarr/out")[0] == " ".join(dims or ["y", "x"])
+
+
+def test_a_central_difference_around_the_globe_lies_at_its_coordinates(bench):
+    write_group(bench.root / "g.zarr", lon=("lon", np.arange(6) * 60), u=("lon", u := RNG.random(6)))
+    inputs, outputs = {"u": {"uri": "g.zarr/u"}}, [{"uri": "g.zarr/slope"}]
+    with pytest.raises(errors.OutputMismatch, match="another group"):
+        bench.submit({"expr": "roll(u, shift=2) - roll(u, shift=1)", "inputs": inputs, "outputs": outputs})
+    bench.run({"expr": "roll(u, shift=-1) - roll(u, shift=1)", "inputs": inputs, "outputs": outputs})
+    assert read_array(bench.root / "g.zarr/slope")[1].tolist() == (np.roll(u, -1) - np.roll(u, 1)).tolist()
 
 
 def test_a_program_is_checked_with_each_file(stores):
@@ -257,6 +276,8 @@ def test_an_item_that_only_the_worker_can_plan_is_checked_there(stores, expr):
     [
         (([1, 2], {"units": "degrees_north"}), ([1.0, 2.0], {"units": "degree_N"}), True),
         (([1, 2], {"units": "m"}), ([1, 2], {}), True),
+        (([1, 2], {"units": "nm"}), ([1, 2], {"units": "nanometers"}), True),
+        (([1, 2], {"units": "Pa"}), ([1, 2], {"units": "hPa"}), False),
         (([1, 2], {"units": "m"}), ([1, 2], {"units": "km"}), False),
         (([2, 4], {"scale_factor": 0.5}), ([1, 2], {}), True),
         ((["a", "bc"], {}), ([b"a", b"bc"], {}), True),
