@@ -57,6 +57,20 @@ _KEPT_BYTES = jobs.c.result_bytes + sql.case(
 )
 _UNFINISHED = jobs.c.finished.is_(None)
 _IS_READ = sql.and_(~_UNFINISHED, jobs.c.fetched_bytes > 0, jobs.c.fetched_bytes == jobs.c.result_bytes)
+# Every fetch of a result runs these, and building them takes longer than that.
+_IS_THE_JOB = jobs.c.id == sql.bindparam("job_id")
+_ONE_JOB = _JOBS.where(_IS_THE_JOB, jobs.c.namespace == sql.bindparam("namespace"))
+_IS_UNREAD = sql.and_(
+    items.c.job == sql.bindparam("job_id"),
+    items.c.position.between(sql.bindparam("first"), sql.bindparam("last")),  # lets the index narrow it
+    sql.tuple_(items.c.position, items.c.state).in_(sql.bindparam("seen", expanding=True)),
+    items.c.result_bytes > 0,
+    ~items.c.is_fetched,
+)
+_ANY_UNREAD = sql.select(sql.exists().where(_IS_UNREAD))
+_LOCK_JOB = sql.select(jobs.c.id).where(_IS_THE_JOB).with_for_update()
+_MARK_FETCHED = items.update().where(_IS_UNREAD).values(is_fetched=True).returning(items.c.result_bytes)
+_ADD_FETCHED = jobs.update().where(_IS_THE_JOB).values(fetched_bytes=jobs.c.fetched_bytes + sql.bindparam("size"))
 _PROGRESSED = sql.func.coalesce(jobs.c.progressed, jobs.c.created)
 _BACKLOG = sql.select(_WAITING, sql.func.min(jobs.c.created), sql.func.min(_PROGRESSED)).where(
     jobs.c.finished.is_(None)
@@ -171,8 +185,9 @@ class JobStore:
             return connection.execute(sql.select(jobs.c.state, *sums).group_by(jobs.c.state)).all()
 
     def get(self, job_id: str) -> Job:
+        given = {"job_id": job_id, "namespace": self._caller.namespace}
         with self._connections.reading() as connection:
-            row = created_at(job_id) and connection.execute(self._own.where(jobs.c.id == job_id)).first()
+            row = created_at(job_id) and connection.execute(_ONE_JOB, given).first()
         if not row:
             raise NotFound(f"there is no job {quote(job_id)}; it may have been deleted, or have expired")
         return self._described(row)
@@ -275,17 +290,13 @@ class JobStore:
 
     def record_fetched(self, job_id: str, seen: Sequence[tuple[int, str]]) -> None:
         """Takes each item's position, and the state that it was read in, since a failed one may have run again."""
-        span = items.c.position.between(seen[0][0], seen[-1][0])  # lets the index narrow it
-        as_seen = sql.tuple_(items.c.position, items.c.state).in_(seen)
-        unread = (items.c.job == job_id, span, as_seen, items.c.result_bytes > 0, ~items.c.is_fetched)
+        given = {"job_id": job_id, "first": seen[0][0], "last": seen[-1][0], "seen": seen}
         with self._connections.reading() as connection:
-            if not connection.scalar(sql.select(sql.exists().where(*unread))):
+            if not connection.scalar(_ANY_UNREAD, given):
                 return
         with self._connections.writing(is_durable=False) as connection:
-            connection.execute(sql.select(jobs.c.id).where(jobs.c.id == job_id).with_for_update())
-            marking = items.update().where(*unread).values(is_fetched=True).returning(items.c.result_bytes)
-            fetched = jobs.c.fetched_bytes + sum(connection.scalars(marking))
-            connection.execute(jobs.update().where(jobs.c.id == job_id).values(fetched_bytes=fetched))
+            connection.execute(_LOCK_JOB, given)
+            connection.execute(_ADD_FETCHED, {"job_id": job_id, "size": sum(connection.scalars(_MARK_FETCHED, given))})
 
     def expired(self, retention: float, most_bytes: int) -> list[tuple[str, str]]:
         """The id and namespace of each finished job that is too old, or that has been read and must give way.
