@@ -8,7 +8,7 @@ from dataclasses import replace
 from math import prod
 
 from tensorops.ops.ir import builders as prim
-from tensorops.ops.ir.shapes import replaced
+from tensorops.ops.ir.shapes import Window, replaced
 from tensorops.ops.ir.value import Value
 from tensorops.schemas.dtypes import DType
 
@@ -60,11 +60,11 @@ def in_chunks(product: Value) -> Value:
     (a, b), last, chunk = product.operands, product.rank - 1, _OF_PRODUCTS
     if a.shape[last] <= chunk or not product.size:
         return product
-    count = a.shape[last] // chunk
-    whole, rest = slice(count * chunk), slice(count * chunk, None)
-    left = prim.reshape(prim.slice_axis(a, last, whole), replaced(a.shape, last, count, chunk))
-    right = prim.reshape(prim.slice_axis(b, last - 1, whole), replaced(b.shape, last - 1, count, chunk))
-    partials = prim.matmul(prim.transpose(left, [*range(last - 1), last, last - 1, last + 1]), right, product.dtype)
+    # Windows are views of any layout, whereas a reshape of a slice would be a copy.
+    stack, rest = range(last - 1), slice(a.shape[last] // chunk * chunk, None)
+    left = prim.transpose(prim.windows(a, [Window(last, chunk, chunk)]), [*stack, last, last - 1, last + 1])
+    right = prim.transpose(prim.windows(b, [Window(last - 1, chunk, chunk)]), [*stack, last - 1, last + 1, last])
+    partials = prim.matmul(left, right, product.dtype)
     total = prim.reshape(in_order(prim.reduced("add", partials, (last - 1,))), product.shape)
     if a.shape[last] % chunk:
         tail = prim.matmul(prim.slice_axis(a, last, rest), prim.slice_axis(b, last - 1, rest), product.dtype)

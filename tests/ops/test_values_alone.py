@@ -115,3 +115,9 @@ def test_a_long_product_keeps_its_digits(tuned, reference, left, right, dtype):
             result = run(engine, "matmul", layout(a), layout(b))
             assert result.shape == (a @ b).shape
             np.testing.assert_allclose(result, exact, rtol=2**8 * np.finfo(dtype).eps)
+
+
+def test_a_long_product_copies_neither_operand(tuned):
+    vector, table = np.ones(100_000, np.float32), np.ones((100_000, 64), np.float32)
+    for operands in ((vector, table), (table.T, vector), (table.T, table)):
+        assert tuned.prepare(call_of(tuned, "matmul", *operands)).plan.most_bytes < vector.nbytes
