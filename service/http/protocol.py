@@ -88,6 +88,11 @@ class Connection:
         return self._protocol.lost
 
     @property
+    def is_lost(self) -> bool:
+        """A write that fails closes the transport at once, whereas `lost` waits for the loop's next turn."""
+        return self._protocol.transport.is_closing()
+
+    @property
     def has_whole_body(self) -> bool:
         return not self._cycle.more_body
 

@@ -46,7 +46,7 @@ class Reply(Response):
             async with asyncio.timeout(patience) as stall:
                 await send(start)
                 async for piece in self._pieces():
-                    if connection and connection.lost.done():
+                    if connection and connection.is_lost:
                         return
                     stall.reschedule(asyncio.get_running_loop().time() + patience)
                     # ASGI asks for bytes. Our own protocol is known to take a view.

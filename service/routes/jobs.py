@@ -142,7 +142,7 @@ class _Delivery(Response):
             nonlocal left
             if message["type"] == "http.response.body" and left:
                 left = left - len(message.get("body", b"")) if message.get("more_body") else 0
-                if not left and context.method == "GET" and not (context.connection and context.connection.lost.done()):
+                if not left and context.method == "GET" and not (context.connection and context.connection.is_lost):
                     await _briefly(context, self._record)
             await send(message)
 

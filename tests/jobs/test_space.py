@@ -162,10 +162,11 @@ def test_only_a_whole_download_counts_as_fetching(tmp_path):
         assert http.get(f"{url}?wait=60").json()["state"] == "succeeded"
         assert http.head(f"{url}/results/0", headers={"accept": "application/msgpack"}).is_success
         refusal(http.get(f"{url}/results/0", headers={"accept": "application/x-npy"}), "invalid_request")
-        with server.connect() as connection:
-            connection.sendall(f"GET {url}/results/0 HTTP/1.1\r\naccept: application/msgpack\r\n\r\n".encode())
-            assert connection.recv(12) == b"HTTP/1.1 200"
-        wait_for(lambda: server.metric('requests_total{op="get_result"') == 3)
+        for _ in range(20):  # The service may learn of it between two writes, or from one.
+            with server.connect() as connection:
+                connection.sendall(f"GET {url}/results/0 HTTP/1.1\r\naccept: application/msgpack\r\n\r\n".encode())
+                assert connection.recv(12) == b"HTTP/1.1 200"
+        wait_for(lambda: server.metric('requests_total{op="get_result"') == 22)
         for path, accept in [("/0", "application/msgpack"), ("", "application/json"), ("/0", "application/json")]:
             refusal(submit(ADD), "storage_full")
             assert http.get(f"{url}/results{path}", headers={"accept": accept}).is_success
