@@ -12,7 +12,7 @@ run: $(READY) ## Start the service; pass flags as ARGS="--port 9000"
 	$(BIN)/tensorops serve $(ARGS)
 
 test: $(READY)
-	$(BIN)/pytest -q -n 2 -m "not slow" $(ARGS)
+	$(BIN)/pytest -q -n 2 --dist worksteal -m "not slow" $(ARGS)
 
 test-slow: $(READY) ## Crashes, recoveries and long compiles
 	$(BIN)/pytest -q -m "slow and not servers" $(ARGS)

@@ -1,9 +1,11 @@
+import gc
 import os
 from pathlib import Path
 
 for name in [name for name in os.environ if name.startswith("TENSOROPS_")]:
     del os.environ[name]
 os.environ["TENSOROPS_CACHE_DIR"] = str(Path(__file__).parent.parent / ".kernel_cache")
+gc.set_threshold(50_000)  # With thousands of tests collected, frequent collections take a good part of the run.
 
 import hypothesis  # noqa: E402
 import pytest  # noqa: E402

@@ -79,6 +79,7 @@ def test_warming_up_changes_no_bit_of_a_reduction_over_large_layers(tuned, refer
         assert_same_bits(compiled, expected)
 
 
+@pytest.mark.slow
 @settings(max_examples=100)
 @given(graphs(EXACT_FORMS, random_bits))
 def test_many_more_graphs_agree_unfused(tuned, reference, request_):

@@ -72,7 +72,7 @@ def test_uses_that_are_merged_and_then_merged_again_under_a_view(reference):
     agree(compiling_engine(), reference, [50339, 51339], steps=16, kinds=21)
 
 
-@pytest.mark.parametrize("seeds", [range(60), pytest.param(range(60, 600), marks=pytest.mark.slow)], ids=str)
+@pytest.mark.parametrize("seeds", [range(30), pytest.param(range(30, 600), marks=pytest.mark.slow)], ids=str)
 def test_expressions_give_what_numpy_does(tuned, seeds):
     for engine in (compiling_engine(), tuned):
         for each in map(RandomExpression, seeds):
