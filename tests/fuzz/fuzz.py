@@ -20,7 +20,7 @@ import atheris
 import msgpack
 import msgpack_numpy
 import numpy as np
-import onnx
+from onnx.backend.test.loader import load_model_tests
 
 with (
     atheris.instrument_imports(include=["tensorops"], enable_loader_override=False),
@@ -95,8 +95,9 @@ def small_models(pattern):
 
 
 def onnx_examples():
-    tests = Path(onnx.__file__).parent / "backend/test/data/node"
-    return [data for file in sorted(tests.glob("*/model.onnx"))[::3] if len(data := file.read_bytes()) <= 1024]
+    with warnings.catch_warnings(action="ignore"):  # They are computed as they load, and some overflow.
+        models = [test.model for test in sorted(load_model_tests(kind="node"), key=lambda test: test.name)[::3]]
+    return [data for model in models if len(data := model.SerializeToString()) <= 1024]
 
 
 def examples():
