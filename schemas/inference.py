@@ -21,7 +21,7 @@ _CHEAP_TO_COPY = 16 * KIB
 
 DATATYPES = {dtype: dtype.upper().replace("BFLOAT", "BF").replace("FLOAT", "FP") for dtype in DType}
 
-_LABELS = ("trace", "span", "request", "correlation", "client", "user", "tenant", "tag", "custom", "x-")
+_LABELS = ("trace", "span", "request", "correlation", "client", "user", "tenant", "tag", "custom")
 _HINTS = ("priority", "timeout", "headers", "content_type", "binary_data_output")
 _OFF_IF_ZERO = ("sequence_id", "sequence_start", "sequence_end", "classification")
 
@@ -109,7 +109,8 @@ def decode(header_length: int, own_parameters: Container[str], body: Buffer, lim
         if isinstance(value, str) and value.startswith("[")
         else value
         for name, value in parameters.items()
-        if name in own_parameters or not _changes_nothing(name, value)
+        if any(name.replace("-", mark) in own_parameters for mark in ("-", "_", ""))
+        or not _changes_nothing(name, value)
     }
     return Inference(request.id, inputs, attrs, binary, by_default)
 
@@ -158,7 +159,7 @@ def _known_parameters(parameters: dict[str, Any] | None, *known: str) -> dict[st
 def _changes_nothing(name: str, value: Any) -> bool:
     """Whether a parameter is unset, is a hint for a scheduler or a codec, or is a caller's label for its logs."""
     is_unset = value is None or (name in _OFF_IF_ZERO and not value)
-    return is_unset or name in _HINTS or name.lower().startswith((*_LABELS, "triton_"))
+    return is_unset or name in _HINTS or "-" in name or name.lower().startswith((*_LABELS, "triton_"))
 
 
 def _with_nans(given: InferInput) -> list[Any] | None:

@@ -95,12 +95,18 @@ def correlate(weights: Array, signals: Array, shifts: Array, *, reach: int, dtyp
     return out
 
 
+def _for_blas(x: Array, dtype: np.dtype[Any]) -> Array:
+    """Before 2.3, NumPy adds up matrices that are strided both ways term by term, which loses digits."""
+    is_strided = dtype.kind == "f" and x.itemsize not in x.strides[-2:]
+    return x.astype(dtype, "C" if is_strided else "K", copy=False)
+
+
 def _multiply_into(out: Array, a: Array, b: Array) -> None:
     most = _MOST_FLOAT_PRODUCTS if out.dtype.kind == "f" else _MOST_INTEGER_PRODUCTS
     axis = int(np.argmax(out.shape))
     if out.shape[axis] == 1 or (prod(out.shape) * a.shape[-1] <= most and out.size <= _MOST_RESULTS):
         checkpoint()
-        np.matmul(a.astype(out.dtype, copy=False), b.astype(out.dtype, copy=False), out=out)
+        np.matmul(_for_blas(a, out.dtype), _for_blas(b, out.dtype), out=out)
         return
     for half in (slice(out.shape[axis] // 2), slice(out.shape[axis] // 2, None)):
         key = (*[slice(None)] * axis, half)

@@ -94,7 +94,9 @@ def test_memory_that_cannot_change_is_not_copied(monkeypatch):
 def test_a_write_into_computed_values_does_not_reach_the_array():
     x = xp.asarray(X) + 1
     for _ in range(2):
-        np.asarray(x)[:] = np.from_dlpack(x)[:] = xp.compute(x)[0][:] = 0
+        np.asarray(x)[:] = xp.compute(x)[0][:] = 0
+        if (exported := np.from_dlpack(x)).flags.writeable:  # In NumPy 2.2.0 it never is.
+            exported[:] = 0
     assert_same_bits(np.asarray(x), X + 1)
     assert not np.from_dlpack(x, copy=False).flags.writeable
 

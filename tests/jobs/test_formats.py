@@ -11,6 +11,7 @@ import zarr
 
 from support import backing
 from support.jobs import Bench
+from support.stores import add_array
 from support.tensors import assert_same_bits
 from tensorops import errors
 from tensorops.service.jobs.streaming import archives, zarr_groups
@@ -113,7 +114,7 @@ def test_decoding_is_xarray_s(bench, xr, zarr_format):
 
 def test_packed_values_are_decoded_unless_raw_ones_are_asked_for(bench):
     group = zarr.create_group(bench.root / "a.zarr", zarr_format=2)
-    group.create_array("v", data=np.int16([4, 0]), attributes={"scale_factor": 0.5})
+    add_array(group, "v", np.int16([4, 0]), attributes={"scale_factor": 0.5})
     for options, values in (({}, [2, 0]), ({"decode": False}, [4, 0]), ({"decode": True}, [2, 0])):
         assert bench.run({"expr": "x", "each": {"x": {"uri": "*.zarr/v", **options}}})[0]["data"].tolist() == values
     with pytest.raises(errors.InvalidRequest, match="decode"):

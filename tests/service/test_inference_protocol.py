@@ -146,6 +146,7 @@ def test_what_other_clients_add_is_accepted(http, tensor, fields):
         ("sum", {}, {"parameters": {"keep_dims": True}}, "keepdims"),
         ("abs", {}, {"parameters": {"axis": 0}}, "axis"),
         ("sum", {}, {"parameters": {"dim": 0}}, "dim"),
+        ("sum", {}, {"parameters": {"keep-dims": True}}, "keepdims"),
         ("sort", {}, {"parameters": {"direction": "down"}}, "direction"),
         ("abs", {}, {"parameters": {"sequence_id": "a"}}, "sequences"),
         ("abs", {}, {"parameters": {"sequence_start": True}}, "sequences"),

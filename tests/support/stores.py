@@ -6,6 +6,12 @@ import numpy as np
 import zarr
 
 
+def add_array(group, name, data, **options):
+    """The oldest zarr that we support takes no `data`."""
+    data = np.asarray(data)
+    group.create_array(name, shape=data.shape, dtype=data.dtype, **options)[...] = data
+
+
 def write_group(path, zarr_format=3, **arrays):
     """Each array is `(dims, values)` or `(dims, values, attrs)`, with spaces between the dims."""
     group = zarr.open_group(path, mode="a", zarr_format=zarr_format)
@@ -15,7 +21,7 @@ def write_group(path, zarr_format=3, **arrays):
             options = {"attributes": dict(*attrs, _ARRAY_DIMENSIONS=dims.split()), "fill_value": None}
         with warnings.catch_warnings(action="ignore"):  # Format 3 has no settled dtype for text.
             names = dims.split() if zarr_format == 3 else None
-            group.create_array(name, data=np.asarray(values), dimension_names=names, **options)
+            add_array(group, name, values, dimension_names=names, **options)
 
 
 def read_array(path):

@@ -11,7 +11,7 @@ X = np.array([[1, -2], [3, 4]], np.float32)
 
 
 def tensor(name, array, binary):
-    given = InferInput(name, list(array.shape), "FP32", parameters={"mine": "a"})
+    given = InferInput(name, list(array.shape), "FP32", parameters={"x-mine": "a"})
     given.set_data_from_numpy(array, binary_data=binary)
     return given
 
