@@ -1,6 +1,6 @@
 """Which tensors a call gives back, and under which names."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from difflib import get_close_matches
 
 from tensorops.ops.graphs.graph import Graph, Name, Output
@@ -32,7 +32,7 @@ def resolve_outputs(graph: Graph, results_of: Callable[[Name], Sequence[str]]) -
                 output = _find(spec.name, known, position)
             elif position < len(outputs):
                 output = outputs[position]
-                _require_own_name(spec, output, list(known), position)
+                _require_own_name(spec, output, known, position)
             else:
                 raise OutputMismatch(f"outputs has {len(entries)} entries, but there are {len(outputs)}", ("outputs",))
             chosen += split(output._replace(name=spec.label or output.name, spec=spec))
@@ -64,7 +64,7 @@ def _find(name: str, known: Mapping[str, Output], position: int) -> Output:
     return known[name]._replace(name=name)
 
 
-def _require_own_name(spec: OutputSpec, output: Output, names: Sequence[str], position: int) -> None:
+def _require_own_name(spec: OutputSpec, output: Output, names: Collection[str], position: int) -> None:
     """Where entries go by position, one that looks like another result's name was meant for that result."""
     if spec.name is None:
         return

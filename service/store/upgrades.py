@@ -37,7 +37,7 @@ def upgrade_item(stored: dict[str, Any], program_named: Callable[[str], Program]
     item = {field: part if field == "outputs" else _read_raw(part) for field, part in stored.items()}
     if "program" in item:
         program = program_named(item["program"])
-        inputs = given if type(given := item.get("inputs", {})) is dict else program.by_name(given)
+        inputs = program.by_name(item.get("inputs", {}))
         for name in inputs.keys() & program.quantization.keys():  # Bare floats stood for the stored integers.
             if is_bare(inputs[name]):
                 inputs[name] = {"dtype": program.declared[name].dtype, "data": inputs[name]}
