@@ -5,8 +5,10 @@ BIN := .venv/bin
 READY := .venv/.synced
 # All but `cuda`, since most machines have no GPU.
 EXTRAS := dask otel postgres s3
+# Some images set this, and then each process that a test starts compiles its imports again.
+unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: run test test-slow test-differential test-tflite test-array-api test-gpu fuzz soak overload bench lint format docs install lock
+.PHONY: run test test-slow test-differential test-tflite test-array-api test-gpu test-functions digests fuzz soak overload bench lint format docs install lock
 
 run: $(READY) ## Start the service; pass flags as ARGS="--port 9000"
 	$(BIN)/tensorops serve $(ARGS)
@@ -20,6 +22,12 @@ test-slow: $(READY) ## Crashes, recoveries and long compiles
 test-gpu: $(READY) ## On a machine with a GPU: the conformance cases and property tests on cuda:0, then its benchmark
 	.ci/check-cuda gpu
 	$(BIN)/python -m benchmarks cuda
+
+test-functions: $(READY) ## Every float32 of each function, and many more samples against mpmath; it takes a quarter of an hour
+	EXHAUSTIVE=1 $(BIN)/pytest -q -s tests/ops/test_functions.py -k 2_ulp $(ARGS)
+
+digests: $(READY) ## Record the bits that `tensorops selftest` checks; CHANGELOG.md must name any that change
+	$(BIN)/python tests/compatibility/record_digests.py
 
 RUNS ?= 1000000
 fuzz: $(READY) ## Coverage-guided fuzzing of each parser, RUNS inputs in all

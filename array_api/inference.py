@@ -10,9 +10,9 @@ import numpy as np
 from tensorops.ops import catalogue
 from tensorops.ops.backends.reference import ReferenceBackend
 from tensorops.ops.checking.checker import check
-from tensorops.ops.checking.dynamic_shapes import Ahead, NotWithoutRunning
+from tensorops.ops.checking.dry_runs import MAY_DEPEND_ON_SIZES
+from tensorops.ops.checking.oracles import NotWithoutRunning, StaticOracle
 from tensorops.ops.devices import Devices
-from tensorops.ops.engine import MAY_DEPEND_ON_SIZES
 from tensorops.ops.graphs.calls import op_call
 from tensorops.ops.graphs.graph import Name
 from tensorops.ops.op import Op, Role
@@ -150,7 +150,9 @@ class _Trials:
         request = OpRequest.model_construct(inputs=operands, attrs=dict(self.attrs), outputs=None)
         call = op_call(self.op, request, lambda given: read_input(given, TRUSTED), TRUSTED)
         arrays: dict[Name, Any] = {name: getattr(each, "array", None) for name, each in call.inputs.items()}
-        oracle = Ahead({name: each for name, each in arrays.items() if each is not None}, ReferenceBackend(), TRUSTED)
+        oracle = StaticOracle(
+            {name: each for name, each in arrays.items() if each is not None}, ReferenceBackend(), TRUSTED
+        )
         try:
             results = check(call, _devices(), TRUSTED, oracle)
         except NotWithoutRunning:

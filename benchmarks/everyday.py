@@ -8,18 +8,21 @@ import numpy as np
 
 from benchmarks.harness.rows import Missing
 
-_TOLERANCE = {"float32": 1e-4, "float16": 2e-3, "bfloat16": 1.6e-2}
+_TOLERANCE = {"float64": 1e-12, "float32": 1e-4, "float16": 2e-3, "bfloat16": 1.6e-2}
 
 
 class Sample(NamedTuple):
-    """Normally distributed floats, a mask that is mostly true, or integers under `limit`."""
+    """Floats that are uniform in a `span` or else normal, a mask that is mostly true, or integers under `limit`."""
 
     shape: tuple[int, ...]
     dtype: str = "float32"
     limit: int = 256
+    span: tuple[float, float] | None = None
 
     def array(self, seed: int) -> np.ndarray:
         generator = np.random.default_rng(seed)
+        if self.span:
+            return generator.uniform(*self.span, self.shape).astype(self.dtype)
         if "float" in self.dtype:
             return generator.standard_normal(self.shape, np.float32).astype(self.dtype, copy=False)
         if self.dtype == "bool":

@@ -23,6 +23,7 @@ _MAX_BACKOFF = 30
 class Requester:
     """The flows that the routes are built from."""
 
+    _base_url: str
     _retries: int
 
     def _request(
@@ -41,7 +42,8 @@ class Requester:
                 outcome.status == 502 if isinstance(outcome, Response) else not isinstance(outcome, _NOT_SENT)
             )
         if not isinstance(outcome, Response):
-            raise Unavailable(f"no answer from {outcome.request.url}: {outcome or type(outcome).__name__}") from outcome
+            url = httpx.URL(self._base_url + path).copy_with(userinfo=b"")
+            raise Unavailable(f"no answer from {url}: {str(outcome) or type(outcome).__name__}") from outcome
         is_deleted = method == "DELETE" and outcome.status == 404 and may_be_done  # by the try whose reply was lost
         if outcome.status >= 300 and not is_deleted:
             raise _to_error(outcome)

@@ -9,8 +9,6 @@ from collections.abc import Callable, Coroutine, Generator, Mapping
 from contextlib import AbstractAsyncContextManager, AbstractContextManager
 from typing import Any, Concatenate, Generic, NamedTuple, ParamSpec, TypeAlias, TypeVar, overload
 
-import httpx
-
 from tensorops.schemas.codecs import Buffer
 
 Parameters = ParamSpec("Parameters")
@@ -27,7 +25,8 @@ class Request(NamedTuple):
 
 class Response(NamedTuple):
     status: int
-    headers: httpx.Headers
+    headers: Mapping[str, str]
+    """By their names in lower case."""
     body: memoryview
 
 
@@ -43,8 +42,11 @@ class route(Generic[Parameters, Result]):
     """Turns a flow into a method: a blocking one on a client used in `with`, and a coroutine on one in `async with`."""
 
     def __init__(self, flow: Callable[Concatenate[Any, Parameters], Flow[Result]]) -> None:
-        self.flow = flow
-        self.__doc__ = flow.__doc__
+        @functools.wraps(flow)
+        def method(client: Any, /, *arguments: Any, **keywords: Any) -> Any:
+            return client._run(flow(client, *arguments, **keywords))
+
+        self._method, self.__doc__ = method, flow.__doc__
 
     @overload
     def __get__(self, client: AbstractContextManager[Any], owner: type) -> Callable[Parameters, Result]: ...
@@ -56,8 +58,4 @@ class route(Generic[Parameters, Result]):
     def __get__(self, client: None, owner: type) -> Callable[..., Any]: ...
 
     def __get__(self, client: Any, owner: type) -> Any:
-        @functools.wraps(self.flow)
-        def method(client: Any, /, *arguments: Any, **keywords: Any) -> Any:
-            return client._run(self.flow(client, *arguments, **keywords))
-
-        return method if client is None else method.__get__(client)
+        return self._method if client is None else self._method.__get__(client)

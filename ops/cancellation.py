@@ -1,19 +1,49 @@
 """Stopping work that nobody waits for any more. A thread cannot be interrupted, so long loops look in on a flag."""
 
+import ctypes
+import os
+import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
-from time import perf_counter
+from time import CLOCK_MONOTONIC, clock_gettime_ns
 from typing import Protocol, TypeVar
 
 Result = TypeVar("Result")
 
 
 class Flag(Protocol):
+    """Compiled code reads its two numbers."""
+
+    @property
+    def word(self) -> int:
+        """The address of an int64 that is not 0 once the flag is set."""
+
+    @property
+    def deadline(self) -> int:
+        """Unless this is 0, the flag is set from this reading of the monotonic clock on, in nanoseconds."""
+
     def is_set(self) -> bool: ...
 
 
-abandoned: ContextVar[Flag | None] = ContextVar("abandoned", default=None)
+class Event(threading.Event):
+    """A flag that another thread sets, for good."""
+
+    deadline = 0
+
+    def __init__(self) -> None:
+        super().__init__()
+        self._memory = ctypes.c_int64()
+        self.word = ctypes.addressof(self._memory)
+
+    def set(self) -> None:
+        super().set()  # First, so that a caller whose kernels have stopped finds it set.
+        self._memory.value = 1
+
+
+_NEVER = Event()
+
+abandoned: ContextVar[Flag] = ContextVar("abandoned", default=_NEVER)
 
 
 class Abandoned(Exception):
@@ -24,34 +54,52 @@ class WouldBlock(Abandoned):
     """Work on the event loop has come to something that only a thread may wait for."""
 
 
-def checkpoint() -> None:
-    flag = abandoned.get()
-    if flag is not None and flag.is_set():
+def check_cancelled() -> None:
+    if abandoned.get().is_set():
+        raise Abandoned
+
+
+class Mutex:
+    """A lock for long work. A thread waits for it no longer than its caller does, and a forked child finds it free."""
+
+    def __init__(self) -> None:
+        self._by_process: dict[int, threading.Lock] = {}
+
+    def __enter__(self) -> None:
+        while not self._by_process.setdefault(os.getpid(), threading.Lock()).acquire(timeout=0.001):
+            check_cancelled()
+
+    def __exit__(self, *exception: object) -> None:
+        self._by_process[os.getpid()].release()
+
+
+def require_no_deadline() -> None:
+    """Before long work that cannot be resumed. Within `within`, it would only be begun in vain."""
+    if abandoned.get().deadline:
         raise Abandoned
 
 
 @contextmanager
 def uninterrupted() -> Iterator[None]:
     """For work that others will need, even if its own caller has left."""
-    token = abandoned.set(None)
+    token = abandoned.set(_NEVER)
     try:
         yield
     finally:
         abandoned.reset(token)
 
 
-class _Moment(float):
-    """A flag that is set from this reading of `perf_counter` on."""
-
+class _Deadline(int):
     __slots__ = ()
+    word, deadline = _NEVER.word, property(int)
 
     def is_set(self) -> bool:
-        return perf_counter() >= self
+        return clock_gettime_ns(CLOCK_MONOTONIC) >= self
 
 
 def within(seconds: float, work: Callable[..., Result], *arguments: object) -> Result:
-    """Do work on this thread. It raises `Abandoned` at its first checkpoint after so many seconds."""
-    token = abandoned.set(_Moment(perf_counter() + seconds))
+    """Do work on this thread. It raises `Abandoned` at its first check after so many seconds."""
+    token = abandoned.set(_Deadline(clock_gettime_ns(CLOCK_MONOTONIC) + int(seconds * 1e9)))
     try:
         return work(*arguments)
     finally:

@@ -6,6 +6,7 @@ from functools import cached_property
 
 from tensorops.ops.backends import Executable, HostBackend, cuda
 from tensorops.ops.backends.cuda.gpus import Found, Gpu, find_gpus
+from tensorops.ops.backends.weights import Weights
 from tensorops.ops.planning.plan import Plan
 from tensorops.ops.settings import EngineSettings
 from tensorops.schemas.errors import DeviceUnavailable
@@ -35,8 +36,10 @@ class Devices:
             raise self._missing(name, "TENSOROPS_IPUS sets how many IPUs there are")
         self._gpu(name)
 
-    def compile(self, plan: Plan) -> Executable:
-        return cuda.compile_placed(plan, self._host, self._gpu) if plan.uses_a_gpu else self._host.compile(plan)
+    def compile(self, plan: Plan, weights: Weights | None = None) -> Executable:
+        if plan.uses_a_gpu:
+            return cuda.compile_placed(plan, self._host, self._gpu)
+        return self._host.compile(plan, weights)
 
     def warm_up(self) -> None:
         gpus = self._found.gpus  # first, or a request might have to import CuPy

@@ -3,15 +3,17 @@
 import os
 from collections.abc import Callable, Collection, Hashable, Iterable, Mapping, Sequence
 from functools import cache
+from itertools import count
 from operator import attrgetter
 from typing import Any, TypeAlias
 
 import numpy as np
 
 from tensorops.ops import catalogue, importers
-from tensorops.ops.engine import Engine, Prepared
+from tensorops.ops.engine import Engine, key_bytes
 from tensorops.ops.graphs.calls import op_call, run_call
-from tensorops.ops.graphs.graph import Call
+from tensorops.ops.graphs.graph import Call, Name
+from tensorops.ops.planning.plan_cache import PlanCache
 from tensorops.ops.programs import Program
 from tensorops.ops.settings import EngineSettings
 from tensorops.schemas.dtypes import Array, DType
@@ -19,7 +21,7 @@ from tensorops.schemas.errors import InvalidRequest
 from tensorops.schemas.inputs import read_input
 from tensorops.schemas.python import as_attrs, as_operands, as_results
 from tensorops.schemas.requests import OpRequest, ProgramRequest, RunRequest
-from tensorops.schemas.tensors import Input, Tensor, clean_bools
+from tensorops.schemas.tensors import Input, clean_bools
 
 _Repeat: TypeAlias = Callable[[Iterable[Array]], Any]
 
@@ -35,14 +37,16 @@ def call(op: str, /, *inputs: Any, **attrs: Any) -> Any:
     new array, or a tuple of them for an op with several. No operand is changed, not even by `add_`.
     """
     is_plain = not attrs or all(type(value) in _PLAIN for value in attrs.values())
-    key, repeat = _recall((op, None, repr(attrs)) if attrs else op, inputs) if is_plain else (None, None)
-    return repeat(inputs) if repeat else as_results(_run(_op_call(op, inputs, attrs), key, inputs))
+    key, repeat = (
+        _recall(_engine().plans, (op, None, repr(attrs)) if attrs else op, inputs) if is_plain else (None, None)
+    )
+    return repeat(inputs) if repeat else _run_and_remember(_op_call(op, inputs, attrs), key, inputs)
 
 
 def evaluate(expr: str, /, **inputs: Any) -> Any:
     """Compute an expression over the named inputs. The result is a new array, or a tuple if there are several."""
-    key, repeat = _recall((expr, *inputs), given := inputs.values())
-    return repeat(given) if repeat else as_results(_run(_expr_call(expr, inputs), key, given))
+    key, repeat = _recall(_engine().plans, (expr, *inputs), given := inputs.values())
+    return repeat(given) if repeat else _run_and_remember(_expr_call(expr, inputs), key, given)
 
 
 def load(path: str | os.PathLike[str], *, signature: str | None = None) -> "LoadedProgram":
@@ -58,6 +62,7 @@ class LoadedProgram:
 
     def __init__(self, definition: Any) -> None:
         self._program = program = Program(definition, _engine().limits)
+        self._plans = PlanCache()
         self.inputs = [port.model_dump(mode="json") for port in program.inputs()]
         self.outputs = [port.model_dump(mode="json") for port in program.outputs(_engine())]
 
@@ -69,12 +74,22 @@ class LoadedProgram:
         all_tensors: bool = False,
     ) -> dict[str, Array]:
         """Arrays by name: the program's outputs, or the tensors that `outputs` names, inner ones too."""
+        is_named, plans = type(inputs) is dict, self._plans
+        given: Collection[Any] = inputs.values() if isinstance(inputs, dict) else inputs
+        is_plain = not (outputs or all_tensors) and (is_named or type(inputs) in (list, tuple))
+        key, repeat = _recall(plans, tuple(inputs) if is_named else None, given) if is_plain else (None, None)
+        if repeat:
+            return repeat(given)  # type: ignore[no-any-return]
         entries = [outputs] if isinstance(outputs, str) else list(outputs or ())
         request = ProgramRequest(inputs=as_operands(inputs), outputs=entries)
         call = self._program.call(request, _read, _engine().limits, all_tensors=all_tensors)
         if entries and any(spec.store or spec.uri for spec in call.graph.specs):
             raise InvalidRequest("only a service can store an output, and only a job can write one", ("outputs",))
-        return _run(call)
+        results = _run(call)
+        if key:
+            places = dict(zip(inputs, count(), strict=False)) if is_named else range(len(inputs))
+            _remember(plans, key, call, given, list(self._program.by_name(places)), dict)
+        return results
 
 
 def run_op(op: str, inputs: Sequence[Any] | Mapping[str, Any], attrs: Mapping[str, Any]) -> dict[str, Array]:
@@ -108,35 +123,49 @@ def _expr_call(expr: str, inputs: Mapping[str, Any]) -> Call:
     return run_call(RunRequest(expr=expr, inputs=as_operands(inputs)), _read, _engine().limits)
 
 
-def _recall(what: Hashable, given: Iterable[Any]) -> tuple[Hashable, _Repeat | None]:
+def _recall(plans: PlanCache, what: Hashable, given: Iterable[Any]) -> tuple[Hashable, _Repeat | None]:
     """A call on arrays alone is decided by what it computes and their forms, so its plan is found without a graph."""
     try:
         key = (what, *map(_form, given))
-        return key, _engine().plans.get(key)
+        return key, plans.get(key)
     except (AttributeError, TypeError):  # Not all are arrays.
         return None, None
 
 
-def _run(call: Call, key: Hashable = None, given: Collection[Any] = ()) -> dict[str, Array]:
-    engine = _engine()
-    outputs = engine.run(call)
-    is_plain = key and all(type(array) is np.ndarray and array.dtype.isnative for array in given)
-    if is_plain and (prepared := engine.cached(call)) and not prepared.deciding:
-        engine.plans.put(key, _repeating(call, prepared, len(given)), 4 * len(repr(key)) + prepared.plan.own_bytes)
-    return {output.name: clean_bools(output.tensor.values) for output in outputs}
+def _run(call: Call) -> dict[str, Array]:
+    return {output.name: clean_bools(output.tensor.values) for output in _engine().run(call)}
 
 
-def _repeating(call: Call, prepared: Prepared, count: int) -> _Repeat:
-    """The call as a function of its first `count` inputs. Any others are an expression's own."""
-    names, results, executable = list(call.inputs)[:count], prepared.results, prepared.executable
-    literals = {name: each.values for name, each in call.inputs.items() if name not in names and type(each) is Tensor}
-    result_names = [result.name for result in results]
-    is_bare = result_names == ["output"] and results[0].value.dtype is not DType.BOOL
+def _run_and_remember(call: Call, key: Hashable, given: Collection[Any]) -> Any:
+    results = as_results(_run(call))
+    if key:
+        _remember(_engine().plans, key, call, given, list(call.inputs)[: len(given)], as_results)
+    return results
+
+
+def _remember(
+    plans: PlanCache,
+    key: Hashable,
+    call: Call,
+    given: Collection[Any],
+    names: Sequence[Name],
+    present: Callable[[dict[str, Array]], Any],
+) -> None:
+    """Keep the call as a function of the given inputs, which have these names. Any others are the graph's own."""
+    is_plain = all(type(array) is np.ndarray and array.dtype.isnative for array in given)
+    if not (is_plain and (prepared := _engine().cached(call)) and not prepared.deciding):
+        return
+    own, executable = {name: array for name, array in call.arrays.items() if name not in names}, prepared.executable
+    result_names = [result.name for result in prepared.results]
+    has_bools = any(result.value.dtype is DType.BOOL for result in prepared.results)
+    is_bare = result_names == ["output"] and present is as_results and not has_bools
 
     def repeat(given: Iterable[Array]) -> Any:
-        inputs = literals.copy()
+        inputs = own.copy()
         inputs.update(zip(names, given))  # noqa: B905 (the key has settled the count)
         arrays = executable(inputs)
-        return arrays[0] if is_bare else as_results(dict(zip(result_names, map(clean_bools, arrays), strict=True)))
+        if is_bare:
+            return arrays[0]
+        return present(dict(zip(result_names, map(clean_bools, arrays) if has_bools else arrays, strict=True)))
 
-    return repeat
+    plans.put(key, repeat, key_bytes(call) + prepared.plan.own_bytes)

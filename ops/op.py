@@ -34,6 +34,8 @@ class Operand(NamedTuple):
     role: Role = Role.VALUE
     optional: bool = False
     variadic: bool = False
+    takes_symbolic_sizes: bool = False
+    """If so, its lowering may get an array of objects, which are ints or symbolic sizes, in place of int64."""
 
 
 def condition(name: str, dtypes: DTypes = BOOL) -> Operand:
@@ -46,6 +48,11 @@ def indices(name: str, dtypes: DTypes = INTEGERS, *, optional: bool = False) -> 
 
 def known(name: str, dtypes: DTypes = INTEGERS, *, optional: bool = False) -> Operand:
     return Operand(name, dtypes, Role.CONSTANT, optional)
+
+
+def sizes(name: str, dtypes: DTypes = INTEGERS, *, optional: bool = False) -> Operand:
+    """A known operand that models compute from their inputs' shapes."""
+    return Operand(name, dtypes, Role.CONSTANT, optional, takes_symbolic_sizes=True)
 
 
 class Argument(NamedTuple):

@@ -1,18 +1,22 @@
 """A program: a graph with declared inputs, defined once and called many times."""
 
 import contextlib
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from functools import cached_property, partial
 from typing import Any, TypeGuard
 
-from tensorops.ops.checking.dynamic_shapes import NeedsData
-from tensorops.ops.engine import MAY_DEPEND_ON_SIZES, Engine
+from tensorops.ops.backends.weights import Weights
+from tensorops.ops.checking.dry_runs import MAY_DEPEND_ON_SIZES, require_some_sizes_fit
+from tensorops.ops.checking.oracles import NeedsData
+from tensorops.ops.engine import Engine
 from tensorops.ops.graphs import expression
 from tensorops.ops.graphs.aliases import Aliases, with_aliases
 from tensorops.ops.graphs.calls import Reader, graph_of, output_specs
-from tensorops.ops.graphs.graph import Call, Graph, Name, Selection
+from tensorops.ops.graphs.graph import Call, Graph, Name, ProgramState, Selection
 from tensorops.ops.graphs.outputs import unchecked_outputs
-from tensorops.ops.ir.value import constant
+from tensorops.ops.ir.primitives import Structural
+from tensorops.ops.ir.value import Value, constant
+from tensorops.ops.planning.plan_cache import PlanCache
 from tensorops.schemas.dtypes import DType
 from tensorops.schemas.errors import (
     ArityMismatch,
@@ -32,12 +36,18 @@ from tensorops.schemas.tensors import ANYWHERE, UNKNOWN, Input, Placement, Scala
 from tensorops.schemas.values import flatten
 
 LARGEST_CONSTANT = 4 * KIB
-"""Up to this size, a tensor that is written in a program is a part of its plans. A larger one is an input to them."""
+"""Up to this size, a tensor in a program is copied. A larger one is a weight, and is read where it is."""
 _CONSTANT_OPS = ("onnx.Constant", "tosa.const", "tosa.const_shape")
 
 
 class Program:
-    def __init__(self, document: Any, limits: Limits) -> None:
+    def __init__(
+        self,
+        document: Any,
+        limits: Limits,
+        weights: Weights | None = None,
+        on_planned: Callable[[Call], None] | None = None,
+    ) -> None:
         definition = validate(ProgramDefinition, document)
         limits.enforce_program_nodes(len(definition.nodes or ()))
         limits = limits.model_copy(update={"max_nodes": max(limits.max_nodes, limits.max_program_nodes)})
@@ -61,9 +71,15 @@ class Program:
         graph, inline = graph_of(definition, list(self.declared), read, limits)
         graph, self.input_aliases, self.aliases = with_aliases(graph, definition.aliases, self.declared, limits)
         graph, inline = _with_constant_nodes_as_inputs(graph, inline)
-        constants = {name: constant(each.values.copy(), each.dtype) for name, each in inline.items() if _is_small(each)}
-        self._inline = {name: each for name, each in inline.items() if name not in constants}
-        self.graph = graph._replace(key=object(), constants=constants)
+        own = {**inline, **self.defaults}  # An input that a call gives takes the place of the constant of its name.
+        constants = {name: _constant(name, each) for name, each in own.items() if _is_constant(each)}
+        self._own_inputs = {name: each for name, each in own.items() if name not in constants}
+        free_axes: dict[Name, list[int]] = {
+            name: [axis for axis, size in enumerate(declared.shape or ()) if size is None]
+            for name, declared in self.declared.items()
+        }
+        state = ProgramState(weights or Weights(), PlanCache(), free_axes, on_planned)
+        self.graph = graph._replace(key=object(), constants=constants, program=state)
 
     def call(self, request: ProgramRequest, read: Reader, limits: Limits, *, all_tensors: bool = False) -> Call:
         given = self.by_name(request.inputs)
@@ -72,9 +88,9 @@ class Program:
             raise ArityMismatch(f"the program has no input {quote(unknown[0])}{hint}", ("inputs",))
         if missing := [name for name in self.declared if name not in given and name not in self.defaults]:
             raise ArityMismatch(f"the program also needs {listing(map(quote, missing))}", ("inputs",))
-        own = {name: value for name, value in {**self._inline, **self.defaults}.items() if name not in given}
+        own = {name: value for name, value in self._own_inputs.items() if name not in given}
         inputs = {name: read(value.origin) if _is_deferred(value) else value for name, value in own.items()}
-        for name, document in given.items():
+        for name, document in ((name, given[name]) for name in self.declared if name in given):  # as plans have them
             with about(f"input {quote(name)}", "inputs", name):
                 inputs[name] = _as_declared(document, self.declared[name], self.quantization.get(name), read)
         specs = output_specs(request.outputs, limits)
@@ -119,13 +135,13 @@ class Program:
         ]
 
     def _outputs(self, engine: Engine) -> list[Port]:
-        inputs = {**self._inline, **self.defaults}
+        inputs = {**self._own_inputs, **self.defaults}
         for name, declared in self.declared.items():
             engine.devices.require(declared.device)
             if declared.dtype is not None and declared.shape is not None:
                 placement = placement_of(declared.device, declared.tile_set)
                 inputs[name] = Tensor(declared.dtype, _with_unknowns(declared.shape), placement)
-        if inputs.keys() >= self.declared.keys() and not any(map(_is_deferred, inputs.values())):
+        if inputs.keys() >= set(self.required) and not any(map(_is_deferred, inputs.values())):
             has_free_sizes = any(None in (declared.shape or ()) for declared in self.declared.values())
             with contextlib.suppress(NeedsData, *(MAY_DEPEND_ON_SIZES if has_free_sizes else ())):
                 return [
@@ -136,6 +152,7 @@ class Program:
                     )
                     for name, tensor, _ in engine.describe(Call(self.graph, inputs))
                 ]
+            require_some_sizes_fit(Call(self.graph, inputs), engine.devices, engine.limits)
         return [
             Port(name=name, dtype=spec and spec.dtype, shape=spec and spec.shape)
             for _, _, name, spec in unchecked_outputs(self.graph)
@@ -168,9 +185,14 @@ def _with_constant_nodes_as_inputs(graph: Graph, inline: Mapping[Name, Input]) -
     return Call(graph._replace(nodes=tuple(nodes)), inline)
 
 
-def _is_small(given: Input) -> TypeGuard[Tensor]:
-    is_plain = isinstance(given, Tensor) and given.origin is None and given.placement == ANYWHERE
-    return is_plain and given.nbytes <= LARGEST_CONSTANT  # type: ignore[union-attr]
+def _is_constant(given: Input) -> TypeGuard[Tensor]:
+    return isinstance(given, Tensor) and given.origin is None and given.placement == ANYWHERE
+
+
+def _constant(name: Name, given: Tensor) -> Value:
+    if given.nbytes <= LARGEST_CONSTANT:
+        return constant(given.values.copy(), given.dtype)
+    return Value(Structural.CONSTANT, (), given.dtype, given.shape, {"array": given.values, "weight": [name]})
 
 
 def _read_or_defer(document: Any, limits: Limits) -> Input:

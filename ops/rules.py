@@ -105,7 +105,7 @@ def one_element(*operands: str) -> ShapeRule:
 def equal_values(arguments: Arguments) -> None:
     """The values have equal shapes."""
     values = [argument for argument in stated(arguments) if argument.operand.role is Role.VALUE]
-    if len({value.shape for value in values}) > 1:
+    if any(value.shape != values[0].shape for value in values):
         raise ShapeMismatch(
             f"{names(values)} need equal shapes, got {shapes(values)}; this op does not broadcast, so expand them first"
         )

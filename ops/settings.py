@@ -48,7 +48,7 @@ class EngineSettings(BaseSettings, Limits):
     cache_dir: LocalPath = Field(
         default_factory=_default_cache_dir, validate_default=False, description="Where compiled kernels are kept"
     )
-    max_kernels: Annotated[int, Field(ge=0, description="Fused kernels that one process loads")] = 1024
+    max_kernels: Annotated[int, Field(ge=0, description="Fused kernels that stay loaded with no plan")] = 1024
     cuda_memory_bytes: Annotated[
         int | None, Field(gt=0, description="Memory that one process may take on each GPU; by default, a share of 80%")
     ] = None

@@ -67,9 +67,9 @@ class Admission:
             self._metrics.reserved_bytes.set(self._memory.used)
 
     def submit(
-        self, caller: Caller, work: Callable[[], Result], abandoned: threading.Event, *, asks_store: bool = False
+        self, caller: Caller, work: Callable[[], Result], abandoned: cancellation.Event, *, asks_store: bool = False
     ) -> "asyncio.Future[Result]":
-        """Queue work for a thread. Once `abandoned` is set, it is skipped, or stops at its next checkpoint.
+        """Queue work for a thread. Once `abandoned` is set, it is skipped, or stops at its next check.
 
         Work that `asks_store` mostly waits for a shared store. It has threads of its own, so that an outage of the
         store holds up no other work, and large calls do not hold it up.
@@ -77,7 +77,7 @@ class Admission:
 
         def run() -> Result:
             cancellation.abandoned.set(abandoned)
-            cancellation.checkpoint()
+            cancellation.check_cancelled()
             return work()
 
         return (self._asking if asks_store else self._calls).submit(caller, partial(copy_context().run, run))
@@ -133,7 +133,7 @@ class _Queue:
 
     def close(self) -> None:
         self._waiting.clear()
-        self._pool.shutdown(cancel_futures=True)
+        self._pool.shutdown()
 
     def _start_some(self) -> None:
         while self._waiting:
@@ -144,15 +144,17 @@ class _Queue:
             _, work, future = waiting.popleft()
             self._waiting.update({name: waiting} if waiting else {})
             self._running[name] += 1
-            loop = future.get_loop()
-            loop.run_in_executor(self._pool, work).add_done_callback(partial(self._finished, name, future))
+            self._pool.submit(self._run, name, work, future)
 
-    def _finished(self, name: str, future: "asyncio.Future[Any]", done: "asyncio.Future[Any]") -> None:
+    def _run(self, name: str, work: Callable[[], Any], future: "asyncio.Future[Any]") -> None:
+        """`run_in_executor` would take two more turns of the event loop."""
+        loop = future.get_loop()
+        try:
+            loop.call_soon_threadsafe(self._finished, name, future.set_result, work())
+        except BaseException as error:
+            loop.call_soon_threadsafe(self._finished, name, future.set_exception, error)
+
+    def _finished(self, name: str, settle: Callable[[Any], None], outcome: Any) -> None:
         self._running[name] -= 1
-        if done.cancelled():
-            future.cancel()
-        elif error := done.exception():
-            future.set_exception(error)
-        else:
-            future.set_result(done.result())
+        settle(outcome)
         self._start_some()

@@ -60,7 +60,7 @@ class Service:
         self.metrics.sample(self._gpu_samples)
         self.metrics.sample(self.jobs.samples)
         self.warm = threading.Event()
-        self._stopping = threading.Event()
+        self._stopping = cancellation.Event()
 
     @contextlib.asynccontextmanager
     async def running(self) -> AsyncIterator[None]:
@@ -115,6 +115,13 @@ class Service:
 
     def _warm_up(self) -> None:
         self.engine.devices.warm_up()
+        cancellation.abandoned.set(self._stopping)
+        try:
+            self.programs.warm_up_lately_used()
+        except cancellation.Abandoned:
+            return
+        except Exception:  # The programs' own calls will report it.
+            log.exception("a stored program could not be warmed up")
         self.warm.set()
 
     def _repeat(self, chore: Callable[[int], None], seconds: float) -> None:

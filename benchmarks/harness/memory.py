@@ -11,6 +11,11 @@ def private_bytes(pid: int) -> int:
     return _status(pid)["RssAnon"]
 
 
+def resident_bytes(pid: int) -> int:
+    """With mapped files and shared memory too."""
+    return _status(pid)["VmRSS"]
+
+
 def peak_private_bytes(pid: int, action: Callable[[], object]) -> int:
     """The most that the process held while `action` ran.
 

@@ -5,7 +5,9 @@ import os
 import signal
 import subprocess
 import tempfile
+import time
 from collections.abc import Mapping, Sequence
+from pathlib import Path
 from typing import Any, Self
 
 from benchmarks.harness.environments import ROOT
@@ -52,6 +54,21 @@ class Process:
     def signal(self, number: signal.Signals) -> None:
         with contextlib.suppress(ProcessLookupError):
             os.killpg(self.pid, number)
+
+    def wait_until_idle(self) -> None:
+        """Until it and its children take under a tenth of a core."""
+        before = -2
+        while (now := self._ticks()) - before > 1:
+            before = now
+            time.sleep(0.2)
+
+    def _ticks(self) -> int:
+        total = 0
+        for path in Path("/proc").glob("[0-9]*/stat"):
+            with contextlib.suppress(OSError):
+                fields = path.read_text().rpartition(")")[2].split()
+                total += sum(map(int, fields[11:15])) if self.pid in (int(fields[1]), int(fields[2])) else 0
+        return total
 
     def failure(self, what: str) -> Missing:
         """An error that carries the process's last words."""

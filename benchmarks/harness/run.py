@@ -41,10 +41,14 @@ class Run:
         """A new, empty folder that lasts as long as the run."""
         return Path(tempfile.mkdtemp(dir=self.scratch))
 
+    def kernel_cache(self) -> Path:
+        """A new folder with the common kernels, and no fused graph."""
+        return shutil.copytree(self._common_kernels, self.folder(), dirs_exist_ok=True)
+
     def tensorops_variables(self, **settings: object) -> Mapping[str, object]:
-        """These settings as variables. The kernel cache starts with the common kernels, and no fused graph."""
+        """These settings as variables. The kernel cache is a new one, unless they name it."""
         if "cache_dir" not in settings:
-            settings["cache_dir"] = shutil.copytree(self._common_kernels, self.folder(), dirs_exist_ok=True)
+            settings["cache_dir"] = self.kernel_cache()
         return {f"TENSOROPS_{name.upper()}": value for name, value in settings.items()}
 
     @cached_property

@@ -9,7 +9,7 @@ import numpy as np
 import onnxruntime
 from onnx import ModelProto, NodeProto, helper
 
-from benchmarks.harness.prepared import Prepared
+from benchmarks.harness.prepared import Prepared, first
 from benchmarks.harness.rows import Unsupported
 from benchmarks.models import Call
 from benchmarks.workloads import COORDINATES, Workload
@@ -35,7 +35,7 @@ def out(workload: Workload) -> Prepared:
 
 
 def model(call: Call, folder: Path) -> Prepared:
-    return Prepared(partial(_open(folder / call.file).run, None, call.inputs()), lambda outputs: outputs[0])
+    return Prepared(call.on(partial(_open(folder / call.file, alone=True).run, None)), first)
 
 
 def _session(workload: Workload) -> onnxruntime.InferenceSession:
@@ -44,11 +44,11 @@ def _session(workload: Workload) -> onnxruntime.InferenceSession:
     return _open(_model(workload).SerializeToString())
 
 
-def _open(source: bytes | Path) -> onnxruntime.InferenceSession:
+def _open(source: bytes | Path, *, alone: bool = False) -> onnxruntime.InferenceSession:
     options = onnxruntime.SessionOptions()
     options.intra_op_num_threads = int(os.environ["OMP_NUM_THREADS"])
     # Each session has a pool of its own, which would otherwise spin on into the other variant's turn.
-    options.add_session_config_entry("session.force_spinning_stop", "1")
+    options.add_session_config_entry("session.force_spinning_stop", "0" if alone else "1")
     return onnxruntime.InferenceSession(source, options, ["CPUExecutionProvider"])
 
 

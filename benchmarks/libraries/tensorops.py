@@ -1,11 +1,14 @@
 """tensorops in process, through its public functions. Every call is checked, and returns a new result."""
 
 from functools import partial
+from pathlib import Path
 
 import numpy as np
 
 from benchmarks.everyday import Graph
-from benchmarks.harness.prepared import Prepared
+from benchmarks.harness.prepared import Prepared, first
+from benchmarks.harness.timing import turn
+from benchmarks.models import Call
 from benchmarks.workloads import Workload
 from tensorops import ops
 from tensorops.ops.backends.cpu.kernel_cache import HOT_USES, HOT_WORK
@@ -47,6 +50,14 @@ def never_seen(graph: Graph) -> Prepared:
         return engine.run(run_call(request, read, engine.limits))[0].tensor.values
 
     return Prepared(call)
+
+
+def model(call: Call, folder: Path) -> Prepared:
+    run = partial(ops.load(folder / call.file).run, list(call.inputs().values()))
+    for _ in range(2):
+        turn(run, 0.5)
+        _engine().backend.warm_up()
+    return Prepared(run, lambda outputs: first(outputs.values()))
 
 
 def everyday(graph: Graph) -> Prepared:

@@ -19,7 +19,7 @@ def measure(run: Run) -> Iterator[Row]:
     with Contest(run, KEEP_FREED_MEMORY) as contest:
         for case, graph in GRAPHS.items():
             if run.wants(case):
-                row = contest.race_graph(case, graph, PEERS).beats(*PEERS, by=0.7)
+                row = contest.race_graph(case, graph, PEERS).beats(*PEERS, by=0.7 if "sum" in case else 0.85)
                 ratios.append(row.ratios)
                 yield row
     if len(ratios) == len(GRAPHS) and all(ratios):
@@ -27,4 +27,4 @@ def measure(run: Run) -> Iterator[Row]:
         for one_round in zip(*ratios, strict=True):
             overall.add(OURS, 1 / geometric_mean(min(ratio, CAP) for ratio in one_round))
             overall.add("best peer", 1)
-        yield overall.beats("best peer", by=1.2)
+        yield overall.beats("best peer", by=1.4)

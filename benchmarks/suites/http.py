@@ -78,7 +78,7 @@ def _new_shapes(run: Run, fleet: Fleet) -> Iterator[Row]:
     with figures.attempt("Triton"):
         turns["Triton"] = partial(fleet.timer(TRITON, *VARIED))
     interleave(figures, turns, run.rounds)
-    yield from (figures.beats("Triton", ours=ours, label=kind) for ours, kind in ((OURS, "op"), (STORED, STORED)))
+    yield from (figures.beats("Triton", by=1, ours=ours, label=kind) for ours, kind in ((OURS, "op"), (STORED, STORED)))
 
 
 def _json_lists(run: Run, fleet: Fleet) -> Iterator[Row]:

@@ -1,28 +1,38 @@
 """The reference back end: plain NumPy, one primitive at a time. It takes no notice of how a step was fused."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping
 from functools import partial
 
 import numpy as np
 
 from tensorops.ops import reference
-from tensorops.ops.backends import Executable, StepFunction, link
-from tensorops.ops.cancellation import checkpoint
-from tensorops.ops.ir.primitives import VIEWS, Structural
-from tensorops.ops.ir.value import Value, in_dependency_order
+from tensorops.ops.backends import Executable, StepFunction
+from tensorops.ops.backends.tiles import in_tiles, needs_tiles
+from tensorops.ops.backends.weights import Weights
+from tensorops.ops.cancellation import check_cancelled
+from tensorops.ops.ir.primitives import VIEWS
+from tensorops.ops.ir.symbolic import Symbols
+from tensorops.ops.ir.value import Value
 from tensorops.ops.planning.fusion import Step
 from tensorops.ops.planning.plan import Plan
+from tensorops.ops.planning.products import im2col_views
 from tensorops.schemas.dtypes import Array
 from tensorops.schemas.limits import Limits
 from tensorops.schemas.tensors import UNKNOWN
 
 
 class ReferenceBackend:
-    def compile(self, plan: Plan) -> Executable:
-        return link(plan, [self.implement(step, plan.limits) for step in plan.steps])
+    def compile(self, plan: Plan, weights: Weights | None = None) -> Executable:
+        return interpreter(plan, partial(self.implement, limits=plan.limits))
+
+    def compile_symbolic(self, plan: Plan, symbols: Symbols, weights: Weights | None) -> None:
+        """It takes only fixed sizes."""
 
     def implement(self, step: Step, limits: Limits) -> StepFunction:
-        return unfused(step, partial(reference.function, limits=limits))
+        function_for = partial(reference.function, limits=limits)
+        if step.group and im2col_views(step.values()) and needs_tiles(step):  # NumPy has to lay those out.
+            return in_tiles(step, function_for, lambda fill, boxes: [*map(fill, boxes)])
+        return unfused(step, function_for)
 
     def warm_up(self) -> None:
         """There is nothing to compile."""
@@ -39,34 +49,27 @@ def unfused(step: Step, function_for: Callable[[Value], Callable[..., Array]]) -
     if step.group is None or (step.operands == result.operands and result.primitive not in VIEWS):
         function = function_for(result)
         return lambda *operands: (np.asarray(function(*operands), order="C"),)
-    run = evaluator(step.results, step.operands, function_for)
+    run = reference.evaluator(step.results, step.operands, function_for)
     copies = [True if each.primitive in VIEWS else None for each in step.results]
     return lambda *operands: [
         np.array(array, order="C", copy=copy) for array, copy in zip(run(*operands), copies, strict=True)
     ]
 
 
-def evaluator(
-    results: Sequence[Value], given: Sequence[Value], function_for: Callable[[Value], Callable[..., Array]]
-) -> Callable[..., list[Array]]:
-    """A function from the arrays of some values to those of others, which drops each array after its last use."""
-    program, needed_later = [], set(results)
-    for value in reversed(in_dependency_order(results, set(given))):
-        program.append((value, _leaf(value) or function_for(value), set(value.operands) - needed_later))
-        needed_later.update(value.operands)
-    program.reverse()
+def interpreter(plan: Plan, implement: Callable[[Step], StepFunction]) -> Executable:
+    """Run one function for each step, and drop every array after its last use."""
+    inputs = {leaf: leaf.params["name"] for leaf in plan.inputs}
+    constants = {leaf: reference.evaluate(leaf) for leaf in plan.leaves if leaf not in inputs}
+    program = [(implement(step), step.operands, step.results, step.frees) for step in plan.steps]
 
-    def evaluate(*operands: Array) -> list[Array]:
-        arrays = dict(zip(given, operands, strict=True))
-        for value, function, finished in program:
-            checkpoint()
-            arrays[value] = np.asarray(function(*[arrays[operand] for operand in value.operands]))
-            for operand in finished:
-                del arrays[operand]
-        return [arrays[result] for result in results]
+    @np.errstate(all="ignore")
+    def run(given: Mapping[str | int, Array]) -> list[Array]:
+        arrays = constants | {leaf: given[name] for leaf, name in inputs.items()}
+        for function, operands, results, frees in program:
+            check_cancelled()
+            arrays.update(zip(results, function(*[arrays[operand] for operand in operands])))  # noqa: B905 (slower)
+            for value in frees:
+                del arrays[value]
+        return [arrays[output] for output in plan.outputs]
 
-    return evaluate
-
-
-def _leaf(value: Value) -> Callable[[], Array] | None:
-    return (lambda: value.params["array"]) if value.primitive is Structural.CONSTANT else None
+    return run

@@ -1,16 +1,17 @@
 """The checker: holds each node of a graph to its op's rules, and lowers it to primitives."""
 
-from collections.abc import Hashable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from typing import Any, NamedTuple, Protocol
 
-from tensorops.ops.cancellation import checkpoint
+from tensorops.ops.cancellation import check_cancelled
 from tensorops.ops.checking.operands import Application, apply
 from tensorops.ops.devices import Devices
 from tensorops.ops.graphs.graph import Call, Name, Node, Output
 from tensorops.ops.graphs.outputs import resolve_outputs
 from tensorops.ops.ir.primitives import Structural
-from tensorops.ops.ir.value import Value, constant, in_dependency_order, place
+from tensorops.ops.ir.value import Value, as_sizes, constant, in_dependency_order, place
 from tensorops.ops.op import Argument, Op, Operand, Role
+from tensorops.ops.planning.folding import KNOWN, LARGEST_SHAPE
 from tensorops.ops.planning.simplifier import folded
 from tensorops.schemas.dtypes import Array, DType
 from tensorops.schemas.errors import InvalidGraph, InvalidTensor, LimitExceeded, OutputMismatch
@@ -20,7 +21,6 @@ from tensorops.schemas.requests import OutputSpec
 from tensorops.schemas.tensors import ANYWHERE, UNKNOWN, Input, Placement, Scalar, Shape, require_addressable, show
 from tensorops.schemas.values import infer_dtype, scalar_to_array
 
-_LARGEST_SHAPE = 64
 _PRIMITIVES_PER_NODE = 32  # on average, at the limit of nodes
 
 
@@ -64,13 +64,15 @@ class _Slot(NamedTuple):
     placement: Placement = ANYWHERE
 
 
-def check(call: Call, devices: Devices, limits: Limits, oracle: Oracle) -> list[Result]:
+def check(
+    call: Call, devices: Devices, limits: Limits, oracle: Oracle, before_node: Callable[[], None] = check_cancelled
+) -> list[Result]:
     checker = _Checker(devices, limits, oracle, len(call.graph.nodes))
     checker.slots.update({name: {"output": _Slot(value)} for name, value in call.graph.constants.items()})
     for name, given in call.inputs.items():
         checker.add_input(name, given)
     for node in call.graph.nodes:
-        checkpoint()
+        before_node()
         with node.context:
             checker.add_node(node)
     for given in call.inputs.values():  # Those that no node used have not been looked at.
@@ -195,8 +197,15 @@ class _Checker:
                 if isinstance(source, Scalar) and op.bools_are_numbers and isinstance(source.value, bool):
                     source = Scalar(int(source.value))
                 value = _as_value(source, dtype) if isinstance(source, Scalar) else source.to(dtype)
-                is_constant = argument.operand.role is Role.CONSTANT
-                given[argument.operand.name].append(self.oracle.values_of(value) if is_constant else value)
+                if (
+                    argument.operand.takes_symbolic_sizes
+                    and value.primitive is Structural.SIZES
+                    and dtype is DType.INT64
+                ):
+                    given[argument.operand.name].append(as_sizes(value))
+                else:
+                    is_constant = argument.operand.role is Role.CONSTANT
+                    given[argument.operand.name].append(self.oracle.values_of(value) if is_constant else value)
         return [operand for operands in given.values() for operand in operands or [None]]
 
     def _adopt(self, values: Sequence[Value], context: about) -> None:
@@ -222,9 +231,9 @@ def _constants_key(node: Node, slots: Sequence[_Slot]) -> Hashable:
     """All that decides a node's results, if its operands are constants no larger than a shape."""
     contents = []
     for value, _ in slots:
-        if isinstance(value, Scalar) or value.primitive is not Structural.CONSTANT or value.size > _LARGEST_SHAPE:
+        if isinstance(value, Scalar) or value.primitive not in KNOWN or value.size > LARGEST_SHAPE:
             return None
-        contents.append((value.dtype, value.shape, value.params["array"].tobytes()))
+        contents.append((value.dtype, value.shape, value.params.get("sizes") or value.params["array"].tobytes()))
     if node.op.place or not contents or any(placement != ANYWHERE for _, placement in slots):
         return None
     return node.op, repr(node.attrs), *[edge.argument for edge in node.edges], *contents

@@ -4,7 +4,7 @@ import inspect
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple, TypeAlias
 
-from tensorops.ops.cancellation import checkpoint
+from tensorops.ops.cancellation import check_cancelled
 from tensorops.ops.comparing import candidates, departures, distance
 from tensorops.ops.comparing.candidates import Candidate
 from tensorops.ops.comparing.departures import TracedCall
@@ -69,7 +69,7 @@ class Comparison:
         """Check and plan every dialect's call. Returns the peak memory of running them, in bytes."""
         limits, total, unplanned = self._engine.limits, 0, 0
         for name, (call, _) in () if self._is_dry else self._candidates.items():
-            checkpoint()
+            check_cancelled()
             try:
                 prepared = self._prepared[name] = self._engine.prepare(call) if isinstance(call, Call) else None
             except Unprocessable as error:
@@ -108,7 +108,7 @@ class Comparison:
         self._engine.limits.enforce("max_result_bytes", nbytes, "the dialects' results would take {} bytes", remedy)
 
     def _result(self, name: str, candidate: Candidate) -> _Result:
-        checkpoint()
+        check_cancelled()
         call, prepared = candidate.call, self._prepared.get(name)
         if isinstance(call, TensorOpsError):
             return _Result(name, candidate, (), call, {})

@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from tensorops.ops.cancellation import checkpoint
+from tensorops.ops.cancellation import check_cancelled
 from tensorops.schemas.comparing import Tolerance
 from tensorops.schemas.dtypes import Array, DType
 
@@ -53,7 +53,7 @@ def _differences(actual: Array, expected: Array, tolerance: Tolerance | None) ->
     dtype = DType.of(actual.dtype)
     flat = actual.reshape(-1), expected.reshape(-1)
     for start in range(0, actual.size, _BLOCK):
-        checkpoint()
+        check_cancelled()
         a, b = (array[start : start + _BLOCK] for array in flat)
         bits = dtype.numpy if dtype is DType.BOOL else f"u{dtype.itemsize}"
         places = np.flatnonzero(a.view(bits) != b.view(bits))

@@ -35,7 +35,7 @@ _SELECTS = {
 _ROW_MASKS = ("tflite.select", "nd4j.where")
 
 
-class _Source(NamedTuple):
+class _Original(NamedTuple):
     op: Op
     operands: Sequence[Term]
     dtypes: Sequence[DType]
@@ -62,7 +62,7 @@ def translate(engine: Engine, request: TranslateRequest, read: Reader) -> dict[s
         else Term(name, tensor.dtype, tensor.shape)
         for name, each, tensor in zip(call.inputs, given, as_tensors(node, given), strict=True)
     ]
-    builder, source = Builder(target), _Source(form.op, terms, operand_dtypes(node, given), node.attrs, result.tensor)
+    builder, source = Builder(target), _Original(form.op, terms, operand_dtypes(node, given), node.attrs, result.tensor)
     try:
         if target == form.op.dialect and not form.is_in_place and not any(isinstance(each, Scalar) for each in given):
             builder.node(form.op, *terms, dtype=result.tensor.dtype, shape=result.tensor.shape, attrs=request.attrs)
@@ -103,7 +103,7 @@ def _aligned(builder: Builder, terms: Sequence[Term], result: Tensor, *, equal_s
     return list(terms)
 
 
-def _select(builder: Builder, source: _Source) -> Term:
+def _select(builder: Builder, source: _Original) -> Term:
     (mask, *values), dtype, shape = source.operands, source.result.dtype, source.result.shape
     versions = [catalogue.OPS[name] for name in _SELECTS[builder.dialect]]
     op = next((each for each in versions if dtype in each.operands[1].dtypes), versions[0])
@@ -119,7 +119,7 @@ def _select(builder: Builder, source: _Source) -> Term:
     return builder.cast(builder.node(op, *operands, dtype=working, shape=shape), dtype)
 
 
-def _coordinates(builder: Builder, source: _Source) -> Term:
+def _coordinates(builder: Builder, source: _Original) -> Term:
     (mask,), rank = source.operands, len(source.operands[0].shape)
     if not any(form.op.dialect == builder.dialect for form in families.COORDINATES.forms):
         raise Untranslatable(f"no {builder.dialect} op has a result whose size depends on data")
@@ -137,7 +137,7 @@ def _coordinates(builder: Builder, source: _Source) -> Term:
     return builder.transpose(found) if (builder.dialect == "onnx") != (source.op.dialect == "onnx") else found
 
 
-def _add(builder: Builder, source: _Source) -> Term:
+def _add(builder: Builder, source: _Original) -> Term:
     op, shape, dtype = builder.form("add").op, source.result.shape, source.dtypes[-1]
     working = _working_dtype(dtype, op.operands[0].dtypes, op.name)
     values = [builder.cast(builder.cast(value, dtype), working) for value in source.operands]
@@ -170,10 +170,10 @@ def _clamped(builder: Builder, x: Term, bound: int | None, *, is_upper: bool) ->
     pair = (wide, limits[0]) if is_upper else (limits[0], wide)
     beyond = builder.node(greater, *pair, dtype=DType.BOOL, shape=x.shape)
     where = catalogue.OPS["numpy.where"]
-    return _select(builder, _Source(where, [beyond, limits[1], x], [], {}, Tensor(x.dtype, x.shape)))
+    return _select(builder, _Original(where, [beyond, limits[1], x], [], {}, Tensor(x.dtype, x.shape)))
 
 
-_REWRITES: dict[str, Callable[[Builder, _Source], Term]] = {
+_REWRITES: dict[str, Callable[[Builder, _Original], Term]] = {
     families.SELECT.name: _select,
     families.COORDINATES.name: _coordinates,
     families.ADD.name: _add,

@@ -6,7 +6,7 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
-from tensorops.ops.cancellation import checkpoint
+from tensorops.ops.cancellation import check_cancelled
 from tensorops.ops.comparing import distance
 from tensorops.ops.diffing import rules
 from tensorops.ops.diffing.matching import Counterpart, Matcher, is_like
@@ -69,7 +69,7 @@ class Diff:
         known = {*own.inputs, *own.constants}
         entries: dict[int, Document] = {}
         for name, step in own.steps.items():
-            checkpoint()
+            check_cancelled()
             is_fed_alike = known.issuperset(step.operands.values())
             entry = self._entry(name, found.get(name), values, is_fed_alike=is_fed_alike)
             if name in found and values[name] is found[name].array:

@@ -13,7 +13,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from tensorops.ops.cancellation import checkpoint
+from tensorops.ops.cancellation import check_cancelled
 from tensorops.ops.diffing.run import Run
 from tensorops.schemas.dtypes import Array, DType
 from tensorops.schemas.tensors import Shape
@@ -72,7 +72,7 @@ class Matcher:
 
     def counterparts(self) -> dict[str, Counterpart]:
         for name in self._own.steps:
-            checkpoint()
+            check_cancelled()
             self._match(name)
         return self._found
 
@@ -141,7 +141,7 @@ class Matcher:
         taken = {self._origins[found[each].name] for each in self._own.steps[name].operands.values() if each in found}
         best, least = None, (np.inf, True, True)
         for each in islice(self._candidates(name, self._region(name, found)), _CANDIDATES):
-            checkpoint()
+            check_cancelled()
             rank = (
                 _distance(each.array, expected),
                 self._origins[each.name] in taken,
@@ -193,7 +193,7 @@ def _origins(run: Run) -> dict[str, str]:
     """For each tensor, the first that it is only a copy of, in another shape or layout. Later nodes may read either."""
     origins = {name: name for name in run.tensors}
     for name, step in run.steps.items():
-        checkpoint()
+        check_cancelled()
         array, operands = run.tensors[name].values, set(step.operands.values()) - run.constants
         for source in operands if len(operands) == 1 else ():
             if any(not _distance(each, array) for each in layouts(run.tensors[source].values, array.shape)):

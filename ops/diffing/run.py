@@ -4,17 +4,17 @@ from collections.abc import Collection, Iterator, Mapping
 from functools import cached_property
 from typing import Any, NamedTuple, TypeAlias
 
-from tensorops.ops.cancellation import checkpoint
+from tensorops.ops.cancellation import check_cancelled
 from tensorops.ops.engine import Engine, Prepared
 from tensorops.ops.graphs.graph import Call, Graph, Layer, Name, Node, Output
 from tensorops.schemas.dtypes import Array
 from tensorops.schemas.errors import Unprocessable
 from tensorops.schemas.tensors import Tensor
 
-_Source: TypeAlias = tuple[Name, str | None]
+_Origin: TypeAlias = tuple[Name, str | None]
 
 
-class Step(NamedTuple):
+class Operation(NamedTuple):
     """How one tensor is computed from other named tensors."""
 
     index_in_file: int
@@ -22,7 +22,7 @@ class Step(NamedTuple):
     output: Output
     nodes: tuple[Node, ...]
     """Its own node, after the hidden ones that feed it."""
-    operands: Mapping[_Source, str]
+    operands: Mapping[_Origin, str]
     """The inputs and the earlier steps that those nodes read."""
 
 
@@ -41,7 +41,7 @@ class Run:
         given = {name: call.inputs[name] for name in inputs}
         self.tensors = {name: each for name, each in given.items() if isinstance(each, Tensor)}
         self.inputs = list(self.tensors)
-        self.steps: dict[str, Step] = {}
+        self.steps: dict[str, Operation] = {}
         """By the name of its tensor, and each after those that it reads."""
         self.outputs: list[str] = []
 
@@ -50,7 +50,7 @@ class Run:
         return self._prepared.plan.most_bytes if self._prepared else self._engine.limits.max_result_bytes
 
     def execute(self) -> None:
-        names: dict[_Source, str] = {(name, None): name for name in self.inputs}
+        names: dict[_Origin, str] = {(name, None): name for name in self.inputs}
         made: dict[str, tuple[Layer, Output]] = {}
         for label, tensor, _ in self._engine.execute(self._whole, self._prepared):
             number, _, part = label.partition(".")
@@ -63,7 +63,7 @@ class Run:
                 self.tensors[name], made[name] = tensor, (layer, Output(*source, name))
         for name in sorted(made, key=lambda name: self._nodes.get(made[name][1].source, (-1,))[0]):
             layer, output = made[name]
-            self.steps[name] = Step(layer.index_in_file, layer.op, output, *self._behind(output.source, names))
+            self.steps[name] = Operation(layer.index_in_file, layer.op, output, *self._behind(output.source, names))
 
     @cached_property
     def constants(self) -> set[str]:
@@ -106,12 +106,12 @@ class Run:
                 op = self._nodes[output.source][1].op.name if output.source in self._nodes else "constant"
                 yield Layer(index, op, ()), output
 
-    def _behind(self, source: Name, names: Mapping[_Source, str]) -> tuple[tuple[Node, ...], dict[_Source, str]]:
+    def _behind(self, source: Name, names: Mapping[_Origin, str]) -> tuple[tuple[Node, ...], dict[_Origin, str]]:
         found: dict[int, Node] = {}
-        operands: dict[_Source, str] = {}
+        operands: dict[_Origin, str] = {}
         pending = [source]
         while pending:
-            checkpoint()
+            check_cancelled()
             place, node = self._nodes.get(pending.pop(), (0, None))
             if node and place not in found:
                 found[place] = node
@@ -120,19 +120,19 @@ class Run:
         return tuple(found[place] for place in sorted(found)), operands
 
 
-def _source(output: Output | _Source, part: str = "") -> _Source:
+def _source(output: Output | _Origin, part: str = "") -> _Origin:
     result = part or output[1]
     return output[0], None if result == "output" else result
 
 
-def _sources_of(node: Node) -> list[_Source]:
+def _sources_of(node: Node) -> list[_Origin]:
     return [_source(each) for each in (*(edge[2:] for edge in node.edges), *filter(None, [node.when]))]
 
 
-def _reading(node: Node, labels: Mapping[_Source, Name]) -> Node:
+def _reading(node: Node, labels: Mapping[_Origin, Name]) -> Node:
     """The node, with these sources replaced by inputs."""
 
-    def relabelled(source: _Source) -> _Source:
+    def relabelled(source: _Origin) -> _Origin:
         return (labels[_source(source)], None) if _source(source) in labels else source
 
     edges = tuple(type(edge)(*edge[:2], *relabelled(edge[2:])) for edge in node.edges)

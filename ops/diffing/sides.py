@@ -47,14 +47,14 @@ def call_with_same_inputs(
         raise ArityMismatch(f"takes {len(program.required)} inputs, whereas this one takes {len(names)}")
     paired = paired or dict(zip(names, program.required, strict=True))
     inputs = {
-        program.input_aliases.unambiguous(other): _fitted(call.inputs[own], program.declared[other].shape)
+        program.input_aliases.unambiguous(other): _fit_to_shape(call.inputs[own], program.declared[other].shape)
         for own, other in paired.items()
     }
     other_call, _ = call_of(program, inputs, read, limits)
     return other_call, paired
 
 
-def _fitted(given: Input, declared: Sequence[int | None] | None) -> Input:
+def _fit_to_shape(given: Input, declared: Sequence[int | None] | None) -> Input:
     """A converter may move an image's channels, or add or drop axes of size 1."""
     if isinstance(given, Scalar) or declared is None:
         return given

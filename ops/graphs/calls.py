@@ -5,7 +5,7 @@ from graphlib import CycleError, TopologicalSorter
 from typing import Any, TypeAlias
 
 from tensorops.ops import catalogue
-from tensorops.ops.cancellation import checkpoint
+from tensorops.ops.cancellation import check_cancelled
 from tensorops.ops.graphs import expression
 from tensorops.ops.graphs.graph import Call, Edge, Graph, Layer, Name, Node, Output, Selection, split_arguments
 from tensorops.ops.op import Op
@@ -121,7 +121,7 @@ class _NodeReader:
         self.layers: list[Layer] = []
         self.edge_count = 0
         for position, document in enumerate(documents):
-            checkpoint()
+            check_cancelled()
             with about(f"nodes[{position}]", "nodes", position):
                 spec = validate(NodeSpec, document)
             with about(f"node {quote(spec.name)}", "nodes", position):
@@ -166,7 +166,7 @@ class _NodeReader:
         return Call(graph, self.inline)
 
     def _node(self, spec: NodeSpec, op: Op, position: int) -> Node:
-        checkpoint()
+        check_cancelled()
         context = about(f"node {quote(spec.name)} ({op.name})", "nodes", position)
         with context:
             self.limits.enforce("max_nodes", len(spec.inputs), "got {} operands")

@@ -7,9 +7,11 @@ from collections.abc import Callable, Sequence
 from functools import lru_cache
 from typing import Any, NamedTuple
 
-from tensorops.ops import catalogue
-from tensorops.ops.cancellation import checkpoint
+from tensorops.ops import catalogue, reference
+from tensorops.ops.cancellation import check_cancelled
 from tensorops.ops.graphs.graph import Call, Edge, Graph, Layer, Name, Node, Output, split_arguments
+from tensorops.ops.ir.primitives import Elementwise
+from tensorops.ops.ir.value import constant, elementwise
 from tensorops.ops.op import Op
 from tensorops.schemas.dtypes import DType
 from tensorops.schemas.errors import InvalidGraph, InvalidRequest, LimitExceeded
@@ -24,7 +26,10 @@ _LONGEST_CACHED = KIB
 
 def _bounded_power(base: Number, exponent: Number) -> Any:
     math.pow(base, exponent)  # raises rather than give a huge integer or a complex number
-    return base**exponent
+    if isinstance(exact := base**exponent, int):
+        return exact
+    operands = (constant(float(each), DType.FLOAT64) for each in (base, exponent))
+    return reference.evaluate(elementwise(Elementwise.POWER, *operands)).item()  # The C library's may differ.
 
 
 def _bounded_shift(value: int, count: int) -> int:
@@ -84,7 +89,7 @@ def parse(text: str, inputs: tuple[str, ...], limits: Limits) -> Call:
 def free_names(text: str) -> list[str]:
     """The names that an expression uses as inputs, in the order written."""
     try:
-        statements = _Source.of(text[:_LONGEST]).parsed()
+        statements = _Text.of(text[:_LONGEST]).parsed()
     except (InvalidGraph, RecursionError, MemoryError):
         return []  # `parse` says what is wrong
     free: dict[str, None] = {}
@@ -118,14 +123,14 @@ def _parse(text: str, inputs: tuple[str, ...]) -> Call:
 _parse_cached = lru_cache(256)(_parse)
 
 
-class _Source(NamedTuple):
+class _Text(NamedTuple):
     """The text without indentation, which means nothing here."""
 
     lines: list[str]
     indents: list[int]
 
     @classmethod
-    def of(cls, text: str) -> "_Source":
+    def of(cls, text: str) -> "_Text":
         lines = text.rstrip().split("\n")
         return cls([line.lstrip() for line in lines], [len(line) - len(line.lstrip()) for line in lines])
 
@@ -145,7 +150,7 @@ class _Source(NamedTuple):
 
 class _Parser:
     def __init__(self, text: str, inputs: Sequence[str]) -> None:
-        self.source = _Source.of(text)
+        self.source = _Text.of(text)
         self.names = {name: _Term(name) for name in inputs}
         self.assigned: dict[str, None] = {}
         self._written: dict[_Term, Any] = {}  # The literals as they were written, for a name that stands for an attr.
@@ -298,7 +303,7 @@ class _Parser:
         given: dict[str, Any],
         on_scalars: Callable[..., Any] | None = None,
     ) -> _Term:
-        checkpoint()
+        check_cancelled()
         context = self._context(tree, op.name)
         with context:
             bound, attrs = split_arguments(op, terms, given)

@@ -1,15 +1,18 @@
 """What is to be computed, without the data. A lone op is a graph too."""
 
-from collections.abc import Callable, Hashable, Mapping, Sequence
+from collections.abc import Callable, Container, Hashable, Mapping, Sequence
 from types import MappingProxyType
 from typing import Any, NamedTuple, TypeAlias
 
+from tensorops.ops.backends.weights import Weights
 from tensorops.ops.ir.value import Value
 from tensorops.ops.op import Op, Operand, Role
+from tensorops.ops.planning.plan_cache import PlanCache
+from tensorops.schemas.dtypes import Array
 from tensorops.schemas.errors import InvalidRequest
 from tensorops.schemas.messages import about, quote, validate
 from tensorops.schemas.requests import OutputSpec
-from tensorops.schemas.tensors import Input
+from tensorops.schemas.tensors import Input, Tensor
 
 Name: TypeAlias = str | int
 """An input or a node. What the caller did not name has a number, which no name of theirs can collide with."""
@@ -63,6 +66,15 @@ class Layer(NamedTuple):
     tensors: tuple[str, ...]
 
 
+class ProgramState(NamedTuple):
+    """What a program keeps from call to call. It is freed with the program, and so are its kernels."""
+
+    weights: Weights
+    plans: PlanCache
+    free_axes: Mapping[Name, Container[int]]
+    on_planned: Callable[["Call"], None] | None
+
+
 class Graph(NamedTuple):
     nodes: tuple[Node, ...]
     """Each after those it uses."""
@@ -77,7 +89,13 @@ class Graph(NamedTuple):
     """Their tensors are given after the outputs, if it `gives_all_tensors`."""
     gives_all_tensors: bool = False
     constants: Mapping[Name, Value] = MappingProxyType({})
-    """Small tensors that are the same at every call, and so are no inputs."""
+    """Tensors that are the same at every call, and so are no inputs."""
+    program: ProgramState | None = None
+
+    @property
+    def weights(self) -> dict[Name, Value]:
+        """The large constants."""
+        return {name: each for name, each in self.constants.items() if "weight" in each.params}
 
     @property
     def specs(self) -> list[OutputSpec]:
@@ -97,6 +115,18 @@ class Graph(NamedTuple):
 class Call(NamedTuple):
     graph: Graph
     inputs: Mapping[Name, Input]
+
+    @property
+    def arrays(self) -> dict[Name, Array]:
+        """Of the inputs that have data."""
+        return {
+            name: each.array for name, each in self.inputs.items() if type(each) is Tensor and each.array is not None
+        }
+
+    def with_weights_as_inputs(self) -> "Call":
+        weights = {name: Tensor.of(each.params["array"]) for name, each in self.graph.weights.items()}
+        others = {name: each for name, each in self.graph.constants.items() if name not in weights}
+        return Call(self.graph._replace(constants=others), {**weights, **self.inputs})
 
 
 def split_arguments(

@@ -8,9 +8,9 @@ from typing import Any, NamedTuple, TypeAlias
 from tensorops.ops.backends import Backend
 from tensorops.ops.backends.reference import ReferenceBackend
 from tensorops.ops.checking.checker import check
-from tensorops.ops.checking.dynamic_shapes import Ahead, NeedsData, NotWithoutRunning
+from tensorops.ops.checking.dry_runs import GUESSES, MAY_DEPEND_ON_SIZES
+from tensorops.ops.checking.oracles import NeedsData, NotWithoutRunning, StaticOracle
 from tensorops.ops.devices import Devices
-from tensorops.ops.engine import MAY_DEPEND_ON_SIZES
 from tensorops.ops.graphs.calls import graph_of
 from tensorops.ops.graphs.graph import Call, Graph, Name, Node, Output
 from tensorops.ops.ir.primitives import Structural
@@ -24,8 +24,6 @@ from tensorops.schemas.limits import Limits
 from tensorops.schemas.messages import quote
 from tensorops.schemas.requests import GraphSpec
 from tensorops.schemas.tensors import UNKNOWN, Shape, Tensor, show
-
-_GUESSES = (1, 5040, 10080)  # for a free size: what converters write, and two that divide in many ways
 
 
 class Declaration(NamedTuple):
@@ -67,7 +65,7 @@ def _infer(
     is_free = any(each.shape is None or UNKNOWN in each.shape for each in operands.values())
     excused = [*MAY_DEPEND_ON_SIZES] * is_free + [RankMismatch] * (not is_ranked)
     found = None
-    for guess in _GUESSES if is_free else _GUESSES[:1]:
+    for guess in GUESSES if is_free else GUESSES[:1]:
         with contextlib.suppress(NeedsData, NotWithoutRunning, *excused):
             value = lower(node, {name: _sized(each, guess) for name, each in operands.items()})
             if value.primitive is Structural.INPUT and isinstance(same := operands[value.params["name"]], Tensor):
@@ -84,9 +82,8 @@ def _infer(
 
 
 def _lower(devices: Devices, backend: Backend, limits: Limits, node: Node, operands: dict[Name, Tensor]) -> Value:
-    arrays = {name: each.array for name, each in operands.items() if each.array is not None}
     call = Call(Graph((node,), (Output(node.name),), None), operands)
-    (result,) = check(call, devices, limits, Ahead(arrays, backend, limits))
+    (result,) = check(call, devices, limits, StaticOracle(call.arrays, backend, limits))
     return result.value
 
 

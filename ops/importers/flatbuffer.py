@@ -6,7 +6,7 @@ from typing import Any
 
 from flatbuffers.table import Table as RawTable  # type: ignore[import-untyped, unused-ignore]
 
-from tensorops.ops.cancellation import checkpoint
+from tensorops.ops.cancellation import check_cancelled
 from tensorops.schemas.codecs import Buffer
 
 _LONGEST_TEXT = 1024
@@ -105,7 +105,7 @@ class Table:
 
     def texts(self, field: int) -> Iterator[str]:
         for position in self._vector(field, 4):
-            checkpoint()
+            check_cancelled()
             yield self._file.text(position)
 
     def count(self, field: int) -> int:
@@ -118,12 +118,12 @@ class Table:
         return Table(self._file, self._file.follow(position))
 
     def item(self, field: int, index: int) -> "Table":
-        checkpoint()
+        check_cancelled()
         if not 0 <= index < self.count(field):
             raise IndexError("no such item")
         return Table(self._file, self._file.follow(self._file.follow(self._position(field)) + 4 + 4 * index))
 
     def tables(self, field: int) -> Iterator["Table"]:
         for position in self._vector(field, 4):
-            checkpoint()
+            check_cancelled()
             yield Table(self._file, self._file.follow(position))

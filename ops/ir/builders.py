@@ -13,11 +13,13 @@ from tensorops.ops.ir.shapes import (
     broadcast_shapes,
     one_axis,
     replaced,
+    sliced,
     some_axes,
     try_broadcast,
     windowed,
     with_free_axis_filled,
 )
+from tensorops.ops.ir.symbolic import same
 from tensorops.ops.ir.value import Value, elementwise
 from tensorops.schemas.dtypes import DType
 from tensorops.schemas.errors import InvalidValue, RankMismatch, ShapeMismatch, TensorOpsError
@@ -40,6 +42,7 @@ sqrt = function(Elementwise.SQRT)
 exp = function(Elementwise.EXP)
 expm1 = function(Elementwise.EXPM1)
 log = function(Elementwise.LOG)
+log1p = function(Elementwise.LOG1P)
 tanh = function(Elementwise.TANH)
 floor = function(Elementwise.FLOOR)
 ceil = function(Elementwise.CEIL)
@@ -58,15 +61,18 @@ def bitcast(x: Value, dtype: DType) -> Value:
     return Value(Elementwise.BITCAST, (x,), dtype, x.shape)
 
 
-def guard(x: Value, *, refuse: Value, error: TensorOpsError) -> Value:
-    """`x`, unless some element of `refuse` is true: then the call fails with `error`."""
-    return Value(Structural.GUARD, (x, reduce("maximum", refuse)), x.dtype, x.shape, {"error": error})
+def guard(x: Value, *, refuse: Value, error: TensorOpsError, sizes: Shape = ()) -> Value:
+    """`x`, unless some element of `refuse` is true: then the call fails with `error`.
+
+    The `sizes`, which may be symbolic, then take the places of the last `{}` in its text.
+    """
+    return Value(Structural.GUARD, (x, reduce("maximum", refuse)), x.dtype, x.shape, {"error": error, "sizes": sizes})
 
 
 def reshape(x: Value, shape: Sequence[int]) -> Value:
     """The same elements in another shape, in which one size may be -1."""
     target = with_free_axis_filled(shape, x.shape)
-    return x if target == x.shape else Value(Structural.RESHAPE, (x,), x.dtype, target, {"shape": target})
+    return x if same(target, x.shape) else Value(Structural.RESHAPE, (x,), x.dtype, target, {"shape": target})
 
 
 def transpose(x: Value, axes: Sequence[int]) -> Value:
@@ -81,7 +87,7 @@ def transpose(x: Value, axes: Sequence[int]) -> Value:
 def broadcast_to(x: Value, shape: Shape) -> Value:
     if try_broadcast(x.shape, shape) != shape:
         raise ShapeMismatch(f"shape {show(x.shape)} does not broadcast to {show(shape)}; only size-1 axes stretch")
-    return x if shape == x.shape else Value(Structural.BROADCAST, (x,), x.dtype, shape, {"shape": shape})
+    return x if same(shape, x.shape) else Value(Structural.BROADCAST, (x,), x.dtype, shape, {"shape": shape})
 
 
 def slice_axis(x: Value, axis: int, index: slice | int) -> Value:
@@ -89,7 +95,7 @@ def slice_axis(x: Value, axis: int, index: slice | int) -> Value:
     axis = one_axis(axis, x.rank)
     if isinstance(index, slice) and index.step == 0:
         raise InvalidValue("a slice's step cannot be 0")
-    sizes = [len(range(*index.indices(x.shape[axis])))] if isinstance(index, slice) else []
+    sizes = [sliced(index, x.shape[axis])[2]] if isinstance(index, slice) else []
     key = (*[slice(None)] * axis, index, ...)
     return Value(Structural.SLICE, (x,), x.dtype, replaced(x.shape, axis, *sizes), {"key": key})
 
@@ -137,7 +143,7 @@ def nonzero(x: Value, *, axis_first: bool = False) -> Value:
 def reduce(how: Reduction, x: Value, axes: Axes = None, *, keepdims: bool = False) -> Value:
     """Combine along axes. Nothing combines to the identity: 0, 1, or the dtype's lowest or highest value.
 
-    Floats are added up in float64, in the order that `planning.summation` gives.
+    Floats are added up in float64, in the order that `orders` gives.
     """
     along = tuple(sorted(some_axes(axes, x.rank)))
     result = reduced(how, widened(x), along).to(widened(x).dtype).to(x.dtype)
@@ -206,11 +212,12 @@ def suppress(boxes: Value, eligible: Value, threshold: Value, most: int) -> Valu
 def matmul(a: Value, b: Value, dtype: DType | None = None) -> Value:
     """NumPy's `matmul`: leading axes broadcast, and a vector stands for one row or one column.
 
-    The operands are cast to `dtype`, if there is one. The primitive takes stacks of matrices of one rank. It gives
-    float32 for 16-bit floats, and can give int32 for narrower integers.
+    The operands count as cast to `dtype`, if there is one. The primitive takes stacks of matrices of one rank, and
+    sums them in their `accumulator`, in the order that `orders` gives.
     """
     dtype = dtype or a.dtype
-    if not (a.dtype is b.dtype and dtype in (a.dtype, _accumulator(a.dtype))):
+    is_uint8_by_int8 = (a.dtype, b.dtype, dtype) == (DType.UINT8, DType.INT8, DType.INT32)
+    if not (is_uint8_by_int8 or (a.dtype is b.dtype and dtype in (a.dtype, accumulator(a.dtype)))):
         a, b = a.to(dtype), b.to(dtype)
     if not a.rank or not b.rank:
         raise RankMismatch("a matrix product needs operands of rank 1 or more; to scale, multiply")
@@ -224,24 +231,14 @@ def matmul(a: Value, b: Value, dtype: DType | None = None) -> Value:
         reshape(x, (*[1] * (rank - len(shape)), *shape))
         for x, shape in ((a, a.shape), (b, b.shape if b.rank > 1 else (inner, 1)))
     )
-    wide = DType.FLOAT32 if dtype.is_half else dtype
+    wide = accumulator(a.dtype)
     product = Value(Structural.MATMUL, (left, right), wide, (*batch, left.shape[-2], right.shape[-1]), {"dtype": wide})
     return reshape(product.to(dtype), (*batch, *a.shape[-2:-1], *(b.shape[-1:] if b.rank > 1 else ())))
 
 
-def correlate(weights: Value, signals: Value, shifts: Value, reach: int, dtype: DType) -> Value:
-    """A product of matrices whose right operand is never laid out: its rows are each signal from each shift on.
-
-    `weights` is `[groups, filters, channels * shifts]`, and `signals` is `[batch, groups, channels, length]`. The int64
-    shifts lie in `[0, reach]`. The result is `[batch, groups, filters, length - reach]`, in a dtype that `matmul`'s
-    primitive can give.
-    """
-    shape = (*signals.shape[:2], weights.shape[1], signals.shape[3] - reach)
-    return Value(Structural.CORRELATE, (weights, signals, shifts), dtype, shape, {"reach": reach, "dtype": dtype})
-
-
-def _accumulator(dtype: DType) -> DType:
-    return DType.FLOAT32 if dtype.is_half else DType.INT32 if dtype.is_integer and dtype.bits < 32 else dtype
+def accumulator(dtype: DType) -> DType:
+    """Bools are counted in floats, which never wrap round to 0."""
+    return dtype if dtype.bits >= 32 else DType.INT32 if dtype.is_integer else DType.FLOAT32
 
 
 def _comparable(x: Value) -> Value:

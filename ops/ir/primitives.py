@@ -4,14 +4,15 @@ Dialect differences end here: casts and value checks are explicit, and differing
 differing primitives.
 """
 
-from enum import StrEnum, auto
+from enum import Enum, StrEnum, auto
+from typing import NamedTuple
 
 
 class Elementwise(StrEnum):
     """Primitives that map elements to elements. Operands broadcast, and share a dtype unless noted.
 
-    Each means what the NumPy ufunc of its name means, but for those that `transcendentals` defines. float16 and
-    bfloat16 results are rounded at every step.
+    Each means what the NumPy ufunc of its name means, but for those that `functions` defines. float16 and bfloat16
+    results are rounded at every step.
     """
 
     CAST = auto()  # to the result's dtype; to the same dtype, a copy
@@ -20,7 +21,7 @@ class Elementwise(StrEnum):
     ADD = auto()
     SUBTRACT = auto()
     MULTIPLY = auto()
-    FMA = auto()  # a * b + c in float32, rounded once
+    FMA = auto()  # a * b + c in float32 or float64, rounded once
     DIVIDE = auto()
     FLOOR_DIVIDE = auto()
     REMAINDER = auto()
@@ -85,6 +86,7 @@ class Structural(StrEnum):
 
     INPUT = auto()
     CONSTANT = auto()
+    SIZES = auto()  # a small constant in which some elements are symbolic sizes
     GUARD = auto()
     RESHAPE = auto()
     TRANSPOSE = auto()
@@ -104,21 +106,62 @@ class Structural(StrEnum):
     TOP_K = auto()
     SEARCHSORTED = auto()
     MATMUL = auto()
-    CORRELATE = auto()
     SUPPRESS = auto()
 
 
-LEAVES = frozenset({Structural.INPUT, Structural.CONSTANT})
-VIEWS = frozenset(
-    {Structural.RESHAPE, Structural.TRANSPOSE, Structural.BROADCAST, Structural.SLICE, Structural.WINDOWS}
-)
-ALONG_AXES = frozenset({Structural.REDUCE, Structural.ARG_REDUCE, Structural.SCAN})
+class Category(Enum):
+    """What the planner can do with a primitive."""
 
-EXACT = PREDICATES | frozenset(
-    Elementwise(name)
-    for name in """
-        cast bitcast select add subtract multiply fma divide maximum minimum negative absolute sign copysign
-        floor ceil trunc rint sqrt bitwise_and bitwise_or bitwise_xor invert left_shift right_shift
-    """.split()  # noqa: SIM905
+    LEAF = auto()
+    VIEW = auto()  # It becomes index arithmetic.
+    POINTWISE = auto()  # A kernel can compute any one element.
+    ALONG_AXES = auto()  # A kernel computes it a line at a time.
+    CONTRACTION = auto()  # It heads a kernel.
+    OPAQUE = auto()  # It is a step of its own.
+
+
+class Traits(NamedTuple):
+    category: Category
+    work: int = 1
+    """Operations for each element, of its result or its largest operand."""
+    scratch: int = 0
+    """Bytes of working memory for each element of its first operand."""
+    takes_whole_lines: bool = False
+    """Whether any part of its result needs all of its operand along its axes."""
+
+
+_SORT = Traits(Category.OPAQUE, work=32, scratch=16, takes_whole_lines=True)
+_VIEW = Traits(Category.VIEW, work=0)
+_LINE = Traits(Category.ALONG_AXES, takes_whole_lines=True)
+
+TRAITS: dict[Elementwise | Structural, Traits] = {
+    **dict.fromkeys(Elementwise, Traits(Category.POINTWISE)),
+    Structural.INPUT: Traits(Category.LEAF),
+    Structural.CONSTANT: Traits(Category.LEAF),
+    Structural.SIZES: Traits(Category.LEAF),
+    Structural.GUARD: Traits(Category.OPAQUE),
+    Structural.RESHAPE: _VIEW,
+    Structural.TRANSPOSE: _VIEW,
+    Structural.BROADCAST: _VIEW,
+    Structural.SLICE: _VIEW,
+    Structural.WINDOWS: _VIEW,
+    Structural.IOTA: Traits(Category.POINTWISE),
+    Structural.CONCAT: Traits(Category.POINTWISE),
+    Structural.GATHER: Traits(Category.POINTWISE),
+    Structural.SCATTER: Traits(Category.OPAQUE, work=32),
+    Structural.NONZERO: Traits(Category.OPAQUE),
+    Structural.REDUCE: _LINE,
+    Structural.ARG_REDUCE: _LINE,
+    Structural.SCAN: _LINE,
+    Structural.SORT: _SORT,
+    Structural.ARGSORT: _SORT,
+    Structural.TOP_K: _SORT,
+    Structural.SEARCHSORTED: _SORT._replace(takes_whole_lines=False),
+    Structural.MATMUL: Traits(Category.CONTRACTION),
+    Structural.SUPPRESS: Traits(Category.OPAQUE, work=64),
+}
+
+LEAVES, VIEWS, ALONG_AXES = (
+    frozenset(primitive for primitive, traits in TRAITS.items() if traits.category is category)
+    for category in (Category.LEAF, Category.VIEW, Category.ALONG_AXES)
 )
-"""The primitives that give the same bits in any correct implementation, as all of them do on integers."""

@@ -6,6 +6,7 @@ from itertools import zip_longest
 from math import prod
 from typing import NamedTuple
 
+from tensorops.ops.ir.symbolic import is_symbolic
 from tensorops.schemas.errors import ShapeMismatch
 from tensorops.schemas.messages import clip, listing
 from tensorops.schemas.tensors import Shape, show
@@ -27,9 +28,9 @@ class Window(NamedTuple):
         """How many times it fits into an axis of this size."""
         return max((size - self.span) // self.step + 1, 0)
 
-    def covering(self, places: range) -> range:
-        """The stretch of the axis that it lies in at these places."""
-        return range(places.start * self.step, (places.stop - 1) * self.step + self.span)
+    def reach(self, places: int) -> int:
+        """How long an axis it needs for so many places."""
+        return (places - 1) * self.step + self.span
 
 
 def windowed(shape: Shape, windows: Sequence[Window]) -> Shape:
@@ -48,12 +49,16 @@ def windowed_strides(strides: Sequence[int], shape: Shape, windows: Sequence[Win
 @lru_cache(1024)
 def try_broadcast(*shapes: Shape) -> Shape | None:
     """The shape that NumPy's rule gives, or `None`."""
+    axes = list(zip_longest(*(reversed(shape) for shape in shapes), fillvalue=1))
+    stretched = [{size for size in sizes if not is_symbolic(size)} - {1} for sizes in axes]
+    if any(len(fixed) > 1 for fixed in stretched):  # first, since that needs no guard
+        return None
     result = []
-    for sizes in zip_longest(*(reversed(shape) for shape in shapes), fillvalue=1):
-        stretched = set(sizes) - {1}
-        if len(stretched) > 1:
+    for sizes, fixed in zip(axes, stretched, strict=True):
+        first, *others = [*fixed, *(size for size in sizes if is_symbolic(size) and size != 1)] or [1]
+        if any(size != first for size in others):
             return None
-        result.append(stretched.pop() if stretched else 1)
+        result.append(first)
     return tuple(reversed(result))
 
 
@@ -80,6 +85,21 @@ def some_axes(axes: int | Sequence[int] | None, rank: int) -> tuple[int, ...]:
     if len(set(found)) < len(found):
         raise ShapeMismatch(f"the axes {listing(found)} repeat; name each once")
     return found
+
+
+def sliced(index: slice, size: int) -> tuple[int, int, int]:
+    """The first position, the step and the count. `slice.indices` would fix a symbolic size."""
+    step = index.step or 1
+    low, high = (0, size) if step > 0 else (-1, size - 1)
+    start, stop = (
+        default if end is None else max(end + size, low) if end < 0 else min(end, high)
+        for end, default in zip((index.start, index.stop), (low, high) if step > 0 else (high, low), strict=True)
+    )
+    return start, step, max(-((start - stop) // step), 0)
+
+
+def round_up(size: int, unit: int) -> int:
+    return (size + unit - 1) // unit * unit
 
 
 def replaced(shape: Shape, axis: int, *sizes: int) -> Shape:

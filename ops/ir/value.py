@@ -1,6 +1,6 @@
 """A tensor that has a dtype and a shape but is not computed yet, and the arithmetic on it."""
 
-from collections.abc import Container, Iterable, Iterator
+from collections.abc import Callable, Container, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from math import prod
 from typing import Any, TypeAlias
@@ -9,6 +9,7 @@ import numpy as np
 
 from tensorops.ops.ir.primitives import LEAVES, PREDICATES, Elementwise, Structural
 from tensorops.ops.ir.shapes import broadcast_shapes
+from tensorops.ops.ir.symbolic import Size, is_symbolic, substituted
 from tensorops.schemas.dtypes import Array, DType
 from tensorops.schemas.rounding import round_to
 from tensorops.schemas.tensors import Number, Shape
@@ -53,6 +54,13 @@ class Value:
     def line_length(self) -> int:
         """How many elements lie along those axes."""
         return prod(self.operands[0].shape[axis] for axis in self.axes)
+
+    @property
+    def is_symbolic(self) -> bool:
+        """Whether its shape or its params hold a symbolic size."""
+        found: list[Size] = []
+        substituted(self.params, found.append)
+        return bool(found) or self.primitive is Structural.SIZES or is_symbolic(*self.shape)
 
     def of(self, operands: tuple["Value", ...]) -> "Value":
         """The same primitive on other operands of the same dtypes and shapes."""
@@ -138,9 +146,25 @@ class Value:
 
 
 def constant(data: Array | Number | list[int], dtype: DType) -> Value:
+    if is_symbolic(*data if isinstance(data, list) else [data]):
+        return from_sizes(np.array(data, object)).to(dtype)
     array = round_to(np.asarray(data, np.float64), dtype) if dtype.is_float and isinstance(data, int | float) else data
     array = np.asarray(array, dtype.numpy)
     return Value(Structural.CONSTANT, (), dtype, array.shape, {"array": array})
+
+
+def from_sizes(elements: Array, dtype: DType = DType.INT64) -> Value:
+    """From an array of objects, which are ints or symbolic sizes."""
+    if is_symbolic(*elements.flat):
+        return Value(Structural.SIZES, (), dtype, elements.shape, {"sizes": tuple(elements.flat)})
+    return constant(elements, dtype)
+
+
+def as_sizes(leaf: Value) -> Array:
+    """Undoes `from_sizes`."""
+    if leaf.primitive is Structural.SIZES:
+        return np.array(leaf.params["sizes"], object).reshape(leaf.shape)
+    return leaf.params["array"].astype(object)  # type: ignore[no-any-return]
 
 
 _ON_BOOLS = {
@@ -178,6 +202,23 @@ def place(results: Iterable[Value], gpu: str | None, given: Container[Value]) ->
     for value in in_dependency_order(results, given) if gpu else ():
         if value.primitive not in LEAVES:
             object.__setattr__(value, "gpu", gpu)
+
+
+def instantiate(
+    results: Sequence[Value], evaluate: Callable[[Size], int], given: Iterable[Value] = ()
+) -> dict[Value, Value]:
+    """The counterpart without symbolic sizes of all that the results need. What is given becomes a nameless input."""
+    fixed = {each: Value(Structural.INPUT, (), each.dtype, substituted(each.shape, evaluate)) for each in given}
+    for value in in_dependency_order(results, fixed):
+        operands = tuple([fixed[operand] for operand in value.operands])
+        shape, params = substituted((value.shape, value.params), evaluate)
+        if value.primitive is Structural.SIZES:
+            fixed[value] = constant(np.reshape(params["sizes"], shape), value.dtype)
+        elif value.is_symbolic:
+            fixed[value] = Value(value.primitive, operands, value.dtype, shape, params, value.gpu)
+        else:
+            fixed[value] = value.of(operands)
+    return fixed
 
 
 def in_dependency_order(results: Iterable[Value], given: Container[Value] = ()) -> list[Value]:

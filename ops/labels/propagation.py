@@ -7,7 +7,7 @@ from math import prod
 from typing import NamedTuple, TypeAlias
 
 from tensorops.ops.backends.reference import ReferenceBackend
-from tensorops.ops.cancellation import checkpoint
+from tensorops.ops.cancellation import check_cancelled
 from tensorops.ops.graphs.graph import Name
 from tensorops.ops.ir.along import taken_along
 from tensorops.ops.ir.primitives import VIEWS, Elementwise, Structural
@@ -55,7 +55,7 @@ def propagate(
     """
     found: dict[Value, Labels] = {}
     for value in in_dependency_order([*originals.values(), *results]):
-        checkpoint()
+        check_cancelled()
         if value in originals:
             found[value] = _sized(found[originals[value]], value.shape)
         elif value.primitive is Structural.INPUT and value.params.get("name") in inputs:
@@ -112,8 +112,6 @@ def _dims_of(value: Value, found: Mapping[Value, Labels], known: _Known) -> Dims
             y = operands[1]
             meet(x[-1], y[-2], x, y, TRANSPOSE)
             return (*(meet(*pair, x, y) for pair in zip(x[:-2], y[:-2], strict=True)), x[-2], y[-1])
-        case Structural.CORRELATE:
-            return (operands[1][0], *unnamed(shape[1:3]), _slid(operands[1][3], shape[3]))
     return unnamed(shape)
 
 
@@ -185,18 +183,11 @@ def _is_sorted(dim: Dim) -> bool:
 
 def _windowed(dims: Dims, window: Window, shape: Shape) -> Dims:
     dim, places = dims[window.axis], shape[window.axis]
-    if dim[1:] and window.step == size_of(dim[1:]) >= window.length:  # A correlation's line is cut into rows.
-        return (*_replaced(dims, window.axis, _slid(dim[:1], places)), _slid(dim[1:], window.length))
     return (*_replaced(dims, window.axis, _moved(dim, window, places)), *unnamed((window.length,)))
 
 
 def _moved(dim: Dim, window: Window, places: int) -> Dim:
     return changed(dim, places, lambda axis: axis.windowed(window, places))
-
-
-def _slid(dim: Dim, places: int) -> Dim:
-    """After a window has slid along it. Merged axes keep their sizes, until `_windowed` takes them apart."""
-    return dim if dim[1:] else _moved(dim, Window(0, size_of(dim) - places + 1), places)
 
 
 def _concatenated(parts: Sequence[Dims], along: int) -> Dims:

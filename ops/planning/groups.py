@@ -4,20 +4,22 @@ import sys
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from math import prod
-from typing import Any
+from typing import Any, NamedTuple
 
-from tensorops.ops.ir.primitives import ALONG_AXES, EXACT, Elementwise, Structural
-from tensorops.ops.ir.transcendentals import definition
+from tensorops.ops.ir.functions import step_count
+from tensorops.ops.ir.primitives import ALONG_AXES, Elementwise, Structural
+from tensorops.ops.ir.symbolic import equal, never_negative, same
 from tensorops.ops.ir.value import Value
 from tensorops.ops.planning import indexing
 from tensorops.ops.planning.indexing import ZERO, Affine, Index, Loop, innermost
+from tensorops.ops.planning.products import column_axis
 
 LARGEST_GROUP = 80
-"""In nodes. It bounds the time that compiling takes, and keeps a CUDA kernel's arguments within their 32,764 bytes."""
+"""In elements. It bounds the time to compile, and keeps a CUDA kernel's arguments within their 32,764 bytes."""
 
 
 @dataclass(eq=False, slots=True)
-class Node:
+class Element:
     """An element of a value that a kernel needs. Until it is given `operands`, it stands for a load."""
 
     group: "Group"
@@ -25,8 +27,10 @@ class Node:
     index: Index
     mask: tuple[Affine, ...] = ()
     """It is needed only where none of these is negative. Elsewhere its index may be out of range."""
-    operands: list["Node"] | None = None
-    same_as: "Node | None" = None
+    operands: list["Element"] | None = None
+    same_as: "Element | None" = None
+    is_factor: bool = False
+    """Whether the group's product reads it, which it can do only from memory."""
 
     @property
     def is_indirect(self) -> bool:
@@ -35,7 +39,7 @@ class Node:
     def loops(self) -> set[Loop]:
         """Those that it depends on."""
         terms: list[Any] = [term for part in self.index for term, _ in part.terms]
-        indirect = [loop for term in terms if type(term) is Node for loop in term.loops()]
+        indirect = [loop for term in terms if type(term) is Element for loop in term.loops()]
         return {*innermost([term for term in terms if type(term) is Loop]), *indirect}
 
     def other_loops(self) -> list[Loop]:
@@ -44,11 +48,21 @@ class Node:
 
     def meets_each_element_once(self) -> bool:
         """That is, once in every run through the loops that it depends on."""
-        return not (self.mask or self.is_indirect) and count(self.loops()) == self.value.size
+        return not (self.mask or self.is_indirect) and equal(count(self.loops()), self.value.size)
 
 
 def count(loops: set[Loop] | list[Loop]) -> int:
     return prod(loop.size for loop in loops)
+
+
+class Head(NamedTuple):
+    """The matrix product that a group starts from. The rest of the group is its epilogue."""
+
+    product: Element
+    factors: tuple[Element, Element]
+    inner: list[Loop]
+    """The loops that it sums over."""
+    columns: Loop | None
 
 
 @dataclass(eq=False, slots=True)
@@ -60,85 +74,100 @@ class Group:
     weight: int = 0
     kept: list[Loop] = field(default_factory=list)
     reduced: list[Loop] = field(default_factory=list)
-    stores: list[Node] = field(default_factory=list)
+    stores: list[Element] = field(default_factory=list)
+    loads: dict[Value, Element] = field(default_factory=dict)
+    """One element of each value that it reads."""
+    head: Head | None = None
+
+    @property
+    def is_left_to_numpy(self) -> bool:
+        return self.capacity == sys.maxsize
 
     @property
     def room(self) -> int:
         return self.capacity - self.weight
 
-    def start(self, result: Value) -> Node:
+    def start(self, result: Value) -> Element:
         loops = {axis: Loop(size) for axis, size in enumerate(result.shape) if size != 1}
         self.kept = list(loops.values())
         index = tuple(Affine.of(loops[axis]) if axis in loops else ZERO for axis in range(result.rank))
-        self.stores.append(Node(self, result, index))
+        self.stores.append(Element(self, result, index))
         return self.stores[0]
 
     def loops(self) -> list[Loop]:
         return innermost([*self.kept, *self.reduced])
 
-    def runs_once_in(self, node: Node) -> bool:
-        """Whether the node is met once in the whole kernel, and so can be stored."""
-        return node.meets_each_element_once() and node.other_loops() in ([], innermost(self.reduced))
+    def runs_once_in(self, element: Element) -> bool:
+        """Whether the element is met once in the whole kernel, and so can be stored."""
+        return element.meets_each_element_once() and element.other_loops() in ([], innermost(self.reduced))
 
-    def can_compute(self, node: Node) -> bool:
-        value = node.value
-        if value.gpu != self.gpu or weight(value) > self.room:
+    def can_compute(self, element: Element) -> bool:
+        value = element.value
+        if value.gpu != self.gpu or element.is_factor or weight(value) > self.room:
             return False
+        if value.primitive is Structural.MATMUL:
+            is_free = not (self.head or self.reduced or self.is_left_to_numpy or element.other_loops())
+            terms = element.index[column_axis(value)].resolved().terms
+            return is_free and element.meets_each_element_once() and _is_one_loop(terms, value)
         if value.primitive in ALONG_AXES:
-            return self._line_through(node) is not None
-        return not (value.primitive in (Structural.CONCAT, Structural.IOTA) and node.is_indirect)
+            return not self.head and self._line_through(element) is not None
+        return not (value.primitive in (Structural.CONCAT, Structural.IOTA) and element.is_indirect)
 
-    def compute(self, node: Node) -> list[Node]:
-        """Have the kernel compute a node that it would have loaded. Gives the nodes that this takes."""
-        value, index = node.value, node.index
+    def compute(self, element: Element) -> list[Element]:
+        """Have the kernel compute an element that it would have loaded. Gives the elements that this takes."""
+        value, index = element.value, element.index
         self.weight += weight(value)
         if isinstance(value.primitive, Elementwise):
-            if not self.gpu and is_left_to_numpy(value):  # It will run a tile at a time, for which length is no matter.
-                self.capacity = sys.maxsize
             indexes = [indexing.under_broadcast(index, operand.shape) for operand in value.operands]
-            node.operands = [Node(self, *pair, node.mask) for pair in zip(value.operands, indexes, strict=True)]
+            element.operands = [
+                Element(self, *pair, element.mask) for pair in zip(value.operands, indexes, strict=True)
+            ]
         elif value.primitive is Structural.GATHER:
             (x, indices), axis = value.operands, value.params["axis"]
-            picked = Node(self, indices, index[axis : axis + indices.rank], node.mask)
+            picked = Element(self, indices, index[axis : axis + indices.rank], element.mask)
             along = ZERO if x.shape[axis] == 1 else Affine.of(picked)
-            node.operands = [Node(self, x, (*index[:axis], along, *index[axis + indices.rank :]), node.mask)]
-            return [*node.operands, picked]
+            element.operands = [Element(self, x, (*index[:axis], along, *index[axis + indices.rank :]), element.mask)]
+            return [*element.operands, picked]
         elif value.primitive is Structural.CONCAT:
-            node.operands = list(self._parts(node))
+            element.operands = list(self._parts(element))
+        elif value.primitive is Structural.MATMUL:
+            self.head = _head(element)
+            element.operands = list(self.head.factors)
         elif value.primitive in ALONG_AXES:
-            line = self._line_through(node)
+            line = self._line_through(element)
             assert line is not None, "can_compute has found it"
             self.reduced, inner = line
             self.kept = [loop for loop in innermost(self.kept) if loop not in innermost(self.reduced)]
-            node.operands = [Node(self, value.operands[0], inner)]
+            element.operands = [Element(self, value.operands[0], inner)]
         else:
-            node.operands = []
-        return node.operands
+            element.operands = []
+        return element.operands
 
-    def _parts(self, node: Node) -> Iterator[Node]:
+    def _parts(self, element: Element) -> Iterator[Element]:
         """The parts of a concatenation, each masked to its own stretch."""
-        axis = node.value.params["axis"]
-        along = node.index[axis]
-        for part in node.value.operands:
+        axis = element.value.params["axis"]
+        along = element.index[axis]
+        for part in element.value.operands:
             size = part.shape[axis]
             ends = (along, indexing.weighted_sum([(along, -1)]).shifted(size - 1))
-            index = (*node.index[:axis], ZERO if size == 1 else along, *node.index[axis + 1 :])
-            yield Node(self, part, index, (*node.mask, *(end for end in ends if end.bounds[0] < 0)))
+            index = (*element.index[:axis], ZERO if size == 1 else along, *element.index[axis + 1 :])
+            own = (end for end in ends if not never_negative(end.bounds[0]))
+            yield Element(self, part, index, (*element.mask, *own))
             along = along.shifted(-size)
 
-    def _line_through(self, node: Node) -> tuple[list[Loop], Index] | None:
+    def _line_through(self, element: Element) -> tuple[list[Loop], Index] | None:
         """The loops that would run along a reduction or a scan, and its operand's index. A kernel has one such set."""
-        value, index = node.value, list(node.index)
-        if not node.meets_each_element_once():
+        value, index = element.value, list(element.index)
+        if not element.meets_each_element_once():
             return None
         if value.primitive is Structural.SCAN:
             terms = index[value.axes[0]].resolved().terms
             loops = [loop for loop in self.loops() if loop in dict(terms)]
-            if node.other_loops() or indexing.counter(loops) != Affine(index[value.axes[0]].offset, terms):
+            if element.other_loops() or indexing.counter(loops) != Affine(index[value.axes[0]].offset, terms):
                 return None
         else:
-            loops = node.other_loops() or ([] if self.reduced else [Loop(value.line_length)])
-            if count(loops) != value.line_length:
+            loops = element.other_loops() or ([] if self.reduced else [Loop(value.line_length)])
+            if not equal(count(loops), value.line_length):
                 return None
             sizes = tuple(value.operands[0].shape[axis] for axis in value.axes)
             if (along := indexing.reshaped((indexing.counter(loops),), (value.line_length,), sizes)) is None:
@@ -150,14 +179,28 @@ class Group:
         return loops, tuple(index)
 
 
-def is_left_to_numpy(value: Value) -> bool:
-    """Whether it is a function of floats that is neither exact nor defined by us. libm's erf is the one exception."""
-    is_ours = value.primitive in EXACT or value.primitive is Elementwise.ERF or definition(value.primitive, value.dtype)
-    return value.dtype.is_float and not is_ours
+def _is_one_loop(terms: frozenset[tuple[Any, int]], product: Value) -> bool:
+    """Whether one loop runs forward through all of a product's columns."""
+    sizes = tuple((loop.size, factor) for loop, factor in terms)
+    return not terms or same(sizes, ((product.shape[column_axis(product)], 1),))
+
+
+def _head(product: Element) -> Head:
+    (a, b), (*batch, row, column) = product.value.operands, product.index
+    inner = [Loop(a.shape[-1])] if a.shape[-1] != 1 else []
+    indexes = (*batch, row, indexing.counter(inner)), (*batch, indexing.counter(inner), column)
+    left, right = (
+        Element(product.group, factor, indexing.under_broadcast(index, factor.shape), is_factor=True)
+        for factor, index in zip((a, b), indexes, strict=True)
+    )
+    columns: Any = next(iter(dict(product.index[column_axis(product.value)].resolved().terms)), None)
+    if columns:
+        columns.may_split = False  # Packed weights are not affine in parts of it.
+    return Head(product, (left, right), inner, columns)
 
 
 def weight(value: Value) -> int:
     """How much of a group's room computing a value takes."""
     if value.primitive is Structural.CONCAT:
         return 3 * len(value.operands)
-    return max(len(value.operands), 1) + len(definition(value.primitive, value.dtype)) // 8
+    return max(len(value.operands), 1) + step_count(value.primitive, value.dtype) // 8

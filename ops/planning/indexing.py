@@ -6,7 +6,8 @@ from math import prod
 from typing import NamedTuple, TypeAlias
 
 from tensorops.ops.ir.primitives import Structural
-from tensorops.ops.ir.shapes import matching_axes, row_major
+from tensorops.ops.ir.shapes import matching_axes, row_major, sliced
+from tensorops.ops.ir.symbolic import divides, never_negative
 from tensorops.ops.ir.value import Value
 from tensorops.schemas.tensors import Shape
 
@@ -16,6 +17,7 @@ class Loop:
     size: int
     parts: tuple["Loop", "Loop"] | None = None
     """The outer and the inner loop that have taken its place, once a reshape has needed it split."""
+    may_split: bool = True
 
 
 def innermost(loops: Iterable[Loop]) -> list[Loop]:
@@ -58,7 +60,7 @@ class Affine(NamedTuple):
 
     def stays_within(self, size: int) -> bool:
         least, most = self.bounds
-        return not self.is_indirect and least >= 0 and most < size
+        return not self.is_indirect and never_negative(least) and never_negative(size - 1 - most)
 
 
 Index: TypeAlias = tuple[Affine, ...]
@@ -95,11 +97,12 @@ def under_view(view: Value, index: Index) -> Index | None:
     if view.primitive is Structural.TRANSPOSE:
         return tuple(index[view.params["axes"].index(axis)] for axis in range(view.rank))
     if view.primitive is Structural.SLICE:
-        axis = len(view.params["key"]) - 2
-        picked = range(shape[axis])[view.params["key"][axis]]
-        if isinstance(picked, int):
-            return (*index[:axis], Affine(picked), *index[axis:])
-        return (*index[:axis], weighted_sum([(index[axis], picked.step)]).shifted(picked.start), *index[axis + 1 :])
+        *before, picked, _ = view.params["key"]
+        axis = len(before)
+        if not isinstance(picked, slice):
+            return (*index[:axis], Affine(picked + shape[axis] * (picked < 0)), *index[axis:])
+        start, step, _ = sliced(picked, shape[axis])
+        return (*index[:axis], weighted_sum([(index[axis], step)]).shifted(start), *index[axis + 1 :])
     if view.primitive is Structural.WINDOWS:
         along = {
             window.axis: weighted_sum([(index[window.axis], window.step), (within, window.dilation)])
@@ -127,10 +130,11 @@ def reshaped(index: Index, shape: Shape, target: Shape) -> Index | None:
 def _divided(dividend: Affine, divisor: int) -> tuple[Affine, Affine] | None:
     """The quotient and the remainder, if both are affine."""
     for term, factor in dividend.terms:
-        steps, uneven = divmod(divisor, abs(factor))
-        if isinstance(term, Loop) and not uneven and 1 < steps < term.size and term.size % steps == 0:
-            term.parts = Loop(term.size // steps), Loop(steps)
+        if isinstance(term, Loop) and term.may_split and divides(abs(factor), divisor):
+            steps = divisor // abs(factor)
+            if divides(steps, term.size) and 1 < steps < term.size:
+                term.parts = Loop(term.size // steps), Loop(steps)
     terms = dividend.resolved().terms
-    whole = frozenset((term, factor // divisor) for term, factor in terms if factor % divisor == 0)
-    remainder = Affine(dividend.offset % divisor, frozenset(pair for pair in terms if pair[1] % divisor))
+    whole = frozenset((term, factor // divisor) for term, factor in terms if divides(divisor, factor))
+    remainder = Affine(dividend.offset % divisor, frozenset(pair for pair in terms if not divides(divisor, pair[1])))
     return (Affine(dividend.offset // divisor, whole), remainder) if remainder.stays_within(divisor) else None

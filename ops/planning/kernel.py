@@ -9,7 +9,10 @@ from dataclasses import dataclass
 from operator import mul
 from typing import NamedTuple, TypeAlias
 
+from tensorops.ops.ir.functions import step_count
 from tensorops.ops.ir.primitives import Elementwise
+from tensorops.ops.ir.symbolic import hint, same
+from tensorops.ops.ir.value import Value
 from tensorops.schemas.dtypes import DType
 
 
@@ -18,6 +21,10 @@ class Literal:
     dtype: DType
     bits: int
     registers: tuple[()] = ()
+
+    @classmethod
+    def of(cls, scalar: Value) -> "Literal":
+        return cls(scalar.dtype, int(scalar.params["array"].view(f"u{scalar.dtype.itemsize}")))
 
 
 @dataclass(frozen=True, slots=True)
@@ -58,6 +65,7 @@ class Reduce:
     dtype: DType
     registers: tuple[int]
     totals: int = 1
+    """A float sum has `LANES` of them, unless it is to add its terms in turn."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -105,6 +113,11 @@ class Body(NamedTuple):
         ]
         return [each for each in passes if any(each)]
 
+    def length(self, registers: Iterable[int] | None = None) -> int:
+        """How many instructions it takes to fill some registers, or all, with each function expanded."""
+        chosen = self.instructions if registers is None else map(self.instructions.__getitem__, registers)
+        return sum(step_count(each.primitive, each.dtype) if isinstance(each, Apply) else 1 for each in chosen)
+
     def needed_for(self, registers: Iterable[int], given: Container[int]) -> list[int]:
         """The registers that have to be filled for these, in order, stopping short of what is given."""
         needed, waiting = set(), list(registers)
@@ -123,7 +136,7 @@ class Address(NamedTuple):
     """Which element of an array is meant: `start`, plus a step for each turn of a loop and each unit of an index."""
 
     array: int | None
-    """Counted through the step's operands and then its results. A position has none, and one axis."""
+    """Counted through the step's operands, its results and its product. A position has none, and one axis."""
     start: Vector
     steps: tuple[Vector, ...]
     index_steps: tuple[Vector, ...] = ()
@@ -151,16 +164,20 @@ class Kernel(NamedTuple):
     reduced: tuple[int, ...]
     """The sizes of the axes, outermost first."""
     addresses: tuple[Address, ...]
+    has_product: bool = False
+    """If so, the first address is a matrix product's, which the body loads. The last two are its factors', and the
+    reduced axes are those that it sums over."""
 
     def layout(self, strides: Sequence[Sequence[int]]) -> Layout:
-        """For operands and results with these strides."""
+        """For operands and results with these strides, and then for the product."""
         pairs = [(address, (1,) if address.array is None else strides[address.array]) for address in self.addresses]
         axes = [
             Axis(size, tuple(_dot(address.steps[axis], own) for address, own in pairs))
             for axis, size in enumerate((*self.kept, *self.reduced))
         ]
+        leading = 0 if self.has_product else self.body.stores[0].address
         return Layout(
-            merged(axes[: len(self.kept)]),
+            merged(sorted(axes[: len(self.kept)], key=lambda axis: -abs(hint(axis.strides[leading])))),
             merged(axes[len(self.kept) :]),
             [_dot(address.start, own) for address, own in pairs],
             [_dot(step, own) for address, own in pairs for step in address.index_steps],
@@ -171,7 +188,7 @@ def merged(axes: Iterable[Axis]) -> list[Axis]:
     """Without size-1 axes, and with neighbours joined where every address steps through them evenly."""
     result: list[Axis] = []
     for size, strides in axes:
-        if result and result[-1].strides == tuple(size * stride for stride in strides):
+        if result and same(result[-1].strides, tuple(size * stride for stride in strides)):
             result[-1] = Axis(result[-1].size * size, strides)
         elif size != 1:
             result.append(Axis(size, strides))

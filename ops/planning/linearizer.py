@@ -4,9 +4,8 @@ from collections.abc import Hashable, Sequence
 from functools import reduce
 
 from tensorops.ops.ir.primitives import Elementwise, Structural
-from tensorops.ops.ir.transcendentals import definition
 from tensorops.ops.ir.value import Value
-from tensorops.ops.planning.groups import Group, Node
+from tensorops.ops.planning.groups import Element, Group
 from tensorops.ops.planning.indexing import Affine, Index, innermost
 from tensorops.ops.planning.kernel import (
     Address,
@@ -23,33 +22,47 @@ from tensorops.ops.planning.kernel import (
 )
 from tensorops.schemas.dtypes import DType
 
+_SHIFTS = (Elementwise.LEFT_SHIFT, Elementwise.RIGHT_SHIFT)  # By a count that is in the code, they are much cheaper.
+
 
 def linearize(group: Group, operands: Sequence[Value]) -> Kernel:
     linearizer, reduced = _Linearizer(group, operands), innermost(group.reduced)
-    registers = [linearizer.register(node) for node in group.stores]
+    registers = [linearizer.register(element) for element in group.stores]
     stores = tuple(
-        Store(linearizer.address(number, node.index), register, not node.loops().isdisjoint(reduced))
-        for number, (node, register) in enumerate(zip(group.stores, registers, strict=True), len(operands))
+        Store(linearizer.address(number, element.index), register, not element.loops().isdisjoint(reduced))
+        for number, (element, register) in enumerate(zip(group.stores, registers, strict=True), len(operands))
     )
-    kept_sizes, reduced_sizes = (tuple(loop.size for loop in innermost(each)) for each in (group.kept, group.reduced))
-    return Kernel(Body(tuple(linearizer.instructions), stores), kept_sizes, reduced_sizes, tuple(linearizer.addresses))
+    if head := group.head:
+        for factor in head.factors:
+            linearizer.address(operands.index(factor.value), factor.index)
+        reduced = innermost(head.inner)
+    kept_sizes, reduced_sizes = (tuple(loop.size for loop in each) for each in (innermost(group.kept), reduced))
+    return Kernel(
+        Body(tuple(linearizer.instructions), stores), kept_sizes, reduced_sizes, tuple(linearizer.addresses), bool(head)
+    )
 
 
 class _Linearizer:
     def __init__(self, group: Group, operands: Sequence[Value]) -> None:
         self.instructions: dict[Instruction, int] = {}
         self.addresses: list[Address] = []
-        self._loops = group.loops()
+        self._loops = group.loops() + innermost(group.head.inner if group.head else ())
         self._arrays = {operand: number for number, operand in enumerate(operands)}
-        self._registers: dict[Node, int] = {}
+        self._registers: dict[Element, int] = {}
         self._conditions: dict[Affine, int] = {}
+        if group.head:
+            product = group.head.product
+            address = self.address(len(operands) + len(group.stores), product.index)
+            self._registers[product] = self._add(Load(product.value.dtype, address))
 
-    def register(self, node: Node) -> int:
-        while node.same_as:
-            node = node.same_as
-        if node not in self._registers:
-            self._registers[node] = self._load(node) if node.operands is None else self._computed(node, node.operands)
-        return self._registers[node]
+    def register(self, element: Element) -> int:
+        while element.same_as:
+            element = element.same_as
+        if element not in self._registers:
+            self._registers[element] = (
+                self._load(element) if element.operands is None else self._computed(element, element.operands)
+            )
+        return self._registers[element]
 
     def address(self, array: int | None, index: Index, indices: Sequence[Hashable] = ()) -> int:
         factors = [dict(part.resolved().terms) for part in index]
@@ -62,23 +75,32 @@ class _Linearizer:
     def _add(self, instruction: Instruction) -> int:
         return self.instructions.setdefault(instruction, len(self.instructions))
 
-    def _load(self, node: Node) -> int:
-        value = node.value
-        picked = {term: self.register(term) for part in node.index for term, _ in part.terms if isinstance(term, Node)}
+    def _load(self, element: Element) -> int:
+        value = element.value
+        picked = {
+            term: self.register(term) for part in element.index for term, _ in part.terms if isinstance(term, Element)
+        }
         indices = sorted(picked, key=picked.__getitem__)
-        is_safe = all(map(Affine.stays_within, node.index, value.shape))
-        mask = self._all_hold(node.mask) if node.mask and not is_safe else None
-        address = self.address(self._arrays[value], node.index, indices)
+        is_safe = all(map(Affine.stays_within, element.index, value.shape))
+        mask = self._all_hold(element.mask) if element.mask and not is_safe else None
+        address = self.address(self._arrays[value], element.index, indices)
         return self._add(Load(value.dtype, address, tuple(picked[term] for term in indices), mask))
 
-    def _computed(self, node: Node, operands: Sequence[Node]) -> int:
-        value, registers = node.value, tuple(map(self.register, operands))
+    def _computed(self, element: Element, operands: Sequence[Element]) -> int:
+        value = element.value
+        if (
+            value.primitive in _SHIFTS
+            and (count := operands[1].value).primitive is Structural.CONSTANT
+            and not count.rank
+        ):
+            return self._applied(value, (self.register(operands[0]), self._literal(count)))
+        registers = tuple(map(self.register, operands))
         if isinstance(value.primitive, Elementwise):
             return self._applied(value, registers)
         if value.primitive is Structural.IOTA:
-            return self._add(Position(self.address(None, node.index)))
+            return self._add(Position(self.address(None, element.index)))
         if value.primitive is Structural.CONCAT:
-            return self._chosen(node, operands, registers)
+            return self._chosen(element, operands, registers)
         if value.primitive is Structural.SCAN:
             return self._add(Scan(value.params["how"], value.dtype, (registers[0],)))
         if value.primitive in (Structural.REDUCE, Structural.ARG_REDUCE):
@@ -86,21 +108,18 @@ class _Linearizer:
         return registers[0]  # A view or a gather has done its work in its operand's index.
 
     def _applied(self, value: Value, registers: tuple[int, ...]) -> int:
-        if not (steps := definition(value.primitive, value.dtype)):
-            return self._add(Apply(Elementwise(value.primitive), value.dtype, registers))
-        inner = {steps[0]: registers[0]}
-        for step in steps[1:]:
-            if step.primitive is Structural.CONSTANT:
-                inner[step] = self._add(Literal(step.dtype, int(step.params["array"].view(f"u{step.dtype.itemsize}"))))
-            else:
-                inner[step] = self._applied(step, tuple(inner[operand] for operand in step.operands))
-        return inner[steps[-1]]
+        return self._add(Apply(Elementwise(value.primitive), value.dtype, registers))
 
-    def _chosen(self, node: Node, parts: Sequence[Node], registers: Sequence[int]) -> int:
+    def _literal(self, scalar: Value) -> int:
+        return self._add(Literal.of(scalar))
+
+    def _chosen(self, element: Element, parts: Sequence[Element], registers: Sequence[int]) -> int:
         chosen = registers[0]
         for part, register in zip(parts[1:], registers[1:], strict=True):
-            if own := part.mask[len(node.mask) :]:
-                chosen = self._add(Apply(Elementwise.SELECT, node.value.dtype, (self._all_hold(own), register, chosen)))
+            if own := part.mask[len(element.mask) :]:
+                chosen = self._add(
+                    Apply(Elementwise.SELECT, element.value.dtype, (self._all_hold(own), register, chosen))
+                )
             else:
                 chosen = register
         return chosen

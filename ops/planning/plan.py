@@ -1,29 +1,32 @@
 """The planner: simplifies a graph, fuses it into steps, and sizes what they need before anything is allocated."""
 
 import sys
-from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
-from tensorops.ops.ir.primitives import LEAVES, Elementwise, Structural
+from tensorops.ops.ir.primitives import LEAVES, TRAITS, Elementwise, Structural
+from tensorops.ops.ir.symbolic import largest
 from tensorops.ops.ir.value import Value, in_dependency_order
 from tensorops.ops.planning.fusion import Step, fuse
+from tensorops.ops.planning.memory import Memory, lay_out, peak_bytes
+from tensorops.ops.planning.products import im2col_views, terms_of
 from tensorops.ops.planning.simplifier import simplify
+from tensorops.ops.planning.weights import prepared_values
 from tensorops.schemas.limits import Limits
 from tensorops.schemas.tensors import UNKNOWN, require_addressable
 
-_SORTS = frozenset({Structural.SORT, Structural.ARGSORT, Structural.TOP_K, Structural.SEARCHSORTED})
-_SLOW_PER_ELEMENT = _SORTS | {Structural.SCATTER}
-_SORT_SCRATCH = 16  # bytes for each element of the operand
-_PER_OVERLAP = 64  # operations, for one pair of boxes
 _BYTES_PER_VALUE = 2048
+_SMALL_WINDOW = 9  # elements; reading each this often is never much work
 _SMALLER = "send smaller tensors, or submit a job"
 
 
 class Plan(NamedTuple):
     leaves: tuple[Value, ...]
+    """What no step computes: inputs, constants, sizes, and what follows from a program's weights alone."""
     steps: tuple[Step, ...]
     outputs: tuple[Value, ...]
+    memory: Memory | None
+    """There is none if it runs on a GPU, or keeps to the limit only by freeing each result after its last use."""
     most_bytes: int
     """The most memory that running it can take, beyond its inputs."""
     work: int
@@ -31,42 +34,64 @@ class Plan(NamedTuple):
     limits: Limits
     own_bytes: int
     """Roughly the memory that keeping the plan takes."""
+    weight_bytes: int
+    """What it also keeps alive, and shares with its program."""
+
+    @property
+    def inputs(self) -> list[Value]:
+        return [leaf for leaf in self.leaves if leaf.primitive is Structural.INPUT]
 
     @property
     def uses_a_gpu(self) -> bool:
         return any(step.results[0].gpu for step in self.steps)
 
 
-def make_plan(results: Sequence[Value], limits: Limits) -> Plan:
-    """Plan the results, each into contiguous memory of its own. Refuses what is over the limits."""
+def make_plan(results: Sequence[Value], limits: Limits, *, has_weights: bool = False) -> Plan:
+    """Plan the results, each into contiguous memory of its own. Refuses what is over the limits.
+
+    With `has_weights` the constants are a program's: it keeps them, and whatever is computed from them alone.
+    """
     _enforce_each(values := in_dependency_order(results), limits)
     checks, results = simplify(values, results)
     outputs = tuple(_in_memory_of_their_own(results))
-    values = in_dependency_order([*checks, *outputs])
-    steps = fuse(values, [*checks, *outputs])
-    peak = _peak_bytes(_with_frees(steps, outputs))
-    if peak > limits.max_result_bytes and not any(value.gpu for value in values):
+    values = in_dependency_order(wanted := [*checks, *outputs])
+    uses_a_gpu = any(value.gpu for value in values)
+    prepared = prepared_values(values, wanted) if has_weights and not uses_a_gpu else set()
+    values = in_dependency_order(wanted, prepared) if prepared else values
+    used = dict.fromkeys(each for value in values for each in (*value.operands, value))
+    leaves = dict.fromkeys(value for value in used if value in prepared or value.primitive in LEAVES)
+
+    steps = _with_frees(fuse(list(used), wanted, leaves), outputs)
+    if (peak := peak_bytes(steps)) > limits.max_result_bytes and not uses_a_gpu:
         # A chain too long to compile can still run a tile at a time, with nothing in memory between its parts.
-        steps = fuse(values, [*checks, *outputs], capacity=sys.maxsize)
-        peak = _peak_bytes(_with_frees(steps, outputs))
+        steps = _with_frees(fuse(list(used), wanted, leaves, capacity=sys.maxsize), outputs)
+        peak = peak_bytes(steps)
     limits.enforce("max_result_bytes", peak, "results and intermediates would take {} bytes", _SMALLER)
+    memory = None if uses_a_gpu else lay_out(steps, outputs)
+    memory = memory if memory and memory.total_bytes <= limits.max_result_bytes else None
     masks = [step.operands[0] for step in steps if step.results[0].primitive is Structural.NONZERO]
-    most_bytes = min(peak + sum(8 * mask.rank * mask.size for mask in masks), limits.max_result_bytes)
-    own_bytes = sum(_BYTES_PER_VALUE + (value.primitive is Structural.CONSTANT) * value.nbytes for value in values)
-    leaves = tuple(value for value in values if value.primitive in LEAVES)
-    return Plan(leaves, tuple(steps), outputs, most_bytes, sum(map(work_of, steps)), limits, own_bytes)
+    most_bytes = largest([peak, memory.total_bytes if memory else 0])
+    if masks:
+        most_bytes = min(most_bytes + sum(8 * mask.rank * mask.size for mask in masks), limits.max_result_bytes)
+    constant_bytes = sum(
+        leaf.nbytes for leaf in leaves if leaf.primitive is Structural.CONSTANT and "weight" not in leaf.params
+    )
+    weight_bytes = sum(leaf.nbytes for leaf in leaves if leaf in prepared or "weight" in leaf.params)
+    own_bytes, work = _BYTES_PER_VALUE * len(used) + constant_bytes, sum(map(work_of, steps))
+    return Plan(tuple(leaves), tuple(steps), outputs, memory, most_bytes, work, limits, own_bytes, weight_bytes)
 
 
 def work_of(step: Step) -> int:
     result = step.results[0]
     if step.group:
-        return step.size * max(step.group.weight // 2, 1)
-    if result.primitive in (Structural.MATMUL, Structural.CORRELATE):
+        start, stop = terms_of(step.group.head.product.value) if step.group.head else (0, 0)
+        return step.size * (stop - start + max(step.group.weight // 2, 1))
+    if result.primitive is Structural.MATMUL:
         return result.size * max(step.operands[0].shape[-1], 1)
+    work = 0 if step.is_in_place else TRAITS[result.primitive].work
     if result.primitive is Structural.SUPPRESS:
-        return result.size * _PER_OVERLAP * int(min(result.params["most"], result.shape[-1]))
-    size = 0 if step.is_view else max(value.size for value in (result, *step.operands))
-    return size * 32 if result.primitive in _SLOW_PER_ELEMENT else size
+        return result.size * work * int(min(result.params["most"], result.shape[-1]))
+    return work * largest(value.size for value in (result, *step.operands))
 
 
 def _in_memory_of_their_own(results: Sequence[Value]) -> Iterator[Value]:
@@ -93,31 +118,12 @@ def _with_frees(steps: list[Step], outputs: Sequence[Value]) -> list[Step]:
 
 
 def _enforce_each(values: list[Value], limits: Limits) -> None:
-    largest_input = max((value.size for value in values if value.primitive in LEAVES), default=0)
+    """Fusion may keep a value out of memory, but a few bytes of input must not buy hours of work."""
+    im2col, largest_input = im2col_views(values), largest(value.size for value in values if value.primitive in LEAVES)
     for value in values:
         if value.rank > limits.max_rank:
             limits.enforce("max_rank", value.rank, "a result would have {} axes")
-        if value.size > largest_input:
-            # Fusion may keep it out of memory, but a few bytes of input must not buy hours of work.
+        allowed = limits.max_result_bytes * (_SMALL_WINDOW if value.primitive is Structural.WINDOWS else 1)
+        if value not in im2col and value.nbytes > allowed and value.size > largest_input:
             limits.enforce("max_result_bytes", value.nbytes, "one result alone would take {} bytes", _SMALLER)
         require_addressable(value.shape)
-
-
-def _peak_bytes(steps: Sequence[Step]) -> int:
-    owner: dict[Value, Value] = {}  # A view keeps the memory under it alive.
-    holders: defaultdict[Value, int] = defaultdict(int)
-    live = peak = 0
-    for step in steps:
-        for result in step.results:
-            if not step.is_view:
-                owner[result] = result
-                live += result.nbytes
-            elif step.operands[0] in owner:
-                owner[result] = owner[step.operands[0]]
-            if result in owner:
-                holders[owner[result]] += 1
-        peak = max(peak, live + (step.operands[0].size * _SORT_SCRATCH if step.results[0].primitive in _SORTS else 0))
-        for memory in (owner[value] for value in step.frees if value in owner):
-            holders[memory] -= 1
-            live -= 0 if holders[memory] else memory.nbytes
-    return peak

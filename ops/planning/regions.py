@@ -11,15 +11,13 @@ import numpy as np
 
 from tensorops.ops.ir import builders as prim
 from tensorops.ops.ir.along import TakenAlong, take_along, taken_along
-from tensorops.ops.ir.primitives import ALONG_AXES, LEAVES, Elementwise, Structural
+from tensorops.ops.ir.primitives import LEAVES, TRAITS, Elementwise, Structural
 from tensorops.ops.ir.shapes import matching_axes
 from tensorops.ops.ir.value import Value, constant, in_dependency_order, place
 from tensorops.schemas.tensors import Shape
 
 Box: TypeAlias = tuple[range, ...]
 """Consecutive positions on each axis."""
-
-_ALONG_LINES = ALONG_AXES | {Structural.SORT, Structural.ARGSORT, Structural.TOP_K}
 
 
 def whole(shape: Shape) -> Box:
@@ -130,15 +128,6 @@ def _recipe(value: Value, box: Box, given: Container[Value]) -> _Recipe:
         return _Recipe(factors_of(value, box, range(operands[0].shape[-1])), rebuilt, True)
     if primitive is Structural.SEARCHSORTED:
         return _Recipe([(operands[0], whole(operands[0].shape)), (operands[1], box)], rebuilt, True)
-    if primitive is Structural.CORRELATE:
-        (weights, signals, shifts), (batch, groups, filters, span) = operands, box
-        covered = (batch, groups, range(signals.shape[2]), range(span.start, span.stop + value.params["reach"]))
-        needs = [
-            (weights, (groups, filters, range(weights.shape[2]))),
-            (signals, covered),
-            (shifts, whole(shifts.shape)),
-        ]
-        return _Recipe(needs, rebuilt)
     if primitive is Structural.SCATTER:
         return _scatter(value, box)
     if taken := taken_along(value, given):
@@ -149,7 +138,7 @@ def _recipe(value: Value, box: Box, given: Container[Value]) -> _Recipe:
         return _Recipe(
             [(x, (*box[:axis], range(x.shape[axis]), *box[stop:])), (indices, box[axis:stop])], rebuilt, True
         )
-    if primitive in _ALONG_LINES:
+    if TRAITS[primitive].takes_whole_lines:
         needed, made = (
             tuple(range(size) if axis in value.axes else box[axis] for axis, size in enumerate(each.shape))
             for each in (operands[0], value)
@@ -204,7 +193,7 @@ def _slice(value: Value, box: Box) -> _Recipe:
 
 def _windows(value: Value, box: Box) -> _Recipe:
     (x,), windows = value.operands, value.params["windows"]
-    covered = {window.axis: window.covering(box[window.axis]) for window in windows}
+    covered = {each.axis: range(box[each.axis].start * each.step, each.reach(box[each.axis].stop)) for each in windows}
     needed = tuple(covered.get(axis, box[axis]) for axis in range(x.rank))
     made = (*box[: x.rank], *whole(value.shape[x.rank :]))
     return _Recipe([(x, needed)], lambda part: _narrow(prim.windows(part, windows), box, made))

@@ -4,17 +4,17 @@ Where NumPy's answer depends on the processor, or on an element's position in a 
 answer is fixed here: the one that x86-64's scalar instructions give.
 """
 
-import math
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable
 from functools import cache, partial
 from typing import TypeAlias
 
 import numpy as np
 
-from tensorops.ops.ir import powers
-from tensorops.ops.ir.primitives import EXACT, PREDICATES, Elementwise, Structural
-from tensorops.ops.ir.transcendentals import definition
-from tensorops.ops.ir.value import Value, in_dependency_order
+from tensorops.ops.cancellation import check_cancelled
+from tensorops.ops.ir.functions import Definition, definition
+from tensorops.ops.ir.primitives import PREDICATES, Elementwise
+from tensorops.ops.ir.value import Value
+from tensorops.ops.reference.multiply_add import fma
 from tensorops.schemas.dtypes import Array, DType
 from tensorops.schemas.rounding import round_to
 from tensorops.schemas.tensors import clean_bools
@@ -22,87 +22,59 @@ from tensorops.schemas.tensors import clean_bools
 Function: TypeAlias = Callable[..., Array]
 
 _SIGN_BIT_ONLY = frozenset({Elementwise.NEGATIVE, Elementwise.ABSOLUTE, Elementwise.COPYSIGN})
-_IN_CACHE = 2**14  # elements
+_IN_CACHE = 2**13  # elements
 
 
 @cache
 def function(primitive: Elementwise, operand: DType, result: DType) -> Function:
     """One primitive, for values of dtype `operand`."""
-    if steps := definition(primitive, operand):
-        return partial(_by_definition, steps)
+    if defined := definition(primitive, operand):
+        return partial(_by_definition, defined)
     if primitive is Elementwise.CAST:
         return partial(_cast, source=operand, target=result)
     if primitive is Elementwise.BITCAST:
         return lambda x: x.view(result.numpy).copy()
     if primitive in _SIGN_BIT_ONLY and operand is DType.BFLOAT16:  # ml_dtypes would drop a NaN's payload
         return partial(_as_float16_bits, getattr(np, primitive))
-    if operand is DType.BFLOAT16 and primitive not in (Elementwise.SELECT, Elementwise.NEXTAFTER):
+    if operand is DType.BFLOAT16 and primitive is not Elementwise.SELECT:
         wide = function(primitive, DType.FLOAT32, result if primitive in PREDICATES else DType.FLOAT32)
         return lambda *operands: wide(*(each.astype(np.float32) for each in operands)).astype(result.numpy)
     if primitive is Elementwise.ADD and operand.is_float:
         return _add
-    if primitive is Elementwise.POWER and operand.is_float:
-        x = Value(Structural.INPUT, (), operand, ())
-        return partial(
-            _power, {each: in_dependency_order([powers.power(x, each)]) for each in powers.exponents(operand)}
-        )
+    if primitive in (Elementwise.MAXIMUM, Elementwise.MINIMUM) and operand.is_float and not operand.is_half:
+        return partial(_extreme, getattr(np, primitive))
     ufunc: Function = _NOT_UFUNCS.get(primitive) or getattr(np, primitive)
     if operand is DType.BOOL and (primitive in PREDICATES or primitive is Elementwise.BITWISE_XOR):
         return lambda *operands: ufunc(*map(clean_bools, operands))  # Beside a broadcast, NumPy compares bytes.
-    return ufunc if primitive in EXACT or not operand.is_float else partial(_whatever_the_layout, ufunc)
+    return ufunc
 
 
-def _by_definition(steps: Sequence[Value], x: Array) -> Array:
-    flat, out = x.reshape(-1), np.empty(x.size, x.dtype)
-    for start in range(0, x.size, _IN_CACHE):
-        arrays: dict[Value, Array] = {}
-        for step in steps:
-            if not step.operands:
-                arrays[step] = step.params.get("array", flat[start : start + _IN_CACHE])
-            else:
-                arrays[step] = function(step.primitive, step.operands[-1].dtype, step.dtype)(
-                    *map(arrays.get, step.operands)
-                )
-        out[start : start + _IN_CACHE] = arrays[steps[-1]]
-    return out.reshape(x.shape)
+def _by_definition(defined: Definition, *operands: Array) -> Array:
+    stretched = np.broadcast_arrays(*operands)
+    flat, out = [each.reshape(-1) for each in stretched], np.empty(stretched[0].size, stretched[0].dtype)
+    for start in range(0, out.size, _IN_CACHE):
+        check_cancelled()
+        result, *inputs = (each[start : start + _IN_CACHE] for each in (out, *flat))
+        result[...], *is_rare = defined.expand(inputs, _take_step)
+        if defined.rare and is_rare[0].any():
+            result[is_rare[0]] = _by_definition(defined.rare, *(each[is_rare[0]] for each in inputs))
+    return out.reshape(stretched[0].shape)
 
 
-def _whatever_the_layout(ufunc: Function, *operands: Array) -> Array:
-    """NumPy has other loops, with other last places, for some strides, and for a broadcast or a single element."""
-    stretched = np.broadcast_arrays(*operands) if operands[1:] else operands
-    shape, size = stretched[0].shape, stretched[0].size
-    dense = (each.repeat(2) if size == 1 else np.require(each, requirements=["C", "A"]) for each in stretched)
-    return ufunc(*dense).reshape(-1)[:size].reshape(shape)
+def _take_step(step: Value, *operands: Array) -> Array:
+    if not operands:
+        return step.params["array"]  # type: ignore[no-any-return]
+    return np.asarray(function(step.primitive, step.operands[-1].dtype, step.dtype)(*operands))
 
 
-def _power(definitions: Mapping[float, Sequence[Value]], x: Array, y: Array) -> Array:
-    if y.size == 1 and y.item() in definitions:
-        return _by_definition(definitions[y.item()], x).reshape(np.broadcast_shapes(x.shape, y.shape))
-    result = _whatever_the_layout(np.power, x, y)
-    for exponent, steps in definitions.items():
-        if (is_defined := y == exponent).any():
-            np.copyto(result, _by_definition(steps, x), where=is_defined)
+def _extreme(ufunc: np.ufunc, a: Array, b: Array) -> Array:
+    """Of two zeros, the second."""
+    np.copyto(result := np.asarray(ufunc(a, b)), b, where=a == b)
     return result
 
 
 def _as_float16_bits(ufunc: Function, *operands: Array) -> Array:
     return np.asarray(ufunc(*(operand.view(np.float16) for operand in operands))).view(DType.BFLOAT16.numpy)
-
-
-def _erf(x: Array) -> Array:
-    return np.fromiter(map(math.erf, x.flat), np.float64, x.size).reshape(x.shape)
-
-
-def _fma(a: Array, b: Array, c: Array) -> Array:
-    """The product is exact in float64. A sum that looks like a tie may not have been one, and is rounded to odd."""
-    product = np.multiply(a, b, dtype=np.float64)
-    total = np.asarray(product + c)
-    bits = total.view(np.int64)
-    if (may_be_a_tie := bits & 2**28 - 1 == 0).any():
-        part = total - product
-        lost = (product - (total - part)) + (c - part)  # Knuth's TwoSum
-        bits += np.where((lost > 0) == (total > 0), 1, -1) * (may_be_a_tie & (np.abs(lost) > 0))
-    return total.astype(np.float32)
 
 
 def _add(a: Array, b: Array) -> Array:
@@ -113,7 +85,7 @@ def _add(a: Array, b: Array) -> Array:
     return total
 
 
-_NOT_UFUNCS: dict[Elementwise, Function] = {Elementwise.SELECT: np.where, Elementwise.ERF: _erf, Elementwise.FMA: _fma}
+_NOT_UFUNCS: dict[Elementwise, Function] = {Elementwise.SELECT: np.where, Elementwise.FMA: fma}
 
 
 def _cast(x: Array, source: DType, target: DType) -> Array:

@@ -6,7 +6,9 @@ from typing import Any
 
 import numpy as np
 
+from tensorops.ops.ir.orders import LANES, SUM_BLOCK
 from tensorops.ops.ir.primitives import Structural
+from tensorops.ops.ir.shapes import replaced
 from tensorops.schemas.dtypes import Array, DType
 
 
@@ -16,12 +18,15 @@ def identity(how: str, dtype: DType) -> Array:
     return np.array(start, dtype.numpy)
 
 
-def reduce(x: Array, *, how: str, axes: tuple[int, ...], totals: int) -> Array:
+def reduce(x: Array, *, how: str, axes: tuple[int, ...], totals: int = LANES) -> Array:
     dtype = DType.of(x.dtype)
+    if dtype.is_float and how == "add" and totals > 1:
+        for axis in axes[::-1]:
+            x = _sum(_in_lines(x, (axis,))).reshape(replaced(x.shape, axis, 1))
+        return _with_one_nan(np.asarray(np.add(x, 0, dtype=np.float64)))
     if dtype.is_float and how in ("add", "multiply"):
-        shape = [1 if axis in axes else size for axis, size in enumerate(x.shape)]
-        lines = _in_lines(x, axes)
-        return _with_one_nan(_sum(lines, totals) if how == "add" else _in_order(np.multiply, lines)).reshape(shape)
+        lines = _in_turn(getattr(np, how), _in_lines(x, axes), np.float64 if how == "add" else None)
+        return _with_one_nan(lines).reshape([1 if axis in axes else size for axis, size in enumerate(x.shape)])
     result = np.asarray(getattr(np, how).reduce(x, axes, x.dtype, keepdims=True, initial=identity(how, dtype)))
     if dtype.is_float and not result.all():  # -0.0 is less than 0.0
         winner = np.array(0.0 if how == "maximum" else -0.0, x.dtype)
@@ -39,19 +44,22 @@ def _in_lines(x: Array, axes: tuple[int, ...]) -> Array:
     return np.ascontiguousarray(moved).reshape([prod(x.shape[axis] for axis in part) for part in parts])
 
 
-def _sum(lines: Array, totals: int) -> Array:
-    """Element i goes into running total i mod `totals`. The upper half of those is added to the lower, and so on."""
+def _sum(lines: Array) -> Array:
+    """Of the middle axis, in the order that `orders` gives."""
     before, length, after = lines.shape
-    rounds, rest = divmod(length, totals)
-    sums = _in_order(np.add, lines[:, : length - rest].reshape(before, rounds, totals * after), np.float64)
-    sums = sums.reshape(before, totals, after)
-    sums[:, :rest] += lines[:, length - rest :]
-    while totals := totals // 2:
-        sums = sums[:, :totals] + sums[:, totals:]
-    return sums
+    if not length or length > LANES:
+        blocks, rounds = max(-(-length // SUM_BLOCK), 1), -(-min(length, SUM_BLOCK) // LANES)
+        if missing := blocks * rounds * LANES - length:
+            lines = np.concatenate([lines, np.zeros((before, missing, after), lines.dtype)], 1)
+        lanes = _in_turn(np.add, lines.reshape(before * blocks, rounds, LANES * after), np.float64)
+        lines = lanes.reshape(before, blocks * LANES, after)
+    while lines.shape[1] > 1:
+        lines, later = lines[:, ::2].astype(np.float64), lines[:, 1::2]
+        lines[:, : later.shape[1]] += later
+    return lines
 
 
-def _in_order(ufunc: np.ufunc, lines: Array, dtype: Any = None) -> Array:
+def _in_turn(ufunc: np.ufunc, lines: Array, dtype: Any) -> Array:
     """Combine the middle axis, one element after another. NumPy does so unless it is the innermost axis."""
     if lines.shape[2] == 1 and lines.shape[1]:
         return np.asarray(ufunc(ufunc.identity, ufunc.accumulate(lines, 1, dtype)[:, -1]))

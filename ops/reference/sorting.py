@@ -6,7 +6,7 @@ from typing import Any, Literal, TypeAlias
 
 import numpy as np
 
-from tensorops.ops.cancellation import checkpoint
+from tensorops.ops.cancellation import check_cancelled
 from tensorops.ops.ir.primitives import Structural
 from tensorops.ops.ir.shapes import replaced
 from tensorops.schemas import buffers
@@ -42,7 +42,7 @@ def searchsorted(ordered: Array, values: Array, *, side: Literal["left", "right"
     ordered, flat = np.require(ordered, requirements=["C", "A"]), values.reshape(-1)
     found = np.empty(flat.shape, np.int64)
     for start in range(0, flat.size, _BATCH):
-        checkpoint()
+        check_cancelled()
         found[start : start + _BATCH] = np.searchsorted(ordered, flat[start : start + _BATCH], side)
     return found.reshape(values.shape)
 
@@ -55,7 +55,7 @@ def _by_rows(
     out, batch = buffers.empty((len(rows), length), dtype), max(_BATCH // rows.shape[1], 1)
 
     def fill(start: int) -> None:
-        checkpoint()
+        check_cancelled()
         function(rows[start : start + batch], out[start : start + batch])
 
     list(each(fill, range(0, len(rows), batch)))
@@ -125,7 +125,7 @@ def _merged(row: Array, *, positions: bool) -> Array:
     starts = range(0, row.size, LONGEST_RUN)
     runs = [values[start : start + LONGEST_RUN] for start in starts]
     for start, run in zip(starts, runs, strict=True):
-        checkpoint()
+        check_cancelled()
         part = row[None, start : start + LONGEST_RUN]
         if positions:
             order[start : start + LONGEST_RUN] = (within := _order(part)[0]) + start
@@ -133,7 +133,7 @@ def _merged(row: Array, *, positions: bool) -> Array:
 
     out, done = np.empty(row.size, np.int64 if positions else row.dtype), 0
     for spans in _buckets(runs):
-        checkpoint()
+        check_cancelled()
         bucket = np.concatenate([values[span] for span in spans])[None]
         if positions:
             out[done : done + bucket.size] = np.concatenate([order[span] for span in spans])[_order(bucket)[0]]
@@ -169,7 +169,7 @@ def top_k_in_runs(select: Callable[[Array, int], Array], rows: Array, k: int) ->
         return np.stack([length - 1 - _order(_widened(row[None, ::-1]))[0, ::-1][:k] for row in rows])
     found = []
     for start in range(0, length, LONGEST_RUN):
-        checkpoint()
+        check_cancelled()
         found.append(start + select(rows[:, start : start + LONGEST_RUN], min(k, length - start)))
     candidates = np.concatenate(found, 1)
     return np.take_along_axis(candidates, top_k_in_runs(select, np.take_along_axis(rows, candidates, 1), k), 1)

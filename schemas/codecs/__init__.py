@@ -1,6 +1,6 @@
 """Body formats. A codec turns bytes into plain lists and maps, and a document that holds arrays into bytes."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any, NamedTuple, TypeAlias
 
 from tensorops.schemas.codecs import json, msgpack
@@ -31,6 +31,21 @@ BY_MEDIA_TYPE = {
     "application/x-msgpack": MSGPACK,
     "application/vnd.msgpack": MSGPACK,
 }
+
+
+def coalesced(parts: Iterable[Buffer], size: int) -> Iterator[Buffer]:
+    """Parts that are shorter than `size` are joined until they reach it, since each takes a system call to send."""
+    pending: list[Buffer] = []
+    for part in parts:
+        if pending and (len(part) >= size or sum(map(len, pending)) >= size):
+            yield b"".join(pending)
+            pending = []
+        if len(part) >= size:
+            yield part
+        else:
+            pending.append(part)
+    if pending:
+        yield b"".join(pending)
 
 
 def joined(encoded: Encoded) -> bytes:

@@ -98,6 +98,10 @@ def _add_serving(commands: Any) -> None:
     warm = commands.add_parser("warm", help="compile the common kernels now, so that the next start is quick")
     warm.set_defaults(handler="serving:warm")
 
+    selftest = commands.add_parser("selftest", help="check that this machine gives the same bits as every other")
+    selftest.add_argument("--full", action="store_true", help="check all the recorded calls, and not only a few")
+    selftest.set_defaults(handler="selftest:run")
+
 
 def _add_keys(commands: Any) -> None:
     actions = commands.add_parser("keys", help="add, list and remove keys, and limit namespaces").add_commands("action")

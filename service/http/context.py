@@ -1,7 +1,6 @@
 """One request on its way through the service: what it asked for, what it holds, and where its work runs."""
 
 import asyncio
-import threading
 from collections.abc import Callable, Sequence
 from time import perf_counter
 from typing import Any, TypeVar
@@ -9,7 +8,7 @@ from typing import Any, TypeVar
 from starlette.requests import ClientDisconnect
 from starlette.types import Receive, Scope
 
-from tensorops.ops.cancellation import Abandoned, WouldBlock, within
+from tensorops.ops.cancellation import Abandoned, Event, WouldBlock, within
 from tensorops.schemas.errors import DeadlineExceeded
 from tensorops.service.admission import LOOP_ALLOWANCE, Admission
 from tensorops.service.http.protocol import EXTENSION, Connection
@@ -63,7 +62,7 @@ class RequestContext(RequestRecord):
     async def try_on_loop(self, work: Callable[[], Result]) -> Result:
         """Do work that should be brief, here and now. If it is not, it starts again on a thread.
 
-        So it must change nothing before its last checkpoint.
+        So it must change nothing before its last check.
         """
         try:
             return within(LOOP_ALLOWANCE, work)
@@ -73,7 +72,7 @@ class RequestContext(RequestRecord):
 
     async def offload(self, work: Callable[[], Result], *, asks_store: bool = False) -> Result:
         """Do work on a thread, within the deadline, and only for as long as the caller waits."""
-        abandoned = threading.Event()
+        abandoned = Event()
 
         def after_queueing() -> Result:
             self.finished("queue")

@@ -8,12 +8,13 @@ from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 
 from tensorops.ops.engine import NamedTensor
-from tensorops.schemas.codecs import JSON, Buffer, Encoded
+from tensorops.schemas.codecs import JSON, Buffer, Encoded, coalesced
 from tensorops.schemas.errors import TensorOpsError, Timeout, Unauthorized
 from tensorops.schemas.limits import KIB, MIB
 from tensorops.service.http.context import RequestContext
 
 _SLICE = 4 * MIB
+_JOINED = 128 * KIB
 _HIGH_WATER = 64 * KIB  # A send returns once the transport holds no more than this.
 
 
@@ -21,6 +22,8 @@ class Reply(Response):
     def __init__(
         self, content: Encoded, media_type: str | None, status: int = 200, headers: Mapping[str, str] | None = None
     ) -> None:
+        if isinstance(content, list) and sum(map(len, content)) <= _HIGH_WATER:
+            content = b"".join(content)
         self.content, self.status_code, self.background = content, status, None
         self.media_type, self.extra_headers = media_type, headers or {}
         self.raw_headers = [(b"content-type", media_type.encode())] if media_type else []
@@ -64,9 +67,10 @@ class Reply(Response):
             while (piece := await asyncio.to_thread(next, self.content, None)) is not None:
                 yield piece
             return
-        for part in [memoryview(self.content)] if isinstance(self.content, bytes) else self.content:
+        for joined in coalesced([self.content] if isinstance(self.content, bytes) else self.content, _JOINED):
+            part = memoryview(joined)
             # The tail is a copy, so that what the transport still holds at the end does not pin the whole result.
-            end = max(len(part) - _HIGH_WATER, 0)
+            end = len(part) - _HIGH_WATER if len(part) > 2 * _JOINED else 0
             for start in range(0, end, _SLICE):
                 yield part[start : min(start + _SLICE, end)]
             yield bytes(part[end:])

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 from urllib.parse import quote as percent_encode
 from urllib.parse import unquote
 
-from tensorops.ops.cancellation import checkpoint
+from tensorops.ops.cancellation import check_cancelled
 from tensorops.schemas.errors import InvalidRequest, NotFound
 from tensorops.schemas.inputs import Location
 from tensorops.schemas.messages import about, quote, validate
@@ -96,7 +96,7 @@ class _Entry(NamedTuple):
 
 
 def _walk(prefix: str, parts: Sequence[str], roots: Roots) -> Iterator[tuple[str, int | None]]:
-    checkpoint()
+    check_cancelled()
     part, rest = parts[0], parts[1:]
     if rest and not _WILDCARD.search(part):
         yield from _walk(f"{prefix}{part}/", rest, roots)

@@ -22,14 +22,14 @@ _RETRY = 1.0
 
 
 class Heartbeat:
-    """Renews a lease and reports progress. If the lease is lost, the work stops at its next checkpoint."""
+    """Renews a lease and reports progress. If the lease is lost, the work stops at its next check."""
 
     def __init__(
         self, leases: Leases, lease: Lease, folder_lease: FolderLease, seconds: float, stopping: threading.Event
     ) -> None:
         self._leases, self._lease, self._interval, self._stopping = leases, lease, seconds / 4, stopping
         self._folder_lease, self.fraction = folder_lease, 0.0
-        self._lost, self._ended = threading.Event(), threading.Event()
+        self._lost, self._ended = cancellation.Event(), threading.Event()
 
     def report(self, fraction: float) -> None:
         self.fraction = fraction if len(self._lease.items) == 1 else 0

@@ -162,6 +162,8 @@ class ItemChecker:
     def _labelled(self, item: Item, *, may_read: bool) -> Item:
         item = _with_inputs_read(item) if may_read and item.plan is None else item
         labeller = Labeller(item.call, item.opened, self.engine)
+        if isinstance(item.plan, Prepared) and item.plan.is_from_a_template:  # Its results are only descriptions.
+            return item._replace(labelled=labeller.follow_by_guessing() or ())
         if isinstance(item.plan, Prepared | StreamedPlan):
             return item._replace(labelled=labeller.follow(item.plan.results))
         return item._replace(labelled=labeller.follow_by_running() if may_read else labeller.follow_by_guessing() or ())

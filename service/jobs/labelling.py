@@ -5,8 +5,9 @@ from contextlib import suppress
 from typing import Any, NamedTuple
 
 from tensorops.ops.checking.checker import Oracle, Result, check
-from tensorops.ops.checking.dynamic_shapes import Guessing, NeedsData, NotWithoutRunning, Running
-from tensorops.ops.engine import MAY_DEPEND_ON_SIZES, Engine
+from tensorops.ops.checking.dry_runs import MAY_DEPEND_ON_SIZES
+from tensorops.ops.checking.oracles import GuessingOracle, NeedsData, NotWithoutRunning, RunningOracle
+from tensorops.ops.engine import Engine
 from tensorops.ops.graphs.graph import Call, Name
 from tensorops.ops.ir.primitives import Elementwise
 from tensorops.ops.ir.value import Value
@@ -124,7 +125,7 @@ class Labeller:
     def follow_by_guessing(self) -> list[Labelled] | None:
         """For a call with sizes that depend on data, before it runs. `None` if a guess does not get to its end."""
         engine, results = self._engine, None
-        oracle = _Recording(Guessing(self._arrays, engine.devices, engine.limits, _GUESS))
+        oracle = _Recording(GuessingOracle(self._arrays, engine.devices, engine.limits, _GUESS))
         with suppress(NotWithoutRunning, NeedsData, *MAY_DEPEND_ON_SIZES):
             results = check(self._call, engine.devices, engine.limits, oracle)
         return None if results is None else self.follow(results, oracle.originals)
@@ -132,7 +133,7 @@ class Labeller:
     def follow_by_running(self) -> list[Labelled]:
         """Likewise, once all inputs are read."""
         engine = self._engine
-        oracle = _Recording(Running(self._arrays, engine.devices, engine.limits))
+        oracle = _Recording(RunningOracle(self._arrays, engine.devices, engine.limits))
         return self.follow(check(self._call, engine.devices, engine.limits, oracle), oracle.originals)
 
 

@@ -10,7 +10,7 @@ from typing import Any, Self
 
 import numpy as np
 
-from tensorops.ops.cancellation import checkpoint
+from tensorops.ops.cancellation import check_cancelled
 from tensorops.ops.engine import Engine
 from tensorops.schemas.dtypes import DType
 from tensorops.schemas.errors import InvalidRequest, NotFound, NotReady, StorageFull, TensorOpsError, Unavailable
@@ -95,7 +95,7 @@ class JobManager:
             ]
             require_room_for_rows(self.settings, sum(len(item.payload or b"") + _ROW_BYTES for item in new))
             self.folder_lease.renew()
-            checkpoint()
+            check_cancelled()
         except Exception:
             self._discard(job_id)
             raise

@@ -5,7 +5,7 @@ from contextlib import suppress
 from typing import NamedTuple, TypeAlias
 
 from tensorops.ops.checking.checker import Result, check
-from tensorops.ops.checking.dynamic_shapes import Ahead, NeedsData, NotWithoutRunning
+from tensorops.ops.checking.oracles import NeedsData, NotWithoutRunning, StaticOracle
 from tensorops.ops.engine import Engine, Prepared
 from tensorops.ops.graphs.graph import Call
 from tensorops.ops.ir.primitives import Structural
@@ -15,7 +15,7 @@ from tensorops.schemas.errors import LimitExceeded
 from tensorops.schemas.limits import MIB
 from tensorops.schemas.requests import OutputSpec
 from tensorops.schemas.tensors import Tensor
-from tensorops.service.jobs.streaming.division import CannotStream, divide
+from tensorops.service.jobs.streaming.division import CannotStream, divide, with_sums_by_axis
 from tensorops.service.jobs.streaming.sources import InMemory, Source
 from tensorops.service.jobs.streaming.stages import Stage
 from tensorops.service.settings import Settings
@@ -25,6 +25,8 @@ class StreamedPlan(NamedTuple):
     results: Sequence[Result]
     inputs: Mapping[Value, Source]
     stages: Sequence[Stage]
+    values: Sequence[Value]
+    """What stands for each result in the stages."""
 
 
 class Deferred(Exception):
@@ -33,7 +35,7 @@ class Deferred(Exception):
 
 ItemPlan: TypeAlias = StreamedPlan | Prepared | Deferred | None
 """`None` is in one piece, with shapes that depend on data."""
-Compute: TypeAlias = Callable[[StreamedPlan, Value], Array]
+Compute: TypeAlias = Callable[[StreamedPlan], Array]
 
 
 class Planner:
@@ -77,6 +79,7 @@ class Planner:
 
     def _streamed(self, call: Call, sources: Mapping[int, Source], compute: Compute | None) -> StreamedPlan | None:
         """Returns `None` if the item is too small to be worth streaming."""
+        call = call.with_weights_as_inputs()  # Tiles read them a box at a time.
         oracle = _Streaming(call, sources, self._engine, self._settings.job_memory_bytes, compute)
         try:
             results = check(call, self._engine.devices, self._engine.limits, oracle)
@@ -91,7 +94,7 @@ class Planner:
         return plan
 
 
-class _Streaming(Ahead):
+class _Streaming(StaticOracle):
     """Answers a question about an input that has not been read with a pass over it."""
 
     def __init__(
@@ -113,12 +116,13 @@ class _Streaming(Ahead):
         plan = self.plan_for([value])
         if self._compute is None:
             raise Deferred
-        return self._compute(plan, value)
+        return self._compute(plan)
 
     def plan_for(self, values: Sequence[Value]) -> StreamedPlan:
         inputs = {leaf: self._source(leaf) for leaf in _inputs_of(values)}
         blocks = {leaf: source.block_shape for leaf, source in inputs.items()}
-        return StreamedPlan((), inputs, divide(values, blocks, self._memory))
+        values = with_sums_by_axis(values)
+        return StreamedPlan((), inputs, divide(values, blocks, self._memory), values)
 
     def _source(self, leaf: Value) -> Source:
         source = self._sources[name := leaf.params["name"]]

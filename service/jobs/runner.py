@@ -6,7 +6,6 @@ from typing import Any, NamedTuple, TypeAlias
 
 from tensorops.ops.engine import NamedTensor, Prepared
 from tensorops.ops.graphs.calls import output_specs
-from tensorops.ops.ir.value import Value
 from tensorops.ops.planning.regions import whole
 from tensorops.schemas.codecs import joined, msgpack
 from tensorops.schemas.codecs.layout import Layout
@@ -76,7 +75,7 @@ class Computed(NamedTuple):
                 )
 
 
-class Ran(NamedTuple):
+class ItemResult(NamedTuple):
     outputs: list[dict[str, Any]]
     """As a reply lists them."""
     staged: Sequence[Staged] = ()
@@ -90,11 +89,11 @@ class Runner(NamedTuple):
     executor: Executor
     tensors: Tensors
 
-    def run(self, document: Any, saved: Saved, attempt: Attempt) -> Ran:
+    def run(self, document: Any, saved: Saved, attempt: Attempt) -> ItemResult:
         is_resumed, is_old = attempt.token > 1, not is_stamped(document)
         document = upgrade_item(document, saved.program)
         if (existing := self._skipped(document, is_resumed, is_old)) is not None:
-            return Ran(existing, has_work=is_resumed)
+            return ItemResult(existing, has_work=is_resumed)
         if is_resumed and (computed := _saved_results(attempt.work)):
             return self._write(computed, self._destinations(computed), attempt)
         item = self.checker.check(document, saved, is_old=is_old)
@@ -127,7 +126,7 @@ class Runner(NamedTuple):
                 outputs.append({**described, "uri": spec.uri, "skipped": True})
         return outputs
 
-    def _write(self, computed: Computed, destinations: Sequence[Destination], attempt: Attempt) -> Ran:
+    def _write(self, computed: Computed, destinations: Sequence[Destination], attempt: Attempt) -> ItemResult:
         outputs, sources, encoding, _ = computed
         returned = [_without_kept_data(output) for output in outputs]
         documents = [tensor_document(name, tensor, encoding) for name, tensor, _ in returned]
@@ -146,7 +145,7 @@ class Runner(NamedTuple):
             destination.require_suits(sources[number].dtype, sources[number].shape)
             documents[number]["uri"] = destination.uri
         if not computed.stored and all(destination.path.is_local for destination in destinations):
-            return Ran(documents, self._stage(files, sources, attempt), has_work=False)
+            return ItemResult(documents, self._stage(files, sources, attempt), has_work=False)
         # An output with `skip_existing` tells a later attempt that all is done, so it goes last.
         self._publish([file for file in files if not file[1].spec.skip_existing], sources, attempt)
         if computed.stored:
@@ -154,16 +153,16 @@ class Runner(NamedTuple):
             for document, kept in zip(documents, self._store(computed, attempt), strict=True):
                 document.update(kept)
         self._publish([file for file in files if file[1].spec.skip_existing], sources, attempt)
-        return Ran(documents, has_work=any(destination.is_zarr for destination in destinations))
+        return ItemResult(documents, has_work=any(destination.is_zarr for destination in destinations))
 
     def _compute(self, item: Item, attempt: Attempt) -> tuple[Item, Computed]:
         if item.stores:
             attempt.require_folder()
         passes = count()
 
-        def values_of(plan: StreamedPlan, value: Value) -> Array:
+        def values_of(plan: StreamedPlan) -> Array:
             work = attempt.work / f"shape-{next(passes)}"
-            return read_whole(run_stages(plan.stages, plan.inputs, [value], work, self.executor, lambda _: None)[0])
+            return read_whole(run_stages(plan.stages, plan.inputs, plan.values, work, self.executor, lambda _: None)[0])
 
         try:
             with unchanged(item.opened.values()):
@@ -191,8 +190,7 @@ class Runner(NamedTuple):
         return item, computed
 
     def _stream(self, streamed: StreamedPlan, attempt: Attempt) -> tuple[list[NamedTensor], list[Source]]:
-        results, inputs, stages = streamed
-        values = [result.value for result in results]
+        results, inputs, stages, values = streamed
         sources = run_stages(
             stages, inputs, values, attempt.work, self.executor, lambda done: attempt.report(_BEFORE_PUBLISHING * done)
         )

@@ -5,7 +5,7 @@ import time
 from collections.abc import Container, Sequence
 from typing import Any
 
-from tensorops.ops.cancellation import Abandoned, checkpoint
+from tensorops.ops.cancellation import Abandoned, check_cancelled
 from tensorops.ops.programs import Program
 from tensorops.schemas.codecs import Buffer, msgpack
 from tensorops.schemas.errors import LimitExceeded, StorageFull, TensorOpsError, Unavailable
@@ -13,7 +13,7 @@ from tensorops.service.jobs import each, failures
 from tensorops.service.jobs.heartbeat import Heartbeat
 from tensorops.service.jobs.manager import JobManager
 from tensorops.service.jobs.queue.leases import Lease, Leased, Outcome
-from tensorops.service.jobs.runner import Attempt, Ran, Runner, is_needed_for_a_retry
+from tensorops.service.jobs.runner import Attempt, ItemResult, Runner, is_needed_for_a_retry
 from tensorops.service.jobs.saved_documents import SavedDocuments
 from tensorops.service.jobs.space import ResultQuota
 from tensorops.service.jobs.streaming import publishing
@@ -122,8 +122,8 @@ class Turn:
         self._quota.add(outcome.result_bytes, in_row=True)
         return outcome
 
-    def _run(self, leased: Leased) -> Ran:
-        checkpoint()
+    def _run(self, leased: Leased) -> ItemResult:
+        check_cancelled()
         job, heartbeat = self._lease.job, self._heartbeat
         self._settings.enforce(
             "job_attempts", leased.attempts, "the item's worker stopped each time, and this would be try {}"

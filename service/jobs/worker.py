@@ -43,7 +43,7 @@ class Worker:
         tensors = open_store(settings)
         claim_folders(settings)
         try:
-            self._manager = JobManager(settings, Engine(settings, is_repeatable=True), tensors)
+            self._manager = JobManager(settings, Engine(settings), tensors)
         except BaseException:
             tensors.database.close()
             raise

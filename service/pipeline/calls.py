@@ -40,6 +40,7 @@ class ParsedCall(NamedTuple):
 
 Builder: TypeAlias = Callable[[Any, Reader], ParsedCall]
 """Takes a decoded body."""
+_Execute: TypeAlias = Callable[[Prepared | None], list[NamedTensor]]
 
 
 async def run_call(
@@ -62,7 +63,7 @@ async def run_call(
     if found := service.request_cache.find(context.cache_key, body.data):
         cached, arrays = found
         context.finished("decode")
-        return await _run(context, cached.prepared, partial(cached.prepared.run, arrays), cached.encode)
+        return await _run(context, cached.prepared, lambda _: cached.prepared.run(arrays), cached.encode)
 
     def parse(document: Any) -> SnapshotResult[ParsedCall]:
         return refs.with_inputs(context.tensors, limits, partial(build, document), need_data=not dry_run)
@@ -82,8 +83,11 @@ async def run_call(
         context.caller.require_write()
     elif parsed.seen and Conditions.of(context).are_given:
         raise InvalidRequest("If-Match and If-None-Match need a call that writes one tensor, and this one only reads")
-    seen_before = service.engine.cached(call)
-    prepared = seen_before or await _prepare(context, call)
+    seen_before, plan = service.engine.cached(call), partial(_plan, context, call)
+    is_small = len(call.graph.nodes) <= _QUICK_NODES and not call.graph.reads_values
+    if not (seen_before or is_small or names):  # One hop to a thread serves both stages.
+        return await context.offload(lambda: _runner(context, plan(), partial(service.engine.execute, call), encode)())
+    prepared = seen_before or await (context.try_on_loop if is_small else context.offload)(plan)
     if names:
         key = key or (await idempotency_key(context, body.data) if has_key else None)
         return await _run_and_store(context, parsed, prepared, names, updated, key)
@@ -97,28 +101,28 @@ async def run_call(
     ):
         inputs = parse(in_place(body.data, limits)).value.call.inputs
         service.request_cache.add(context, body.data, inputs, seen_before, encode, is_current)
-    return await _run(context, prepared, partial(service.engine.execute, call, prepared), encode)
+    return await _run(context, prepared, partial(service.engine.execute, call), encode)
 
 
-async def _prepare(context: Context, call: Call) -> Prepared | None:
-    is_small = len(call.graph.nodes) <= _QUICK_NODES and not call.graph.reads_values
-    prepared = await (context.try_on_loop if is_small else context.offload)(
-        partial(context.service.engine.prepare, call)
-    )
+def _plan(context: Context, call: Call) -> Prepared | None:
+    prepared = context.service.engine.prepare(call)
     context.finished("plan")
     return prepared
 
 
-async def _run(
-    context: Context, prepared: Prepared | None, execute: Callable[[], list[NamedTensor]], encode: Encoder
-) -> Reply:
-    """Run a call that changes nothing."""
+async def _run(context: Context, prepared: Prepared | None, execute: _Execute, encode: Encoder) -> Reply:
+    run = _runner(context, prepared, execute, encode)
+    return await (context.try_on_loop if is_quick(prepared) else context.offload)(run)
+
+
+def _runner(context: Context, prepared: Prepared | None, execute: _Execute, encode: Encoder) -> Callable[[], Reply]:
+    """Reserves memory for a call that changes nothing, and gives the function that runs it."""
     _reserve_for(context, prepared)
 
     def run() -> Reply:
         started = perf_counter()
         try:
-            results = execute()
+            results = execute(prepared)
             context.finished("run")
             reply = encode(results)
             context.finished("encode")
@@ -127,7 +131,7 @@ async def _run(
             if prepared:
                 prepared.timing.seconds = perf_counter() - started
 
-    return await (context.try_on_loop if is_quick(prepared) else context.offload)(run)
+    return run
 
 
 async def _run_and_store(

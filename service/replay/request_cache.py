@@ -60,9 +60,13 @@ class CachedCall:
 def is_cacheable(
     context: RequestContext, body: Buffer, text_bytes: Callable[[Buffer], int], prepared: Prepared
 ) -> bool:
-    if not context.cache_key or prepared.deciding or prepared.plan.own_bytes > _LARGEST_ENTRY:
+    if not context.cache_key or prepared.deciding or _plan_bytes(prepared) > _LARGEST_ENTRY:
         return False
     return len(body) <= _LARGEST_BODY and text_bytes(body) < min(len(body), _LONGEST_TEXT)
+
+
+def _plan_bytes(prepared: Prepared) -> int:
+    return prepared.plan.own_bytes + prepared.plan.weight_bytes
 
 
 class RequestCache:
@@ -99,7 +103,7 @@ class RequestCache:
         edges.sort()
         spans = [slice(start, end) for start, end in zip(edges[::2], edges[1::2], strict=True) if start < end]
         head, text_bytes = context.cache_key, sum(span.stop - span.start for span in spans)
-        nbytes = len(head) + 2 * text_bytes + prepared.plan.own_bytes + sum(each.nbytes for each in fixed.values())
+        nbytes = len(head) + 2 * text_bytes + _plan_bytes(prepared) + sum(each.nbytes for each in fixed.values())
         if not views or text_bytes > _LONGEST_TEXT or nbytes > _LARGEST_ENTRY:
             return
         text = [(span, bytes(body[span])) for span in spans]

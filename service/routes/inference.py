@@ -12,7 +12,7 @@ from fastapi import APIRouter, Request, Response
 
 import tensorops
 from tensorops.ops import catalogue
-from tensorops.ops.cancellation import checkpoint
+from tensorops.ops.cancellation import check_cancelled
 from tensorops.ops.engine import NamedTensor
 from tensorops.ops.graphs.calls import Reader, op_call
 from tensorops.ops.graphs.graph import Call
@@ -120,8 +120,9 @@ async def server_metadata() -> dict[str, Any]:
 @router.get("/models/{model}/ready", name="model_ready")
 @router.get("/models/{model}/versions/{version}/ready", name="model_version_ready")
 async def model_ready(context: CurrentContext, model: str, version: str = _UNVERSIONED) -> dict[str, Any]:
-    """200 for any model that exists."""
-    await context.try_on_loop(partial(_op_named, context.programs, model, version))
+    """200 for any model that exists. For a stored program, that waits until it runs at full speed."""
+    if not await context.try_on_loop(partial(_op_named, context.programs, model, version)):
+        await context.offload(partial(context.programs.warm_up, model))
     return {"name": model, "ready": True}
 
 
@@ -248,6 +249,6 @@ def _compressed(content: Encoded, window_bits: int) -> bytes:
     stream, pieces = zlib.compressobj(1, wbits=window_bits), []
     for part in [content] if isinstance(content, bytes) else content:
         for start in range(0, len(part), _COMPRESSED_AT_A_TIME):
-            checkpoint()
+            check_cancelled()
             pieces.append(stream.compress(memoryview(part)[start : start + _COMPRESSED_AT_A_TIME]))
     return b"".join([*pieces, stream.flush()])

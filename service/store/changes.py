@@ -57,7 +57,7 @@ class CancelToken:
     """Lets the caller withdraw a change, up to the moment at which its commit starts."""
 
     def __init__(self) -> None:
-        self._withdrawn, self._is_committing = threading.Event(), False
+        self._withdrawn, self._is_committing = cancellation.Event(), False
         self._lock = threading.Lock()
 
     def withdraw(self) -> bool:
@@ -69,13 +69,13 @@ class CancelToken:
 
     @contextmanager
     def applying(self) -> Iterator[None]:
-        """Within this, a withdrawal stops the work at its next checkpoint. After it, there can be none."""
+        """Within this, a withdrawal stops the work at its next check. After it, there can be none."""
         token = cancellation.abandoned.set(self._withdrawn)
         try:
-            cancellation.checkpoint()
+            cancellation.check_cancelled()
             yield
             with self._lock:
-                cancellation.checkpoint()
+                cancellation.check_cancelled()
                 self._is_committing = True
         finally:
             cancellation.abandoned.reset(token)

@@ -7,7 +7,7 @@ from typing import Any, TypeAlias
 import numpy as np
 import xxhash
 
-from tensorops.ops.cancellation import checkpoint
+from tensorops.ops.cancellation import check_cancelled
 from tensorops.schemas.codecs import Buffer
 from tensorops.schemas.limits import KIB, MIB
 
@@ -66,7 +66,7 @@ def recorded(query: Callable[..., Sequence[Any]], file: str, blocks: Iterable[in
     """The sums of the whole segments that hold these blocks."""
     sums: Sums = {}
     for segment in {block // _BLOCKS for block in blocks}:
-        checkpoint()
+        check_cancelled()
         for (packed,) in query("SELECT sums FROM checksums WHERE file = ? AND segment = ?", file, segment):
             sums.update(enumerate(np.frombuffer(packed, "<i8", len(packed) // 8).tolist(), segment * _BLOCKS))
     return sums

@@ -7,7 +7,7 @@ import time
 from collections.abc import Sequence
 from typing import NamedTuple, Self
 
-from tensorops.ops.cancellation import checkpoint
+from tensorops.ops.cancellation import check_cancelled
 from tensorops.schemas.codecs import Buffer
 from tensorops.service.store.checksums import Damaged
 from tensorops.service.store.database import Database
@@ -110,7 +110,7 @@ class Contents:
     def verify(self, file: str) -> None:
         """Check what this process has not yet checked of a file. If given up, the next try goes on from there."""
         while not self._files.is_verified(file):
-            checkpoint()
+            check_cancelled()
             with contextlib.suppress(BlockingIOError), self._database.locked(CHECKPOINT_LOCK, shared=True, wait=False):
                 if not (rows := self._database.query("SELECT * FROM tensors WHERE file = ?", file)):
                     return

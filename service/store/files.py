@@ -16,7 +16,7 @@ from typing import Self
 
 from cachetools import LRUCache
 
-from tensorops.ops.cancellation import checkpoint
+from tensorops.ops.cancellation import check_cancelled
 from tensorops.schemas.codecs import Buffer
 from tensorops.schemas.limits import KIB
 from tensorops.service.store import checksums
@@ -70,7 +70,7 @@ class NewFile:
             for piece in pieces:
                 rest = memoryview(piece)
                 while rest:
-                    checkpoint()
+                    check_cancelled()
                     count = self._file.write(rest[:_AT_ONCE])
                     self._written.add(rest[:count])
                     rest = rest[count:]
@@ -83,7 +83,7 @@ class NewFile:
         change(content)
         self._written = checksums.Running()
         for start in range(0, size, checksums.SEGMENT):
-            checkpoint()
+            check_cancelled()
             self._written.add(content[start : start + checksums.SEGMENT])
 
     def sums(self) -> checksums.Sums:

@@ -10,7 +10,9 @@ from tensorops.service.store.locations import NOTE, Locations, owner_tag
 from tensorops.service.store.private import restrict, restrict_folder
 from tensorops.service.store.tensors import Tensors, log
 
-_IN_A_DATA_FOLDER = re.compile(rf"(store|jobs)\.db(-\w+)?|files|jobs|cache|locks|backup|\.backup-links|reserve|{NOTE}")
+_IN_A_DATA_FOLDER = re.compile(
+    rf"(store|jobs)\.db(-\w+)?|files|jobs|cache|prepared|locks|backup|\.backup-links|reserve|{NOTE}"
+)
 _IN_AN_OBJECT_STORE = re.compile(r"files|[0-9a-f]{26}")
 
 

@@ -6,7 +6,7 @@ from typing import Any, Self
 
 import numpy as np
 
-from tensorops.ops.cancellation import checkpoint
+from tensorops.ops.cancellation import check_cancelled
 from tensorops.schemas.codecs import Buffer
 from tensorops.schemas.dtypes import Array
 from tensorops.schemas.limits import MIB
@@ -44,12 +44,12 @@ class Patch:
         if count == 1 or width > _AT_ONCE:
             for offset, run in zip(self.offsets.tolist(), self.data, strict=True):
                 for start in range(0, width, _AT_ONCE):
-                    checkpoint()
+                    check_cancelled()
                     content[offset + start : offset + min(start + _AT_ONCE, width)] = run[start : start + _AT_ONCE]
         elif self.data.size:
             windows = np.lib.stride_tricks.sliding_window_view(content, width, writeable=True)
             for start in range(0, count, step := _AT_ONCE // max(width, PAGE)):
-                checkpoint()
+                check_cancelled()
                 windows[self.offsets[start : start + step]] = self.data[start : start + step]
 
 

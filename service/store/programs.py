@@ -2,28 +2,32 @@
 
 import contextlib
 import copy
+import gc
 import secrets
+import shutil
 import sqlite3
 import threading
 from typing import Any, Self
 
 from cachetools import LRUCache
 
-from tensorops.ops.cancellation import checkpoint
+from tensorops.ops.cancellation import check_cancelled
 from tensorops.ops.engine import Engine
 from tensorops.ops.programs import Program
 from tensorops.schemas.codecs import msgpack
-from tensorops.schemas.errors import NotFound, StorageFull, Unavailable
+from tensorops.schemas.errors import NotFound, StorageFull, TensorOpsError, Unavailable
 from tensorops.schemas.limits import MIB, TRUSTED
 from tensorops.schemas.messages import quote
 from tensorops.schemas.replies import ProgramEntry
-from tensorops.service.store import checksums, upgrades, weights
+from tensorops.service.store import checksums, prepared, upgrades, weights
 from tensorops.service.store.checksums import Damaged
 from tensorops.service.store.database import row_errors, storage_errors
 from tensorops.service.store.files import release
+from tensorops.service.store.prepared import LoadedProgram
 from tensorops.service.store.tensors import PAGE_OF_NAMES, Tensors, counted
 
 _CACHE_BYTES = 512 * MIB
+_MOST_WARMED = 8
 _NAMED = "namespace = ? AND name = ?"
 
 
@@ -31,9 +35,10 @@ class Programs:
     def __init__(self, tensors: Tensors, engine: Engine) -> None:
         """Programs share the database and the quota of `tensors`."""
         self._tensors, self._database, self._engine = tensors, tensors.database, engine
-        self._loaded: LRUCache[str, tuple[Program, int]] = LRUCache(_CACHE_BYTES, lambda entry: entry[1])
+        self._loaded: LRUCache[str, tuple[LoadedProgram, int]] = LRUCache(_CACHE_BYTES, lambda entry: entry[1])
         self._last_seen: list[set[tuple[str, str]]] = []  # every program's namespace and name, once they are known
         self._lock = threading.Lock()
+        self._prepared = self._database.folder / prepared.FOLDER
 
     def within(self, tensors: Tensors) -> Self:
         """The programs of that namespace. What is loaded is kept by revision, which no two programs share."""
@@ -52,7 +57,7 @@ class Programs:
             if file:
                 file.write(pieces)
                 files.sync([file])
-            checkpoint()
+            check_cancelled()
             with self._database.transaction() as connection:
                 before = self._tensors.totals()[1]
                 replaced = self._delete(connection, name)
@@ -104,15 +109,33 @@ class Programs:
         (revision,) = self._columns(name, "revision")
         with self._lock:
             entry = self._loaded.get(revision)
-        return (entry[0], revision) if entry else None
+        return (entry[0].program, revision) if entry else None
 
     def load(self, name: str) -> tuple[Program, str]:
-        revision, definition, size = self._stored(name)
-        program = Program(definition, TRUSTED)
-        weight = min(size + 4096 * (len(program.graph.nodes) + 64), _CACHE_BYTES)
+        loaded, revision = self._load(name)
+        return loaded.program, revision
+
+    def warm_up(self, name: str) -> None:
+        """Block until this worker runs the program at full speed."""
+        self._load(name)[0].warm_up(self._engine)
+
+    def warm_up_lately_used(self) -> None:
+        """Of any namespace. A program that cannot be loaded gives its error when it is called."""
+        for revision in prepared.lately_used(self._prepared)[:_MOST_WARMED]:
+            with contextlib.suppress(TensorOpsError):
+                for row in self._database.query("SELECT namespace, name FROM programs WHERE revision = ?", revision):
+                    self.within(self._tensors.within(row["namespace"])).warm_up(row["name"])
+
+    def _load(self, name: str) -> tuple[LoadedProgram, str]:
+        (revision,) = self._columns(name, "revision")
         with self._lock:
-            self._loaded[revision] = (program, weight)
-        return program, revision
+            if entry := self._loaded.get(revision):
+                return entry[0], revision
+        revision, definition, size, content = self._stored(name)
+        loaded = LoadedProgram(definition, content, self._prepared / revision)
+        weight = min(size + 4096 * (len(loaded.program.graph.nodes) + 64), _CACHE_BYTES)
+        with self._lock:
+            return self._loaded.setdefault(revision, (loaded, weight))[0], revision
 
     def definition(self, name: str) -> Any:
         """What `put` was given. Its large tensors are views of the file of weights."""
@@ -120,15 +143,20 @@ class Programs:
 
     def forget_removed(self) -> None:
         """Drop what has been replaced or deleted. Until then, the space of its weights is not freed."""
+        folders = prepared.folders(self._prepared)  # first, so that a program that is stored meanwhile keeps its own
         rows = self._database.query("SELECT revision, namespace, name FROM programs")
         current = {row["revision"] for row in rows}
         with self._lock:
             self._last_seen[:] = [{(row["namespace"], row["name"]) for row in rows}]
-            for revision in self._loaded.keys() - current:
+            for revision in (removed := self._loaded.keys() - current):
                 del self._loaded[revision]
+        if removed:
+            gc.collect()  # A plan's fusion groups refer to each other, and to the weights.
+        for folder in (folder for folder in folders if folder.name not in current):
+            shutil.rmtree(folder, ignore_errors=True)
 
-    def _stored(self, name: str) -> tuple[str, Any, int]:
-        """The revision, the definition, and its size without the weights."""
+    def _stored(self, name: str) -> tuple[str, Any, int, memoryview | None]:
+        """The revision, the definition, its size without the weights, and their file."""
         revision, checksum, stored, file, size = self._columns(name, "revision, checksum, definition, file, file_bytes")
         try:
             checksums.require_intact(stored, checksum)
@@ -144,7 +172,7 @@ class Programs:
         with row_errors():
             definition = msgpack.decode(stored, TRUSTED)
             definition = weights.joined(definition, content) if content else definition
-        return revision, upgrades.upgrade_definition(definition), len(stored)
+        return revision, upgrades.upgrade_definition(definition), len(stored), content or None
 
     def _delete(self, connection: sqlite3.Connection, name: str) -> list[str] | None:
         """The files that the program had, if there was one."""

@@ -4,7 +4,7 @@ import contextlib
 import shutil
 import sqlite3
 
-from tensorops.ops.cancellation import checkpoint
+from tensorops.ops.cancellation import check_cancelled
 from tensorops.service.store import checksums
 from tensorops.service.store.database import Database, storage_errors
 from tensorops.service.store.files import read_or_map
@@ -41,7 +41,7 @@ def add_missing_checksums(tensors: Tensors) -> None:
             with contextlib.suppress(FileNotFoundError):
                 content, sums = read_or_map(tensors.files.folder / file)[: size or None], checksums.Sums()
                 for segment in checksums.segments_in(len(content)):
-                    checkpoint()
+                    check_cancelled()
                     sums |= checksums.of_blocks(content, checksums.blocks_in(len(content), segment))
                 with database.transaction() as connection:
                     if len(content) >= size and database.query(f"{lacking} AND file = ?", file):

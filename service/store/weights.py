@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from tensorops.ops.cancellation import checkpoint
+from tensorops.ops.cancellation import check_cancelled
 from tensorops.ops.programs import LARGEST_CONSTANT
 from tensorops.schemas.codecs import Buffer
 
@@ -23,7 +23,7 @@ def split(definition: Any) -> tuple[Any, list[Buffer]]:
             size += len(pieces[-2]) + len(part)
             return {_PLACE: [size - len(part), size]}
         if isinstance(part, dict):
-            checkpoint()
+            check_cancelled()
             return {key: moved_out(value) for key, value in part.items()}
         return [*map(moved_out, part)] if _may_hold_tensors(part) else part
 

@@ -14,8 +14,11 @@ from support.servers import serving_a_record
 from support.tensors import array_of
 from tensorops.service.cli import main
 
-# Where a release's answer was wrong, the right one. NumPy's exp(1) and exp(2) are not the nearest float32 values.
-CORRECTED = {"/v1/ops/tflite.exp": np.exp([[1.0, 2.0], [3.0, 4.0]]).astype(np.float32).tolist()}
+# Where a release's answer was wrong, the right one. NumPy's exp(1), sin(1) and cos(2) are not the nearest float32.
+CORRECTED = {
+    f"/v1/ops/tflite.{name}": getattr(np, name)([[1.0, 2.0], [3.0, 4.0]]).astype(np.float32).tolist()
+    for name in ("exp", "sin", "cos")
+}
 
 
 def within(recorded, answer):

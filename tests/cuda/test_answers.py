@@ -12,7 +12,6 @@ from support.servers import in_process, post_msgpack, refusal
 from support.tensors import (
     CASES,
     array_of,
-    assert_close,
     assert_same_bits,
     assert_same_values,
     moderate,
@@ -22,13 +21,14 @@ from support.tensors import (
     wire,
 )
 from tensorops.errors import InvalidValue, TensorOpsError
-from tensorops.ops import catalogue
+from tensorops.ops import catalogue, selftest
 from tensorops.ops.backends.cuda import stream, structural
 from tensorops.ops.catalogue import OPS
 from tensorops.ops.ir.primitives import ALONG_AXES, LEAVES, Structural
 from tensorops.ops.ir.value import place
 from tensorops.ops.planning.groups import LARGEST_GROUP
 from tensorops.ops.planning.plan import make_plan
+from tensorops.ops.selftest.cases import CASES as RECORDED
 from tensorops.schemas.dtypes import DType
 from tensorops.schemas.tensors import Placement, Tensor
 
@@ -55,10 +55,6 @@ def evaluates(engine, expr, compare=assert_same_bits, **inputs):
     agree(engine, graph_of(engine, expr=expr, inputs=inputs), compare)
 
 
-def roughly(actual, expected):
-    assert_close(actual, expected, scale=1)
-
-
 def test_every_structural_primitive_is_there():
     assert set(structural.FUNCTIONS) == set(Structural) - LEAVES - ALONG_AXES - {Structural.IOTA}  # Those are fused.
 
@@ -77,11 +73,19 @@ def test_conformance_cases(engine):
     assert len(cases) > 400
 
 
+def test_the_recorded_calls(engine):
+    recorded = selftest.recorded()
+    for case in RECORDED:
+        if case.is_quick or (case.dtype is DType.FLOAT64 and case.expr.startswith(("sum", "a @"))):
+            call = on_the_gpu(graph_of(engine, expr=case.expr.strip(), inputs=case.inputs()))
+            assert selftest.digest(engine, call) == recorded[case.name], case.name
+
+
 def test_the_example_of_every_op(engine):
     for name, op in OPS.items():
         if not op.place:
             example = catalogue.example(op)
-            agree(engine, call_of(engine, name, *example["inputs"], **example.get("attrs", {})), roughly)
+            agree(engine, call_of(engine, name, *example["inputs"], **example.get("attrs", {})), assert_same_values)
 
 
 @settings(max_examples=200)
@@ -128,7 +132,7 @@ def test_random_graphs_of_views_reductions_scans_and_gathers(engine):
 def test_random_layers(engine, name):
     for seed in range(8):
         inputs, attrs, _ = LAYERS[name](Draw(np.random.default_rng(seed)))
-        agree(engine, call_of(engine, f"onnx.{name}", *inputs, **attrs), roughly)
+        agree(engine, call_of(engine, f"onnx.{name}", *inputs, **attrs), assert_same_values)
 
 
 def test_a_formula_too_long_for_one_kernel(engine):
@@ -156,13 +160,13 @@ def test_structural_primitives(engine, dtype):
         for op in ("sum", "prod", "max", "min"):
             kept = {"dtype": dtype} if op in ("sum", "prod") and dtype is not DType.BOOL else {}
             x = np.sign(small + 0.125).astype(dtype.numpy) if op == "prod" and dtype.is_float else small
-            agree(engine, call_of(engine, op, x, axis=axis, **kept), assert_close)
+            agree(engine, call_of(engine, op, x, axis=axis, **kept), assert_same_values)
         for x in (small, wild):
             for op in ("argmax", "argmin", "sort", "argsort"):
                 agree(engine, call_of(engine, op, x, axis=axis))
             for op in ("cumulative_sum", "cumulative_prod"):
                 agree(engine, call_of(engine, op, x, axis=axis, dtype=dtype), assert_same_values)
-            agree(engine, call_of(engine, "max", x, axis=axis), assert_close)
+            agree(engine, call_of(engine, "max", x, axis=axis), assert_same_values)
             agree(engine, call_of(engine, "top_k", x, k=min(shape[axis], 7), axis=axis))
             agree(engine, call_of(engine, "take", x, indices, axis=axis))
             for side in ("left", "right"):
@@ -171,7 +175,11 @@ def test_structural_primitives(engine, dtype):
         if dtype is not DType.BOOL:
             agree(engine, call_of(engine, "scatter_add", wild, indices[0], updates, axis=axis), assert_same_values)
     for left, right in (((2, 1, 3, 4), (5, 4, 2)), ((4,), (3, 4, 2)), ((3, 4), (4,)), ((4,), (4,)), ((2, 0), (0, 3))):
-        agree(engine, call_of(engine, "matmul", moderate(rng, dtype, left), moderate(rng, dtype, right)), assert_close)
+        agree(
+            engine,
+            call_of(engine, "matmul", moderate(rng, dtype, left), moderate(rng, dtype, right)),
+            assert_same_values,
+        )
 
 
 @pytest.mark.parametrize("dtype", [DType.FLOAT16, DType.BFLOAT16])

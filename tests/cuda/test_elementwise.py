@@ -9,21 +9,20 @@ import numpy as np
 import pytest
 
 from support.engines import call_of, engine_with
-from support.tensors import assert_close, assert_same_bits, assert_same_values, edges, random_bits
+from support.tensors import assert_same_bits, assert_same_values, edges, random_bits
 from tensorops.errors import TensorOpsError
 from tensorops.ops.backends.cuda import renderer, sources
 from tensorops.ops.backends.cuda.gpus import compiled
 from tensorops.ops.catalogue import OPS
-from tensorops.ops.ir.primitives import EXACT, PREDICATES, Elementwise, Structural
-from tensorops.ops.ir.transcendentals import definition
+from tensorops.ops.ir.functions import FUNCTIONS, definition
+from tensorops.ops.ir.primitives import PREDICATES, Elementwise, Structural
 from tensorops.ops.ir.value import Value, in_dependency_order, place, select
 from tensorops.ops.planning.plan import make_plan
 from tensorops.schemas.dtypes import DType
 from tensorops.schemas.limits import TRUSTED
 
 TERMS_TO_A_FORMULA = 7
-INTERNAL = {Elementwise.FMA, Elementwise.BITCAST}  # reached through the transcendental functions
-SAME_BUT_FOR_NANS = {Elementwise.FLOOR_DIVIDE, Elementwise.REMAINDER, Elementwise.FMOD, Elementwise.NEXTAFTER}
+INTERNAL = {Elementwise.FMA, Elementwise.BITCAST}  # reached through the functions' definitions
 
 
 @cache
@@ -36,7 +35,9 @@ def reachable(dtype):
             for value in in_dependency_order(prepared.plan.outputs if prepared else ()):
                 if isinstance(value.primitive, Elementwise) and value.operands[-1].dtype is dtype:
                     found[value.primitive] = len(value.operands)
-    return {kind: count for kind, count in found.items() if kind not in (Elementwise.CAST, Elementwise.SELECT)}
+    return {
+        kind: count for kind, count in found.items() if kind not in (Elementwise.CAST, Elementwise.SELECT, *INTERNAL)
+    }
 
 
 def leaf(name, array):
@@ -61,10 +62,11 @@ def both_ways(engine, terms, inputs):
             yield *engine.devices.compile(plan)(given), *on_the_cpu(given)
 
 
-def test_the_headers_have_every_primitive():
-    source = sources.Source("gather", 1).text
+def test_the_headers_have_every_exact_primitive():
+    source = sources.KernelSource("gather", 1).text
     defined = set(re.findall(r"(?:T|bool) (\w+)\(|[A-Z]\((\w+)[,)]", source[source.index("namespace op") :]))
-    assert set(Elementwise) - {name for pair in defined for name in pair} == {Elementwise.CAST, Elementwise.BITCAST}
+    missing = set(Elementwise) - {name for pair in defined for name in pair} - set(FUNCTIONS)
+    assert missing == {Elementwise.CAST, Elementwise.BITCAST}
 
 
 @pytest.mark.parametrize("dtype", DType)
@@ -94,12 +96,10 @@ def test_primitives(engine, dtype):
             if kind in (Elementwise.SUBTRACT, Elementwise.MULTIPLY, Elementwise.DIVIDE):  # These may keep either NaN.
                 assert_same_values(actual, expected)
                 assert_same_bits(actual[~two_nans], expected[~two_nans])
-            elif kind in EXACT or definition(kind, dtype):
-                assert_same_bits(actual, expected)
-            elif kind in SAME_BUT_FOR_NANS:
+            elif kind is Elementwise.FMOD or definition(kind, dtype):
                 assert_same_values(actual, expected)
             else:
-                assert_close(actual, expected, scale=kind is Elementwise.LOGADDEXP)
+                assert_same_bits(actual, expected)
         except AssertionError as error:
             error.add_note(f"in {kind}")
             raise

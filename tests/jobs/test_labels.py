@@ -97,7 +97,7 @@ ANOMALY = "reshape(reshape({0}, shape=[2, 2, 4]) - mean(reshape({0}, shape=[2, 2
         ("a @ b", "transpose"),
         ("a @ w", "transpose"),
         ("tensordot(a, t)", "transpose"),
-        ("einsum('ij,ij->', a, t)", "transpose"),
+        ("einsum('ij,ij->', a, t)", "permute_dims"),
         ("reshape(a, shape=[16]) + reshape(t, shape=[16])", "transpose"),
         ("reshape(reshape(a, shape=[16]), shape=[4, 4]) + t", "permute_dims"),
         ("a[t > 0.5]", "transpose"),

@@ -56,7 +56,7 @@ def test_many_items_and_a_ref_as_of_the_submission(client):
 
 
 def test_cancelling_stops_a_running_item(client):
-    endless = {"expr": "sum(" + "sin(" * 150 + "astype(arange(8000)[:, None] + arange(8000), float64)" + ")" * 151}
+    endless = {"expr": "sum(" + "sin(1e30 * " * 50 + "astype(arange(9000)[:, None] + arange(9000), float64)" + ")" * 51}
     job = client.submit_job([ADD, endless])["id"]
     while client.get_job(job, wait=0.05)["progress"]["done"] == 0:
         pass

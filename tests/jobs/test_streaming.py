@@ -8,7 +8,7 @@ import pytest
 import zarr
 
 from support.jobs import RASTER
-from support.tensors import assert_close, assert_same_bits
+from support.tensors import assert_same_bits
 from tensorops import errors, ops
 from tensorops.service.jobs import failures
 from tensorops.service.jobs.plans import StreamedPlan
@@ -41,7 +41,7 @@ def item(bench, expr, inputs=INPUTS, **more):
         "reshape(x, (7, 130, 7, 43))",
         "sum(x), max(x), min(x, axis=(0, 2)), count_nonzero(x, axis=1), any(x > 48, axis=-1)",
         "x - max(x, axis=0) + sum(y)",
-        "argmax(x, axis=0), cumulative_sum(x, axis=2), sort(x, axis=1)",
+        pytest.param("argmax(x, axis=0), cumulative_sum(x, axis=2), sort(x, axis=1)", marks=pytest.mark.slow),
         "x @ matrix_transpose(y), triu(x), pad(x, 2, mode='reflect'), x[:, [5, 3]]",
         "onnx.MaxPool(astype(x[None], int8), kernel_shape=[3, 2], strides=[2, 1], pads=[1, 0, 1, 1])",
         "onnx.ConvInteger(astype(x[None], int8), reshape(astype(y[:14, :9], int8), [2, 7, 3, 3]), pads=[1, 1, 1, 1])",
@@ -63,7 +63,7 @@ def test_exact_results(bench, expr):
 
 @pytest.mark.parametrize("expr", ["var(x, axis=0)", "mean(x)", "softmax(x / 7, axis=1)"])
 def test_float_results(bench, expr):
-    assert_close(bench.run(item(bench, expr))[0]["data"], ops.evaluate(expr, **INPUTS), scale=1)
+    assert_same_bits(bench.run(item(bench, expr))[0]["data"], ops.evaluate(expr, **INPUTS))
 
 
 def stages_of(bench, request):
@@ -148,7 +148,7 @@ def test_a_model_goes_over_its_batch_axis_in_one_pass(bench):
         request, Submission([], bench.manager.checker, bench.manager.programs, None)
     ).plan.stages
     assert stage.tasks > 1
-    assert_close(bench.run(request)[0]["data"], ops.evaluate(expr, x=x, **weights), scale=1)
+    assert_same_bits(bench.run(request)[0]["data"], ops.evaluate(expr, x=x, **weights))
 
 
 @pytest.mark.parametrize("form", ["fortran", "big-endian", "zarr", "zarr 2", "files"])

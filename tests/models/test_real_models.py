@@ -1,4 +1,4 @@
-"""Real models through the service, against onnxruntime. benchmarks/models.py fetches them."""
+"""Real models through the service, against onnxruntime. benchmarks/models makes their files."""
 
 import os
 import runpy
@@ -14,7 +14,7 @@ from support.runtimes import PYTHON, ROOT
 pytestmark = pytest.mark.skipif("CHECK_MODELS" not in os.environ, reason="needs the models; .ci/check-models runs it")
 
 FOLDER = Path(os.environ.get("CHECK_MODELS", "")).absolute()
-Call = runpy.run_path(ROOT / "benchmarks/models.py")["Call"]
+Call = runpy.run_path(ROOT / "benchmarks/models/__init__.py")["Call"]
 IN_ONNXRUNTIME = """
 import sys, numpy, onnxruntime
 session = onnxruntime.InferenceSession(sys.argv[1])
@@ -40,7 +40,7 @@ def both(client, tmp_path):
 
 
 @pytest.mark.parametrize(
-    "call", [Call("model.onnx", 1, 16), Call("model.onnx", 8, 128), Call("resnet18.onnx", 3)], ids=repr
+    "call", [Call("minilm.onnx", 1, 16), Call("minilm.onnx", 8, 128), Call("resnet18.onnx", 3)], ids=repr
 )
 def test_float_models(both, call):
     ((ours, theirs),) = both(FOLDER / call.file, call.inputs())
@@ -49,16 +49,16 @@ def test_float_models(both, call):
 
 def test_the_quantised_model(both):
     """Where a last bit tips one rounding to uint8, all later layers move. They move less than quantising moves them."""
-    call = Call("model_quantized.onnx", 4, 48)
+    call = Call("minilm-dynamic.onnx", 4, 48)
     ((ours, theirs),) = both(FOLDER / call.file, call.inputs())
-    ((_, unquantised),) = both(FOLDER / "model.onnx", call.inputs())
+    ((_, unquantised),) = both(FOLDER / "minilm.onnx", call.inputs())
     print(np.linalg.norm(ours - theirs), np.linalg.norm(unquantised - theirs), np.linalg.norm(theirs))
     assert np.linalg.norm(ours - theirs) < np.linalg.norm(unquantised - theirs)
 
 
 def test_each_layer_of_the_quantised_model_on_onnxruntime_s_operands(both, tmp_path):
     """With the tensors that are rounded to uint8 made inputs, nothing can tip, and so all agrees closely."""
-    model, inputs = onnx.load(FOLDER / "model_quantized.onnx"), Call("model_quantized.onnx", 4, 48).inputs()
+    model, inputs = onnx.load(FOLDER / "minilm-dynamic.onnx"), Call("minilm-dynamic.onnx", 4, 48).inputs()
     rounding = [node for node in model.graph.node if node.op_type == "DynamicQuantizeLinear"]
     names = list(dict.fromkeys(node.input[0] for node in rounding))
     model.graph.output.extend(onnx.ValueInfoProto(name=name) for name in names)

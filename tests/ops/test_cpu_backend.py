@@ -12,17 +12,17 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from support.engines import AVX2, arrays, call_of, compiling_engine, engine_with, graph_of, run
+from support.engines import AVX2, arrays, call_of, compiling_engine, engine_with, evaluate, graph_of, run
 from support.tensors import assert_close, assert_same_bits, edges, moderate, random_bits, strided, unaligned
 from tensorops import errors
 from tensorops.ops import local
 from tensorops.ops import reference as definitions
-from tensorops.ops.backends.cpu import fused
+from tensorops.ops.backends.cpu import schedule
 from tensorops.ops.backends.cpu.frames import STREAMED_BYTES, address
-from tensorops.ops.backends.cpu.parallel import team
+from tensorops.ops.backends.cpu.parallel import work_stealing
 from tensorops.ops.backends.cpu.primitives import SMALL
-from tensorops.ops.cancellation import Abandoned, abandoned
-from tensorops.ops.ir.primitives import EXACT, LEAVES, Elementwise, Structural
+from tensorops.ops.ir.functions import FUNCTIONS
+from tensorops.ops.ir.primitives import LEAVES, Elementwise, Structural
 from tensorops.ops.planning.kernel import Apply
 from tensorops.schemas.dtypes import DType
 
@@ -113,7 +113,9 @@ def test_any_non_zero_byte_is_true(tuned):
     assert_same_bits(run(tuned, "argwhere", bytes_.view(bool)), np.argwhere(bytes_))
 
 
-@pytest.mark.parametrize(("size", "times"), [(team.SMALLEST_SHARE // 2, 300), (team.WORTH_WAKING // 2, 10)])
+@pytest.mark.parametrize(
+    ("size", "times"), [(work_stealing.SMALLEST_SHARE // 2, 300), (work_stealing.WORTH_WAKING // 2, 10)]
+)
 def test_concurrent_callers_share_the_team_without_mixing_results(tuned, size, times):
     wrong = []
 
@@ -133,7 +135,7 @@ def test_concurrent_callers_share_the_team_without_mixing_results(tuned, size, t
 
 @pytest.mark.filterwarnings("ignore:.*fork:DeprecationWarning")
 def test_a_forked_child_gets_a_team_of_its_own(tuned):
-    x = np.arange(team.WORTH_WAKING)
+    x = np.arange(work_stealing.WORTH_WAKING)
 
     def in_the_child():
         assert_same_bits(run(tuned, "add", x, x), 2 * x)
@@ -170,22 +172,9 @@ def test_a_script_ends_cleanly_while_kernels_run_and_followers_are_no_python_thr
         assert (ended.returncode, ended.stdout, ended.stderr) == (0, b"1\n", b"")
 
 
-def test_a_long_pass_stops_between_rounds_once_it_is_abandoned(tuned, monkeypatch):
-    monkeypatch.setattr(team, "_ROUND", team.SMALLEST_SHARE)
-    x, gone = np.arange(2**17 + 11), threading.Event()
-    token = abandoned.set(gone)
-    try:
-        assert_same_bits(run(tuned, "add", x, x), 2 * x)
-        gone.set()
-        with pytest.raises(Abandoned):
-            run(tuned, "add", x, x)
-    finally:
-        abandoned.reset(token)
-
-
 @pytest.mark.parametrize("dtype", [DType.UINT8, DType.BFLOAT16, DType.FLOAT16, DType.FLOAT32, DType.INT64])
 def test_non_temporal_stores_at_any_alignment(reference, dtype, monkeypatch):
-    monkeypatch.setattr(fused, "STREAMED_BYTES", 0)
+    monkeypatch.setattr(schedule, "STREAMED_BYTES", 0)
     engine, rng = compiling_engine(), np.random.default_rng(0)
     for shape in ((70, 129), (1000, 3), (64, 64)):
         x = random_bits(rng, dtype, shape)
@@ -249,7 +238,8 @@ def test_compiled_primitives_give_the_reference_s_bits_on_every_dtype(reference,
             terms += ["onnx.Mod(x, where(y == 0, 1, y), fmod=1)"] * dtype.is_integer
         calls.append(_on_every_pair_of_edges(engine, dtype, terms))
     bodies = [step.kernel().body for call in calls for step in engine.prepare(call).plan.steps if step.group]
-    assert {each.primitive for body in bodies for each in body.instructions if isinstance(each, Apply)} >= EXACT
+    used = {each.primitive for body in bodies for each in body.instructions if isinstance(each, Apply)}
+    assert used >= set(Elementwise) - {*FUNCTIONS, Elementwise.FMA, Elementwise.BITCAST}  # Definitions use those two.
     for call in calls:
         assert_same_bits(*arrays(engine, call), *arrays(reference, call))
 
@@ -269,3 +259,12 @@ def test_every_16_bit_float_adds_with_one_rounding(tuned, dtype):
         with np.errstate(all="ignore"):
             expected, is_number = x + y, ~np.isnan(x + y)
         assert_same_bits(arrays(tuned, call_of(tuned, "add", x, np.asarray(y)))[0][is_number], expected[is_number])
+
+
+def test_an_output_does_not_start_just_after_its_input_within_a_page():
+    memory = np.arange(2**19, dtype=np.float32)
+    x = memory[(-memory.ctypes.data - 64) % 4096 // 4 :][: 2**18]
+    first, second = (evaluate(compiling_engine(), expr, x=x)[0] for expr in ("x + 1", "x + 2"))
+    assert (first.ctypes.data - x.ctypes.data) % 4096 > 256
+    assert_same_bits(first, x + 1)  # Its memory was not lent again.
+    assert_same_bits(second, x + 2)

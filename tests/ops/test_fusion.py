@@ -9,6 +9,7 @@ from hypothesis import strategies as st
 
 from support.engines import arrays, compiling_engine, evaluate, graph_of
 from support.tensors import assert_same_bits, assert_same_values, moderate, random_bits, strided
+from tensorops.schemas import buffers
 from tensorops.schemas.dtypes import NUMERIC, in_order
 
 CHAIN = "where(x + y > z, (x + y) * z, x - z)"
@@ -88,14 +89,16 @@ def test_many_more_graphs_agree_unfused(tuned, reference, request_):
 
 
 @pytest.mark.parametrize("expr", [CHAIN, "sum(exp(x - y) * z)", "mean(astype(x, float64) * y)"])
-def test_a_chain_needs_no_full_size_intermediates(tuned, expr):
-    x = np.ones(2**24, np.float32)
-    call = graph_of(tuned, expr=expr, inputs={"x": x, "y": x, "z": x})
-    assert tuned.prepare(call).plan.most_bytes <= x.nbytes
+@pytest.mark.parametrize("is_compiled", [False, True])
+def test_a_chain_needs_no_full_size_intermediates(tuned, expr, is_compiled, monkeypatch):
+    engine, x = compiling_engine() if is_compiled else tuned, np.ones(2**24, np.float32)
+    call = graph_of(engine, expr=expr, inputs={"x": x, "y": x, "z": x})
+    assert engine.prepare(call).plan.most_bytes <= x.nbytes
+    monkeypatch.setattr(buffers, "empty", np.empty)  # tracemalloc cannot see the pool's mapped memory.
     tracemalloc.start()
     try:
-        tuned.run(call)
-        assert tracemalloc.get_traced_memory()[1] < x.nbytes / 2  # The result's own buffer is not traced.
+        (result,) = arrays(engine, call)
+        assert result.nbytes <= tracemalloc.get_traced_memory()[1] < result.nbytes + x.nbytes / 2
     finally:
         tracemalloc.stop()
 

@@ -7,7 +7,8 @@ from support.engines import engine_with, evaluate, graph_of
 from support.servers import refusal
 from support.tensors import assert_same_bits
 from tensorops import errors, ops
-from tensorops.ops.reference import structural
+from tensorops.ops.ir.primitives import Structural
+from tensorops.ops.reference import FUNCTIONS
 
 XY = {"x": [1.0, -2.0], "y": [10.0, 20.0]}
 
@@ -223,7 +224,7 @@ def test_what_is_not_an_expression(expr):
 
 def test_a_product_is_not_computed_again_after_a_shape_that_depends_on_it(reference, monkeypatch):
     products = []
-    monkeypatch.setattr(structural, "_multiply_into", lambda out, a, b: products.append(np.matmul(a, b, out=out)))
+    monkeypatch.setitem(FUNCTIONS, Structural.MATMUL, lambda a, b, dtype: products.append(a) or a @ b)
     x = np.arange(-90, 110).reshape(2, 100)
     (kept,) = evaluate(reference, "y = matrix_transpose(x) @ x @ x[0]; y[nonzero(y > 0).output_0] + 1", x=x)
     np.testing.assert_array_equal(kept, (y := x.T @ x @ x[0])[y > 0] + 1)

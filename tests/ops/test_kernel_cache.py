@@ -1,6 +1,7 @@
 """When kernels are compiled, who waits for that, and what happens when it fails."""
 
 import asyncio
+import math
 import multiprocessing
 import os
 import subprocess
@@ -20,6 +21,7 @@ from tensorops.ops.backends.cpu.codegen.elementwise import can_compile
 from tensorops.ops.backends.cpu.compiler import Compiler, Spec
 from tensorops.ops.backends.cpu.kernel_cache import HUGE_WORK, KernelCache
 from tensorops.ops.backends.cpu.target import IS_X86, Target
+from tensorops.ops.cancellation import Abandoned, within
 from tensorops.ops.ir.primitives import Elementwise
 from tensorops.schemas.dtypes import DType
 
@@ -76,11 +78,15 @@ def test_kernels_are_keyed_on_structure_not_on_sizes_or_constants():
     assert len(set(counts)) == 1
 
 
-def test_past_the_cap_nothing_more_is_loaded(tmp_path):
+def test_past_the_cap_a_kernel_is_freed_with_the_last_plan_that_holds_it(tmp_path):
     cache = KernelCache(tmp_path, 2, lambda outcome: None)
-    for number in range(4):
-        cache.get(Spec(nothing, (number,)), HUGE_WORK)
+    held = []
+    for spec in (Spec(nothing, (number,)) for number in range(4)):
+        cache.get(spec, HUGE_WORK)
         cache.load_all([])
+        held.append(cache.get(spec))
+    assert len(cache) == 4
+    held.clear()
     assert len(cache) == 2
 
 
@@ -158,25 +164,19 @@ def test_numpy_goes_on_when_the_compiler_cannot_start(tmp_path, monkeypatch):
     assert not len(engine.backend.kernels)
 
 
-def test_a_call_has_a_bounded_patience_and_an_event_loop_none(tmp_path, monkeypatch):
-    released, timeouts, cache = threading.Event(), [], cache_in(tmp_path)
+def test_a_wait_for_the_compiler_is_bounded_and_an_event_loop_has_none(tmp_path, monkeypatch):
+    released, cache, specs = threading.Event(), cache_in(tmp_path), [Spec(nothing)]
     monkeypatch.setattr(Compiler, "object_code", lambda *arguments: released.wait() and b"")
-    wait_for_it = cache._changed.wait_for
-
-    def noting(predicate, timeout=None):
-        timeouts.extend([timeout] * (threading.current_thread() is threading.main_thread()))
-        return wait_for_it(predicate, timeout)
 
     async def on_a_loop():
-        return cache.get(Spec(nothing), HUGE_WORK)
+        return cache.wait_for(specs, 3600)
 
-    monkeypatch.setattr(cache._changed, "wait_for", noting)
     try:
-        kernel_cache.begin_call()
-        assert (asyncio.run(on_a_loop()), timeouts) == (None, [])
-        assert not any(cache.get(Spec(nothing, (number,)), HUGE_WORK) for number in range(3))
-        assert timeouts[0] == kernel_cache.PATIENCE < 0.05
-        assert max(timeouts[1:]) <= 0
+        assert cache.get(*specs, HUGE_WORK) is None
+        assert not cache.wait_for(specs, 0.01)
+        assert not asyncio.run(on_a_loop())
+        with pytest.raises(Abandoned):
+            within(0.01, cache.wait_for, specs, math.inf)
     finally:
         released.set()
 

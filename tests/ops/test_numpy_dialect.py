@@ -10,6 +10,7 @@ import pytest
 from support.tensors import assert_close, assert_same_bits, assert_same_values, edges, moderate
 from tensorops import errors, ops
 from tensorops.ops.catalogue import OPS
+from tensorops.ops.ir.functions import FUNCTIONS
 from tensorops.schemas.dtypes import DType
 
 BF16 = DType.BFLOAT16.numpy
@@ -27,8 +28,20 @@ def numpy_s(function, *inputs, **attrs):
             return None
 
 
+def comparison_for(name):
+    """Some functions are our own, and test_functions.py holds those to the exact values."""
+    is_rounded = name in (*FUNCTIONS, "pow") and name not in ("floor_divide", "remainder", "nextafter")
+    return assert_close if is_rounded else assert_same_values
+
+
+def nextafter(a, b):
+    """Of two float16 zeros, NumPy gives the second only from 2.6 on."""
+    result = np.nextafter(a, b)
+    return np.where((a == 0) & (b == 0), np.asarray(b, result.dtype), result)
+
+
 def agree(name, *inputs, oracle=None, compare=assert_same_values, **attrs):
-    expected = numpy_s(oracle or getattr(np, name), *inputs, **attrs)
+    expected = numpy_s(oracle or (nextafter if name == "nextafter" else getattr(np, name)), *inputs, **attrs)
     if expected is None:
         with pytest.raises(errors.Unprocessable):
             ops.call(name, *inputs, **attrs)
@@ -41,19 +54,18 @@ def agree(name, *inputs, oracle=None, compare=assert_same_values, **attrs):
 
 @pytest.mark.parametrize("name", [*UFUNCS, "round"])
 def test_ufuncs_at_the_edges_of_every_pair_of_dtypes(name):
+    compare = comparison_for(name)
     if getattr(getattr(np, name), "nin", 1) == 1:
         for dtype in NATIVE:
             if name == "positive" and dtype is DType.BOOL:
                 continue  # NumPy takes it from 2.6 on, but the array API standard does not.
             x = edges(dtype)[edges(dtype) != 0] if name == "reciprocal" and not dtype.is_float else edges(dtype)
-            # In 32 bits or fewer these are our own, and test_transcendentals.py holds them to the exact values.
-            is_ours = name in ("exp", "log", "tanh") and np.result_type(x, np.float16) != np.float64
-            agree(name, x, compare=assert_close if is_ours else assert_same_values)
+            agree(name, x, compare=compare)
         return
     for left, right in itertools.product(NATIVE, NATIVE):
-        agree(name, edges(left)[:, None], edges(right))
+        agree(name, edges(left)[:, None], edges(right), compare=compare)
         if name == "pow":
-            agree(name, edges(left)[:, None], edges(right)[edges(right) >= 0])
+            agree(name, edges(left)[:, None], edges(right)[edges(right) >= 0], compare=compare)
 
 
 @pytest.mark.parametrize("name", UFUNCS)
@@ -77,8 +89,8 @@ def test_bare_scalars_are_weak(name, scalar):
             with pytest.raises(errors.Unprocessable):  # NumPy would make it an infinity
                 ops.call(name, x, scalar)
         elif not (dtype is DType.BOOL and scalar == 2**63) and not (name == "pow" and dtype is DType.BOOL):
-            agree(name, x, scalar)
-            agree(name, scalar, x)
+            agree(name, x, scalar, compare=comparison_for(name))
+            agree(name, scalar, x, compare=comparison_for(name))
 
 
 @pytest.mark.parametrize(

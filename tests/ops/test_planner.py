@@ -127,7 +127,9 @@ class TestPlansThatDependOnValues:
     @pytest.fixture
     def plans_made(self, monkeypatch):
         made, make_plan = [], engine_module.make_plan
-        monkeypatch.setattr(engine_module, "make_plan", lambda *arguments: made.append(1) or make_plan(*arguments))
+        monkeypatch.setattr(
+            engine_module, "make_plan", lambda *given, **named: made.append(1) or make_plan(*given, **named)
+        )
         return made
 
     def test_a_program_is_planned_once_for_each_set_of_shapes(self, plans_made):

@@ -13,13 +13,13 @@ from support.random_expressions import RandomExpression
 from support.random_graphs import RandomGraph, behind_a_fence, fenced
 from support.tensors import assert_same_values
 from tensorops.ops import reference as definitions
-from tensorops.ops.backends.cpu import unfused
-from tensorops.ops.backends.reference import evaluator
+from tensorops.ops.backends import tiles
 from tensorops.ops.ir.primitives import Structural
 from tensorops.ops.ir.value import in_dependency_order
-from tensorops.ops.planning import simplifier, summation
+from tensorops.ops.planning import folding, summation
+from tensorops.ops.planning.memory import peak_bytes
 from tensorops.ops.planning.plan import make_plan
-from tensorops.ops.reference import sorting
+from tensorops.ops.reference import multiply_add, sorting
 from tensorops.schemas import buffers
 
 
@@ -29,14 +29,14 @@ def _in_miniature(monkeypatch):
     monkeypatch.setattr(buffers, "empty", fenced)
     monkeypatch.setattr(summation, "_ALONG_ROWS", (512, 128))
     monkeypatch.setattr(summation, "_DOWN_COLUMNS", (40, 16))
-    monkeypatch.setattr(summation, "_OF_FLOAT64", (100, 32))
     monkeypatch.setattr(summation, "_FITS_THE_CACHE", 256)
-    monkeypatch.setattr(summation, "_OF_PRODUCTS", 7)
-    monkeypatch.setattr(simplifier, "_LARGEST_FOLDED", 16)
+    monkeypatch.setattr(summation, "PRODUCT_BLOCK", 7)
+    monkeypatch.setattr(multiply_add, "PRODUCT_BLOCK", 7)
+    monkeypatch.setattr(folding, "LARGEST_FOLDED", 16)
     monkeypatch.setattr(sorting, "LONGEST_RUN", 64)
     monkeypatch.setattr(sorting, "_BATCH", 48)
-    monkeypatch.setattr(unfused, "TILE_BYTES", 2048)
-    monkeypatch.setattr(unfused, "_SHORTEST_ROW", 4)
+    monkeypatch.setattr(tiles, "TILE_BYTES", 2048)
+    monkeypatch.setattr(tiles, "_SHORTEST_ROW", 4)
 
 
 def agree(engine, reference, seeds, steps=8, kinds=None):
@@ -68,6 +68,23 @@ def test_many_more_compiled(reference, target):
     agree(engine, reference, range(600, 650), steps=40)
 
 
+def test_the_arena_keeps_live_values_apart_and_wastes_little(reference):
+    for seed in range(300):
+        plan = make_plan(RandomGraph(seed, 24).results, reference.limits)
+        spans = {}
+        for step in plan.steps:
+            for result in (each for each in step.results if step.group and each in plan.memory.places):
+                output, start, strides = plan.memory.places[result]
+                stop = start + result.dtype.itemsize + sum(np.multiply(strides, np.subtract(result.shape, 1)))
+                if output is None and stop - start == result.nbytes:
+                    assert all(stop <= low or high <= start for low, high in spans.values()), seed
+                    assert stop <= plan.memory.arena_bytes
+                    spans[result] = start, stop
+            for value in step.frees:
+                spans.pop(value, None)
+        assert plan.memory.arena_bytes <= 1.5 * peak_bytes(plan.steps) + 64 * len(plan.steps), seed
+
+
 def test_uses_that_are_merged_and_then_merged_again_under_a_view(reference):
     agree(compiling_engine(), reference, [50339, 51339], steps=16, kinds=21)
 
@@ -91,30 +108,18 @@ def test_not_yet_compiled(tuned, reference):
     agree(tuned, reference, range(1000, 1200))
 
 
-def test_planning_changes_no_exact_result(reference):
+def test_planning_changes_no_bit(reference):
     """The reference back end runs a plan too, so here that is held to the graph as it was built."""
-
-    def as_built(value):
-        function = definitions.function(value, reference.limits)
-        return partial(function, totals=1) if value.primitive is Structural.REDUCE else function
-
-    compared = 0
+    as_built = partial(definitions.function, limits=reference.limits)
     for seed in range(2000, 2400):
         graph = RandomGraph(seed)
         values = in_dependency_order(graph.results)
-        if any(
-            each.primitive is Structural.REDUCE and each.dtype.is_float and each.params["how"] == "add"
-            for each in values
-        ):
-            continue
         inputs = [value for value in values if value.primitive is Structural.INPUT]
         with np.errstate(all="ignore"):
-            expected = evaluator(graph.results, inputs, as_built)(
+            expected = definitions.evaluator(graph.results, inputs, as_built)(
                 *(graph.inputs[each.params["name"]] for each in inputs)
             )
         for pair in zip(
             reference.backend.compile(make_plan(graph.results, reference.limits))(graph.inputs), expected, strict=True
         ):
             assert_same_values(*pair)
-        compared += 1
-    assert compared > 200

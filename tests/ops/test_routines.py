@@ -1,16 +1,14 @@
-"""Products of matrices, top_k, scatters and long sorts, against NumPy itself."""
+"""top_k, scatters and long sorts, against NumPy itself."""
 
 from itertools import product
 
 import numpy as np
 import pytest
-from numpy.lib.stride_tricks import sliding_window_view
 
 from support.engines import AVX2, arrays, call_of, compiling_engine, run
-from support.random_graphs import LAYOUTS, behind_a_fence, fenced
+from support.random_graphs import LAYOUTS, fenced
 from support.tensors import assert_same_bits, assert_same_values, moderate, random_bits
-from tensorops.ops.backends.cpu.routines import matmul, scatter
-from tensorops.ops.dialects.composites import convolution
+from tensorops.ops.backends.cpu.routines import scatter
 from tensorops.ops.reference import sorting, structural
 from tensorops.schemas import buffers
 from tensorops.schemas.dtypes import DType
@@ -31,62 +29,6 @@ def _results_behind_a_fence(monkeypatch):
 
 def pick(rng, choices):
     return choices[rng.integers(len(choices))]
-
-
-@pytest.mark.parametrize("dtype", DTYPES)
-def test_matmul(compiled, reference, dtype, monkeypatch):
-    """The floats are quarters, whose products add up exactly in any order."""
-    monkeypatch.setattr(matmul, "_LONGEST_STRETCH", 280)
-    monkeypatch.setattr(structural, "_MOST_INTEGER_PRODUCTS", 2**16)
-    monkeypatch.setattr(structural, "_MOST_RESULTS", 2**12)
-    rng, fill = np.random.default_rng(0), moderate if dtype.is_float else random_bits
-    for _ in range(80):
-        rows, inner, columns = (pick(rng, [1, 1, 2, 4, 5, 13, 16, 31, 64, 70, 300, 530]) for _ in range(3))
-        left, right = pick(rng, [((), ()), ((), ()), ((3,), ()), ((), (2,)), ((2, 1), (3,)), ((2,), (2,))])
-        if rows * inner * columns > 2**22:
-            continue
-        a, b = fill(rng, dtype, (*left, rows, inner)), fill(rng, dtype, (*right, inner, columns))
-        if dtype is DType.BOOL:
-            a &= rng.random(a.shape) < 2 / inner
-        wide = np.float64 if dtype.is_float else dtype.numpy
-        expected = (a.astype(wide) @ b.astype(wide)).astype(dtype.numpy)
-        a, b = (pick(rng, [*LAYOUTS, lambda x: behind_a_fence(x.mT).mT])(x) for x in (a, b))
-        for engine in (compiled, reference):
-            np.testing.assert_array_equal(run(engine, "matmul", a, b), expected, strict=True)
-
-
-@pytest.mark.parametrize("dtype", [DType.INT8, DType.UINT8, DType.INT16])
-def test_narrow_integers_are_summed_in_int32_if_asked(compiled, reference, dtype):
-    rng = np.random.default_rng(0)
-    for rows, columns in ((70, 90), (70, 1), (1, 70)):
-        a, b = (behind_a_fence(random_bits(rng, dtype, shape)) for shape in ((rows, 300), (300, columns)))
-        for engine in (compiled, reference):
-            assert_same_bits(run(engine, "matmul", a, b, dtype="int32"), a.astype(np.int32) @ b.astype(np.int32))
-
-
-def test_a_float_matmul_is_as_close_as_blas_s(compiled):
-    rng = np.random.default_rng(0)
-    for rows, columns in ((70, 70), (70, 1), (1, 70)):
-        a, b = rng.random((rows, 20_000), "f4"), rng.random((20_000, columns), "f4")
-        np.testing.assert_allclose(run(compiled, "matmul", a, b), a.astype(float) @ b.astype(float), rtol=2e-6)
-
-
-@pytest.mark.parametrize("dtype", [DType.FLOAT32, DType.FLOAT16])
-def test_convolutions_of_every_lowering(compiled, reference, dtype, monkeypatch):
-    """The floats are quarters, whose products add up exactly in any order."""
-    monkeypatch.setattr(matmul, "_LONGEST_STRETCH", 280)
-    monkeypatch.setattr(convolution, "_PIECE_BYTES", 2**13)
-    rng = np.random.default_rng(0)
-    for channels, filters, group, stride in product((2, 40), (2, 14), (1, 2), (1, 2)):
-        x, w = moderate(rng, dtype, (2, channels, 9, 23)), moderate(rng, dtype, (filters, channels // group, 3, 3))
-        seen = sliding_window_view(np.pad(x.astype(float), [(0, 0), (0, 0), (1, 0), (2, 1)]), (3, 3), (2, 3))
-        seen = seen[:, :, ::stride, ::stride]
-        pairs = zip(np.split(seen, group, 1), np.split(w.astype(float), group), strict=True)
-        expected = np.concat([np.einsum("nchwij,fcij->nfhw", *pair) for pair in pairs], 1).astype(dtype.numpy)
-        for engine in (compiled, reference):
-            operands = (pick(rng, LAYOUTS)(each) for each in (x, w))
-            actual = run(engine, "onnx.Conv", *operands, group=group, pads=[1, 2, 0, 1], strides=[stride] * 2)
-            np.testing.assert_array_equal(actual, expected, strict=True)
 
 
 def in_descending_order(x, axis):

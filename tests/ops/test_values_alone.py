@@ -33,7 +33,7 @@ def test_taking_along_a_long_axis_a_tile_at_a_time(tuned):
     assert_same_bits(values, np.sort(x)[:, :-11:-1])
     wide, picks = x[:, :20].astype(np.float64), rng.integers(0, 20, (60_000, 20))
     (result,) = evaluate(tuned, "exp(take_along_axis(x, i))", x=wide, i=picks)
-    assert_same_bits(result, np.exp(np.take_along_axis(wide, picks, -1)))
+    assert_same_bits(result, ops.call("exp", np.take_along_axis(wide, picks, -1)))
 
 
 def test_a_plan_keeps_none_of_a_caller_s_memory():

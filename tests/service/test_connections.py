@@ -32,7 +32,7 @@ from support.tensors import array_of, wire
 from tensorops.client import Client
 
 # Minutes of work in small steps, from a few bytes.
-ENDLESS = {"expr": "sum(" + "sin(" * 150 + "astype(arange(8000)[:, None] + arange(8000), float64)" + ")" * 151}
+ENDLESS = {"expr": "sum(" + "sin(1e30 * " * 50 + "astype(arange(9000)[:, None] + arange(9000), float64)" + ")" * 51}
 
 
 def add_one(value, size):

@@ -7,6 +7,7 @@ from functools import partial
 
 import pytest
 
+from tensorops.ops.cancellation import Event
 from tensorops.schemas.errors import Overloaded
 from tensorops.service.admission import Admission
 from tensorops.service.keys import Caller
@@ -26,7 +27,7 @@ def fill(admission, caller, work):
     futures = []
     with contextlib.suppress(Overloaded):
         while True:
-            futures.append(admission.submit(caller, work, threading.Event()))
+            futures.append(admission.submit(caller, work, Event()))
     return futures
 
 
@@ -42,7 +43,7 @@ def test_a_call_starts_while_another_namespace_has_every_thread(admission):
     async def main():
         flood = fill(admission, NOISY, (gate := threading.Event()).wait)
         try:
-            assert await asyncio.wait_for(admission.submit(QUIET, lambda: "done", threading.Event()), 30) == "done"
+            assert await asyncio.wait_for(admission.submit(QUIET, lambda: "done", Event()), 30) == "done"
         finally:
             gate.set()
         await asyncio.gather(*flood)

@@ -150,7 +150,7 @@ def test_a_store_that_passes_its_deadline_changes_nothing(tmp_path, monkeypatch,
     def execute_or_stick(*arguments):
         if next(runs) == stuck_run:
             is_stuck.set()
-            wait_for(cancellation.checkpoint)
+            wait_for(cancellation.check_cancelled)
         return execute(*arguments)
 
     with in_process(data_dir=tmp_path, deadline=2) as http, ThreadPoolExecutor(1) as pool:

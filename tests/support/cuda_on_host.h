@@ -20,6 +20,7 @@ inline float half_to_float(unsigned short x) { return forgetful(float(__builtin_
 template <class W>
 unsigned short to_half(W x) { return x == x ? __builtin_bit_cast(unsigned short, _Float16(x)) : 0x7FFF; }
 
+inline double fma(double x, double y, double z) { return __builtin_fma(x, y, z); }
 inline float fmaf(float x, float y, float z) { return forgetful(__builtin_fmaf(x, y, z)); }
 
 #define ONE(name)                                                            \
@@ -28,9 +29,7 @@ inline float fmaf(float x, float y, float z) { return forgetful(__builtin_fmaf(x
 #define TWO(name)                                                                         \
     inline float name(float x, float y) { return forgetful(__builtin_##name##f(x, y)); } \
     inline double name(double x, double y) { return forgetful(__builtin_##name(x, y)); }
-ONE(fabs) ONE(floor) ONE(ceil) ONE(trunc) ONE(rint) ONE(sqrt) ONE(erf) ONE(exp) ONE(expm1) ONE(log) ONE(log1p)
-ONE(log2) ONE(log10) ONE(sin) ONE(cos) ONE(tan) ONE(asin) ONE(acos) ONE(atan) ONE(sinh) ONE(cosh) ONE(tanh)
-ONE(asinh) ONE(acosh) ONE(atanh) TWO(hypot) TWO(atan2) TWO(pow) TWO(fmod) TWO(copysign)
+ONE(fabs) ONE(floor) ONE(ceil) ONE(trunc) ONE(rint) ONE(sqrt) TWO(fmod)
 
 // The threads run backwards, so that one that counts on an earlier thread's work goes wrong.
 #define LAUNCHER                                                                  \

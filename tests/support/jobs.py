@@ -11,7 +11,7 @@ from tensorops.service.settings import Settings
 
 TIGHT = 2**21  # a job memory so small that modest tensors stream in many chunks
 RASTER = "nanmean(where(stack < 60000, astype(stack, float32), nan), axis=0)"
-SLOW = "sin(" * 12 + "astype(x, float64)" + ")" * 12
+SLOW = "sin(1e30 * " * 6 + "astype(x, float64)" + ")" * 6  # Large angles are the slowest.
 
 
 class Bench:

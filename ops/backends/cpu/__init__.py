@@ -1,95 +1,59 @@
 """The tuned back end: compiled vector loops on a team of threads, with NumPy for what is small or not compiled yet."""
 
-from collections.abc import Callable, Hashable, Mapping, Sequence
 from functools import partial
-from typing import Any
-
-import numpy as np
 
 from tensorops.ops import reference
-from tensorops.ops.backends import Executable, StepFunction, link
-from tensorops.ops.backends.cpu import primitives, routines
-from tensorops.ops.backends.cpu.fused import Fused
-from tensorops.ops.backends.cpu.kernel_cache import KernelCache, begin_call
+from tensorops.ops.backends import Executable, StepFunction, SymbolicExecutable
+from tensorops.ops.backends.cpu import primitives, products, routines
+from tensorops.ops.backends.cpu.kernel_cache import KernelCache
 from tensorops.ops.backends.cpu.launch import Runtime
 from tensorops.ops.backends.cpu.parallel import team
 from tensorops.ops.backends.cpu.parallel.threads import Threads
-from tensorops.ops.backends.cpu.unfused import Unfused
+from tensorops.ops.backends.cpu.tiers import Linker, Tiers, patience_for
+from tensorops.ops.backends.reference import interpreter
 from tensorops.ops.backends.reference import unfused as in_numpy
-from tensorops.ops.ir.primitives import EXACT, Structural
+from tensorops.ops.backends.tiles import in_tiles, needs_tiles
+from tensorops.ops.backends.weights import Weights
+from tensorops.ops.ir.functions import definition
+from tensorops.ops.ir.primitives import Elementwise
+from tensorops.ops.ir.symbolic import Symbols
 from tensorops.ops.planning.fusion import Step
 from tensorops.ops.planning.plan import Plan
-from tensorops.schemas.dtypes import Array
 from tensorops.schemas.limits import Limits
-
-_WORTH_SHARING = 8  # steps
 
 
 class CpuBackend:
-    def __init__(self, threads: Threads, kernels: KernelCache, *, is_repeatable: bool = False) -> None:
-        self.kernels, self._runtime = kernels, Runtime(kernels, threads, is_repeatable=is_repeatable)
-        self._unfused = Unfused(self._runtime)
+    def __init__(self, threads: Threads, kernels: KernelCache) -> None:
+        self.kernels, self._runtime = kernels, Runtime(kernels, threads)
+        self.patience = patience_for
+        """How many seconds a plan's call may wait for the compiler."""
+        self._on_the_team = primitives.Primitives(self._runtime)
+        self._on_one_thread = primitives.Primitives(Runtime(kernels, Threads(1)))
 
-    def compile(self, plan: Plan) -> Executable:
-        functions = self._functions(plan)
-        if len(functions) == 1 and isinstance(functions[0], _Tiers) and plan.steps[0].results == plan.outputs:
-            return _directly(plan.steps[0], functions[0])
-        linked = link(plan, functions)
+    def compile(self, plan: Plan, weights: Weights | None = None) -> Executable:
+        implement = partial(self.implement, limits=plan.limits)
+        interpret = partial(interpreter, plan, implement)
+        if plan.memory is None:
+            return interpret()
+        return Tiers(plan, partial(Linker, plan, self._runtime, implement, weights), interpret, self.patience(plan))
 
-        def run(given: Mapping[str | int, Array]) -> list[Array]:
-            begin_call()
-            return linked(given)
+    def compile_symbolic(self, plan: Plan, symbols: Symbols, weights: Weights | None) -> SymbolicExecutable | None:
+        implement = partial(self.implement, limits=plan.limits)
+        return Linker(plan, self._runtime, implement, weights, symbols=symbols).bind if plan.memory else None
 
-        return run
-
-    def _functions(self, plan: Plan) -> list[StepFunction]:
-        """Steps that are alike share one function, and so are scheduled only once."""
-        if len(plan.steps) < _WORTH_SHARING:
-            return [self.implement(step, plan.limits, plan.work) for step in plan.steps]
-        shared: dict[Hashable, StepFunction] = {}
-        keys = [step if step.results[0].primitive is Structural.GUARD else step.signature() for step in plan.steps]
-        for key, step in zip(keys, plan.steps, strict=True):
-            if key not in shared:
-                shared[key] = self.implement(step, plan.limits, plan.work)
-        return [shared[key] for key in keys]
-
-    def implement(self, step: Step, limits: Limits, plan_work: int = 0) -> StepFunction:
+    def implement(self, step: Step, limits: Limits) -> StepFunction:
         result = step.results[0]
         if step.group is None:
             return in_numpy(step, partial(routines.function, limits=limits, runtime=self._runtime))
-        if step.size < primitives.SMALL and result.primitive in EXACT and step.operands == result.operands:
+        is_simple = isinstance(result.primitive, Elementwise) and not definition(result.primitive, result.dtype)
+        if result.size < primitives.SMALL and is_simple and step.operands == result.operands:
             return in_numpy(step, partial(reference.function, limits=limits))
-        return _Tiers(Fused(step, self._runtime, plan_work), partial(self._unfused.implement, step))
+        if needs_tiles(step):
+            return in_tiles(step, self._on_one_thread.function, self._runtime.threads.map)
+        return in_numpy(step, self._on_the_team.function)
 
     def warm_up(self) -> None:
         """Load the kernels that a graph needs to be quick the first time that it is seen."""
-        self.kernels.load_all([*primitives.common_specs(self.kernels.target), *routines.COMMON, *team.SPECS])
-
-
-class _Tiers:
-    """A step's kernel once that is compiled, and until then its primitives one by one."""
-
-    def __init__(self, fused: Fused, prepare_unfused: Callable[[], StepFunction]) -> None:
-        self.compiled, self._prepare = fused.run, prepare_unfused
-        self._unfused: StepFunction | None = None
-
-    def __call__(self, *operands: Array) -> Sequence[Array]:
-        return self.compiled(*operands) or self.unfused(*operands)
-
-    @np.errstate(all="ignore")
-    def unfused(self, *operands: Array) -> list[Array]:
-        self._unfused = self._unfused or self._prepare()
-        return list(self._unfused(*operands))
-
-
-def _directly(step: Step, tiers: _Tiers) -> Executable:
-    """A plan that is one kernel has no intermediates to track, and no NumPy warnings to silence."""
-    constants: list[Any] = [operand.params.get("array") for operand in step.operands]
-    names = [operand.params.get("name") for operand in step.operands]
-
-    def run(given: Mapping[Any, Any]) -> list[Array]:
-        begin_call()
-        operands = [*map(given.get, names, constants)]
-        return tiers.compiled(*operands) or tiers.unfused(*operands)
-
-    return run
+        self.kernels.load_all(
+            [*primitives.common_specs(self._runtime), *products.COMMON, *routines.COMMON, *team.SPECS]
+        )

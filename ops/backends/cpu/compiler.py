@@ -8,6 +8,7 @@ import select
 import subprocess
 import sys
 from collections.abc import Callable, Hashable
+from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -34,7 +35,8 @@ class Spec(NamedTuple):
         return f.module()
 
 
-class Compiled(NamedTuple):
+@dataclass(frozen=True)
+class Compiled:
     call: Callable[[bytes, int, int, Any], None]
     """Takes a frame of int64 arguments, the span of tasks to do, and scratch memory. It releases the GIL."""
     address: int

@@ -5,11 +5,13 @@ import atexit
 import contextlib
 import hashlib
 import logging
+import math
 import os
 import threading
 import time
 import weakref
-from collections.abc import Callable, Iterable
+from collections import deque
+from collections.abc import Callable, Iterable, Sequence
 from functools import cache
 from importlib.metadata import version
 from pathlib import Path
@@ -19,6 +21,7 @@ from cachetools import LRUCache
 from tensorops.ops.backends.cpu.compiler import Compiled, Compiler, Spec, link
 from tensorops.ops.backends.cpu.permissions import find_exposed, others_can_write
 from tensorops.ops.backends.cpu.target import Target, host
+from tensorops.ops.cancellation import check_cancelled
 
 log = logging.getLogger("tensorops.kernels")
 
@@ -27,10 +30,6 @@ HOT_USES, HOT_WORK = 2, 2**22
 HUGE_WORK = 2**28
 """Or at once, for a step that would take NumPy far longer than it takes the compiler."""
 
-PATIENCE = 0.04
-"""The seconds that one call may spend waiting for the compiler, if its work is large and it is on no event loop."""
-
-_WORTH_WAITING = 2**19  # operations
 _IDLE_SECONDS = 20  # until the compiler's process ends
 _LONGEST_QUEUE = 64
 _MOST_FILES = 4096
@@ -40,25 +39,18 @@ _exiting = threading.Event()
 _caches: "weakref.WeakSet[KernelCache]" = weakref.WeakSet()
 
 
-class _Call(threading.local):
-    waited = 0.0
-
-
-_call = _Call()
-
-
-def begin_call() -> None:
-    """Renew this thread's patience."""
-    _call.waited = 0.0
-
-
 class KernelCache:
+    """A kernel's code is freed once no plan holds it, and it is neither common nor one of the `most` latest."""
+
     def __init__(
         self, folder: Path, most: int, on_compiled: Callable[[str], None], target: Target | None = None
     ) -> None:
-        self._room, self._on_compiled, self._target = most, on_compiled, target
+        self._most, self._on_compiled, self._target = most, on_compiled, target
         self._folder, self._has_warned = Path(os.path.realpath(folder)), False
-        self._settled: dict[Spec, Compiled | None] = {}  # None where compiling failed
+        self._loaded: weakref.WeakValueDictionary[Spec, Compiled] = weakref.WeakValueDictionary()
+        self._latest: deque[Compiled] = deque(maxlen=most)
+        self._common: list[Compiled] = []
+        self._failed: set[Spec] = set()
         self._heat: LRUCache[Spec, tuple[int, int]] = LRUCache(1024)
         self._compiler = Compiler()
         self._reset()
@@ -66,12 +58,13 @@ class KernelCache:
 
     def _reset(self) -> None:
         self._compiler.disown()
-        self._queue: dict[Spec, None] = {}
+        self._queue: dict[Spec, bool] = {}
+        """Whether each is common."""
         self._changed = threading.Condition()
         self._has_thread = False
 
     def __len__(self) -> int:
-        return sum(kernel is not None for kernel in list(self._settled.values()))
+        return len(self._loaded)
 
     @property
     def target(self) -> Target:
@@ -80,63 +73,67 @@ class KernelCache:
                 self._target = host()
         return self._target
 
-    def get(self, spec: Spec, work: int = 0, *, is_common: bool = False, waits: bool = True) -> Compiled | None:
-        """The kernel if it is ready, or soon will be. Otherwise `work` counts toward compiling it.
-
-        A common kernel is compiled at once, and does not count toward the most that may be loaded.
-        """
-        if (settled := self._settled.get(spec, False)) is not False:
-            return settled  # type: ignore[return-value]
-        may_block = not _is_on_an_event_loop()
+    def get(self, spec: Spec, work: int = 0, *, is_common: bool = False, is_urgent: bool = False) -> Compiled | None:
+        """The kernel if it is ready. Otherwise `work` counts toward compiling it; a common or urgent one needs none."""
+        if (kernel := self._loaded.get(spec)) or not (is_common or self._most):
+            return kernel
         with self._changed:
-            uses, total = self._heat.get(spec, (0, 0))
-            self._heat[spec] = (uses + 1, total + work)
-            # Loaded code is never freed, so past the cap new kernels stay with NumPy.
-            if spec not in self._queue and not is_common and (self._room <= 0 or len(self._queue) >= _LONGEST_QUEUE):
-                return None
-        if not uses and may_block and self._load(spec):
-            self._room -= not is_common
-        elif is_common or work >= HUGE_WORK or (uses + 1 >= HOT_USES and total + work >= HOT_WORK):
-            with self._changed:
-                self._room -= self._enqueue([spec]) and not is_common
-                if waits and may_block and work >= _WORTH_WAITING:
-                    started = time.monotonic()
-                    self._changed.wait_for(lambda: spec in self._settled, PATIENCE - _call.waited)
-                    _call.waited += time.monotonic() - started
-        return self._settled.get(spec)
+            is_new, (uses, total) = spec not in self._heat, self._heat.get(spec, (0, 0))
+            self._heat[spec] = (uses + bool(work), total + work)
+        if not is_new or _is_on_an_event_loop() or not self._load(spec, is_common):
+            is_hot = work >= HUGE_WORK or (uses + bool(work) >= HOT_USES and total + work >= HOT_WORK)
+            if is_common or is_urgent or (is_hot and len(self._queue) < _LONGEST_QUEUE):
+                self._enqueue([spec], is_common)
+        return self._loaded.get(spec)
+
+    def wait_for(self, specs: Sequence[Spec], seconds: float) -> bool:
+        """Whether the compiler is done with these in time. An event loop waits only if there is no other way."""
+        deadline = time.monotonic() + (0 if seconds < math.inf and _is_on_an_event_loop() else seconds)
+        with self._changed:
+            while any(spec in self._queue for spec in specs):
+                check_cancelled()
+                if (left := deadline - time.monotonic()) <= 0:
+                    return False
+                self._changed.wait(min(left, 0.001 if _is_on_an_event_loop() else 0.05))
+        return True
 
     def load_all(self, specs: Iterable[Spec]) -> None:
-        """Load these kernels, compiling what the disk lacks, and wait until the compiler is idle."""
-        missing = [spec for spec in specs if spec not in self._settled and not self._load(spec)]
+        """Load these common kernels, compiling what the disk lacks, and wait until the compiler is idle."""
+        self._enqueue([spec for spec in specs if not self._load(spec, True)], True)
         with self._changed:
-            self._enqueue(missing)
             self._changed.wait_for(lambda: not self._queue)
 
-    def _enqueue(self, specs: list[Spec]) -> bool:
-        """Whether any is new."""
-        new = [spec for spec in specs if spec not in self._queue and spec not in self._settled]
-        self._queue.update(dict.fromkeys(new))
-        if new and not self._has_thread:
-            threading.Thread(target=self._drain, name="tensorops-compiler", daemon=True).start()
-            self._has_thread = True
-        self._changed.notify_all()
-        return bool(new)
+    def _enqueue(self, specs: list[Spec], is_common: bool) -> None:
+        with self._changed:
+            self._queue.update({spec: is_common for spec in specs if not (spec in self._queue or spec in self._failed)})
+            if self._queue and not self._has_thread:
+                threading.Thread(target=self._drain, name="tensorops-compiler", daemon=True).start()
+                self._has_thread = True
+            self._changed.notify_all()
 
     def _drain(self) -> None:
         while spec := self._next():
             try:
-                outcome = None if self._load(spec) else self._compile(spec)
+                outcome = None if self._load(spec, self._queue[spec]) else self._compile(spec, self._queue[spec])
             except Exception as error:
                 if _exiting.is_set():
                     return
                 log.warning("compiling failed, so NumPy goes on doing this work: %r", error)
-                self._settled[spec], outcome = None, "failed"
+                self._failed.add(spec)
+                outcome = "failed"
             if outcome:
                 self._on_compiled(outcome)
             with self._changed:
                 del self._queue[spec]
                 self._changed.notify_all()
         self._prune()
+
+    def _keep(self, spec: Spec, code: bytes, is_common: bool) -> None:
+        with _llvm:
+            kernel = self._loaded[spec] = self._loaded.get(spec) or link(code)
+        (self._common if is_common else self._latest).append(kernel)
+        with self._changed:
+            self._heat.pop(spec, None)
 
     def _next(self) -> Spec | None:
         """The newest, since a caller may be waiting for that."""
@@ -147,10 +144,9 @@ class KernelCache:
             self._has_thread = False
             return None
 
-    def _compile(self, spec: Spec) -> str:
+    def _compile(self, spec: Spec, is_common: bool) -> str:
         code = self._compiler.object_code(spec, self.target)
-        with _llvm:
-            self._settled[spec] = link(code)
+        self._keep(spec, code, is_common)
         with contextlib.suppress(OSError):  # A cache that cannot be written costs only time at the next start.
             path = self._trusted_folder(creates=True) / _file_name(spec)
             draft = path.with_suffix(f".{os.urandom(8).hex()}.o")
@@ -159,7 +155,9 @@ class KernelCache:
             draft.replace(path)
         return "compiled"
 
-    def _load(self, spec: Spec) -> bool:
+    def _load(self, spec: Spec, is_common: bool) -> bool:
+        if spec in self._loaded:
+            return True
         try:
             if others_can_write((path := self._trusted_folder() / _file_name(spec)).lstat()):
                 return False
@@ -167,8 +165,7 @@ class KernelCache:
             digest, code = stored[:32], stored[32:]
             if hashlib.sha256(code).digest() != digest:  # LLVM would abort the process on a damaged file.
                 return False
-            with _llvm:
-                self._settled[spec] = self._settled.get(spec) or link(code)
+            self._keep(spec, code, is_common)
         except (OSError, RuntimeError):
             return False
         return True
@@ -202,9 +199,9 @@ def _file_name(spec: Spec) -> str:
 def _toolchain(target: Target) -> str:
     """A digest of everything but the spec that decides a kernel's code."""
     digest = hashlib.sha256(repr((target, version("llvmlite"))).encode())
-    here = Path(__file__).parent
-    for source in (here.parents[1] / "planning/kernel.py", *sorted(here.rglob("*.py"))):
-        digest.update(source.read_bytes())
+    for pattern in ("backends/cpu/**/*.py", "ir/functions/*.py", "ir/orders.py", "planning/kernel.py"):
+        for source in sorted(Path(__file__).parents[2].glob(pattern)):
+            digest.update(source.read_bytes())
     return digest.hexdigest()[:16]
 
 

@@ -1,33 +1,64 @@
-"""Calling a compiled kernel."""
+"""A command: one kernel with its arguments, and how the native loop reads it."""
 
-from collections.abc import Callable, Sequence
-from struct import Struct
+from collections.abc import Callable, Mapping, Sequence
 from typing import NamedTuple, TypeAlias
 
-from tensorops.ops.backends.cpu.compiler import Compiled, Spec
-from tensorops.ops.backends.cpu.frames import address, pack
-from tensorops.ops.backends.cpu.kernel_cache import KernelCache
-from tensorops.ops.backends.cpu.parallel.team import SPECS, Team, team_of
-from tensorops.ops.backends.cpu.parallel.threads import Threads
-from tensorops.schemas.dtypes import Array
+import numpy as np
 
-Launch: TypeAlias = Callable[..., None]
-"""Takes the arrays whose addresses the frame starts with."""
+from tensorops.ops.backends.cpu.compiler import Compiled, Spec
+from tensorops.ops.backends.cpu.frames import address
+from tensorops.ops.backends.cpu.kernel_cache import KernelCache
+from tensorops.ops.backends.cpu.parallel.team import Team, team_of
+from tensorops.ops.backends.cpu.parallel.threads import Threads
+
+
+class Pointer(NamedTuple):
+    base: object
+    """A slot of the call, as an int; or what is given an address once, such as a kernel's spec; or `None` for 0."""
+    offset: int = 0
+
+    def moved(self, amount: int) -> "Pointer":
+        return Pointer(self.base, self.offset + amount)
+
+
+Word: TypeAlias = int | Pointer
+
+
+class Command(NamedTuple):
+    spec: Spec
+    frame: Sequence[Word]
+    tasks: int
+    traffic: int
+    """Its cost, in bytes of memory traffic."""
+
+    @property
+    def bases(self) -> list[object]:
+        return [self.spec, *(word.base for word in self.frame if isinstance(word, Pointer))]
+
+    def encode(self, addresses: Mapping[object, int]) -> list[int]:
+        """As `work_stealing.run_commands` reads it."""
+        words, relocations = list[int](), list[int]()
+        for position, word in enumerate(self.frame):
+            if not isinstance(word, Pointer):
+                words.append(word)
+            elif isinstance(word.base, int):
+                words.append(word.offset)
+                relocations += position, word.base
+            else:
+                words.append(word.offset + (0 if word.base is None else addresses[word.base]))
+        return [addresses[self.spec], self.tasks, self.traffic, len(words), len(relocations), *words, *relocations]
 
 
 class Loaded(NamedTuple):
+    spec: Spec
     kernel: Compiled
     team: Team
 
-    def launch(self, arrays: int, words: Sequence[int], tasks: int, traffic: int) -> Launch:
-        """Work out all of a call but the addresses. `traffic` is its cost, in bytes of memory traffic."""
-        (run, orders, rounds), rest = self.team.plan(self.kernel, tasks, traffic), pack(*words)
-        frame = Struct(f"{len(orders)}s{arrays}q{len(rest)}s").pack
-
-        def launch(*given: Array) -> None:
-            run(frame(orders, *map(address, given), rest), rounds)
-
-        return launch
+    def launch(self, arrays: int, words: Sequence[int], tasks: int, traffic: int) -> Callable[..., None]:
+        """A function of the arrays whose addresses the frame starts with."""
+        command = Command(self.spec, [*map(Pointer, range(arrays)), *words], tasks, traffic)
+        encoded = np.array(command.encode({self.spec: self.kernel.address}), np.int64)
+        return lambda *given: self.team.run(address(encoded), encoded.nbytes, traffic, [*map(address, given)])
 
 
 class Runtime(NamedTuple):
@@ -35,19 +66,13 @@ class Runtime(NamedTuple):
 
     kernels: KernelCache
     threads: Threads
-    waits: bool = True
-    """Whether a large step may wait a moment for the compiler."""
-    is_repeatable: bool = False
-    """Whether a product of floats waits for its kernel, however long that takes, since BLAS rounds otherwise."""
 
-    def load_now(self, spec: Spec) -> Loaded | None:
-        """`None` only if compiling fails."""
-        self.kernels.load_all([spec, *SPECS])
-        return self.load(spec, 0)
+    @property
+    def team(self) -> Team | None:
+        return team_of(self.threads.count, self.kernels)
 
     def load(self, spec: Spec, work: int, *, is_common: bool = False) -> Loaded | None:
         """`None` until the kernel is compiled."""
-        team_of(self.threads.count, self.kernels)  # asked for first, to be ready by the time that the kernel is
-        kernel = self.kernels.get(spec, work, is_common=is_common, waits=self.waits)
-        team = kernel and team_of(self.threads.count, self.kernels)
-        return Loaded(kernel, team) if kernel and team else None
+        _ = self.team  # asked for first, to be ready by the time that the kernel is
+        kernel = self.kernels.get(spec, work, is_common=is_common)
+        return Loaded(spec, kernel, team) if kernel and (team := self.team) else None

@@ -8,6 +8,8 @@ from tensorops.ops.planning.kernel import Body, Load, Position, Reduce, Scan
 
 CACHE_BYTES = 2**19
 """The scratch memory for what one pass over a line keeps for the next."""
+PRODUCT_BYTES = 2**18
+"""The scratch memory for one tile of a product."""
 
 
 class Mode(IntEnum):
@@ -24,10 +26,10 @@ class Mode(IntEnum):
 class Nest(NamedTuple):
     """The frame holds, in order:
 
-    - the address of each operand and result;
+    - where each address starts;
     - 0 to write the results past the caches, or else 1;
     - each axis's size; then for each kept axis a tile's size, and then for each the number of tiles;
-    - each address's offset, and then for each axis every address's stride;
+    - for each axis every address's stride;
     - the strides of the indices.
 
     A task is one tile.
@@ -46,6 +48,8 @@ class Nest(NamedTuple):
     """The size of the innermost axis, if some address is packed."""
     cached: tuple[int, ...]
     """The registers that one pass over the reduced axes keeps for later ones."""
+    is_epilogue: bool = False
+    """If so, the first address is that of one tile of a product, at the start of scratch memory."""
 
 
 def axes_of_registers(body: Body, moves: Sequence[Sequence[int]], kept: int) -> list[frozenset[int]]:

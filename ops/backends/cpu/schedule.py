@@ -4,15 +4,21 @@ from collections.abc import Iterator, Sequence
 from math import prod
 from typing import NamedTuple
 
+from tensorops.ops.backends.cpu.codegen import loops
 from tensorops.ops.backends.cpu.codegen.blocks import SIDE
+from tensorops.ops.backends.cpu.compiler import Spec
+from tensorops.ops.backends.cpu.frames import STREAMED_BYTES
+from tensorops.ops.backends.cpu.launch import Command, Pointer, Word
 from tensorops.ops.backends.cpu.nest import CACHE_BYTES, Mode, Nest, axes_of_registers
 from tensorops.ops.backends.cpu.target import Target
-from tensorops.ops.planning.kernel import Axis, Body, Kernel, Layout, Load, Position, Reduce, Scan
-from tensorops.ops.planning.summation import LANES
+from tensorops.ops.ir.orders import LANES
+from tensorops.ops.ir.symbolic import deferred, typical
+from tensorops.ops.planning.kernel import Axis, Body, Layout, Load, Position, Reduce, Scan
 
 _LONGEST_PACKED = 8
 _TASK = 2**12  # positions
 _TILE_SIDE = 256
+_OPERATIONS_PER_BYTE = 4  # that a core does while it waits for memory
 
 # Roughly in cycles: for moving one vector; for starting a loop, combining a vector's lanes, and a total in memory.
 _COSTS = {Mode.UNIFORM: 0, Mode.CONTIGUOUS: 1, Mode.REVERSED: 1.5, Mode.PACKED: 3, Mode.TRANSPOSED: 6, Mode.STRIDED: 20}
@@ -22,35 +28,57 @@ _WORTH_CACHING = 8  # instructions
 _LIGHT_BODY = 32
 
 
+class Tiles(NamedTuple):
+    """For each kept axis."""
+
+    sizes: Sequence[int]
+    counts: Sequence[int]
+
+
 class Schedule(NamedTuple):
     nest: Nest
     layout: Layout
     """With its axes in the order of the loops."""
 
-    @property
-    def positions(self) -> int:
-        return prod(axis.size for axis in (*self.layout.kept, *self.layout.reduced))
-
-    def tiles(self) -> list[int]:
-        """A tile's size on each kept axis."""
-        nest, kept = self.nest, self.layout.kept
-        room, sizes = max(_TASK // prod(axis.size for axis in self.layout.reduced), 1), []
-        for axis in reversed(range(len(kept))):
-            size = -(-room // nest.lanes) * nest.lanes if axis == nest.vector_axis else room
-            if nest.vector_axis == axis - 1:
-                size = _TILE_SIDE
-            sizes.append(size if 2 * size <= kept[axis].size else kept[axis].size)
-            room = max(room // sizes[-1], 1)
-        return sizes[::-1]
-
-    def frame(self, *, streams: bool) -> tuple[list[int], int]:
-        """What follows the arrays' addresses, and how many tasks there are."""
-        kept, reduced, offsets, index_strides = self.layout
-        tiles = self.tiles()
-        counts = [-(-axis.size // tile) for axis, tile in zip(kept, tiles, strict=True)]
+    def command(self, pointers: Sequence[Pointer], tiles: Tiles | None = None) -> Command:
+        """`pointers` are to the step's operands and results."""
+        nest, body, (kept, reduced, offsets, index_strides) = self.nest, self.nest.body, self.layout
         sizes, strides = zip(*kept, *reduced, strict=True)
-        flat = [stride for each in strides for stride in each]
-        return [not streams, *sizes, *tiles, *counts, *offsets, *flat, *index_strides], prod(counts)
+        if tiles is None:
+            vector_axis = len(sizes) if nest.vector_axis is None else nest.vector_axis
+            found = deferred(_tiles, nest.lanes, vector_axis, prod(sizes[len(kept) :]), *sizes[: len(kept)])
+            tiles = Tiles(found[::2], found[1::2])
+        arrays = [(each.address, each.dtype) for each in body.instructions if isinstance(each, Load)]
+        arrays += [(store.address, body.instructions[store.register].dtype) for store in body.stores]
+        touched = {
+            nest.arrays[address]: dtype.itemsize * prod(size for size, own in (*kept, *reduced) if own[address])
+            for address, dtype in arrays
+            if nest.arrays[address] is not None
+        }
+        moved = sum(dtype.itemsize for address, dtype in arrays if nest.moves[-1][address])
+        operations = (body.length() - len(arrays) + len(body.stores)) * (16 if nest.lanes == 1 else 1)
+        frame: list[Word] = [
+            offset if array is None else pointers[array].moved(offset)
+            for array, offset in zip(nest.arrays, offsets, strict=True)
+        ]
+        frame += [*deferred(_is_cached, sum(touched.values())), *sizes, *tiles.sizes, *tiles.counts]
+        frame += [*(stride for each in strides for stride in each), *index_strides]
+        traffic = prod(sizes) * (moved + operations // _OPERATIONS_PER_BYTE)
+        return Command(Spec(loops.render, (nest,)), frame, prod(tiles.counts), traffic)
+
+
+def _is_cached(nbytes: int) -> list[int]:
+    return [nbytes < STREAMED_BYTES]
+
+
+def _tiles(lanes: int, vector_axis: int, line: int, *kept: int) -> list[int]:
+    """A tile's size and the number of tiles, for each kept axis."""
+    room, found = max(_TASK // line, 1), list[int]()
+    for axis in reversed(range(len(kept))):
+        size = _TILE_SIDE if vector_axis == axis - 1 else -(-room // lanes) * lanes if axis == vector_axis else room
+        size = size if 2 * size <= kept[axis] else kept[axis]
+        found[:0], room = (size, -(-kept[axis] // size)), max(room // size, 1)
+    return found
 
 
 class _Choice(NamedTuple):
@@ -58,12 +86,16 @@ class _Choice(NamedTuple):
     vector_axis: int | None
 
 
-def schedule(kernel: Kernel, layout: Layout, target: Target) -> Schedule:
-    body, reduced = kernel.body, layout.reduced
+def schedule(body: Body, arrays: Sequence[int | None], layout: Layout, target: Target) -> Schedule:
+    reduced = layout.reduced
     kept, vector_axis = min(_choices(body, layout), key=lambda choice: _cost(body, choice, reduced))
     axes = [*kept, *reduced]
     modes = _modes(body, axes, vector_axis)
-    lanes = 1 if vector_axis is None else _lanes(body, modes, axes[vector_axis].size, vector_axis < len(kept), target)
+    lanes = (
+        1
+        if vector_axis is None
+        else _lanes(body, modes, typical(axes[vector_axis].size), vector_axis < len(kept), target)
+    )
 
     # Telling strides apart on the outer axes would gain little, and take more kernels.
     is_moved = tuple(map(any, zip(*(axis.strides for axis in axes), strict=True)))
@@ -74,8 +106,8 @@ def schedule(kernel: Kernel, layout: Layout, target: Target) -> Schedule:
     )
     line = prod(axis.size for axis in reduced)
     cached = _cached(body, moves, len(kept), line + lanes if vector_axis == len(axes) - 1 else line * lanes)
-    arrays, packed = tuple(address.array for address in kernel.addresses), axes[-1].size * (Mode.PACKED in modes)
-    nest = Nest(body, arrays, len(kept), moves, vector_axis, lanes, modes, packed, cached)
+    packed = axes[-1].size * (Mode.PACKED in modes)
+    nest = Nest(body, tuple(arrays), len(kept), moves, vector_axis, lanes, modes, packed, cached)
     return Schedule(nest, layout._replace(kept=kept))
 
 
@@ -115,7 +147,7 @@ def _modes(body: Body, axes: Sequence[Axis], vector_axis: int | None) -> tuple[M
         if abs(stride) == dtype.itemsize:
             modes[address] = Mode.CONTIGUOUS if stride > 0 else Mode.REVERSED
         elif stride and is_plain and inner.strides[address] == dtype.itemsize:
-            is_packed = inner.size <= _LONGEST_PACKED and stride == inner.size * dtype.itemsize
+            is_packed = typical(inner.size) <= _LONGEST_PACKED and stride == inner.size * dtype.itemsize
             modes[address] = Mode.PACKED if is_packed else Mode.TRANSPOSED
     return tuple(modes)
 
@@ -123,8 +155,8 @@ def _modes(body: Body, axes: Sequence[Axis], vector_axis: int | None) -> tuple[M
 def _cost(body: Body, choice: _Choice, reduced: list[Axis]) -> float:
     """Roughly the cycles for each position."""
     axes, vector_axis = [*choice.kept, *reduced], choice.vector_axis
-    inner, line = axes[-1].size, prod(axis.size for axis in reduced)
-    work = 1 + len(body.instructions) / 2
+    inner, line = typical(axes[-1].size), prod(typical(axis.size) for axis in reduced)
+    work = 1 + body.length() / 2
     if vector_axis is None:
         return work + _LOOP_COST / inner
     modes = list(_modes(body, axes, vector_axis))
@@ -143,7 +175,7 @@ def _cost(body: Body, choice: _Choice, reduced: list[Axis]) -> float:
     work += 2 * any(store.address for store in body.stores if modes[store.address] is Mode.TRANSPOSED)
     if vector_axis < len(choice.kept):
         work += _TOTALS_COST * sum(isinstance(each, Reduce) and each.totals > 1 for each in body.instructions)
-    per_position = work * _waste(axes[vector_axis].size) / LANES
+    per_position = work * _waste(typical(axes[vector_axis].size)) / LANES
     if vector_axis < len(axes) - 1:
         return per_position + _LOOP_COST / LANES / min(inner, SIDE)
     folds = sum(isinstance(each, Reduce) for each in body.instructions)
@@ -156,14 +188,12 @@ def _waste(size: int) -> float:
 
 
 def _lanes(body: Body, modes: Sequence[Mode], size: int, is_kept: bool, target: Target) -> int:
-    if not is_kept or len(body.instructions) > _LIGHT_BODY or any(mode > Mode.REVERSED for mode in modes):
+    if not is_kept or body.length() > _LIGHT_BODY or any(mode > Mode.REVERSED for mode in modes):
         return LANES
-    states = [each.how for each in body.instructions if isinstance(each, Reduce | Scan)]
-    if not states:
-        widths = [target.vector_bytes // max(each.dtype.itemsize for each in body.instructions)]
-    else:  # several cache lines of each row at a time, as far as the registers go
-        widths = [target.vector_bytes, *[2 * target.vector_bytes] * (states == ["add"])]
-    return max((width for width in widths if width > LANES and 4 * (size % width) <= size), default=LANES)
+    # With totals in registers, a vector takes several cache lines of each row at a time.
+    has_state = any(isinstance(each, Reduce | Scan) for each in body.instructions)
+    width = target.vector_bytes // (1 if has_state else max(each.dtype.itemsize for each in body.instructions))
+    return width if width > LANES and 4 * (size % width) <= size else LANES
 
 
 def _cached(body: Body, moves: Sequence[Sequence[bool]], kept: int, elements: int) -> tuple[int, ...]:
@@ -176,7 +206,7 @@ def _cached(body: Body, moves: Sequence[Sequence[bool]], kept: int, elements: in
         new = body.needed_for(targets, outer | earlier)
         reused = earlier.intersection([*targets, *(used for each in new for used in body.instructions[each].registers)])
         cached.update(
-            register for register in reused if len(body.needed_for([register], outer | cached)) > _WORTH_CACHING
+            register for register in reused if body.length(body.needed_for([register], outer | cached)) > _WORTH_CACHING
         )
         earlier.update(new)
     widest = max((body.instructions[register].dtype.itemsize for register in cached), default=0)

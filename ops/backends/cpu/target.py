@@ -2,6 +2,7 @@
 
 import platform
 from functools import cache
+from importlib import import_module
 from typing import NamedTuple
 
 IS_X86 = platform.machine().lower() in ("x86_64", "amd64")
@@ -17,6 +18,11 @@ class Target(NamedTuple):
         return f"+{feature}" in self.features.split(",")
 
     @property
+    def description(self) -> str:
+        vectors = {64: "AVX-512", 32: "AVX2", 16: "SSE" if IS_X86 else "NEON"}[self.vector_bytes]
+        return f"{self.cpu} with {vectors}" + " and dot products" * (self.has_vnni or self.has("dotprod"))
+
+    @property
     def vector_bytes(self) -> int:
         return 64 if self.has("avx512bw") else 32 if self.has("avx2") else 16
 
@@ -30,9 +36,13 @@ class Target(NamedTuple):
         return self.has("avx512bw")
 
     @property
+    def has_vnni(self) -> bool:
+        return self.has("avx512vnni" if self.vector_bytes == 64 else "avxvnni")
+
+    @property
     def prefetches_in_bursts(self) -> bool:
-        """AMD's cores overlap the TLB misses of prefetches only if those come together. Intel's stall on a burst."""
-        return self.cpu.startswith("znver")
+        """AMD's later cores overlap the TLB misses of prefetches only if those come together. Others stall on that."""
+        return self.cpu.startswith("znver") and self.vector_bytes == 64
 
     @property
     def has_float16(self) -> bool:
@@ -43,4 +53,8 @@ class Target(NamedTuple):
 def host() -> Target:
     from llvmlite import binding as llvm
 
-    return Target(llvm.get_host_cpu_name(), llvm.get_host_cpu_features().flatten())
+    if IS_X86:
+        return Target(llvm.get_host_cpu_name(), llvm.get_host_cpu_features().flatten())
+    # On Arm, LLVM takes dot products from the processor's name, which it may not know. NumPy asks the system.
+    has_dot_products = import_module("numpy._core._multiarray_umath").__cpu_features__["ASIMDDP"]
+    return Target(llvm.get_host_cpu_name(), "+neon" + ",+dotprod" * has_dot_products)

@@ -17,7 +17,7 @@ from tensorops.ops.backends.cuda import fused, renderer, structural
 from tensorops.ops.backends.cuda.arrays import DeviceArray
 from tensorops.ops.backends.cuda.gpus import Gpu
 from tensorops.ops.backends.cuda.stream import Stream, open_stream
-from tensorops.ops.cancellation import checkpoint
+from tensorops.ops.cancellation import check_cancelled
 from tensorops.ops.ir.primitives import Structural
 from tensorops.ops.ir.value import Value, select
 from tensorops.ops.planning.fusion import Step
@@ -44,7 +44,7 @@ def compile_placed(plan: Plan, host: HostBackend, gpu_named: Callable[[str], Gpu
                 is_input = leaf.primitive is Structural.INPUT
                 held.copies[leaf] = {None: given[leaf.params["name"]] if is_input else leaf.params["array"]}
             for step, gpu, function in program:
-                checkpoint()
+                check_cancelled()
                 held.run(step, gpu, function)
             return [held.on_host(output) for output in plan.outputs]
 

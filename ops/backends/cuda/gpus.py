@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 from cachetools import LRUCache
 
 from tensorops.ops.backends.cuda.residents import Residents
-from tensorops.ops.backends.cuda.sources import ENTRY, OPTIONS, Source
+from tensorops.ops.backends.cuda.sources import ENTRY, OPTIONS, KernelSource
 from tensorops.schemas.errors import DeviceUnavailable
 from tensorops.schemas.limits import MIB
 
@@ -47,8 +47,8 @@ class Gpu:
         self.has_context = False
         """A context takes hundreds of megabytes of the GPU's memory, so a process opens one only when it must."""
         self._idle: list[Channel] = []
-        self._precompiled: dict[Source, bytes] = {}
-        self._functions: LRUCache[Source, Any] = LRUCache(_MOST_KERNELS)
+        self._precompiled: dict[KernelSource, bytes] = {}
+        self._functions: LRUCache[KernelSource, Any] = LRUCache(_MOST_KERNELS)
         self._lock, self._compiling = threading.Lock(), threading.Lock()
 
     def require_supported(self) -> None:
@@ -90,11 +90,11 @@ class Gpu:
             self.calls -= 1
             self._idle.append(channel)
 
-    def precompile(self, kernel: Source) -> None:
+    def precompile(self, kernel: KernelSource) -> None:
         """Compile a kernel ahead of its first use. NVRTC needs no context."""
         self._precompiled[kernel] = compiled(self.cuda.nvrtc, kernel.text, self.architecture)
 
-    def function(self, kernel: Source) -> Any:
+    def function(self, kernel: KernelSource) -> Any:
         """The kernel, compiled and loaded. A call whose kernels are loaded never waits for another's compiling."""
         if (function := self._loaded(kernel)) is None:
             with self._compiling:
@@ -107,7 +107,7 @@ class Gpu:
                         self._functions[kernel] = function
         return function
 
-    def _loaded(self, kernel: Source) -> Any:
+    def _loaded(self, kernel: KernelSource) -> Any:
         with self._lock:
             return self._functions.get(kernel)
 

@@ -6,13 +6,13 @@ from collections.abc import Sequence
 import numpy as np
 
 from tensorops.ops.backends.cuda.arrays import DeviceArray
-from tensorops.ops.backends.cuda.sources import MOST_AXES, Source
+from tensorops.ops.backends.cuda.sources import MOST_AXES, KernelSource
 from tensorops.ops.backends.cuda.stream import Stream
 from tensorops.ops.planning.kernel import Axis, merged
 
 
 def launch(
-    stream: Stream, source: Source, tasks: int, starts: Sequence[int], axes: Sequence[Axis], *numbers: int
+    stream: Stream, source: KernelSource, tasks: int, starts: Sequence[int], axes: Sequence[Axis], *numbers: int
 ) -> None:
     """`starts` has each view's address."""
     if not tasks:
@@ -33,4 +33,4 @@ def for_each(stream: Stream, function: str, views: Sequence[DeviceArray], *numbe
     shape = np.broadcast_shapes(*(view.shape for view in views))
     axes = merged(map(Axis, shape, zip(*(view.broadcast(shape).strides for view in views), strict=True)))
     starts = [view.address for view in views]
-    launch(stream, Source(function, len(views)), math.prod(shape) * tasks_each, starts, axes, *numbers)
+    launch(stream, KernelSource(function, len(views)), math.prod(shape) * tasks_each, starts, axes, *numbers)

@@ -7,8 +7,10 @@ share the last axis, and then the strides of its indices.
 from collections.abc import Iterator, Sequence
 from functools import lru_cache
 
-from tensorops.ops.backends.cuda.sources import Source
+from tensorops.ops.backends.cuda.sources import KernelSource
+from tensorops.ops.ir.functions import Definition, definition
 from tensorops.ops.ir.primitives import Elementwise
+from tensorops.ops.ir.value import Value
 from tensorops.ops.planning.kernel import Apply, Body, Literal, Load, Position, Reduce, Scan, Store
 from tensorops.ops.reference.reductions import identity
 from tensorops.schemas.dtypes import DType
@@ -24,19 +26,42 @@ def lanes(body: Body) -> int:
     width = _WIDEST_LOAD // max(
         each.dtype.itemsize for each in (*moved, *(body.instructions[s.register] for s in body.stores))
     )
-    while width > 1 and width * len(body.instructions) > _MOST_UNROLLED:
+    while width > 1 and width * body.length() > _MOST_UNROLLED:
         width //= 2
     return width
 
 
 @lru_cache(1024)
-def render(body: Body, *, has_lines: bool) -> Source:
+def render(body: Body, *, has_lines: bool) -> KernelSource:
     renderer = _Renderer(body)
     text = "\n    ".join(renderer.by_lines() if has_lines else renderer.by_packs())
     views = 1 + max(store.address for store in body.stores)
-    return Source(
-        "fused", views, f"inline void fused(const Argument& walk, int64 task) {{\n    {text}\n}}", renderer.numbers
+    used = dict.fromkeys((each.primitive, each.dtype) for each in body.instructions if isinstance(each, Apply))
+    functions = [_function(f"{name}_{dtype}", defined) for name, dtype in used if (defined := definition(name, dtype))]
+    functions.append(f"inline void fused(const Argument& walk, int64 task) {{\n    {text}\n}}")
+    return KernelSource("fused", views, "\n".join(functions), renderer.numbers)
+
+
+def _function(name: str, defined: Definition) -> str:
+    lines, inputs = list[str](), [f"x{number}" for number in range(len(defined.inputs))]
+
+    def take_step(step: Value, *used: str) -> str:
+        if not used:
+            return _literal(step.dtype, Literal.of(step).bits)
+        lines.append(f"const {step.dtype} t{len(lines)} = {_call(Elementwise(step.primitive), step.dtype, used)};")
+        return f"t{len(lines) - 1}"
+
+    (result, *is_rare), dtype = defined.expand(inputs, take_step), defined.inputs[0].dtype
+    lines.append(
+        f"return {is_rare[0]} ? rare_{name}({', '.join(inputs)}) : {result};" if is_rare else f"return {result};"
     )
+    head = f"inline {dtype} {name}({', '.join(f'{dtype} {each}' for each in inputs)}) {{"
+    return "\n    ".join([_function(f"rare_{name}", defined.rare) + head if defined.rare else head, *lines]) + "\n}\n"
+
+
+def _call(primitive: Elementwise, dtype: DType, operands: Sequence[str]) -> str:
+    name = f"{primitive}<{dtype}>" if primitive in (Elementwise.CAST, Elementwise.BITCAST) else f"op::{primitive}"
+    return f"{f'{primitive}_{dtype}' if definition(primitive, dtype) else name}({', '.join(operands)})"
 
 
 class _Renderer:
@@ -107,7 +132,7 @@ class _Renderer:
                 f"PositionOf<{self.body.instructions[instruction.registers[0]].dtype}, {int(how == 'argmax')}> {name};"
             )
         if isinstance(instruction, Reduce) and how == "add" and dtype.is_float:
-            return f"Sum<{instruction.totals}> {name};"
+            return f"{'Sum' if instruction.totals > 1 else 'SumInTurn'} {name};"
         combine = (
             f"extreme<{dtype}, {int(how == 'maximum')}>" if how in ("maximum", "minimum") else f"op::{how}<{dtype}>"
         )
@@ -127,9 +152,7 @@ class _Renderer:
                     value = f"here.item<{dtype}>({address}, {shift or 0})"
                     value = value if mask is None else f"r{mask} ? {value} : {dtype}{{}}"
                 case Apply(primitive, dtype, used):
-                    converts = primitive in (Elementwise.CAST, Elementwise.BITCAST)
-                    name = f"{primitive}<{dtype}>" if converts else f"op::{primitive}"
-                    value = f"{name}({', '.join(f'r{each}' for each in used)})"
+                    value = _call(primitive, dtype, [f"r{each}" for each in used])
                 case _:
                     value = f"(a{turn}_{register}.add(r{instruction.registers[0]}, at), a{turn}_{register}.result())"
             yield f"    const {instruction.dtype} r{register} = {value};"

@@ -4,6 +4,8 @@ from functools import cache
 from importlib import resources
 from typing import NamedTuple
 
+from tensorops.ops.ir.orders import LANES, RUN, SUM_BLOCK
+
 ENTRY = "run"
 BLOCK = 256  # threads
 MOST_AXES = 40  # Axes of size 1 are dropped, so more would mean over 2^40 elements.
@@ -19,7 +21,7 @@ OPTIONS = (
 )
 
 
-class Source(NamedTuple):
+class KernelSource(NamedTuple):
     """`function` does one task of a walk over so many views and numbers. `definitions` has what the headers lack."""
 
     function: str
@@ -46,4 +48,4 @@ def _headers() -> str:
     texts = [
         (folder / f"{name}.cuh").read_text() for name in ("numbers", "elementwise", "reductions", "walk", "structural")
     ]
-    return "\n".join([f"constexpr int MOST_AXES = {MOST_AXES};", *texts])
+    return "\n".join([f"constexpr int {MOST_AXES = }, {LANES = }, {SUM_BLOCK = }, {RUN = };", *texts])

@@ -10,8 +10,8 @@ import numpy as np
 from tensorops.ops.backends.cuda.arrays import DeviceArray
 from tensorops.ops.backends.cuda.gpus import STAGING_BYTES, Gpu
 from tensorops.ops.backends.cuda.residents import file_of
-from tensorops.ops.backends.cuda.sources import BLOCK, Source
-from tensorops.ops.cancellation import checkpoint
+from tensorops.ops.backends.cuda.sources import BLOCK, KernelSource
+from tensorops.ops.cancellation import check_cancelled
 from tensorops.ops.ir.shapes import row_major
 from tensorops.schemas import buffers
 from tensorops.schemas.dtypes import Array, DType
@@ -39,8 +39,8 @@ class Stream:
         memory = self._allocate(math.prod(shape) * dtype.itemsize)
         return DeviceArray(memory, memory.ptr, dtype, shape, row_major(shape, dtype.itemsize))
 
-    def launch(self, kernel: Source, tasks: int, argument: Array) -> None:
-        checkpoint()
+    def launch(self, kernel: KernelSource, tasks: int, argument: Array) -> None:
+        check_cancelled()
         function = self._gpu.function(kernel)
         self._shared.add(function)
         # CuPy passes an array of one element by value.
@@ -63,7 +63,7 @@ class Stream:
         result = buffers.empty(array.shape, array.dtype.numpy)
         target, runtime = result.reshape(-1).view(np.uint8), self._gpu.cuda.runtime
         for start in range(0, array.nbytes, STAGING_BYTES):
-            checkpoint()
+            check_cancelled()
             size = min(STAGING_BYTES, array.nbytes - start)
             self._copy(self._channel.pinned.ptr, array.address + start, size, runtime.memcpyDeviceToHost)
             self.synchronize()
@@ -85,7 +85,7 @@ class Stream:
         result = self.empty(array.shape, DType.of(array.dtype))
         source, runtime = np.asarray(raw_bytes(array)), self._gpu.cuda.runtime
         for start in range(0, array.nbytes, STAGING_BYTES):
-            checkpoint()
+            check_cancelled()
             piece = source[start : start + STAGING_BYTES]
             if self._staged + piece.size > STAGING_BYTES:
                 self.synchronize()

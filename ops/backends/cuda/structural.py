@@ -1,6 +1,7 @@
 """The primitives that no fused kernel holds. Sizes are read from the arrays, since a plan's may depend on data."""
 
 from collections.abc import Callable, Sequence
+from typing import Any
 
 import numpy as np
 
@@ -12,16 +13,15 @@ from tensorops.ops.ir.primitives import Structural
 from tensorops.ops.ir.shapes import Window, replaced, row_major, windowed, windowed_strides, with_free_axis_filled
 from tensorops.ops.reference import structural as reference
 from tensorops.schemas.dtypes import DType
-from tensorops.schemas.errors import TensorOpsError
 from tensorops.schemas.limits import Limits
 
 _RUN = 64  # elements that one task of a scan takes
 
 
-def guard(stream: Stream, x: DeviceArray, refused: DeviceArray, *, error: TensorOpsError) -> DeviceArray:
+def guard(stream: Stream, x: DeviceArray, refused: DeviceArray, **refusal: Any) -> DeviceArray:
     """This waits for the answer, so no kernel ever runs on a refused index."""
     flag = stream.download(refused)
-    reference.guard(flag, flag, error=error)
+    reference.guard(flag, flag, **refusal)
     return x
 
 
@@ -124,24 +124,15 @@ def suppress(
     return out
 
 
-def matmul(stream: Stream, a: DeviceArray, b: DeviceArray, *, dtype: DType) -> DeviceArray:
+def matmul(
+    stream: Stream, a: DeviceArray, b: DeviceArray, *, dtype: DType, terms: tuple[int, int | None] = (0, None)
+) -> DeviceArray:
+    a, b = (x.sliced([*[slice(None)] * (x.rank - last), slice(*terms)]) for last, x in enumerate((a, b), 1))
     columns, batch = b.moved(-1, -2), np.broadcast_shapes(a.shape[:-2], b.shape[:-2])
     out = stream.empty((*batch, a.shape[-2], b.shape[-1]), dtype)
     views = [out, a.lines().padded(0, 1), columns.lines().padded(0, 1).moved(-1, -2)]
-    function = f"matmul<{a.dtype}, {DType.FLOAT64 if dtype.is_float else dtype}, {dtype}>"
+    function = f"matmul<{a.dtype}, {b.dtype}, {dtype}>"
     for_each(stream, function, views, a.shape[-1], a.strides[-1], columns.strides[-1])
-    return out
-
-
-def correlate(
-    stream: Stream, weights: DeviceArray, signals: DeviceArray, shifts: DeviceArray, *, reach: int, dtype: DType
-) -> DeviceArray:
-    (batch, groups, channels, length), (*_, channel_stride, stride) = signals.shape, signals.strides
-    out = stream.empty((batch, groups, weights.shape[1], length - reach), dtype)
-    starts = signals.viewed(out.shape, (*signals.strides[:2], 0, stride))
-    views = [out, weights.lines().padded(0, 1), starts, fused.contiguous(stream, shifts).lines()]
-    function = f"correlate<{weights.dtype}, {DType.FLOAT64 if dtype.is_float else dtype}, {dtype}>"
-    for_each(stream, function, views, channels, shifts.size, weights.strides[-1], channel_stride, stride)
     return out
 
 
@@ -172,6 +163,5 @@ FUNCTIONS: dict[Structural, Callable[..., DeviceArray]] = {
     Structural.TOP_K: top_k,
     Structural.SEARCHSORTED: searchsorted,
     Structural.MATMUL: matmul,
-    Structural.CORRELATE: correlate,
     Structural.SUPPRESS: suppress,
 }

@@ -119,9 +119,10 @@ def in_range(indices: Value, size: int) -> Value:
     """Indices as int64 in `[0, size)`. Negative ones count from the end; any out of range fails the call."""
     wide = indices.to(DType.INT64)
     outside = (wide < (-size if indices.dtype.is_signed else 0)) | (wide >= size)
-    allowed = f"use {-size} to {size - 1}" if size else "it is empty"
-    error = InvalidValue(f"an index is out of range for an axis of size {size}; {allowed}")
-    checked = prim.guard(wide, refuse=outside, error=error)
+    error = InvalidValue(
+        f"an index is out of range for an axis of size {{}}; {'use {} to {}' if size else 'it is empty'}"
+    )
+    checked = prim.guard(wide, refuse=outside, error=error, sizes=(size, -size, size - 1) if size else (0,))
     return select(checked < 0, checked + size, checked)
 
 
@@ -175,13 +176,7 @@ def log_softmax(x: Value, axis: int) -> Value:
         others = total(select(shifted.eq(0), 0, prim.exp(shifted))) + (total(shifted.eq(0).to(x.dtype)) - 1)
     else:
         others = (total(prim.exp(shifted)) - 1).to(shifted.dtype)
-    return (shifted - _log1p(others)).to(x.dtype)
-
-
-def _log1p(x: Value) -> Value:
-    """Over `log`, which kernels have. The quotient undoes the rounding of 1 + x."""
-    total = 1 + x
-    return select(total.eq(1), x, prim.log(total) * (x / (total - 1)))
+    return (shifted - prim.log1p(others)).to(x.dtype)
 
 
 def power(base: Value, exponent: Value) -> Value:
@@ -198,7 +193,7 @@ def count_of_steps(start: Number, stop: Number, step: Number) -> int:
         raise InvalidValue("the step cannot be 0")
     try:
         is_exact = float not in map(type, (start, stop, step))
-        return max(int(-((start - stop) // step)) if is_exact else ceil((stop - start) / step), 0)
+        return max(-((start - stop) // step) if is_exact else ceil((stop - start) / step), 0)  # type: ignore[return-value]
     except (OverflowError, ValueError):
         raise InvalidValue("a range needs finite ends and a step that gets there") from None
 

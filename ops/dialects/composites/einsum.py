@@ -28,6 +28,9 @@ class _Term(NamedTuple):
     def sizes(self) -> dict[Label, int]:
         return dict(zip(self.labels, self.value.shape, strict=True))
 
+    def stretched(self, sizes: dict[Label, int]) -> "_Term":
+        return _Term(prim.broadcast_to(self.value, tuple((self.sizes | sizes).values())), self.labels)
+
     def grouped(self, *groups: Sequence[Label]) -> Value:
         """With one axis for each group of labels."""
         ordered = prim.transpose(self.value, [self.labels.index(label) for group in groups for label in group])
@@ -35,21 +38,23 @@ class _Term(NamedTuple):
 
 
 def einsum(equation: str, operands: Sequence[Value]) -> Value:
-    """The operands have one dtype. The pair with the smallest product is always contracted first."""
+    """The operands have one dtype. The pair whose product has the fewest axes is contracted first.
+
+    No choice looks at a size, since a row's bits would then depend on its batch.
+    """
     inputs, output = _labels(equation, operands)
     terms = [_diagonal(_Term(*pair)) for pair in zip(operands, inputs, strict=True)]
-    sizes = _sizes(terms)
-    terms = [_without_stretched_axes(term, sizes) for term in terms]
+    _require_broadcastable(terms)
 
     def needed_beyond(*numbers: int) -> set[Label]:
         return set(output).union(*(term.labels for number, term in enumerate(terms) if number not in numbers))
 
-    def size_of(pair: tuple[int, int]) -> int:
-        return prod(map(sizes.__getitem__, needed_beyond(*pair) & {*terms[pair[0]].labels, *terms[pair[1]].labels}))
+    def rank_of(pair: tuple[int, int]) -> int:
+        return len(needed_beyond(*pair) & {*terms[pair[0]].labels, *terms[pair[1]].labels})
 
     terms = [_summed(term, needed_beyond(number)) for number, term in enumerate(terms)]
     while len(terms) > 1:
-        first, second = min(combinations(range(len(terms)), 2), key=size_of)
+        first, second = min(combinations(range(len(terms)), 2), key=rank_of)
         terms[first] = _contracted(terms[first], terms[second], needed_beyond(first, second))
         del terms[second]
     return terms[0].grouped(*([label] for label in output)).to(operands[0].dtype)
@@ -99,7 +104,7 @@ def _diagonal(term: _Term) -> _Term:
     return _Term(x, labels)
 
 
-def _sizes(terms: Sequence[_Term]) -> dict[Label, int]:
+def _require_broadcastable(terms: Sequence[_Term]) -> None:
     sizes: dict[Label, int] = {}
     for label, size in (pair for term in terms for pair in term.sizes.items()):
         if sizes.setdefault(label, size) == 1:
@@ -107,12 +112,6 @@ def _sizes(terms: Sequence[_Term]) -> dict[Label, int]:
         elif size not in (1, sizes[label]):
             named = f"named {label}" if isinstance(label, str) else "under ..."
             raise ShapeMismatch(f"the axes {named} do not broadcast, got sizes {sizes[label]} and {size}")
-    return sizes
-
-
-def _without_stretched_axes(term: _Term, sizes: dict[Label, int]) -> _Term:
-    kept = {label: size for label, size in term.sizes.items() if size == sizes[label]}
-    return _Term(prim.reshape(term.value, list(kept.values())), tuple(kept))
 
 
 def _summed(term: _Term, needed: Collection[Label]) -> _Term:
@@ -126,11 +125,17 @@ def _contracted(a: _Term, b: _Term, needed: Collection[Label]) -> _Term:
     batch = [label for label in a.labels if label in b.labels and label in needed]
     inner = [label for label in a.labels if label not in needed]
     rows, columns = ([label for label in own.labels if label not in other.labels] for own, other in ((a, b), (b, a)))
-    left, right = a.grouped(batch, rows, inner), b.grouped(batch, inner, columns)
-    if left.shape[-1] == 1 or left.shape[1] == right.shape[2] == 1:  # no matrices, so it can fuse with its neighbours
-        product = prim.widened(left) * prim.widened(right if left.shape[-1] == 1 else prim.transpose(right, [0, 2, 1]))
-        product = product if left.shape[-1] == 1 else prim.reduce("add", product, -1)
-    else:
-        product = prim.matmul(left, right, prim.widened(left).dtype)
-    labels, sizes = (*batch, *rows, *columns), a.sizes | b.sizes
+    labels, sizes = (
+        (*batch, *rows, *columns),
+        a.sizes | {label: size for label, size in b.sizes.items() if size != 1 or label not in a.labels},
+    )
+    if inner and (rows or columns):
+        left, right = (term.stretched({label: sizes[label] for label in inner}) for term in (a, b))
+        stack = [[label] for label in batch]
+        factors = left.grouped(*stack, rows, inner), right.grouped(*stack, inner, columns)
+        product = prim.matmul(*factors, prim.widened(a.value).dtype)
+    else:  # There are no matrices, so it can fuse with its neighbours.
+        x, y = (term.grouped(*([label] * (label in term.labels) for label in (*labels, *inner))) for term in (a, b))
+        product = prim.widened(x) * prim.widened(y)
+        product = prim.reduce("add", product, range(len(labels), product.rank)) if inner else product
     return _Term(prim.reshape(product, [sizes[label] for label in labels]), labels)

@@ -5,6 +5,7 @@ from typing import Literal, TypeAlias
 from tensorops.ops.dialects.composites import filled
 from tensorops.ops.ir import builders as prim
 from tensorops.ops.ir.shapes import replaced
+from tensorops.ops.ir.symbolic import is_symbolic
 from tensorops.ops.ir.value import Value, constant, select
 from tensorops.schemas.errors import ShapeMismatch
 from tensorops.schemas.tensors import Number
@@ -13,6 +14,12 @@ Copying: TypeAlias = Literal["edge", "reflect", "symmetric", "wrap"]
 
 
 def with_value(x: Value, axis: int, before: int, after: int, fill: Value | Number = 0) -> Value:
+    if is_symbolic(before, after):  # Amounts of 0 and 1 are planned apart, so it takes more and drops the rest.
+        return prim.slice_axis(_padded(x, axis, before + 2, after + 2, fill), axis, slice(2, -2))
+    return _padded(x, axis, before, after, fill)
+
+
+def _padded(x: Value, axis: int, before: int, after: int, fill: Value | Number) -> Value:
     value = fill if isinstance(fill, Value) else constant(fill, x.dtype)
     lead, trail = ([filled(value, replaced(x.shape, axis, size))] if size else [] for size in (before, after))
     return prim.concat([*lead, x, *trail], axis) if before or after else x

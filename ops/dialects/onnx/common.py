@@ -106,4 +106,4 @@ def ints(operand: Array, most: int = 64) -> list[int]:
     """A constant operand that holds one number for each of some axes."""
     if operand.ndim > 1 or operand.size > most:
         raise ShapeMismatch(f"expected a vector of at most {most} integers, got shape {show(operand.shape)}")
-    return [int(number) for number in operand.reshape(-1)]
+    return list(operand.reshape(-1).tolist())

@@ -65,8 +65,7 @@ def _apply_auto_pad(x: Value, slides: Sequence[Slide], auto_pad: AutoPad) -> lis
         return list(slides)
     sized = [(slide.window, x.shape[slide.window.axis]) for slide in slides]
     return [
-        _shared_out(window, max(window.covering(range(-(-size // window.step))).stop - size, 0), auto_pad)
-        for window, size in sized
+        _shared_out(window, max(window.reach(-(-size // window.step)) - size, 0), auto_pad) for window, size in sized
     ]
 
 
@@ -165,7 +164,7 @@ def conv_transpose(
     wanted = _for_each_axis("output_shape", output_shape, len(slides), 0)
     for number, slide in enumerate(slides):
         window, size = slide.window, x.shape[slide.window.axis]
-        full = window.covering(range(size)).stop + extras[number]
+        full = window.reach(size) + extras[number]
         if wanted[number] or auto_pad.startswith("SAME"):
             surplus = full - (wanted[number] or size * window.step)
             slide = _shared_out(window, surplus, auto_pad) if surplus >= 0 else Slide(window, 0, surplus)

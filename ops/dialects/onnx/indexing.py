@@ -95,8 +95,8 @@ def compress(x: Value, mask: Value, *, axis: int | None = None) -> Value:
     """The slices along an axis where the condition is true, or with no axis the elements of the flattened input."""
     x = prim.reshape(x, [x.size]) if axis is None else x
     size = x.shape[one_axis(axis or 0, x.rank)]
-    error = InvalidValue(f"condition is true past the end of an axis of size {size}")
-    mask = prim.guard(mask, refuse=prim.slice_axis(mask, 0, slice(size, None)), error=error)
+    error = InvalidValue("condition is true past the end of an axis of size {}")
+    mask = prim.guard(mask, refuse=prim.slice_axis(mask, 0, slice(size, None)), error=error, sizes=(size,))
     return prim.gather(x, prim.slice_axis(prim.nonzero(mask, axis_first=True), 0, 0), axis or 0)
 
 

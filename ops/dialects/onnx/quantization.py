@@ -62,8 +62,12 @@ def _spread(name: str, parameter: Value, x: Value, axis: int, block_size: int = 
 
 def _rounded(real: Value, zero_point: Value) -> Value:
     """Rounded with ties to even, moved by the zero point, and saturated to its dtype. NaN gives the lowest."""
-    shifted, (low, high) = prim.rint(real) + zero_point.to(real.dtype), zero_point.dtype.bounds
-    return select(shifted > low, prim.minimum(shifted, high), low).to(zero_point.dtype)
+    low, high = (bound - zero_point.to(real.dtype) for bound in zero_point.dtype.bounds)
+    real = select(real > low, real, low)
+    real = select(real < high, real, high)
+    if real.dtype is DType.FLOAT32:  # Moving it by 1.5 * 2^23 leaves the nearest integer in the lowest bits.
+        return (prim.bitcast(real - -1.5 * 2**23, DType.INT32) + zero_point.to(DType.INT32)).to(zero_point.dtype)
+    return (prim.rint(real) + zero_point.to(real.dtype)).to(zero_point.dtype)
 
 
 def _one_of(name: str, dtype: DType, allowed: DTypes) -> DType:

@@ -4,15 +4,16 @@ import math
 from dataclasses import dataclass
 from fractions import Fraction
 from itertools import count
-from typing import Literal, NamedTuple, TypeAlias
+from typing import Any, Literal, NamedTuple, TypeAlias
 
 import numpy as np
 
 from tensorops.ops.dialects.onnx.common import IMAGE, INT64, ints, saturated, within_rounding
 from tensorops.ops.ir import builders as prim
 from tensorops.ops.ir.shapes import sizes_of, some_axes
+from tensorops.ops.ir.symbolic import divides
 from tensorops.ops.ir.value import Value, constant, select
-from tensorops.ops.op import Operand, known
+from tensorops.ops.op import Operand, Role, known
 from tensorops.schemas.dtypes import FLOATS, NUMERIC, Array, DType
 from tensorops.schemas.errors import DTypeUnsupported, InvalidRequest, InvalidValue, ShapeMismatch
 from tensorops.schemas.inputs import Ints
@@ -74,19 +75,19 @@ class _Axis(NamedTuple):
             case "align_corners" | "pytorch_half_pixel" if self.new == 1:
                 return Fraction(0)
             case "align_corners" | "tf_crop_and_resize":
-                share = Fraction(at, self.new - 1) if self.new > 1 else HALF
-                return (self.start + share * (self.end - self.start)) * (self.old - 1)
+                share = Fraction(at, int(self.new) - 1) if self.new > 1 else HALF
+                return (self.start + share * (self.end - self.start)) * (int(self.old) - 1)
             case "half_pixel_symmetric":
-                return (at + HALF - HALF * self.new) / self.scale + HALF * (self.old - 1)
+                return (at + HALF - HALF * int(self.new)) / self.scale + HALF * (int(self.old) - 1)
         return (at + HALF) / self.scale - HALF
 
     def sources(self, transformation: Transformation) -> _Sources:
         first = self.source(0, transformation)
-        step = self.source(min(1, self.new - 1), transformation) - first
-        if abs(first) + abs(step) * self.new >= 2**62:
+        step = self.source(int(self.new > 1), transformation) - first
+        if math.ceil(abs(first)) + math.ceil(abs(step)) * self.new >= 2**62:
             raise InvalidValue("roi lies too far outside the input")
         # The cap keeps the sums within int64. Only an axis of billions, or a roi next to 0, is rounded by it.
-        denominator = min(math.lcm(first.denominator, step.denominator), max(2**62 // self.new, 1))
+        denominator = int(min(math.lcm(first.denominator, step.denominator), max(2**62 // self.new, 1)))
         (start, offset), (stride, gain) = (divmod(round(each * denominator), denominator) for each in (first, step))
         at = prim.iota(self.new)
         rest = at * gain + offset
@@ -161,8 +162,10 @@ def _by_scales(x: Value, axes: tuple[int, ...], scales: Array) -> list[_Axis]:
         raise InvalidValue("scales must be above 0")
     found = []
     for axis, scale in zip(axes, factors, strict=True):
-        require_addressable((int(exact := x.shape[axis] * scale),))
-        new = int(np.float32(exact)) if exact < 2**24 else int(exact)  # so that 10 * 0.7 is 7
+        new: Any = x.shape[axis] * (int(scale) if scale.is_integer() else scale)
+        require_addressable((new,))
+        if isinstance(new, float):
+            new = int(np.float32(new)) if new < 2**24 else int(new)  # so that 10 * 0.7 is 7
         found.append(_Axis(axis, x.shape[axis], new, _fraction_for(scale)))
     return found
 
@@ -185,10 +188,13 @@ def _numbers(name: str, given: Array, count: int) -> list[float]:
 def _by_sizes(x: Value, axes: tuple[int, ...], sizes: Array, policy: str) -> list[_Axis]:
     if len(wanted := sizes_of(ints(sizes))) != len(axes):
         raise ShapeMismatch(f"sizes needs shape [{len(axes)}], got {show(sizes.shape)}")
-    scales = [Fraction(new, max(x.shape[axis], 1)) for axis, new in zip(axes, wanted, strict=True)]
+    scales = [
+        Fraction(int(new // old)) if divides(old := max(x.shape[axis], 1), new) else Fraction(int(new), int(old))
+        for axis, new in zip(axes, wanted, strict=True)
+    ]
     if policy != "stretch":
         scales = [(min if policy == "not_larger" else max)(scales)] * len(axes)
-        wanted = tuple(int(scales[0] * x.shape[axis] + HALF) for axis in axes)
+        wanted = tuple(int(scales[0] * int(x.shape[axis]) + HALF) for axis in axes)
     return [_Axis(axis, x.shape[axis], wanted[n], scales[n]) for n, axis in enumerate(axes)]
 
 
@@ -197,7 +203,7 @@ def _by_sizes(x: Value, axes: tuple[int, ...], sizes: Array, policy: str) -> lis
     [
         Operand("X"),
         *(known(name, NUMERIC, optional=True) for name in ("roi", "scales")),
-        known("sizes", INT64, optional=True),
+        Operand("sizes", INT64, Role.CONSTANT, optional=True, takes_symbolic_sizes=True),
     ],
     notes=[
         "Coordinates are exact. A float32 in scales or roi stands for the simple fraction that rounds to it.",

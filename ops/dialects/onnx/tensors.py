@@ -22,7 +22,7 @@ from tensorops.ops.dialects.onnx.common import (
 from tensorops.ops.ir import builders as prim
 from tensorops.ops.ir.shapes import broadcast_shapes, one_axis, sizes_of, some_axes
 from tensorops.ops.ir.value import Value, constant
-from tensorops.ops.op import Operand, indices, known
+from tensorops.ops.op import Operand, indices, known, sizes
 from tensorops.ops.rules import as_given, one_element, rank_of
 from tensorops.schemas.dtypes import BOOL, FLOATS, Array, DType, dtypes
 from tensorops.schemas.errors import DTypeMismatch, InvalidRequest, InvalidValue, ShapeMismatch
@@ -65,7 +65,7 @@ def constant_(
 
 @dialect.op(
     "ConstantOfShape",
-    [known("input", INT64), Operand("value", optional=True)],
+    [sizes("input", INT64), Operand("value", optional=True)],
     shape=[one_element("value")],
     example={"inputs": [[2, 3]], "attrs": {"value": 7}},
 )
@@ -79,15 +79,17 @@ RANGE = FLOATS | dtypes("int16 int32 int64")
 
 @dialect.op(
     "Range",
-    [known("start", RANGE), known("limit", RANGE), known("delta", RANGE)],
+    [sizes("start", RANGE), sizes("limit", RANGE), known("delta", RANGE)],
     shape=[one_element("start", "limit", "delta")],
     example={"inputs": [1, 10, 3]},
 )
 def range_(start: Array, limit: Array, delta: Array, *, stash_type: DataType = DType.FLOAT32) -> Value:
     """start, start + delta and so on, up to but without limit. 16-bit floats are computed in stash_type."""
-    dtype = DType.of(start.dtype)
-    if not start.dtype == limit.dtype == delta.dtype:
-        got = f"{start.dtype}, {limit.dtype} and {delta.dtype}"
+    dtype, second, third = (
+        DType.INT64 if each.dtype == object else DType.of(each.dtype) for each in (start, limit, delta)
+    )
+    if not dtype is second is third:
+        got = f"{dtype}, {second} and {third}"
         raise DTypeMismatch(f"start, limit and delta need the same dtype, got {got}; cast them to one dtype first")
     count = composites.count_of_steps(start.item(), limit.item(), delta.item())
     if not (wide := stash_type if dtype.is_half else dtype).is_float and dtype.is_float:
@@ -107,13 +109,12 @@ def size_(data: Value) -> Value:
     return constant(data.size, DType.INT64)
 
 
-@dialect.op("Reshape", [DATA, known("shape", INT64)], example={"inputs": [MATRIX, [3, -1]]})
+@dialect.op("Reshape", [DATA, sizes("shape", INT64)], example={"inputs": [MATRIX, [3, -1]]})
 def reshape(data: Value, shape: Array, *, allowzero: bool = False) -> Value:
     """The same elements in another shape. One size may be -1. Unless allowzero is set, 0 keeps an axis's size."""
-    sizes = ints(shape)
     kept = [] if allowzero else data.shape
     return prim.reshape(
-        data, [kept[axis] if size == 0 and axis < len(kept) else size for axis, size in enumerate(sizes)]
+        data, [kept[axis] if axis < len(kept) and size == 0 else size for axis, size in enumerate(ints(shape))]
     )
 
 
@@ -142,13 +143,13 @@ def transpose(data: Value, *, perm: Ints | None = None) -> Value:
     return prim.transpose(data, range(data.rank)[::-1] if perm is None else some_axes(perm, data.rank))
 
 
-@dialect.op("Expand", [Operand("input"), known("shape", INT64)], example={"inputs": [[1, 2], [2, 1]]})
+@dialect.op("Expand", [Operand("input"), sizes("shape", INT64)], example={"inputs": [[1, 2], [2, 1]]})
 def expand(x: Value, shape: Array) -> Value:
     """Broadcast the input against a shape. Either may stretch."""
     return prim.broadcast_to(x, broadcast_shapes(x.shape, sizes_of(ints(shape))))
 
 
-@dialect.op("Tile", [Operand("input"), known("repeats", INT64)], example={"inputs": [MATRIX, [1, 2]]})
+@dialect.op("Tile", [Operand("input"), sizes("repeats", INT64)], example={"inputs": [MATRIX, [1, 2]]})
 def tile(x: Value, repeats: Array) -> Value:
     """Repeat the whole tensor along each axis."""
     if repeats.size != x.rank:
@@ -164,7 +165,7 @@ def concat(*inputs: Value, axis: int) -> Value:
 
 @dialect.op(
     "Split",
-    [Operand("input"), known("split", INT64, optional=True)],
+    [Operand("input"), sizes("split", INT64, optional=True)],
     outputs=None,
     example={"inputs": [[1, 2, 3], [1, 2]]},
 )
@@ -188,8 +189,8 @@ def split(
     "Slice",
     [
         DATA,
-        known("starts", INDEX),
-        known("ends", INDEX),
+        sizes("starts", INDEX),
+        sizes("ends", INDEX),
         *(known(name, INDEX, optional=True) for name in ("axes", "steps")),
     ],
     example={"inputs": [MATRIX, [0, 1], [2, 3]]},
@@ -209,7 +210,7 @@ def slice_(data: Value, starts: Array, ends: Array, axes: Array | None, steps: A
 
 @dialect.op(
     "Pad",
-    [DATA, known("pads", INT64), Operand("constant_value", optional=True), known("axes", INDEX, optional=True)],
+    [DATA, sizes("pads", INT64), Operand("constant_value", optional=True), known("axes", INDEX, optional=True)],
     shape=[one_element("constant_value")],
     aliases={"value": "constant_value"},
     example={"inputs": [MATRIX, [0, 1, 0, 2]]},
@@ -252,10 +253,10 @@ def pad_by_attrs(data: Value, pads: Array, *, mode: Padding = "constant", value:
 )
 def center_crop_pad(x: Value, shape: Array, *, axes: Ints | None = None) -> Value:
     """Crop, or pad with zeros, evenly on both sides, to these sizes on these axes or on all."""
-    along, sizes = some_axes(axes or None, x.rank), sizes_of(ints(shape))
-    if len(sizes) != len(along):
-        raise ShapeMismatch(f"shape needs one size for each of {len(along)} axes, got {len(sizes)}")
-    for axis, size in zip(along, sizes, strict=True):
+    along, wanted = some_axes(axes or None, x.rank), sizes_of(ints(shape))
+    if len(wanted) != len(along):
+        raise ShapeMismatch(f"shape needs one size for each of {len(along)} axes, got {len(wanted)}")
+    for axis, size in zip(along, wanted, strict=True):
         start, missing = max(x.shape[axis] - size, 0) // 2, max(size - x.shape[axis], 0)
         x = prim.slice_axis(x, axis, slice(start, start + size))
         x = padding.with_value(x, axis, missing // 2, missing - missing // 2)

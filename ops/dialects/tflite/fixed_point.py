@@ -1,4 +1,7 @@
-"""The integer arithmetic of LiteRT's reference kernels. Values are int64 that hold int32."""
+"""The integer arithmetic of LiteRT's reference kernels.
+
+It ends every quantised layer, so it stays in int32 where it can: AVX2 has few instructions for int64.
+"""
 
 import math
 from collections.abc import Sequence
@@ -10,8 +13,9 @@ from pydantic import AfterValidator, BeforeValidator, Field
 from tensorops.ops.dialects import composites
 from tensorops.ops.dialects.tflite.common import RANGES, Activation
 from tensorops.ops.ir import builders as prim
-from tensorops.ops.ir.value import Value, constant, select
-from tensorops.schemas.dtypes import DType
+from tensorops.ops.ir.primitives import Elementwise
+from tensorops.ops.ir.value import Value, constant, elementwise
+from tensorops.schemas.dtypes import Array, DType
 from tensorops.schemas.errors import InvalidRequest, InvalidValue
 
 _Given = TypeVar("_Given")
@@ -49,7 +53,7 @@ def require_zero_points(dtype: DType, *points: int) -> None:
         raise InvalidValue(f"the zero points of {dtype} must be {f'between {lowest} and {highest}' if highest else 0}")
 
 
-def centred(x: Value, zero_point: int, dtype: DType = DType.INT64) -> Value:
+def centred(x: Value, zero_point: int, dtype: DType = DType.INT32) -> Value:
     require_zero_points(x.dtype, zero_point)
     return x.to(dtype) - zero_point if zero_point else x.to(dtype)
 
@@ -67,53 +71,108 @@ def multiplier_of(factor: float) -> tuple[int, int]:
 
 def high_product(x: Value, y: Value | int) -> Value:
     """x * y / 2^31, with a half rounded up."""
-    return (x * y + 2**30) >> 31
+    # A constant is broadcast before its cast, which would else be folded, and hide that 32 bits hold it.
+    wide = prim.broadcast_to(y, x.shape).to(DType.INT64) if isinstance(y, Value) else y
+    return ((x.to(DType.INT64) * wide + 2**30) >> 31).to(x.dtype)
 
 
-def shifted_right(x: Value, places: Value | int) -> Value:
-    """x / 2^places, with a half rounded away from zero."""
-    places = places if isinstance(places, Value) else constant(places, x.dtype)
-    half = (constant(1, x.dtype) << places) >> 1
-    return (x + select(x < 0, prim.maximum(half - 1, 0), half)) >> places
+def shifted_right(x: Value, places: int) -> Value:
+    """x / 2^places, with a half rounded away from zero. x is an int32 below 2^30."""
+    return (x + (x >> 31) + (1 << places - 1)) >> places if places else x
 
 
-def multiplied(x: Value, pairs: Sequence[tuple[int, int]], rounding: Rounding = "twice") -> Value:
-    """Times one `multiplier_of`, or one for each position of the last axis."""
-    multipliers, exponents = np.array(pairs[0] if len(pairs) == 1 else pairs, np.int64).T
-    multiplier, left, right = (
-        constant(each, x.dtype) for each in (multipliers, np.maximum(exponents, 0), np.maximum(-exponents, 0))
-    )
+def multiplied(
+    x: Value, pairs: Sequence[tuple[int, int]], rounding: Rounding, offset: int = 0, *, is_rectified: bool = False
+) -> Value:
+    """Times one `multiplier_of`, or one for each position of the last axis, plus an offset. It is int64 if need be.
+
+    `is_rectified` says that whatever is below the offset will be raised to it, so that its rounding does not matter.
+    """
+
+    def each(numbers: Array) -> Value:
+        return constant(numbers[0] if (numbers == numbers[0]).all() else numbers, x.dtype)
+
+    multipliers, exponents = np.array(pairs, np.int64).T
     if rounding == "once":
-        return (x * multiplier + constant(1 << 30 - exponents, x.dtype)) >> constant(31 - exponents, x.dtype)
-    if np.any(exponents > 0):
-        x = (x << left).to(DType.INT32).to(x.dtype)
-    return shifted_right(high_product(x, multiplier), right)
+        x = x.to(DType.INT64)
+        return ((x * each(multipliers) + each(1 << 30 - exponents)) >> each(31 - exponents)) + offset
+    if (exponents > 0).any():
+        x = (x << each(np.maximum(exponents, 0))).to(DType.INT32).to(x.dtype)
+    x, right = high_product(x, each(multipliers)), np.maximum(-exponents, 0)
+    if right.any() and not is_rectified:
+        x = x + ((x >> x.dtype.bits - 1) & each(-np.sign(right)))
+    # |x| is at most its multiplier. Where that leaves no room to add the half, all but one place are shifted first.
+    for last in (right, np.sign(right)):
+        addend = (1 << last >> 1) + (offset << last)
+        if ((multipliers >> right - last) + abs(addend) < 2**31 - 1).all():
+            break
+    else:
+        x = x.to(DType.INT64)
+    x = x >> each(right - last) if (right > last).any() else x
+    return (x + each(addend)) >> each(last)
 
 
-def scaled(x: Value, factors: Sequence[float], rounding: Rounding = "twice") -> Value:
+def scaled(
+    x: Value, factors: Sequence[float], rounding: Rounding, offset: int = 0, *, is_rectified: bool = False
+) -> Value:
+    """As `multiplied`, by real factors."""
     if rounding != "float64":
-        return multiplied(x, [*map(multiplier_of, factors)], rounding)
+        return multiplied(x, [*map(multiplier_of, factors)], rounding, offset, is_rectified=is_rectified)
     real = x.to(DType.FLOAT64) * constant(np.array(factors[0] if len(factors) == 1 else factors), DType.FLOAT64)
-    return composites.clamped(rounded(real), -(2**31), 2**31 - 1).to(x.dtype)
+    return rounded(composites.clamped(real, -(2**30), 2**30)).to(DType.INT32) + offset
+
+
+def scaled_with_headroom(x: Value, headroom: int, factor: float, rounding: Rounding) -> Value:
+    """`scaled` of x * 2^headroom, which is at most 2^30 in size, by at most 1/2."""
+    if rounding != "twice":
+        return scaled(x << headroom, [factor], rounding).to(x.dtype)
+    (multiplier, exponent), places = multiplier_of(factor), 31 - headroom
+    upper, lower = divmod(multiplier, 1 << places)  # The product with each part fits in int32.
+    product = x * upper + ((x * lower + (1 << places - 1)) >> places) if lower else x * upper
+    return shifted_right(product, -exponent)
 
 
 def rounded(x: Value) -> Value:
     """To the nearest whole number, and a half away from zero."""
-    whole = prim.floor(abs(x))
-    size = whole + (abs(x) - whole >= 0.5).to(x.dtype)
-    return select(x < 0, -size, size)
+    almost_half = 0.5 - float(np.finfo(x.dtype.numpy).epsneg) / 2  # Adding 0.5 would round this very number up to 1.
+    return elementwise(Elementwise.TRUNC, x + elementwise(Elementwise.COPYSIGN, almost_half, x))
+
+
+def requantized(
+    x: Value,
+    factors: Sequence[float],
+    rounding: Rounding,
+    dtype: DType,
+    zero_point: int,
+    scale: float = 1,
+    activation: Activation = "NONE",
+) -> Value:
+    """An int32 times one factor, or one for each position of the last axis, and then `stored`."""
+    require_zero_points(dtype, zero_point)
+    low, _ = _range(dtype, zero_point, scale, activation)
+    steps = scaled(x, factors, rounding, zero_point, is_rectified=low >= zero_point)
+    return limited(steps, dtype, zero_point, scale, activation)
 
 
 def stored(steps: Value, dtype: DType, zero_point: int, scale: float = 1, activation: Activation = "NONE") -> Value:
     """Moved by the zero point, and limited to the dtype and to the activation's range."""
     require_zero_points(dtype, zero_point)
-    return limited(steps + zero_point, dtype, zero_point, scale, activation)
+    return limited(steps + zero_point if zero_point else steps, dtype, zero_point, scale, activation)
 
 
-def limited(x: Value, dtype: DType, zero_point: int, scale: float, activation: Activation) -> Value:
+def limited(x: Value, dtype: DType, zero_point: int, scale: float = 1, activation: Activation = "NONE") -> Value:
+    """A cast that saturates is one instruction, and after it a vector holds more elements, so it comes first."""
+    (lowest, highest), (low, high) = dtype.bounds, _range(dtype, zero_point, scale, activation)
+    if x.dtype.is_float:
+        return composites.clamped(x, low, high).to(dtype)
+    x = prim.minimum(prim.maximum(x, lowest), highest).to(dtype)
+    x = prim.maximum(x, low) if low > lowest else x
+    return prim.minimum(x, high) if high < highest else x
+
+
+def _range(dtype: DType, zero_point: int, scale: float, activation: Activation) -> list[int]:
     ends = zip(RANGES[activation], dtype.bounds, strict=True)
-    low, high = (bound if end is None else _quantized(end, scale, zero_point, dtype) for end, bound in ends)
-    return composites.clamped(x, low, high).to(dtype)
+    return [int(bound) if end is None else _quantized(end, scale, zero_point, dtype) for end, bound in ends]
 
 
 def _quantized(real: int, scale: float, zero_point: int, dtype: DType) -> int:

@@ -90,10 +90,11 @@ class _Arithmetic:
             fixed.centred(x, self.input_zero_point, DType.INT16),
             fixed.centred(weights, self.filter_zero_point, DType.INT16),
         )
-        sums = _biased(product(*operands, DType.INT32), bias).to(DType.INT64)
+        sums = _biased(product(*operands, DType.INT32), bias)
         factors = [before * scale / after for scale in self._filter_scales(sums)]
-        steps = fixed.scaled(sums, factors, self.rounding)
-        return fixed.stored(steps, x.dtype, self.output_zero_point, after, self.fused_activation_function)
+        return fixed.requantized(
+            sums, factors, self.rounding, x.dtype, self.output_zero_point, after, self.fused_activation_function
+        )
 
     def _filter_scales(self, sums: Value) -> list[float]:
         (scales,) = fixed.required(filter_scale=self.filter_scale)
@@ -138,7 +139,7 @@ def _slides(x: Value, padding: Padding, *axes: tuple[int, int, int]) -> list[Sli
     slides = []
     for axis, each in enumerate(axes, 2):
         window, size = Window(axis, *each), x.shape[axis - 1]
-        total = max(window.covering(range(-(-size // window.step))).stop - size, 0) * (padding == "SAME")
+        total = max(window.reach(-(-size // window.step)) - size, 0) * (padding == "SAME")
         slides.append(Slide(window, total // 2, total - total // 2))
     return slides
 
@@ -286,6 +287,8 @@ def mean(
     before, after = fixed.required(input_scale=input_scale, output_scale=output_scale)
     count, (multiplier, exponent) = max(prod(x.shape[each] for each in axes), 1), fixed.multiplier_of(before / after)
     places = min(count.bit_length() - 1, 32, 31 + exponent)  # The division is folded into the multiplier.
-    total = prim.reduce("add", fixed.centred(x, input_zero_point), axes, keepdims=keep_dims)
-    steps = fixed.multiplied(total, [((multiplier << places) // count, exponent - places)], rounding)
-    return fixed.stored(steps, x.dtype, output_zero_point)
+    fixed.require_zero_points(x.dtype, output_zero_point)
+    terms = fixed.centred(x, input_zero_point, DType.INT32 if 255 * count < 2**31 else DType.INT64)
+    total = prim.reduce("add", terms, axes, keepdims=keep_dims)
+    steps = fixed.multiplied(total, [((multiplier << places) // count, exponent - places)], rounding, output_zero_point)
+    return fixed.limited(steps, x.dtype, output_zero_point)

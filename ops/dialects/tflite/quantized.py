@@ -11,10 +11,12 @@ from tensorops.ops.dialects.tflite import fixed_point as fixed
 from tensorops.ops.dialects.tflite.common import Activation, as_layers, broadcast_up_to_rank_8, dialect, pair
 from tensorops.ops.dialects.tflite.fixed_point import Rounding, Scale, ScaleOrZero, Scales, ZeroPoints
 from tensorops.ops.ir import builders as prim
+from tensorops.ops.ir.functions.floats import LN_2
 from tensorops.ops.ir.shapes import one_axis
 from tensorops.ops.ir.value import Value, constant, select
 from tensorops.ops.op import Dialect, Operand
-from tensorops.schemas.dtypes import Array, DType, dtypes
+from tensorops.ops.reference import evaluate
+from tensorops.schemas.dtypes import DType, dtypes
 from tensorops.schemas.errors import DTypeUnsupported, InvalidValue, ShapeMismatch
 
 QUANTIZED = dtypes("int8 uint8 int16")
@@ -26,9 +28,14 @@ TWO = {
 }
 
 
+def _rounded(function: Callable[[Value], Value], x: Value) -> Value:
+    """A function's nearest float32, as the C library gives it to LiteRT."""
+    return function(x.to(DType.FLOAT64)).to(DType.FLOAT32)
+
+
 def _shifts(*scales: float) -> list[int] | None:
     """How far each operand is shifted right, if LiteRT takes their scales, and then the result's, for powers of two."""
-    logarithms = np.log(np.array(scales)).astype("f4") * (1 / np.float32(np.log(2)))
+    logarithms = evaluate(_rounded(prim.log, constant(np.array(scales), DType.FLOAT64))) * (1 / np.float32(float(LN_2)))
     if (abs(logarithms - logarithms.round()) >= np.float32(1e-3)).any():
         return None
     *exponents, target = map(round, logarithms.tolist())
@@ -58,17 +65,18 @@ def _sum(declaring: Dialect, name: str, combine: Callable[[Value, Value], Value]
     ) -> Value:
         fixed.require_zero_points(x.dtype, x_zero_point, y_zero_point, output_zero_point)
         if pot_scale_int16 and x.dtype is DType.INT16 and (shifts := _shifts(x_scale, y_scale, output_scale)):
-            total = combine(*map(fixed.shifted_right, (x.to(DType.INT64), y.to(DType.INT64)), shifts))
+            total = combine(*map(fixed.shifted_right, (x.to(DType.INT32), y.to(DType.INT32)), shifts))
             return fixed.stored(total, x.dtype, 0, output_scale, fused_activation_function)
         headroom, common_scale = 15 if x.dtype is DType.INT16 else 20, 2 * max(x_scale, y_scale)
         if (to_output := common_scale / (2**headroom * output_scale)) >= 1:
             raise InvalidValue(f"output_scale must be above 2^-{headroom - 1} of the larger of x_scale and y_scale")
         parts = (
-            fixed.scaled(fixed.centred(operand, zero_point) << headroom, [scale / common_scale], rounding)
+            fixed.scaled_with_headroom(fixed.centred(operand, zero_point), headroom, scale / common_scale, rounding)
             for operand, scale, zero_point in ((x, x_scale, x_zero_point), (y, y_scale, y_zero_point))
         )
-        total = fixed.scaled(combine(*parts), [to_output], rounding)
-        return fixed.stored(total, x.dtype, output_zero_point, output_scale, fused_activation_function)
+        return fixed.requantized(
+            combine(*parts), [to_output], rounding, x.dtype, output_zero_point, output_scale, fused_activation_function
+        )
 
     declaring.add(
         f"quantized_{name}",
@@ -105,8 +113,10 @@ def quantized_mul(
 ) -> Value:
     """MUL on quantised tensors. The result saturates."""
     factor = x_scale * y_scale / output_scale
-    product = fixed.scaled(fixed.centred(x, x_zero_point) * fixed.centred(y, y_zero_point), [factor], rounding)
-    return fixed.stored(product, x.dtype, output_zero_point, output_scale, fused_activation_function)
+    product = fixed.centred(x, x_zero_point) * fixed.centred(y, y_zero_point)
+    return fixed.requantized(
+        product, [factor], rounding, x.dtype, output_zero_point, output_scale, fused_activation_function
+    )
 
 
 ONE = {"inputs": [SOME], "attrs": {"x_scale": 0.05, "output_scale": 2**-8, "output_zero_point": -128}}
@@ -124,27 +134,26 @@ def quantized_relu(
     rounding: Rounding = "twice",
 ) -> Value:
     """RELU, RELU6 or RELU_N1_TO_1 on a quantised tensor."""
-    steps = fixed.scaled(fixed.centred(x, x_zero_point), [x_scale / output_scale], rounding)
-    return fixed.stored(steps, x.dtype, output_zero_point, output_scale, activation)
+    steps, factor = fixed.centred(x, x_zero_point), x_scale / output_scale
+    return fixed.requantized(steps, [factor], rounding, x.dtype, output_zero_point, output_scale, activation)
 
 
-def _by_table(name: str, function: Callable[[Array], Array]) -> None:
+def _by_table(name: str, function: Callable[[Value], Value]) -> None:
     def lower(
         x: Value, *, x_scale: Scale, output_scale: Scale, x_zero_point: int = 0, output_zero_point: int = 0
     ) -> Value:
         fixed.require_zero_points(x.dtype, x_zero_point)
         lowest, highest = x.dtype.bounds
-        with np.errstate(over="ignore"):
-            results = function(np.arange(lowest - x_zero_point, highest - x_zero_point + 1, dtype="f4") * x_scale)
-        steps = fixed.rounded(constant(results, DType.FLOAT32) * (1 / constant(output_scale, DType.FLOAT32)))
+        results = function(constant(np.arange(lowest, highest + 1) - x_zero_point, DType.FLOAT32) * x_scale)
+        steps = fixed.rounded(results * (1 / constant(output_scale, DType.FLOAT32)))
         return prim.gather(fixed.stored(steps, x.dtype, output_zero_point), x.to(DType.INT64) - lowest, 0)
 
     summary = f"{name.upper()} on a quantised tensor, through a table of all 256 results."
     as_layers.add(f"quantized_{name}", BYTES, lower, summary, example=ONE)
 
 
-_by_table("logistic", lambda x: 1 / (1 + np.exp(-x, dtype="f8").astype("f4")))
-_by_table("tanh", lambda x: np.tanh(x, dtype="f8").astype("f4"))
+_by_table("logistic", lambda x: 1 / (1 + _rounded(prim.exp, -x)))
+_by_table("tanh", lambda x: _rounded(prim.tanh, x))
 
 
 Axis: TypeAlias = Annotated[int, Field(ge=0)]
@@ -190,8 +199,8 @@ def quantize(
     if len(output_scale) > 1 or len(points) > 1:
         raise InvalidValue("only floats are quantised for each channel; dequantize x first")
     (scale,) = fixed.required(x_scale=x_scale)
-    steps = fixed.scaled(fixed.centred(x, x_zero_point), [scale / output_scale[0]], rounding)
-    return fixed.stored(steps, out_data_type, points[0])
+    factor = scale / output_scale[0]
+    return fixed.requantized(fixed.centred(x, x_zero_point), [factor], rounding, out_data_type, points[0])
 
 
 @as_layers.op(

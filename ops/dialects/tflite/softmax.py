@@ -9,7 +9,7 @@ from pydantic import Field
 
 from tensorops.ops.dialects.tflite import fixed_point as fixed
 from tensorops.ops.dialects.tflite.common import as_layers
-from tensorops.ops.dialects.tflite.fixed_point import Scale, as_float32, high_product, shifted_right
+from tensorops.ops.dialects.tflite.fixed_point import Scale, as_float32, high_product
 from tensorops.ops.ir import builders as prim
 from tensorops.ops.ir.value import Value, constant, select
 from tensorops.ops.op import Operand
@@ -35,15 +35,20 @@ def softmax(x: Value, *, beta: Annotated[float, Field(gt=0, le=1e30)] = 1.0, x_s
         weights = prim.exp((x - peak) * beta)
         return weights / prim.reduce("add", weights, -1, keepdims=True)
     (scale,) = fixed.required(x_scale=x_scale)
-    table = constant(_exponentials(as_float32(beta) * scale), DType.INT64)
+    table = constant(_exponentials(as_float32(beta) * scale), DType.INT32)
     weights = prim.gather(table, peak.to(DType.INT64) - x.to(DType.INT64), 0)
-    total = prim.reduce("add", shifted_right(weights, _SUM_BITS), -1, keepdims=True)
+    total = prim.reduce("add", _rounded_shift(weights, _SUM_BITS).to(DType.INT64), -1, keepdims=True)
     too_many = InvalidValue("a row's exponentials add up to 512 or more, where LiteRT's kernel has no defined result")
     total = prim.guard(total, refuse=total >= 2**28, error=too_many)
     over_one = sum(((total >> (31 - _SUM_BITS + bit)) > 0).to(total.dtype) for bit in range(1, 9))
     assert isinstance(over_one, Value)
-    shares = high_product(_reciprocal((total << (_SUM_BITS - over_one)) - _ONE), weights)
-    return fixed.stored(shifted_right(shares, over_one + 31 - 8), x.dtype, x.dtype.bounds[0])
+    shares = high_product(weights, _reciprocal((total << (_SUM_BITS - over_one)) - _ONE).to(DType.INT32))
+    return fixed.stored(_rounded_shift(shares, over_one.to(DType.INT32) + 31 - 8), x.dtype, x.dtype.bounds[0])
+
+
+def _rounded_shift(x: Value, places: Value | int) -> Value:
+    """x / 2^places, with a half rounded up. Adding the half first could overflow."""
+    return ((x >> places - 1) + 1) >> 1
 
 
 @lru_cache(256)

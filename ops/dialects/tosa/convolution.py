@@ -156,7 +156,7 @@ def _spreading(x: Value, kernel: Sequence[int], out_pad: OutPads | None, stride:
     slides = []
     for n, length in enumerate(kernel):
         window, before, after = Window(2 + n, length, steps[n]), *amounts[2 * n : 2 * n + 2]
-        if min(before, after) <= -length or before + window.covering(range(x.shape[1 + n])).stop + after < 1:
+        if min(before, after) <= -length or before + window.reach(x.shape[1 + n]) + after < 1:
             raise ShapeMismatch(
                 f"out_pad must cut less than the kernel's {length} from each end of axis {1 + n}, and leave something; "
                 f"got {before} and {after}"

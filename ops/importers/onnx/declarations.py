@@ -14,7 +14,8 @@ import onnx
 
 from tensorops.ops.backends.reference import ReferenceBackend
 from tensorops.ops.checking.checker import Result, check
-from tensorops.ops.checking.dynamic_shapes import Guessing, NeedsData, NotWithoutRunning
+from tensorops.ops.checking.dry_runs import GUESSES
+from tensorops.ops.checking.oracles import GuessingOracle, NeedsData, NotWithoutRunning
 from tensorops.ops.devices import Devices
 from tensorops.ops.dialects.onnx.common import DTYPE_BY_CODE
 from tensorops.ops.graphs.calls import graph_of
@@ -31,10 +32,8 @@ from tensorops.schemas.messages import quote
 from tensorops.schemas.requests import GraphSpec
 from tensorops.schemas.tensors import UNKNOWN, Shape, Tensor, show
 
-_GUESSES = (1, 5040, 10080)  # for a free size: one that broadcasts, and two that divide in many ways
 
-
-class _GuessingValues(Guessing):
+class _GuessingValues(GuessingOracle):
     """Also makes up the values that decide a shape, so that the dtypes after them can still be told."""
 
     has_made_up_values = False
@@ -84,7 +83,7 @@ def _check_with_guesses(
     free = {name: port for name, port in ports.items() if name not in given}
     devices = Devices(EngineSettings.model_construct(), backend := ReferenceBackend())
     are_ranks_known = all(port["shape"] is not None for port in free.values())
-    for guess in _GUESSES:
+    for guess in GUESSES:
         inputs, oracle = dict(given), _GuessingValues(arrays, backend, limits, guess)
         for name, port in free.items():
             sizes = [None] if port["shape"] is None else port["shape"]

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 import onnx
 
-from tensorops.ops.cancellation import checkpoint
+from tensorops.ops.cancellation import check_cancelled
 from tensorops.ops.dialects.onnx.common import DTYPE_BY_CODE
 from tensorops.ops.importers.onnx.support import function_for, functions_of, op_for, opset_of
 from tensorops.schemas.codecs import Buffer
@@ -61,7 +61,7 @@ class Flattener:
         for tensor in constants:
             self._emit(scope, "onnx.Constant", [self._tensor(tensor)], [self._define(scope, tensor.name)], hidden=True)
         for index, node in enumerate(nodes):
-            checkpoint()
+            check_cancelled()
             self._limits.enforce_program_nodes(max(next(self._visited), len(self._nodes)))
             start = len(self._nodes)
             self._add(node, scope)

@@ -5,7 +5,7 @@ from typing import TypeAlias
 
 import onnx
 
-from tensorops.ops.cancellation import checkpoint
+from tensorops.ops.cancellation import check_cancelled
 from tensorops.ops.catalogue import OPS
 from tensorops.ops.dialects.onnx.common import DTYPE_BY_CODE
 from tensorops.ops.op import Op
@@ -80,7 +80,7 @@ def missing_for(model: onnx.ModelProto, files: Container[str]) -> set[str]:
     unvisited, bodies = set(functions), [(model.graph.node, opset_of(model.opset_import))]
     for nodes, opset in bodies:
         for node in nodes_within(nodes):
-            checkpoint()
+            check_cancelled()
             if (function := function_for(node, functions)) is None:
                 missing.update(_for_node(node, opset))
             elif (key := (function.domain, function.name, function.overload)) in unvisited:

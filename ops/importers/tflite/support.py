@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from math import isclose
 
-from tensorops.ops.cancellation import checkpoint
+from tensorops.ops.cancellation import check_cancelled
 from tensorops.ops.catalogue import OPS
 from tensorops.ops.importers.tflite.contents import Operator, Subgraph, Tensor
 from tensorops.ops.op import Op, Role
@@ -29,7 +29,7 @@ _MOST_BIAS_ERROR = 0.02  # of the result's scale, in LiteRT's own check
 
 
 def op_for(operator: Operator) -> Op | None:
-    checkpoint()
+    check_cancelled()
     name = _RENAMED.get(operator.kind, operator.kind.lower())
     special = OPS.get(f"tflite.quantized_{'relu' if operator.kind in _RELUS else name}")
     is_quantized = any(each and each.scales for each in (*operator.inputs, *operator.outputs))

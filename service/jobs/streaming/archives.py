@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 
-from tensorops.ops.cancellation import checkpoint
+from tensorops.ops.cancellation import check_cancelled
 from tensorops.ops.planning.regions import Box, index_of
 from tensorops.schemas.codecs import npy
 from tensorops.schemas.codecs.layout import Layout
@@ -68,7 +68,7 @@ class Zipped:
         with _opened(self.path, self.uri) as archive, archive.open(self.member) as member:
             member.read(self.layout.offset)
             while piece := member.read(_PIECE_BYTES):
-                checkpoint()
+                check_cancelled()
                 yield piece
 
 

@@ -5,11 +5,12 @@ import itertools
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from functools import cached_property, partial, reduce
+from functools import cached_property
 from typing import TypeAlias
 
 import numpy as np
 
+from tensorops.ops.ir.orders import in_a_tree
 from tensorops.ops.planning.regions import Box, index_of, shape_of
 from tensorops.schemas.codecs.layout import Layout
 from tensorops.schemas.dtypes import Array, DType
@@ -17,6 +18,8 @@ from tensorops.schemas.tensors import Shape
 from tensorops.service.jobs.streaming.sources import RawFile, Source
 from tensorops.service.store.paths import StoragePath
 
+Combine: TypeAlias = Callable[[Array, Array], Array]
+"""Of an earlier and a later partial result."""
 ReadCell: TypeAlias = Callable[[Sequence[StoragePath], Shape, Box], Array]
 """Given a cell's files and its shape, a box within it."""
 
@@ -75,17 +78,11 @@ class Transposed:
         return self.source.read(box[::-1]).T
 
 
-def combined(how: str, total: Array, part: Array) -> Array:
-    """Combines two partial results of a reduction. Floats are added up in float64."""
-    is_float_sum = how == "add" and DType.of(part.dtype).is_float
-    return np.asarray(getattr(np, how)(total, part, dtype=np.float64 if is_float_sum else None))
-
-
 def read_combined(
-    dtype: DType, bytes_before: int, how: str, files: Sequence[StoragePath], shape: Shape, box: Box
+    dtype: DType, bytes_before: int, combine: Combine, files: Sequence[StoragePath], shape: Shape, box: Box
 ) -> Array:
     """A `ReadCell`. `bytes_before` is what the results that come before this one in a file take, for each element."""
     layout = Layout(dtype.numpy, shape, bytes_before * math.prod(shape))
     with np.errstate(all="ignore"):
-        total = reduce(partial(combined, how), (RawFile(file, layout).read(box) for file in files))
+        total = in_a_tree(combine, (RawFile(file, layout).read(box) for file in files))
         return np.asarray(total, dtype.numpy)

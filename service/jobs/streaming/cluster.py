@@ -9,7 +9,7 @@ from functools import cache
 from typing import Any
 
 import tensorops
-from tensorops.ops.cancellation import Abandoned, checkpoint
+from tensorops.ops.cancellation import Abandoned, check_cancelled
 from tensorops.ops.engine import Engine
 from tensorops.ops.settings import EngineSettings
 from tensorops.schemas.errors import LimitExceeded, TensorOpsError, Unavailable
@@ -69,7 +69,7 @@ def _run_all(client: Any, tasks: Tasks, numbers: Sequence[int], on_done: Callabl
     waiting = set(client.map(_run_one, numbers, tasks=shared, pure=False))
     counted = had_workers = time.monotonic()
     while waiting:
-        checkpoint()
+        check_cancelled()
         for future in [future for future in waiting if future.done()]:
             future.result()
             waiting.remove(future)

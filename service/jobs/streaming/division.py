@@ -9,28 +9,30 @@ the same chunks.
 import math
 import sys
 from collections import defaultdict
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import NamedTuple, TypeAlias
 
-from tensorops.ops.cancellation import checkpoint
+from tensorops.ops.cancellation import check_cancelled
 from tensorops.ops.ir.along import taken_along
 from tensorops.ops.ir.primitives import Structural
 from tensorops.ops.ir.shapes import replaced
-from tensorops.ops.ir.value import Value, in_dependency_order
+from tensorops.ops.ir.value import Value, in_dependency_order, place
 from tensorops.ops.planning.plan import make_plan
 from tensorops.ops.planning.regions import Box, cut_each, shape_of, whole
+from tensorops.ops.planning.summation import is_float_sum, one_axis_at_a_time
 from tensorops.schemas.errors import LimitExceeded
 from tensorops.schemas.limits import MIB, Limits
 from tensorops.schemas.messages import listing
 from tensorops.schemas.tensors import UNKNOWN, Shape
-from tensorops.service.jobs.streaming.stages import Coordinates, Gather, Product, Reduction, Scatter, Stage, TopK
+from tensorops.service.jobs.streaming.ordered import FloatProd, FloatScatter, Product, Sum
+from tensorops.service.jobs.streaming.stages import Coordinates, Gather, Reduction, Scatter, Stage, TopK
 
 BlockShapes: TypeAlias = Mapping[Value, Shape | None]
 """Each value that can be read, with the shape of the blocks that it is stored in, if any."""
 
 _UNBOUNDED = Limits(max_result_bytes=sys.maxsize)
-_SHORTEST_RUN = 2**17  # elements of a reduction's result that are worth a task of their own
+_FEW_TERMS = 256  # times smaller than what they are computed from
 _MOST_TILES = 2**20
 _FEWEST_ROWS = 64  # of each operand in a tile of a product, for it to be quick
 _MOST_REPEATS = 4  # of decoding a stored block; past this, copying the tensor first costs less
@@ -38,6 +40,29 @@ _MOST_REPEATS = 4  # of decoding a stored block; past this, copying the tensor f
 
 class CannotStream(LimitExceeded):
     """An item cannot be divided into tasks that fit in memory. The detail says why."""
+
+
+def with_sums_by_axis(results: Sequence[Value]) -> list[Value]:
+    """The same, with one axis to each float sum, and to each reduction that can share its stage."""
+    order, rewritten = in_dependency_order(results), dict[Value, Value]()
+    summed = _summed(order)
+    for value in order:
+        rewritten[value] = same = value.of(tuple(rewritten[operand] for operand in value.operands))
+        is_reduction = value.primitive is Structural.REDUCE and not _rounds_in_turn(value)
+        if is_reduction and value.axes[1:] and (value.operands[0].shape, value.axes) in summed:
+            rewritten[value] = one_axis_at_a_time(same)
+            place([rewritten[value]], value.gpu, same.operands)
+    return [rewritten[result] for result in results]
+
+
+def _summed(values: Sequence[Value]) -> set[tuple[Shape, tuple[int, ...]]]:
+    return {(each.operands[0].shape, each.axes) for each in values if is_float_sum(each) and each.axes}
+
+
+def _rounds_in_turn(value: Value) -> bool:
+    """Of a reduction or a scatter."""
+    hows = ("multiply",) if value.primitive is Structural.REDUCE else ("add", "multiply")
+    return value.dtype.is_float and value.params["how"] in hows
 
 
 def divide(results: Sequence[Value], block_shapes: BlockShapes, memory: int) -> list[Stage]:
@@ -59,7 +84,7 @@ def divide(results: Sequence[Value], block_shapes: BlockShapes, memory: int) -> 
             break
     if refusal and not divisions:
         raise refusal
-    return min(divisions, key=lambda division: division.faults).stages
+    return min(divisions, key=lambda division: (division.faults, division.copies)).stages
 
 
 def _target(memory: int) -> int:
@@ -71,7 +96,9 @@ def _grouped(results: Sequence[Value], memory: int, is_eager: bool) -> list[Stag
     depth: dict[Value, int] = {}
     largest: dict[Value, int] = {}  # in bytes, of the values since the last stage that each is computed from
     groups: defaultdict[tuple[int, type[Stage], object], list[Value]] = defaultdict(list)
-    for value in in_dependency_order(results):
+    order = in_dependency_order(results)
+    summed = _summed(order)
+    for value in order:
         depth[value] = max((depth[operand] for operand in value.operands), default=0)
         largest[value] = value.nbytes
         taken = taken_along(value)
@@ -80,9 +107,16 @@ def _grouped(results: Sequence[Value], memory: int, is_eager: bool) -> list[Stag
             if fits and (taken.axis,) == taken.along.axes and depth[taken.x] < depth[taken.along]:
                 found.append(value)
                 continue
-        if kind := _kind(value, largest, memory, is_eager):
+        kind = _kind(value, largest, memory, is_eager)
+        if kind is Reduction and (value.operands[0].shape, value.axes) in summed:
+            (terms,), kind = value.operands, Sum
+            if _FEW_TERMS * terms.nbytes <= largest[terms]:  # Any tasks can share those, unlike their sum.
+                depth[value] = depth[terms] = depth[terms] + 1
+                largest[terms] = terms.nbytes
+                groups[depth[terms], Stage, terms.shape].append(terms)
+        if kind:
             depth[value] += 1
-            shared = (value.operands[0].shape, value.axes, value.gpu) if kind is Reduction else value
+            shared = (value.operands[0].shape, value.axes, value.gpu) if issubclass(kind, Reduction) else value
             groups[depth[value], kind, shared].append(value)
         else:
             largest[value] = max([value.nbytes, *(largest[operand] for operand in value.operands)])
@@ -110,7 +144,7 @@ def _kind(value: Value, largest: Mapping[Value, int], memory: int, is_eager: boo
     if primitive in (Structural.REDUCE, Structural.TOP_K):
         row = math.prod(operands[0].shape[min(value.axes, default=0) :])
         if is_eager or row == operands[0].size or bytes_for(operands[0], row) > _target(memory) // 8:
-            return Reduction if primitive is Structural.REDUCE else TopK
+            return TopK if primitive is Structural.TOP_K else FloatProd if _rounds_in_turn(value) else Reduction
     elif primitive is Structural.MATMUL:
         if is_eager and max(map(largest.__getitem__, operands)) > max(4 * value.nbytes, _target(memory)):
             return Product  # What follows may need all of it, as `argmax` does.
@@ -122,7 +156,7 @@ def _kind(value: Value, largest: Mapping[Value, int], memory: int, is_eager: boo
             return Product
     elif primitive is Structural.SCATTER and value.params["how"] != "replace" and operands[1].rank:
         if max(largest[operands[1]], is_eager * largest[operands[2]]) > _target(memory):
-            return Scatter
+            return FloatScatter if _rounds_in_turn(value) else Scatter
     elif primitive is Structural.GATHER:
         x, taken = operands[0], taken_along(value)
         row = taken.x.shape[taken.axis] if taken else math.prod(x.shape[value.axes[0] :])
@@ -135,6 +169,7 @@ class _Division(NamedTuple):
     stages: list[Stage]
     faults: int
     """How many of them copy an input, repeat much work, or have very large tiles."""
+    copies: int
 
 
 def _tile_all(stages: Sequence[Stage], block_shapes: BlockShapes, memory: int) -> _Division:
@@ -151,7 +186,7 @@ def _tile_all(stages: Sequence[Stage], block_shapes: BlockShapes, memory: int) -
         tiled.append(fitted.stage)
         faults += len(copied) + fitted.is_wasteful
         given.update(dict.fromkeys(stage.results))
-    return _Division(tiled, faults)
+    return _Division(tiled, faults, len(tiled) - len(stages))
 
 
 class _Cost(NamedTuple):
@@ -181,7 +216,7 @@ class _Tiler:
         target = max(_target(memory), min(2 * self._cost(stage, ones).nbytes, memory // 4))
         tile, cost = self._shrunk(stage.domain, in_one_piece, self._block_shape(), target)
         if cost.nbytes > (memory // 4 if self._may_split_blocks else memory):
-            tile, cost = self._shrunk(tile, cost, ones, target)
+            tile, cost = self._shrunk(tile, cost, ones, memory // 4 if self._may_split_blocks else target)
         if cost.nbytes > memory:
             uncut = cut_each(stage.needs(whole(ones)), self._given).uncut
             cause = sorted(uncut if uncut or type(stage) is Stage else [stage.results[0].primitive])
@@ -200,7 +235,8 @@ class _Tiler:
         return _Fitted(fitted, is_wasteful, list(dict.fromkeys(reread)))
 
     def _cost(self, stage: Stage, tile: Shape) -> _Cost:
-        checkpoint()
+        check_cancelled()
+        stage = replace(stage, tile=tile)
         part = cut_each(stage.needs(whole(tile)), self._given)
         read = sum(math.prod(shape_of(box)) * value.dtype.itemsize for value, box in part.reads)
         plan = make_plan(stage.placed_partials(part.values), _UNBOUNDED)
@@ -208,21 +244,12 @@ class _Tiler:
 
     def _shrunk(self, tile: Shape, cost: _Cost, steps: Shape, target: int) -> tuple[Shape, _Cost]:
         while cost.nbytes > target:
-            halves = ((half, self._cost(self._stage, half)) for half in self._halvings(tile, steps))
+            halves = ((half, self._cost(self._stage, half)) for half in self._stage.halvings(tile, steps))
             smaller = next(((half, less) for half, less in halves if less.nbytes < 0.9 * cost.nbytes), None)
             if smaller is None:
                 break
             tile, cost = smaller
         return tile, cost
-
-    def _halvings(self, tile: Shape, steps: Shape) -> Iterator[Shape]:
-        reduced = self._stage.reduced
-        others = [axis for axis in range(len(tile)) if axis not in reduced]
-        is_roomy = math.prod(tile[axis] for axis in others) >= 2 * _SHORTEST_RUN
-        order = [axis for axis in ([*others, *reduced] if is_roomy else [*reduced, *others]) if tile[axis] > 1]
-        for axis in order[: 1 if isinstance(self._stage, Coordinates) else None]:
-            if tile[axis] > steps[axis]:
-                yield replaced(tile, axis, -(-tile[axis] // (2 * steps[axis])) * steps[axis])
 
     def _block_shape(self) -> Shape:
         """For each axis of the domain, the size of the stored blocks that cutting it would cut."""

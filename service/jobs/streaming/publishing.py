@@ -15,7 +15,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from tensorops.ops.backends.cpu.parallel.threads import Threads
-from tensorops.ops.cancellation import checkpoint
+from tensorops.ops.cancellation import check_cancelled
 from tensorops.ops.ir.tiling import Tiling
 from tensorops.ops.planning.regions import Box, index_of, shape_of
 from tensorops.schemas.codecs import Buffer, npy
@@ -250,7 +250,7 @@ def _write_zarr(
         config={"write_empty_chunks": True},  # A chunk that equals the fill value would be left out, and -0.0 equals 0.
     )
     for box in _runs_of_chunks(shape, chunks, source.dtype.itemsize):
-        checkpoint()
+        check_cancelled()
         part = source.read(box)
         before_each(part.nbytes)
         array[index_of(box)] = part

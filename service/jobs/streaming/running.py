@@ -7,21 +7,22 @@ import sys
 import threading
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from functools import partial, reduce
+from functools import partial
 from typing import Protocol
 
 import numpy as np
 
 import tensorops
 from tensorops.ops.backends.cpu.parallel.threads import Threads
-from tensorops.ops.cancellation import checkpoint
+from tensorops.ops.cancellation import check_cancelled
 from tensorops.ops.engine import Engine
 from tensorops.ops.graphs.graph import Call, Graph, Node, Output
+from tensorops.ops.ir.primitives import Structural
 from tensorops.ops.ir.value import Value, in_dependency_order
 from tensorops.ops.op import Op
 from tensorops.ops.planning.regions import cut_each
 from tensorops.ops.settings import EngineSettings
-from tensorops.schemas.dtypes import Array
+from tensorops.schemas.dtypes import Array, DType
 from tensorops.schemas.messages import about
 from tensorops.schemas.tensors import Tensor, raw_bytes
 from tensorops.service.jobs.streaming.archives import Zipped
@@ -41,20 +42,22 @@ class Tasks:
     folder: StoragePath
 
     def run(self, number: int, engine: Engine) -> None:
-        stage = self.stage
-        tiles = (stage.compute(box, partial(self._evaluate, engine)) for box in stage.tiles(number))
         with np.errstate(all="ignore"):
-            arrays = stage.to_write(reduce(stage.merged, tiles))
+            arrays = self.stage.run(number, partial(self._evaluate, engine))
         with own_storage():
             (self.folder / str(number)).write(map(raw_bytes, arrays))
 
-    def _evaluate(self, engine: Engine, needs: Needs, build: Build | None) -> list[Array]:
-        checkpoint()
+    def _evaluate(self, engine: Engine, needs: Needs, build: Build | None, given: Sequence[Array]) -> list[Array]:
+        check_cancelled()
         if build is None and all(value in self.sources for value, _ in needs):
             return [self.sources[value].read(box) for value, box in needs]
         part = cut_each(needs, self.sources)
         inputs = [self.sources[value].read(needed) for value, needed in part.reads]
-        call = _call(build(part.values) if build else part.values, inputs)
+        more = [
+            Value(Structural.INPUT, (), DType.of(array.dtype), array.shape, {"name": name})
+            for name, array in enumerate(given, len(inputs))
+        ]
+        call = _call(build([*part.values, *more]) if build else part.values, [*inputs, *given])
         return [output.tensor.values for output in engine.run(call)]
 
 
@@ -74,7 +77,7 @@ def _call(results: Sequence[Value], inputs: Sequence[Array]) -> Call:
 def tile_engine(settings: EngineSettings) -> Engine:
     """It has one thread, since tasks run side by side, and no limit on size, since `divide` has bounded the tiles."""
     changes = {"threads": 1, "max_result_bytes": sys.maxsize, "max_nodes": sys.maxsize}
-    return Engine(settings.model_copy(update=changes), is_repeatable=True)
+    return Engine(settings.model_copy(update=changes))
 
 
 class Executor(Protocol):
@@ -108,7 +111,7 @@ def run_stages(
     order = in_dependency_order(results)
     # Chunks from another version, another division or other contents must not be taken for ours.
     division = [
-        (type(stage).__name__, stage.domain, stage.tile, stage.tasks, [result.dtype for result in stage.results])
+        (type(stage).__name__, stage.domain, stage.tile, stage.leaves_per_task, *(each.dtype for each in stage.results))
         for stage in stages
     ]
     identity = (tensorops.__version__, division, [source.fingerprint for source in inputs.values()])

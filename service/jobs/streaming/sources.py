@@ -12,7 +12,7 @@ from typing import Any, Protocol
 
 import numpy as np
 
-from tensorops.ops.cancellation import Abandoned, checkpoint
+from tensorops.ops.cancellation import Abandoned, check_cancelled
 from tensorops.ops.ir.tiling import Tiling
 from tensorops.ops.planning.regions import Box, index_of, shape_of, whole
 from tensorops.schemas.codecs.layout import Layout
@@ -165,7 +165,7 @@ def pieces_of(source: Source) -> Iterator[Box]:
     elif 0 not in source.shape:
         tiling = Tiling.of(source.shape, _PIECE_BYTES // source.dtype.itemsize)
         for tile in map(tiling.tile, range(tiling.total)):
-            checkpoint()
+            check_cancelled()
             yield (*(range(part.start, part.stop) for part in tile), *whole(source.shape[len(tile) :]))
 
 

@@ -4,39 +4,43 @@ import math
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property, partial, reduce
-from itertools import accumulate, islice, pairwise, product
+from itertools import accumulate, pairwise
 from typing import Any, TypeAlias
 
 import numpy as np
 
 from tensorops.ops.ir import builders as prim
 from tensorops.ops.ir.along import take_along, taken_along
+from tensorops.ops.ir.orders import in_a_tree
+from tensorops.ops.ir.primitives import Elementwise
 from tensorops.ops.ir.shapes import replaced
 from tensorops.ops.ir.value import Value, constant, place
-from tensorops.ops.planning.regions import Box, factors_of, index_of, shape_of, whole
-from tensorops.ops.reference import sorting
+from tensorops.ops.planning.regions import Box, index_of, shape_of, whole
+from tensorops.ops.reference import elementwise, reductions, sorting
 from tensorops.schemas.dtypes import Array, DType
 from tensorops.schemas.limits import KIB, MIB
 from tensorops.schemas.tensors import Shape
-from tensorops.service.jobs.streaming.chunks import Chunks, ReadCell, Transposed, combined, read_combined
+from tensorops.service.jobs.streaming.chunks import Chunks, Combine, ReadCell, Transposed, read_combined
 from tensorops.service.jobs.streaming.sources import Source
 from tensorops.service.store.paths import StoragePath, own_storage
 
 Needs: TypeAlias = Sequence[tuple[Value, Box]]
 Build: TypeAlias = Callable[[Sequence[Value]], list[Value]]
-Evaluate: TypeAlias = Callable[[Needs, Build | None], list[Array]]
-"""Computes boxes of values, or what is built on them."""
+Evaluate: TypeAlias = Callable[[Needs, Build | None, Sequence[Array]], list[Array]]
+"""Computes boxes of values, or what is built on those and then on some arrays."""
 
 _FEWEST_TASKS, _MOST_TASKS = 32, 1024
-_TILES_PER_TASK = 4
+_LEAVES_PER_TASK = 4
+_SHORTEST_RUN = 2**17  # elements of a reduction's result that are worth a task of their own
 _LONGEST_GAP = MIB  # Between two rows that are further apart, a second read costs less than reading on.
 
 
 @dataclass(frozen=True)
 class Stage:
-    """One pass over a shape, the domain, in tiles. A task is a run of tiles that make one cell of the results.
+    """One pass over a shape, the domain, in tiles.
 
-    This plain kind writes values of one shape. The others cut an axis that their primitive needs all of.
+    This plain kind writes values of one shape. The others cut an axis that their primitive needs all of. A cell of
+    their results is then a tree of leaves, each of one tile or of several in turn, and a task is a subtree.
     """
 
     results: Sequence[Value]
@@ -65,16 +69,43 @@ class Stage:
         """One tile's results, given what it needs."""
         return list(parts)
 
-    def placed_partials(self, parts: Sequence[Value]) -> list[Value]:
-        made = self.partials(parts)
+    def continued(self, box: Box, parts: Sequence[Value], totals: Sequence[Value]) -> list[Value]:
+        """The results of a leaf's later tile, given also those of the tile before."""
+        raise NotImplementedError
+
+    def placed_partials(self, parts: Sequence[Value], box: Box = ()) -> list[Value]:
+        """With a box, the last parts are the results of the tile before."""
+        count = len(self.results)
+        made = self.continued(box, parts[:-count], parts[-count:]) if box else self.partials(parts)
         place(made, self.results[0].gpu, parts)
         return made
 
     def compute(self, box: Box, evaluate: Evaluate) -> list[Array]:
-        return evaluate(self.needs(box), None if type(self) is Stage else self.placed_partials)
+        return evaluate(self.needs(box), None if type(self) is Stage else self.placed_partials, ())
+
+    def leaf_total(self, boxes: Iterator[Box], evaluate: Evaluate) -> list[Array]:
+        totals = self.compute(next(boxes), evaluate)
+        for box in boxes:
+            totals = evaluate(self.needs(box), partial(self.placed_partials, box=box), totals)
+        return totals
+
+    def run(self, task: int, evaluate: Evaluate) -> list[Array]:
+        """What the task writes."""
+        number, share = divmod(task, self.tasks_per_cell)
+        counts = [1 if axis in self.reduced else len(spans) for axis, spans in enumerate(self.spans)]
+        cell = [spans[at] for spans, at in zip(self.spans, _unravel(number, counts), strict=True)]
+
+        def in_the_cell(along: Box) -> Box:
+            return tuple(
+                along[self.reduced.index(axis)] if axis in self.reduced else own for axis, own in enumerate(cell)
+            )
+
+        leaves = range(self.leaves)[share * self.leaves_per_task :][: self.leaves_per_task]
+        totals = (self.leaf_total(map(in_the_cell, self.leaf(leaf)), evaluate) for leaf in leaves)
+        return self.to_write(in_a_tree(self.merged, totals))
 
     def merged(self, totals: list[Array], parts: list[Array]) -> list[Array]:
-        return [combined(_how(result), *pair) for result, *pair in zip(self.results, totals, parts, strict=True)]
+        return [self._combine(result)(*pair) for result, *pair in zip(self.results, totals, parts, strict=True)]
 
     def to_write(self, totals: list[Array]) -> list[Array]:
         return [np.asarray(total, result.dtype.numpy) for total, result in zip(totals, self.results, strict=True)]
@@ -110,27 +141,40 @@ class Stage:
         return math.prod(len(spans) for axis, spans in enumerate(self.spans) if axis not in self.reduced)
 
     @cached_property
-    def tiles_per_cell(self) -> int:
+    def leaves(self) -> int:
+        """For each cell."""
         return math.prod(len(self.spans[axis]) for axis in self.reduced)
 
+    def leaf(self, number: int) -> Iterator[Box]:
+        """Its tiles, on the reduced axes."""
+        choices = [self.spans[axis] for axis in self.reduced]
+        yield tuple(spans[at] for spans, at in zip(choices, _unravel(number, [*map(len, choices)]), strict=True))
+
     @cached_property
-    def tasks_per_cell(self) -> int:
-        """More than one only where there would be too few tasks to share out, or to resume from."""
+    def leaves_per_task(self) -> int:
+        """A power of two. It is less than a cell only where there would be too few tasks to share or to resume from."""
         most = _MOST_TASKS if self.cell_size(self.tile) <= 8 * KIB else _FEWEST_TASKS
-        wanted = min(max(self.cells * self.tiles_per_cell // _TILES_PER_TASK, _FEWEST_TASKS), most)
-        return min(self.tiles_per_cell, max(wanted // self.cells, 1))
+        wanted = min(max(self.cells * self.leaves // _LEAVES_PER_TASK, _FEWEST_TASKS), most)
+        return 1 << ((self.leaves - 1) // max(wanted // self.cells, 1)).bit_length()
+
+    @property
+    def tasks_per_cell(self) -> int:
+        return -(-self.leaves // self.leaves_per_task)
 
     @property
     def tasks(self) -> int:
         return self.cells * self.tasks_per_cell
 
-    def tiles(self, task: int) -> Iterator[Box]:
-        number, share = divmod(task, self.tasks_per_cell)
-        counts = [1 if axis in self.reduced else len(spans) for axis, spans in enumerate(self.spans)]
-        cell = np.unravel_index(number, counts) if counts else ()
-        choices = [spans if axis in self.reduced else [spans[cell[axis]]] for axis, spans in enumerate(self.spans)]
-        start, stop = (self.tiles_per_cell * each // self.tasks_per_cell for each in (share, share + 1))
-        return islice(product(*choices), start, stop)
+    def halvings(self, tile: Shape, steps: Shape) -> Iterator[Shape]:
+        """The smaller tiles to try, best first. Their sizes are multiples of the steps."""
+        others = [axis for axis in range(len(tile)) if axis not in self.reduced]
+        is_roomy = math.prod(tile[axis] for axis in others) >= 2 * _SHORTEST_RUN
+        for axis in [*others, *self.reduced] if is_roomy else [*self.reduced, *others]:
+            if tile[axis] > steps[axis]:
+                yield replaced(tile, axis, -(-tile[axis] // (2 * steps[axis])) * steps[axis])
+
+    def _combine(self, result: Value) -> Combine:
+        return partial(_apply, Elementwise(_how(result)))
 
     def _files(self, folder: StoragePath) -> list[list[StoragePath]]:
         shares = range(self.tasks_per_cell)
@@ -138,7 +182,15 @@ class Stage:
 
     def _reader(self, number: int) -> ReadCell:
         result, before = self.results[number], sum(each.dtype.itemsize for each in self.results[:number])
-        return partial(read_combined, result.dtype, before, _how(result))
+        return partial(read_combined, result.dtype, before, self._combine(result))
+
+
+def _unravel(number: int, counts: Sequence[int]) -> Sequence[Any]:
+    return np.unravel_index(number, counts) if counts else ()
+
+
+def _apply(primitive: Elementwise, earlier: Array, later: Array) -> Array:
+    return np.asarray(elementwise.function(primitive, dtype := DType.of(later.dtype), dtype)(earlier, later))
 
 
 def _how(result: Value) -> str:
@@ -163,29 +215,12 @@ class Reduction(Stage):
         pairs = zip(self.results, parts, strict=True)
         return [prim.reduced(result.params["how"], part, self.reduced) for result, part in pairs]
 
+    def _combine(self, result: Value) -> Combine:
+        return partial(_reduce_both, _how(result))
 
-class Product(Stage):
-    """A matrix product. The domain is its shape and then the inner axis."""
 
-    @property
-    def domain(self) -> Shape:
-        return (*self.results[0].shape, self.results[0].operands[0].shape[-1])
-
-    @property
-    def reduced(self) -> tuple[int, ...]:
-        return (self.results[0].rank,)
-
-    @property
-    def result_axes(self) -> Sequence[int | None]:
-        return range(self.results[0].rank)
-
-    def needs(self, box: Box) -> Needs:
-        return factors_of(self.results[0], box[:-1], box[-1])
-
-    def partials(self, parts: Sequence[Value]) -> list[Value]:
-        a, b = parts
-        shape = (*np.broadcast_shapes(a.shape[:-2], b.shape[:-2]), a.shape[-2], b.shape[-1])
-        return [replace(self.results[0], operands=(a, b), shape=shape)]
+def _reduce_both(how: str, earlier: Array, later: Array) -> Array:
+    return reductions.reduce(np.stack([earlier, later]), how=how, axes=(0,))[0, ...]
 
 
 class Scatter(Stage):
@@ -302,7 +337,7 @@ class Gather(Stage):
 
     def compute(self, box: Box, evaluate: Evaluate) -> list[Array]:
         (result,), (axis,) = self.results, self.results[0].axes
-        indices = evaluate(self.needs(box)[:1], None)[0].reshape(-1)
+        indices = evaluate(self.needs(box)[:1], None, ())[0].reshape(-1)
         order = np.argsort(indices)
         ascending = indices[order]
         row = shape_of(self._rows(box, range(1))[1])
@@ -311,7 +346,7 @@ class Gather(Stage):
         out, before = np.empty(replaced(row, axis, indices.size), result.dtype.numpy), list[Any]([slice(None)] * axis)
         for start, stop in pairwise([0, *(np.flatnonzero(ends_a_run) + 1), indices.size]):
             run = range(int(ascending[start]), int(ascending[stop - 1]) + 1)
-            (rows,) = evaluate([self._rows(box, run)], None)
+            (rows,) = evaluate([self._rows(box, run)], None, ())
             out[(*before, order[start:stop])] = rows[(*before, ascending[start:stop] - run.start)]
         return [out.reshape(shape_of(box))]
 
@@ -340,6 +375,10 @@ class Coordinates(Stage):
 
     def cell_size(self, tile: Sequence[int]) -> int:
         return math.prod(tile)
+
+    def halvings(self, tile: Shape, steps: Shape) -> Iterator[Shape]:
+        later = [axis for axis, size in enumerate(tile) if size > 1][1:]
+        return (half for half in super().halvings(tile, steps) if all(half[axis] == tile[axis] for axis in later))
 
     def written(self, folder: StoragePath) -> list[Source]:
         rank = len(self.domain)

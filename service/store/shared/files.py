@@ -12,7 +12,7 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import partial
 from pathlib import Path
 
-from tensorops.ops.cancellation import checkpoint, uninterrupted
+from tensorops.ops.cancellation import check_cancelled, uninterrupted
 from tensorops.schemas.codecs import Buffer
 from tensorops.schemas.limits import KIB
 from tensorops.service.store import checksums
@@ -90,7 +90,7 @@ class SharedFiles(Files):
             self._trim()
         unwanted, self._unwanted = self._unwanted, []  # If this fails, the sweep finds them.
         for name in unwanted:
-            checkpoint()
+            check_cancelled()
             with own_storage():
                 (self._remote / name).remove()
 
@@ -118,7 +118,7 @@ class SharedFiles(Files):
                         file.path.replace(self.folder / name)
                 self._trim()
             return
-        checkpoint()
+        check_cancelled()
         time.sleep(0.005)
 
     def _original(self, name: str, size: int) -> Iterator[Buffer]:

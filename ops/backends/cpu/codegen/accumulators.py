@@ -3,14 +3,18 @@
 Its lanes either belong to different lines, or lie along one line and are combined at the end.
 """
 
+import operator
 from math import nan
 from typing import NamedTuple, Protocol
 
 from tensorops.ops.backends.cpu.codegen import ordering
 from tensorops.ops.backends.cpu.codegen.builder import Function, Register, Variable
 from tensorops.ops.backends.cpu.codegen.elementwise import from_memory, stored_kind, to_memory
+from tensorops.ops.ir.orders import LANES, SUM_BLOCK, in_a_tree
 from tensorops.ops.planning.kernel import Reduce, Scan
 from tensorops.schemas.dtypes import DType
+
+_LEVELS = 32  # of a tree of blocks, at most
 
 
 class Lanes(NamedTuple):
@@ -40,7 +44,7 @@ def accumulator(f: Function, instruction: Reduce | Scan, source: DType, lanes: L
     if how in ("maximum", "minimum") and source is not DType.BOOL:
         return _Extreme(f, source, lanes, largest=how == "maximum")
     if isinstance(instruction, Reduce) and instruction.totals > 1:
-        return _SumAlong(f, lanes) if lanes.are_along_the_line else _SumAcross(f, lanes, instruction.totals)
+        return (_SumInPieces if lanes.may_resume else SumAlong)(f) if lanes.are_along_the_line else _SumAcross(f, lanes)
     return _Total(f, instruction, lanes)
 
 
@@ -73,51 +77,123 @@ class _Total:
         return total.reduce(self._operation) if self._lanes.are_along_the_line else _with_one_nan(total)
 
 
-class _SumAlong:
-    """Each lane is one of the line's interleaved totals."""
+class _Tree:
+    """The totals of a sum's finished blocks. Those that wait for a partner are on a stack in scratch memory."""
 
-    def __init__(self, f: Function, lanes: Lanes) -> None:
-        self._f, self._lanes = f, lanes
-        self._totals = Variable(f.constant(0, "double").splat(lanes.width))
+    def __init__(self, f: Function, width: int) -> None:
+        self._f, self._width, self._bottom = f, width, f.reserve(8 * width * _LEVELS)
+        self._top, self._count = Variable(self._bottom), Variable(f.constant(0))
+
+    def push(self, block: Register) -> None:
+        self._count.value += 1
+        node, count = Variable(block), Variable(self._count.value)
+        for leave in self._f.forever():
+            leave((count.value & 1).ne(0))
+            node.value, count.value = self._pop() + node.value, count.value >> 1
+        self._f.store(self._top.value, node.value)
+        self._top.value += 8 * self._width
+
+    def root(self, last: Register) -> Register:
+        node = Variable(last)
+        for leave in self._f.forever():
+            leave(self._top.value.eq(self._bottom))
+            node.value = self._pop() + node.value
+        return _with_one_nan(node.value)
+
+    def _pop(self) -> Register:
+        self._top.value -= 8 * self._width
+        return self._f.load(self._top.value, "double", self._width)
+
+
+def _folded(lanes: Register) -> Register:
+    while lanes.lanes > 1:
+        lanes = lanes.shuffle(range(0, lanes.lanes, 2)) + lanes.shuffle(range(1, lanes.lanes, 2))
+    return lanes
+
+
+class SumAlong:
+    """A vector holds the lanes of one line. The loop says where blocks end, since a test in it would cost a third."""
+
+    def __init__(self, f: Function) -> None:
+        self._tree, self._totals = _Tree(f, 1), Variable(f.constant(0, "double").splat(LANES))
 
     def add(self, x: Register, progress: Progress) -> None:
-        f, totals = self._f, self._totals.value + _where_active(x, progress, 0).resize("double")
-        if progress.active is not None and self._lanes.may_resume:
-            # The next element's total is rotated to the first lane. That changes no pair that `result` adds.
-            ring = f.reserve(16 * x.lanes)
-            f.store(ring, totals)
-            f.store(ring + 8 * x.lanes, totals)
-            totals = f.load(ring + 8 * progress.active, "double", x.lanes)
-        self._totals.value = totals
+        self._totals.value += _where_active(x, progress, 0).resize("double")
+
+    def end_block(self) -> None:
+        self._tree.push(_folded(self._totals.value))
+        self._totals.value = 0
 
     def result(self) -> Register:
-        totals = self._totals.value
-        while half := totals.lanes // 2:
-            totals = totals.shuffle(range(half)) + totals.shuffle(range(half, 2 * half))
-        return _with_one_nan(totals)
+        return self._tree.root(_folded(self._totals.value))
+
+
+class _SumInPieces:
+    """The same for a line whose vectors need not be full. A block's terms are first laid end to end."""
+
+    def __init__(self, f: Function) -> None:
+        self._f, self._tree, self._filled = f, _Tree(f, 1), Variable(f.constant(0))
+        self._terms = f.reserve(8 * (SUM_BLOCK + LANES))
+
+    def add(self, x: Register, progress: Progress) -> None:
+        f = self._f
+        f.store(self._terms + 8 * self._filled.value, x.resize("double"))
+        self._filled.value += LANES if progress.active is None else progress.active
+        with f.when(self._filled.value >= SUM_BLOCK):
+            self._tree.push(self._block(SUM_BLOCK))
+            f.store(self._terms, f.load(self._terms + 8 * SUM_BLOCK, "double", LANES))
+            self._filled.value -= SUM_BLOCK
+
+    def result(self) -> Register:
+        self._f.store(self._terms + 8 * self._filled.value, self._f.constant(0, "double").splat(LANES))
+        return self._tree.root(self._block(self._filled.value))
+
+    def _block(self, length: Register | int) -> Register:
+        totals = Variable(self._f.constant(0, "double").splat(LANES))
+        for position in self._f.range(0, length, LANES):
+            totals.value += self._f.load(self._terms + 8 * position, "double", LANES)
+        return _folded(totals.value)
 
 
 class _SumAcross:
-    """The same order, for lines that lie side by side. Their totals are in scratch memory."""
+    """The same for lines that lie side by side. Their lanes are in scratch memory."""
 
-    def __init__(self, f: Function, lanes: Lanes, totals: int) -> None:
-        self._f, self._lanes, self._count = f, lanes.width, totals
-        self._memory = f.reserve(8 * lanes.width * totals)
-        for number in f.range(0, totals):
-            f.store(self._place(number), f.constant(0, "double").splat(lanes.width))
+    def __init__(self, f: Function, lanes: Lanes) -> None:
+        self._f, self._width, self._tree = f, lanes.width, _Tree(f, lanes.width)
+        self._filled, self._memory = Variable(f.constant(0)), f.reserve(8 * lanes.width * LANES)
 
     def add(self, x: Register, progress: Progress) -> None:
-        place = self._place(progress.done % self._count)
-        self._f.store(place, self._f.load(place, "double", self._lanes) + x.resize("double"))
+        f, filled = self._f, self._filled.value
+        for is_first in f.either(filled < LANES):
+            term = x.resize("double")
+            f.store(self._place(filled % LANES), term if is_first else self._lane(filled % LANES) + term)
+        self._filled.value = filled + 1
+        with f.when(filled.eq(SUM_BLOCK - 1)):
+            self._tree.push(self._block())
+            self._filled.value = 0
 
     def result(self) -> Register:
-        totals = [self._f.load(self._place(number), "double", self._lanes) for number in range(self._count)]
-        while half := len(totals) // 2:
-            totals = [low + high for low, high in zip(totals[:half], totals[half:], strict=True)]
-        return _with_one_nan(totals[0])
+        return self._tree.root(self._block())
 
-    def _place(self, number: Register | int) -> Register:
-        return self._memory + number * (8 * self._lanes)
+    def _block(self) -> Register:
+        f, used, step = self._f, self._filled.value.min(LANES), Variable(self._f.constant(1))
+        with f.when(used.eq(LANES)):  # In registers, which spares the stores.
+            width, step.value = min(self._width, LANES // 2), LANES
+            for column in f.range(0, 8 * self._width, 8 * width):
+                lanes = (f.load(self._place(lane) + column, "double", width) for lane in range(LANES))
+                f.store(self._memory + column, in_a_tree(operator.add, lanes))
+        for leave in f.forever():
+            leave(step.value >= used)
+            for lane in f.range(0, used - step.value, 2 * step.value):
+                f.store(self._place(lane), self._lane(lane) + self._lane(lane + step.value))
+            step.value *= 2
+        return used.eq(0).select(0, self._lane(0) + 0)  # That 0 is the one that each lane starts from.
+
+    def _place(self, lane: Register | int) -> Register:
+        return self._memory + lane * (8 * self._width)
+
+    def _lane(self, lane: Register | int) -> Register:
+        return self._f.load(self._place(lane), "double", self._width)
 
 
 class _Extreme:

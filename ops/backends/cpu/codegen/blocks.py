@@ -1,6 +1,7 @@
 """Turning a block of an array about, so that neighbours along a slow axis come to lie in one vector."""
 
 from collections.abc import Iterator, Sequence
+from itertools import product
 from typing import NamedTuple
 
 from tensorops.ops.backends.cpu.codegen.builder import Function, Register, bits_of
@@ -22,13 +23,17 @@ class Block(NamedTuple):
     length: Register
     packed: int = 0
     """The length, if it is known and the runs lie end to end."""
+    step: Register | None = None
+    """From one element of a run to the next, if that may be other than their size."""
+    pitch: int = 0
+    """From one vector to the next in the buffer, if they do not lie end to end."""
 
     @property
     def itemsize(self) -> int:
         return bits_of(self.kind) // 8
 
     def vector_at(self, number: Register | int) -> Register:
-        return self.buffer + number * (SIDE * self.itemsize)
+        return self.buffer + number * (self.pitch or SIDE * self.itemsize)
 
     def read(self) -> None:
         f, packed = self.f, self.packed
@@ -36,6 +41,9 @@ class Block(NamedTuple):
             if packed:
                 flat = [f.load(self.address + n * SIDE * self.itemsize, self.kind, SIDE) for n in range(packed)]
                 vectors = [_picked(flat, range(first, SIDE * packed, packed)) for first in range(packed)]
+            elif mask is None and self.itemsize >= 4:
+                self._read_in_pieces()
+                continue
             else:
                 vectors = _transposed(
                     [f.load(self.address + self.stride * n, self.kind, SIDE, mask) for n in range(SIDE)]
@@ -43,10 +51,27 @@ class Block(NamedTuple):
             for number, vector in enumerate(vectors):
                 f.store(self.vector_at(number), vector)
 
-    def prefetch(self) -> None:
-        """Ask for a later block of the same runs."""
+    def _read_in_pieces(self) -> None:
+        """Loads put each 16 bytes into their half of a register, so that no shuffle has to cross between the halves."""
+        f, unit = self.f, 16 // self.itemsize
+        interleaved = [
+            [half * unit + lane // 2 + lane % 2 * 2 * unit for half in (0, 1) for lane in range(first, first + unit)]
+            for first in (0, unit)
+        ]
+        for run, number in product(range(0, SIDE, 2 * unit), range(0, SIDE, unit)):
+            corner = self.address + self.stride * run + number * self.itemsize
+            pieces = [f.load(corner + self.stride * row, self.kind, unit) for row in range(2 * unit)]
+            rows = [low.shuffle(range(2 * unit), high) for low, high in zip(pieces[:unit], pieces[unit:], strict=True)]
+            for _ in range(unit // 2):
+                pairs = zip(rows[: unit // 2], rows[unit // 2 :], strict=True)
+                rows = [a.shuffle(picks, b) for a, b in pairs for picks in interleaved]
+            for offset, vector in enumerate(rows):
+                f.store(self.vector_at(number + offset) + run * self.itemsize, vector)
+
+    def prefetch(self, ahead: Register | int = _BYTES_AHEAD) -> None:
+        """Ask for a later block."""
         for run in range(0 if self.packed else SIDE):
-            self.f.prefetch(self.address + self.stride * run + _BYTES_AHEAD)
+            self.f.prefetch(self.address + self.stride * run + ahead)
 
     def write(self, streaming: Register) -> None:
         f, packed = self.f, self.packed
@@ -67,6 +92,7 @@ class Block(NamedTuple):
         """Have the caller move a whole block, under the mask that this gives. Others go element by element."""
         f = self.f
         is_whole = f.frame.like(self.runs).eq(SIDE)
+        is_whole = is_whole if self.step is None else is_whole & self.step.eq(self.itemsize)
         is_masked = f.target.has_masks and not self.packed
         for whole in f.either(is_whole if is_masked or self.packed else is_whole & self.length.eq(SIDE)):
             if whole:
@@ -74,7 +100,9 @@ class Block(NamedTuple):
                 continue
             for run in f.range(0, self.runs):
                 for number in f.range(0, self.length):
-                    outside = self.address + run * self.stride + number * self.itemsize
+                    outside = (
+                        self.address + run * self.stride + number * (self.itemsize if self.step is None else self.step)
+                    )
                     inside = self.vector_at(number) + run * self.itemsize
                     f.store(inside if reading else outside, f.load(outside if reading else inside, self.kind))
 

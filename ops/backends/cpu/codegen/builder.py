@@ -125,8 +125,10 @@ class Register:
         first = self.f.emit(f"insertelement {vector} poison, {self}, i32 0", self.kind, lanes)
         return self.f.emit(f"shufflevector {first}, {vector} poison, <{lanes} x i32> zeroinitializer", self.kind, lanes)
 
-    def lane(self, number: int) -> "Register":
-        return self.f.emit(f"extractelement {self}, i32 {number}", self.kind)
+    def lane(self, number: "Register | int") -> "Register":
+        return (
+            self if self.lanes == 1 else self.f.emit(f"extractelement {self}, {self.f.frame.like(number)}", self.kind)
+        )
 
     def shuffle(self, picks: Sequence[int], other: "Register | None" = None) -> "Register":
         """Picks count through this vector and then the other."""
@@ -212,6 +214,9 @@ class Function:
         self.line(text)
         return Register(self, "", kind)
 
+    def call_kernel(self, kernel: Register, *arguments: Register) -> None:
+        self.line(f"call void {self.pointer(kernel).text}({', '.join(map(str, arguments))})")
+
     def constant(self, number: float, kind: str = "i64") -> Register:
         if kind in _FLOAT_BITS:
             return Register(self, f"0x{struct.pack('>d', number).hex()}", kind)
@@ -231,7 +236,10 @@ class Function:
     def words(self, number: int) -> list[Register]:
         """The frame's next arguments."""
         self._words_read += number
-        return [self.load(self.frame + 8 * word) for word in range(self._words_read - number, self._words_read)]
+        return self.words_at(self.frame + 8 * (self._words_read - number), number)
+
+    def words_at(self, address: Register, number: int) -> list[Register]:
+        return [self.load(address + 8 * word) for word in range(number)]
 
     def rest_of_frame(self) -> Register:
         return self.frame + 8 * self._words_read
@@ -320,10 +328,17 @@ class Function:
         yield False
         self.line(f"br label %{end}\n{end}:")
 
-    def vectors(self, start: Register | int, stop: Register, lanes: int) -> Iterator[tuple[Register, Register | None]]:
+    def cases(self, chosen: Register, numbers: Sequence[int]) -> Iterator[int]:
+        """A branch for each number. The last is taken if no other is `chosen`."""
+        for is_first in self.either(chosen.eq(numbers[0])) if numbers[1:] else [True]:
+            yield from numbers[:1] if is_first else self.cases(chosen, numbers[1:])
+
+    def vectors(
+        self, start: Register | int, stop: Register, lanes: int, loop: Callable[..., Iterator[Register]] | None = None
+    ) -> Iterator[tuple[Register, Register | None]]:
         """A loop over whole vectors, and then what is left. For that it also gives how many lanes are active."""
         rest = (stop - start) % lanes
-        for position in self.range(start, stop - rest, lanes):
+        for position in (loop or self.range)(start, stop - rest, lanes):
             yield position, None
         with self.when(rest > 0):
             yield stop - rest, rest

@@ -4,15 +4,33 @@ A register holds a bool as an `i1`, a float16 as its bits, and a bfloat16 as the
 """
 
 import operator
+import struct
 from collections.abc import Callable
 from math import inf
 
-from tensorops.ops.backends.cpu.codegen.builder import Register, Variable
+from tensorops.ops.backends.cpu.codegen.builder import Function, Register, Variable
 from tensorops.ops.backends.cpu.target import IS_X86, Target
-from tensorops.ops.ir.primitives import EXACT, PREDICATES, Elementwise
+from tensorops.ops.ir.functions import Definition, definition
+from tensorops.ops.ir.primitives import PREDICATES, Elementwise
+from tensorops.ops.ir.value import Value
+from tensorops.ops.planning.kernel import Literal
 from tensorops.schemas.dtypes import DType
 
 _DIVISIONS = (Elementwise.FLOOR_DIVIDE, Elementwise.REMAINDER, Elementwise.FMOD)
+
+
+class _Widened(Register):
+    """A vector of int64 that came from int32, with its even and its odd lanes apart as well.
+
+    x86 multiplies those where they lie, so on the way back to int32 nothing has to cross the vector. Whichever form
+    goes unused is dead code.
+    """
+
+    __slots__ = ("halves",)
+
+    def __init__(self, whole: Register, halves: list[Register]) -> None:
+        super().__init__(whole.f, whole.text, whole.kind, whole.lanes)
+        self.halves = halves
 
 
 def can_compile(primitive: Elementwise, source: DType, result: DType, target: Target) -> bool:
@@ -22,9 +40,7 @@ def can_compile(primitive: Elementwise, source: DType, result: DType, target: Ta
         return False
     if primitive is Elementwise.CAST and result.is_half:  # Kernels go through float32, which must not round.
         return source.bits <= 16 or source is DType.FLOAT32
-    if primitive in (Elementwise.MAXIMUM, Elementwise.MINIMUM) and source.is_float:
-        return IS_X86  # Which of two zeros NumPy picks depends on the processor.
-    return primitive in EXACT or primitive is Elementwise.ERF or (primitive in _DIVISIONS and source.is_integer)
+    return source.is_float or primitive is not Elementwise.POWER
 
 
 def stored_kind(dtype: DType) -> str:
@@ -56,6 +72,8 @@ def _shuffles_words(x: Register) -> bool:
 def apply(primitive: Elementwise, source: DType, result: DType, *operands: Register) -> Register:
     """`source` is the dtype of the last operand."""
     x = operands[0]
+    if defined := definition(primitive, source):
+        return _by_definition(defined, *operands)
     if primitive is Elementwise.SELECT:
         return x.select(*operands[1:])
     if primitive is Elementwise.CAST:
@@ -63,7 +81,11 @@ def apply(primitive: Elementwise, source: DType, result: DType, *operands: Regis
     if primitive is Elementwise.BITCAST:
         return from_memory(to_memory(x, source).view(stored_kind(result)), result)
     if not source.is_float:
-        return _on_integers(primitive, source.is_signed, *operands)
+        whole = _on_integers(primitive, source.is_signed, *operands)
+        if whole.kind != "i64" or {type(each) for each in operands if each.lanes > 1} != {_Widened}:
+            return whole
+        halves = zip(*(each.halves if isinstance(each, _Widened) else [each] * 2 for each in operands), strict=True)
+        return _Widened(whole, [_on_integers(primitive, source.is_signed, *half) for half in halves])
     if primitive in _ON_SIGN_BITS:
         bits = [operand.view(f"i{x.bits}") for operand in operands]
         changed = _ON_SIGN_BITS[primitive](2 ** (x.bits - 1), *bits)
@@ -77,6 +99,36 @@ def apply(primitive: Elementwise, source: DType, result: DType, *operands: Regis
         return _narrowed(widened(x, source) + widened(addend, source), result)
     wide = _ON_FLOATS[primitive](*(widened(operand, source) for operand in operands))
     return _narrowed(wide, result)
+
+
+def _by_definition(defined: Definition, *operands: Register) -> Register:
+    """Rare arguments are taken a lane at a time, which keeps the code small."""
+    f = operands[0].f
+
+    def take_step(step: Value, *used: Register) -> Register:
+        if not used:
+            return literal(f, Literal.of(step))
+        if step.primitive is Elementwise.ADD and used[0].is_float and not step.dtype.is_half:
+            return used[0] + used[1]  # Either NaN will do.
+        return apply(Elementwise(step.primitive), step.operands[-1].dtype, step.dtype, *used)
+
+    usual, *is_rare = defined.expand(operands, take_step)
+    if not defined.rare:
+        return usual
+    result = Variable(usual)
+    with f.when(is_rare[0].reduce("or")):
+        for lane in f.range(0, usual.lanes):
+            with f.when(is_rare[0].lane(lane)):
+                rare = _by_definition(defined.rare, *(each.lane(lane) for each in operands))
+                result.value = f.iota(usual.lanes, "i32").eq(lane.resize("i32")).select(rare, result.value)
+    return result.value
+
+
+def literal(f: Function, number: Literal) -> Register:
+    dtype, stored = number.dtype, number.bits.to_bytes(number.dtype.itemsize)
+    if dtype.is_float and not dtype.is_half:
+        return f.constant(struct.unpack(">f" if dtype.bits == 32 else ">d", stored)[0], stored_kind(dtype))
+    return from_memory(f.constant(number.bits, f"i{dtype.bits}"), dtype)
 
 
 def widened(x: Register, dtype: DType) -> Register:
@@ -99,6 +151,12 @@ def cast(x: Register, source: DType, target: DType) -> Register:
     x, kind = widened(x, source), "float" if target.is_half else stored_kind(target)
     if target is DType.BOOL:
         return x.ne(0)
+    if IS_X86 and (source, target) == (DType.INT32, DType.INT64) and not x.lanes % 4:
+        odd = x.shuffle([lane | 1 for lane in range(x.lanes)])
+        return _Widened(x.resize(kind, signed=True), [each.view(kind) << 32 >> 32 for each in (x, odd)])
+    if isinstance(x, _Widened) and target is DType.INT32:
+        even, odd = (half.view(kind) for half in x.halves)
+        return even.shuffle([lane + half for lane in range(0, x.lanes, 2) for half in (0, x.lanes)], odd)
     if not target.is_float:
         return _truncated(x, target) if source.is_float else x.resize(kind, signed=source.is_signed)
     return _narrowed(
@@ -117,17 +175,6 @@ def _truncated(x: Register, target: DType) -> Register:
     if target is DType.UINT64:
         return (x >= edge).select(toward_zero(x - edge) ^ 2**63, toward_zero(x))
     return toward_zero(x).resize(stored_kind(target))
-
-
-def _erf(x: Register) -> Register:
-    """Of float64 values, by libm. A loop over the lanes takes less code than a call for each."""
-    f, result = x.f, Variable(x)
-    if x.lanes == 1:
-        return f.call("erf", [x], x.kind)
-    for lane in f.range(0, x.lanes):
-        one = f.call("erf", [f.emit(f"extractelement {x}, {lane}", x.kind)], x.kind)
-        result.value = f.emit(f"insertelement {result.value}, {one}, {lane}", x.kind, x.lanes)
-    return result.value
 
 
 def _intrinsic(name: str) -> Callable[..., Register]:
@@ -157,7 +204,7 @@ _ON_FLOATS: dict[Elementwise, Callable[..., Register]] = {
     Elementwise.LESS: operator.lt,
     Elementwise.LESS_EQUAL: operator.le,
     Elementwise.ISINF: lambda x: x.intrinsic("fabs").eq(inf),
-    Elementwise.ERF: _erf,
+    Elementwise.FMOD: lambda a, b: a.binary("frem", b),
     **{Elementwise(name): _intrinsic(name) for name in ("fma", "floor", "ceil", "trunc", "rint", "sqrt")},
 }
 _ON_INTEGERS: dict[Elementwise, Callable[..., Register]] = {

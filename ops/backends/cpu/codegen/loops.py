@@ -1,21 +1,21 @@
 """The CPU's renderer for a fused kernel. Each register is filled in the outermost loop that it can be."""
 
-import struct
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 
 from tensorops.ops.backends.cpu.codegen import accumulators, elementwise
-from tensorops.ops.backends.cpu.codegen.accumulators import Accumulator, Lanes, Progress
+from tensorops.ops.backends.cpu.codegen.accumulators import Accumulator, Lanes, Progress, SumAlong
 from tensorops.ops.backends.cpu.codegen.blocks import SIDE, Block, store_vectors
 from tensorops.ops.backends.cpu.codegen.builder import Function, Register, Variable
 from tensorops.ops.backends.cpu.codegen.elementwise import from_memory, stored_kind, to_memory
-from tensorops.ops.backends.cpu.nest import CACHE_BYTES, Mode, Nest, axes_of_registers
+from tensorops.ops.backends.cpu.nest import CACHE_BYTES, PRODUCT_BYTES, Mode, Nest, axes_of_registers
+from tensorops.ops.ir.orders import SUM_BLOCK
 from tensorops.ops.planning.kernel import Apply, Literal, Load, Pass, Position, Reduce, Scan, Store
 from tensorops.schemas.dtypes import DType
 
 _IN_BLOCKS = (Mode.TRANSPOSED, Mode.PACKED)
 _LINE_BYTES = 64
-_BYTES_AHEAD = 512
+_STREAM_AHEAD, _SIDE_BY_SIDE_AHEAD = 2048, 512  # bytes
 _ROWS_AHEAD = 8
 _MOST_PREFETCHED = 4096  # bytes of one row
 
@@ -44,21 +44,22 @@ class _Renderer:
         self.f, self.nest, self.body = f, nest, nest.body
         self.rank, self.axes = len(nest.moves), axes_of_registers(nest.body, nest.moves, nest.kept)
         self.is_along = nest.vector_axis is not None and nest.vector_axis >= nest.kept
-        self.bases = f.words(1 + max(array or 0 for array in nest.arrays))
+        self.starts = f.words(len(nest.arrays))
+        if nest.is_epilogue:
+            self.starts[0] = f.reserve(PRODUCT_BYTES)
         (self.streaming,) = f.words(1)
         self.sizes, self.tiles, self.tile_counts = f.words(self.rank), f.words(nest.kept), f.words(nest.kept)
-        self.offsets = f.words(len(nest.arrays))
         self.strides = [f.words(len(nest.arrays)) for _ in range(self.rank)]
         loads = sorted((each.address, len(each.indices)) for each in self.body.instructions if isinstance(each, Load))
         self.index_strides = {address: f.words(count) for address, count in loads}
         self.bounds = [(f.constant(0), size) for size in self.sizes]
         self.caches = {register: f.reserve(CACHE_BYTES // len(nest.cached)) for register in nest.cached}
         self.scans: dict[int, Accumulator] = {}
+        self.sums: list[SumAlong] = []
 
     def render(self) -> None:
         f, nest, body = self.f, self.nest, self.body
-        pairs = zip(nest.arrays, self.offsets, strict=True)
-        top = _Scope({}, [offset if array is None else self.bases[array] + offset for array, offset in pairs])
+        top = _Scope({}, list(self.starts))
         wanted = body.needed_for([store.register for store in body.stores], ())
         last_stores = [store for store in body.stores if not store.is_inner]
         self._hoist(top, wanted, 0)
@@ -68,6 +69,9 @@ class _Renderer:
                 first = (rest % self.tile_counts[axis] if axis else rest) * self.tiles[axis]
                 self.bounds[axis] = first, (first + self.tiles[axis]).min(self.sizes[axis])
                 rest = rest // self.tile_counts[axis] if axis else rest
+            if nest.is_epilogue:
+                corners = zip(self.bounds, self.strides, strict=True)
+                top.addresses[0] = self.starts[0] - sum(first * strides[0] for (first, _), strides in corners)
             for scope in self._loops(top, range(nest.kept), wanted, last_stores):
                 cached: list[int] = []
                 for each in body.passes():
@@ -86,6 +90,7 @@ class _Renderer:
         states = {register: self._accumulator(register) for register in terms}
         self.scans = {each: self._accumulator(each) for each in wanted if isinstance(instructions[each], Scan)}
         self._prefetch_line(line, wanted)
+        self.sums = [state for state in states.values() if isinstance(state, SumAlong)]
         done = Variable(f.constant(0))
         for scope in self._loops(line, range(self.nest.kept, self.rank), wanted, work.stores):
             progress = Progress(done.value, scope.active if self.is_along else None)
@@ -130,13 +135,22 @@ class _Renderer:
     def _loop(self, scope: _Scope, axis: int, wanted: Sequence[int], stores: Sequence[Store]) -> Iterator[_Scope]:
         f, (start, stop) = self.f, self.bounds[axis]
         if axis == self.nest.vector_axis:
-            for position, active in f.vectors(start, stop, self.nest.lanes):
+            whole = self._whole_vectors if self.sums else f.range
+            for position, active in f.vectors(start, stop, self.nest.lanes, whole):
                 yield replace(self._moved(scope, axis, position), active=active)
         elif axis == self.rank - 1 and any(mode in _IN_BLOCKS for mode in self.nest.modes):
             yield from self._loop_in_blocks(scope, axis, wanted, stores)
         else:
             for position in f.range(start, stop):
                 yield self._moved(scope, axis, position)
+
+    def _whole_vectors(self, start: Register | int, stop: Register, lanes: int) -> Iterator[Register]:
+        """Along a line that is summed, a block at a time."""
+        for first in self.f.range(start, stop, SUM_BLOCK):
+            yield from self.f.range(first, (first + SUM_BLOCK).min(stop), lanes)
+            with self.f.when(first + SUM_BLOCK < self.sizes[-1]):
+                for each in self.sums:
+                    each.end_block()
 
     def _loop_in_blocks(
         self, scope: _Scope, axis: int, wanted: Sequence[int], stores: Sequence[Store]
@@ -200,8 +214,8 @@ class _Renderer:
                 continue
             operands = [known[each] for each in instruction.registers]
             match instruction:
-                case Literal(dtype, bits):
-                    known[register] = _literal(self.f, dtype, bits)
+                case Literal():
+                    known[register] = elementwise.literal(self.f, instruction)
                 case Position(address):
                     known[register] = self._each_lane(scope, address)
                 case Load(dtype):
@@ -239,6 +253,8 @@ class _Renderer:
             active = f.first_lanes(scope.active, lanes)
             mask = active if mask is None else mask & active
 
+        if mode is Mode.CONTIGUOUS and shift.lanes == 1 and mask is not None and mask.lanes == 1:
+            return f.load(mask.select(address, f.scratch), kind, lanes)
         if is_scalar:
             return f.load(address if mask is None else mask.reduce("or").select(address, f.scratch), kind)
         if shift.lanes > 1 or (mode is Mode.STRIDED and mask is not None):
@@ -252,7 +268,7 @@ class _Renderer:
         return f.load(address - (lanes - 1) * load.dtype.itemsize, kind, lanes, mask).shuffle(backwards)
 
     def _prefetch(self, scope: _Scope, wanted: Sequence[int], *, is_second_pass: bool = False) -> None:
-        """Ask for what the processor cannot foresee. It follows a contiguous stream well enough by itself."""
+        """The processor cannot foresee a gather, and loses even a contiguous stream at the end of each page."""
         nest = self.nest
         for register, load in self._contiguous_loads() if scope.active is None else ():
             here = scope.addresses[load.address]
@@ -266,8 +282,10 @@ class _Renderer:
                     self._prefetch_vector(self._gathered_address(later, load), load)
             elif self.is_along and is_second_pass and nest.moves[nest.kept - 1][load.address]:
                 self._prefetch_vector(here + self.strides[nest.kept - 1][load.address], load)  # Memory is idle now.
-            elif nest.vector_axis != self.rank - 1 and register in wanted and nest.moves[-1][load.address]:
-                self._prefetch_vector(here + _BYTES_AHEAD, load)  # Many rows are being read side by side.
+            elif register in wanted and nest.moves[-1][load.address]:
+                is_a_stream = nest.vector_axis == self.rank - 1  # Otherwise many rows are being read side by side.
+                ahead, level = (_STREAM_AHEAD, 1) if is_a_stream else (_SIDE_BY_SIDE_AHEAD, 2)
+                self._prefetch_vector(here + ahead, load, level)
 
     def _prefetch_line(self, line: _Scope, wanted: Sequence[int]) -> None:
         """Ask for all of a line's gathered rows in a loop of their own, in which their TLB misses overlap."""
@@ -299,9 +317,9 @@ class _Renderer:
         self._fill(scope, self.body.needed_for(load.indices, scope.registers))
         return scope.addresses[load.address] + self._shift(scope, load)
 
-    def _prefetch_vector(self, address: Register, load: Load) -> None:
+    def _prefetch_vector(self, address: Register, load: Load, level: int = 2) -> None:
         for offset in range(0, self.nest.lanes * load.dtype.itemsize + bool(load.indices), _LINE_BYTES):
-            self.f.prefetch(address + offset)
+            self.f.prefetch(address + offset, level=level)
 
     def _shift(self, scope: _Scope, load: Load) -> Register:
         pairs = zip(load.indices, self.index_strides[load.address], strict=True)
@@ -326,9 +344,3 @@ class _Renderer:
             else:
                 for lane in range(lanes):
                     f.store(address + self._lane_stride(store.address) * lane, value.splat(lanes).lane(lane))
-
-
-def _literal(f: Function, dtype: DType, bits: int) -> Register:
-    if dtype is DType.FLOAT32:
-        return f.constant(struct.unpack("f", struct.pack("I", bits))[0], "float")
-    return from_memory(f.constant(bits, f"i{dtype.bits}").view(stored_kind(dtype)), dtype)

@@ -8,7 +8,7 @@ LINE = 16
 TAKEN, SERIAL, LAST_FINISHED = range(3)
 """Whether a caller leads the team now, how many passes there have been, and when the last one ended."""
 
-OPEN, KERNEL, FRAME, PIECE, MEMBERS = range(LINE, LINE + 5)
+OPEN, KERNEL, FRAME, CALL, PIECE, MEMBERS = range(LINE, LINE + 6)
 """The serial number of the pass that may be joined, or 0; and what that pass is."""
 
 INSIDE = 2 * LINE

@@ -7,7 +7,7 @@ from concurrent.futures import ThreadPoolExecutor
 from contextvars import copy_context
 from typing import TypeVar
 
-from tensorops.ops.cancellation import checkpoint
+from tensorops.ops.cancellation import check_cancelled
 
 Task = TypeVar("Task")
 Result = TypeVar("Result")
@@ -29,7 +29,7 @@ class Threads:
         def drain() -> None:
             try:
                 for number in remaining:
-                    checkpoint()
+                    check_cancelled()
                     results[number] = work(tasks[number])
             finally:
                 deque(remaining, maxlen=0)  # After a failure, the other threads start nothing more.

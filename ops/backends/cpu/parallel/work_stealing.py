@@ -1,4 +1,4 @@
-"""The kernels that share another kernel's tasks among threads, none of which touches the interpreter.
+"""The kernels that run a command list and share its tasks among threads, none of which touches the interpreter.
 
 Each member works through a share of its own, and then steals what is left of the others'. So a
 follower that is asleep, or late to begin, holds nobody up.
@@ -9,7 +9,16 @@ import platform
 import time
 
 from tensorops.ops.backends.cpu.codegen.builder import Function, Register, Term, Variable
+from tensorops.ops.backends.cpu.frames import SCRATCH_BYTES
 from tensorops.ops.backends.cpu.parallel import shared_state as at
+from tensorops.schemas.limits import KIB, MIB
+
+# All are bytes of memory traffic.
+SMALLEST_SHARE, _SMALLEST_SHARE_WHEN_AWAKE = 256 * KIB, 32 * KIB
+WORTH_WAKING = 4 * MIB
+_SMALLEST_PIECE, _LARGEST_PIECE = 64 * KIB, 16 * MIB
+
+_PIECES_IN_A_SHARE = 64
 
 PATIENCE = 100_000
 """Nanoseconds for which a follower looks for another pass before it sleeps: about what waking it takes."""
@@ -41,33 +50,73 @@ class _Words:
         return self.f.emit(f"atomicrmw {how} {pointer}, {self.address.like(value)} seq_cst", "i64")
 
 
-def lead(f: Function) -> None:
-    """Run a kernel from `start` to `stop`, with the team if it is free. The frame holds, in order:
+def run_commands(f: Function) -> None:
+    """Run the commands from the address `start` to the address `stop`, unless the call is cancelled.
 
-    - the addresses of the shared state and the kernel;
-    - the length of a piece, how many threads may share the pass, and whether it alone is worth waking them for;
-    - the kernel's own frame.
+    The frame holds the address of the shared state, the number of threads, the address of the cancel word, the
+    deadline, the traffic of the whole plan, and then the address in each slot.
+
+    A command holds the kernel's address, its tasks and traffic, the lengths of its frame and its relocations, and then
+    those two. A relocation is a position in the frame and the slot whose address is added there.
     """
-    address, kernel, piece, members, is_long = f.words(5)
-    shared, frame, undone = _Words(address), f.rest_of_frame(), Variable(f.start)
+    shared, threads, _, _, total = f.words(5)
+    command, frame, is_long = Variable(f.start), f.scratch + SCRATCH_BYTES, total >= WORTH_WAKING
     for leave in f.forever():
-        leave(shared.swap(at.TAKEN, 1).eq(0))
-        with f.when(undone.value.eq(f.stop)):
-            f.line(f"ret void\n{f.label()}:")
-        end = (undone.value + piece).min(f.stop)
-        _call(kernel, frame, undone.value, end, f.scratch)
-        undone.value = end
+        leave(command.value >= f.stop)
+        kernel, tasks, traffic, length, relocations = f.words_at(command.value, 5)
+        words = command.value + 40
+        f.call("memcpy", [f.pointer(frame), f.pointer(words), 8 * length], "ptr")
+        for pair in f.range(length, length + relocations, 2):
+            position, slot = f.words_at(words + 8 * pair, 2)
+            f.store(frame + 8 * position, f.load(words + 8 * position) + f.load(f.rest_of_frame() + 8 * slot))
+        command.value = words + 8 * (length + relocations)
 
-    start = undone.value
-    pieces = (f.stop - start + piece - 1) // piece
+        members = (traffic // is_long.select(_SMALLEST_SHARE_WHEN_AWAKE, SMALLEST_SHARE)).min(threads).min(tasks).max(1)
+        pieces = (
+            (traffic // _SMALLEST_PIECE).min(members * _PIECES_IN_A_SHARE).max(traffic // _LARGEST_PIECE).max(members)
+        )
+        _lead(_Words(shared), kernel, frame, tasks, (tasks + pieces - 1) // pieces, members, is_long)
+
+
+def _lead(
+    shared: _Words,
+    kernel: Register,
+    frame: Register,
+    tasks: Register,
+    piece: Register,
+    members: Register,
+    is_long: Register,
+) -> None:
+    """Run a kernel's tasks, with the team if that pays and it is free."""
+    f, undone, is_leading = shared.f, Variable(shared.f.constant(0)), Variable(members < 0)
+    for leave in f.forever():
+        with f.when(_is_cancelled(f.frame, f.scratch)):
+            f.line(f"ret void\n{f.label()}:")
+        with f.when(members > 1):
+            is_leading.value = shared.swap(at.TAKEN, 1).eq(0)
+        leave(is_leading.value)
+        end = (undone.value + piece).min(tasks)
+        f.call_kernel(kernel, frame, undone.value, end, f.scratch)
+        undone.value = end
+        leave(end.eq(tasks))
+    with f.when(is_leading.value):
+        shared[at.KERNEL], shared[at.FRAME], shared[at.CALL] = kernel, frame, f.frame
+        shared[at.PIECE], shared[at.MEMBERS] = piece, members
+        _share(shared, undone.value, tasks, piece, members, is_long)
+
+
+def _share(
+    shared: _Words, start: Register, stop: Register, piece: Register, members: Register, is_long: Register
+) -> None:
+    f = shared.f
+    pieces = (stop - start + piece - 1) // piece
     for member in f.range(0, members):
         shared.slot(member)[at.NEXT] = start + pieces * member // members * piece
-        shared.slot(member)[at.END] = (start + pieces * (member + 1) // members * piece).min(f.stop)
-    shared[at.KERNEL], shared[at.FRAME], shared[at.PIECE], shared[at.MEMBERS] = kernel, frame, piece, members
+        shared.slot(member)[at.END] = (start + pieces * (member + 1) // members * piece).min(stop)
     shared[at.SERIAL] = serial = shared[at.SERIAL] + 1
     shared.swap(at.OPEN, serial)
     # Short passes are worth it if they keep coming.
-    with f.when(is_long.ne(0) | (_now(f.scratch) - shared[at.LAST_FINISHED] < PATIENCE)):
+    with f.when(is_long | (_now(f.scratch) - shared[at.LAST_FINISHED] < PATIENCE)):
         for member in f.range(1, members):
             with f.when(shared.slot(member).swap(at.ASLEEP, 0).ne(0)):
                 f.call("PyThread_release_lock", [shared.slot(member)[at.WAKE_LOCK]])
@@ -126,17 +175,22 @@ def follow(f: Function) -> None:
 
 def _work(shared: _Words, member: Register, scratch: Register) -> None:
     f = shared.f
-    kernel, frame, piece, members = (shared[word] for word in (at.KERNEL, at.FRAME, at.PIECE, at.MEMBERS))
+    kernel, frame, call, piece, members = (shared[word] for word in range(at.KERNEL, at.MEMBERS + 1))
     for turn in f.range(0, members):
         slot = shared.slot((member + turn) % members)
         end = slot[at.END]
         for leave in f.forever():
             leave((first := slot.add(at.NEXT, piece)) >= end)
-            _call(kernel, frame, first, (first + piece).min(end), scratch)
+            leave(_is_cancelled(call, scratch))
+            f.call_kernel(kernel, frame, first, (first + piece).min(end), scratch)
 
 
-def _call(kernel: Register, *arguments: Register) -> None:
-    kernel.f.line(f"call void {kernel.f.pointer(kernel).text}({', '.join(map(str, arguments))})")
+def _is_cancelled(call: Register, scratch: Register) -> Register:
+    word, deadline = call.f.words_at(call + 16, 2)
+    is_cancelled = Variable(_Words(word)[0].ne(0))
+    with call.f.when(deadline.ne(0)):
+        is_cancelled.value = _now(scratch) >= deadline
+    return is_cancelled.value
 
 
 def _now(scratch: Register) -> Register:

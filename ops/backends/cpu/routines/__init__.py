@@ -6,19 +6,17 @@ from functools import partial
 from tensorops.ops import reference
 from tensorops.ops.backends.cpu import primitives
 from tensorops.ops.backends.cpu.launch import Runtime
-from tensorops.ops.backends.cpu.routines import coordinates, matmul, scatter, top_k
+from tensorops.ops.backends.cpu.routines import coordinates, scatter, top_k
 from tensorops.ops.ir.primitives import Structural
 from tensorops.ops.ir.value import Value
 from tensorops.schemas.dtypes import Array
 from tensorops.schemas.limits import Limits
 from tensorops.schemas.tensors import UNKNOWN
 
-COMMON = (*coordinates.COMMON, *matmul.COMMON, *top_k.COMMON, *scatter.COMMON)
+COMMON = (*coordinates.COMMON, *top_k.COMMON, *scatter.COMMON)
 
 _ROUTINES: dict[object, Callable[..., Callable[..., Array | None]]] = {
     Structural.NONZERO: coordinates.routine,
-    Structural.MATMUL: matmul.routine,
-    Structural.CORRELATE: matmul.correlation,
     Structural.SCATTER: scatter.routine,
     Structural.TOP_K: top_k.routine,
 }

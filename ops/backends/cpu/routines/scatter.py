@@ -9,7 +9,7 @@ from tensorops.ops.backends.cpu.codegen.builder import Function, Register, Varia
 from tensorops.ops.backends.cpu.codegen.elementwise import apply, can_compile, from_memory, stored_kind, to_memory
 from tensorops.ops.backends.cpu.compiler import Spec
 from tensorops.ops.backends.cpu.launch import Runtime
-from tensorops.ops.cancellation import checkpoint
+from tensorops.ops.cancellation import check_cancelled
 from tensorops.ops.ir.primitives import Elementwise
 from tensorops.ops.ir.value import Value, elementwise
 from tensorops.schemas import buffers
@@ -39,7 +39,7 @@ def routine(value: Value, limits: Limits, runtime: Runtime) -> Callable[[Array, 
         x, out = np.ascontiguousarray(x), buffers.empty(x.shape, x.dtype)
         indices, updates = indices.reshape(count), updates.reshape(planes, count, width)
         for start in range(0, count, batch):
-            checkpoint()
+            check_cancelled()
             rows = min(batch, count - start)
             words = [not start, rows, length, width, share, shares, *indices.strides, *updates.strides]
             launch = loaded.launch(

@@ -1,4 +1,4 @@
-// One function for each elementwise primitive, named after it. Each is defined for every input, a zero divisor too.
+// One function for each exact primitive, named after it. Each is defined for every input, a zero divisor too.
 
 // Signed overflow is undefined in C++, so integers are computed unsigned, and at least as wide as an int.
 template <class T>
@@ -12,24 +12,6 @@ template <class T>
 T handed_on(T x) {
     if constexpr (same<T, bfloat16>) return is_nan(x) ? quieted(x) : x;
     else return x;
-}
-
-// Python's divmod on floats: the remainder takes the divisor's sign, and the quotient is the whole number to match.
-template <class W>
-W floored_remainder(W a, W b) {
-    const W rest = fmod(a, b);
-    if (rest == 0) return copysign(W(0), b);
-    return (rest < 0) != (b < 0) ? rest + b : rest;
-}
-
-template <class W>
-W floored_quotient(W a, W b) {
-    if (b == 0) return a / b;
-    const W rest = fmod(a, b);
-    const W near = (a - rest) / b - W(rest != 0 && (rest < 0) != (b < 0));
-    if (near == 0) return copysign(W(0), a / b);
-    const W whole = floor(near);
-    return near - whole > W(0.5) ? whole + 1 : whole;
 }
 
 namespace op {
@@ -47,7 +29,11 @@ ARITHMETIC(add, +, ||)
 ARITHMETIC(subtract, -, !=)
 ARITHMETIC(multiply, *, &&)
 
-template <class T> T fma(T a, T b, T c) { return result_of(::fmaf(wide(a), wide(b), wide(c)), a, is_nan(b) ? b : c); }
+template <class T>
+T fma(T a, T b, T c) {
+    if constexpr (same<T, float32>) return result_of(::fmaf(wide(a), wide(b), wide(c)), a, is_nan(b) ? b : c);
+    else return result_of(::fma(wide(a), wide(b), wide(c)), a, is_nan(b) ? b : c);
+}
 
 template <class T> T divide(T a, T b) { return result_of(wide(a) / wide(b), a, b); }
 
@@ -69,37 +55,26 @@ T fmod(T a, T b) {
     else return b == 0 || (is_signed<T> && b == T(-1)) ? T(0) : T(a % b);
 }
 
+// These three are for integers. The renderer writes out their definitions for floats, and those of the other functions.
 template <class T>
 T remainder(T a, T b) {
-    if constexpr (is_float<T>) return result_of(floored_remainder(wide(a), wide(b)), a, b);
-    else {
-        const T rest = fmod(a, b);
-        return rest != 0 && (rest > 0) != (b > 0) ? T(rest + b) : rest;
-    }
+    const T rest = fmod(a, b);
+    return rest != 0 && (rest > 0) != (b > 0) ? T(rest + b) : rest;
 }
 
 template <class T>
 T floor_divide(T a, T b) {
-    if constexpr (is_float<T>) return result_of(floored_quotient(wide(a), wide(b)), a, b);
-    else {
-        if (b == 0) return 0;
-        if (is_signed<T> && b == T(-1)) return negative(a);
-        return T(a / b - (a % b != 0 && (a > 0) != (b > 0)));
-    }
+    if (b == 0) return 0;
+    if (is_signed<T> && b == T(-1)) return negative(a);
+    return T(a / b - (a % b != 0 && (a > 0) != (b > 0)));
 }
 
 template <class T>
 T power(T a, T b) {
-    if constexpr (is_float<T>) {
-        // CUDA's pow can miss a result that is exactly representable, which shows most in squares and in float32.
-        const double base = wide(a), exponent = wide(b);
-        return result_of(typename T::Wide(exponent == 2 ? base * base : ::pow(base, exponent)), a, b);
-    } else {
-        T product = 1;
-        for (auto exponent = wrapping(b); exponent; exponent >>= 1, a = multiply(a, a))
-            if (exponent & 1) product = multiply(product, a);
-        return product;
-    }
+    T product = 1;
+    for (auto exponent = wrapping(b); exponent; exponent >>= 1, a = multiply(a, a))
+        if (exponent & 1) product = multiply(product, a);
+    return product;
 }
 
 // Of two zeros, NumPy's float16 loops keep the first and its wider ones the second.
@@ -120,30 +95,8 @@ T sign(T a) {
 
 template <class T> T copysign(T a, T b) { return {typename T::Bits((a.bits & T::MAGNITUDE) | (b.bits & T::SIGN))}; }
 
-template <class T>
-T nextafter(T a, T b) {
-    using Bits = typename T::Bits;
-    if (is_nan(a) || is_nan(b)) return quieted(is_nan(a) ? a : b);
-    if (wide(a) == wide(b)) return same<T, float16> ? a : b;
-    if (wide(a) == 0) return {Bits((b.bits & T::SIGN) | 1)};
-    return {Bits((wide(a) < wide(b)) == (wide(a) > 0) ? a.bits + 1 : a.bits - 1)};
-}
-
-template <class T>
-T logaddexp(T a, T b) {
-    using W = typename T::Wide;
-    const W x = wide(a), y = wide(b);
-    if (x == y) return rounded<T>(x + W(0.6931471805599453));  // Equal infinities have no difference.
-    return result_of((x > y ? x : y) + ::log1p(::exp(-::fabs(x - y))), a, b);
-}
-
 #define OF_ONE(name) template <class T> T name(T a) { return result_of(::name(wide(a)), a, a); }
-#define OF_TWO(name) template <class T> T name(T a, T b) { return result_of(::name(wide(a), wide(b)), a, b); }
-OF_ONE(floor) OF_ONE(ceil) OF_ONE(trunc) OF_ONE(rint) OF_ONE(sqrt) OF_ONE(erf)
-OF_ONE(exp) OF_ONE(expm1) OF_ONE(log) OF_ONE(log1p) OF_ONE(log2) OF_ONE(log10)
-OF_ONE(sin) OF_ONE(cos) OF_ONE(tan) OF_ONE(asin) OF_ONE(acos) OF_ONE(atan)
-OF_ONE(sinh) OF_ONE(cosh) OF_ONE(tanh) OF_ONE(asinh) OF_ONE(acosh) OF_ONE(atanh)
-OF_TWO(hypot) OF_TWO(atan2)
+OF_ONE(floor) OF_ONE(ceil) OF_ONE(trunc) OF_ONE(rint) OF_ONE(sqrt)
 
 template <class T> T bitwise_and(T a, T b) { return T(a & b); }
 template <class T> T bitwise_or(T a, T b) { return T(a | b); }

@@ -24,18 +24,39 @@ struct Total {
     T result() const { return with_one_nan(total); }
 };
 
-// Interleaved running totals, of which the upper half is added to the lower, and so on.
-template <int TOTALS>
+// In the order of ir/orders.py. The totals of finished blocks wait for their partners on a stack.
 struct Sum {
-    double totals[TOTALS] = {};
+    double lanes[LANES] = {}, waiting[48];
+    int top = 0;
 
-    template <class T> void add(T x, int64 position) { totals[position % TOTALS] += wide(x); }
+    template <class T>
+    void add(T x, int64 position) {
+        lanes[position % LANES] += wide(x);
+        if ((position + 1) % SUM_BLOCK) return;
+        double node = block();
+        for (int64 count = (position + 1) / SUM_BLOCK; count % 2 == 0; count /= 2) node = waiting[--top] + node;
+        waiting[top++] = node;
+        for (double& lane : lanes) lane = 0;
+    }
+
+    double block() {
+        for (int step = 1; step < LANES; step *= 2)
+            for (int lane = 0; lane < LANES; lane += 2 * step) lanes[lane] += lanes[lane + step];
+        return lanes[0];
+    }
 
     float64 result() {
-        for (int half = TOTALS / 2; half; half /= 2)
-            for (int lane = 0; lane < half; ++lane) totals[lane] += totals[lane + half];
-        return with_one_nan(rounded<float64>(totals[0]));
+        double node = block();
+        while (top) node = waiting[--top] + node;
+        return with_one_nan(rounded<float64>(node));
     }
+};
+
+struct SumInTurn {
+    double total = 0;
+
+    template <class T> void add(T x, int64) { total += wide(x); }
+    float64 result() const { return with_one_nan(rounded<float64>(total)); }
 };
 
 // The first position of the extreme, or of a NaN.

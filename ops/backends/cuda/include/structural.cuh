@@ -138,28 +138,21 @@ inline void suppress(const Walk<3>& walk, int64 task) {
     }
 }
 
-// Views: a, b. Numbers: the inner size, and a's and b's strides along it. The sum is kept in an A, and given as an R.
-template <class T, class A, class R>
-void matmul(const Walk<3>& walk, int64 task) {
-    const auto here = locate(walk, task, walk.rank);
-    A total{};
-    for (int64 k = 0; k < walk.numbers[0]; ++k) {
-        const A a = cast<A>(here.item<T>(1, k * walk.numbers[1])), b = cast<A>(here.item<T>(2, k * walk.numbers[2]));
-        total = op::add(total, op::multiply(a, b));
-    }
-    here.item<R>(0) = cast<R>(total);
+template <class T>
+T multiply_add(T a, T b, T c) {
+    if constexpr (is_float<T>) return op::fma(a, b, c);
+    else return op::add(op::multiply(a, b), c);
 }
 
-// Views: the weights, the signals, the shifts.
-// Numbers: how many channels and shifts there are, the weights' stride, the signals' between channels and along them.
-template <class T, class A, class R>
-void correlate(const Walk<4>& walk, int64 task) {
+// Views: a, b. Numbers: the inner size, and a's and b's strides along it. The order is that of ir/orders.py.
+template <class A, class B, class R>
+void matmul(const Walk<3>& walk, int64 task) {
     const auto here = locate(walk, task, walk.rank);
-    A total{};
-    for (int64 k = 0; k < walk.numbers[0] * walk.numbers[1]; ++k) {
-        const int64 channel = k / walk.numbers[1], shift = here.item<int64>(3, 8 * (k % walk.numbers[1]));
-        const T sample = here.item<T>(2, channel * walk.numbers[3] + shift * walk.numbers[4]);
-        total = op::add(total, op::multiply(cast<A>(here.item<T>(1, k * walk.numbers[2])), cast<A>(sample)));
+    R total{}, run{};
+    for (int64 k = 0; k < walk.numbers[0]; ++k) {
+        const R a = cast<R>(here.item<A>(1, k * walk.numbers[1])), b = cast<R>(here.item<B>(2, k * walk.numbers[2]));
+        run = multiply_add(a, b, run);
+        if (k % RUN == RUN - 1) total = op::add(total, run), run = R{};
     }
-    here.item<R>(0) = cast<R>(total);
+    here.item<R>(0) = op::add(total, run);
 }

@@ -8,6 +8,8 @@ from huggingface_hub import hf_hub_download
 from safetensors.torch import load_file
 from torch import nn
 
+from benchmarks.models.torch import save
+
 
 class _Block(nn.Module):
     def __init__(self, before: int, width: int) -> None:
@@ -22,14 +24,12 @@ class _Block(nn.Module):
         return (self.bn2(self.conv2(self.bn1(self.conv1(x)).relu())) + self.downsample(x)).relu()
 
 
-def export(path: Path) -> None:
-    """With torch's defaults, which put the weights in a second file."""
+def export(path: Path, repository: str) -> None:
     layers = OrderedDict(
         conv1=nn.Conv2d(3, 64, 7, 2, 3, bias=False), bn1=nn.BatchNorm2d(64), relu=nn.ReLU(), pool=nn.MaxPool2d(3, 2, 1)
     )
     for number, width in enumerate((64, 128, 256, 512), 1):
         layers[f"layer{number}"] = nn.Sequential(_Block(max(width // 2, 64), width), _Block(width, width))
     model = nn.Sequential(layers | {"mean": nn.AdaptiveAvgPool2d(1), "flat": nn.Flatten(), "fc": nn.Linear(512, 1000)})
-    model.load_state_dict(load_file(hf_hub_download("timm/resnet18.a1_in1k", "model.safetensors")))
-    names = {"input_names": ["pixels"], "output_names": ["logits"]}
-    torch.onnx.export(model.eval(), (torch.zeros(2, 3, 224, 224),), path, dynamic_shapes=[{0: "batch"}], **names)
+    model.load_state_dict(load_file(hf_hub_download(repository, "model.safetensors")))
+    save(path, model)

@@ -1,0 +1,96 @@
+"""Real models: how each file is made, and inputs for it. This module needs only NumPy."""
+
+from collections.abc import Callable, Iterable, Sequence
+from functools import partial
+from itertools import islice
+from typing import NamedTuple
+
+import numpy as np
+
+Arrays = dict[str, np.ndarray]
+Runner = Callable[[Arrays], Iterable[np.ndarray]]
+"""A loaded model: from inputs by name to outputs in order."""
+
+_MINILM = "Xenova/all-MiniLM-L6-v2"
+RECIPES = {
+    # The file: the environment that makes it, the function in this package, and from what. Only int8 files have a `-`.
+    "minilm.onnx": ("models", "hub:download", _MINILM, "onnx/model.onnx"),
+    "minilm-dynamic.onnx": ("models", "hub:download", _MINILM, "onnx/model_quantized.onnx"),
+    "bert.onnx": ("exporters", "transformers:encoder", "google-bert/bert-base-uncased"),
+    "bert-dynamic.onnx": ("exporters", "quantized:dynamic", "bert.onnx"),
+    "distilgpt2.onnx": ("exporters", "transformers:decoder", "distilbert/distilgpt2"),
+    "smollm2.onnx": ("exporters", "transformers:decoder", "HuggingFaceTB/SmolLM2-135M-Instruct"),
+    "dinov2.onnx": ("exporters", "transformers:encoder", "facebook/dinov2-small"),
+    "whisper.onnx": ("exporters", "transformers:encoder", "openai/whisper-tiny"),
+    "resnet18.onnx": ("models", "resnet:export", "timm/resnet18.a1_in1k"),
+    "resnet50.onnx": ("timm", "timm:export", "resnet50.a1_in1k"),
+    "mobilenetv2.onnx": ("timm", "timm:export", "mobilenetv2_100.ra_in1k"),
+    "mobilenetv3.onnx": ("timm", "timm:export", "mobilenetv3_large_100.ra_in1k"),
+    "efficientnet.onnx": ("timm", "timm:export", "efficientnet_b0.ra_in1k"),
+    "resnet18-qdq.onnx": ("exporters", "quantized:static", "resnet18.onnx"),
+    "resnet50-qdq.onnx": ("exporters", "quantized:static", "resnet50.onnx"),
+    "mobilenetv2-qdq.onnx": ("exporters", "quantized:static", "mobilenetv2.onnx"),
+    "mobilenetv1.tflite": ("tensorflow", "keras:convert", "MobileNet"),
+    "mobilenetv1-int8.tflite": ("tensorflow", "keras:convert", "MobileNet"),
+    "mobilenetv2.tflite": ("tensorflow", "keras:convert", "MobileNetV2"),
+    "mobilenetv2-int8.tflite": ("tensorflow", "keras:convert", "MobileNetV2"),
+    "layers.onnx": ("models", "torch:three_layers"),
+}
+_CACHES = {"distilgpt2": (6, 12, 64), "smollm2": (30, 3, 64)}
+"""Each decoder's layers, heads with keys of their own, and the size of a head."""
+
+
+class Call(NamedTuple):
+    file: str
+    batch: int = 1
+    tokens: int = 12
+    past: int = 0
+    generated: int = 0
+    """How many tokens a decoder adds to those given."""
+    new_lengths: int = 0
+    """How many runs make a call, each a token longer than the one before. No length comes twice."""
+
+    def inputs(self, seed: int = 0) -> Arrays:
+        rng, (name, _, kind) = np.random.default_rng(seed), self.file.partition(".")
+        if kind == "tflite":
+            pixels = rng.integers(-128, 128, (self.batch, 224, 224, 3), np.int8)
+            return {"pixels": pixels if name.endswith("int8") else pixels / np.float32(128)}
+        ids = rng.integers(1000, 30_000, (self.batch, self.tokens))
+        if name.startswith(("minilm", "bert")):
+            lengths = np.linspace(self.tokens, self.tokens / 2, self.batch)[:, None]  # as in a padded batch
+            mask = (np.arange(self.tokens) < lengths).astype(np.int64)
+            return {"input_ids": ids * mask, "attention_mask": mask, "token_type_ids": np.zeros_like(ids)}
+        if name in _CACHES:
+            layers, heads, size = _CACHES[name]
+            return _step(ids, rng.standard_normal((2 * layers, self.batch, heads, self.past, size), np.float32))
+        key, *shape = {"whisper": ("features", 80, 3000), "layers": ("x", 16)}.get(name, ("pixels", 3, 224, 224))
+        return {key: rng.standard_normal((self.batch, *shape), np.float32)}
+
+    def on(self, run: Runner) -> Callable[[], Iterable[np.ndarray]]:
+        """What is timed, the same for every contender."""
+        if self.generated:
+            return partial(_generate, run, self.inputs(), self.generated)
+        if self.new_lengths:
+            unseen = iter([self._replace(tokens=tokens).inputs() for tokens in range(self.tokens, 512)])
+            return lambda: [output for inputs in islice(unseen, self.new_lengths) for output in run(inputs)]
+        return partial(run, self.inputs())
+
+
+def _generate(run: Runner, inputs: Arrays, count: int) -> list[np.ndarray]:
+    """The likeliest token, `count` times over. The cache that a step gives goes into the next."""
+    tokens = []
+    for _ in range(count):
+        logits, *cache = run(inputs)
+        tokens.append(logits[:, -1:].argmax(-1))
+        inputs = _step(tokens[-1], cache)
+    return [np.hstack(tokens)]
+
+
+def _step(ids: np.ndarray, cache: Sequence[np.ndarray]) -> Arrays:
+    (batch, tokens), past = ids.shape, cache[0].shape[2]
+    return {
+        "input_ids": ids,
+        "attention_mask": np.ones((batch, past + tokens), np.int64),
+        "position_ids": np.tile(np.arange(past, past + tokens), (batch, 1)),
+        **{f"past_{number}": part for number, part in enumerate(cache)},
+    }
