@@ -3,11 +3,12 @@
 import asyncio
 import threading
 from collections import Counter, deque
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
 from contextvars import copy_context
 from functools import partial
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, Literal, NamedTuple, TypeAlias, TypeVar
 
 from tensorops.ops import cancellation
 from tensorops.ops.engine import Prepared
@@ -26,8 +27,11 @@ LOOP_ALLOWANCE = 0.02
 """Seconds for which one stage of a request may hold the event loop."""
 _QUICK_WORK = 2**19
 _WORK_PER_STEP = 2**11  # in Python, however small the step
-_STORE_THREADS = 16
-_MOST_ASKING = 1024
+_MOST_ASKING = 4096
+_WAITING_THREADS = {"store": 64, "commits": 64, "jobs": 16, "probes": 4}
+
+QueueName: TypeAlias = Literal["calls", "store", "commits", "jobs", "probes"]
+"""Calls compute. The others mostly wait, and each has threads of its own, so that an outage holds up nothing else."""
 
 
 def is_quick(prepared: Prepared | None) -> bool:
@@ -43,8 +47,11 @@ class Admission:
     def __init__(self, settings: Settings, metrics: Metrics) -> None:
         threads = max(settings.kernel_threads, 2)  # so that one long call never holds up all the others
         self._calls = _Queue("call", threads, threads + settings.max_queue, metrics.queued.set)
-        self._asking = _Queue("store", _STORE_THREADS, _MOST_ASKING, lambda count: None)
+        self._queues = {"calls": self._calls} | {
+            name: _Queue(name, threads, _MOST_ASKING, lambda count: None) for name, threads in _WAITING_THREADS.items()
+        }
         self._memory, self._metrics = Shares(settings.memory_budget), metrics
+        self._uploads, self._quota = Counter[str](), settings.max_resident_bytes
         self._lock = threading.RLock()
         metrics.budget_bytes.set(self._memory.total)
 
@@ -66,29 +73,37 @@ class Admission:
             self._memory.add(caller, -nbytes)
             self._metrics.reserved_bytes.set(self._memory.used)
 
-    def submit(
-        self, caller: Caller, work: Callable[[], Result], abandoned: cancellation.Event, *, asks_store: bool = False
-    ) -> "asyncio.Future[Result]":
-        """Queue work for a thread. Once `abandoned` is set, it is skipped, or stops at its next check.
+    @contextmanager
+    def uploading(self, caller: Caller, nbytes: int) -> Iterator[None]:
+        """Files that have yet to be committed take at most as much of the disk as the namespace's quota."""
+        quota = self._quota if caller.allowance.max_bytes is None else caller.allowance.max_bytes
+        if (others := self._uploads[caller.namespace]) and others + nbytes > quota:
+            raise Overloaded("the namespace's uploads in progress would come to more than its quota; try again shortly")
+        self._uploads[caller.namespace] += nbytes
+        try:
+            yield
+        finally:
+            self._uploads[caller.namespace] -= nbytes
 
-        Work that `asks_store` mostly waits for a shared store. It has threads of its own, so that an outage of the
-        store holds up no other work, and large calls do not hold it up.
-        """
+    def submit(
+        self, caller: Caller, work: Callable[[], Result], abandoned: cancellation.Event, queue: QueueName = "calls"
+    ) -> "asyncio.Future[Result]":
+        """Queue work for a thread. Once `abandoned` is set, it is skipped, or stops at its next check."""
 
         def run() -> Result:
             cancellation.abandoned.set(abandoned)
             cancellation.check_cancelled()
             return work()
 
-        return (self._asking if asks_store else self._calls).submit(caller, partial(copy_context().run, run))
+        return self._queues[queue].submit(caller, partial(copy_context().run, run))
 
     def hold_place(self, caller: Caller, future: "asyncio.Future[Any]") -> None:
         """Count work toward the queue's bound until it is done."""
         self._calls.hold_place(caller, future)
 
     def close(self) -> None:
-        self._calls.close()
-        self._asking.close()
+        for queue in self._queues.values():
+            queue.close()
 
 
 class _Waiting(NamedTuple):

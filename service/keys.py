@@ -5,7 +5,6 @@ import hashlib
 import json
 import logging
 import os
-import tempfile
 import threading
 from collections import Counter
 from collections.abc import Iterator
@@ -17,6 +16,7 @@ from typing import Annotated, Any, Literal, Self, TypeAlias
 
 from pydantic import Field, ValidationError, model_validator
 
+from tensorops.ops.files import replacing
 from tensorops.schemas.codecs import text as text_codec
 from tensorops.schemas.errors import Forbidden, InvalidRequest
 from tensorops.schemas.inputs import Model
@@ -103,15 +103,11 @@ def editing(path: Path) -> Iterator[KeysFile]:
         fcntl.flock(folder, fcntl.LOCK_EX)
         yield (content := KeysFile.read(path) if path.exists() and path.read_bytes().strip() else KeysFile())
         checked = KeysFile.model_validate(content.model_dump())
-        with tempfile.TemporaryDirectory(dir=path.parent) as scratch:
-            with os.fdopen(os.open(new := Path(scratch, "keys"), os.O_WRONLY | os.O_CREAT, 0o600), "w") as file:
-                print(checked.model_dump_json(indent=2, exclude_none=True), file=file, flush=True)
-                if path.exists():
-                    os.fchown(file.fileno(), path.stat().st_uid if not os.geteuid() else -1, path.stat().st_gid)
-                    os.fchmod(file.fileno(), path.stat().st_mode)
-                os.fsync(file.fileno())
-            new.replace(path)
-        os.fsync(folder)
+        with replacing(path, 0o600) as file:
+            file.write(f"{checked.model_dump_json(indent=2, exclude_none=True)}\n".encode())
+            if path.exists():
+                os.fchown(file.fileno(), path.stat().st_uid if not os.geteuid() else -1, path.stat().st_gid)
+                os.fchmod(file.fileno(), path.stat().st_mode)
     finally:
         os.close(folder)
 

@@ -11,21 +11,25 @@ from pathlib import Path
 
 import uvicorn
 from starlette.types import ASGIApp
+from uvicorn.supervisors import Multiprocess
 
 from tensorops.schemas.limits import MIB
 from tensorops.service.extras import require_extras
 from tensorops.service.keys import Keys
 from tensorops.service.replay.protocol import ReplayProtocol
 from tensorops.service.settings import Settings
-from tensorops.service.store.database import Database
+from tensorops.service.stopping import end_after_a_signal
+from tensorops.service.store.folder.opening import DataFolder
 from tensorops.service.telemetry import logs
+
+_CLOSING = 2  # seconds, after the drain, for closing the stores and the job worker
 
 
 def serve(settings: Settings) -> None:
     # Found out here, these end the program with a message. In a worker they would end only that, again and again.
     require_extras(settings)
     Keys(settings).reload()
-    Database(settings.data_dir, sync=settings.sync).close()
+    DataFolder(settings).close()
     os.environ.update(settings.for_child())
     with contextlib.ExitStack() as stack:
         if settings.workers > 1:
@@ -35,7 +39,7 @@ def serve(settings: Settings) -> None:
             )
             os.environ.setdefault("OPENBLAS_NUM_THREADS", str(settings.kernel_threads))
         password = settings.ssl_keyfile_password
-        uvicorn.run(
+        config = uvicorn.Config(
             f"{__name__}:application",
             factory=True,
             host=settings.host,
@@ -58,6 +62,15 @@ def serve(settings: Settings) -> None:
             ssl_ca_certs=settings.ssl_ca_certs,
             ssl_cert_reqs=ssl.CERT_REQUIRED if settings.ssl_ca_certs else ssl.CERT_NONE,
         )
+        stack.enter_context(contextlib.suppress(KeyboardInterrupt))
+        if settings.workers > 1:
+            workers = Multiprocess(config, [config.bind_socket()])
+            end_after_a_signal(settings.drain_delay + settings.drain_timeout + _CLOSING + 1)
+            workers.run()
+        else:
+            (server := uvicorn.Server(config)).run()
+            if not server.started:
+                raise SystemExit(3)
 
 
 @contextlib.contextmanager
@@ -78,6 +91,7 @@ def application() -> ASGIApp:
     from tensorops.service.app import create_app  # only a worker needs it
 
     settings = Settings.from_parent()
+    end_after_a_signal(settings.drain_delay + settings.drain_timeout + _CLOSING)
     app = create_app(settings)
     ReplayProtocol.header_timeout = settings.read_timeout
     service = app.api.state.service

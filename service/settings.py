@@ -85,7 +85,7 @@ class Settings(EngineSettings):
     )
 
     sync: bool = Field(True, description="Sync every change to disk before acknowledging it")
-    max_resident_bytes: int = Field(64 * GIB, ge=0, description="The quota for resident tensors")
+    max_resident_bytes: int = Field(64 * GIB, ge=0, description="The quota for all that is stored")
     max_upload_bytes: int = Field(16 * GIB, gt=0, description="A .npy or safetensors file PUT as a resident tensor")
 
     allow_root: Annotated[list[Place], NoDecode, COMMA_SEPARATED] = Field(
@@ -166,6 +166,11 @@ class Settings(EngineSettings):
         queue = [f"{self.job_database}{end}" for end in ("", "-wal", "-shm", "-journal") if self.job_database]
         others = (self.object_store, os.environ.get("PROMETHEUS_MULTIPROC_DIR"))
         return [str(path) for path in (*paths, *queue, *others) if path]
+
+    @property
+    def orphan_age(self) -> float:
+        """Seconds after which what a request began, and has not committed, counts as abandoned."""
+        return self.deadline + 60
 
     @property
     def kernel_threads(self) -> int:

@@ -5,6 +5,7 @@ import contextlib
 import logging
 import threading
 from collections.abc import AsyncIterator, Callable, Iterator
+from functools import partial
 from itertools import count
 from weakref import WeakKeyDictionary
 
@@ -12,18 +13,20 @@ from tensorops.ops import cancellation
 from tensorops.ops.engine import Engine
 from tensorops.schemas.errors import InvalidRequest, TensorOpsError, Unavailable
 from tensorops.service.admission import Admission
+from tensorops.service.committer import Committer
 from tensorops.service.extras import require_extras
-from tensorops.service.jobs.supervisor import Supervisor
+from tensorops.service.jobs.workers.supervisor import Supervisor
 from tensorops.service.keys import Caller, Keys
 from tensorops.service.replay.request_cache import RequestCache
 from tensorops.service.settings import Settings
-from tensorops.service.store import upkeep
-from tensorops.service.store.checkpoints import checkpoint_all
-from tensorops.service.store.committer import Committer
-from tensorops.service.store.database import SERVING
-from tensorops.service.store.opening import claim_folders, open_store
-from tensorops.service.store.programs import Programs
-from tensorops.service.store.tensors import Tensors
+from tensorops.service.store import replies
+from tensorops.service.store.files.locks import locked
+from tensorops.service.store.folder import backup
+from tensorops.service.store.folder.opening import SERVING, DataFolder
+from tensorops.service.store.programs.stored import Programs
+from tensorops.service.store.storage import Storage
+from tensorops.service.store.tensors.checkpoints import checkpoint_all
+from tensorops.service.store.tensors.residents import Tensors
 from tensorops.service.telemetry.metrics import Metrics, Sample
 from tensorops.service.telemetry.requests import Telemetry
 
@@ -49,13 +52,15 @@ class Service:
         self.keys = Keys(settings)
         with contextlib.suppress(Unavailable):  # A worker that is started again must outlast a broken keys file.
             self.require_keys()
-        self.tensors = open_store(settings)
-        claim_folders(settings)
-        self.database = self.tensors.database
-        self.programs = Programs(self.tensors, self.engine)
+        self.folder = folder = DataFolder(settings)
+        folder.claim()
+        self.tensors, self.programs = (
+            Tensors(folder.store, settings.data_dir),
+            Programs(folder.store, settings.data_dir, self.engine),
+        )
         self._stores: WeakKeyDictionary[Caller, tuple[Tensors, Programs]] = WeakKeyDictionary()
-        self.committer = Committer()
-        self.jobs = Supervisor(settings, self.engine, self.tensors)
+        self.committer = Committer(self.admission)
+        self.jobs = Supervisor(settings, self.engine, folder, self.tensors)
         self.metrics.sample(self._resident_samples)
         self.metrics.sample(self._gpu_samples)
         self.metrics.sample(self.jobs.samples)
@@ -71,6 +76,7 @@ class Service:
                 (self._watch, _TIDY_SECONDS),
                 (self._tidy, _TIDY_SECONDS),
                 (self._checkpoint, _CHECKPOINT_SECONDS),
+                *((partial(self._collect, each), _TIDY_SECONDS) for each in {self.folder.store, self.folder.queue}),
             )
         ]
         for chore in chores:
@@ -78,23 +84,24 @@ class Service:
         self.jobs.start()
         await asyncio.to_thread(self.warm.wait, 0.5)  # With a warm cache, the first probe then already says ready.
         try:
-            with contextlib.nullcontext() if self.database.is_shared else self.database.locked(SERVING, shared=True):
+            serving = locked(self.settings.data_dir / SERVING, "`tensorops share`", shared=True)
+            with contextlib.nullcontext() if self.settings.shared_store else serving:
                 yield
         finally:
             self._stopping.set()
+            await asyncio.to_thread(self.jobs.stop)
             await self.committer.close()
             for chore in chores:
                 await asyncio.to_thread(chore.join)
             await asyncio.to_thread(self.admission.close)
-            await asyncio.to_thread(self.jobs.stop)
-            self.database.close()
+            self.folder.close()
             if self.telemetry.tracer:
                 await asyncio.to_thread(self.telemetry.tracer.close)
 
     def stores_of(self, caller: Caller) -> tuple[Tensors, Programs]:
         if (found := self._stores.get(caller)) is None:
             tensors = self.tensors.within(caller.namespace, caller.allowance.max_bytes)
-            found = self._stores[caller] = tensors, self.programs.within(tensors)
+            found = self._stores[caller] = tensors, self.programs.within(tensors.storage)
         return found
 
     def require_keys(self) -> None:
@@ -104,14 +111,12 @@ class Service:
         except InvalidRequest:
             raise Unavailable("the keys file cannot be used; the log and `tensorops keys list` say why") from None
 
-    def require_own_folder(self) -> None:
-        if not self.database.is_shared:
-            self.tensors.require_reachable()
-
-    def require_stores(self) -> None:
-        """Raise `Unavailable` if a store cannot be reached. It blocks."""
-        self.tensors.require_reachable()
-        self.jobs.require_reachable()
+    def require_stores(self, *, own_only: bool) -> None:
+        """Raise `Unavailable` if a store cannot be written to. It blocks."""
+        if not self.settings.shared_store:
+            self.folder.store.require_reachable()
+        if not own_only:
+            self.jobs.manager().queue.require_reachable()
 
     def _warm_up(self) -> None:
         self.engine.devices.warm_up()
@@ -155,18 +160,20 @@ class Service:
         self.engine.devices.forget_removed()
         self.tensors.expire()
         if turn % _TIDIES_PER_SWEEP == 0:
-            upkeep.sweep(self.tensors)
+            backup.remove_leftovers(self.settings.data_dir)
+
+    def _collect(self, storage: Storage, turn: int) -> None:
+        """Each storage has a thread of its own, so that an outage of one leaves the other cared for."""
+        replies.expire(storage)
+        if turn % _TIDIES_PER_SWEEP == 0:
+            storage.blobs.sweep()
         if turn % _TIDIES_PER_RECLAIM == 0:
-            self.database.reclaim()
+            storage.database.reclaim()
+        storage.blobs.tidy()
 
     def _checkpoint(self, turn: int) -> None:
-        """It has a thread of its own, since it may read and write much."""
-        self.tensors.files.tidy()
-        if self.database.is_shared:  # Its files never change.
-            return
-        if turn % _TIDIES_PER_SWEEP == 0:
-            upkeep.add_missing_checksums(self.tensors)
-        checkpoint_all(self.tensors, is_thorough=turn % _CHECKPOINTS_PER_THOROUGH_ONE == 0)
+        if not self.settings.shared_store:  # Its blobs never change.
+            checkpoint_all(self.tensors, is_thorough=turn % _CHECKPOINTS_PER_THOROUGH_ONE == 0)
 
     def _gpu_samples(self) -> Iterator[Sample]:
         for device, memory in self.engine.devices.gpu_memory().items():
@@ -175,7 +182,7 @@ class Service:
                 yield Sample("gpu_memory_bytes", "A GPU's memory, and this worker's part in it", nbytes, labels)
 
     def _resident_samples(self) -> Iterator[Sample]:
-        tensors, nbytes = self.tensors.totals()
+        tensors, nbytes = self.folder.store.totals()
         yield Sample("resident_tensors", "Resident tensors", tensors)
-        yield Sample("resident_bytes", "Bytes of resident tensors, programs and replies", nbytes)
-        yield Sample("resident_quota_bytes", "The most that those may take", self.tensors.quota)
+        yield Sample("resident_bytes", "Bytes that count toward the quota", nbytes)
+        yield Sample("resident_quota_bytes", "The quota for all namespaces", self.folder.store.quota)

@@ -69,7 +69,9 @@ class _Jobs:
         self.seconds({"op": "abs", "inputs": [1]})
         tasks = Path(f"/proc/{server}/task").glob("*/children")
         children = [pid for task in tasks for pid in task.read_text().split()]
-        (self._worker,) = (int(pid) for pid in children if b"jobs.worker" in Path(f"/proc/{pid}/cmdline").read_bytes())
+        (self._worker,) = (
+            int(pid) for pid in children if b"workers.worker" in Path(f"/proc/{pid}/cmdline").read_bytes()
+        )
 
     def seconds(self, item: dict[str, Any]) -> float:
         """From submitting to the end."""

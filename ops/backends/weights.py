@@ -27,6 +27,7 @@ from tensorops.ops.ir.shapes import round_up
 from tensorops.ops.ir.value import Value, in_dependency_order
 from tensorops.ops.planning.memory import ALIGNMENT
 from tensorops.schemas.dtypes import Array
+from tensorops.schemas.errors import Unavailable
 from tensorops.schemas.limits import MIB
 
 _MOST_FILES = 4
@@ -72,9 +73,14 @@ class Preparation(NamedTuple):
 
 
 class Weights:
-    def __init__(self, folder: Path | None = None, on_prepared: Callable[[], None] = lambda: None) -> None:
+    def __init__(
+        self,
+        folder: Path | None = None,
+        on_prepared: Callable[[], None] = lambda: None,
+        has_room: Callable[[int], bool] = bool,
+    ) -> None:
         """The folder is this program's alone. After `on_prepared`, the weights as they were given are seldom read."""
-        self._folder, self._on_prepared = folder, on_prepared
+        self._folder, self._on_prepared, self._has_room = folder, on_prepared, has_room
         self._arrays: WeakValueDictionary[bytes, Array] = WeakValueDictionary()
         self._lock = Mutex()
 
@@ -94,9 +100,9 @@ class Weights:
         if ends[-1] >= WORTH_SHARING:
             require_no_deadline()
         if self._folder and ends[-1] >= WORTH_SHARING:
-            with contextlib.suppress(OSError):  # Then each worker has a copy of its own.
+            with contextlib.suppress(OSError, Unavailable):  # Then each worker has a copy of its own.
                 path = self._folder / hashlib.sha256(b"".join([_code_digest(), *preparations])).hexdigest()[:32]
-                if (memory := _map(path, ends[-1])) is None:
+                if (memory := _map(path, ends[-1])) is None and self._has_room(ends[-1]):
                     _write(path, preparations.values(), ends[-1])
                     memory = _map(path, ends[-1])
         if memory is None:

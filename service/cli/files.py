@@ -10,6 +10,7 @@ from typing import Any, BinaryIO
 
 import numpy as np
 
+from tensorops.ops.files import read_or_map, replacing
 from tensorops.schemas.codecs import JSON, npy, npz, safetensors
 from tensorops.schemas.codecs import text as text_codec
 from tensorops.schemas.dtypes import Array, DType
@@ -20,7 +21,6 @@ from tensorops.schemas.messages import about, listing, quote
 from tensorops.schemas.tensors import Scalar
 from tensorops.service.cli import spreadsheets
 from tensorops.service.cli.display import as_reply, print_outputs, printable
-from tensorops.service.store.files import read_or_map
 
 _LITERAL = re.compile(r"\s*([\[{]|[-+]?\.?[0-9][-+.0-9eE]*$|(true|false|-?inf|-?infinity|nan)$)", re.IGNORECASE)
 _is_file = os.path.exists  # `Path.exists` raises for a literal that is too long for a file's name.
@@ -137,13 +137,8 @@ def write_outputs(path: Path, outputs: Mapping[str, Any]) -> None:
         raise InvalidRequest(f"a {suffix} file cannot hold {listing(map(quote, outputs))}; use .npz or .safetensors")
     if not path.parent.is_dir():
         raise NotFound(f"there is no folder {printable(path.parent)}")
-    partial = path.with_name(f".{path.name}.partial")
-    try:
-        with partial.open("wb") as file:
-            _write(file, suffix, outputs)
-        partial.replace(path)
-    finally:
-        partial.unlink(missing_ok=True)
+    with replacing(path) as file:
+        _write(file, suffix, outputs)
 
 
 def _write(file: BinaryIO, suffix: str, outputs: Mapping[str, Any]) -> None:

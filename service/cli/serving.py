@@ -101,7 +101,7 @@ def _why_keys_are_needed(settings: Settings, written: set[str]) -> str | None:
 
 
 def work(options: argparse.Namespace) -> None:
-    from tensorops.service.jobs import worker
+    from tensorops.service.jobs.workers import worker
 
     worker.work(settings_from(options))
 

@@ -9,10 +9,11 @@ from starlette.requests import ClientDisconnect
 from starlette.types import Receive, Scope
 
 from tensorops.ops.cancellation import Abandoned, Event, WouldBlock, within
-from tensorops.schemas.errors import DeadlineExceeded
-from tensorops.service.admission import LOOP_ALLOWANCE, Admission
+from tensorops.schemas.errors import DeadlineExceeded, Unavailable
+from tensorops.service.admission import LOOP_ALLOWANCE, Admission, QueueName
 from tensorops.service.http.protocol import EXTENSION, Connection
 from tensorops.service.settings import Settings
+from tensorops.service.store.waiting import awaited
 from tensorops.service.telemetry.metrics import Metrics
 from tensorops.service.telemetry.record import RequestRecord
 
@@ -23,6 +24,7 @@ _LIST_FIELDS = frozenset({b"accept", b"accept-encoding", b"content-encoding", b"
 
 class RequestContext(RequestRecord):
     _reserved = 0
+    _allowed: float | None = None
     _deadline: float | None = None
     _work: "asyncio.Future[Any] | None" = None
 
@@ -67,36 +69,44 @@ class RequestContext(RequestRecord):
         try:
             return within(LOOP_ALLOWANCE, work)
         except Abandoned as reason:  # Leaving the handler frees what the first try held.
-            asks_store = isinstance(reason, WouldBlock)
-        return await self.offload(work, asks_store=asks_store)
+            queue: QueueName = "store" if isinstance(reason, WouldBlock) else "calls"
+        return await self.offload(work, queue)
 
-    async def offload(self, work: Callable[[], Result], *, asks_store: bool = False) -> Result:
+    async def offload(self, work: Callable[[], Result], queue: QueueName = "calls") -> Result:
         """Do work on a thread, within the deadline, and only for as long as the caller waits."""
-        abandoned = Event()
+        abandoned, causes = Event(), [] if queue == "calls" else ["storage, behind other requests"]
 
         def after_queueing() -> Result:
+            causes.clear()
+            awaited.set(causes)
             self.finished("queue")
             return work()
 
-        future = self.admission.submit(self.caller, after_queueing, abandoned, asks_store=asks_store)
+        future = self.admission.submit(self.caller, after_queueing, abandoned, queue)
         try:
             await self._wait(future, while_connected=True)
+            return self._outcome(future, causes)
         finally:
             abandoned.set()
-        return self._outcome(future)
+
+    def restart_deadline(self, seconds: float | None = None) -> None:
+        self._allowed, self._deadline = seconds, None
 
     async def _wait(self, work: "asyncio.Future[Any]", *, while_connected: bool) -> None:
         self._work = work
-        self._deadline = self._deadline or perf_counter() + self.settings.deadline
+        self._deadline = self._deadline or perf_counter() + (self._allowed or self.settings.deadline)
         watched = [work, self.connection.lost] if self.connection and while_connected else [work]
         await asyncio.wait(watched, timeout=self._deadline - perf_counter(), return_when=asyncio.FIRST_COMPLETED)
 
-    def _outcome(self, work: "asyncio.Future[Result]") -> Result:
+    def _outcome(self, work: "asyncio.Future[Result]", causes: Sequence[str]) -> Result:
+        """`causes` are what the work is waiting for."""
         if work.done():
             return work.result()
         if self.connection and self.connection.lost.done():
             raise ClientDisconnect
-        limit = self.settings.deadline
+        limit = self._allowed or self.settings.deadline
+        for cause in causes[-1:]:
+            raise Unavailable(f"after {limit:g} s, the request was still waiting for {cause}")
         raise DeadlineExceeded(f"the call took longer than {limit:g} s (TENSOROPS_DEADLINE); submit it as a job")
 
 

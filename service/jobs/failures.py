@@ -25,6 +25,10 @@ class Unusable(Unavailable):
     """Something that the item needs can be reached, but is damaged, or cannot work as it is set up."""
 
 
+def damaged(sign: Exception) -> Unusable:
+    return Unusable(f"the job's stored data is damaged ({sign}); submit the job again")
+
+
 def is_transient(error: TensorOpsError) -> bool:
     return isinstance(error, Unavailable | InputChanged) and not isinstance(error, Unusable)
 

@@ -23,8 +23,9 @@ from tensorops.service.pipeline.decoding import Body, decode
 from tensorops.service.pipeline.idempotency import idempotency_key, is_known
 from tensorops.service.replay.request_cache import is_cacheable
 from tensorops.service.residents import refs
-from tensorops.service.store.changes import Answer, IdempotencyKey, Transaction
-from tensorops.service.store.snapshots import SnapshotResult
+from tensorops.service.store.replies import Answer, IdempotencyKey
+from tensorops.service.store.tensors.snapshots import SnapshotResult
+from tensorops.service.store.tensors.transactions import Transaction
 
 _QUICK_NODES = 16
 
@@ -92,7 +93,7 @@ async def run_call(
         key = key or (await idempotency_key(context, body.data) if has_key else None)
         return await _run_and_store(context, parsed, prepared, names, updated, key)
     in_place = body.decoder.decode_in_place if may_repeat and not (has_key or parsed.seen) else None
-    may_recheck = not (is_current and service.database.is_shared)  # The event loop cannot ask a shared store.
+    may_recheck = not (is_current and limits.shared_store)  # The event loop cannot ask a shared store.
     if (
         seen_before
         and in_place

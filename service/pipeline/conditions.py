@@ -6,7 +6,7 @@ from typing import NamedTuple
 from tensorops.schemas.errors import VersionMismatch
 from tensorops.schemas.messages import quote
 from tensorops.service.pipeline.context import Context
-from tensorops.service.store.tensors import Resident
+from tensorops.service.store.tensors.residents import Resident
 
 _MEMBER = re.compile(r'(?:"[^"]*"|[^,])+')  # A comma within quotes does not end a tag.
 

@@ -7,9 +7,13 @@ from starlette.types import Receive, Scope
 
 from tensorops.service.http.context import RequestContext
 from tensorops.service.state import Service
-from tensorops.service.store.changes import Answer, CancelToken, Change
-from tensorops.service.store.programs import Programs
-from tensorops.service.store.tensors import Tensors
+from tensorops.service.store.database.base import UnansweredCommit
+from tensorops.service.store.programs.stored import Programs
+from tensorops.service.store.replies import Answer
+from tensorops.service.store.tensors.changes import Change
+from tensorops.service.store.tensors.residents import Tensors
+
+_LAST_MOMENT = 1  # seconds past the deadline, for a commit that has begun
 
 
 class Context(RequestContext):
@@ -32,15 +36,17 @@ class Context(RequestContext):
         return self.service.stores_of(self.caller)[1]
 
     async def commit(self, change: Change) -> Answer:
-        """Apply a change within the deadline; a slow one, only while the caller waits. A commit that begins, ends."""
+        """Apply a change within the deadline; a slow one, only while the caller waits."""
         self.caller.require_write()
-        token = CancelToken()
-        future = self.service.committer.submit(self.caller, self.tensors, change._replace(cancel_token=token))
+        submitted = self.service.committer.submit(self.caller, self.tensors, change)
         if change.is_slow:
-            self.admission.hold_place(self.caller, future)
+            self.admission.hold_place(self.caller, submitted.outcome)
         try:
-            await self._wait(future, while_connected=change.is_slow)
+            await self._wait(submitted.outcome, while_connected=change.is_slow)
         finally:
-            if not future.done() and not token.withdraw():
-                await asyncio.wait([future])  # The request's files must stay until then.
-        return self._outcome(future)
+            causes = [*submitted.lane.causes]
+            if not submitted.outcome.done() and not submitted.withdraw():
+                await asyncio.wait([submitted.outcome], timeout=_LAST_MOMENT)
+        if not submitted.outcome.done() and not submitted.withdraw():
+            raise UnansweredCommit
+        return self._outcome(submitted.outcome, causes)

@@ -10,7 +10,8 @@ from tensorops.schemas.codecs import Buffer
 from tensorops.schemas.errors import InvalidRequest
 from tensorops.schemas.limits import KIB
 from tensorops.service.pipeline.context import Context
-from tensorops.service.store.changes import IdempotencyKey, is_recorded
+from tensorops.service.store import replies
+from tensorops.service.store.replies import IdempotencyKey
 
 
 class Fingerprint:
@@ -36,7 +37,8 @@ def _text(context: Context) -> str:
 
 async def is_known(context: Context) -> bool:
     """Whether a reply is recorded under the request's key. A caller that may not write is never given one."""
-    return context.caller.may_write and await context.try_on_loop(partial(is_recorded, context.tensors, _text(context)))
+    find = partial(replies.find, context.tensors.storage, _text(context))
+    return context.caller.may_write and bool(await context.try_on_loop(find))
 
 
 async def idempotency_key(context: Context, body: Buffer) -> IdempotencyKey | None:

@@ -17,11 +17,11 @@ from tensorops.service.pipeline.context import Context
 from tensorops.service.pipeline.idempotency import idempotency_key
 from tensorops.service.residents.patching import Patching
 from tensorops.service.residents.refs import with_inputs
-from tensorops.service.store.changes import Answer, Transaction
-from tensorops.service.store.edits import Edit
-from tensorops.service.store.snapshots import SnapshotResult
-from tensorops.service.store.tensors import Resident, required
-from tensorops.service.store.transactions import takes_as_patch
+from tensorops.service.store.replies import Answer
+from tensorops.service.store.tensors.edits import Edit
+from tensorops.service.store.tensors.residents import Resident, required
+from tensorops.service.store.tensors.snapshots import SnapshotResult
+from tensorops.service.store.tensors.transactions import Transaction, takes_as_patch
 
 _QUICK_BYTES = 16 * MIB
 

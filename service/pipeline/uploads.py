@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from tensorops.ops.files import read_or_map
 from tensorops.ops.ir.tiling import Tiling
 from tensorops.schemas.codecs import npy, safetensors
 from tensorops.schemas.codecs.layout import Layout
@@ -23,16 +24,18 @@ from tensorops.service.pipeline import decoding, writing
 from tensorops.service.pipeline.context import Context
 from tensorops.service.pipeline.idempotency import Fingerprint, idempotency_key
 from tensorops.service.residents.refs import InputReader, with_inputs
-from tensorops.service.store.changes import Answer, IdempotencyKey, Transaction
-from tensorops.service.store.files import NewFile, read_or_map
-from tensorops.service.store.snapshots import SnapshotResult
+from tensorops.service.store.blobs.local import NewBlob
+from tensorops.service.store.replies import Answer, IdempotencyKey
+from tensorops.service.store.tensors.snapshots import SnapshotResult
+from tensorops.service.store.tensors.transactions import Transaction
 
 _BATCH = 4 * MIB
+_SLOWEST_STORE = 32 * MIB  # a second; a large file's deadline grows by the time that this would take
 
 
 class Upload(NamedTuple):
     given: Input
-    file: NewFile | None = None
+    file: NewBlob | None = None
     """Holds the tensor's bytes, if they are on disk already."""
 
 
@@ -87,20 +90,17 @@ async def _stream_to_disk(
     batches = _in_batches(context)
     head = await anext(batches)
     layout = await asyncio.to_thread(_layout_in, head, media_type, context.settings)
-    file: NewFile | None = None
+    await context.try_on_loop(partial(tensors.require_room, name, layout.nbytes))
+    files.enter_context(context.admission.uploading(context.caller, layout.nbytes))
+    written = await asyncio.to_thread(files.enter_context, tensors.storage.blobs.create(layout.nbytes))
 
-    def write(batch: bytearray, skip: int = 0) -> NewFile:
-        nonlocal file
-        if file is None:
-            tensors.require_room(name, layout.nbytes)
-            file = files.enter_context(tensors.files.create(layout.nbytes))
+    def write(batch: bytearray, skip: int = 0) -> None:
         fingerprint.add(memoryview(batch))
-        if file.size + len(batch) - skip > layout.nbytes:
+        if written.size + len(batch) - skip > layout.nbytes:
             raise InvalidTensor(f"more than the {layout.nbytes:,} bytes that the header describes follow it")
-        file.write([memoryview(batch)[skip:]])
-        return file
+        written.write([memoryview(batch)[skip:]])
 
-    written = await asyncio.to_thread(write, head, layout.offset)
+    await asyncio.to_thread(write, head, layout.offset)
     async for batch in batches:
         await asyncio.to_thread(write, batch)
     layout.require_length(written.size)
@@ -108,13 +108,16 @@ async def _stream_to_disk(
     def finish() -> Upload:
         clean, stored = written, layout.view(read_or_map(written.path))
         if not _is_clean(stored):
-            clean = files.enter_context(tensors.files.create(layout.nbytes))
+            clean = files.enter_context(tensors.storage.blobs.create(layout.nbytes))
             clean.write(_cleaned(stored))
             stored = np.frombuffer(read_or_map(clean.path), layout.dtype.numpy).reshape(layout.shape)
-        tensors.files.sync([clean])  # now, so that the commit does not hold the name's lock while gigabytes are written
         return Upload(Tensor.of(stored), clean)
 
-    return await asyncio.to_thread(finish), fingerprint.key()
+    upload = await asyncio.to_thread(finish)
+    context.restart_deadline(context.settings.deadline + layout.nbytes // _SLOWEST_STORE)
+    # Now, so that the commit does not hold the name's lock while gigabytes are synced or uploaded.
+    await context.offload(partial(tensors.storage.blobs.persist, [upload.file]), "store")
+    return upload, fingerprint.key()
 
 
 async def _in_batches(context: Context) -> AsyncIterator[bytearray]:

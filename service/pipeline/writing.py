@@ -7,12 +7,14 @@ from tensorops.schemas.errors import InvalidRequest
 from tensorops.service.http.reply import Reply
 from tensorops.service.pipeline.conditions import Conditions
 from tensorops.service.pipeline.context import Context
-from tensorops.service.store.changes import Answer, Change, IdempotencyKey, Transaction, recorded
+from tensorops.service.store.replies import Answer, IdempotencyKey, recorded
+from tensorops.service.store.tensors.changes import Change
+from tensorops.service.store.tensors.transactions import Transaction
 
 
 async def earlier_reply(context: Context, key: IdempotencyKey | None) -> Reply | None:
     """The reply to the first request with this key. Ask before reading any ref, which may have gone since."""
-    earlier = await context.try_on_loop(partial(recorded, context.tensors, key)) if key else None
+    earlier = await context.try_on_loop(partial(recorded, context.tensors.storage, key)) if key else None
     return reply_of(earlier) if earlier else None
 
 

@@ -13,7 +13,7 @@ from tensorops.schemas.messages import about, validate
 from tensorops.schemas.requests import PatchRequest
 from tensorops.schemas.tensors import Shape, Tensor, clean_bools, show
 from tensorops.service.residents import subscripts
-from tensorops.service.store.edits import Edit
+from tensorops.service.store.tensors.edits import Edit
 
 _FEW = 64  # rows, which are read without the general reader's overhead
 

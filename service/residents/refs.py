@@ -19,9 +19,9 @@ from tensorops.schemas.limits import Limits
 from tensorops.schemas.messages import quote, validate
 from tensorops.schemas.requests import OutputSpec
 from tensorops.schemas.tensors import UNKNOWN, Input, Placement, Tensor, has_shape, show
-from tensorops.service.store.changes import Transaction
-from tensorops.service.store.snapshots import Snapshot, SnapshotResult, with_snapshot
-from tensorops.service.store.tensors import Resident, Tensors
+from tensorops.service.store.tensors.residents import Resident, Tensors
+from tensorops.service.store.tensors.snapshots import Snapshot, SnapshotResult, with_snapshot
+from tensorops.service.store.tensors.transactions import Transaction
 
 Value = TypeVar("Value")
 

@@ -18,7 +18,7 @@ from tensorops.service.pipeline import calls, decoding
 from tensorops.service.pipeline.calls import Builder, ParsedCall
 from tensorops.service.pipeline.context import Context
 from tensorops.service.routes.documenting import gives, takes
-from tensorops.service.store.tensors import Resident
+from tensorops.service.store.tensors.residents import Resident
 
 router = APIRouter(tags=["Running"], responses=gives(OutputsReply, *outputs.FILE_TYPES))
 

@@ -1,6 +1,5 @@
 """The Open Inference Protocol. Every op and stored program is a model of the same name."""
 
-import asyncio
 import re
 import sys
 import zlib
@@ -38,7 +37,7 @@ from tensorops.service.routes.common import CurrentContext, answer
 from tensorops.service.routes.documenting import refusals, takes
 from tensorops.service.routes.programs import program_named
 from tensorops.service.state import Service
-from tensorops.service.store.programs import Programs
+from tensorops.service.store.programs.stored import Programs
 
 router = APIRouter(
     prefix="/v2", tags=["Open Inference Protocol"], responses=refusals(inference.InferError, JSON.media_type)
@@ -150,7 +149,7 @@ async def model_metadata(context: CurrentContext, model: str, version: str = _UN
 @router.post("/repository/index")
 async def repository_index(context: CurrentContext) -> list[dict[str, str]]:
     """Every op and stored program."""
-    programs = await asyncio.to_thread(context.programs.page, "", sys.maxsize)
+    programs = await context.offload(partial(context.programs.page, "", sys.maxsize), "store")
     models = [(op.unversioned_name, _version_of(op)) for op in catalogue.OPS.values()]
     models += [(program.name, _UNVERSIONED) for program in programs]
     return [{"name": name, "version": version, "state": "READY"} for name, version in models]

@@ -2,24 +2,25 @@
 
 import asyncio
 from collections.abc import Callable
+from contextlib import suppress
 from time import monotonic
-from typing import TYPE_CHECKING, Annotated, Any, TypeVar
+from typing import Annotated, Any, TypeVar
 
 from fastapi import APIRouter, Query, Response
+from starlette.requests import ClientDisconnect
 from starlette.types import Message, Receive, Scope, Send
 
+from tensorops.schemas.errors import TensorOpsError
 from tensorops.schemas.replies import ItemState, Job, JobPage, OutputsReply, ResultPage
 from tensorops.schemas.requests import JobRequest
 from tensorops.service.http import formats, outputs
 from tensorops.service.http.reply import Reply
+from tensorops.service.jobs.manager import JobManager
 from tensorops.service.pipeline import decoding
 from tensorops.service.pipeline.context import Context
 from tensorops.service.pipeline.idempotency import idempotency_key
 from tensorops.service.routes.common import UNCONDITIONAL, After, CurrentContext, PageSize, answer
 from tensorops.service.routes.documenting import gives, takes
-
-if TYPE_CHECKING:
-    from tensorops.service.jobs.manager import JobManager
 
 Returned = TypeVar("Returned")
 
@@ -42,11 +43,13 @@ async def submit_job(context: CurrentContext) -> Response:
     """Check every item, and accept the job once it is on disk."""
     body = await decoding.receive(context)
     key = await idempotency_key(context, body.data)
-    job = await _briefly(context, lambda manager: manager.store.recorded(key)) if key else None
+    job = await _briefly(context, lambda manager: manager.jobs.recorded(key)) if key else None
     if job is None:
         document: Any = await decoding.decode(context, body)
         context.reserve(2 * len(body.data))
-        job = await context.offload(lambda: _manager(context).submit(document, key))
+        manager = await _briefly(context, lambda manager: manager.with_room())
+        enqueue = await context.offload(lambda: manager.check(document))
+        job = await context.offload(lambda: enqueue(key), "jobs")
         context.service.jobs.wake()
     return answer(context, job, 202, {"location": f"/v1/jobs/{job.id}"})
 
@@ -54,7 +57,7 @@ async def submit_job(context: CurrentContext) -> Response:
 @router.get("", responses=gives(JobPage))
 async def list_jobs(context: CurrentContext, after: After = "", limit: PageSize = 100) -> Response:
     """Jobs, newest first."""
-    found = await _briefly(context, lambda manager: manager.store.page(after, limit + 1))
+    found = await _briefly(context, lambda manager: manager.jobs.page(after, limit + 1))
     return answer(context, JobPage(jobs=found[:limit], next=found[limit - 1].id if found[limit:] else None))
 
 
@@ -67,7 +70,8 @@ async def get_job(
     """A job's state and progress."""
     deadline = (start := monotonic()) + wait
     while True:
-        job = await _briefly(context, lambda manager: manager.store.get(job_id))
+        context.restart_deadline()
+        job = await _briefly(context, lambda manager: manager.jobs.get(job_id))
         if job.finished_at or monotonic() >= deadline or context.is_ending:
             return answer(context, job)
         pause = max(_SHORTEST_POLL, (monotonic() - start) / 25)  # So the answer is late by a small share of the wait.
@@ -84,24 +88,24 @@ async def list_results(
 ) -> Response:
     """A page of the items' results, in order. It is shorter than `limit` where the results are large."""
 
-    def page() -> Response:
-        results, has_more = _manager(context).results(job_id, after + 1, limit, state)
+    def page(manager: JobManager) -> Response:
+        results, has_more = manager.results(job_id, after + 1, limit, state)
         following = results[-1]["index"] if results and has_more else None
         return _Delivery(context, job_id, results, answer(context, {"results": results, "next": following}))
 
-    return await context.offload(page)
+    return await _briefly(context, page)
 
 
 @router.get("/{job_id}/results/{index}", responses=gives(OutputsReply, *outputs.FILE_TYPES))
 async def get_result(context: CurrentContext, job_id: str, index: int) -> Response:
     """What the direct call would have answered, errors included. Until the item has run, `not_ready`."""
 
-    def reply() -> Response:
-        tensors = _manager(context).result(job_id, index)
+    def reply(manager: JobManager) -> Response:
+        tensors = manager.result(job_id, index)
         encoded = outputs.encode(formats.reply_type(context, *outputs.FILE_TYPES), {"outputs": tensors}, tensors)
         return _Delivery(context, job_id, [{"index": index}], Reply(*encoded))
 
-    return await context.offload(reply)
+    return await _briefly(context, reply)
 
 
 @router.post("/{job_id}/retry", dependencies=UNCONDITIONAL, responses=gives(Job))
@@ -143,15 +147,13 @@ class _Delivery(Response):
             if message["type"] == "http.response.body" and left:
                 left = left - len(message.get("body", b"")) if message.get("more_body") else 0
                 if not left and context.method == "GET" and not (context.connection and context.connection.is_lost):
-                    await _briefly(context, self._record)
+                    context.restart_deadline()
+                    with suppress(TensorOpsError, ClientDisconnect):  # They are only kept for longer.
+                        await _briefly(context, self._record)
             await send(message)
 
         await self._reply(scope, receive, recording)
 
 
-def _manager(context: Context) -> "JobManager":
-    return context.service.jobs.manager().within(context.caller)
-
-
-async def _briefly(context: Context, action: Callable[["JobManager"], Returned]) -> Returned:
-    return await context.service.jobs.in_thread(context.caller, action)
+async def _briefly(context: Context, action: Callable[[JobManager], Returned]) -> Returned:
+    return await context.offload(lambda: action(context.service.jobs.manager().within(context.caller)), "jobs")

@@ -1,6 +1,5 @@
 """Stored programs."""
 
-import asyncio
 from collections.abc import Callable
 from functools import partial
 from typing import Annotated, Any
@@ -52,7 +51,7 @@ async def list_programs(
     context: CurrentContext, after: After = "", limit: PageSize = 1000, prefix: Prefix = ""
 ) -> Response:
     """Stored programs."""
-    found = await asyncio.to_thread(context.programs.page, after, limit + 1, prefix)
+    found = await context.offload(partial(context.programs.page, after, limit + 1, prefix), "store")
     return answer(context, ProgramPage(programs=found[:limit], next=found[limit - 1].name if found[limit:] else None))
 
 
@@ -74,7 +73,9 @@ async def put_program(context: CurrentContext, name: StoredName, signature: Sign
     else:
         importers.require_no_signature(signature)
         definition = await decoding.decode(context, body)
-    return answer(context, await context.offload(lambda: context.programs.put(name, definition)))
+    entry = await context.offload(partial(context.programs.check, name, definition))
+    await context.offload(partial(context.programs.put, entry, definition), "store")
+    return answer(context, entry)
 
 
 @router.get("/{name}", responses=gives(ProgramEntry))
@@ -86,7 +87,7 @@ async def get_program(context: CurrentContext, name: StoredName) -> Response:
 @router.delete("/{name}", status_code=204, dependencies=UNCONDITIONAL)
 async def delete_program(context: CurrentContext, name: StoredName) -> Response:
     """Delete a program."""
-    await asyncio.to_thread(context.programs.delete, name)
+    await context.offload(partial(context.programs.delete, name), "store")
     return Response(status_code=204)
 
 

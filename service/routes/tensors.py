@@ -24,8 +24,9 @@ from tensorops.service.residents.refs import expiry
 from tensorops.service.residents.subscripts import sliced
 from tensorops.service.routes.common import After, CurrentContext, PageSize, Prefix, answer
 from tensorops.service.routes.documenting import gives, takes
-from tensorops.service.store.changes import Answer, Transaction
-from tensorops.service.store.tensors import Resident
+from tensorops.service.store.replies import Answer
+from tensorops.service.store.tensors.residents import Resident
+from tensorops.service.store.tensors.transactions import Transaction
 
 router = APIRouter(prefix="/v1/tensors", tags=["Resident tensors"])
 

@@ -1,11 +1,14 @@
-"""What the service keeps in its data folder: programs and resident tensors. Every worker sees the same.
+"""What the service keeps: tensors, programs, and the rows and blobs of jobs.
 
-store.db    SQLite: programs, each tensor's version and latest patches, replies kept for idempotency keys, and checksums
-files/      raw little-endian bytes: one file for each tensor, program's weights, large patch and large reply
-reserve     disk space that is set aside for deleting
-locks/      empty files, whose locks put the writers of a name in order
-backup/     while a backup runs, hard links to what it has yet to copy
-
-A tensor is its file with its patches applied in order. Only a checkpoint, which moves patches into the file, ever
-changes a file.
+storage      a database with its blobs, as one namespace sees it, and that namespace's quota
+database/    SQLite and PostgreSQL behind one interface
+blobs/       what is too large for a row, with its checksums, in a folder or an object store
+files/       paths on a disk or in S3, with their locks and errors
+replies      idempotency keys
+tensors/     resident tensors
+programs/    stored programs
+pins         the versions of both that a job reads
+migrations/  all that is known of earlier formats
+folder/      a data folder as a whole: opening, backing up, verifying, and moving into a shared store
+waiting      every wait ends when its caller's does
 """

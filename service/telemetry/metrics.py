@@ -19,11 +19,13 @@ from prometheus_client import (
 )
 from prometheus_client.core import GaugeMetricFamily
 
-from tensorops.schemas.errors import Unavailable
+from tensorops.ops.cancellation import Abandoned, within
+from tensorops.schemas.errors import StorageFull, Unavailable
 
 SHARED_FOLDER = "PROMETHEUS_MULTIPROC_DIR"
 """With several workers, each writes its figures to this variable's folder, and a scrape adds them up."""
 
+_LONGEST_SAMPLING = 1  # seconds
 _STAGES = ("read", "queue", "decode", "plan", "run", "encode")
 _SECONDS = (0.0001, 0.0005, 0.001, 0.005, 0.025, 0.1, 0.5, 2.5, 10, 60)
 
@@ -106,8 +108,10 @@ class Metrics:
     def collect(self) -> Iterable[GaugeMetricFamily]:
         families: dict[str, GaugeMetricFamily] = {}
         for read in self._samplers:
-            with contextlib.suppress(Unavailable):  # A store that is down must not take the other metrics with it.
-                for name, meaning, value, labels in read():
+            with contextlib.suppress(
+                Unavailable, StorageFull, Abandoned
+            ):  # A store must not take the other metrics with it.
+                for name, meaning, value, labels in within(_LONGEST_SAMPLING, list[Sample], read()):
                     family = families.setdefault(name, GaugeMetricFamily(f"tensorops_{name}", meaning))
                     family.add_sample(family.name, dict(labels), value)
         return families.values()

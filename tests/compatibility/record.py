@@ -91,8 +91,8 @@ def fill(folder, root):
         client.patch_tensor("patched", add=1, slice="78:,:2")
         client.patch_tensor("patched", append=np.full((1, 1024), 3, np.int32))
     with closing(sqlite3.connect(folder / "store.db")) as connection, connection:
-        assert connection.execute("SELECT count(*) FROM patches").fetchone() == (3,)
-        connection.execute("UPDATE replies SET expires = ?", (FOR_GOOD,))
+        assert connection.execute("SELECT count(*) FROM tensorops_patches").fetchone() == (3,)
+        connection.execute("UPDATE tensorops_replies SET expires = ?", (FOR_GOOD,))
     shutil.rmtree(folder / "locks")
     (folder / "reserve").unlink()
     paths = [f"/v1/tensors/{dtype}?encoding=b64" for dtype in DType]

@@ -4,12 +4,13 @@ import json
 import shutil
 import subprocess
 import sys
-from itertools import count
+from functools import partial
 from pathlib import Path
 
 import numpy as np
 import pytest
 
+from support.folders import assert_accounted, sql
 from support.servers import serving_a_record
 from support.tensors import array_of
 from tensorops.service.cli import main
@@ -45,32 +46,34 @@ def test_a_recorded_version(record, tmp_path):
             assert (reply.status_code, within(entry["answer"], reply.json())) == (entry["status"], entry["answer"]), (
                 entry["call"]
             )
-    assert main(["verify", "--data-dir", str(tmp_path / "data")]) == 0
+    for folder in (tmp_path / "data", shutil.copytree(record.with_name("data"), tmp_path / "as it was")):
+        assert main(["verify", "--data-dir", str(folder)]) == 0
+    for name in ("store.db", "jobs.db"):
+        assert_accounted(partial(sql, tmp_path / "data" / name))
 
 
 DYING = """
-import os, sqlite3, sys
-from pathlib import Path
-from tensorops.service.store.database import Database
+import os, sys, threading
+from tensorops.service.jobs.workers.worker import Worker
+from tensorops.service.settings import Settings
+from tensorops.service.store.database.sqlite import Connection
 
-def connect(*arguments, real=sqlite3.connect, left=iter(range(int(sys.argv[2]))), **options):
-    connection = real(*arguments, **options)
-    connection.set_trace_callback(lambda statement: next(left, None) is None and os.kill(os.getpid(), 9))
-    return connection
+def dying(query, left):
+    return lambda *arguments: os.kill(os.getpid(), 9) if next(left, None) is None else query(*arguments)
 
-sqlite3.connect = connect
-Database(Path(sys.argv[1]), sync=True)
+for statements in range(3, 10_000, 7):
+    if not (child := os.fork()):
+        Connection.query = dying(Connection.query, iter(range(statements)))
+        Worker(Settings(data_dir=sys.argv[1]), "", threading.Event())
+        os._exit(0)
+    if not os.waitpid(child, 0)[1]:
+        sys.exit(print(statements))
 """
 
 
 @pytest.mark.slow
-def test_a_migration_that_is_killed_anywhere_is_done_again(tmp_path):
-    record = Path(__file__).parent / "0.1.0/calls.jsonl"
-    folder = shutil.copytree(record.with_name("data"), tmp_path / "killed/data")
-    statuses = []
-    for statements in count(3, 11):
-        statuses.append(subprocess.run([sys.executable, "-c", DYING, folder, str(statements)]).returncode)
-        if statuses[-1] != -9:
-            break
-    assert (len(statuses) > 5, statuses[-1]) == (True, 0)
-    test_a_recorded_version(Path(shutil.copy(record, folder.parent)), tmp_path)
+@pytest.mark.parametrize("release", ["0.1.0", "d496776"])
+def test_a_migration_that_is_killed_anywhere_goes_on(tmp_path, release):
+    copy = shutil.copytree(Path(__file__).with_name(release), tmp_path / "killed")
+    assert int(subprocess.check_output([sys.executable, "-c", DYING, copy / "data"], timeout=300)) > 50
+    test_a_recorded_version(copy / "calls.jsonl", tmp_path)

@@ -8,7 +8,7 @@ import pytest
 
 from support.jobs import Bench
 from tensorops import errors
-from tensorops.service.jobs import runner
+from tensorops.service.jobs.workers import runner
 
 pytestmark = pytest.mark.slow
 

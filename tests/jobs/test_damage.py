@@ -3,9 +3,11 @@
 import sqlite3
 from contextlib import closing
 
+import numpy as np
 import pytest
 
 from support.jobs import Bench
+from support.tensors import wire
 from tensorops.schemas.errors import Unavailable
 from tensorops.service.cli import main
 
@@ -14,7 +16,7 @@ from tensorops.service.cli import main
 def bench(tmp_path):
     made = Bench(tmp_path)
     made.run({"expr": "arange(100)", "outputs": [{"store": "t"}]})
-    made.manager.programs.put("p", {"expr": "x + y + z", "inputs": {"x": {}, "y": {}, "z": [7] * 100}})
+    made.put_program("p", {"expr": "x + y + z[0]", "inputs": {"x": {}, "y": {}, "z": wire(np.ones(9000, int))}})
     yield made
     made.close()
 
@@ -29,28 +31,36 @@ def verified(bench, capsys):
 
 
 @pytest.mark.parametrize(
-    ("part", "named"),
-    [("items", "item 0"), ("refs", "the tensor 't'"), ("programs", "a program"), ("results", "the result of item 0")],
+    ("table", "column", "named"),
+    [
+        ("items", "blob", "item 0"),
+        ("tensors", "blob", "the tensor 't'"),
+        ("programs", "weights", "the program 'p'"),
+        ("items", "blob", "the result of item 0"),
+    ],
 )
-def test_a_file(bench, capsys, part, named):
+def test_a_file(bench, capsys, table, column, named):
     job = bench.submit({"program": "p", "inputs": {"x": {"ref": "t"}, "y": [[each] for each in range(20_000)]}})
-    if part == "results":
+    if "result" in named:
         bench.work()
     assert verified(bench, capsys)[0] == 0
-    (file,) = (bench.settings.data_dir / "jobs" / job / part).iterdir()
+    storage = bench.manager.queue if table == "items" else bench.manager.tensors.storage
+    ((blob,),) = storage.database.query(f"SELECT DISTINCT {column} FROM tensorops_{table} WHERE {column} NOT NULL")
+    file = storage.blobs.path(blob)
     file.write_bytes(flipped(file.read_bytes()))
     status, said = verified(bench, capsys)
-    assert (status, f"{named} of the job {job}: it does not match its checksum" in said) == (1, True)
+    assert (status, f"{named} of the job {job}: the block at" in said) == (1, True)
     bench.work()
     with pytest.raises(Unavailable, match="damaged"):
         bench.manager.result(job, 0)
 
 
-def test_a_row(bench, capsys):
+@pytest.mark.parametrize("change", ["body = flipped(body)", "checksum = NULL"])
+def test_a_row(bench, capsys, change):
     bench.finish(job := bench.submit({"expr": "arange(100)"}))
     with closing(sqlite3.connect(bench.settings.job_database)) as connection, connection:
         connection.create_function("flipped", 1, flipped)
-        connection.execute("UPDATE tensorops_items SET result = flipped(result) WHERE job = ?", (job,))
+        connection.execute(f"UPDATE tensorops_items SET {change} WHERE job = ?", (job,))
     assert f"the result of item 0 of the job {job}" in verified(bench, capsys)[1]
     with pytest.raises(Unavailable, match="damaged"):
         bench.manager.result(job, 0)

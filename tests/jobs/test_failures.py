@@ -14,9 +14,10 @@ import zarr
 from support.jobs import Bench
 from tensorops import errors
 from tensorops.service.jobs import failures
-from tensorops.service.jobs.queue import folder_lease
+from tensorops.service.jobs.queue import leases
 from tensorops.service.jobs.streaming import running
-from tensorops.service.store.paths import StoragePath
+from tensorops.service.store.blobs import checksums
+from tensorops.service.store.files.paths import StoragePath
 
 ADD = {"op": "add", "inputs": [[1], 2]}
 LARGE = {"expr": "arange(100000)"}
@@ -36,6 +37,7 @@ def break_writes(monkeypatch, number):
         raise OSError(number, os.strerror(number))
 
     monkeypatch.setattr(StoragePath, "write", write)
+    monkeypatch.setattr(checksums.Running, "add", write)
     return tried
 
 
@@ -44,10 +46,10 @@ def test_an_item_waits_with_its_reason_while_others_go_on(bench, monkeypatch):
     with monkeypatch.context() as patched:
         tried = break_writes(patched, errno.EIO)
         bench.work()
-    waiting = bench.manager.store.get(job)
+    waiting = bench.manager.jobs.get(job)
     assert (waiting.state, waiting.progress.done, len(tried)) == ("running", 2, 1)
     assert waiting.reason == "storage cannot be used: Input/output error"
-    assert bench.manager.store.get(other).state == "succeeded"
+    assert bench.manager.jobs.get(other).state == "succeeded"
     with pytest.raises(errors.NotReady):
         bench.manager.result(job, 1)
     later = time.time() + bench.settings.job_lease
@@ -101,7 +103,7 @@ def test_results_that_the_database_keeps_refusing_fail(bench, monkeypatch):
 
 def test_a_job_whose_data_folder_is_gone_fails(tmp_path, monkeypatch, no_pauses):
     url = f"sqlite:///{tmp_path}/shared.db"
-    monkeypatch.setattr(folder_lease, "_SHORTEST_LIFE", 0)
+    monkeypatch.setattr(leases, "_SHORTEST_LIFE", 0)
     with closing(Bench(tmp_path, database_url=url, job_lease=0.05)) as before:
         job = before.submit({**ADD, "outputs": [{"store": "kept"}]}, ADD)
     with closing(Bench(tmp_path, database_url=url, data_dir=tmp_path / "empty")) as after:
@@ -174,6 +176,6 @@ class TestDamagedZarr:
 def test_a_damaged_result_is_not_blamed_on_the_request(bench, length):
     job = bench.submit({"expr": "arange(50000)"})
     bench.work()
-    os.truncate(bench.manager.blobs.result(job, 0, 1).url, length)
+    os.truncate(*bench.manager.queue.blobs.folder.iterdir(), length)
     with pytest.raises(errors.Unavailable, match="stored data is damaged"):
         bench.manager.result(job, 0)

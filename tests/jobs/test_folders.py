@@ -13,8 +13,8 @@ from support.stores import read_array, write_group
 from tensorops import errors
 from tensorops.client import Client
 from tensorops.service import cli
-from tensorops.service.jobs import turns
 from tensorops.service.jobs.streaming import running
+from tensorops.service.jobs.workers import turns
 
 ADD = {"op": "add", "inputs": [[1], 2]}
 
@@ -36,10 +36,10 @@ def results(bench, job, state=None):
 def test_a_program_is_kept_once_and_as_it_was(bench):
     fill(bench.root, "in/b.npy", "in/a.npy", "add/a.npy", "add/b.npy")
     weights = {"dtype": "int64", "shape": [20_000], "data": np.arange(20_000).tobytes()}
-    bench.manager.programs.put("p", {"expr": "w[x] * 10 + y", "inputs": {"x": None, "y": None, "w": weights}})
+    bench.put_program("p", {"expr": "w[x] * 10 + y", "inputs": {"x": None, "y": None, "w": weights}})
     job = bench.submit({"program": "p", "each": {"x": "in/*.npy"}, "inputs": {"y": {"uri": "add/{stem}.npy"}}})
-    bench.manager.programs.delete("p")
-    assert len([path for path in (bench.settings.data_dir / "jobs").rglob("*") if path.is_file()]) == 1
+    bench.programs.delete("p")
+    assert len([path for path in bench.settings.data_dir.glob("**/files/*")]) == 1
     bench.work()
     found = [(entry["file"], entry["outputs"][0]["data"].item()) for entry in results(bench, job)]
     assert found == [("in/a.npy", 12), ("in/b.npy", 3)]
@@ -50,7 +50,7 @@ def test_a_program_is_kept_once_and_as_it_was(bench):
 def test_a_large_item_is_not_copied_for_each_file(bench):
     fill(bench.root, *(f"{number}.npy" for number in range(10)))
     job = bench.submit({"op": "take", "each": {"indices": "*.npy"}, "inputs": {"x": list(range(50_000, 0, -1))}})
-    assert len([path for path in (bench.settings.data_dir / "jobs").rglob("*") if path.is_file()]) == 1
+    assert len([path for path in bench.settings.data_dir.glob("**/files/*")]) == 1
     bench.work()
     assert [entry["outputs"][0]["data"].item() for entry in results(bench, job)] == list(range(50_000, 49_990, -1))
 
@@ -95,7 +95,7 @@ def test_what_is_refused_at_submission(bench, change, error, said):
     fill(bench.root, "a.npy", "b.npy", "d/a.npy")
     with pytest.raises(error, match=said):
         bench.submit(over("*.npy") | change)
-    assert not bench.manager.store.states()
+    assert not bench.kept()
 
 
 def test_a_bad_file_fails_its_own_item_which_can_be_retried(bench):
@@ -163,7 +163,7 @@ def test_a_long_item_does_not_hold_up_another_job_s_small_ones(bench, monkeypatc
         wait_for(lambda: bench.state(long).state == "running")
         behind, small = bench.submit(large), bench.submit(over("in/*.npy"))
         wait_for(lambda: bench.state(small).state == "succeeded")
-        monkeypatch.setattr("tensorops.service.jobs.queue.job_store._BETWEEN_TURNS", 0)
+        monkeypatch.setattr("tensorops.service.jobs.queue.descriptions._BETWEEN_TURNS", 0)
         assert [bench.state(job).waiting_for for job in (long, behind)] == [
             None,
             "The workers are busy with other jobs.",
@@ -176,7 +176,7 @@ def test_a_long_item_does_not_hold_up_another_job_s_small_ones(bench, monkeypatc
 
 def test_a_job_says_that_nothing_runs_it(tmp_path):
     with closing(Bench(tmp_path, run_jobs=False)) as bench:
-        job = bench.manager.submit({"items": [ADD], "name": "März [b]"}, None)
+        job = bench.manager.check({"items": [ADD], "name": "März [b]"})(None)
         assert (job.name, job.warnings) == ("März [b]", [])
         assert "tensorops worker" in job.waiting_for
         assert bench.finish(job.id).waiting_for is None

@@ -14,8 +14,8 @@ from support.jobs import Bench
 from support.stores import add_array
 from support.tensors import assert_same_bits
 from tensorops import errors
-from tensorops.service.jobs.streaming import archives, zarr_groups
-from tensorops.service.store.paths import StoragePath
+from tensorops.service.jobs.files import archives, zarr_groups
+from tensorops.service.store.files.paths import StoragePath
 
 RNG = np.random.default_rng(0)
 PACKED = {"dtype": "int16", "scale_factor": 1e-4, "add_offset": 0.25, "_FillValue": -9999}

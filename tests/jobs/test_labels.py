@@ -253,7 +253,7 @@ def test_a_central_difference_around_the_globe_lies_at_its_coordinates(bench):
 
 
 def test_a_program_is_checked_with_each_file(stores):
-    stores.manager.programs.put("anomaly", {"expr": "x - mean"})
+    stores.put_program("anomaly", {"expr": "x - mean"})
     for name in ("twin", "south"):
         shutil.copytree(stores.root / f"{name}.zarr", folder := stores.root / f"days/{name}.zarr")
         (folder / name).rename(folder / "x_")

@@ -6,9 +6,9 @@ import time
 import numpy as np
 import pytest
 
-from support.jobs import Bench
+from support.jobs import Bench, submit
 from tensorops.schemas import errors
-from tensorops.service.jobs.queue.tables import jobs
+from tensorops.service.jobs.workers import supervisor
 from tensorops.service.keys import Allowance, Caller
 
 ONE = {"expr": "1"}
@@ -25,17 +25,13 @@ def team(bench, namespace, **allowance):
     return bench.manager.within(Caller(namespace=namespace, allowance=Allowance(**allowance), fraction=0.5))
 
 
-def submit(manager, *items):
-    return manager.submit({"items": list(items)}, None).id
-
-
 def test_a_job_stores_in_its_namespace_and_within_its_quota(bench):
-    a = team(bench, "a", max_bytes=100)
-    job = submit(a, *({"expr": f"zeros({size})", "outputs": [{"store": f"t{size}"}]} for size in (2, 200)))
+    a = team(bench, "a", max_bytes=10_000)
+    job = submit(a, *({"expr": f"zeros({size})", "outputs": [{"store": f"t{size}"}]} for size in (2, 2000)))
     bench.work()
     assert a.tensors.get("t2").tensor.shape == (2,)
     assert bench.manager.tensors.find("t2") is None
-    with pytest.raises(errors.StorageFull, match="100 that the namespace has"):
+    with pytest.raises(errors.StorageFull, match="10,000 that the namespace has"):
         a.result(job, 1)
 
 
@@ -55,8 +51,7 @@ def test_a_namespaces_roots_replace_the_services(bench):
 
 def test_a_job_that_was_queued_with_the_services_roots_keeps_them(bench):
     job = submit(a := team(bench, "a"), {"op": "abs", "inputs": [bench.saved("x.npy", [-2])]})
-    with bench.manager.connections.writing() as connection:
-        connection.execute(jobs.update().values(first_root=None, allowance={"allow_root": None}))
+    bench.sql("UPDATE tensorops_jobs SET first_root = NULL, allowance = $1", '{"allow_root": null}')
     bench.work()
     assert a.result(job, 0)[0]["data"] == 2
 
@@ -101,13 +96,16 @@ def test_the_log_has_each_change_of_state(bench, caplog):
 
 
 def test_a_job_counts_as_stalled_until_it_gets_further_whatever_the_others_do(bench):
-    store, job = bench.manager.store, submit(team(bench, "a"), ONE)
-    with bench.manager.connections.writing() as connection:
-        connection.execute(jobs.update().values(created=time.time() - 1000))
+    def seconds(name):
+        samples = supervisor.Supervisor(bench.settings, None, bench.worker._folder, None).samples()
+        return next(sample.value for sample in samples if sample.name == f"job_{name}_seconds")
+
+    job = submit(team(bench, "a"), ONE)
+    bench.sql("UPDATE tensorops_jobs SET created = $1", time.time() - 1000)
     held = bench.leases.take()
     bench.run(ONE)
     bench.leases.renew(held, 0)
-    assert store.backlog().stalled_seconds >= 1000
-    assert [row[:2] for row in store.stalled(300)] == [(job, "a")]
+    assert seconds("stalled") >= 1000
+    assert [row[:2] for row in bench.sql(supervisor._STALLED, time.time())] == [(job, "a")]
     bench.leases.renew(held, 0.1)
-    assert (store.backlog().oldest_seconds >= 1000, store.stalled(300)) == (True, [])
+    assert (seconds("oldest") >= 1000, bench.sql(supervisor._STALLED, time.time())) == (True, [])

@@ -12,11 +12,14 @@ from support.jobs import Bench
 from support.tensors import npy_bytes
 from tensorops import errors
 from tensorops.schemas.tensors import Tensor
-from tensorops.service.jobs import failures, heartbeat
+from tensorops.service.jobs import failures
+from tensorops.service.jobs.files.sources import zarr_store
 from tensorops.service.jobs.streaming import running
-from tensorops.service.jobs.streaming.sources import zarr_store
-from tensorops.service.store.changes import Answer, Change, commit
-from tensorops.service.store.paths import StoragePath
+from tensorops.service.jobs.workers import heartbeat
+from tensorops.service.store.files import s3 as requests
+from tensorops.service.store.files.paths import StoragePath
+from tensorops.service.store.replies import Answer
+from tensorops.service.store.tensors.changes import Change, commit
 
 SIZE = 200_000
 INCREMENT = {"expr": "t + 1", "inputs": {"t": {"ref": "t"}}, "outputs": [{"store": "t"}]}
@@ -108,7 +111,7 @@ def test_an_input_that_is_replaced_midway_is_read_again(rooted, monkeypatch, nam
     monkeypatch.setattr(failures, "pause_after", lambda *_: 0)
     job = bench.submit({"op": "sum", "inputs": [{"uri": name}]})
     bench.worker._serve(bench.leases.take())
-    assert bench.manager.store.get(job).reason == f"'{name}' changed while it was being read"
+    assert bench.manager.jobs.get(job).reason == f"'{name}' changed while it was being read"
     bench.finish(job)
     assert bench.manager.result(job, 0)[0]["data"] == SIZE
 
@@ -195,10 +198,10 @@ def test_an_empty_shard_is_damage_and_not_the_fill_value(rooted):
 @pytest.mark.slow
 @pytest.mark.servers
 def test_chunks_in_s3_are_cleared_only_by_the_item_that_began_them(tmp_path, s3, monkeypatch):
-    upload = StoragePath.upload
+    upload = requests.upload
 
     def failing_at_the_end(place, *arguments, **options):
-        if place.url.endswith("zarr.json"):
+        if place.endswith("zarr.json"):
             raise ConnectionError
         upload(place, *arguments, **options)
 
@@ -206,7 +209,7 @@ def test_chunks_in_s3_are_cleared_only_by_the_item_that_began_them(tmp_path, s3,
     with closing(Bench(tmp_path, allow_root=["s3://bucket/begun"])) as bench:
         job = bench.submit(write("out.zarr"))
         with monkeypatch.context() as patched:
-            patched.setattr(StoragePath, "upload", failing_at_the_end)
+            patched.setattr(requests, "upload", failing_at_the_end)
             bench.worker._serve(bench.leases.take())
         with pytest.raises(errors.Conflict, match="overwrite"):
             bench.submit(write("out.zarr"))

@@ -7,9 +7,9 @@ import zarr
 from support.stores import read_array, write_group
 from tensorops import errors
 from tensorops.schemas.codecs import msgpack
-from tensorops.service.jobs import submission
-from tensorops.service.jobs.queue.job_store import NewItem, NewJob, new_id
-from tensorops.service.store.upgrades import stamp
+from tensorops.service.jobs.items import submission
+from tensorops.service.jobs.queue.jobs import new_id
+from tensorops.service.store.migrations.documents import stamp
 
 
 def write(values, uri, **options):
@@ -108,8 +108,8 @@ def test_a_file_with_no_names_among_stores_puts_no_npy_file_in_a_group(bench):
 
 
 def run_as_an_earlier_release_s(bench, item):
-    queued = NewItem(True, bench.manager.blobs.keep(None, [msgpack.encode_to_keep(item)]), None)
-    job = bench.manager.store.add(new_id("0" * 6), [queued], NewJob(None, {}, None, 0, None), None)
+    queued = submission.Checked(True, msgpack.encode_to_keep(item), ())
+    job = bench.manager.jobs.add(new_id("0" * 6), [queued], {"input_bytes": 0}, None)
     assert bench.finish(job.id).state == "succeeded"
 
 
@@ -124,7 +124,7 @@ def test_an_earlier_release_s_item_reads_times_as_numbers(bench):
 
 
 def test_an_earlier_release_s_item_names_its_program_s_outputs_anew(bench, monkeypatch):
-    bench.manager.programs.put("p", {"expr": "x * 2, x + 1", "outputs": [{"as": "twice"}, {"as": "next"}]})
+    bench.put_program("p", {"expr": "x * 2, x + 1", "outputs": [{"as": "twice"}, {"as": "next"}]})
     monkeypatch.setattr(submission, "stamp", lambda stored: stamp(stored) if "expr" in stored else stored)
     outputs = bench.run({"program": "p", "inputs": {"x": 3}, "outputs": ["next"]})
     assert [(each["name"], each["data"]) for each in outputs] == [("next", 6), ("output_1", 4)]

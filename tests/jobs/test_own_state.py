@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 import zarr
 
-from support.jobs import Bench
+from support.jobs import Bench, submit
 from tensorops import errors
 from tensorops.service.cli import main
 from tensorops.service.keys import Allowance, Caller
@@ -64,7 +64,7 @@ def test_nor_does_a_parent_a_link_in_an_array_or_a_root_within_it(crowded, tmp_p
             crowded.submit(item)
     within = crowded.manager.within(Caller(allowance=Allowance(allow_root=[str(crowded.root / "data")])))
     with pytest.raises(errors.Forbidden):
-        within.submit({"items": [reading("x.npy")]}, None)
+        submit(within, reading("x.npy"))
     with closing(Bench(tmp_path, data_dir=tmp_path / "root/data")) as bench:
         zarr.create_array(bench.root / "a.zarr", shape=(16,), dtype="u1", compressors=None, zarr_format=2)
         (bench.root / "a.zarr/0").symlink_to("../data/store.db")

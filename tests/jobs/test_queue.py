@@ -4,25 +4,15 @@ from contextlib import closing
 
 import numpy as np
 import pytest
-from alembic.autogenerate import compare_metadata
-from alembic.migration import MigrationContext
 
 from support.jobs import Bench
 from support.servers import wait_for
 from tensorops import errors
 from tensorops.service import extras
 from tensorops.service.jobs.queue.leases import Outcome
-from tensorops.service.jobs.queue.tables import metadata
 from tensorops.service.settings import Settings
 
 ADD = {"op": "add", "inputs": [[1], 2]}
-
-
-def test_the_migrations_make_the_tables_that_the_code_uses(bench):
-    with bench.manager.connections.reading() as connection:
-        assert not compare_metadata(
-            MigrationContext.configure(connection, opts={"version_table": "tensorops_version"}), metadata
-        )
 
 
 def test_a_silent_worker_s_items_are_taken_over_and_its_late_report_is_ignored(tmp_path):
@@ -31,7 +21,7 @@ def test_a_silent_worker_s_items_are_taken_over_and_its_late_report_is_ignored(t
         assert other.leases.take() is None
         fresh = wait_for(lambda: other.leases.recover() or other.leases.take())
         assert not silent.leases.renew(stale, 0.5)
-        assert not silent.leases.finish(stale, [Outcome(0, False, b"wrong", 5)])
+        assert not silent.leases.finish(stale, [Outcome(0, 5, error=b"wrong")])
         other.worker._serve(fresh)
         assert other.manager.result(job, 0)[0]["data"].tolist() == [3]
 
@@ -39,11 +29,11 @@ def test_a_silent_worker_s_items_are_taken_over_and_its_late_report_is_ignored(t
 def test_an_item_that_keeps_stopping_its_worker_fails_alone(bench):
     job = bench.submit(ADD, ADD, ADD)
     while lease := bench.leases.take():
-        if any(item.position == 1 and item.attempts <= bench.settings.job_attempts for item in lease.items):
+        if any(item["position"] == 1 and item["attempts"] <= bench.settings.job_attempts for item in lease.items):
             bench.leases.recover(own=True)  # as the next worker does when this one has died
         else:
             bench.worker._serve(lease)
-    assert bench.manager.store.get(job).progress.model_dump() == {"done": 2, "failed": 1, "total": 3, "fraction": 1}
+    assert bench.manager.jobs.get(job).progress.model_dump() == {"done": 2, "failed": 1, "total": 3, "fraction": 1}
     with pytest.raises(errors.LimitExceeded, match="TENSOROPS_JOB_ATTEMPTS"):
         bench.manager.result(job, 1)
 
@@ -82,9 +72,8 @@ def test_an_output_that_replaces_its_own_input_is_applied_once(bench, monkeypatc
 def test_a_failed_job_of_the_first_release_cannot_be_retried(bench):
     job = bench.submit({"op": "take", "inputs": [[1], [5]]})
     bench.work()
-    with bench.manager.connections.writing() as connection:
-        connection.execute(metadata.tables["tensorops_jobs"].update().values(input_bytes=None))
-    with pytest.raises(errors.Conflict, match="earlier version"):
+    bench.sql("UPDATE tensorops_jobs SET input_bytes = NULL")
+    with pytest.raises(errors.Conflict, match="no longer kept"):
         bench.manager.retry(job)
 
 
@@ -113,7 +102,7 @@ def test_retention_by_age(bench, tmp_path):
     assert bench.kept() == {finished, waiting}
     bench.settings.job_retention = 1e-6
     assert bench.kept() == {waiting}
-    assert not list((tmp_path / "data/jobs").iterdir())
+    assert not list((tmp_path / "data/jobs/files").iterdir())
 
 
 def test_a_missing_extra_says_what_to_install(monkeypatch):

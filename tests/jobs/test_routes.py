@@ -8,7 +8,7 @@ import pytest
 
 from support.servers import in_process, refusal, wait_for
 from tensorops import errors
-from tensorops.service.jobs.queue.job_store import JobStore
+from tensorops.service.jobs.queue.jobs import Jobs
 
 ADD = {"op": "add", "inputs": [[1], 2]}
 
@@ -100,7 +100,7 @@ def test_submissions(tmp_path):
 
 def test_a_database_that_does_not_answer_holds_up_only_jobs(tmp_path, monkeypatch):
     answer, asked = threading.Event(), threading.Semaphore(0)
-    monkeypatch.setattr(JobStore, "page", lambda *_: asked.release() or (answer.wait(60) and []))
+    monkeypatch.setattr(Jobs, "page", lambda *_: asked.release() or (answer.wait(60) and []))
     with in_process(data_dir=tmp_path) as http, ThreadPoolExecutor(40) as callers:
         try:
             waiting = [callers.submit(http.get, "/v1/jobs") for _ in range(40)]

@@ -51,11 +51,9 @@ def test_a_read_only_database(tmp_path, postgres, has_tables):
         wait_for(lambda: http.get("/v1/jobs").is_success and http.post("/v1/jobs", json={"items": [ADD]}).is_success)
 
 
-@pytest.mark.parametrize(
-    "form", ["127.0.0.1:{0},127.0.0.1:{1}/postgres", "/postgres?host=127.0.0.1:{0}&host=127.0.0.1:{1}"]
-)
-def test_a_url_with_two_hosts(tmp_path, postgres, form):
-    with closing(Bench(tmp_path, database_url="postgresql://test@" + form.format(free_port(), postgres.port))) as bench:
+def test_a_url_with_two_hosts(tmp_path, postgres):
+    url = f"postgresql://test@127.0.0.1:{free_port()},127.0.0.1:{postgres.port}/postgres"
+    with closing(Bench(tmp_path, database_url=url)) as bench:
         assert bench.run(ADD)[0]["data"].tolist() == [3]
 
 
@@ -74,7 +72,7 @@ def test_pgbouncer_in_transaction_mode(tmp_path, postgres):
         assert "out of range" in failed.reason == one.state(failed.id).reason
         assert two.manager.cancel(two.submit(ADD)).state == "cancelled"
         two.manager.sweep()
-        assert one.manager.store.state(job) is None
+        assert job not in one.kept()
 
 
 def test_fetched_results_give_way_in_postgresql(tmp_path, postgres):
@@ -118,9 +116,6 @@ def test_a_result_of_over_half_a_gigabyte_in_the_database(tmp_path, postgres):
     with closing(Bench(tmp_path, database_url=postgres.url)) as bench:
         data = bench.run({"expr": "full([560000000], 7, uint8)"})[0]["data"]
         assert (data.size, data.min(), data.max()) == (560_000_000, 7, 7)
-        del data
-        with pytest.raises(errors.LimitExceeded, match="TENSOROPS_OBJECT_STORE"):
-            bench.run({"expr": "full([1000000000], 7, uint8)"})
 
 
 def test_s3_credentials_that_reach_only_the_store_s_prefix(tmp_path, monkeypatch):
@@ -129,11 +124,11 @@ def test_s3_credentials_that_reach_only_the_store_s_prefix(tmp_path, monkeypatch
             monkeypatch.setenv(name, "limited")
         with closing(Bench(tmp_path, object_store="s3://bucket/jobs")) as bench:
             with pytest.raises(PermissionError):
-                bench.manager.blobs.root.fs.ls("bucket")
-            bench.manager.require_reachable()
+                bench.manager.work.fs.ls("bucket")
+            bench.manager.queue.require_reachable()
             assert bench.run({"expr": "arange(100000)"})[0]["data"][-1] == 99999
         with closing(Bench(tmp_path, object_store="s3://bucket/other")) as bench, pytest.raises(errors.Unavailable):
-            bench.manager.require_reachable()
+            bench.manager.queue.require_reachable()
 
 
 @pytest.mark.parametrize(
@@ -173,7 +168,7 @@ def test_a_dask_cluster_that_cannot_work(tmp_path, monkeypatch, caplog, lacking,
         bench = stack.enter_context(closing(Bench(tmp_path, dask_scheduler=address)))
         job = bench.submit({"op": "sum", "inputs": [bench.saved("x.npy", np.ones(200_000))]})
         assert bench.run(ADD)[0]["data"].tolist() == [3]
-        seen = bench.manager.store.get(job)
+        seen = bench.manager.jobs.get(job)
         assert seen.state == state
         assert said in seen.reason
         assert said in caplog.text

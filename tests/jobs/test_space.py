@@ -1,5 +1,6 @@
 """Jobs stay within the disk and the quota, and can always be removed."""
 
+import re
 import shutil
 from contextlib import closing
 from unittest import mock
@@ -11,8 +12,8 @@ from support.jobs import Bench
 from support.servers import Server, refusal, wait_for
 from tensorops import errors
 from tensorops.schemas.limits import MIB
-from tensorops.service.jobs.queue.tables import items
-from tensorops.service.store.paths import StoragePath
+from tensorops.service.jobs.queue.jobs import Jobs
+from tensorops.service.store.files import s3
 
 ADD = {"op": "add", "inputs": [[1], 2]}
 IN_A_ROW, IN_A_FILE = {"expr": "arange(7000)"}, {"expr": "arange(100000)"}
@@ -20,7 +21,8 @@ DISK = 8 * MIB
 
 
 def used(folder):
-    return sum(path.stat().st_size for path in folder.rglob("*") if path.is_file() and "partial" not in path.name)
+    files = (path for path in folder.rglob("*") if path.is_file() and not re.search("partial|reserve", path.name))
+    return sum(path.stat().st_size for path in files)
 
 
 @pytest.fixture
@@ -45,8 +47,7 @@ def test_once_there_is_no_room_even_for_errors_the_rest_fail_without_taking_any(
     assert "the disk is full" in bench.finish(job).reason
     with pytest.raises(errors.StorageFull):
         bench.manager.result(job, 1)
-    with bench.manager.connections.reading() as connection:
-        assert [row.result for row in connection.execute(items.select())] == [b""] * 2
+    assert [error for (error,) in bench.sql("SELECT error FROM tensorops_items")] == [b""] * 2
     with pytest.raises(errors.StorageFull):
         bench.submit(ADD)
 
@@ -61,11 +62,13 @@ def test_an_output_larger_than_the_disk_fails_and_leaves_nothing(bench, tmp_path
 def test_the_sweep_finishes_an_interrupted_deletion(bench, monkeypatch):
     job = bench.submit(ADD, ADD)
     with monkeypatch.context() as patched:
-        patched.setattr(bench.manager.store, "_in_batches", lambda *_: None)
+        patched.setattr(Jobs, "_in_batches", lambda *_: None)
         bench.manager.delete(job)
     bench.manager.sweep()
-    with bench.manager.connections.reading() as connection:
-        assert not connection.execute(items.select()).all()
+    assert bench.sql("SELECT 1 FROM tensorops_items"), "they might have been those of a job on its way in"
+    monkeypatch.setattr(type(bench.settings), "orphan_age", 0)
+    bench.manager.sweep()
+    assert not bench.sql("SELECT 1 FROM tensorops_items")
 
 
 def test_cancelling_frees_what_the_job_would_have_read(bench):
@@ -174,20 +177,40 @@ def test_only_a_whole_download_counts_as_fetching(tmp_path):
             http.get(f"{url}?wait=60")
 
 
-def test_the_sweep_leaves_the_results_of_another_queue_in_the_same_object_store(tmp_path, monkeypatch):
-    store = str(tmp_path / "objects")
+def test_the_sweep_leaves_what_another_queue_has_in_the_same_object_store(tmp_path, monkeypatch):
+    store = tmp_path / "objects"
     with (
-        closing(Bench(tmp_path, object_store=store)) as one,
-        closing(Bench(tmp_path, object_store=store, data_dir=tmp_path / "other")) as other,
+        closing(Bench(tmp_path, object_store=str(store))) as one,
+        closing(Bench(tmp_path, object_store=str(store), data_dir=tmp_path / "other")) as other,
     ):
-        orphan, job = (bench.finish(bench.submit(IN_A_FILE)).id for bench in (one, other))
-        one.manager.store.remove(orphan)
-        monkeypatch.setattr("tensorops.service.jobs.manager._ORPHAN_AGE", 0)
+        finished = other.finish(other.submit(IN_A_FILE)).id
+        orphan, job = (bench.submit(ADD) for bench in (one, other))
+        for each in (orphan, job):
+            (store / each / "work").mkdir(parents=True)
+        one.manager.jobs.remove(orphan)
+        monkeypatch.setattr(type(one.settings), "orphan_age", 0)
         one.manager.sweep()
-        assert [path.name for path in (tmp_path / "objects").iterdir()] == [job]
+        one.manager.queue.blobs.tidy()
+        assert {path.name for path in store.iterdir()} == {job, "files"}
+        assert len(list((store / "files").iterdir())) == 1
+        assert other.manager.result(finished, 0)[0]["data"][-1] == 99999
 
 
-def test_an_upload_of_terabytes_stays_within_s3_s_number_of_parts(monkeypatch):
-    monkeypatch.setattr(StoragePath, "fs", fs := mock.MagicMock())
-    StoragePath("s3://bucket/out.npy").upload([], size := 4 * 2**40)
-    assert size / fs.open.call_args.kwargs["block_size"] < 10_000
+@pytest.mark.parametrize(
+    ("size", "stated", "sent"),
+    [
+        (0, 0, [0]),
+        (7, 0, [7]),
+        (8, 0, [None, 8, None]),
+        (21, 21, [None, 8, 8, 5, None]),
+        (21, 99_990, [None, 11, 10, None]),
+    ],
+)
+def test_an_upload_is_one_request_or_else_few_and_equal_parts(monkeypatch, size, stated, sent):
+    monkeypatch.setattr(s3, "_SMALLEST_PART", 8)
+    monkeypatch.setattr(s3, "call", call := mock.MagicMock())
+    content = bytes(range(size))
+    s3.upload("s3://bucket/out.npy", [content[:3], content[3:20], content[20:]], stated)
+    bodies = [each.kwargs.get("Body") for each in call.call_args_list]
+    assert [None if body is None else len(body) for body in bodies] == sent
+    assert b"".join(filter(None, bodies)) == content

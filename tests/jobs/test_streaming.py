@@ -11,9 +11,10 @@ from support.jobs import RASTER
 from support.tensors import assert_same_bits
 from tensorops import errors, ops
 from tensorops.service.jobs import failures
-from tensorops.service.jobs.plans import StreamedPlan
-from tensorops.service.jobs.streaming import running, sources
-from tensorops.service.jobs.submission import Submission
+from tensorops.service.jobs.files import sources
+from tensorops.service.jobs.items.plans import StreamedPlan
+from tensorops.service.jobs.items.submission import Submission
+from tensorops.service.jobs.streaming import running
 
 RNG = np.random.default_rng(0)
 INPUTS = {
@@ -141,11 +142,11 @@ def test_a_model_goes_over_its_batch_axis_in_one_pass(bench):
         "softmax(onnx.Flatten(onnx.GlobalAveragePool(onnx.Conv(h[:, :3], w, strides=[2, 2]))) @ v, axis=1)"
     )
     declared = {name: {"dtype": "float32", "shape": list(w.shape), "data": w.tobytes()} for name, w in weights.items()}
-    bench.manager.programs.put("model", {"expr": expr, "inputs": {"x": {"shape": [None, 3, 12, 12]}, **declared}})
+    bench.put_program("model", {"expr": expr, "inputs": {"x": {"shape": [None, 3, 12, 12]}, **declared}})
     x = RNG.standard_normal((1500, 3, 12, 12), np.float32)
     request = {"program": "model", "inputs": [bench.saved("x.npy", x)]}
     (stage,) = bench.manager.checker.check(
-        request, Submission([], bench.manager.checker, bench.manager.programs, None)
+        request, Submission([], bench.manager.checker, bench.manager.pins("job"), None)
     ).plan.stages
     assert stage.tasks > 1
     assert_same_bits(bench.run(request)[0]["data"], ops.evaluate(expr, x=x, **weights))

@@ -81,7 +81,7 @@ def main(seconds):
             for tick in range(1, 60):
                 time.sleep(max(start + tick * seconds / 60 - time.monotonic(), 0))
                 memory.append(sum(status(pid, "RssAnon") for pid in processes(server, "spawn_main")))
-                kind = "spawn_main" if 20 < tick < 40 and tick % 2 else "jobs.worker" if tick % 4 == 0 else None
+                kind = "spawn_main" if 20 < tick < 40 and tick % 2 else "workers.worker" if tick % 4 == 0 else None
                 if kind and (victims := processes(server, kind)):
                     os.kill(chance.choice(victims), signal.SIGKILL)
                     tally["server workers killed" if kind == "spawn_main" else "job workers killed"] += 1

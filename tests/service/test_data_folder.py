@@ -9,12 +9,11 @@ import msgpack
 import numpy as np
 import pytest
 
+from support.folders import opened
 from support.servers import MSGPACK, in_process, refusal, tensorops_command, wait_for
 from support.tensors import npy_bytes, wire
 from tensorops import errors
-from tensorops.service.store import upkeep
-from tensorops.service.store.database import Database
-from tensorops.service.store.tensors import Tensors
+from tensorops.service.store.folder.backup import remove_leftovers
 
 NPY = {"content-type": "application/x-npy"}
 
@@ -48,7 +47,8 @@ def test_programs_and_tensors_share_the_quota(tmp_path):
 
 @pytest.mark.parametrize("auto_vacuum", ["INCREMENTAL", "NONE"], ids=["new folder", "earlier folder"])
 def test_a_deleted_program_s_space_is_freed(tmp_path, auto_vacuum):
-    Database(tmp_path, sync=False).close()
+    with opened(tmp_path):
+        pass
     change_database(tmp_path, f"PRAGMA auto_vacuum = {auto_vacuum}; VACUUM")
     with in_process(data_dir=tmp_path, sync=False) as http:
         for name, nbytes in (("a", 2**22), ("b", 2**22), ("kept", 5000)):
@@ -61,26 +61,26 @@ def test_a_deleted_program_s_space_is_freed(tmp_path, auto_vacuum):
 
 @pytest.mark.parametrize("table", ["tensors", "programs", "replies", "totals"])
 def test_damaged_pages_make_the_service_unready_and_lose_no_file(tmp_path, table, caplog):
-    def use(http):
+    def use(http, size=1):
         return [
             http.put("/v1/tensors/t", json=[1], headers={"idempotency-key": "k"}),
             http.get("/v1/tensors/t"),
             http.put("/v1/programs/p", json={"expr": "x"}),
             http.post("/v1/programs/p/run", json={"inputs": [1]}),
-            http.put("/v1/tensors/u", json=[1]),
+            http.put("/v1/tensors/u", json=[1] * size),
         ]
 
     with in_process(data_dir=tmp_path, sync=False) as http:
         assert all(reply.is_success for reply in use(http))
     with closing(sqlite3.connect(tmp_path / "store.db")) as connection:
         find = "SELECT (rootpage - 1) * page_size, page_size FROM sqlite_master, pragma_page_size WHERE name = ?"
-        offset, size = connection.execute(find, [table]).fetchone()
+        offset, size = connection.execute(find, [f"tensorops_{table}"]).fetchone()
     with (tmp_path / "store.db").open("r+b") as file:
         os.pwrite(file.fileno(), b"\xa5" * size, offset)
 
     with in_process(data_dir=tmp_path, sync=False) as http:
-        wait_for(lambda: "store.db in the data folder is damaged" in http.get("/readyz").text)
-        refused = [reply for reply in use(http) if not reply.is_success]
+        wait_for(lambda: "store.db is damaged" in http.get("/readyz").text)
+        refused = [reply for reply in use(http, 999) if not reply.is_success]
         assert refused
         assert all("damaged" in refusal(reply, "unavailable") for reply in refused)
         assert http.post("/v1/ops/add", json={"inputs": [1, 2]}).is_success
@@ -94,7 +94,10 @@ def test_rows_that_make_no_sense_are_damage_too(tmp_path):
     with in_process(data_dir=tmp_path, sync=False) as http:
         http.put("/v1/tensors/t", json=[1])
         http.put("/v1/programs/p", json={"expr": "x"})
-        change_database(tmp_path, "UPDATE tensors SET shape = '[1'; UPDATE programs SET entry = '', definition = x'c1'")
+        change_database(
+            tmp_path,
+            "UPDATE tensorops_tensors SET shape = '[1'; UPDATE tensorops_programs SET entry = '', body = x'c1'",
+        )
         for path in ("/v1/tensors/t", "/v1/tensors", "/v1/programs/p", "/v1/programs"):
             assert "damaged" in refusal(http.get(path), "unavailable")
         assert "damaged" in refusal(http.post("/v1/programs/p/run", json={"inputs": [1]}), "unavailable")
@@ -108,7 +111,7 @@ def test_a_damaged_header_ends_the_start_with_one_line(tmp_path):
     command = tensorops_command("serve", "--port", 0, "--data-dir", tmp_path)
     ended = subprocess.run(command, capture_output=True, text=True, timeout=60)
     (line,) = ended.stderr.splitlines()
-    assert (ended.returncode, "store.db in the data folder is damaged" in line) == (3, True)
+    assert (ended.returncode, "store.db is damaged" in line) == (3, True)
 
 
 @pytest.mark.parametrize("length", [0, 4096, 2**19])
@@ -128,15 +131,19 @@ def test_what_was_in_a_folder_before_is_never_swept(tmp_path):
         (tmp_path / name).mkdir()
         (tmp_path / name / "mine").touch()
     for _ in range(2):
-        with pytest.raises(errors.Unavailable, match="files/ is not empty"):
-            Database(tmp_path, sync=False)
+        with pytest.raises(errors.Unavailable, match="files/ is not empty"), opened(tmp_path):
+            pass
     (tmp_path / "files/mine").unlink()
-    with closing(Database(tmp_path, sync=False)) as database:
-        upkeep.sweep(Tensors(database, 0))
+    with opened(tmp_path) as tensors:
+        tensors.storage.blobs.sweep()
+        remove_leftovers(tmp_path)
     assert (tmp_path / "backup/mine").exists()
 
 
 def test_an_old_sqlite_is_refused_at_the_start(tmp_path, monkeypatch):
     monkeypatch.setattr(sqlite3, "sqlite_version_info", (3, 33, 0))
-    with pytest.raises(errors.Unavailable, match=r"needs SQLite 3\.35 or later, and this Python has 3\.33\.0"):
-        Database(tmp_path, sync=True)
+    with (
+        pytest.raises(errors.Unavailable, match=r"needs SQLite 3\.35 or later, and this Python has 3\.33\.0"),
+        opened(tmp_path),
+    ):
+        pass

@@ -1,18 +1,16 @@
 """Many callers on two workers, under SIGKILL and with backups. support/histories.py has the model."""
 
 import time
-from contextlib import closing
 from itertools import count
 
 import pytest
 
+from support.folders import opened
 from support.histories import Scalars, Step, Tables, is_linearizable, record
 from support.servers import Server
 from tensorops import ops
 from tensorops.service.cli import main
-from tensorops.service.store.backup import back_up
-from tensorops.service.store.database import Database
-from tensorops.service.store.tensors import Tensors
+from tensorops.service.store.folder.backup import back_up
 
 
 def test_the_check_finds_half_a_change_and_a_lost_update():
@@ -33,14 +31,11 @@ def test_the_history_is_that_of_one_request_at_a_time(tmp_path, scenario):
 
     def read_a_backup():
         began, copy = time.monotonic(), next(copies)
-        with closing(Database(server.data_dir, sync=True, migrates=False)) as database:
-            back_up(database, copy, lambda done, total: None)
+        back_up(server.data_dir, copy, lambda done, total: None)
         ended = time.monotonic()
         assert main(["verify", "--data-dir", str(copy)]) == 0
-        with closing(Database(copy, sync=False)) as database:
-            views = [
-                ops.evaluate(scenario.view.format("x"), x=Tensors(database, 0).get(name).tensor.values) for name in "ab"
-            ]
+        with opened(copy) as tensors:
+            views = [ops.evaluate(scenario.view.format("x"), x=tensors.get(name).tensor.values) for name in "ab"]
         return Step("read", 0, 0, [tuple(view.tolist()) if view.ndim else view.item() for view in views], began, ended)
 
     with Server(tmp_path, "--workers", 2) as server:

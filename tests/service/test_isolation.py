@@ -11,8 +11,10 @@ from support.servers import in_process, refusal, wait_for
 from tensorops.ops import cancellation
 from tensorops.ops.engine import Engine
 from tensorops.schemas.tensors import Tensor
-from tensorops.service.store.changes import Answer, Change, commit
-from tensorops.service.store.tensors import Tensors
+from tensorops.service.store.pins import Pins
+from tensorops.service.store.replies import Answer
+from tensorops.service.store.tensors.changes import Change, commit
+from tensorops.service.store.tensors.residents import Tensors
 
 A_AND_B = {"a": {"ref": "a"}, "b": {"ref": "b"}}
 LARGE_ZERO = "min(arange(1000000))"  # too much work for a quick call
@@ -35,8 +37,8 @@ def http(service):
 def after_reading_a(monkeypatch):
     """Arranges for tensors to be given new values right after `a` is next read."""
 
-    def arrange(**arrays):
-        find, is_due = Tensors.find, [True]
+    def arrange(reader=Tensors, **arrays):
+        find, is_due = reader.find, [True]
 
         def apply(transaction):
             for name, array in arrays.items():
@@ -46,10 +48,11 @@ def after_reading_a(monkeypatch):
         def find_and_change(tensors, name):
             found = find(tensors, name)
             if name == "a" and is_due and is_due.pop():
-                assert commit(tensors, [Change(frozenset(arrays), apply)]) == [Answer(200, {}, b"")]
+                store = tensors if reader is Tensors else tensors.tensors.within("default")
+                assert commit(store, [Change(frozenset(arrays), apply)]) == [Answer(200, {}, b"")]
             return found
 
-        monkeypatch.setattr(Tensors, "find", find_and_change)
+        monkeypatch.setattr(reader, "find", find_and_change)
 
     return arrange
 
@@ -86,7 +89,7 @@ def test_so_does_a_comparison(http, after_reading_a):
 
 @pytest.mark.slow
 def test_so_does_a_job_over_all_its_items(http, after_reading_a):
-    after_reading_a(a=[-1], b=[1])
+    after_reading_a(Pins, a=[-1], b=[1])
     job = http.post(
         "/v1/jobs", json={"items": [{"op": "positive", "inputs": [ref]} for ref in A_AND_B.values()]}
     ).json()

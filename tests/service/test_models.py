@@ -16,7 +16,6 @@ from tensorops import errors, ops
 from tensorops.service.cli import main
 from tensorops.service.settings import Settings
 from tensorops.service.state import Service
-from tensorops.service.store import upkeep
 
 
 def run(http, name, inputs):
@@ -211,8 +210,8 @@ def test_weights_are_mapped_counted_and_removed(tmp_path):
         assert all(put_onnx(http, "m", content).is_success for _ in range(2))
         refusal(put_onnx(http, "other", content), "storage_full")
     (file,) = (tmp_path / "data/files").iterdir()
-    with closing((service := Service(Settings(**settings))).database):
-        upkeep.sweep(service.tensors)
+    with closing((service := Service(Settings(**settings))).folder):
+        service.tensors.storage.blobs.sweep()
         weights = [each.params["array"] for each in service.programs.load("m")[0].graph.weights.values()]
         assert [(each.ctypes.data % 64, each.flags.writeable) for each in weights] == [(0, False)] * 2
     with in_process(**settings) as http:

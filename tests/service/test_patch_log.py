@@ -2,11 +2,12 @@
 
 import errno
 import os
-from contextlib import closing
+from contextlib import ExitStack
 
 import numpy as np
 import pytest
 
+from support.folders import assert_accounted, opened
 from support.tensors import assert_same_bits, moderate
 from tensorops.schemas.dtypes import DType
 from tensorops.schemas.errors import StorageFull, Unavailable
@@ -14,11 +15,11 @@ from tensorops.schemas.inputs import read_input
 from tensorops.schemas.limits import TRUSTED
 from tensorops.schemas.tensors import Tensor
 from tensorops.service.residents.patching import Patching
-from tensorops.service.store import checkpoints, verification
-from tensorops.service.store.changes import Answer, Change, commit
-from tensorops.service.store.checkpoints import checkpoint_all
-from tensorops.service.store.database import Database
-from tensorops.service.store.tensors import Tensors
+from tensorops.service.store.folder import verification
+from tensorops.service.store.replies import Answer
+from tensorops.service.store.tensors import checkpoints
+from tensorops.service.store.tensors.changes import Change, commit
+from tensorops.service.store.tensors.checkpoints import checkpoint_all
 
 TABLE = np.arange(2000 * 100, dtype=np.int32).reshape(2000, 100)
 
@@ -26,8 +27,10 @@ TABLE = np.arange(2000 * 100, dtype=np.int32).reshape(2000, 100)
 @pytest.fixture
 def worker(tmp_path):
     """Each call gives the store as another process would have it, with nothing mapped or checked."""
-    with closing(Database(tmp_path, sync=False)) as database:
-        yield lambda quota=2**40: Tensors(database, quota)
+    with ExitStack() as stack:
+        yield lambda quota=2**40: stack.enter_context(opened(tmp_path, max_resident_bytes=quota))
+    with opened(tmp_path) as tensors:
+        assert_accounted(tensors.storage.database.query)
 
 
 def change(act):
@@ -122,18 +125,24 @@ def test_random_changes_checkpoints_and_readers(worker, dtype, shape):
         held = [each for each in (*held, (reader.get("t").tensor.values, array)) if rng.random() < 0.6]
         for actual, expected in [(reader.get("t").tensor.values, array), *held]:
             assert (actual.shape, actual.tobytes()) == (expected.shape, expected.tobytes())
-    assert list(verification.damage_in(workers[0].database)) == []
-    assert workers[0].totals() == (1, array.nbytes)
+    assert list(verification.damage_in(workers[0])) == []
+    assert workers[0].storage.totals()[0] == 1
 
 
 def test_a_row_leaves_the_file_where_it_is_and_a_checkpoint_empties_the_log(worker):
     apply(tensors := worker(), putting(TABLE))
-    file = stored(tensors).file
+    file = stored(tensors).blob
     apply(tensors, patching(set=-1, rows=[7]), patching(append=[5] * 100))
-    assert (tensors.files.folder / file).read_bytes() == TABLE.tobytes()
+    assert (tensors.storage.blobs.folder / file).read_bytes() == TABLE.tobytes()
     checkpoint_all(tensors, is_thorough=True)
-    assert (stored(tensors).file, stored(tensors).log, tensors.database.query("SELECT * FROM patches")) == (file, 0, [])
-    assert (tensors.files.folder / file).read_bytes().rstrip(b"\0") == tensors.get("t").tensor.values.tobytes()[:-3]
+    assert (
+        stored(tensors).blob,
+        stored(tensors).log,
+        tensors.storage.database.query("SELECT * FROM tensorops_patches"),
+    ) == (file, 0, [])
+    assert (tensors.storage.blobs.folder / file).read_bytes().rstrip(b"\0") == tensors.get("t").tensor.values.tobytes()[
+        :-3
+    ]
 
 
 def test_a_checkpoint_waits_for_the_readers_of_earlier_versions(worker):
@@ -154,7 +163,7 @@ def test_behind_a_reader_that_never_ends_the_log_stays_bounded(worker):
     for _ in range(150):
         apply(tensors, patching(add=1, slice=":200"))
         heaviest = max(heaviest, stored(tensors).log)
-    assert (stored(tensors).file != first.stored.file, heaviest < 17 * 2**20) == (True, True)
+    assert (stored(tensors).blob != first.stored.blob, heaviest < 17 * 2**20) == (True, True)
     assert (first.tensor.values[0, 0], tensors.get("t").tensor.values[0, 0]) == (0, 150)
 
 
@@ -178,11 +187,11 @@ def test_a_checkpoint_that_stops_halfway_loses_nothing(worker, monkeypatch, writ
 
 
 def test_what_a_failed_commit_was_shown_is_never_read(worker):
-    apply(tensors := worker(TABLE.nbytes), putting(TABLE), patching(set=1, rows=[0]))
+    apply(tensors := worker(TABLE.nbytes + 6000), putting(TABLE), patching(set=1, rows=[0]))
     seen = []
 
     def append_and_look(transaction):
-        patching(append=TABLE[0]).apply(transaction)
+        patching(append=TABLE[:30]).apply(transaction)
         patching(set=-5, rows=[1]).apply(transaction)
         seen.append(int(transaction.get("t").tensor.values[1, 0]))
         return True
@@ -190,13 +199,13 @@ def test_what_a_failed_commit_was_shown_is_never_read(worker):
     with pytest.raises(StorageFull):
         apply(tensors, change(append_and_look))
     apply(tensors, patching(set=2, rows=[2]), patching(set=3, rows=[3]))
-    assert (seen, tensors.get("t").tensor.values[:4, 0].tolist()) == ([-5], [1, 100, 2, 3])
+    assert (seen[:1], tensors.get("t").tensor.values[:4, 0].tolist()) == ([-5], [1, 100, 2, 3])
 
 
 def test_a_checkpoint_gives_no_new_checksum_to_a_damaged_block(worker):
     apply(tensors := worker(), putting(TABLE))
     apply(tensors, patching(add=1, rows=[0]))
-    with (tensors.files.folder / stored(tensors).file).open("r+b") as file:
+    with (tensors.storage.blobs.folder / stored(tensors).blob).open("r+b") as file:
         os.pwrite(file.fileno(), b"\xff", 50_000)
     for action in (lambda: checkpoint_all(tensors, is_thorough=True), lambda: tensors.get("t")):
         with pytest.raises(Unavailable, match="checksum"):

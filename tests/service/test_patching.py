@@ -113,11 +113,11 @@ def test_several_tensors_change_together_or_not_at_all(http, patch):
 
 
 def test_the_limits_on_results_do_not_bound_the_tensor_but_the_quota_does(tmp_path):
-    with in_process(data_dir=tmp_path, max_result_bytes=2**16, max_resident_bytes=LARGE.nbytes + 512) as http:
+    with in_process(data_dir=tmp_path, max_result_bytes=2**16, max_resident_bytes=LARGE.nbytes + 6000) as http:
         http.put("/v1/tensors/p", content=b"".join(npy.encode(LARGE)), headers={"content-type": npy.MEDIA_TYPE})
         for body in ({"add": 1, "slice": "..."}, {"add": 1, "rows": [0]}, {"append": [9] * 128}):
             assert http.patch("/v1/tensors/p", json=body).is_success
-        refusal(http.patch("/v1/tensors/p", json={"append": [9] * 128}), "storage_full")
+        refusal(http.patch("/v1/tensors/p", json={"append": [[9] * 128] * 9}), "storage_full")
         assert http.get("/v1/tensors/p?slice=::1024,0").json()["data"] == [2, 2**17 + 1, 9]
 
 

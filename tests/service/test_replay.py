@@ -96,7 +96,7 @@ def converse(tmp_path_factory):
 
     yield lambda reads, replay=True, forget=True: asyncio.run(feed(reads, replay, forget))
     service.admission.close()
-    service.database.close()
+    service.folder.close()
 
 
 def call(body, path="/v1/ops/onnx.Div", more="", key="k" * 32):
@@ -181,7 +181,7 @@ def test_a_program_stored_later_takes_over_its_name_on_v2(converse):
     infer = call(header + bytes([7, 2]), "/v2/models/add/infer", f"inference-header-content-length: {len(header)}\r\n")
 
     def store(service, protocol):
-        service.programs.put("add", {"inputs": ["x1", "x2"], "expr": "x1 - x2"})
+        put_program(service, "add", {"inputs": ["x1", "x2"], "expr": "x1 - x2"})
 
     replies, seen = converse([*[infer] * 8, store, infer])
     assert [body[-1] for _, _, body in replies] == [9] * 8 + [5]
@@ -204,9 +204,13 @@ def test_another_connection_needs_the_key_too(converse):
     assert replies[0][0] == 401
 
 
+def put_program(service, name, definition):
+    service.programs.put(service.programs.check(name, definition), definition)
+
+
 def test_a_stored_program_is_replayed_until_it_is_replaced_or_deleted(converse):
     def store(expr):
-        return lambda service, protocol: service.programs.put("p", {"inputs": ["a", "b"], "expr": expr})
+        return lambda service, protocol: put_program(service, "p", {"inputs": ["a", "b"], "expr": expr})
 
     inputs = {"a": wire(np.full(8, 7, np.int32)), "b": wire(np.full(8, 2, np.int32))}
     calls = [call(msgpack.packb({"inputs": inputs}), "/v1/programs/p/run")] * 8

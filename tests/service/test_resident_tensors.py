@@ -3,6 +3,7 @@
 import errno
 import io
 import os
+import re
 import sqlite3
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
@@ -11,12 +12,10 @@ import numpy as np
 import pytest
 import safetensors.numpy
 
+from support.folders import opened
 from support.servers import in_process, refusal, wait_for
 from support.tensors import array_of, assert_same_bits, npy_bytes
 from tensorops import errors
-from tensorops.service.store import upkeep
-from tensorops.service.store.database import Database
-from tensorops.service.store.tensors import Tensors
 
 NPY, SAFETENSORS = "application/x-npy", "application/x-safetensors"
 GRID = np.arange(12, dtype=np.int32).reshape(3, 4)
@@ -197,17 +196,19 @@ def test_bad_names(http, bad):
 
 
 def test_listing_quota_expiry_and_tidiness(tmp_path):
-    with in_process(data_dir=tmp_path, max_resident_bytes=100) as http:
+    with in_process(data_dir=tmp_path, max_resident_bytes=15_000) as http:
         for name in "cab":
             put(http, name, [1, 2, 3, 4])
         first = http.get("/v1/tensors?limit=2").json()
         last = http.get(f"/v1/tensors?after={first['next']}").json()
         assert ([each["name"] for each in first["tensors"] + last["tensors"]], last["next"]) == (["a", "b", "c"], None)
-        assert "tensorops_resident_bytes 96.0" in http.get("/metrics").text
+        counted = re.search("\ntensorops_resident_bytes (.*)", http.get("/metrics").text)[1]
+        assert 3 * 4096 < float(counted) <= 15_000
 
         for refused in (
-            put(http, "a", [0] * 5),
-            http.put("/v1/tensors/a", content=npy_bytes(GRID), headers={"content-type": NPY}),
+            put(http, "a", [0] * 513),
+            put(http, "d", []),
+            http.put("/v1/tensors/a", content=npy_bytes(np.zeros(513)), headers={"content-type": NPY}),
         ):
             assert "TENSOROPS_MAX_RESIDENT_BYTES" in refusal(refused, "storage_full")
         assert add_into(http, "a", 1, **{"idempotency-key": "k"}).is_success
@@ -232,19 +233,18 @@ def test_a_full_disk_leaves_the_old_value(http, name, monkeypatch):
 
 
 def test_the_sweep_removes_orphans_but_not_what_is_being_written(tmp_path):
-    with closing(Database(tmp_path, sync=True)) as database:
-        tensors = Tensors(database, 100)
+    with opened(tmp_path) as tensors:
         (tmp_path / "files/left-by-a-crash").touch()
-        with tensors.files.create() as unfinished:
-            upkeep.sweep(tensors)
+        with tensors.storage.blobs.create() as unfinished:
+            tensors.storage.blobs.sweep()
             assert list((tmp_path / "files").iterdir()) == [unfinished.path]
 
 
 def test_a_folder_from_a_later_version_is_left_alone(tmp_path):
     with closing(sqlite3.connect(tmp_path / "store.db")) as connection:
         connection.execute("PRAGMA user_version = 999")
-    with pytest.raises(errors.Unavailable, match="newer tensorops"):
-        Database(tmp_path, sync=True)
+    with pytest.raises(errors.Unavailable, match="newer tensorops"), opened(tmp_path):
+        pass
 
 
 @pytest.mark.parametrize(

@@ -6,7 +6,7 @@ import pytest
 
 from tensorops.service import serve
 from tensorops.service.cli import main
-from tensorops.service.jobs import worker
+from tensorops.service.jobs.workers import worker
 from tensorops.service.settings import Settings
 
 

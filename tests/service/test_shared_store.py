@@ -12,14 +12,16 @@ import psycopg
 import pytest
 
 from support import backing
+from support.folders import opened
 from support.histories import Scalars, Tables, is_linearizable, record
 from support.servers import Server, in_process, refusal, wait_for
 from tensorops import errors
 from tensorops.client import Client
+from tensorops.schemas.tensors import Tensor
 from tensorops.service.cli import main
 from tensorops.service.settings import Settings
-from tensorops.service.store import upkeep
-from tensorops.service.store.opening import open_store
+from tensorops.service.store.tensors.contents import Stored
+from tensorops.service.store.tensors.residents import Resident
 
 pytestmark = [pytest.mark.slow, pytest.mark.servers]
 
@@ -103,10 +105,10 @@ def test_each_replica_sees_the_others_changes_at_once(services, shared, replica)
 
 
 def test_the_quota_is_of_the_whole_store(replica):
-    (_, one), (_, two) = (replica(name, max_resident_bytes=LARGE.nbytes) for name in ("one", "two"))
+    (_, one), (_, two) = (replica(name, max_resident_bytes=LARGE.nbytes + 4096) for name in ("one", "two"))
     one.put_tensor("table", LARGE)
     with pytest.raises(errors.StorageFull):
-        two.patch_tensor("table", append=LARGE[0])
+        two.patch_tensor("table", append=LARGE[:20])
     two.delete_tensor("table")
     one.put_tensor("other", LARGE)
 
@@ -178,22 +180,18 @@ def test_behind_a_pooler_in_transaction_mode(services, tmp_path):
             assert client.get_tensor("table", "0, 0") == 8
 
 
-def test_the_sweep_leaves_another_stores_objects_under_the_same_prefix(services, shared, tmp_path, monkeypatch):
-    with psycopg.connect(services[0].url, autocommit=True) as connection:
-        connection.execute("CREATE DATABASE neighbour")
-    neighbour = shared | {"database_url": f"{services[0].url.rpartition('/')[0]}/neighbour"}
-    for name, settings in (("one", shared), ("two", neighbour)):
-        with in_process(data_dir=tmp_path / name, **settings) as http, Client(str(http.base_url)) as client:
-            client.put_tensor("table", LARGE)
-    kept, store = objects(services, shared), open_store(Settings(data_dir=tmp_path / "one", **shared))
-    monkeypatch.setattr("tensorops.service.store.shared.files._ORPHAN_AGE", -1)
-    with contextlib.closing(store.database), store.files.create() as orphan:
-        orphan.write([LARGE.tobytes()])
-        store.files.sync([orphan])
-        assert len(objects(services, shared)) == 3
-        upkeep.sweep(store)
-        store.files.tidy()
-    assert objects(services, shared) == kept
+def test_an_upload_that_is_never_committed_is_deleted_and_no_other_object_is(services, shared, tmp_path, monkeypatch):
+    services[1].pipe_file(neighbour := f"{shared['object_store']}/files/{'0' * 32}", b"of another store")
+    monkeypatch.setattr(Settings, "orphan_age", -1)
+    with opened(tmp_path, **shared) as tensors, tensors.storage.blobs.create() as blob:
+        blob.write([LARGE.tobytes()])
+        tensors.storage.blobs.persist([blob])
+        assert len(objects(services, shared)) == 2
+        tensors.storage.blobs.tidy()
+        assert objects(services, shared) == [neighbour.removeprefix("s3://")]
+        late = Resident("late", 1, Tensor.of(LARGE), None, Stored.whole(blob.name, 1, blob.size))
+        with pytest.raises(errors.Unavailable, match="it was deleted"):
+            tensors.storage.insert("tensors", late.row("default") | {"blob": blob})
 
 
 def test_a_data_folder_moves_in(shared, replica, tmp_path, capsys):
@@ -215,9 +213,10 @@ def test_a_data_folder_moves_in(shared, replica, tmp_path, capsys):
         client.patch_tensor("table", set=-1, rows=[5])
         client.put_program("big", {"inputs": {"x": None, "w": LARGE}, "expr": "x + sum(w)"})
         expected = everything(http)
-        assert "unfinished jobs (1)" in share(folder)[1]
-        client.cancel_job(client.list_jobs()[0]["id"])
         assert "stop it first" in share(folder)[1]
+    assert "unfinished jobs (1)" in share(folder)[1]
+    with in_process(data_dir=folder, run_jobs=False) as http, Client(str(http.base_url)) as client:
+        client.cancel_job(client.list_jobs()[0]["id"])
     assert (share(folder)[0], share(folder)[1][:16]) == (0, "Copied 0 tensors")
     http, client = replica("one")
     assert everything(http) == expected

@@ -69,7 +69,7 @@ def test_names_of_the_signature_work_beside_the_tensors_own(http):
 
 def test_in_a_job(tmp_path):
     with closing(Bench(tmp_path)) as bench:
-        bench.manager.programs.put("p", definition(two_results()))
+        bench.put_program("p", definition(two_results()))
         outputs = [{"name": name, "uri": f"{name}.npy"} for name in ("area", "offset")]
         bench.run({"program": "p", "inputs": {"x": bench.saved("x.npy", X)}, "outputs": outputs})
         assert [np.load(bench.root / f"{name}.npy").tolist() for name in ("area", "offset")] == [AREA, OFFSET]

@@ -287,16 +287,16 @@ def test_a_repeated_call_of_one_name_stays_within_its_namespace(keys, tmp_path):
 
 def test_a_namespaces_quota(keys, tmp_path):
     small, other = keys.add("s", "small"), keys.add("o", "other")
-    keys("limit", "small", "--max-bytes", 100)
+    keys("limit", "small", "--max-bytes", 5000)
     with in_process(data_dir=tmp_path / "data", keys_file=keys.path) as http:
         assert http.put("/v1/tensors/t", json=[0] * 999, headers=other).is_success
         assert http.put("/v1/tensors/t", json=[0] * 12, headers=small).json()["version"] == 1
         for method, path, body in (
-            ("PATCH", "/v1/tensors/t", {"append": 0}),
+            ("PATCH", "/v1/tensors/t", {"append": [0] * 999}),
             ("PUT", "/v1/programs/p", {"inputs": {"x": [1.5] * 999}, "expr": "x"}),
             ("POST", "/v1/run", {"expr": "1", "outputs": [{"store": "u"}]}),
         ):
-            assert "100 that the namespace has" in refusal(
+            assert "5,000 that the namespace has" in refusal(
                 http.request(method, path, json=body, headers=small), "storage_full"
             )
         assert http.patch("/v1/tensors/t", json={"set": 1, "rows": [0]}, headers=small).is_success

@@ -4,9 +4,10 @@ import threading
 
 import numpy as np
 
+from support.folders import assert_accounted
 from support.servers import wait_for
 from tensorops import ops
-from tensorops.service.jobs.worker import Worker
+from tensorops.service.jobs.workers.worker import Worker
 from tensorops.service.settings import Settings
 
 TIGHT = 2**21  # a job memory so small that modest tensors stream in many chunks
@@ -31,9 +32,10 @@ class Bench:
         )
         self.worker = Worker(self.settings, name, threading.Event())
         self.manager, self.leases = self.worker._manager, self.worker._leases
+        self.programs = self.manager._in_store.programs
 
     def submit(self, *items):
-        return self.manager.submit({"items": list(items)}, None).id
+        return submit(self.manager, *items)
 
     def work(self):
         while lease := self.leases.take():
@@ -41,7 +43,7 @@ class Bench:
 
     def finish(self, job):
         """Work until it has ended, through any pauses between tries."""
-        return wait_for(lambda: self.work() or ((now := self.manager.store.get(job)).finished_at and now))
+        return wait_for(lambda: self.work() or ((now := self.manager.jobs.get(job)).finished_at and now))
 
     def run(self, item):
         job = self.submit(item)
@@ -55,18 +57,29 @@ class Bench:
     def kept(self):
         """The jobs that are left after tidying."""
         self.manager.tidy()
-        return set(self.manager.store.states())
+        return {job for (job,) in self.sql("SELECT id FROM tensorops_jobs")}
+
+    def sql(self, statement, *values):
+        return self.manager.queue.database.execute(statement, *values)
+
+    def put_program(self, name, definition):
+        self.programs.put(self.programs.check(name, definition), definition)
 
     def state(self, job):
-        return self.manager.store.get(job)
+        return self.manager.jobs.get(job)
 
     def saved(self, name, array):
         np.save(self.root / name, array)
         return {"uri": name}
 
     def close(self):
-        self.manager.connections.close()
-        self.manager.tensors.database.close()
+        for storage in (self.manager.queue, self.manager.tensors.storage):
+            assert_accounted(storage.database.query)
+        self.worker._folder.close()
+
+
+def submit(manager, *items):
+    return manager.with_room().check({"items": list(items)})(None).id
 
 
 def slow_item(uri_in, uri_out):

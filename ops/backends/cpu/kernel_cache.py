@@ -22,6 +22,7 @@ from tensorops.ops.backends.cpu.compiler import Compiled, Compiler, Spec, link
 from tensorops.ops.backends.cpu.permissions import find_exposed, others_can_write
 from tensorops.ops.backends.cpu.target import Target, host
 from tensorops.ops.cancellation import check_cancelled
+from tensorops.ops.files import replacing
 
 log = logging.getLogger("tensorops.kernels")
 
@@ -149,10 +150,8 @@ class KernelCache:
         self._keep(spec, code, is_common)
         with contextlib.suppress(OSError):  # A cache that cannot be written costs only time at the next start.
             path = self._trusted_folder(creates=True) / _file_name(spec)
-            draft = path.with_suffix(f".{os.urandom(8).hex()}.o")
-            draft.touch(0o644)  # The umask alone might let others write.
-            draft.write_bytes(hashlib.sha256(code).digest() + code)
-            draft.replace(path)
+            with replacing(path, 0o644, is_durable=False) as file:  # The umask alone might let others write.
+                file.write(hashlib.sha256(code).digest() + code)
         return "compiled"
 
     def _load(self, spec: Spec, is_common: bool) -> bool:

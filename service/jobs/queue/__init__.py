@@ -1,4 +1,4 @@
-"""The job queue: `job_store` serves the routes, and `leases` the workers.
+"""The job queue: `jobs` serves the routes, `leases` the workers, and `space` holds both to the limits.
 
 A transaction that changes a job's items and its counts locks the job's row first.
 """

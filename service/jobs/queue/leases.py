@@ -1,80 +1,112 @@
 """Leases on items, with fencing tokens.
 
-A worker holds items under a lease that it keeps renewing. If the lease runs out, anyone may take the
-items again, with a higher token; whatever the earlier holder then reports is ignored.
+A worker holds items under a lease that it keeps renewing. If the lease runs out, anyone may take the items again, with
+a higher token; whatever the earlier holder then reports is ignored. A data folder has a lease too, so that a job that
+needs one that is gone does not wait for ever.
 """
 
+import json
+import secrets
 import time
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from itertools import takewhile
 from typing import Any, NamedTuple
 
-import sqlalchemy as sql
-
-from tensorops.service.jobs.queue.connections import Connections
-from tensorops.service.jobs.queue.folder_lease import folder_is_leased
-from tensorops.service.jobs.queue.job_store import log_state
-from tensorops.service.jobs.queue.tables import items, jobs
+from tensorops.service.jobs.queue.jobs import BATCH, lock_job, log_state
 from tensorops.service.keys import Allowance, Caller
+from tensorops.service.store.database.base import Row, Transaction
+from tensorops.service.store.storage import Storage, Write
 
-_BATCH = 256
-_PEERS = jobs.alias()
-_NAMESPACE_SERVED = sql.select(sql.func.max(_PEERS.c.served)).where(_PEERS.c.namespace == jobs.c.namespace)
+_SHORTEST_LIFE = 2.0  # of a folder's lease, which an idle server renews only twice a second
 
+# These take the time and the worker's data folder. Any worker may take a job whose folder is gone, and fail its items.
+_RUNNABLE = """finished IS NULL AND (folder IS NULL OR folder = $2
+    OR NOT EXISTS (SELECT 1 FROM tensorops_folders WHERE identity = folder AND expires > $1))"""
+_IS_DUE = "state = 'queued' AND coalesce(lease_end, 0) <= $1"
+_OF_NEXT_ITEM = f"(SELECT {{}} FROM tensorops_items WHERE {_IS_DUE} AND job = own.id ORDER BY position LIMIT 1)".format
+_IS_SMALL = _OF_NEXT_ITEM("is_small")
+# An item that has given way goes on before others of its namespace begin, since its chunks take room.
+_IN_TURN = f"""ORDER BY (SELECT max(served) FROM tensorops_jobs WHERE namespace = own.namespace),
+    {_OF_NEXT_ITEM("fraction = 0")}, served, id LIMIT 1"""
 
-class Leased(NamedTuple):
-    position: int
-    token: int
-    attempts: int
-    fraction: float
-    """The furthest that any earlier try got."""
-    payload: bytes | None
-    file: str | None
+# These take the time and the job.
+_CANDIDATES = f"""SELECT position, is_small, attempts FROM tensorops_items
+    WHERE {_IS_DUE} AND job = $2 ORDER BY position LIMIT {BATCH}"""
+_SERVE = "UPDATE tensorops_jobs SET state = 'running', served = $1, started = coalesce(started, $1) WHERE id = $2"
+_LEASE = f"""UPDATE tensorops_items
+    SET state = 'running', token = token + 1, attempts = attempts + 1, worker = $5, lease_end = $6
+    WHERE {_IS_DUE} AND job = $2 AND position BETWEEN $3 AND $4
+    RETURNING position, is_small, token, attempts, fraction, file, stem, blob, checksum, body"""
+
+# These take `Lease.held`. In `worker`, each lease has a mark of its own after the worker's name.
+_HELD = "job = $1 AND position BETWEEN $2 AND $3 AND state = 'running' AND worker = $4"
+_JOB_PROGRESSED = f"""UPDATE tensorops_jobs SET progressed = $6
+    WHERE id = $1 AND EXISTS (SELECT 1 FROM tensorops_items WHERE {_HELD} AND fraction < $5)"""
+_ITEM_PROGRESSED = f"""UPDATE tensorops_items SET attempts = 1, fraction = $5, error = NULL
+    WHERE {_HELD} AND fraction < $5"""
+_EXTEND = f"""UPDATE tensorops_items SET lease_end = $5
+    WHERE {_HELD} AND EXISTS (SELECT 1 FROM tensorops_jobs WHERE id = $1 AND finished IS NULL) RETURNING 1"""
 
 
 class Lease(NamedTuple):
     job: str
-    refs: Mapping[str, Any]
-    items: Sequence[Leased]
+    items: Sequence[Row]
+    """Each has its `position`, `token`, `attempts`, `fraction`, `file`, `stem` and content."""
+    mark: str
     is_foreign: bool
     """Whether the job needs another data folder, which no process is using."""
     is_small: bool
     submitter: Caller
     first_root: str | None
 
+    @property
+    def held(self) -> tuple[str, int, int, str]:
+        return self.job, self.items[0]["position"], self.items[-1]["position"], self.mark
+
 
 class Outcome(NamedTuple):
     position: int
-    succeeded: bool
-    result: bytes | None
     result_bytes: int
+    result: dict[str, Any] | None = None
+    """If it succeeded, as `Blobs.new_body` gives it."""
+    error: bytes | None = None
     retry_at: float | None = None
-    """If given, the item is queued again for that time, and `result` is the reason."""
+    """If given, the item is queued again for that time."""
 
     @property
     def state(self) -> str:
-        return "queued" if self.retry_at else "succeeded" if self.succeeded else "failed"
+        return "succeeded" if self.result else "queued" if self.retry_at else "failed"
 
 
 class Leases:
-    def __init__(self, connections: Connections, worker: str, folder: str, seconds: float) -> None:
-        self._connections, self._worker, self._folder, self._seconds = connections, worker, folder, seconds
+    def __init__(self, storage: Storage, worker: str, folder: str, seconds: float) -> None:
+        self._storage, self._database, self.seconds = storage, storage.database, seconds
+        self._worker, self._folder, self._folder_due = worker, folder, 0.0
+
+    def renew_folder(self) -> None:
+        """It may be called often, and writes only when that is due."""
+        if time.monotonic() >= self._folder_due:
+            life = max(self.seconds, _SHORTEST_LIFE)
+            renew = "INSERT INTO tensorops_folders VALUES ($1, $2) ON CONFLICT (identity) DO UPDATE SET expires = $2"
+            self._database.execute(renew, self._folder, time.time() + life, is_durable=False)
+            self._folder_due = time.monotonic() + life / 4
 
     def any_unfinished(self) -> bool:
-        with self._connections.reading() as connection:
-            return connection.execute(sql.select(jobs.c.id).where(*self._runnable()).limit(1)).first() is not None
+        sql = f"SELECT 1 FROM tensorops_jobs WHERE {_RUNNABLE} LIMIT 1"
+        return bool(self._database.query(sql, time.time(), self._folder))
+
+    def is_awaited(self, namespace: str) -> bool:
+        """Whether another namespace has a large item to run."""
+        sql = f"SELECT 1 FROM tensorops_jobs AS own WHERE {_RUNNABLE} AND namespace != $3 AND NOT {_IS_SMALL} LIMIT 1"
+        return bool(self._database.query(sql, time.time(), self._folder, namespace))
 
     def recover(self, *, own: bool = False) -> None:
-        """Queue again the items whose lease has run out; and with `own`, those that this worker held before it died."""
-        lost = (
-            items.c.state == "running",
-            sql.or_(items.c.lease_end < time.time(), items.c.worker == self._worker if own else sql.false()),
-        )
-        with self._connections.reading() as connection:
-            found = connection.execute(sql.select(items.c.job).where(*lost).limit(1)).first()
-        if found:
-            with self._connections.writing() as connection:
-                connection.execute(items.update().where(*lost).values(state="queued", lease_end=None))
+        """Queues again the items whose lease has run out; and with `own`, those that this worker held as it died."""
+        lost = """SELECT job, position FROM tensorops_items
+            WHERE state = 'running' AND (lease_end < $1 OR worker LIKE $2)"""
+        if self._database.query(f"{lost} LIMIT 1", *(values := (time.time(), f"{self._worker}%" if own else ""))):
+            requeue = "UPDATE tensorops_items SET state = 'queued', lease_end = NULL"
+            self._database.execute(f"{requeue} WHERE (job, position) IN ({lost} {self._database.skip_locked})", *values)
 
     def take(self, beside: str | None = None) -> Lease | None:
         """The next items of the job whose turn it is: a run of small ones, or a single other.
@@ -82,124 +114,92 @@ class Leases:
         Namespaces take turns, and so do the jobs of each.
         `beside` is a job that the worker is busy with. Then it takes only small items, of other jobs.
         """
-        is_due = (items.c.state == "queued", sql.func.coalesce(items.c.lease_end, 0) <= time.time())
-        first = sql.select(items.c.is_small).where(*is_due, items.c.job == jobs.c.id).order_by(items.c.position)
-        is_small = first.limit(1).scalar_subquery()
-        next_job = (
-            sql.select(*jobs.c["id", "refs", "folder", "state", "namespace", "allowance", "first_root"])
-            .where(*self._runnable(), sql.and_(jobs.c.id != beside, is_small) if beside else is_small.is_not(None))
-            .order_by(_NAMESPACE_SERVED.scalar_subquery(), jobs.c.served, jobs.c.id)
-            .limit(1)
+        wanted = _IS_SMALL if beside else f"{_IS_SMALL} IS NOT NULL"
+        next_job = f"SELECT * FROM tensorops_jobs AS own WHERE {_RUNNABLE} AND id != $3 AND {wanted} {_IN_TURN}"
+        mark = f"{self._worker} {secrets.token_hex(8)}"
+
+        def take(transaction: Transaction) -> tuple[Row, list[Row]]:
+            values = (now := time.time(), self._folder, beside or "")
+            job = next(iter(transaction.query(f"{next_job} {self._database.skip_locked}", *values)), None)
+            due = job and transaction.query(_CANDIDATES, now, job["id"])
+            if not (job and due):
+                return None, []
+            # An item whose worker died goes alone from then on, so that only the one at fault uses up its attempts.
+            batch = [*takewhile(lambda item: item["is_small"] and not item["attempts"], due)] or due[:1]
+            transaction.query(_SERVE, now, job["id"])
+            return job, transaction.query(_LEASE, now, job["id"], batch[0][0], batch[-1][0], mark, now + self.seconds)
+
+        is_any = self._database.query(next_job, time.time(), self._folder, beside or "")
+        job, items = self._database.transact(take) if is_any else (None, [])
+        if not (job and items):
+            return None
+        if job["state"] == "queued":
+            log_state(job["id"], job["namespace"], "running")
+        submitter = Caller(
+            namespace=job["namespace"], allowance=Allowance(**json.loads(job["allowance"] or "{}") or {})
         )
-        with self._connections.reading() as connection:
-            if connection.execute(next_job).first() is None:
-                return None
-        with self._connections.writing() as connection:
-            if (job := connection.execute(next_job.with_for_update(skip_locked=True)).first()) is None:
-                return None
-            queued = (*is_due, items.c.job == job.id)
-            columns = (items.c.position, items.c.is_small, items.c.attempts)
-            candidates = connection.execute(
-                sql.select(*columns).where(*queued).order_by(items.c.position).limit(_BATCH)
-            ).all()
-            # An item whose worker died goes alone from then on, so that only the item at fault uses up its attempts.
-            batch = list(takewhile(lambda item: item.is_small and not item.attempts, candidates)) or candidates[:1]
-            now = time.time()
-            taken = connection.execute(
-                items.update()
-                .where(*queued, items.c.position.in_([item.position for item in batch]))
-                .values(
-                    state="running",
-                    token=items.c.token + 1,
-                    attempts=items.c.attempts + 1,
-                    worker=self._worker,
-                    lease_end=now + self._seconds,
-                )
-                .returning(
-                    items.c.position, items.c.token, items.c.attempts, items.c.fraction, items.c.payload, items.c.file
-                )
-                .execution_options(binary=True)
-            ).all()
-            started = sql.func.coalesce(jobs.c.started, now)
-            connection.execute(
-                jobs.update().where(jobs.c.id == job.id).values(state="running", served=now, started=started)
-            )
-        if job.state == "queued":
-            log_state(job.id, job.namespace, "running")
-        submitter = Caller(namespace=job.namespace, allowance=Allowance(**job.allowance or {}))
-        is_foreign = job.folder not in (None, self._folder)
-        leased = sorted(Leased(*row) for row in taken)
-        return (
-            Lease(job.id, job.refs, leased, is_foreign, batch[0].is_small, submitter, job.first_root) if taken else None
-        )
+        items.sort(key=lambda item: item["position"])
+        is_foreign = job["folder"] not in (None, self._folder)
+        return Lease(job["id"], items, mark, is_foreign, bool(items[0]["is_small"]), submitter, job["first_root"])
 
     def renew(self, lease: Lease, fraction: float) -> bool:
         """Whether the lease still holds. New progress resets the item's count of attempts."""
-        is_further = items.c.fraction < fraction
-        changes = {
-            "lease_end": time.time() + self._seconds,
-            "attempts": sql.case((is_further, 1), else_=items.c.attempts),
-            "fraction": sql.case((is_further, fraction), else_=items.c.fraction),
-            "result": sql.case((is_further, None), else_=items.c.result),
-        }
-        with self._connections.writing() as connection:
-            if fraction:  # The job's row is locked before its items', as everywhere.
-                has_moved = sql.exists().where(*self._held(lease), is_further)
-                connection.execute(
-                    jobs.update().where(jobs.c.id == lease.job, has_moved).values(progressed=time.time())
-                )
-            return bool(connection.execute(items.update().where(*self._held(lease)).values(changes)).rowcount)
+
+        def renew(transaction: Transaction) -> bool:
+            if fraction:
+                transaction.query(_JOB_PROGRESSED, *lease.held, float(fraction), time.time())
+                transaction.query(_ITEM_PROGRESSED, *lease.held, float(fraction))
+            return bool(transaction.query(_EXTEND, *lease.held, time.time() + self.seconds))
+
+        return self._database.transact(renew, is_durable=False)
 
     def release(self, lease: Lease) -> None:
-        """Queue the unfinished items again, without counting the attempt."""
-        with self._connections.writing() as connection:
-            connection.execute(
-                items.update()
-                .where(*self._held(lease))
-                .values(state="queued", attempts=items.c.attempts - 1, lease_end=None)
-            )
+        """Queues the unfinished items again, without counting the attempt."""
+        requeue = (
+            f"UPDATE tensorops_items SET state = 'queued', attempts = attempts - 1, lease_end = NULL WHERE {_HELD}"
+        )
+        self._database.execute(requeue, *lease.held, is_durable=False)
 
     def finish(self, lease: Lease, outcomes: Sequence[Outcome]) -> set[int]:
-        """Record the outcomes of the items that are still held, and give their positions."""
-        with self._connections.writing() as connection:
-            job = connection.execute(sql.select(jobs).where(jobs.c.id == lease.job).with_for_update()).first()
-            held = set(connection.scalars(sql.select(items.c.position).where(*self._held(lease)).with_for_update()))
-            counted = [outcome for outcome in outcomes if outcome.position in held]
-            if job is None or job.finished or not counted:
+        """Records the outcomes of the items that are still held, and gives their positions."""
+        storage, ended = self._storage.within(lease.submitter.namespace), list[str]()
+
+        def finish(write: Write) -> set[int]:
+            if not (job := lock_job(write, storage, lease.job)) or job["finished"]:
                 return set()
-            rows = [
-                {
-                    "at": outcome.position,
-                    "state": outcome.state,
-                    "result": outcome.result,
-                    "result_bytes": outcome.result_bytes,
-                    "lease_end": outcome.retry_at,
-                    "is_done": outcome.succeeded,
-                }
-                for outcome in counted
-            ]
-            payload = sql.case((sql.bindparam("is_done", type_=sql.Boolean), None), else_=items.c.payload)
-            item = items.update().where(items.c.job == lease.job, items.c.position == sql.bindparam("at"))
-            connection.execute(item.values(payload=payload, worker=None), rows)
-            done = job.done + sum(outcome.state == "succeeded" for outcome in counted)
-            failed = job.failed + sum(outcome.state == "failed" for outcome in counted)
-            changes: dict[str, Any] = {"done": done, "failed": failed, "served": time.time()}
-            changes["result_bytes"] = job.result_bytes + sum(outcome.result_bytes for outcome in counted)
-            if done + failed > job.done + job.failed:
-                changes["progressed"] = time.time()
-            if done + failed == job.total:
-                changes |= {"state": "failed" if failed else "succeeded", "finished": time.time()}
-            connection.execute(jobs.update().where(jobs.c.id == lease.job).values(changes))
-        if "state" in changes:
-            log_state(lease.job, job.namespace, changes["state"])
-        return {outcome.position for outcome in counted}
+            sql = f"SELECT position, counted, blob FROM tensorops_items WHERE {_HELD} {self._database.for_update}"
+            held = {row["position"]: row for row in write.query(sql, *lease.held)}
+            counted = [outcome for outcome in outcomes if outcome.position in held]
+            results = [(each, write.charge(each.result)) for each in counted if each.result]
+            write.refund(held[each.position] for each, _ in results)
+            write.for_each(
+                """UPDATE tensorops_items SET state = 'succeeded', worker = NULL, lease_end = NULL, error = NULL,
+                result_bytes = $3, blob = $4, checksum = $5, body = $6, counted = $7
+                WHERE job = $1 AND position = $2""",
+                [(lease.job, each.position, each.result_bytes, *columns.values()) for each, columns in results],
+            )
+            write.for_each(
+                """UPDATE tensorops_items SET state = $3, worker = NULL, result_bytes = $4, error = $5, lease_end = $6
+                WHERE job = $1 AND position = $2""",
+                [
+                    (lease.job, it.position, it.state, it.result_bytes, it.error, it.retry_at)
+                    for it in counted
+                    if not it.result
+                ],
+            )
+            done, failed = job["done"] + len(results), job["failed"] + sum(each.state == "failed" for each in counted)
+            changes: dict[str, Any] = {"done": done, "failed": failed, "served": (now := time.time())}
+            changes["result_bytes"] = job["result_bytes"] + sum(each.result_bytes for each in counted)
+            if done + failed > job["done"] + job["failed"]:
+                changes["progressed"] = now
+            if done + failed == job["total"]:
+                changes |= {"state": "failed"} if failed else {"state": "succeeded", "input_bytes": None}
+                changes["finished"], ended[:] = now, [changes["state"]]
+            columns = ", ".join(f"{column} = ${number}" for number, column in enumerate(changes, 2))
+            write.query(f"UPDATE tensorops_jobs SET {columns} WHERE id = $1", lease.job, *changes.values())
+            return {each.position for each in counted}
 
-    def _runnable(self) -> tuple[sql.ColumnElement[bool], ...]:
-        """Any worker may take a job whose data folder is gone, so that its items fail instead of waiting for ever."""
-        is_ours = sql.or_(jobs.c.folder.is_(None), jobs.c.folder == self._folder, ~folder_is_leased())
-        return (jobs.c.finished.is_(None), is_ours)
-
-    def _held(self, lease: Lease) -> tuple[sql.ColumnElement[bool], ...]:
-        tokens = sql.tuple_(items.c.position, items.c.token).in_([item[:2] for item in lease.items])
-        span = items.c.position.between(lease.items[0].position, lease.items[-1].position)  # lets the index narrow it
-        return (items.c.job == lease.job, span, items.c.state == "running", tokens)
+        positions = storage.write(finish)
+        for state in ended:
+            log_state(lease.job, storage.namespace, state)
+        return positions

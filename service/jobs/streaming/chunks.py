@@ -15,8 +15,8 @@ from tensorops.ops.planning.regions import Box, index_of, shape_of
 from tensorops.schemas.codecs.layout import Layout
 from tensorops.schemas.dtypes import Array, DType
 from tensorops.schemas.tensors import Shape
-from tensorops.service.jobs.streaming.sources import RawFile, Source
-from tensorops.service.store.paths import StoragePath
+from tensorops.service.jobs.files.sources import RawFile, Source
+from tensorops.service.store.files.paths import StoragePath
 
 Combine: TypeAlias = Callable[[Array, Array], Array]
 """Of an earlier and a later partial result."""

@@ -25,10 +25,11 @@ from tensorops.ops.settings import EngineSettings
 from tensorops.schemas.dtypes import Array, DType
 from tensorops.schemas.messages import about
 from tensorops.schemas.tensors import Tensor, raw_bytes
-from tensorops.service.jobs.streaming.archives import Zipped
-from tensorops.service.jobs.streaming.sources import InMemory, Source
+from tensorops.service.jobs.files.archives import Zipped
+from tensorops.service.jobs.files.sources import InMemory, Source
 from tensorops.service.jobs.streaming.stages import Build, Needs, Stage
-from tensorops.service.store.paths import StoragePath, own_storage
+from tensorops.service.store.files.errors import storage_errors
+from tensorops.service.store.files.paths import StoragePath
 
 
 @dataclass(frozen=True)
@@ -44,7 +45,7 @@ class Tasks:
     def run(self, number: int, engine: Engine) -> None:
         with np.errstate(all="ignore"):
             arrays = self.stage.run(number, partial(self._evaluate, engine))
-        with own_storage():
+        with storage_errors():
             (self.folder / str(number)).write(map(raw_bytes, arrays))
 
     def _evaluate(self, engine: Engine, needs: Needs, build: Build | None, given: Sequence[Array]) -> list[Array]:
@@ -105,6 +106,7 @@ def run_stages(
     work: StoragePath,
     executor: Executor,
     report: Callable[[float], None],
+    between_tasks: Callable[[], None],
 ) -> list[Source]:
     """Do every task that no earlier attempt has finished, and give the results to be read."""
     sources = {leaf: each.unpacked(work) if isinstance(each, Zipped) else each for leaf, each in inputs.items()}
@@ -124,14 +126,18 @@ def run_stages(
             completed += elements
             report(min(completed / total, 1))
 
+    def on_done(elements: float) -> None:
+        advance(elements)
+        between_tasks()
+
     for number, stage in enumerate(stages):
         folder = work / str(number)
-        with own_storage():
+        with storage_errors():
             done = folder.listing()
         missing = [task for task in range(stage.tasks) if str(task) not in done]
         share = math.prod(stage.domain) / stage.tasks
         advance(share * (stage.tasks - len(missing)))
-        executor.run(Tasks(order, stage, sources, folder), missing, partial(advance, share))
+        executor.run(Tasks(order, stage, sources, folder), missing, partial(on_done, share))
         sources.update(zip(stage.results, stage.written(folder), strict=True))
     return [
         sources[result] if result.size or result in sources else InMemory(np.empty(result.shape, result.dtype.numpy))

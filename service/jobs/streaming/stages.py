@@ -20,9 +20,10 @@ from tensorops.ops.reference import elementwise, reductions, sorting
 from tensorops.schemas.dtypes import Array, DType
 from tensorops.schemas.limits import KIB, MIB
 from tensorops.schemas.tensors import Shape
+from tensorops.service.jobs.files.sources import Source
 from tensorops.service.jobs.streaming.chunks import Chunks, Combine, ReadCell, Transposed, read_combined
-from tensorops.service.jobs.streaming.sources import Source
-from tensorops.service.store.paths import StoragePath, own_storage
+from tensorops.service.store.files.errors import storage_errors
+from tensorops.service.store.files.paths import StoragePath
 
 Needs: TypeAlias = Sequence[tuple[Value, Box]]
 Build: TypeAlias = Callable[[Sequence[Value]], list[Value]]
@@ -304,7 +305,7 @@ class TopK(Stage):
         lines = (*index_of(box[:axis]), slice(None), *index_of(box[axis + 1 :]))
 
         def candidates(file: StoragePath) -> list[Array]:
-            with own_storage():
+            with storage_errors():
                 content = file.read()
             starts = list(accumulate((dtype.itemsize for dtype in dtypes), initial=0))
             count = len(content) // starts[-1]
@@ -382,8 +383,8 @@ class Coordinates(Stage):
 
     def written(self, folder: StoragePath) -> list[Source]:
         rank = len(self.domain)
-        with own_storage():
-            sizes = folder.listing()
-        ends = accumulate((sizes[str(task)] // (8 * rank) for task in range(self.tasks)), initial=0)
+        with storage_errors():
+            files = folder.listing()
+        ends = accumulate((files[str(task)]["size"] // (8 * rank) for task in range(self.tasks)), initial=0)
         coordinates = Chunks(DType.INT64, [list(ends), [0, rank]], self._files(folder), self._reader(0))
         return [Transposed(coordinates) if self.results[0].params["axis_first"] else coordinates]

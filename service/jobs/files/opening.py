@@ -1,0 +1,144 @@
+"""Opens what a caller's `uri` names, by its content and not its ending, and tells whether it changes afterwards."""
+
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager
+from functools import lru_cache, partial
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from tensorops.ops.labels.axes import Grid
+from tensorops.ops.labels.times import Clock
+from tensorops.schemas.codecs import npy, npz, safetensors
+from tensorops.schemas.codecs.layout import Layout
+from tensorops.schemas.dtypes import DType
+from tensorops.schemas.errors import InvalidRequest, InvalidTensor, MalformedBody, NotFound, TensorOpsError
+from tensorops.schemas.inputs import Location, check_shape
+from tensorops.schemas.limits import KIB, TRUSTED, Limits
+from tensorops.schemas.messages import about, clip, listing, quote
+from tensorops.service.jobs.failures import InputChanged, is_transient
+from tensorops.service.jobs.files import cf, zarr_arrays
+from tensorops.service.jobs.files.archives import open_npz
+from tensorops.service.jobs.files.roots import Roots, users_storage
+from tensorops.service.jobs.files.sources import ZARR_METADATA, InMemory, RawFile, Source, digest_of, fingerprint_of
+from tensorops.service.jobs.files.zarr_groups import arrays_in, is_group
+from tensorops.service.store.files.paths import StoragePath
+
+_HEAD_BYTES = 80 * KIB  # One read gives a header, or all of a small file.
+
+
+class Opened(NamedTuple):
+    source: Source
+    location: Location
+    uri: str
+    """With the array's name, if it is one of a Zarr group."""
+    path: StoragePath
+    is_zarr: bool = False
+    dimensions: Sequence[tuple[str, Grid] | None] = ()
+    clock: Clock | None = None
+    """If it holds times or durations."""
+    nominal_clock: Clock | None = None
+    """If it holds plain numbers whose units are those of a duration."""
+
+    def require_unchanged(self) -> None:
+        with users_storage(self.uri):
+            now = digest_of(self.path.files()) if self.is_zarr else fingerprint_of(self.path.info())
+        if now != self.source.fingerprint:
+            raise InputChanged(f"{quote(self.uri)} changed while it was being read")
+
+
+@contextmanager
+def unchanged(files: Iterable[Opened]) -> Iterator[None]:
+    """Raise `InputChanged` at the end if a caller's file is not as it was opened. That explains any other error too."""
+    try:
+        yield
+    except TensorOpsError as error:
+        for file in () if is_transient(error) else files:
+            file.require_unchanged()
+        raise
+    for file in files:
+        file.require_unchanged()
+
+
+def open_source(location: Location, roots: Roots, limits: Limits, *, reads_times: bool = True) -> Opened:
+    """Without `reads_times`, times and durations are decoded as any other numbers are."""
+    uri = location.uri
+    path = roots.resolve(uri)
+    with users_storage(uri), about(quote(uri)):
+        info = path.info()
+        if info["type"] == "directory":
+            return _open_zarr(path, location, roots, limits, reads_times)
+        if info["type"] != "file":
+            raise InvalidTensor("this is not an ordinary file")
+        if location.units is not None:
+            raise InvalidRequest(cf.HAS_NO_CLOCK, ("units",))
+        try:
+            return Opened(_open_file(path, info, location, limits), location, uri, path)
+        except MalformedBody as error:
+            raise InvalidTensor(error.detail) from None
+
+
+def _open_file(path: StoragePath, info: dict[str, Any], location: Location, limits: Limits) -> Source:
+    size, fingerprint, choose = info["size"], fingerprint_of(info), partial(_chosen, location.array)
+    head = path.read(0, min(_HEAD_BYTES, size)) if size else b""
+    if head.startswith(npz.MAGIC):
+        return open_npz(path, location.uri, fingerprint, choose, limits)
+    if head.startswith(npy.MAGIC):
+        if location.array is not None:
+            raise InvalidRequest("a .npy file holds one array, which has no name; drop array", ("array",))
+        layout = _npy_layout(head[: npy.header_length(head)])
+        check_shape(layout.shape, limits)
+        layout.require_length(size - layout.offset)
+    elif safetensors.is_file(head):
+        head = path.read(0, min(safetensors.LONGEST_HEADER, size)) if size > len(head) else head
+        layout = safetensors.layout_of(head, choose(safetensors.names(head)), size, limits)
+    else:
+        raise InvalidTensor("this is not a .npy, .npz or safetensors file")
+    if (end := layout.offset + layout.nbytes) <= len(head):
+        return InMemory(layout.array(memoryview(head)[layout.offset : end]), fingerprint)
+    return RawFile(path, layout, fingerprint, location.uri)
+
+
+@lru_cache(64)
+def _npy_layout(header: bytes) -> Layout:
+    """The files of a folder mostly have one header, and parsing it takes longer than reading a small file."""
+    return npy.read_layout(header, TRUSTED)
+
+
+def _chosen(wanted: str | None, names: Sequence[str]) -> str:
+    if wanted in names or (wanted is None and len(names) == 1):
+        return names[0] if wanted is None else wanted
+    if wanted is None:
+        raise InvalidTensor(f'it holds {listing(map(quote, names))}; name one array inside it with "array"')
+    raise NotFound(f"it has no array {quote(wanted)}; it holds {listing(map(quote, names))}", ("array",))
+
+
+def _open_zarr(path: StoragePath, location: Location, roots: Roots, limits: Limits, reads_times: bool) -> Opened:
+    uri, name = location.uri, location.array
+    if name is not None:
+        if not is_group(path, roots):
+            raise InvalidTensor("this folder is not a Zarr group, so it takes no array", ("array",))
+        group, path = path, roots.resolve((path / name).url)
+        if not path.exists():
+            _chosen(name, arrays_in(group, roots))
+        uri = f"{uri.rstrip('/')}/{name}"
+    if is_group(path, roots):
+        held = listing(map(quote, arrays_in(path, roots)))
+        raise InvalidTensor(f'this folder is a Zarr group of {held}; name one array inside it with "array"')
+    if not any((path / each).exists() for each in ZARR_METADATA):
+        raise InvalidTensor("this folder is not a Zarr array; for a group, name one array inside it")
+    raw = zarr_arrays.open_array(path, uri, roots, limits)
+    if (dtype := np.dtype(raw.array.dtype)).kind not in "biuf":
+        raise InvalidTensor(f"its elements are {clip(dtype)}, and not real numbers or bools")
+    DType.of(dtype)
+    attributes = cf.attributes_of(raw.array) if location.decode else {}
+    if not reads_times:
+        attributes.pop("units", None)
+    elif location.decode and "units" not in attributes:
+        attributes = zarr_arrays.attributes_as_bounds(raw, path, roots, limits) | attributes
+    source, clock = cf.decoded(raw, attributes, location.units)
+    dimensions = [
+        (name, zarr_arrays.grid_beside(path, name, size, roots, limits)) if name and location.keeps_dims else None
+        for name, size in zip(zarr_arrays.dimension_names(raw.array), raw.shape, strict=True)
+    ]
+    return Opened(source, location, uri, path, True, dimensions, clock, cf.nominal_clock_of(attributes))

@@ -1,0 +1,289 @@
+"""Writes a result to its destination, where it appears whole or not at all.
+
+On a local disk it is staged beside its destination, under a name of this attempt's own, and moved there at the end,
+together with the other files of its batch. S3 cannot move a folder; there a Zarr array's metadata goes last.
+"""
+
+import errno
+import math
+import os
+import shutil
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager, suppress
+from itertools import chain, product
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from tensorops.ops.backends.cpu.parallel.threads import Threads
+from tensorops.ops.cancellation import check_cancelled
+from tensorops.ops.files import sync
+from tensorops.ops.ir.tiling import Tiling
+from tensorops.ops.planning.regions import Box, index_of, shape_of
+from tensorops.schemas.codecs import Buffer, npy
+from tensorops.schemas.dtypes import DType
+from tensorops.schemas.errors import TensorOpsError
+from tensorops.schemas.limits import KIB, MIB
+from tensorops.schemas.tensors import Shape
+from tensorops.service.jobs.files import cf
+from tensorops.service.jobs.files.destinations import Destination
+from tensorops.service.jobs.files.roots import users_storage
+from tensorops.service.jobs.files.sources import (
+    ZARR_METADATA,
+    InMemory,
+    Source,
+    pieces_of,
+    raw_pieces_of,
+    zarr_store,
+)
+from tensorops.service.store.files import s3
+from tensorops.service.store.files.disk import make_folder, require_headroom, write_leaving_room
+from tensorops.service.store.files.errors import storage_errors
+from tensorops.service.store.files.locks import sole_writer
+from tensorops.service.store.files.paths import StoragePath
+
+_NODE_METADATA = (*ZARR_METADATA, ".zgroup")
+_HAS_NO_LINKS = (errno.EPERM, errno.EACCES, errno.ENOTSUP, errno.ENOSYS)  # as SMB, FAT and FUSE say it
+_CHEAP_TO_COPY = 64 * KIB
+_PIECE_BYTES = 16 * MIB
+_MOST_CHUNKS_AT_ONCE = 256
+_SYNCS = Threads(16)  # A disk commits syncs that wait together in one go.
+
+
+class Staged(NamedTuple):
+    destination: Destination
+    dtype: DType
+    shape: Shape
+    partial: str
+    """The file; or for Zarr, a folder that has the array as `new`."""
+
+
+def remove_leftovers(destination: Destination, owner: str, attempt: int) -> None:
+    for earlier in range(1, attempt):
+        _remove(_partial(destination, owner, earlier))
+
+
+def stage(destination: Destination, source: Source, owner: str, attempt: int) -> Staged:
+    """`owner` names the output among all jobs' outputs."""
+    if destination.is_zarr or not isinstance(source, InMemory):  # Moving it checks too, but only after much writing.
+        destination.require_usable()
+    staged = Staged(destination, source.dtype, source.shape, partial := _partial(destination, owner, attempt))
+    try:
+        with users_storage(destination.uri):
+            zarr_format = destination.member.make_groups() if destination.member else 3
+            if not os.path.isdir(folder := os.path.dirname(partial)):  # noqa: PTH112, PTH120
+                make_folder(Path(folder), 0o777)
+            if destination.is_zarr:
+                Path(partial).mkdir()
+                store = zarr_store(StoragePath(partial) / "new")
+                _write_zarr(destination, source, store, zarr_format, lambda nbytes: require_headroom(folder, nbytes))
+            else:
+                with open(partial, "xb") as file:  # noqa: PTH123
+                    write_leaving_room(file, _npy_pieces(source))
+    except BaseException:
+        discard([staged])
+        raise
+    return staged
+
+
+def commit(by_item: Mapping[int, Sequence[Staged]], claim: Callable[[], None]) -> dict[int, TensorOpsError]:
+    """Puts staged files in place, durably, and returns the error of each item that has one.
+
+    `claim` is called before anything is changed, and raises if it must not be.
+    """
+    errors: dict[int, TensorOpsError] = {}
+
+    def attempt(item: int, step: Callable[[Staged], None]) -> None:
+        try:
+            for staged in () if item in errors else by_item[item]:
+                with _publishing(staged.destination):
+                    step(staged)
+        except TensorOpsError as error:
+            errors[item] = error
+
+    synced: set[str] = set()
+
+    def sync_folder(staged: Staged) -> None:
+        if (folder := staged.partial.rpartition("/")[0] or "/") not in synced:
+            sync(Path(folder))
+            synced.add(folder)
+
+    try:
+        if items := [item for item, files in by_item.items() if files]:
+            _SYNCS.map(lambda item: attempt(item, _sync), items)
+            claim()
+            for step in (_move, sync_folder):
+                for item in items:
+                    attempt(item, step)
+    finally:
+        discard(chain(*by_item.values()))
+    return errors
+
+
+def discard(files: Iterable[Staged]) -> None:
+    for staged in files:
+        _remove(staged.partial)
+
+
+def upload(destination: Destination, source: Source, marker: StoragePath, claim: Callable[[], None]) -> None:
+    """Writes to S3. The marker tells a later attempt that a Zarr array's chunks, without metadata, are its own."""
+    path, overwrite = destination.path, destination.spec.overwrite
+    with storage_errors():
+        is_begun = destination.is_zarr and marker.exists()
+    destination.require_usable(is_begun=is_begun)
+
+    def pieces() -> Iterator[Buffer]:
+        yield from _npy_pieces(source)
+        claim()
+
+    if not destination.is_zarr:
+        with _publishing(destination):
+            s3.upload(path.url, pieces(), math.prod(source.shape) * source.dtype.itemsize, replace=overwrite)
+        return
+    claim()
+    with storage_errors():
+        marker.write([b"1"])
+    with _publishing(destination):
+        zarr_format = destination.member.make_groups() if destination.member else 3
+        if overwrite:
+            for name in ZARR_METADATA:
+                (path / name).remove()
+        if overwrite or (is_begun and destination.is_unfinished_zarr()):
+            path.remove()
+        _upload_zarr(destination, source, zarr_format, claim)
+    destination.register()
+
+
+def _upload_zarr(destination: Destination, source: Source, zarr_format: int, claim: Callable[[], None]) -> None:
+    from zarr.storage import MemoryStore
+
+    path, overwrite, held = destination.path, destination.spec.overwrite, dict[str, Any]()
+
+    def send(keys: Sequence[str]) -> None:
+        if keys and not overwrite and any((path / name).exists() for name in _NODE_METADATA):
+            raise FileExistsError
+        destination.roots.threads.map(
+            lambda key: s3.upload((path / key).url, [held.pop(key).to_bytes()], replace=overwrite), keys
+        )
+
+    def send_chunks(_: int = 0) -> None:
+        send([key for key in held if key not in ZARR_METADATA])
+
+    _write_zarr(destination, source, MemoryStore(held), zarr_format, send_chunks)
+    send_chunks()
+    claim()
+    send(list(held))
+
+
+@contextmanager
+def _publishing(destination: Destination) -> Iterator[None]:
+    """Without `overwrite` the last step fails if someone else has just got there, which `skip_existing` accepts."""
+    with users_storage(destination.uri):
+        try:
+            yield
+        except OSError as error:
+            is_taken = isinstance(error, FileExistsError) or error.errno in (errno.ENOTEMPTY, errno.EINVAL)
+            if not (is_taken and destination.require_usable() and destination.spec.skip_existing):
+                raise
+
+
+def _partial(destination: Destination, owner: str, attempt: int) -> str:
+    return f"{destination.path.url.rpartition('/')[0]}/.{owner}.{attempt}.partial"
+
+
+def _sync(staged: Staged) -> None:
+    path = Path(staged.partial)
+    for each in path.rglob("*") if staged.destination.is_zarr else [path]:
+        sync(each)
+
+
+def _move(staged: Staged) -> None:
+    destination, dtype, shape, partial = staged
+    target, overwrite = destination.path.url, destination.spec.overwrite
+    if not (destination.is_zarr or overwrite):
+        _move_unless_taken(Path(partial), Path(target))
+        return
+    is_there = destination.require_usable()
+    if not destination.is_zarr:
+        Path(partial).replace(target)
+        return
+    destination.require_suits(dtype, shape)  # Its group may have gained an array since.
+    if is_there and overwrite:
+        Path(target).rename(Path(partial, "old"))
+    Path(partial, "new").replace(target)  # A folder never replaces one that has anything in it.
+    destination.register()
+
+
+def _move_unless_taken(file: Path, target: Path) -> None:
+    try:
+        os.link(file, target)
+    except OSError as error:
+        if error.errno not in _HAS_NO_LINKS:
+            raise
+        with sole_writer(target) as via:
+            if os.path.lexists(target):
+                raise FileExistsError from None
+            file.rename(via / "new").replace(target)
+
+
+def _remove(partial: str) -> None:
+    try:
+        os.unlink(partial)  # noqa: PTH108
+    except FileNotFoundError:
+        pass
+    except OSError:
+        with suppress(OSError):
+            shutil.rmtree(partial)
+
+
+def _npy_pieces(source: Source) -> Iterator[Buffer]:
+    header = npy.header(source.dtype, source.shape)
+    if isinstance(source, InMemory) and source.array.nbytes <= _CHEAP_TO_COPY:
+        yield header + source.array.tobytes()
+    else:
+        yield header
+        yield from raw_pieces_of(source)
+
+
+def _write_zarr(
+    destination: Destination, source: Source, store: Any, zarr_format: Any, before_each: Callable[[int], None]
+) -> None:
+    """`before_each` gets the size of the chunks that come next."""
+    import zarr
+
+    spec, shape = destination.spec, source.shape
+    by_default = next(map(shape_of, pieces_of(source)), tuple(max(size, 1) for size in shape))
+    chunks = destination.chunks(shape) if spec.chunks else by_default
+    attributes, fill_value = cf.to_store(spec.attrs or {}, source.dtype, zarr_format)
+    if zarr_format == 2 and spec.dims is not None:
+        attributes[cf.DIMENSIONS] = spec.dims
+    array = zarr.create_array(
+        store,
+        shape=shape,
+        dtype=source.dtype.numpy,
+        chunks=chunks,
+        fill_value=fill_value,
+        attributes=attributes,
+        dimension_names=spec.dims if zarr_format > 2 else None,
+        zarr_format=zarr_format,
+        config={"write_empty_chunks": True},  # A chunk that equals the fill value would be left out, and -0.0 equals 0.
+    )
+    for box in _runs_of_chunks(shape, chunks, source.dtype.itemsize):
+        check_cancelled()
+        part = source.read(box)
+        before_each(part.nbytes)
+        array[index_of(box)] = part
+
+
+def _runs_of_chunks(shape: Shape, chunks: Shape, itemsize: int) -> Iterator[Box]:
+    """Boxes of whole chunks that cover the shape."""
+    if 0 in shape:
+        return iter(())
+    counts = tuple(-(-size // chunk) for size, chunk in zip(shape, chunks, strict=True))
+    most = min(max(_PIECE_BYTES // (math.prod(chunks) * itemsize), 1), _MOST_CHUNKS_AT_ONCE)
+    run = Tiling.of(counts, most).tile_shape if shape else ()
+    steps = [count * chunk for count, chunk in zip((1,) * (len(shape) - len(run)) + run, chunks, strict=True)]
+    spans = (
+        [range(at, min(at + step, size)) for at in range(0, size, step)]
+        for size, step in zip(shape, steps, strict=True)
+    )
+    return product(*spans)

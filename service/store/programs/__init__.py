@@ -1,0 +1,1 @@
+"""Stored programs, their weights, and what a worker prepares of those."""
