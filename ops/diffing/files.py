@@ -7,8 +7,8 @@ from typing import Any, NamedTuple
 
 from tensorops.ops.graphs.aliases import Aliases
 from tensorops.ops.programs import Program
-from tensorops.schemas.codecs import Buffer, npy, npz, safetensors
-from tensorops.schemas.errors import ArityMismatch, InvalidRequest, MalformedBody
+from tensorops.schemas.codecs import Buffer, tensor_files
+from tensorops.schemas.errors import ArityMismatch, InvalidRequest
 from tensorops.schemas.limits import Limits
 from tensorops.schemas.messages import listing, quote
 
@@ -23,16 +23,12 @@ class Filed(NamedTuple):
 
 
 def filed_in(filename: str, content: Buffer, limits: Limits) -> list[Filed]:
-    if content[:6] == npy.MAGIC:
-        return [Filed(PurePath(filename).stem, npy.decode(content, limits), False)]
-    if content[:4] == npz.MAGIC:
-        limits.enforce_program_nodes(len(names := npz.names(content)) // 2)
-        arrays = npz.decode(content, names, limits)
-    elif safetensors.is_file(content):
-        arrays = safetensors.decode(content, limits)
-    else:
-        raise MalformedBody("this is not a .npy, .npz or safetensors file")
-    return [Filed(name, array, not re.fullmatch(r"arr_\d+", name)) for name, array in arrays.items()]
+    form = tensor_files.require_format(content)
+    limits.enforce_program_nodes(len(names := form.names(content)) // 2)
+    return [
+        Filed(name or PurePath(filename).stem, array, not re.fullmatch(r"|arr_\d+", name))
+        for name, array in form.decode(content, limits, names).items()
+    ]
 
 
 def as_fields(program: Program, inputs: Sequence[Filed], observed: Sequence[Filed]) -> dict[str, Any]:

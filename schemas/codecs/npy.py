@@ -19,12 +19,23 @@ MAGIC = b"\x93NUMPY"
 LONGEST_HEADER = 10_012  # NumPy's own limit, with the magic, version and length before it
 
 
-def read_layout(head: bytes | memoryview, limits: Limits) -> Layout:
+def read_layout(head: bytes | memoryview, limits: Limits, file_size: int | None = None) -> Layout:
     """Parses the header, given a file's first `LONGEST_HEADER` bytes or all of a shorter one."""
     if head[: len(MAGIC)] != MAGIC:
         hint = "; it is a zip file, so take one array out of the .npz" if head[:2] == b"PK" else ""
         raise MalformedBody(f"this is not a .npy file{hint}")
-    stream = io.BytesIO(head[:LONGEST_HEADER])
+    end = 10 if head[6:7] == b"\1" else 12  # Version 1 has two bytes for the header's length, and later ones four.
+    layout = _parse_header(bytes(head[: min(end + int.from_bytes(head[8:end], "little"), LONGEST_HEADER)]))
+    check_shape(layout.shape, limits)
+    if file_size is not None:
+        layout.require_length(file_size - layout.offset)
+    return layout
+
+
+@lru_cache(64)
+def _parse_header(header: bytes) -> Layout:
+    """The files of a folder mostly have one header, and parsing it takes longer than reading a small file."""
+    stream = io.BytesIO(header)
     try:
         major, _ = np.lib.format.read_magic(stream)
         read = {1: np.lib.format.read_array_header_1_0, **dict.fromkeys((2, 3), np.lib.format.read_array_header_2_0)}
@@ -37,14 +48,7 @@ def read_layout(head: bytes | memoryview, limits: Limits) -> Layout:
     if any(type(size) is not int or size < 0 for size in shape):
         raise InvalidTensor("the .npy header's shape must hold sizes of 0 or more")
     DType.of(stored)
-    check_shape(shape, limits)
     return Layout(stored, shape, stream.tell(), fortran_order)
-
-
-def header_length(head: bytes) -> int:
-    """As the file states it, and at most `LONGEST_HEADER`. Version 1 has two bytes for it, and later ones four."""
-    end = 10 if head[6:7] == b"\1" else 12
-    return min(end + int.from_bytes(head[8:end], "little"), LONGEST_HEADER)
 
 
 def decode(body: bytes | memoryview, limits: Limits) -> Array:

@@ -24,7 +24,7 @@ def names(body: bytes | memoryview) -> list[str]:
     return found
 
 
-def decode(body: bytes | memoryview, wanted: Sequence[str], limits: Limits) -> dict[str, Array]:
+def decode(body: bytes | memoryview, limits: Limits, wanted: Sequence[str]) -> dict[str, Array]:
     with _opened(body) as archive:
         nbytes = sum(archive.zip.getinfo(f"{name}.npy").file_size for name in wanted)
         limits.enforce("max_body_bytes", nbytes, "the .npz file unpacks to {} bytes")

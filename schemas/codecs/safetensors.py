@@ -1,6 +1,6 @@
 """safetensors: an 8-byte length, a JSON header, then the tensors' little-endian bytes, with no gaps."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Annotated
 
 import msgspec
@@ -29,7 +29,7 @@ class _Entry(msgspec.Struct):
     data_offsets: tuple[int, int]
 
 
-def _read_header(head: bytes | memoryview) -> tuple[dict[str, _Entry], int]:
+def _read_header(head: bytes | memoryview, file_size: int | None = None) -> tuple[dict[str, _Entry], int]:
     """The header's entries in file order, and the offset at which the data starts."""
     start = 8 + int.from_bytes(head[:8], "little")
     if start > min(len(head), LONGEST_HEADER):
@@ -44,6 +44,8 @@ def _read_header(head: bytes | memoryview) -> tuple[dict[str, _Entry], int]:
         if not position == entry.data_offsets[0] <= entry.data_offsets[1]:
             raise InvalidTensor(f"tensor {quote(name)}: its data_offsets leave a gap or an overlap")
         position = entry.data_offsets[1]
+    if file_size not in (None, start + position):
+        raise InvalidTensor(f"the header describes a file of {start + position:,} bytes, but it has {file_size:,}")
     return ordered, start
 
 
@@ -59,12 +61,6 @@ def _layout(name: str, entry: _Entry, start: int, limits: Limits) -> Layout:
     return layout
 
 
-def read_layouts(head: bytes | memoryview, limits: Limits) -> dict[str, Layout]:
-    """Each tensor's layout in file order, given a file's first `LONGEST_HEADER` bytes or all of a shorter one."""
-    entries, start = _read_header(head)
-    return {name: _layout(name, entry, start, limits) for name, entry in entries.items()}
-
-
 def is_file(head: bytes | memoryview) -> bool:
     """The format has no magic number, but a header's length and then its first brace."""
     return head[6:9] == b"\0\0{"
@@ -74,24 +70,16 @@ def names(head: bytes | memoryview) -> list[str]:
     return list(_read_header(head)[0])
 
 
-def layout_of(head: bytes | memoryview, name: str, file_size: int, limits: Limits) -> Layout:
+def layout_of(head: bytes | memoryview, name: str, file_size: int | None, limits: Limits) -> Layout:
     """The layout of one of a file's tensors. The others may have any dtype."""
-    entries, start = _read_header(head)
-    if (size := start + list(entries.values())[-1].data_offsets[1]) != file_size:
-        raise InvalidTensor(f"the header describes a file of {size:,} bytes, but it has {file_size:,}")
+    entries, start = _read_header(head, file_size)
     return _layout(name, entries[name], start, limits)
 
 
-def decode_one(body: bytes | memoryview, name: str, limits: Limits) -> Array:
-    layout = layout_of(body, name, len(body), limits)
-    return layout.array(memoryview(body)[layout.offset : layout.offset + layout.nbytes])
-
-
-def decode(body: bytes | memoryview, limits: Limits) -> dict[str, Array]:
-    layouts, view = read_layouts(body, limits), memoryview(body)
-    if layouts:
-        last = list(layouts.values())[-1]
-        last.require_length(max(len(body) - last.offset, 0))
+def decode(body: bytes | memoryview, limits: Limits, wanted: Sequence[str] = ()) -> dict[str, Array]:
+    """These tensors, or all."""
+    (entries, start), view = _read_header(body, len(body)), memoryview(body)
+    layouts = {name: _layout(name, entries[name], start, limits) for name in wanted or entries}
     return {name: layout.array(view[layout.offset : layout.offset + layout.nbytes]) for name, layout in layouts.items()}
 
 

@@ -11,7 +11,7 @@ from typing import Any, BinaryIO
 import numpy as np
 
 from tensorops.ops.files import read_or_map, replacing
-from tensorops.schemas.codecs import JSON, npy, npz, safetensors
+from tensorops.schemas.codecs import JSON, npy, safetensors, tensor_files
 from tensorops.schemas.codecs import text as text_codec
 from tensorops.schemas.dtypes import Array, DType
 from tensorops.schemas.errors import InvalidRequest, InvalidTensor, NotFound
@@ -75,15 +75,9 @@ def _read_file(path: Path, suffix: str, csv_format: spreadsheets.Format) -> Any:
     if not path.exists():
         raise NotFound("there is no such file")
     content = read_or_map(path) if path.is_file() else path.read_bytes()  # a pipe cannot be mapped
-    if content[:6] == npy.MAGIC or path.suffix.lower() == ".npy":
-        if suffix:
-            raise InvalidRequest(f"a .npy file has one array and its own dtype, so it takes no {quote(':' + suffix)}")
-        return npy.decode(content, TRUSTED)
-    if content[:4] == npz.MAGIC:
-        name = _chosen(npz.names(content), suffix)
-        return npz.decode(content, [name], TRUSTED)[name]
-    if safetensors.is_file(content):
-        return safetensors.decode_one(content, _chosen(safetensors.names(content), suffix), TRUSTED)
+    if form := tensor_files.NPY if path.suffix.lower() == ".npy" else tensor_files.find_format(content):
+        name = _chosen(form.names(content), suffix)
+        return form.decode(content, TRUSTED, [name])[name]
     if path.suffix.lower() == ".json" or text_codec.decode(bytes(content[:256])).lstrip().startswith(("[", "{")):
         return _from_document(JSON.decode(content, TRUSTED), suffix)
     return _from_document(spreadsheets.read(bytes(content), csv_format, may_round=bool(suffix)), suffix)
@@ -113,6 +107,8 @@ def _from_document(document: Any, suffix: str) -> Any:
 def _chosen(names: Sequence[str], wanted: str) -> str:
     if wanted in names or (not wanted and len(names) == 1):
         return wanted or names[0]
+    if names == [tensor_files.UNNAMED]:
+        raise InvalidRequest(f"the file has one array and its own dtype, so it takes no {quote(':' + wanted)}")
     raise InvalidRequest(f"the file holds {listing(map(quote, names))}; pick one by adding :NAME after the file's name")
 
 

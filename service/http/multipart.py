@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 from python_multipart.multipart import Field, FormParser, parse_options_header
 
 from tensorops.ops.diffing.files import Filed, filed_in
-from tensorops.schemas.codecs import JSON, npy
+from tensorops.schemas.codecs import JSON, npy, tensor_files
 from tensorops.schemas.errors import InvalidRequest, MalformedBody
 from tensorops.schemas.limits import MIB, Limits
 from tensorops.schemas.messages import about, quote
@@ -27,13 +27,13 @@ def decode(content_type: str, body: bytes | memoryview, limits: Limits) -> dict[
     parts = _parts(
         body, content_type, lambda count: limits.enforce("max_nodes", count, "the body has at least {} parts")
     )
-    text_bytes = sum(len(content) for _, content, _ in parts if content[:6] != npy.MAGIC)
+    text_bytes = sum(len(content) for _, content, _ in parts if not tensor_files.NPY.is_file(content))
     limits.enforce("max_text_bytes", text_bytes, "the parts that are not .npy files have {} bytes")
     by_name: dict[str, list[Any]] = {}
     for name, content, _ in parts:
         with about(f"part {quote(name)}"):
-            is_file = content[:6] == npy.MAGIC or content[:2] == b"PK"
-            by_name.setdefault(name, []).append((npy.decode if is_file else JSON.decode)(memoryview(content), limits))
+            read = npy.decode if tensor_files.find_format(content) else JSON.decode
+            by_name.setdefault(name, []).append(read(memoryview(content), limits))
     document, *more = by_name.pop("spec", [{}])
     if more or type(document) is not dict or type(inputs := document.get("inputs", {})) is not dict:
         raise InvalidRequest("there may be one part named spec: a JSON map, in which any inputs go by name")

@@ -10,7 +10,7 @@ import numpy as np
 
 from tensorops.ops.files import read_or_map
 from tensorops.ops.ir.tiling import Tiling
-from tensorops.schemas.codecs import npy, safetensors
+from tensorops.schemas.codecs import tensor_files
 from tensorops.schemas.codecs.layout import Layout
 from tensorops.schemas.dtypes import Array
 from tensorops.schemas.errors import InvalidTensor
@@ -134,14 +134,12 @@ async def _in_batches(context: Context) -> AsyncIterator[bytearray]:
 
 
 def _layout_in(head: bytearray, media_type: str, limits: Limits) -> Layout:
-    if media_type == npy.MEDIA_TYPE:
-        layout = npy.read_layout(memoryview(head), limits)
-    elif len(layouts := safetensors.read_layouts(memoryview(head), limits)) == 1:
-        (layout,) = layouts.values()
-    else:
-        raise InvalidTensor(f"the safetensors file holds {len(layouts)} tensors; send one at a time")
-    if len(head) < _BATCH:  # This is the whole file.
-        layout.require_length(len(head) - layout.offset)
+    form, view = tensor_files.BY_MEDIA_TYPE[media_type], memoryview(head)
+    if len(names := form.names(view)) != 1:
+        raise InvalidTensor(f"the {form.title} file holds {len(names)} tensors; send one at a time")
+    assert form.layout_of
+    file_size = len(head) if len(head) < _BATCH else None  # A short first batch is the whole file.
+    layout = form.layout_of(view, names[0], file_size, limits)
     limits.enforce("max_upload_bytes", layout.nbytes, "the header describes {} bytes")
     return layout
 

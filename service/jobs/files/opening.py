@@ -2,19 +2,18 @@
 
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
-from functools import lru_cache, partial
+from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from tensorops.ops.labels.axes import Grid
 from tensorops.ops.labels.times import Clock
-from tensorops.schemas.codecs import npy, npz, safetensors
-from tensorops.schemas.codecs.layout import Layout
+from tensorops.schemas.codecs import tensor_files
 from tensorops.schemas.dtypes import DType
 from tensorops.schemas.errors import InvalidRequest, InvalidTensor, MalformedBody, NotFound, TensorOpsError
-from tensorops.schemas.inputs import Location, check_shape
-from tensorops.schemas.limits import KIB, TRUSTED, Limits
+from tensorops.schemas.inputs import Location
+from tensorops.schemas.limits import KIB, Limits
 from tensorops.schemas.messages import about, clip, listing, quote
 from tensorops.service.jobs.failures import InputChanged, is_transient
 from tensorops.service.jobs.files import cf, zarr_arrays
@@ -81,33 +80,22 @@ def open_source(location: Location, roots: Roots, limits: Limits, *, reads_times
 def _open_file(path: StoragePath, info: dict[str, Any], location: Location, limits: Limits) -> Source:
     size, fingerprint, choose = info["size"], fingerprint_of(info), partial(_chosen, location.array)
     head = path.read(0, min(_HEAD_BYTES, size)) if size else b""
-    if head.startswith(npz.MAGIC):
+    form = tensor_files.require_format(head)
+    if form.layout_of is None:
         return open_npz(path, location.uri, fingerprint, choose, limits)
-    if head.startswith(npy.MAGIC):
-        if location.array is not None:
-            raise InvalidRequest("a .npy file holds one array, which has no name; drop array", ("array",))
-        layout = _npy_layout(head[: npy.header_length(head)])
-        check_shape(layout.shape, limits)
-        layout.require_length(size - layout.offset)
-    elif safetensors.is_file(head):
-        head = path.read(0, min(safetensors.LONGEST_HEADER, size)) if size > len(head) else head
-        layout = safetensors.layout_of(head, choose(safetensors.names(head)), size, limits)
-    else:
-        raise InvalidTensor("this is not a .npy, .npz or safetensors file")
+    if len(head) < (longest := min(form.longest_header, size)):
+        head = path.read(0, longest)
+    layout = form.layout_of(head, choose(form.names(head)), size, limits)
     if (end := layout.offset + layout.nbytes) <= len(head):
         return InMemory(layout.array(memoryview(head)[layout.offset : end]), fingerprint)
     return RawFile(path, layout, fingerprint, location.uri)
 
 
-@lru_cache(64)
-def _npy_layout(header: bytes) -> Layout:
-    """The files of a folder mostly have one header, and parsing it takes longer than reading a small file."""
-    return npy.read_layout(header, TRUSTED)
-
-
 def _chosen(wanted: str | None, names: Sequence[str]) -> str:
     if wanted in names or (wanted is None and len(names) == 1):
         return names[0] if wanted is None else wanted
+    if names == [tensor_files.UNNAMED]:
+        raise InvalidRequest("it holds one array, which has no name; drop array", ("array",))
     if wanted is None:
         raise InvalidTensor(f'it holds {listing(map(quote, names))}; name one array inside it with "array"')
     raise NotFound(f"it has no array {quote(wanted)}; it holds {listing(map(quote, names))}", ("array",))
