@@ -26,6 +26,19 @@ class Slide(NamedTuple):
     after: int = 0
 
 
+def same_padding(window: Window, size: int) -> int:
+    """How much padding, at both ends together, gives a window one place for each step that starts within an axis."""
+    return max(window.reach(-(-size // window.step)) - size, 0)
+
+
+def channels_second(x: Value) -> Value:
+    return prim.transpose(x, [0, -1, *range(1, x.rank - 1)])
+
+
+def channels_last(x: Value) -> Value:
+    return prim.transpose(x, [0, *range(2, x.rank), 1])
+
+
 def pool(how: prim.Reduction, x: Value, slides: Sequence[Slide], fill: Number) -> Value:
     """Reduce each window, one axis at a time unless it is so small that one pass is quicker."""
     if how != "add" and prod(slide.window.length for slide in slides) <= _SMALL_WINDOW:
@@ -67,7 +80,7 @@ def convolve(x: Value, weights: Value, slides: Sequence[Slide], groups: int, dty
         return prim.reshape(product, [batch, filters, *space])
     stack = [groups, 1] if groups > 1 else []
     product = prim.matmul(prim.reshape(rows, [batch, *space, *stack, depth]), matrices, dtype)
-    return prim.transpose(prim.reshape(product, [batch, *space, filters]), [0, -1, *places])
+    return channels_second(prim.reshape(product, [batch, *space, filters]))
 
 
 def convolve_transposed(x: Value, weights: Value, slides: Sequence[Slide], groups: int, dtype: DType) -> Value:

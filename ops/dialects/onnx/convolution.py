@@ -8,7 +8,7 @@ from pydantic import BeforeValidator, Field
 
 from tensorops.ops.dialects import composites
 from tensorops.ops.dialects.composites import convolution, padding
-from tensorops.ops.dialects.composites.convolution import Slide
+from tensorops.ops.dialects.composites.convolution import Slide, same_padding
 from tensorops.ops.dialects.onnx.common import IMAGE, Count, along_channels, p_norm, within_rounding
 from tensorops.ops.ir import builders as prim
 from tensorops.ops.ir.shapes import Window, row_major
@@ -63,10 +63,7 @@ def _apply_auto_pad(x: Value, slides: Sequence[Slide], auto_pad: AutoPad) -> lis
     _require_one_padding(slides, auto_pad)
     if not auto_pad.startswith("SAME"):
         return list(slides)
-    sized = [(slide.window, x.shape[slide.window.axis]) for slide in slides]
-    return [
-        _shared_out(window, max(window.reach(-(-size // window.step)) - size, 0), auto_pad) for window, size in sized
-    ]
+    return [_shared_out(window, same_padding(window, x.shape[window.axis]), auto_pad) for window, _, _ in slides]
 
 
 def _shortfall(x: Value, slide: Slide) -> int:

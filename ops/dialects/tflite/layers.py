@@ -11,7 +11,7 @@ from pydantic import Field
 
 from tensorops.ops.dialects import composites
 from tensorops.ops.dialects.composites import convolution
-from tensorops.ops.dialects.composites.convolution import Slide
+from tensorops.ops.dialects.composites.convolution import Slide, channels_last, channels_second, same_padding
 from tensorops.ops.dialects.tflite import fixed_point as fixed
 from tensorops.ops.dialects.tflite.common import Activation, activated, as_layers
 from tensorops.ops.dialects.tflite.fixed_point import Rounding, Scale, Scales
@@ -138,18 +138,10 @@ def _slides(x: Value, padding: Padding, *axes: tuple[int, int, int]) -> list[Sli
     """Each of the two axes has a length, a step and a dilation. They are counted with the channels first."""
     slides = []
     for axis, each in enumerate(axes, 2):
-        window, size = Window(axis, *each), x.shape[axis - 1]
-        total = max(window.reach(-(-size // window.step)) - size, 0) * (padding == "SAME")
+        window = Window(axis, *each)
+        total = same_padding(window, x.shape[axis - 1]) if padding == "SAME" else 0
         slides.append(Slide(window, total // 2, total - total // 2))
     return slides
-
-
-def _channels_first(x: Value) -> Value:
-    return prim.transpose(x, [0, 3, 1, 2])
-
-
-def _channels_last(x: Value) -> Value:
-    return prim.transpose(x, [0, 2, 3, 1])
 
 
 def _convolution(name: str, summary: str, *, is_depthwise: bool) -> None:
@@ -181,7 +173,7 @@ def _convolution(name: str, summary: str, *, is_depthwise: bool) -> None:
 
         def product(x: Value, weights: Value, dtype: DType) -> Value:
             by_filter = prim.transpose(weights, [3, 0, 1, 2] if is_depthwise else [0, 3, 1, 2])
-            return _channels_last(convolution.convolve(_channels_first(x), by_filter, slides, groups, dtype))
+            return channels_last(convolution.convolve(channels_second(x), by_filter, slides, groups, dtype))
 
         arithmetic = _Arithmetic(rounding=rounding, **attrs)
         in_turn = not is_depthwise and (groups > 1 or len(set(arithmetic.filter_scale or ())) > 1)
@@ -252,7 +244,7 @@ def _pool(name: str, combine: Callable[[Value, Sequence[Slide]], Value], summary
         output_zero_point: int = 0,
     ) -> Value:
         slides = _slides(x, padding, (filter_height, stride_h, 1), (filter_width, stride_w, 1))
-        pooled = _channels_last(combine(_channels_first(x), slides))
+        pooled = channels_last(combine(channels_second(x), slides))
         if x.dtype.is_float or fused_activation_function == "NONE":
             return activated(pooled, fused_activation_function).to(x.dtype)
         fixed.require_zero_points(x.dtype, output_zero_point)

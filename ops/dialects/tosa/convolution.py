@@ -8,7 +8,7 @@ from pydantic import Field
 
 from tensorops.ops.dialects import composites
 from tensorops.ops.dialects.composites import convolution, padding
-from tensorops.ops.dialects.composites.convolution import Slide
+from tensorops.ops.dialects.composites.convolution import Slide, channels_last, channels_second
 from tensorops.ops.dialects.tosa import sliding, sums
 from tensorops.ops.dialects.tosa.common import FLOATS, TENSOR, ZeroPoint, defined, dialect, require_no_zero_points
 from tensorops.ops.dialects.tosa.sliding import Pads, Steps
@@ -48,10 +48,6 @@ def _declaration(*weight_shape: int) -> dict[str, Any]:
     }
 
 
-def _channels_second(x: Value) -> Value:
-    return prim.transpose(x, [0, x.rank - 1, *range(1, x.rank - 1)])
-
-
 def _factors(
     x: Value, weight: Value, channel_axis: int, input_zp: int, weight_zp: int, acc_type: DType | None
 ) -> tuple[Value, Value]:
@@ -62,7 +58,7 @@ def _factors(
         raise ShapeMismatch(
             f"axis {channel_axis} of weight needs the input's {x.shape[-1]} channels, got shape {show(weight.shape)}"
         )
-    return _channels_second(sums.centred(x, input_zp)), sums.centred(weight, weight_zp)
+    return channels_second(sums.centred(x, input_zp)), sums.centred(weight, weight_zp)
 
 
 def _summed(x: Value, filters: Value, slides: Sequence[Slide], groups: int, dtype: DType) -> Value:
@@ -86,7 +82,7 @@ def _biased(total: Value, bias: Value, x: Value) -> Value:
         raise DTypeMismatch(f"bias must be {dtype} for an input of {x.dtype}, got {bias.dtype}; cast it first")
     if bias.size not in (1, channels):
         raise ShapeMismatch(f"bias needs one value, or one for each of {channels} channels, got {bias.size}")
-    total = prim.transpose(sums.within_int32(total), [0, *range(2, total.rank), 1])
+    total = channels_last(sums.within_int32(total))
     if dtype.is_float:
         return total.to(dtype) + bias
     overflows = composites.overflowed(total, bias, total + bias)
@@ -110,7 +106,7 @@ def _convolve(
     values, filters = _factors(x, weight, weight.rank - 1, input_zp, weight_zp, acc_type)
     slides = sliding.slides(x.shape[1:-1], weight.shape[1:-1], pad, stride, dilation, first_axis=2)
     dtype = sums.dtype_for(x, prod(weight.shape[1:]))
-    return _biased(_summed(values, _channels_second(filters), slides, 1, dtype), bias, x)
+    return _biased(_summed(values, channels_second(filters), slides, 1, dtype), bias, x)
 
 
 dialect.add(
