@@ -4,14 +4,19 @@ import struct
 from collections.abc import Iterator
 from typing import Any
 
-from flatbuffers.table import Table as RawTable  # type: ignore[import-untyped, unused-ignore]
-
 from tensorops.ops.cancellation import check_cancelled
 from tensorops.schemas.codecs import Buffer
 
 _LONGEST_TEXT = 1024
 _MOST_INTEGERS = 64
 _READINGS = 16
+
+
+class Names(dict[int, str]):
+    """An enum of a schema. A number from a later schema is named as a number."""
+
+    def __missing__(self, number: int) -> str:
+        return f"number {number}"
 
 
 class File:
@@ -32,14 +37,19 @@ class File:
         self.spend(size)
         return self.content[start : start + size]
 
+    def number(self, position: int, code: str) -> Any:
+        """`code` is the `struct` module's."""
+        if position < 0:  # `struct` would count from the end.
+            raise IndexError("before the start")
+        return struct.unpack_from(f"<{code}", self.content, position)[0]
+
     def follow(self, position: int) -> int:
-        return position + int(struct.unpack_from("<I", self.content, position)[0])
+        return position + int(self.number(position, "I"))
 
     def vector(self, position: int, width: int) -> range:
         """The positions of the items of the vector that the offset at `position` leads to."""
         start = self.follow(position) + 4
-        (count,) = struct.unpack_from("<I", self.content, start - 4)
-        return range(start, start + len(self.stretch(start, count * width)), width)
+        return range(start, start + len(self.stretch(start, self.number(start - 4, "I") * width)), width)
 
     def text(self, position: int) -> str:
         span = self.vector(position, 1)
@@ -57,11 +67,13 @@ class Table:
 
     def __init__(self, file: File, position: int) -> None:
         file.spend(32)
-        self._file, self._raw = file, RawTable(file.content, position)
+        self._file, self._start, self._vtable = file, position, position - file.number(position, "i")
+        self._vtable_size = file.number(self._vtable, "H")
 
     def _position(self, field: int) -> int:
-        offset = self._raw.Offset(4 + 2 * field)
-        return int(offset and self._raw.Pos + offset)
+        entry = 4 + 2 * field  # after the vtable's own size and the table's
+        offset = self._file.number(self._vtable + entry, "H") if entry < self._vtable_size else 0
+        return int(offset and self._start + offset)
 
     def _vector(self, field: int, width: int) -> range:
         return self._file.vector(position, width) if (position := self._position(field)) else range(0)
@@ -71,17 +83,12 @@ class Table:
 
     def fields_from(self, first: int, table_name: str) -> list[str]:
         """Words for those from this number on that are there. Writers leave out a field that is at its default."""
-        (distance,) = struct.unpack_from("<i", self._file.content, self._raw.Pos)
-        (size,) = struct.unpack_from("<H", self._file.content, self._raw.Pos - distance)
-        self._file.spend(size)
-        return [
-            f"the unknown field {field} of {table_name}" for field in range(first, size // 2 - 2) if self.has(field)
-        ]
+        self._file.spend(self._vtable_size)
+        fields = range(first, self._vtable_size // 2 - 2)
+        return [f"the unknown field {field} of {table_name}" for field in fields if self.has(field)]
 
     def number(self, field: int, code: str, default: int = 0) -> Any:
-        """`code` is the `struct` module's."""
-        position = self._position(field)
-        return struct.unpack_from(f"<{code}", self._file.content, position)[0] if position else default
+        return self._file.number(position, code) if (position := self._position(field)) else default
 
     def flag(self, field: int) -> bool:
         return bool(self.number(field, "B"))
@@ -110,7 +117,7 @@ class Table:
 
     def count(self, field: int) -> int:
         position = self._position(field)
-        return position and int(struct.unpack_from("<I", self._file.content, self._file.follow(position))[0])
+        return position and int(self._file.number(self._file.follow(position), "I"))
 
     def table(self, field: int) -> "Table":
         if not (position := self._position(field)):

@@ -4,6 +4,8 @@ from enum import IntEnum
 
 import tflite
 
+from tensorops.ops.importers.flatbuffer import Names
+
 Model = IntEnum("Model", "VERSION CODES SUBGRAPHS DESCRIPTION BUFFERS METADATA_BUFFER METADATA SIGNATURES", start=0)
 Signature = IntEnum("Signature", "INPUTS OUTPUTS KEY TAG SUBGRAPH", start=0)
 TensorMap = IntEnum("TensorMap", "NAME TENSOR", start=0)
@@ -26,18 +28,12 @@ Quantization = IntEnum("Quantization", "MIN MAX SCALE ZERO_POINT DETAILS_TYPE DE
 Buffer = IntEnum("Buffer", "DATA OFFSET SIZE", start=0)
 
 
-class Names:
-    """An enum of the schema. A number from a later schema is named as a number."""
-
-    def __init__(self, enumeration: type) -> None:
-        self._names = {number: name for name, number in vars(enumeration).items() if not name.startswith("_")}
-
-    def __getitem__(self, number: int) -> str:
-        return self._names.get(number, f"number {number}")
+def _names(enumeration: type) -> Names:
+    return Names({number: name for name, number in vars(enumeration).items() if not name.startswith("_")})
 
 
-OPERATORS, TYPES, OPTION_TABLES = map(Names, (tflite.BuiltinOperator, tflite.TensorType, tflite.BuiltinOptions))
-ENUMS = {"padding": Names(tflite.Padding), "fused_activation_function": Names(tflite.ActivationFunctionType)}
+OPERATORS, TYPES, OPTION_TABLES = map(_names, (tflite.BuiltinOperator, tflite.TensorType, tflite.BuiltinOptions))
+ENUMS = {"padding": _names(tflite.Padding), "fused_activation_function": _names(tflite.ActivationFunctionType)}
 
 _SLIDING, _FUSED = "padding stride_w stride_h", "fused_activation_function"
 _DILATION = "dilation_w_factor dilation_h_factor"

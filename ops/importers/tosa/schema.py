@@ -2,6 +2,7 @@
 
 from enum import IntEnum
 
+from tensorops.ops.importers.flatbuffer import Names
 from tensorops.schemas.dtypes import DType
 
 Graph = IntEnum("Graph", "VERSION REGIONS SOFTWARE_VERSION COMPATIBILITY", start=0)
@@ -21,17 +22,11 @@ KNOWN_FEATURES = 0b11
 """Block-scaled tensors and CAST from an unsigned type, which are refused where they are used."""
 
 
-class Names:
-    """An enum of the schema. A number from a later schema is named as a number."""
-
-    def __init__(self, names: str) -> None:
-        self._names = ["UNKNOWN", *names.split()]
-
-    def __getitem__(self, number: int) -> str:
-        return self._names[number] if number < len(self._names) else f"number {number}"
+def _names(words: str) -> Names:
+    return Names(enumerate(["UNKNOWN", *words.split()]))
 
 
-OPS = Names(
+OPS = _names(
     """
     ARGMAX AVG_POOL2D CONV2D CONV3D DEPTHWISE_CONV2D FFT2D MATMUL MAX_POOL2D RFFT2D TRANSPOSE_CONV2D CLAMP ERF SIGMOID
     TANH ADD ARITHMETIC_RIGHT_SHIFT BITWISE_AND BITWISE_OR BITWISE_XOR INTDIV LOGICAL_AND LOGICAL_LEFT_SHIFT
@@ -46,7 +41,7 @@ OPS = Names(
     """
 )
 """An operator's attribute table has the operator's own number in the union."""
-TYPES = Names(
+TYPES = _names(
     """
     BOOL INT4 INT8 INT16 INT32 INT48 FP32 FP16 BF16 SHAPE FP8E4M3 FP8E5M2 FP6E2M3 FP6E3M2 FP4E2M1 FP8UE8M0 INT64
     MXINT8
@@ -54,9 +49,9 @@ TYPES = Names(
 )
 ENUMS = {
     "acc_type": TYPES,
-    "mode": Names("NEAREST BILINEAR"),
-    "nan_mode": Names("PROPAGATE IGNORE"),
-    "rounding_mode": Names("SINGLE_ROUND INEXACT_ROUND DOUBLE_ROUND"),
+    "mode": _names("NEAREST BILINEAR"),
+    "nan_mode": _names("PROPAGATE IGNORE"),
+    "rounding_mode": _names("SINGLE_ROUND INEXACT_ROUND DOUBLE_ROUND"),
 }
 DTYPES = {
     "BOOL": DType.BOOL,
