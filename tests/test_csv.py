@@ -189,6 +189,14 @@ def test_a_very_short_csv(encoding):
     assert read("7\n".encode(encoding)) == [7]
 
 
+@pytest.mark.parametrize(
+    "content", ["a;b\n1\xa0234,5;2\n".encode("cp1252"), "1;2\n# конец".encode("utf-16-le")], ids=["value", "file"]
+)
+def test_an_encoding_that_is_in_the_way_is_named(content):
+    with pytest.raises(errors.InvalidTensor, match="as UTF-8"):
+        read(content, decimal=",")
+
+
 def test_a_named_dtype_lets_a_csv_value_be_rounded(evaluate):
     assert ":float64" in evaluate("9007199254740993,2.0")
     for dtype, first in [(":float64", 2**53), (":int64", 2**53 + 1)]:

@@ -1,13 +1,13 @@
 """Reads CSV as spreadsheets and people write it. An ambiguous file is refused, with its line and the remedy."""
 
 import csv
+import json
 import math
 import re
 from decimal import Decimal
 from itertools import dropwhile
 from typing import Any, NamedTuple
 
-from tensorops.schemas.codecs import text as text_codec
 from tensorops.schemas.errors import InvalidTensor
 from tensorops.schemas.messages import about, quote
 from tensorops.schemas.tensors import Number
@@ -20,7 +20,10 @@ _WITH_COMMA = re.compile(r"[-+]?[0-9]*,[0-9]+([eE][-+]?[0-9]+)?")
 _CUT_AT_A_COMMA = re.compile(r"-0,[0-9]|-?(0|[1-9][0-9]*),0[0-9]")  # Nobody writes the integers -0 and 05.
 _ERROR = r"#(?!.*[a-z]{2}).+|#.+!|#Error"  # a spreadsheet's, in any language
 _VALUE = re.compile(rf"\W*\d.*|{_ERROR}|(?i:[-+]?(inf|infinity|\u221e|nan(\(\w*\))?)|true|false)")
-_MISSING = re.compile(r"(?i:<?n[./]?[ad]\.?>?|null|none|nil|nat|missing|undefined|err:\d+|\\n)|[-?.\u2013\u2014]*")
+# U+FFFD is how a dash reads in a file that has a Windows code page.
+_MISSING = re.compile(
+    r"(?i:<?n[./]?[ad]\.?>?|null|none|nil|nat|missing|undefined|err:\d+|\\n)|[-?.\u2013\u2014]*|\ufffd"
+)
 _YEAR = re.compile(r"(19|20)[0-9]{2}")
 # For each decimal mark, a number whose digits are in groups: of three, or as in India.
 _GROUPED = {
@@ -30,6 +33,7 @@ _GROUPED = {
     for mark, other in (".,", ",.")
 }
 _MAY_BE_AN_INDEX = "lacks a heading, so a column may be an index or row names, which you should remove"
+_FORMATS = "the formats read are .npy, .npz, safetensors, JSON and CSV"
 _ONE_COLUMN = "\x1f"  # as a delimiter
 
 
@@ -61,7 +65,11 @@ def read(content: bytes, stated: Format, *, may_round: bool = False) -> Any:
 
     `may_round` is for a caller who has named the dtype. Otherwise an integer among floats must be exact in float64.
     """
-    rows, delimiter = _read_rows(text_codec.decode(content, "cp1252"), stated)  # Digits are alike in all code pages.
+    # A table ends in ASCII, though it may begin in any script. Digits are alike in UTF-8 and in all code pages.
+    text = content.decode(json.detect_encoding(content[-4:]), errors="replace").removeprefix("\ufeff")
+    if "\0" in text:
+        raise InvalidTensor(f"this is not text, or its encoding cannot be told (save it as UTF-8); {_FORMATS}")
+    rows, delimiter = _read_rows(text, stated)
     header, rows = _split_header(rows, stated)
     decimal = stated.decimal or _find_decimal_mark([cell for row in rows for cell in row.cells], delimiter)
     is_strict = not may_round and not all(_INTEGER.fullmatch(cell) for row in rows for cell in row.cells)
@@ -96,6 +104,8 @@ def scalar(text: str) -> Number:
 def _parse_cell(cell: str, decimal: str, may_group: bool, is_strict: bool) -> Number:
     if _MISSING.fullmatch(cell):
         raise InvalidTensor(f"the cell is {quote(cell) if cell else 'empty'}; write nan for a missing value")
+    if "\ufffd" in cell:
+        raise InvalidTensor(f"{quote(cell)} has a character that is not UTF-8; save the file as UTF-8")
     if grouped := _GROUPED[decimal].fullmatch(cell):
         if not may_group:
             raise InvalidTensor(f"{quote(cell)} has its digits in groups; to read it, add --decimal {decimal}")
@@ -168,7 +178,7 @@ def _split_header(rows: list[_Row], stated: Format) -> tuple[_Row | None, list[_
     """The header, if there is one, and the rows of values. Titles are dropped, and margins that have no heading."""
     first = next((row for row in rows if row.width and not row.is_words), None)
     if first is None:
-        raise InvalidTensor("found no numbers; the formats read are .npy, .npz, safetensors, JSON and CSV")
+        raise InvalidTensor(f"found no numbers; {_FORMATS}")
     titles = [row for row in rows if row.width and row.line < first.line]
     header = titles.pop() if titles and titles[-1].width >= first.width and stated.header is not False else None
     below = [row for row in rows if row.text and row.line > first.line]
