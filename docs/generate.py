@@ -20,27 +20,28 @@ GROUPS = {ANY: "any", NUMERIC: "numeric", FLOATS: "float", INTEGERS: "integer"}
 
 
 def operand(entry: OperandEntry) -> str:
-    name = f"*{entry.name}*" if entry.decides_shape else entry.name
-    dtypes = GROUPS.get(frozenset(entry.dtypes)) or ", ".join(entry.dtypes)
-    return f"{name}{'?' * entry.optional}{'...' * entry.variadic} ({dtypes})"
+    name = f"*{entry['name']}*" if entry["decides_shape"] else entry["name"]
+    dtypes = GROUPS.get(frozenset(entry["dtypes"])) or ", ".join(entry["dtypes"])
+    return f"{name}{'?' * entry['optional']}{'...' * entry['variadic']} ({dtypes})"
 
 
 def attr(entry: AttrEntry) -> str:
-    return f"`{entry.name}` ({entry.type}; {'required' if entry.required else f'default {entry.default}'})"
+    default = "required" if entry["required"] else f"default {entry['default']}"
+    return f"`{entry['name']}` ({entry['type']}; {default})"
 
 
 def section(entry: OpEntry) -> str:
     facts = {
-        "Operands": "; ".join(map(operand, entry.operands)),
-        "Attrs": ", ".join(map(attr, entry.attrs)),
-        "Dtypes": entry.dtypes if entry.operands else "",
-        "Shapes": entry.shape_rule if catalogue.OPS[entry.name].shape else "",
-        "Results": ", ".join(entry.outputs) if entry.outputs != ["output"] else "",
-        "Notes": " ".join(entry.notes),
-        "Evidence": entry.evidence,
+        "Operands": "; ".join(map(operand, entry["operands"])),
+        "Attrs": ", ".join(map(attr, entry["attrs"])),
+        "Dtypes": entry["dtypes"] if entry["operands"] else "",
+        "Shapes": entry["shape_rule"] if catalogue.OPS[entry["name"]].shape else "",
+        "Results": ", ".join(entry["outputs"]) if entry["outputs"] != ["output"] else "",
+        "Notes": " ".join(entry["notes"]),
+        "Evidence": entry["evidence"],
     }
     lines = "".join(f"- {label}: {text}\n" for label, text in facts.items() if text)
-    return f"### {entry.name}\n\n{entry.summary}\n\n{lines}"
+    return f"### {entry['name']}\n\n{entry['summary']}\n\n{lines}"
 
 
 def page() -> str:

@@ -7,6 +7,7 @@ from functools import cache
 from typing import Any
 
 from pydantic import TypeAdapter
+from pydantic_core import to_jsonable_python
 
 from tensorops.ops import catalogue
 from tensorops.ops.comparing import departures
@@ -24,7 +25,7 @@ def describe(op: Op) -> OpEntry:
         operands=[
             OperandEntry(
                 name=operand.name,
-                dtypes=in_order(operand.dtypes),
+                dtypes=[dtype.value for dtype in in_order(operand.dtypes)],
                 optional=operand.optional,
                 variadic=operand.variadic,
                 decides_shape=operand.role is Role.CONSTANT,
@@ -38,7 +39,7 @@ def describe(op: Op) -> OpEntry:
                 name=name,
                 type=_type_name(TypeAdapter(field.annotation or Any).json_schema()),
                 required=field.is_required(),
-                default=None if field.is_required() else field.default,
+                default=None if field.is_required() else to_jsonable_python(field.default),
             )
             for name, field in op.attrs.model_fields.items()
         ],

@@ -3,6 +3,7 @@
 import contextlib
 import logging
 from functools import cached_property
+from typing import cast
 
 from tensorops.ops.backends import Executable, HostBackend, cuda
 from tensorops.ops.backends.cuda.gpus import Found, Gpu, find_gpus
@@ -11,7 +12,7 @@ from tensorops.ops.planning.plan import Plan
 from tensorops.ops.settings import EngineSettings
 from tensorops.schemas.errors import DeviceUnavailable
 from tensorops.schemas.messages import listing
-from tensorops.schemas.replies import DeviceEntry, GpuEntry, GpuMemory
+from tensorops.schemas.replies import DeviceEntry, GpuMemory
 
 log = logging.getLogger("tensorops.devices")
 
@@ -27,7 +28,7 @@ class Devices:
         tile_sets = ["compute", "io"]
         entries = [DeviceEntry(name="cpu", emulated=False, tile_sets=[])]
         entries += [DeviceEntry(name=f"ipu:{n}", emulated=True, tile_sets=tile_sets) for n in range(settings.ipus)]
-        self._on_host = {entry.name: entry for entry in entries}
+        self._on_host = {entry["name"]: entry for entry in entries}
 
     def require(self, name: str | None) -> None:
         if name is None or name in self._on_host:
@@ -50,13 +51,13 @@ class Devices:
             except Exception:  # The other devices still serve, and a call on this one gets its own error.
                 log.exception("%s could not be warmed up", name)
 
-    def entries(self) -> list[DeviceEntry | GpuEntry]:
+    def entries(self) -> list[DeviceEntry]:
         """Every device that can be used now. This blocks, and opens a context on each GPU to ask what is free."""
-        entries: list[DeviceEntry | GpuEntry] = [*self._on_host.values()]
+        entries = [*self._on_host.values()]
         for name in self._found.gpus:
             with contextlib.suppress(DeviceUnavailable), (gpu := self._gpu(name)).current():
-                memory = GpuMemory(**{f"{kind}_bytes": nbytes for kind, nbytes in gpu.memory().items()})
-                entries.append(GpuEntry(name=name, emulated=False, tile_sets=[], model=gpu.model, memory=memory))
+                memory = cast(GpuMemory, {f"{kind}_bytes": nbytes for kind, nbytes in gpu.memory().items()})
+                entries.append(DeviceEntry(name=name, emulated=False, tile_sets=[], model=gpu.model, memory=memory))
         return entries
 
     def gpu_memory(self) -> dict[str, dict[str, int]]:

@@ -1,12 +1,11 @@
-"""The bodies of `/v1/compare` and `/v1/translate`."""
+"""The requests of `/v1/compare` and `/v1/translate`, and the list of what they take."""
 
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any
 
 from pydantic import BaseModel, Field, SkipValidation
 
 from tensorops.schemas.inputs import Model, TensorForm
-from tensorops.schemas.replies import Problem, TensorReply
-from tensorops.schemas.requests import Attrs, Encoding, NodeSpec, Operands
+from tensorops.schemas.requests import Attrs, Encoding, Operands
 
 
 class Tolerance(Model):
@@ -32,54 +31,6 @@ class CompareRequest(Model):
     encoding: Encoding = None
 
 
-class Outcome(BaseModel):
-    """One dialect's outputs or error. For an expression, `ops` lists the ops that it ran as."""
-
-    outputs: list[TensorReply] | None = None
-    error: Problem | None = None
-    ops: list[str] | None = None
-
-
-class Difference(BaseModel):
-    """How `op` differs from `against`. `count`, `first_index` and `max_ulps` come with the kind `values`."""
-
-    op: str
-    against: str | None
-    kind: Literal["refusal", "dtype", "shape", "values", "meaning"]
-    rule: str
-    output: str | None = None
-    count: int | None = None
-    first_index: list[int] | None = None
-    max_ulps: Annotated[int | None, Field(description="Left out if one is NaN and the other a number")] = None
-
-
-class KnownDeparture(BaseModel):
-    """A known deviation of the real runtime. It is not `certain` if it depends on values that are unknown."""
-
-    op: str
-    note: str
-    certain: bool
-
-
-class Verdict(BaseModel):
-    """Whether the observed result is within the tolerance of the baseline's, and which ops' results it matches."""
-
-    passes: bool
-    matches: list[str]
-    differences: list[Difference]
-
-
-class CompareReply(BaseModel):
-    """Each dialect's result, and how the others differ from the `baseline`."""
-
-    agree: bool
-    baseline: str | None
-    results: dict[str, Outcome]
-    differences: list[Difference]
-    departures: list[KnownDeparture]
-    observed: Verdict | None = None
-
-
 class ComparableOp(BaseModel):
     name: str
     ops: list[str]
@@ -100,10 +51,3 @@ class TranslateRequest(Model):
     to: str
     inputs: Operands = Field(default_factory=list)
     attrs: Attrs | None = None
-
-
-class TranslateReply(BaseModel):
-    """A graph for `/v1/run`, whose inputs have the source op's operand names."""
-
-    nodes: list[NodeSpec]
-    outputs: list[str]

@@ -1,67 +1,87 @@
-"""Reply bodies: the models that OpenAPI shows, and the plain maps that are encoded."""
+"""Reply bodies, as OpenAPI describes them and as the client returns them.
+
+They are plain maps. Only programs and jobs have models, with which the service reads what it has stored.
+"""
 
 import binascii
 from datetime import datetime
-from typing import Annotated, Any, Literal, TypeAlias
+from pkgutil import resolve_name
+from typing import Annotated, Any, Literal, NotRequired, TypeAlias
 
-from pydantic import BaseModel, Field
+from pydantic import BaseModel, Field, GetPydanticSchema
+from typing_extensions import TypedDict  # pydantic refuses typing's own before Python 3.12.
 
-from tensorops.schemas.dtypes import DType
+from tensorops.schemas.dtypes import Array, DType
 from tensorops.schemas.inputs import Values
 from tensorops.schemas.tensors import UNKNOWN, Tensor, raw_bytes
 
 
-class TensorReply(BaseModel):
-    """A tensor. `data` is nested lists in JSON and bin in msgpack. A dry run has none, and null for unknown sizes."""
+def shown_as(kind: Any) -> GetPydanticSchema:
+    """For a field whose type in OpenAPI is not the one that it has in Python. A name spares the client an import."""
+    return GetPydanticSchema(
+        lambda _, handler: handler.generate_schema(resolve_name(kind) if type(kind) is str else kind)
+    )
+
+
+DTypeName: TypeAlias = Annotated[str, shown_as(DType)]
+
+
+class TensorDescription(TypedDict):
+    """An output that was stored, written to a file, or only checked. `None` is a size that depends on data."""
 
     name: str
-    dtype: DType
+    dtype: DTypeName
     shape: list[int | None]
-    data: Values | None = None
-    b64: str | None = None
     device: str
-    tile_set: str | None = None
-    ref: Annotated[str | None, Field(description="In place of data, the resident tensor that holds it")] = None
-    version: int | None = None
-    uri: Annotated[str | None, Field(description="In place of data, where a job wrote it")] = None
-    skipped: Annotated[bool, Field(description="With `skip_existing`, that it was there already")] = False
-    units: Annotated[str | None, Field(description="In a job, what times or durations are counted in")] = None
+    tile_set: NotRequired[str]
+    ref: NotRequired[Annotated[str, Field(description="In place of data, the resident tensor that holds it")]]
+    version: NotRequired[int]
+    uri: NotRequired[Annotated[str, Field(description="In place of data, where a job wrote it")]]
+    skipped: NotRequired[Annotated[bool, Field(description="With `skip_existing`, that it was there already")]]
+    units: NotRequired[Annotated[str, Field(description="In a job, what times or durations are counted in")]]
 
 
-class OutputsReply(BaseModel):
+class TensorReply(TensorDescription):
+    """A tensor. `data` is nested lists in JSON and bin in msgpack. A dry run has none, and null for unknown sizes."""
+
+    data: NotRequired[Annotated[Array, shown_as(Values)]]
+    b64: NotRequired[str]
+
+
+class OutputsReply(TypedDict):
     outputs: list[TensorReply]
 
 
-class Health(BaseModel):
+class Health(TypedDict):
     status: str
 
 
-class Problem(BaseModel):
+class Problem(TypedDict):
     """An error, as RFC 9457 problem details."""
 
     status: int
     title: str
     code: str
     detail: str
-    loc: list[str | int] | None = None
+    loc: NotRequired[list[str | int]]
 
 
-class OperandEntry(BaseModel):
+class OperandEntry(TypedDict):
     name: str
-    dtypes: list[DType]
+    dtypes: list[DTypeName]
     optional: bool
     variadic: bool
     decides_shape: bool
 
 
-class AttrEntry(BaseModel):
+class AttrEntry(TypedDict):
     name: str
     type: str
     required: bool
-    default: Any = None
+    default: Any
 
 
-class OpEntry(BaseModel):
+class OpEntry(TypedDict):
     """One op of the catalogue. `example` is a body for `POST /v1/ops/{name}`."""
 
     name: str
@@ -76,17 +96,11 @@ class OpEntry(BaseModel):
     example: dict[str, Any]
 
 
-class Catalogue(BaseModel):
+class Catalogue(TypedDict):
     ops: list[OpEntry]
 
 
-class DeviceEntry(BaseModel):
-    name: str
-    emulated: bool
-    tile_sets: list[str]
-
-
-class GpuMemory(BaseModel):
+class GpuMemory(TypedDict):
     """`total_bytes` and `free_bytes` are the GPU's. The others are those of the process that answered."""
 
     total_bytes: int
@@ -96,35 +110,40 @@ class GpuMemory(BaseModel):
     resident_bytes: int
 
 
-class GpuEntry(DeviceEntry):
-    model: str
-    memory: GpuMemory
+class DeviceEntry(TypedDict):
+    """Only a GPU has `model` and `memory`."""
+
+    name: str
+    emulated: bool
+    tile_sets: list[str]
+    model: NotRequired[str]
+    memory: NotRequired[GpuMemory]
 
 
-class Devices(BaseModel):
-    devices: list[GpuEntry | DeviceEntry]
+class Devices(TypedDict):
+    devices: list[DeviceEntry]
 
 
-class ResidentEntry(BaseModel):
+class ResidentEntry(TypedDict):
     """A resident tensor, without its data."""
 
     name: str
-    dtype: DType
+    dtype: DTypeName
     shape: list[int]
     device: str
-    tile_set: str | None = None
+    tile_set: NotRequired[str]
     version: int
     bytes: int
-    expires_at: datetime | None = None
+    expires_at: NotRequired[Annotated[str, shown_as(datetime)]]
 
 
-class ResidentEntries(BaseModel):
+class ResidentEntries(TypedDict):
     """The tensors that were changed, in the request's order."""
 
     tensors: list[ResidentEntry]
 
 
-class ResidentPage(BaseModel):
+class ResidentPage(TypedDict):
     """Resident tensors in order of name. `next`, if not null, is the `after` that gives the next page."""
 
     tensors: list[ResidentEntry]
@@ -198,18 +217,107 @@ class JobPage(BaseModel):
 ItemState: TypeAlias = Literal["queued", "running", "succeeded", "failed", "cancelled"]
 
 
-class ItemResult(BaseModel):
+class ItemResult(TypedDict):
     index: int
-    file: Annotated[str | None, Field(description="The file that `each` made this item for")] = None
-    outputs: list[TensorReply] | None = None
-    error: Problem | None = None
+    file: NotRequired[Annotated[str, Field(description="The file that `each` made this item for")]]
+    outputs: NotRequired[list[TensorReply]]
+    error: NotRequired[Problem]
 
 
-class ResultPage(BaseModel):
+class ResultPage(TypedDict):
     """Items in order. One that has not run has the error `not_ready`."""
 
     results: list[ItemResult]
     next: int | None
+
+
+class Outcome(TypedDict):
+    """One dialect's outputs or error. For an expression, `ops` lists the ops that it ran as."""
+
+    outputs: NotRequired[list[TensorReply]]
+    error: NotRequired[Problem]
+    ops: NotRequired[list[str]]
+
+
+class Difference(TypedDict):
+    """How `op` differs from `against`. `count`, `first_index` and `max_ulps` come with the kind `values`."""
+
+    op: str
+    against: str | None
+    kind: Literal["refusal", "dtype", "shape", "values", "meaning"]
+    rule: str
+    output: NotRequired[str]
+    count: NotRequired[int]
+    first_index: NotRequired[list[int]]
+    max_ulps: NotRequired[Annotated[int, Field(description="Left out if one is NaN and the other a number")]]
+
+
+class KnownDeparture(TypedDict):
+    """A known deviation of the real runtime. It is not `certain` if it depends on values that are unknown."""
+
+    op: str
+    note: str
+    certain: bool
+
+
+class Verdict(TypedDict):
+    """Whether the observed result is within the tolerance of the baseline's, and which ops' results it matches."""
+
+    passes: bool
+    matches: list[str]
+    differences: list[Difference]
+
+
+class CompareReply(TypedDict):
+    """Each dialect's result, and how the others differ from the `baseline`."""
+
+    agree: bool
+    baseline: str | None
+    results: dict[str, Outcome]
+    differences: list[Difference]
+    departures: list[KnownDeparture]
+    observed: NotRequired[Verdict]
+
+
+class TranslateReply(TypedDict):
+    """A graph for `/v1/run`, whose inputs have the source op's operand names."""
+
+    nodes: list[Annotated[dict[str, Any], shown_as("tensorops.schemas.requests:NodeSpec")]]
+    outputs: list[str]
+
+
+class Place(TypedDict):
+    """One element that differs."""
+
+    index: list[int]
+    value: Any
+    other: Any
+
+
+class Layer(TypedDict):
+    """One node beside the other side. Without a match, nothing is said of whether it agrees."""
+
+    node: Annotated[int, Field(description="Its index in the program's file")]
+    op: str
+    tensor: str
+    dtype: DTypeName
+    shape: list[int]
+    size: int
+    matched: Annotated[str | None, Field(description="The other side's tensor")]
+    count: Annotated[int | None, Field(description="How many elements differ")]
+    own_count: Annotated[int | None, Field(description="How many differ when it is given the other side's inputs")]
+    max_abs: int | float | None
+    rule: Annotated[str | None, Field(description="What explains the difference, if that is known")]
+    places: Annotated[list[Place], Field(description="The first few elements that differ")]
+    spread: Annotated[list[int], Field(description="How many differ in each of up to 256 equal runs of elements")]
+
+
+class DiffReply(TypedDict):
+    """Each node in the file's order, and the first that differs."""
+
+    agree: bool
+    first: Layer | None
+    layers: list[Layer]
 
 
 def tensor_document(name: str, tensor: Tensor, encoding: str | None = None) -> dict[str, Any]:

@@ -44,7 +44,7 @@ def list_ops(options: argparse.Namespace) -> None:
         entries = with_client(options.url, lambda client: client.list_ops() if is_listing else [client.get_op(name)])
     else:
         ops = catalogue.OPS.values() if is_listing else [catalogue.find(name)]
-        entries = [descriptions.describe(op).model_dump(mode="json") for op in ops]
+        entries = [descriptions.describe(op) for op in ops]
     if is_listing:
         entries = [entry for entry in entries if name in (None, entry["name"].partition(".")[0])]
         rows = [(entry["name"], entry["summary"].partition(". ")[0].rstrip(".")) for entry in entries]

@@ -11,8 +11,9 @@ from tensorops.ops.comparing.comparison import Comparison
 from tensorops.ops.comparing.families import comparable_ops
 from tensorops.ops.comparing.translation import translate
 from tensorops.ops.graphs.calls import Reader
-from tensorops.schemas.comparing import ComparableOps, CompareReply, CompareRequest, TranslateReply, TranslateRequest
+from tensorops.schemas.comparing import ComparableOps, CompareRequest, TranslateRequest
 from tensorops.schemas.messages import validate
+from tensorops.schemas.replies import CompareReply, TranslateReply
 from tensorops.service.admission import SMALL_BYTES
 from tensorops.service.pipeline import decoding
 from tensorops.service.pipeline.context import Context

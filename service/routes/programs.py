@@ -12,12 +12,12 @@ from tensorops.ops.diffing.diff import Diff
 from tensorops.ops.graphs.calls import Reader
 from tensorops.ops.programs import Program
 from tensorops.schemas.codecs import Buffer
-from tensorops.schemas.diffing import DiffReply, DiffRequest
+from tensorops.schemas.diffing import DiffRequest
 from tensorops.schemas.errors import InvalidRequest
 from tensorops.schemas.inputs import StoredName
 from tensorops.schemas.limits import Limits
 from tensorops.schemas.messages import validate
-from tensorops.schemas.replies import OutputsReply, ProgramEntry, ProgramPage
+from tensorops.schemas.replies import DiffReply, OutputsReply, ProgramEntry, ProgramPage
 from tensorops.schemas.requests import ProgramDefinition, ProgramRequest
 from tensorops.service.admission import SMALL_BYTES
 from tensorops.service.http import formats, multipart, outputs

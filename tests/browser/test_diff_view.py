@@ -13,7 +13,7 @@ from onnx import numpy_helper
 from support.browser import END, LEFT, TAB
 from support.runtimes import PYTHON, needs_runtimes
 from support.servers import in_process, wait_for
-from tensorops.schemas.diffing import DiffReply, Layer
+from tensorops.schemas.replies import DiffReply, Layer
 
 pytestmark = needs_runtimes
 
@@ -205,13 +205,12 @@ def test_on_a_phone_each_control_has_its_own_label_and_room_to_tap(page, good, f
 def test_each_state_has_its_own_sign_and_names_stay_text(page):
     name = "<img id=made src=x>"
     counts = [(0, 0), (2, 1), (2, 0), (2, None)]
-    common = {"op": "Add", "tensor": name, "dtype": "int8", "shape": [4], "size": 4}
-    layers = [
-        Layer(node=n, matched=name, count=count, own_count=own, **common) for n, (count, own) in enumerate(counts)
-    ]
-    layers[1].rule = "One rounds up."
-    reply = DiffReply(agree=False, first=layers[1], layers=[*layers, Layer(node=4, **common)])
-    page.evaluate("showDiff(arguments[0], ['a', arguments[1]])", reply.model_dump(mode="json"), name)
+    common = {"op": "Add", "tensor": name, "dtype": "int8", "shape": [4], "size": 4, "places": [], "spread": []}
+    common = dict.fromkeys(Layer.__annotations__) | common
+    layers = [Layer(common, node=n, matched=name, count=count, own_count=own) for n, (count, own) in enumerate(counts)]
+    layers[1]["rule"] = "One rounds up."
+    reply = DiffReply(agree=False, first=layers[1], layers=[*layers, Layer(common, node=4)])
+    page.evaluate("showDiff(arguments[0], ['a', arguments[1]])", reply, name)
     assert strip(page) == "✓✕→?\N{EN DASH}"
     assert page.texts("#verdict") == [
         f"The first difference is in {name} (Add, node 1): 2 of 4 elements differ. One rounds up. "

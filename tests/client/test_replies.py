@@ -5,18 +5,15 @@ import typing
 
 import numpy as np
 import pytest
+from typing_extensions import is_typeddict
 
 from tensorops.client import replies
-from tensorops.schemas import comparing, diffing
 from tensorops.schemas import replies as models
-
-MODELS = {**vars(models), **vars(comparing), **vars(diffing), "DeviceEntry": models.GpuEntry}
-TYPES = {name: kind for name, kind in vars(replies).items() if typing.is_typeddict(kind)}
 
 
 def fits(value, kind):
     origin, parts = typing.get_origin(kind), typing.get_args(kind)
-    if typing.is_typeddict(kind):
+    if is_typeddict(kind):
         hints = typing.get_type_hints(kind)
         has_keys = type(value) is dict and kind.__required_keys__ <= value.keys() <= hints.keys()
         return has_keys and all(fits(each, hints[key]) for key, each in value.items())
@@ -31,9 +28,9 @@ def fits(value, kind):
     return kind is typing.Any or isinstance(value, (float, int) if kind is float else origin or kind)
 
 
-@pytest.mark.parametrize("name", sorted(TYPES.keys() & MODELS.keys()))
+@pytest.mark.parametrize("name", ["Job", "Port", "ProgramEntry", "Progress"])
 def test_a_type_has_the_fields_of_the_services_model(name):
-    assert typing.get_type_hints(TYPES[name]).keys() == MODELS[name].model_fields.keys()
+    assert typing.get_type_hints(getattr(replies, name)).keys() == getattr(models, name).model_fields.keys()
 
 
 @pytest.mark.slow

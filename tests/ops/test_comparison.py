@@ -124,7 +124,7 @@ def test_departures_are_those_that_the_inputs_trigger(compare):
 def test_every_departure_is_of_an_op_and_in_its_notes():
     for system in (departures.litert, departures.tosa, departures.onnxruntime, departures.source_only):
         for departure in system.DEPARTURES:
-            assert all(departure.text in descriptions.describe(catalogue.OPS[op]).notes for op in departure.ops)
+            assert all(departure.text in descriptions.describe(catalogue.OPS[op])["notes"] for op in departure.ops)
 
 
 def test_a_devices_result_is_judged(compare):

@@ -127,8 +127,8 @@ def test_onnx_integer_division_truncates_and_refuses_zero():
 @pytest.mark.parametrize("op", catalogue.OPS.values(), ids=catalogue.OPS)
 def test_each_op_runs_its_example_and_refuses_each_undeclared_dtype(op):
     entry = descriptions.describe(op)
-    inputs, attrs = entry.example["inputs"], entry.example.get("attrs", {})
-    assert entry.summary.endswith(".")
+    inputs, attrs = entry["example"]["inputs"], entry["example"].get("attrs", {})
+    assert entry["summary"].endswith(".")
     assert ops.call(op.name, *inputs, **attrs) is not None
     for position, operand in enumerate(op.operands[: len(inputs)]):
         for dtype in set(DType) - operand.dtypes:
@@ -137,8 +137,8 @@ def test_each_op_runs_its_example_and_refuses_each_undeclared_dtype(op):
             with pytest.raises(errors.DTypeUnsupported, match=f"{re.escape(op.name)}: {operand.name}"):
                 ops.call(op.name, *inputs[:position], wrong, *inputs[position + 1 :], **attrs)
     assert all(
-        operand.decides_shape == (own.role is Role.CONSTANT)
-        for operand, own in zip(entry.operands, op.operands, strict=True)
+        operand["decides_shape"] == (own.role is Role.CONSTANT)
+        for operand, own in zip(entry["operands"], op.operands, strict=True)
     )
 
 

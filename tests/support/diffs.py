@@ -4,15 +4,18 @@ from functools import cache, partial
 from pathlib import Path
 
 import numpy as np
+from pydantic import TypeAdapter
 
 from support.engines import engine_with
 from tensorops.ops import importers
 from tensorops.ops.diffing.diff import Diff
 from tensorops.ops.programs import Program
-from tensorops.schemas.diffing import DiffReply, DiffRequest
+from tensorops.schemas.diffing import DiffRequest
 from tensorops.schemas.inputs import read_input
+from tensorops.schemas.replies import DiffReply
 
 MODELS = Path(__file__).parent.parent / "cases" / "models"
+_REPLY = TypeAdapter(DiffReply)
 engine = cache(engine_with)
 
 
@@ -34,5 +37,5 @@ def diff_of(model, inputs, against=None, **fields):
     request = DiffRequest(inputs=inputs, against=against and "other", **fields)
     diff = Diff(engine(), request, *programs, partial(read_input, limits=limits))
     diff.prepare()
-    DiffReply.model_validate(reply := diff.run())
+    _REPLY.validate_python(reply := diff.run())
     return reply

@@ -57,11 +57,11 @@ def _integers(rng, name, shape):
 
 
 def _attr(rng, entry, shape):
-    kind = pick(rng, [kind for kind in entry.type.split(" or ") if kind != "null"])
-    if entry.name == "key":
+    kind = pick(rng, [kind for kind in entry["type"].split(" or ") if kind != "null"])
+    if entry["name"] == "key":
         return [pick(rng, [0, -1, None, "...", ":", "::-1", "::2", "1:"]) for _ in range(rng.integers(1, 4))]
     if kind in ("integer", "list"):
-        integers = _integers(rng, entry.name, shape)
+        integers = _integers(rng, entry["name"], shape)
         return integers if kind == "list" else pick(rng, integers or [0])
     choices = {"boolean": [False, True], "number": NUMBERS, "dtype": list(DType), "string": ["cpu", "ipu:0"]}
     return pick(rng, choices.get(kind, [kind.strip('"')]))
@@ -108,9 +108,9 @@ class _Graph:
                 given = self.tensor(dtype, _shape_beside(rng, shape) if inputs else shape)
                 inputs[operand.name] = [given] * pick(rng, [1, 2, 40]) if operand.variadic else given
         attrs = {
-            entry.name: _attr(rng, entry, shape)
-            for entry in descriptions.describe(op).attrs
-            if entry.required or rng.random() < 0.5
+            entry["name"]: _attr(rng, entry, shape)
+            for entry in descriptions.describe(op)["attrs"]
+            if entry["required"] or rng.random() < 0.5
         }
         if op.name in ("tosa.rescale", "tflite.quantized_add"):  # Their attrs must agree with each other.
             attrs = random_attrs(rng, op, np.zeros(1, usual.numpy))
