@@ -144,6 +144,22 @@ def test_a_context_is_opened_only_on_a_gpu_that_is_used(stand_in, service):
     assert stand_in.contexts == {1}
 
 
+def test_a_new_thread_opens_no_context_on_the_first_gpu_even_if_its_call_fails(stand_in):
+    engine = engine_with()
+    with ThreadPoolExecutor(1) as pool:
+        assert_same_bits(pool.submit(run, engine, "add", on_gpu(X, 1), 1).result(), X + 1)
+    stand_in.fault = "an illegal address"
+    with ThreadPoolExecutor(1) as pool, pytest.raises(DeviceUnavailable):
+        pool.submit(run, engine, "add", on_gpu(X, 1), 1).result()
+    assert stand_in.contexts == {1}
+
+
+def test_a_thread_that_was_using_another_gpu_is_left_on_it(stand_in):
+    stand_in.cuda.runtime.setDevice(0)
+    assert_same_bits(run(engine_with(), "add", on_gpu(X, 1), 1), X + 1)
+    assert stand_in.cuda.runtime.getDevice() == 0
+
+
 def test_concurrent_calls_have_a_stream_each_and_streams_are_used_again(stand_in):
     engine = engine_with()
     with ThreadPoolExecutor(4) as pool:

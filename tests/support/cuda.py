@@ -95,14 +95,15 @@ class StandIn:
         self.taken_by_others, self.fault, self.contexts = 0, None, set()
         self.streams, self._spans, self._local = {}, {}, threading.local()
         self.cuda = SimpleNamespace(
-            Device=self._device,
             Stream=partial(Stream, self),
             MemoryPool=partial(Pool, self),
             Module=partial(Module, self),
             alloc_pinned_memory=self._pinned,
-            driver=SimpleNamespace(CUDADriverError=CudaError),
+            driver=SimpleNamespace(CUDADriverError=CudaError, ctxGetCurrent=lambda: hasattr(self._local, "device")),
             runtime=SimpleNamespace(
                 CUDARuntimeError=CudaError,
+                getDevice=lambda: getattr(self._local, "device", 0),
+                setDevice=self._set_device,
                 getDeviceCount=lambda: devices,
                 getDeviceProperties=lambda number: dict(name=b"Stand-in", major=9, minor=0, totalGlobalMem=TOTAL_BYTES),  # noqa: C408
                 memGetInfo=lambda: (TOTAL_BYTES - self.allocated(self.device), TOTAL_BYTES),
@@ -133,14 +134,10 @@ class StandIn:
     def allocated(self, device):
         return self.taken_by_others + sum(size for size, where in list(self._spans.values()) if where == device)
 
-    @contextlib.contextmanager
-    def _device(self, number):
+    def _set_device(self, number):
+        """As from CUDA 12 on, this opens a context. A thread that has never called it has none, and is on GPU 0."""
         self.contexts.add(number)
-        before, self._local.device = getattr(self._local, "device", None), number
-        try:
-            yield
-        finally:
-            self._local.device = before
+        self._local.device = number
 
     def _pinned(self, size):
         memory = np.zeros(size, np.uint8).view(Pinned)

@@ -59,12 +59,20 @@ class Gpu:
 
     @contextlib.contextmanager
     def current(self) -> Iterator[None]:
-        """Direct this thread's CUDA calls to this GPU."""
+        """Direct this thread's CUDA calls to this GPU. Afterwards it goes back to the one that it was using, if any.
+
+        `with cupy.cuda.Device` would send a new thread back to GPU 0, and setting a device opens a context on it.
+        """
+        runtime = self.cuda.runtime
         try:
-            with self.cuda.Device(self.number):
-                self.has_context = True
+            before = runtime.getDevice() if self.cuda.driver.ctxGetCurrent() else self.number
+            runtime.setDevice(self.number)
+            self.has_context = True
+            try:
                 yield
-        except (self.cuda.runtime.CUDARuntimeError, self.cuda.driver.CUDADriverError) as error:
+            finally:
+                runtime.setDevice(before)
+        except (runtime.CUDARuntimeError, self.cuda.driver.CUDADriverError) as error:
             raise DeviceUnavailable(f"{self.name} failed ({error}); if that persists, restart the service") from error
 
     def memory(self) -> dict[str, int]:
