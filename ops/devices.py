@@ -52,12 +52,12 @@ class Devices:
                 log.exception("%s could not be warmed up", name)
 
     def entries(self) -> list[DeviceEntry]:
-        """Every device that can be used now. This blocks, and opens a context on each GPU to ask what is free."""
+        """Every device that can be used now. This blocks."""
         entries = [*self._on_host.values()]
-        for name in self._found.gpus:
-            with contextlib.suppress(DeviceUnavailable), (gpu := self._gpu(name)).current():
-                memory = cast(GpuMemory, {f"{kind}_bytes": nbytes for kind, nbytes in gpu.memory().items()})
-                entries.append(DeviceEntry(name=name, emulated=False, tile_sets=[], model=gpu.model, memory=memory))
+        for name, by_kind in self.gpu_memory().items():
+            memory = cast(GpuMemory, {f"{kind}_bytes": nbytes for kind, nbytes in by_kind.items()})
+            model = self._gpu(name).model
+            entries.append(DeviceEntry(name=name, emulated=False, tile_sets=[], model=model, memory=memory))
         return entries
 
     def gpu_memory(self) -> dict[str, dict[str, int]]:

@@ -104,7 +104,7 @@ class GpuMemory(TypedDict):
     """`total_bytes` and `free_bytes` are the GPU's. The others are those of the process that answered."""
 
     total_bytes: int
-    free_bytes: int
+    free_bytes: NotRequired[Annotated[int, Field(description="Left out until that process has used the GPU")]]
     budget_bytes: int
     used_bytes: int
     resident_bytes: int

@@ -138,9 +138,11 @@ def test_a_context_is_opened_only_on_a_gpu_that_is_used(stand_in, service):
     wait_for(lambda: service.get("/readyz").is_success)
     assert stand_in.sources
     assert 'device="cuda:0",kind="total"' in service.get("/metrics").text
+    assert "free_bytes" not in memory(service)
     assert not stand_in.contexts
     assert post_msgpack(service, "/v1/ops/add", {"inputs": [on_gpu(X, 1), 1]}).is_success
     assert 'device="cuda:1",kind="free"' in service.get("/metrics").text
+    assert "free_bytes" in service.get("/v1/devices").json()["devices"][-1]["memory"]
     assert stand_in.contexts == {1}
 
 
