@@ -30,6 +30,39 @@ def output_of(*command, **variables):
     ).stdout
 
 
+def check_alert(folder, name, series, expected):
+    """The series have a value each minute. `expected` has the alerts that fire, by time."""
+    test = {
+        "interval": "1m",
+        "input_series": [{"series": each, "values": values.strip()} for each, values in series.items()],
+        "alert_rule_test": [
+            {"eval_time": at, "alertname": name, "exp_alerts": fired} for at, fired in expected.items()
+        ],
+    }
+    (folder / "test.yaml").write_text(
+        yaml.dump({"rule_files": [str(DEPLOY / "monitoring/alerts.yaml")], "tests": [test]})
+    )
+    assert "SUCCESS" in output_of(program("promtool"), "test", "rules", folder / "test.yaml")
+
+
+def labels_of_pods(manifest):
+    """What a scrape job that follows the annotations gives them."""
+    pod = next(yaml.safe_load_all((DEPLOY / "kubernetes" / manifest).read_text()))["spec"]["template"]["metadata"]
+    assert pod["annotations"]["prometheus.io/scrape"] == "true"
+    return {"job": "kubernetes-pods", "namespace": "ml"} | {re.sub(r"\W", "_", k): v for k, v in pod["labels"].items()}
+
+
+def down_alert(labels):
+    name = labels.get("instance") or labels.get("app_kubernetes_io_name", "tensorops")
+    return {"exp_labels": labels | {"severity": "page"}, "exp_annotations": {"summary": f"{name} cannot be scraped"}}
+
+
+STATIC, SINGLE, REPLICAS = {"job": "tensorops"}, *map(labels_of_pods, ["single/node.yaml", "replicas/servers.yaml"])
+# A target's `up`, and its own metrics.
+HEALTHY, FAILS, NEVER_STARTS = ("1x99", "1x99"), ("1x9 0x89", "1x9 stale"), ("_x10 0x89", "_")
+VANISHES, REPLACES = ("1x9 stale", "1x9 stale"), ("_x11 1x88", "_x11 1x88")
+
+
 def test_every_metric_that_a_rule_or_panel_names_exists(server):
     server.http.post("/v1/ops/add", json={"inputs": [1, 2]})
     exposed = {re.split("[ {]", line)[0] for line in server.http.get("/metrics").text.splitlines()}
@@ -116,18 +149,33 @@ class TestWithTheRealTools:
             "exp_labels": {"severity": "ticket"},
             "exp_annotations": {"summary": "A job has made no progress for an hour"},
         }
-        test = {
-            "interval": "1m",
-            "input_series": [{"series": name, "values": values.strip()} for name, values in series.items()],
-            "alert_rule_test": [
-                {"eval_time": at, "alertname": "TensoropsJobsStuck", "exp_alerts": alerts}
-                for at, alerts in (("50m", []), ("65m", [fired]))
-            ],
-        }
-        (tmp_path / "test.yaml").write_text(
-            yaml.dump({"rule_files": [str(DEPLOY / "monitoring/alerts.yaml")], "tests": [test]})
-        )
-        assert "SUCCESS" in output_of(program("promtool"), "test", "rules", tmp_path / "test.yaml")
+        check_alert(tmp_path, "TensoropsJobsStuck", series, {"50m": [], "65m": [fired]})
+
+    @pytest.mark.parametrize(
+        ("targets", "down"),
+        [
+            ([(STATIC, FAILS)], STATIC | {"instance": "0"}),
+            ([(STATIC, HEALTHY), (STATIC, NEVER_STARTS)], STATIC | {"instance": "1"}),
+            ([(STATIC, VANISHES)], STATIC),
+            ([(SINGLE, FAILS)], SINGLE | {"instance": "0"}),
+            ([(SINGLE, VANISHES), (REPLICAS, HEALTHY)], SINGLE),
+            ([(SINGLE, VANISHES), (SINGLE, REPLACES)], None),
+            ([(REPLICAS, HEALTHY), (REPLICAS, NEVER_STARTS)], REPLICAS | {"instance": "1"}),
+            ([(REPLICAS, VANISHES), (REPLICAS, VANISHES)], REPLICAS),
+            ([(REPLICAS, HEALTHY), (REPLICAS, VANISHES)], None),
+            ([(REPLICAS, HEALTHY), (REPLICAS | {"app_kubernetes_io_name": "other"}, NEVER_STARTS)], None),
+        ],
+    )
+    def test_the_alert_on_servers_that_are_down_fires_once_in_each_setup(self, tmp_path, targets, down):
+        series = {}
+        for number, (labels, values) in enumerate(targets):
+            selector = ",".join(f'{key}="{value}"' for key, value in (labels | {"instance": number}).items())
+            series |= zip((f"up{{{selector}}}", f"tensorops_memory_budget_bytes{{{selector}}}"), values, strict=True)
+        fired = [down_alert(down)] if down else []
+        check_alert(tmp_path, "TensoropsDown", series, {"9m": [], "11m": [], "12m": fired, "90m": fired})
+
+    def test_it_also_fires_if_no_server_was_ever_scraped(self, tmp_path):
+        check_alert(tmp_path, "TensoropsDown", {'up{job="other"}': "1x9"}, {"5m": [down_alert({})]})
 
     def test_prometheus_scrapes_the_service_and_runs_every_query(self, server, tmp_path):
         output_of(program("promtool"), "check", "rules", DEPLOY / "monitoring/alerts.yaml")

@@ -1,12 +1,21 @@
-# Prometheus rules for a scrape job named tensorops. deploy/runbook.md says what to do about each.
+# Prometheus rules. deploy/runbook.md says what to do about each.
+# Name the scrape job tensorops. In Kubernetes any name will do, if pods' labels are mapped as Prometheus's chart does.
 groups:
   - name: tensorops
     rules:
       - alert: TensoropsDown
-        expr: up{job="tensorops"} == 0
+        # A pod that is gone has no `up`, so this also looks for a metric that every server has: in each
+        # deployment that had it within a day, and anywhere at all. Each case is silent while one above it fires.
+        expr: |
+          up{job="tensorops"} == 0 or up{app_kubernetes_io_name=~"tensorops|tensorops-resident"} == 0
+          or on (job, namespace, app_kubernetes_io_name) (
+            group by (job, namespace, app_kubernetes_io_name) (last_over_time(tensorops_memory_budget_bytes[1d]))
+            unless group by (job, namespace, app_kubernetes_io_name) (tensorops_memory_budget_bytes)
+          )
+          or on () absent(tensorops_memory_budget_bytes)
         for: 2m
         labels: { severity: page }
-        annotations: { summary: "{{ $labels.instance }} cannot be scraped" }
+        annotations: { summary: '{{ or $labels.instance $labels.app_kubernetes_io_name "tensorops" }} cannot be scraped' }
       - alert: TensoropsInternalErrors
         expr: increase(tensorops_errors_total{code="internal"}[10m]) > 0
         labels: { severity: ticket }
