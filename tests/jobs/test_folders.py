@@ -39,7 +39,7 @@ def test_a_program_is_kept_once_and_as_it_was(bench):
     bench.put_program("p", {"expr": "w[x] * 10 + y", "inputs": {"x": None, "y": None, "w": weights}})
     job = bench.submit({"program": "p", "each": {"x": "in/*.npy"}, "inputs": {"y": {"uri": "add/{stem}.npy"}}})
     bench.programs.delete("p")
-    assert len([path for path in bench.settings.data_dir.glob("**/files/*")]) == 1
+    assert len(list(bench.settings.data_dir.glob("**/files/*"))) == 1
     bench.work()
     found = [(entry["file"], entry["outputs"][0]["data"].item()) for entry in results(bench, job)]
     assert found == [("in/a.npy", 12), ("in/b.npy", 3)]
@@ -50,7 +50,7 @@ def test_a_program_is_kept_once_and_as_it_was(bench):
 def test_a_large_item_is_not_copied_for_each_file(bench):
     fill(bench.root, *(f"{number}.npy" for number in range(10)))
     job = bench.submit({"op": "take", "each": {"indices": "*.npy"}, "inputs": {"x": list(range(50_000, 0, -1))}})
-    assert len([path for path in bench.settings.data_dir.glob("**/files/*")]) == 1
+    assert len(list(bench.settings.data_dir.glob("**/files/*"))) == 1
     bench.work()
     assert [entry["outputs"][0]["data"].item() for entry in results(bench, job)] == list(range(50_000, 49_990, -1))
 
