@@ -34,8 +34,10 @@ fuzz: $(READY) ## Coverage-guided fuzzing of each parser, RUNS inputs in all
 	$(UV) pip install --quiet --python .venv atheris
 	$(BIN)/python tests/fuzz/fuzz.py $(RUNS)
 
-soak: $(READY) ## Ten minutes of mixed load on loopback, with workers being killed
+soak: $(READY) ## Ten minutes on one node whose workers are killed, and ten on replicas whose servers are paused and killed
 	PYTHONPATH=tests $(BIN)/python tests/load/soak.py $(ARGS)
+	.ci/install-servers
+	PYTHONPATH=tests $(BIN)/python tests/load/replicas.py $(ARGS)
 
 overload: $(READY) ## /healthz and memory under hostile bodies, and under twice the load that can be served
 	PYTHONPATH=tests $(BIN)/python tests/load/overload.py

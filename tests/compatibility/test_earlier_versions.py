@@ -1,6 +1,8 @@
 """What each release stored still opens, and its calls get the same answers. A later version may only add fields."""
 
+import gzip
 import json
+import os
 import shutil
 import subprocess
 import sys
@@ -10,8 +12,9 @@ from pathlib import Path
 import numpy as np
 import pytest
 
+from support import backing
 from support.folders import assert_accounted, sql
-from support.servers import serving_a_record
+from support.servers import in_process, serving_a_record, variables
 from support.tensors import array_of
 from tensorops.service.cli import main
 
@@ -56,24 +59,64 @@ DYING = """
 import os, sys, threading
 from tensorops.service.jobs.workers.worker import Worker
 from tensorops.service.settings import Settings
-from tensorops.service.store.database.sqlite import Connection
+from tensorops.service.store.database import postgres, sqlite
 
 def dying(query, left):
     return lambda *arguments: os.kill(os.getpid(), 9) if next(left, None) is None else query(*arguments)
 
 for statements in range(3, 10_000, 7):
     if not (child := os.fork()):
-        Connection.query = dying(Connection.query, iter(range(statements)))
-        Worker(Settings(data_dir=sys.argv[1]), "", threading.Event())
+        left = iter(range(statements))
+        for kind in (sqlite.Connection, postgres._Transaction):
+            kind.query = dying(kind.query, left)
+        Worker(Settings(), "", threading.Event())
         os._exit(0)
-    if not os.waitpid(child, 0)[1]:
-        sys.exit(print(statements))
+    if (status := os.waitpid(child, 0)[1]) != 9:
+        print(statements)
+        sys.exit(bool(status))
 """
+
+
+def migrate_under_kills(**settings):
+    """Each try is killed some statements later than the one before, until one ends."""
+    assert (
+        int(subprocess.check_output([sys.executable, "-c", DYING], env=os.environ | variables(settings), timeout=300))
+        > 50
+    )
 
 
 @pytest.mark.slow
 @pytest.mark.parametrize("release", ["0.1.0", "d496776"])
 def test_a_migration_that_is_killed_anywhere_goes_on(tmp_path, release):
     copy = shutil.copytree(Path(__file__).with_name(release), tmp_path / "killed")
-    assert int(subprocess.check_output([sys.executable, "-c", DYING, copy / "data"], timeout=300)) > 50
+    migrate_under_kills(data_dir=copy / "data")
     test_a_recorded_version(copy / "calls.jsonl", tmp_path)
+
+
+@pytest.fixture(scope="module")
+def postgres(tmp_path_factory):
+    with backing.Postgres(tmp_path_factory.mktemp("postgres") / "log") as running:
+        yield running
+
+
+@pytest.mark.slow
+@pytest.mark.servers
+@pytest.mark.parametrize(
+    "dump", sorted(Path(__file__).parent.glob("*/database.sql.gz")), ids=lambda path: path.parent.name
+)
+def test_what_a_release_kept_in_postgresql_outlasts_a_migration_that_is_killed(dump, postgres, tmp_path):
+    copy, name = shutil.copytree(dump.parent, tmp_path / "copy"), dump.parent.name.rpartition("-")[2]
+    postgres.query(f"CREATE DATABASE {name}")
+    postgres.query(gzip.decompress(dump.read_bytes()), database=name)
+    settings = {"data_dir": copy / "data", "database_url": backing.with_database(postgres.url, name)}
+    settings |= {"shared_store": name == "store"} | ({} if name == "queue" else {"object_store": str(copy / "objects")})
+    migrate_under_kills(**settings)
+    with in_process(allow_root=[str(copy / "root")], job_retention=1e10, **settings) as http:
+        for entry in json.loads(gzip.decompress((copy / "answers.json.gz").read_bytes())):
+            assert within(entry["answer"], http.request(**entry["call"]).json()) == entry["answer"], entry["call"][
+                "url"
+            ]
+        assert_accounted(partial(postgres.query, database=name))
+        for job in http.get("/v1/jobs").json()["jobs"]:
+            http.delete(f"/v1/jobs/{job['id']}")
+    assert [path.name for folder in ("objects", "data/jobs") for path in copy.glob(f"{folder}/0*")] == []

@@ -2,13 +2,14 @@
 
 import logging
 import time
+from contextlib import closing
 
 import numpy as np
 import pytest
 
 from support.jobs import Bench, submit
 from tensorops.schemas import errors
-from tensorops.service.jobs.workers import supervisor
+from tensorops.service.jobs.workers import supervisor, turns
 from tensorops.service.keys import Allowance, Caller
 
 ONE = {"expr": "1"}
@@ -109,3 +110,44 @@ def test_a_job_counts_as_stalled_until_it_gets_further_whatever_the_others_do(be
     assert [row[:2] for row in bench.sql(supervisor._STALLED, time.time())] == [(job, "a")]
     bench.leases.renew(held, 0.1)
     assert (seconds("oldest") >= 1000, bench.sql(supervisor._STALLED, time.time())) == (True, [])
+
+
+def test_results_count_toward_the_quota_and_those_that_were_read_give_way(tmp_path):
+    with closing(Bench(tmp_path)) as bench:
+        a, large = team(bench, "a", max_bytes=1_000_000), {"expr": "zeros(900000, dtype=int8)"}
+        first, second, third = (bench.work() or submit(a, large) for _ in range(3))
+        bench.work()
+        with pytest.raises(errors.StorageFull, match="1,000,000 that the namespace has"):
+            a.result(third, 0)
+        a.record_fetched(first, a.results(first, 0, 1)[0])
+        a.retry(third)
+        bench.work()
+        assert (a.jobs.get(third).state, bench.kept()) == ("succeeded", {second, third})
+        job = submit(a, {"expr": "arange(500000)", "outputs": [{"uri": "out.npy"}]})
+        bench.work()
+        assert "the item's chunks would take 4,000,000 bytes" in a.jobs.get(job).reason
+
+
+def test_a_streaming_item_gives_way_to_another_namespace_between_chunks(bench, monkeypatch):
+    monkeypatch.setattr(turns, "_LONGEST", 0)
+    monkeypatch.setattr(turns, "_OF_STARTING", 0)
+    x, a, b = np.arange(400_000), team(bench, "a"), team(bench, "b")
+    item = {"expr": "x + 1", "inputs": {"x": bench.saved("x.npy", x)}}
+    long, later = (submit(a, {**item, "outputs": [{"uri": f"{name}.npy"}]}) for name in ("long", "later"))
+    held = bench.leases.take()
+    other = submit(b, {"expr": "sum(x)", "inputs": item["inputs"]})
+    bench.worker._serve(held)
+    assert a.jobs.get(long).state == "running"
+    order = []
+    while lease := bench.leases.take():
+        order.append(lease.job)
+        bench.worker._serve(lease)
+    assert (order[:2], order.index(later)) == ([other, long], len(order) - order.count(later))
+    assert (np.load(bench.root / "long.npy") == x + 1).all()
+    assert b.result(other, 0)[0]["data"] == x.sum()
+
+
+def test_a_small_item_that_stores_runs_beside_a_large_one(bench):
+    job = submit(b := team(bench, "b"), {"expr": "1 + 2", "outputs": [{"store": "three"}]})
+    bench.worker._serve(bench.leases.take(beside="another job"))
+    assert (b.jobs.get(job).state, b.tensors.get("three").tensor.values) == ("succeeded", 3)

@@ -1,7 +1,12 @@
 """A job neither loses what others write meanwhile, nor mixes it into a result."""
 
+import errno
+import fcntl
 import io
+import os
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -16,6 +21,7 @@ from tensorops.service.jobs import failures
 from tensorops.service.jobs.files.sources import zarr_store
 from tensorops.service.jobs.streaming import running
 from tensorops.service.jobs.workers import heartbeat
+from tensorops.service.store.files import locks
 from tensorops.service.store.files import s3 as requests
 from tensorops.service.store.files.paths import StoragePath
 from tensorops.service.store.replies import Answer
@@ -215,3 +221,36 @@ def test_chunks_in_s3_are_cleared_only_by_the_item_that_began_them(tmp_path, s3,
             bench.submit(write("out.zarr"))
         assert bench.finish(job).state == "succeeded"
     assert load(StoragePath("s3://bucket/begun/out.zarr")).tolist() == [7]
+
+
+@pytest.mark.parametrize("number", [errno.EPERM, errno.EOPNOTSUPP])
+def test_a_root_with_no_hard_links(bench, monkeypatch, number):
+    def link(file, target):
+        if "taken" in str(target):
+            Path(target).write_bytes(b"another's")
+        raise OSError(number, os.strerror(number))
+
+    monkeypatch.setattr(os, "link", link)
+    bench.run({"expr": "arange(3)", "outputs": [{"uri": "out.npy"}]})
+    with pytest.raises(errors.Conflict):
+        bench.run({"expr": "arange(3)", "outputs": [{"uri": "taken.npy"}]})
+    assert (np.load(bench.root / "out.npy").tolist(), (bench.root / "taken.npy").read_bytes()) == (
+        [0, 1, 2],
+        b"another's",
+    )
+    assert len(list(bench.root.iterdir())) == 2
+
+
+def test_hosts_that_share_no_flock_lose_no_update_even_if_one_stops(tmp_path, monkeypatch):
+    def stopping(content):
+        path.update(lambda content: content + b"!")
+        return content + b"lost"
+
+    monkeypatch.setattr(fcntl, "flock", lambda *_: None)
+    path = StoragePath(str(tmp_path / "zarr.json"))
+    with ThreadPoolExecutor(4) as pool:
+        list(pool.map(lambda _: path.update(lambda content: (content or b"") + b"."), range(40)))
+    monkeypatch.setattr(locks, "_STALE", 0)
+    with pytest.raises(errors.Unavailable, match="took over"):
+        path.update(stopping)
+    assert (path.read(), len(list(tmp_path.iterdir()))) == (b"." * 40 + b"!", 1)

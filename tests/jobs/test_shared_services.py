@@ -1,10 +1,10 @@
 """PostgreSQL, S3 and Dask as operators set them up, rightly and wrongly."""
 
 import sys
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, closing
 
 import numpy as np
-import psycopg
 import pytest
 
 from support import backing
@@ -25,14 +25,8 @@ def postgres(tmp_path_factory):
         yield running
 
 
-def execute(postgres, *statements):
-    with psycopg.connect(postgres.url, autocommit=True) as connection:
-        for statement in statements:
-            connection.execute(statement)
-
-
 def test_a_user_who_may_not_create_tables(tmp_path, postgres):
-    execute(postgres, "CREATE DATABASE closed", "CREATE USER guest")
+    postgres.query("CREATE DATABASE closed", "CREATE USER guest")
     with in_process(data_dir=tmp_path, database_url=f"postgresql://guest@127.0.0.1:{postgres.port}/closed") as http:
         assert "needs CREATE" in refusal(http.post("/v1/jobs", json={"items": [ADD]}), "unavailable")
 
@@ -41,14 +35,49 @@ def test_a_user_who_may_not_create_tables(tmp_path, postgres):
 def test_a_read_only_database(tmp_path, postgres, has_tables):
     name = f"frozen_{has_tables}".lower()
     url = f"postgresql://test@127.0.0.1:{postgres.port}/{name}"
-    execute(postgres, f"CREATE DATABASE {name}")
+    postgres.query(f"CREATE DATABASE {name}")
     if has_tables:
         Bench(tmp_path, database_url=url).close()
-    execute(postgres, f"ALTER DATABASE {name} SET default_transaction_read_only = on")
+    postgres.query(f"ALTER DATABASE {name} SET default_transaction_read_only = on")
     with in_process(data_dir=tmp_path / "data", database_url=url) as http:
         assert "read-only" in refusal(http.post("/v1/jobs", json={"items": [ADD]}), "unavailable")
-        execute(postgres, f"ALTER DATABASE {name} SET default_transaction_read_only = off")
+        postgres.query(f"ALTER DATABASE {name} SET default_transaction_read_only = off")
         wait_for(lambda: http.get("/v1/jobs").is_success and http.post("/v1/jobs", json={"items": [ADD]}).is_success)
+
+
+def test_a_database_whose_default_is_repeatable_read(tmp_path, postgres):
+    postgres.query(
+        "CREATE DATABASE strict", "ALTER DATABASE strict SET default_transaction_isolation = 'repeatable read'"
+    )
+    url = backing.with_database(postgres.url, "strict")
+    with closing(Bench(tmp_path, database_url=url)) as bench, ThreadPoolExecutor(4) as pool:
+        for _ in range(20):
+            assert {job.state for job in pool.map(bench.manager.cancel, [bench.submit(ADD)] * 4)} == {"cancelled"}
+
+
+def test_a_version_is_copied_once_for_the_workers_of_other_folders(tmp_path, postgres):
+    postgres.query("CREATE DATABASE copies")
+    shared = {"database_url": backing.with_database(postgres.url, "copies"), "object_store": str(tmp_path / "objects")}
+    with (
+        closing(Bench(tmp_path, max_resident_bytes=5_000_000, **shared)) as here,
+        closing(Bench(tmp_path, data_dir=tmp_path / "there", **shared)) as there,
+    ):
+
+        def store(value):
+            here.run({"expr": f"full(250000, {value})", "outputs": [{"store": "t"}]})
+
+        store(1)
+        here.put_program("total", {"expr": "sum(x)"})
+        item = {"program": "total", "inputs": [{"ref": "t"}]}
+        jobs = [here.submit(item) for _ in range(5)]
+        assert len(list((tmp_path / "objects/files").iterdir())) == 1
+        there.work()
+        assert [here.manager.result(job, 0)[0]["data"] for job in jobs] == [250000] * 5
+        assert not list((tmp_path / "objects/files").iterdir())
+        here.manager.queue.quota = 2_500_000
+        with pytest.raises(errors.StorageFull):
+            here.submit(item)
+        assert not here.manager._in_store.jobs()
 
 
 def test_a_url_with_two_hosts(tmp_path, postgres):
@@ -59,9 +88,9 @@ def test_a_url_with_two_hosts(tmp_path, postgres):
 
 def test_pgbouncer_in_transaction_mode(tmp_path, postgres):
     with (
-        backing.pgbouncer(postgres, tmp_path / "log") as url,
-        closing(Bench(tmp_path, "one", database_url=url)) as one,
-        closing(Bench(tmp_path, "two", database_url=url, data_dir=tmp_path / "two")) as two,
+        backing.pgbouncer(postgres, tmp_path / "log") as pooler,
+        closing(Bench(tmp_path, "one", database_url=pooler.url)) as one,
+        closing(Bench(tmp_path, "two", database_url=pooler.url, data_dir=tmp_path / "two")) as two,
     ):
         for bench in [one, two] * 10:
             assert bench.run(ADD)[0]["data"].tolist() == [3]
@@ -76,7 +105,7 @@ def test_pgbouncer_in_transaction_mode(tmp_path, postgres):
 
 
 def test_fetched_results_give_way_in_postgresql(tmp_path, postgres):
-    execute(postgres, "CREATE DATABASE tight")
+    postgres.query("CREATE DATABASE tight")
     with closing(
         Bench(tmp_path, database_url=postgres.url.replace("/postgres", "/tight"), job_retention_bytes=1)
     ) as bench:

@@ -1,20 +1,21 @@
 """Replicas on real PostgreSQL and S3."""
 
 import contextlib
-import os
 import shutil
 import signal
+from collections import Counter
+from concurrent.futures import ThreadPoolExecutor
 from itertools import count
 from pathlib import Path
 
 import numpy as np
-import psycopg
 import pytest
 
-from support import backing
+from support import backing, chaos
 from support.folders import opened
-from support.histories import Scalars, Tables, is_linearizable, record
+from support.histories import Scalars, Tables
 from support.servers import Server, in_process, refusal, wait_for
+from support.tensors import npy_bytes
 from tensorops import errors
 from tensorops.client import Client
 from tensorops.schemas.tensors import Tensor
@@ -41,13 +42,7 @@ def services(tmp_path_factory):
 def shared(services):
     """The settings of a new, empty store."""
     postgres, name = services[0], f"store{next(numbers)}"
-    with psycopg.connect(postgres.url, autocommit=True) as connection:
-        connection.execute(f"CREATE DATABASE {name}")
-    return {
-        "shared_store": True,
-        "database_url": f"{postgres.url.rpartition('/')[0]}/{name}",
-        "object_store": f"s3://bucket/{name}",
-    }
+    return chaos.new_store(postgres, name)
 
 
 @pytest.fixture
@@ -66,19 +61,101 @@ def objects(services, shared):
     return services[1].find(f"{shared['object_store']}/files")
 
 
-@pytest.mark.parametrize("scenario", [Scalars, Tables])
-def test_the_history_across_replicas_is_that_of_one_request_at_a_time(services, shared, tmp_path, scenario):
-    def kill_a_replica():
-        one.kill()
-        one.start(until="/healthz")
+@pytest.mark.parametrize(("scenario", "seed"), [(Scalars, 0), (Tables, 1)])
+def test_under_pauses_kills_and_restarts(services, shared, tmp_path, scenario, seed):
+    """Between them, the two runs have every kind of upset."""
+    upsets = chaos.schedule(0)[seed::2]
+    chaos.run(*services, shared, tmp_path, scenario, upsets)
 
-    def restart_postgres():
-        services[0].kill()
-        services[0].start()
 
-    with Server(tmp_path / "one", **shared) as one, Server(tmp_path / "two", **shared) as two:
-        histories = record(scenario, [one.url, two.url], 50, [kill_a_replica, restart_postgres])
-    assert is_linearizable(scenario, histories)
+STOPPING_IN_A_COMMIT = """
+import os, pathlib, signal
+from tensorops.service.store.tensors.changes import _Group
+
+def set_committing(group, is_committing, real=_Group.set_committing):
+    if is_committing and "stuck" in group.versions and (mark := pathlib.Path(__file__).with_name("mark")).exists():
+        mark.unlink()
+        os.kill(os.getpid(), signal.SIGSTOP)
+    real(group, is_committing)
+
+_Group.set_committing = set_committing
+"""
+
+
+def test_a_replica_that_stops_in_a_commit_holds_only_its_name_and_not_for_long(services, shared, replica, tmp_path):
+    def add(http, name, key):
+        return http.post("/v1/ops/add_", json={"inputs": [{"ref": name}, 1]}, headers={"idempotency-key": key})
+
+    (tmp_path / "sitecustomize.py").write_text(STOPPING_IN_A_COMMIT)
+    with backing.pgbouncer(services[0], tmp_path / "log", 4) as pooler, ThreadPoolExecutor(1) as pool:
+        pooled = {"database_url": backing.with_database(pooler.url, shared["database_url"].rpartition("/")[2])}
+        (http, client), stopping = replica("two", deadline=2, **pooled), Server(tmp_path / "one", **shared | pooled)
+        stopping.env["PYTHONPATH"] = str(tmp_path)
+        with stopping:
+            client.put_tensor("stuck", 0)
+            (tmp_path / "mark").touch()
+            late = pool.submit(add, stopping.http, "stuck", "first")
+            wait_for(lambda: not (tmp_path / "mark").exists())
+            client.put_tensor("other", LARGE)
+            assert (add(http, "other", "other").status_code, client.get_tensor("stuck")) == (200, 0)
+            assert "another change" in refusal(add(http, "stuck", "second"), "unavailable")
+            wait_for(lambda: add(http, "stuck", "second").is_success, 15)
+            stopping.process.send_signal(signal.SIGCONT)
+            refusal(late.result(), "unavailable")
+            assert add(stopping.http, "stuck", "first").json()["outputs"][0]["version"] == 3
+            assert client.get_tensor("stuck") == 2
+
+
+def test_a_hung_object_store_holds_up_only_what_needs_it(services, shared, replica):
+    def write_large(number):
+        if number % 2:
+            return http.put(
+                f"/v1/tensors/t{number}", content=npy_bytes(LARGE), headers={"content-type": "application/x-npy"}
+            )
+        return http.post("/v1/run", json={"expr": "arange(100000)", "outputs": [{"store": f"t{number}"}]})
+
+    http, client = replica("one", deadline=2)
+    client.put_tensor("small", 0)
+    wait_for(lambda: http.get("/readyz").is_success)
+    with services[1].server.paused(), ThreadPoolExecutor(13) as pool:
+        writes, ready = [pool.submit(write_large, number) for number in range(12)], pool.submit(http.get, "/readyz")
+        while not all(write.done() for write in writes):
+            client.call("add_", {"ref": "small"}, 1)
+        for reply in (*writes, ready):
+            assert "waiting for the object store" in refusal(reply.result(), "unavailable")
+    database = shared["database_url"].rpartition("/")[2]
+    wait_for(lambda: not services[0].query("SELECT 1 FROM tensorops_garbage WHERE deletions > 1", database=database))
+    assert ([each["name"] for each in client.list_tensors()], objects(services, shared)) == (["small"], [])
+
+
+def test_what_the_quota_refuses_is_never_uploaded(services, shared, replica):
+    http, client = replica("one", max_resident_bytes=2**19)
+    for refused in (
+        lambda: client.put_tensor("t", LARGE),
+        lambda: client.put_program("p", {"inputs": {"w": LARGE}, "expr": "w"}),
+        lambda: client.submit_job([{"op": "abs", "inputs": [LARGE]}]),
+    ):
+        with pytest.raises(errors.StorageFull):
+            refused()
+    refusal(http.post("/v1/run", json={"expr": "arange(100000)", "outputs": [{"store": "t"}]}), "storage_full")
+    assert not objects(services, shared)
+
+
+def test_replicas_that_write_at_once_stay_within_the_quota(replica):
+    def put(number):
+        return replicas[number % 2].put(f"/v1/tensors/t{number}", json=[0] * 500).status_code
+
+    replicas = [replica(name, max_resident_bytes=25_000)[0] for name in ("one", "two")]
+    with ThreadPoolExecutor(16) as pool:
+        assert Counter(pool.map(put, range(32))) == {200: 5, 507: 27}
+
+
+def test_a_database_in_sql_ascii(services, replica):
+    services[0].query("CREATE DATABASE ascii ENCODING 'SQL_ASCII' LOCALE 'C' TEMPLATE template0")
+    _, client = replica("one", database_url=backing.with_database(services[0].url, "ascii"), run_jobs=False)
+    client.put_tensor("t", [1, 2])
+    assert client.evaluate("sum(t)", t={"ref": "t"}) == 3
+    assert client.get_job(client.submit_job([{"expr": "1"}], name="März")["id"])["name"] == "März"
 
 
 def test_each_replica_sees_the_others_changes_at_once(services, shared, replica):
@@ -144,18 +221,19 @@ def test_a_job_that_stores_runs_on_another_folders_worker(replica):
 def test_calls_that_need_nothing_stored_go_on_without_the_database(services, shared, replica, outage):
     postgres, (http, client) = services[0], replica("one", deadline=2)
     client.put_tensor("total", 1)
-    with psycopg.connect(postgres.url) as connection:
-        processes = [postgres.process.pid, *(pid for (pid,) in connection.execute("SELECT pid FROM pg_stat_activity"))]
-
-    def send(number):
-        for pid in processes:
-            with contextlib.suppress(ProcessLookupError):
-                os.kill(pid, number)
-
-    postgres.kill() if outage == "stopped" else send(signal.SIGSTOP)
-    try:
-        for _ in range(2):
-            assert http.get("/v1/tensors/total").status_code in (503, 504)
+    ending = contextlib.ExitStack()
+    if outage == "stopped":
+        postgres.kill()
+        ending.callback(postgres.start)
+    else:
+        ending.enter_context(postgres.paused())
+    with ending:
+        for reply in (http.get("/v1/tensors/total"), http.put("/v1/tensors/total", json=2), http.get("/v1/jobs")):
+            assert "database" in refusal(reply, "unavailable")
+        assert ("database" in refusal(http.get("/readyz"), "unavailable"), http.get("/metrics").is_success) == (
+            True,
+            True,
+        )
         assert client.evaluate("sum(x + 1)", x=LARGE) == (LARGE + 1).sum()
         inputs = [{"name": "x", "datatype": "INT32", "shape": [1], "data": [-3]}]
         assert http.post("/v2/models/numpy.abs/infer", json={"inputs": inputs}).json()["outputs"][0]["data"] == [3]
@@ -163,16 +241,13 @@ def test_calls_that_need_nothing_stored_go_on_without_the_database(services, sha
         if outage == "stopped":
             assert http.post("/v2/models/abs/infer", json={"inputs": inputs}).is_success
             assert http.post("/v1/ops/abs", json={"inputs": [1]}, headers={"idempotency-key": "k"}).is_success
-            assert "database" in refusal(http.get("/readyz"), "unavailable")
-            assert (http.get("/metrics").is_success, replica("late")[1].call("abs", -1)) == (True, 1)
-    finally:
-        postgres.start() if outage == "stopped" else send(signal.SIGCONT)
+            assert replica("late")[1].call("abs", -1) == 1
     assert wait_for(lambda: http.get("/v1/tensors/total").json().get("data")) == 1
 
 
 def test_behind_a_pooler_in_transaction_mode(services, tmp_path):
-    with backing.pgbouncer(services[0], tmp_path / "log") as url:
-        settings = {"shared_store": True, "database_url": url, "object_store": str(tmp_path / "objects")}
+    with backing.pgbouncer(services[0], tmp_path / "log") as pooler:
+        settings = {"shared_store": True, "database_url": pooler.url, "object_store": str(tmp_path / "objects")}
         with in_process(data_dir=tmp_path / "data", **settings) as http, Client(str(http.base_url)) as client:
             client.put_tensor("table", LARGE)
             for _ in range(8):

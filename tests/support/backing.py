@@ -34,6 +34,10 @@ def is_listening(port):
         return probe.connect_ex(("127.0.0.1", port)) == 0
 
 
+def with_database(url, name):
+    return f"{url.rpartition('/')[0]}/{name}"
+
+
 class Postgres(Process):
     def __init__(self, log):
         owner = {"user": "postgres", "cwd": "/"} if os.geteuid() == 0 else {}  # It refuses to run as root.
@@ -60,6 +64,14 @@ class Postgres(Process):
         )
         return self
 
+    def query(self, *statements, database="postgres"):
+        """The rows of the last."""
+        import psycopg
+
+        with psycopg.connect(with_database(self.url, database), autocommit=True) as connection:
+            cursor = [connection.execute(statement) for statement in statements][-1]
+            return cursor.fetchall() if cursor.description else []
+
     def kill(self):
         """SIGQUIT, after which it recovers as from a crash. Its children have process groups of their own."""
         self.process.send_signal(3)
@@ -72,7 +84,7 @@ class Postgres(Process):
 
 @contextlib.contextmanager
 def s3(folder):
-    """SeaweedFS with a bucket named `bucket`. Gives the variables that lead to it."""
+    """SeaweedFS with a bucket named `bucket`, where the AWS variables lead. Gives a file system with its `server`."""
     ports = {name: free_port() for name in ("master", "volume", "filer", "s3")}
     flags = [
         f"-{name}.port{kind}={free_port() if kind else port}" for name, port in ports.items() for kind in ("", ".grpc")
@@ -112,7 +124,7 @@ def s3(folder):
     }
     # With credentials given, nothing looks for them elsewhere; this makes sure of it.
     variables["AWS_EC2_METADATA_DISABLED"] = "true"
-    with Process(command, folder / "s3.log", cwd=folder), pytest.MonkeyPatch.context() as patch:
+    with Process(command, folder / "s3.log", cwd=folder) as server, pytest.MonkeyPatch.context() as patch:
         for name, value in variables.items():
             patch.setenv(name, value)
         wait_for(lambda: is_listening(ports["s3"]))
@@ -120,6 +132,7 @@ def s3(folder):
 
         fs = s3fs.S3FileSystem(use_listings_cache=False, skip_instance_cache=True)
         fs.mkdir("bucket")
+        fs.server = server
         try:
             yield fs
         finally:
@@ -135,20 +148,21 @@ def _forget_connections(filesystem):
 
 
 @contextlib.contextmanager
-def pgbouncer(postgres, log):
-    """A pooler in transaction mode, whose clients all share one connection. Gives the URL."""
+def pgbouncer(postgres, log, connections=1):
+    """A pooler in transaction mode. Its `url` leads to the database `postgres`."""
     port = free_port()
     with tempfile.NamedTemporaryFile("w", suffix=".ini") as config:
         config.write(
-            f"[databases]\npostgres = host=127.0.0.1 port={postgres.port} user=test\n"
+            f"[databases]\n* = host=127.0.0.1 port={postgres.port} user=test\n"
             f"[pgbouncer]\nlisten_addr = 127.0.0.1\nlisten_port = {port}\nunix_socket_dir =\n"
-            "auth_type = any\npool_mode = transaction\ndefault_pool_size = 1\n"
+            f"auth_type = any\npool_mode = transaction\ndefault_pool_size = {connections}\nserver_login_retry = 1\n"
         )
         config.flush()
         Path(config.name).chmod(0o644)
-        with Process([program("pgbouncer"), config.name], log, **postgres.options):
+        with Process([program("pgbouncer"), config.name], log, **postgres.options) as pooler:
             wait_for(lambda: is_listening(port))
-            yield f"postgresql://test@127.0.0.1:{port}/postgres"
+            pooler.url = f"postgresql://test@127.0.0.1:{port}/postgres"
+            yield pooler
 
 
 @contextlib.contextmanager

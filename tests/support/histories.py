@@ -7,6 +7,7 @@ has one outcome, somewhere between its first sending and its answer.
 import random
 import time
 from concurrent.futures import ThreadPoolExecutor
+from itertools import count, takewhile
 from typing import NamedTuple
 
 import httpx
@@ -120,15 +121,19 @@ def is_linearizable(scenario, histories):
     return bool(reached)
 
 
-def record(scenario, urls, requests, upsets):
-    """Each caller's steps, and last the reads that the upsets gave. Those are called in turn, evenly spread."""
-    deadline, histories = time.monotonic() + 240, [[] for _ in range(CALLERS + 1)]
+def record(scenario, urls, requests, upsets, key=None, patience=60):
+    """Each caller's steps, and last the reads that the upsets gave. Those are called in turn, evenly spread.
+
+    Each caller makes at least so many requests, and goes on until the upsets have ended.
+    """
+    histories, is_upset = [[] for _ in range(CALLERS + 1)], [True]
 
     def until_answered(http, method, path, body=None, **headers):
+        deadline = time.monotonic() + 120
         while time.monotonic() < deadline:
             try:
                 reply = http.request(method, random.choice(urls) + path, json=body, headers=headers)
-                if reply.status_code != 503:
+                if reply.status_code not in (503, 504):
                     return reply.raise_for_status().json()
                 assert "damaged" not in reply.text
             except httpx.TransportError:
@@ -155,29 +160,36 @@ def record(scenario, urls, requests, upsets):
         """A job reads its refs when it is submitted."""
         if step.kind != "job":
             return step
-        assert until_answered(http, "GET", f"/v1/jobs/{step.seen}?wait=50")["state"] == "succeeded"
+        ended = wait_for(
+            lambda: (job := until_answered(http, "GET", f"/v1/jobs/{step.seen}?wait=2"))["finished_at"] and job
+        )
+        assert ended["state"] == "succeeded", ended
         results = until_answered(http, "GET", f"/v1/jobs/{step.seen}/results")["results"]
         return step._replace(seen=states_in(result["outputs"][0] for result in results))
 
     def call(caller):
         draw = random.Random(caller)
-        for number in range(requests):
+        for number in takewhile(lambda number: number < requests or is_upset, count()):
             step = Step(draw.choice(scenario.kinds), draw.randrange(2), draw.randrange(1, 1000), began=time.monotonic())
             histories[caller].append(take(http, step, f"{caller}-{number}"))
 
-    with Client(urls[0]) as client:
+    with Client(urls[0], api_key=key) as client:
         for ref in REFS:
             client.put_tensor(ref["ref"], scenario.first)
     # A connection for each request, so that every caller meets every worker.
+    headers = {"connection": "close"} | ({"authorization": f"Bearer {key}"} if key else {})
     with (
-        httpx.Client(verify=False, timeout=60, headers={"connection": "close"}) as http,
+        httpx.Client(verify=False, timeout=patience, headers=headers) as http,
         ThreadPoolExecutor(CALLERS) as pool,
     ):
         callers = [pool.submit(call, caller) for caller in range(CALLERS)]
-        for number, upset in enumerate(upsets, 1):
-            moment = number * CALLERS * requests // (len(upsets) + 1)
-            wait_for(lambda moment=moment: sum(map(len, histories)) >= moment or all(each.done() for each in callers))
-            histories[-1] += filter(None, [upset()])
+        try:
+            for number, upset in enumerate(upsets, 1):
+                moment = number * CALLERS * requests // (len(upsets) + 1)
+                wait_for(lambda at=moment: sum(map(len, histories)) >= at or any(each.done() for each in callers), 120)
+                histories[-1] += filter(None, [upset()])
+        finally:
+            is_upset.clear()
         for caller in callers:
             caller.result()
         histories[0].append(take(http, Step("read", 0, 0, began=time.monotonic()), ""))

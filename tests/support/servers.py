@@ -14,7 +14,9 @@ import httpx
 import msgpack
 import uvicorn
 
+from support.watching import family
 from tensorops.service.app import create_app
+from tensorops.service.keys import Allowance, Key, digest_of, editing
 from tensorops.service.settings import Settings
 
 MSGPACK = {"content-type": "application/msgpack"}
@@ -46,6 +48,15 @@ def serving_a_record(record, copy):
     with in_process(data_dir=copy, job_retention=1e10, api_keys=["default"], **given) as http:
         http.headers["authorization"] = "Bearer default"
         yield http
+
+
+def teams(path, **allowances):
+    """Writes a keys file in which each namespace's key is its name. Gives each one's headers."""
+    with editing(path) as file:
+        for name, allowance in allowances.items():
+            file.keys[name] = Key(namespace=name, role="write", sha256=digest_of(name.encode()))
+            file.namespaces[name] = Allowance(**allowance)
+    return [{"authorization": f"Bearer {name}"} for name in allowances]
 
 
 def post_msgpack(http, path, document, **headers):
@@ -99,6 +110,23 @@ class Process:
         with contextlib.suppress(ProcessLookupError):
             os.killpg(self.process.pid, signal.SIGKILL)
         self.process.wait()
+
+    @contextlib.contextmanager
+    def paused(self):
+        """With all its descendants."""
+
+        def send(number):
+            for pid in stopped:
+                with contextlib.suppress(ProcessLookupError):
+                    os.kill(pid, number)
+
+        self.process.send_signal(signal.SIGSTOP)
+        stopped = family(self.process.pid)
+        send(signal.SIGSTOP)
+        try:
+            yield
+        finally:
+            send(signal.SIGCONT)
 
     def __enter__(self):
         try:
