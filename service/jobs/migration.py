@@ -113,7 +113,9 @@ def _pin(pins: Pins, refs: dict[str, Any], programs: set[str], files: StoragePat
     for name, entry in refs.items():
         tensor = Tensor(DType(entry["dtype"]), tuple(entry["shape"]), Placement(*entry["placement"]))
         with suppress(*_UNUSABLE, DuplicateKey), storage.blobs.create() as blob:
-            blob.write(_pieces(files / f"refs/{entry['number']}", tensor.nbytes, entry.get("checksum")))
+            if (path := files / f"refs/{entry['number']}").info()["size"] != tensor.nbytes:
+                raise Damaged
+            blob.write(_pieces(path, tensor.nbytes, entry.get("checksum")))
             resident = Resident(
                 name, entry["version"], tensor, None, Stored.whole(blob.name, entry["version"], blob.size)
             )
@@ -126,10 +128,10 @@ def _pin(pins: Pins, refs: dict[str, Any], programs: set[str], files: StoragePat
 
 def _pieces(path: StoragePath, size: int, checksum: int | None) -> Iterator[bytes]:
     running = xxhash.xxh3_64()
-    for start in range(0, min(size, found := path.info()["size"]), _PIECE):
+    for start in range(0, size, _PIECE):
         running.update(piece := path.read(start, start + _PIECE))
         yield piece
-    if found != size or checksum not in (None, running.intdigest() >> 1):
+    if checksum not in (None, running.intdigest() >> 1):
         raise Damaged
 
 
