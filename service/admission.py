@@ -11,6 +11,7 @@ from functools import partial
 from typing import Any, Literal, NamedTuple, TypeAlias, TypeVar
 
 from tensorops.ops import cancellation
+from tensorops.ops.backends.cpu.parallel.threads import work_in_background
 from tensorops.ops.engine import Prepared
 from tensorops.schemas.errors import Overloaded
 from tensorops.schemas.limits import KIB
@@ -113,10 +114,16 @@ class _Waiting(NamedTuple):
 
 
 class _Queue:
-    """The next thread goes to the namespace that has the fewest for its share. One that has none may use a spare."""
+    """The next thread goes to the namespace that has the fewest for its share. One that has none may use a spare.
+
+    Where there are several namespaces, one with a backlog of calls computes in the background.
+    """
 
     def __init__(self, name: str, threads: int, places: int, report: Callable[[int], None]) -> None:
-        self._threads, self._pool = threads, ThreadPoolExecutor(2 * threads, f"tensorops-{name}")
+        self._threads = threads
+        self._pool = self._backlog_pool = ThreadPoolExecutor(2 * threads, f"tensorops-{name}")
+        if name == "call":
+            self._backlog_pool = ThreadPoolExecutor(2 * threads, "tensorops-backlog", work_in_background)
         self._places, self._report = Shares(places), report
         self._waiting: dict[str, deque[_Waiting]] = {}
         self._running = Counter[str]()
@@ -149,6 +156,7 @@ class _Queue:
     def close(self) -> None:
         self._waiting.clear()
         self._pool.shutdown()
+        self._backlog_pool.shutdown()
 
     def _start_some(self) -> None:
         while self._waiting:
@@ -156,10 +164,11 @@ class _Queue:
             if self._running.total() >= self._threads * (1 if self._running[name] else 2):
                 return
             waiting = self._waiting.pop(name)  # It goes to the back, so that equals take turns.
-            _, work, future = waiting.popleft()
+            caller, work, future = waiting.popleft()
             self._waiting.update({name: waiting} if waiting else {})
             self._running[name] += 1
-            self._pool.submit(self._run, name, work, future)
+            pool = self._backlog_pool if waiting and caller.fraction < 1 else self._pool
+            pool.submit(self._run, name, work, future)
 
     def _run(self, name: str, work: Callable[[], Any], future: "asyncio.Future[Any]") -> None:
         """`run_in_executor` would take two more turns of the event loop."""

@@ -7,6 +7,7 @@ from functools import partial
 
 import pytest
 
+from tensorops.ops.backends.cpu.parallel.threads import usable
 from tensorops.ops.cancellation import Event
 from tensorops.schemas.errors import Overloaded
 from tensorops.service.admission import Admission
@@ -47,6 +48,19 @@ def test_a_call_starts_while_another_namespace_has_every_thread(admission):
         finally:
             gate.set()
         await asyncio.gather(*flood)
+
+    asyncio.run(main())
+
+
+@pytest.mark.parametrize(("caller", "threads"), [(Caller(), {2}), (NOISY, {1})])
+def test_a_backlog_leaves_the_kernel_threads_to_other_namespaces(admission, caller, threads):
+    async def main():
+        gate = threading.Event()
+        flood = fill(admission, caller, lambda: gate.wait(30) and usable(2))
+        quiet = admission.submit(QUIET, partial(usable, 2), Event()) if caller is NOISY else flood[0]
+        gate.set()
+        first, second, *backlog, last = await asyncio.gather(*flood)
+        assert ({first, second, last, await quiet}, {*backlog}) == ({2}, threads)
 
     asyncio.run(main())
 

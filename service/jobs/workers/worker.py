@@ -161,7 +161,7 @@ def _run_as_child() -> None:
         os._exit(1)
 
     threading.Thread(target=exit_with_the_server, daemon=True).start()
-    os.nice(10)  # Direct calls come first.
+    os.nice(19)  # Direct calls come first.
     work(Settings.from_parent(), sys.argv[1], longest_idle=300)
 
 

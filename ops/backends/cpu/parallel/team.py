@@ -12,6 +12,7 @@ from tensorops.ops.backends.cpu.frames import SCRATCH_BYTES, address, pack, scra
 from tensorops.ops.backends.cpu.kernel_cache import KernelCache
 from tensorops.ops.backends.cpu.parallel import shared_state as at
 from tensorops.ops.backends.cpu.parallel import work_stealing
+from tensorops.ops.backends.cpu.parallel.threads import usable
 from tensorops.ops.cancellation import Abandoned, abandoned
 from tensorops.schemas.dtypes import Array
 
@@ -49,10 +50,11 @@ class Team:
 
     def run(self, commands: int, nbytes: int, traffic: int, slots: Sequence[int]) -> None:
         """Run the commands at an address, with these addresses in their slots. `traffic` is their whole plan's."""
-        if not self._has_followers and traffic >= 2 * work_stealing.SMALLEST_SHARE:
+        count = usable(self._count)
+        if not self._has_followers and count > 1 and traffic >= 2 * work_stealing.SMALLEST_SHARE:
             self._start_followers()
         flag = abandoned.get()
-        call = pack(self._address, self._count, flag.word, flag.deadline, traffic, *slots)
+        call = pack(self._address, count, flag.word, flag.deadline, traffic, *slots)
         self._lead.call(call, commands, commands + nbytes, scratch())
         if flag.is_set():
             raise Abandoned

@@ -1,6 +1,8 @@
 """The bounded pool for work that Python drives, a tile at a time. `team` runs the passes that are one kernel."""
 
 import os
+import sys
+import threading
 from collections import deque
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -11,6 +13,21 @@ from tensorops.ops.cancellation import check_cancelled
 
 Task = TypeVar("Task")
 Result = TypeVar("Result")
+
+
+_this_thread = threading.local()
+
+
+def work_in_background() -> None:
+    """From now on, this thread has a low priority, and leaves the other kernel threads to other callers."""
+    _this_thread.is_in_background = True
+    if sys.platform == "linux":  # Elsewhere a priority is the whole process's.
+        os.nice(10)
+
+
+def usable(count: int) -> int:
+    """How many of so many threads, itself included, this one may use."""
+    return 1 if getattr(_this_thread, "is_in_background", False) else count
 
 
 class Threads:
@@ -35,7 +52,7 @@ class Threads:
                 deque(remaining, maxlen=0)  # After a failure, the other threads start nothing more.
 
         # The context carries NumPy's error state, and the flag that says the call is abandoned.
-        wanted = min(self.count, len(tasks), at_once or self.count) - 1
+        wanted = min(usable(self.count), len(tasks), at_once or self.count) - 1
         helpers = [self._executor().submit(copy_context().run, drain) for _ in range(wanted)]
         try:
             drain()
