@@ -22,7 +22,7 @@ def work_in_background() -> None:
     """From now on, this thread has a low priority, and leaves the other kernel threads to other callers."""
     _this_thread.is_in_background = True
     if sys.platform == "linux":  # Elsewhere a priority is the whole process's.
-        os.nice(10)
+        os.nice(15)
 
 
 def usable(count: int) -> int:
