@@ -18,6 +18,8 @@ OPSETS = range(7, 30)
 """Those whose every change to our operators is known here. The installed `onnx` is never asked, as it may differ."""
 
 _DEFAULT_DOMAINS = ("", "ai.onnx")
+_OTHER_DOMAINS = {"com.microsoft": "ort", "ai.onnx.ml": "onnxml"}
+"""The dialect of each. Their operators have never changed their meaning."""
 _OTHER_VERSIONS = {
     "BatchNormalization": (range(14), "@9"),
     "Clip": (range(11), "@6"),
@@ -55,8 +57,10 @@ def function_for(node: onnx.NodeProto, functions: Functions) -> onnx.FunctionPro
 
 
 def op_for(node: onnx.NodeProto, opset: int) -> Op | None:
-    if node.domain not in _DEFAULT_DOMAINS or "@" in str(node.op_type):
+    if "@" in str(node.op_type):
         return None
+    if node.domain not in _DEFAULT_DOMAINS:
+        return OPS.get(f"{_OTHER_DOMAINS.get(node.domain)}.{node.op_type}")
     opsets, version = _OTHER_VERSIONS.get(node.op_type, ((), ""))
     is_inference = node.op_type == "BatchNormalization" and not any(node.output[1:])
     return OPS.get(f"onnx.{node.op_type}{version * (opset in opsets and not is_inference)}")
@@ -93,7 +97,7 @@ def _for_node(node: onnx.NodeProto, opset: int) -> Iterator[str]:
     if (op := op_for(node, opset)) is None:
         yield f"the operator {clip(f'{node.domain}.{node.op_type}'.lstrip('.'))}"
         return
-    if not _OLDEST_RULES.get(node.op_type, 1) <= opset < OPSETS.stop:
+    if node.domain in _DEFAULT_DOMAINS and not _OLDEST_RULES.get(node.op_type, 1) <= opset < OPSETS.stop:
         yield f"{node.op_type} of opset {opset} (use opset {OPSETS[0]} to {OPSETS[-1]})"
         return
     if len({attribute.name for attribute in node.attribute}) < len(node.attribute):
