@@ -2,8 +2,9 @@
 
 import contextlib
 import logging
+from collections.abc import Callable
 from functools import cached_property
-from typing import cast
+from typing import Any, cast
 
 from tensorops.ops.backends import Executable, HostBackend, cuda
 from tensorops.ops.backends.cuda.gpus import Found, Gpu, find_gpus
@@ -23,7 +24,9 @@ class Devices:
     As a back end, it runs each step where that is placed. GPUs are looked for only when something asks about them.
     """
 
-    def __init__(self, settings: EngineSettings, host: HostBackend) -> None:
+    def __init__(self, settings: EngineSettings, host: HostBackend, run: Callable[[Any], Any] | None = None) -> None:
+        self.run = run
+        """The engine's, for a loop whose body is planned as it runs."""
         self._settings, self._host = settings, host
         tile_sets = ["compute", "io"]
         entries = [DeviceEntry(name="cpu", emulated=False, tile_sets=[])]

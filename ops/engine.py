@@ -96,7 +96,7 @@ class Engine:
             if settings.backend == "cpu"
             else ReferenceBackend()
         )
-        self.devices = Devices(settings, self.backend)
+        self.devices = Devices(settings, self.backend, self.run)
         self.plans = PlanCache()
         """Those of all graphs but programs, which keep their own."""
 

@@ -81,11 +81,24 @@ DTypeRule: TypeAlias = Callable[[Sequence[Argument]], Sequence[DType]]
 ShapeRule: TypeAlias = Callable[[Sequence[Argument]], None]
 
 
+class LoopSpec(NamedTuple):
+    """The attrs of `loop`."""
+
+    body: Mapping[str, Any]
+    carry: Mapping[str, str]
+    scan: Sequence[str]
+    stack: Sequence[str]
+    condition: str | None
+
+
 class Checker(Protocol):
     """What a lowering may ask of the checker."""
 
     def values_of(self, value: Value) -> Array:
         """The contents of a value that decides a shape."""
+
+    def loop(self, spec: LoopSpec, count: Value | None, inputs: Sequence[Value]) -> Sequence[Value]:
+        """The results of a loop whose body is a graph."""
 
 
 @dataclass(frozen=True, eq=False)

@@ -133,6 +133,10 @@ class RunRequest(GraphSpec):
     inputs: NamedInputs = Field(default_factory=dict)
 
 
+class LoopBody(GraphSpec):
+    inputs: Annotated[list[NodeName], Field(max_length=8192, fail_fast=True)]
+
+
 class DeclaredInput(Model):
     """What a program requires of one input. Any part may be left out, and a null size matches any."""
 

@@ -6,7 +6,7 @@ from functools import partial
 import numpy as np
 
 from tensorops.ops import reference
-from tensorops.ops.backends import Executable, StepFunction
+from tensorops.ops.backends import Executable, StepFunction, loops
 from tensorops.ops.backends.tiles import in_tiles, needs_tiles
 from tensorops.ops.backends.weights import Weights
 from tensorops.ops.cancellation import check_cancelled
@@ -14,7 +14,7 @@ from tensorops.ops.ir.primitives import VIEWS
 from tensorops.ops.ir.symbolic import Symbols
 from tensorops.ops.ir.value import Value
 from tensorops.ops.planning.fusion import Step
-from tensorops.ops.planning.plan import Plan
+from tensorops.ops.planning.plan import Plan, plan_body
 from tensorops.ops.planning.products import im2col_views
 from tensorops.schemas.dtypes import Array
 from tensorops.schemas.limits import Limits
@@ -29,6 +29,9 @@ class ReferenceBackend:
         """It takes only fixed sizes."""
 
     def implement(self, step: Step, limits: Limits) -> StepFunction:
+        if loop := step.results[0].params.get("loop"):
+            body = self.compile(plan) if (plan := plan_body(loop, limits, False)) else loop.body
+            return partial(loops.run, loop, loops.one_at_a_time(loop, body), limits)
         function_for = partial(reference.function, limits=limits)
         if step.group and im2col_views(step.values()) and needs_tiles(step):  # NumPy has to lay those out.
             return in_tiles(step, function_for, lambda fill, boxes: [*map(fill, boxes)])

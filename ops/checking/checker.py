@@ -1,16 +1,18 @@
 """The checker: holds each node of a graph to its op's rules, and lowers it to primitives."""
 
 from collections.abc import Callable, Hashable, Mapping, Sequence
-from typing import Any, NamedTuple, Protocol
+from typing import Any, NamedTuple
 
 from tensorops.ops.cancellation import check_cancelled
+from tensorops.ops.checking import loops
 from tensorops.ops.checking.operands import Application, apply
+from tensorops.ops.checking.oracles import Oracle
 from tensorops.ops.devices import Devices
-from tensorops.ops.graphs.graph import Call, Name, Node, Output
+from tensorops.ops.graphs.graph import Call, Graph, Name, Node, Output
 from tensorops.ops.graphs.outputs import resolve_outputs
 from tensorops.ops.ir.primitives import Structural
 from tensorops.ops.ir.value import Value, as_sizes, constant, in_dependency_order, place
-from tensorops.ops.op import Argument, Op, Operand, Role
+from tensorops.ops.op import Argument, LoopSpec, Op, Operand, Role
 from tensorops.ops.planning.folding import KNOWN, LARGEST_SHAPE
 from tensorops.ops.planning.simplifier import folded
 from tensorops.schemas.dtypes import Array, DType
@@ -22,16 +24,6 @@ from tensorops.schemas.tensors import ANYWHERE, UNKNOWN, Input, Placement, Scala
 from tensorops.schemas.values import infer_dtype, scalar_to_array
 
 _PRIMITIVES_PER_NODE = 32  # on average, at the limit of nodes
-
-
-class Oracle(Protocol):
-    """Answers the two questions that descriptions cannot."""
-
-    def values_of(self, value: Value) -> Array:
-        """The contents of an operand that decides a shape."""
-
-    def sized(self, value: Value) -> Value:
-        """A stand-in of known shape for a value whose size depends on data."""
 
 
 class Result(NamedTuple):
@@ -67,7 +59,7 @@ class _Slot(NamedTuple):
 def check(
     call: Call, devices: Devices, limits: Limits, oracle: Oracle, before_node: Callable[[], None] = check_cancelled
 ) -> list[Result]:
-    checker = _Checker(devices, limits, oracle, len(call.graph.nodes))
+    checker = _Checker(devices, limits, oracle, call.graph)
     checker.slots.update({name: {"output": _Slot(value)} for name, value in call.graph.constants.items()})
     for name, given in call.inputs.items():
         checker.add_input(name, given)
@@ -85,9 +77,9 @@ def check(
 
 
 class _Checker:
-    def __init__(self, devices: Devices, limits: Limits, oracle: Oracle, node_count: int) -> None:
-        self.devices, self.limits, self.oracle = devices, limits, oracle
-        self.most_primitives = _PRIMITIVES_PER_NODE * max(limits.max_nodes, 1000, node_count)
+    def __init__(self, devices: Devices, limits: Limits, oracle: Oracle, graph: Graph) -> None:
+        self.devices, self.limits, self.oracle, self.program = devices, limits, oracle, graph.program
+        self.most_primitives = _PRIMITIVES_PER_NODE * max(limits.max_nodes, 1000, len(graph.nodes))
         self.slots: dict[Name, dict[str, _Slot]] = {}
         self.skipped: set[Name] = set()
         self.optional: dict[Name, Sequence[str]] = {}
@@ -133,6 +125,14 @@ class _Checker:
 
     def values_of(self, value: Value) -> Array:
         return self.oracle.values_of(value)
+
+    def loop(self, spec: LoopSpec, count: Value | None, inputs: Sequence[Value]) -> Sequence[Value]:
+        def check_body(call: Call, oracle: Oracle) -> list[Value]:
+            return [result.value for result in check(call, self.devices, self.limits, oracle)]
+
+        context = next(reversed(self.contexts.values()))
+        outer = loops.Surroundings(check_body, self.oracle, self.devices, self.limits, self.program, context)
+        return loops.lower(spec, count, inputs, outer)
 
     def _lower(
         self, op: Op, operands: Sequence[tuple[str, Operand]], slots: Sequence[_Slot], attrs: Mapping[str, Any]

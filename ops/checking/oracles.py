@@ -1,10 +1,12 @@
 """The ways to answer the checker when a shape or a branch depends on data."""
 
 from collections.abc import Mapping, Sequence
+from typing import Protocol
 
 from tensorops.ops.backends import Backend
 from tensorops.ops.cancellation import check_cancelled
 from tensorops.ops.graphs.graph import Call, Name
+from tensorops.ops.ir.loops import loop_of
 from tensorops.ops.ir.primitives import Structural
 from tensorops.ops.ir.symbolic import Symbols
 from tensorops.ops.ir.value import Value, constant, in_dependency_order, instantiate
@@ -16,6 +18,16 @@ from tensorops.schemas.limits import Limits
 from tensorops.schemas.tensors import UNKNOWN, Tensor
 
 _TRIVIAL_WORK = 2**14
+
+
+class Oracle(Protocol):
+    """Answers the two questions that descriptions cannot."""
+
+    def values_of(self, value: Value) -> Array:
+        """The contents of an operand that decides a shape."""
+
+    def sized(self, value: Value) -> Value:
+        """A stand-in of known shape for a value whose size depends on data."""
 
 
 class NotWithoutRunning(Exception):
@@ -83,6 +95,7 @@ class GuessingOracle(StaticOracle):
         self.guess = guess
 
     def sized(self, value: Value) -> Value:
+        _require_guessable(value)
         shape = tuple(self.guess if size == UNKNOWN else size for size in value.shape)
         return Value(Structural.INPUT, (), value.dtype, shape)
 
@@ -106,6 +119,7 @@ class SupposingOracle(StaticOracle):
 
     def sized(self, value: Value) -> Value:
         if value not in self._sized:
+            _require_guessable(value)
             shape = tuple(self._suppose() if size == UNKNOWN else size for size in value.shape)
             self._sized[value] = Value(Structural.INPUT, (), value.dtype, shape)
         return self._sized[value]
@@ -117,7 +131,7 @@ class SupposingOracle(StaticOracle):
 
 
 class RunningOracle(StaticOracle):
-    """Computes whatever is asked, there and then. It keeps the last products on the way, for later nodes."""
+    """Computes whatever is asked, there and then. It keeps what was costly on the way, for later nodes."""
 
     def __init__(self, arrays: Mapping[Name, Array], backend: Backend, limits: Limits) -> None:
         super().__init__(arrays, backend, limits)
@@ -133,26 +147,26 @@ class RunningOracle(StaticOracle):
         rebuilt = {value: known for value, known in self.computed.items() if UNKNOWN not in value.shape}
         for value in in_dependency_order(values, rebuilt):
             rebuilt[value] = value.of(tuple(rebuilt[operand] for operand in value.operands))
-        return [rebuilt[value] for value in values]
+        return [self.computed.get(value) or rebuilt[value] for value in values]
 
     def _computed(self, value: Value) -> Array:
         if value not in self.computed:
-            wanted = list(dict.fromkeys([value, *self._last_products(value)]))
+            wanted = list(dict.fromkeys([value, *self._costly(value)]))
             for each, array in zip(wanted, self.backend.compile(self._plan(wanted))(self.arrays), strict=True):
                 self.computed[each] = constant(array, each.dtype)
                 self.held_bytes += array.nbytes
             self.limits.enforce("max_result_bytes", self.held_bytes, "intermediates would take {} bytes")
         return self.computed[value].params["array"]  # type: ignore[no-any-return]
 
-    def _last_products(self, value: Value) -> list[Value]:
-        products = [each for each in in_dependency_order([value], self.computed) if each.primitive is Structural.MATMUL]
+    def _costly(self, value: Value) -> list[Value]:
+        """Of what it needs, what should not be computed again: the results of loops, and the last products."""
+        needed = in_dependency_order([value], self.computed)
+        looped = [result for loop in dict.fromkeys(map(loop_of, needed)) if loop for result in loop.results]
+        products = [each for each in needed if each.primitive is Structural.MATMUL]
         earlier = set(in_dependency_order([each for product in products for each in product.operands], self.computed))
         last = [product for product in products if product not in earlier]
-        return (
-            last
-            if 4 * sum(product.nbytes for product in last) <= self.limits.max_result_bytes - self.held_bytes
-            else []
-        )
+        has_room = 4 * sum(product.nbytes for product in last) <= self.limits.max_result_bytes - self.held_bytes
+        return looped + last * has_room
 
 
 class StagingOracle(RunningOracle):
@@ -177,7 +191,7 @@ class StagingOracle(RunningOracle):
         return StaticOracle.values_of(self, instantiate([known], int)[known])
 
     def _ask(self, value: Value) -> None:
-        question, wanted = self._questions, list(dict.fromkeys([value, *self._last_products(value)]))
+        question, wanted = self._questions, list(dict.fromkeys([value, *self._costly(value)]))
         self._questions += 1
         if answer_name(question, 0) not in self._inputs:
             if not self._may_run:
@@ -191,6 +205,12 @@ class StagingOracle(RunningOracle):
                 self.computed[each] = Value(Structural.INPUT, (), each.dtype, shape, {"name": name})
 
 
+def _require_guessable(value: Value) -> None:
+    """Every size is unknown after a loop whose shapes change, so no guess would be right."""
+    if (loop := loop_of(value)) and callable(loop.body):
+        raise NotWithoutRunning
+
+
 def answer_name(question: int, number: int) -> Name:
     """No input of a graph has so large a number."""
     return (question + 1) * 2**40 + number
@@ -202,7 +222,7 @@ def _is_like_a_shape(value: Value) -> bool:
     inputs = [each for each in values if each.primitive is Structural.INPUT]
     if value.dtype is DType.BOOL and any(each.dtype is not DType.BOOL for each in inputs):
         return False
-    is_known = all(UNKNOWN not in each.shape for each in values)
+    is_known = all(UNKNOWN not in each.shape and each.primitive is not Structural.LOOP for each in values)
     return (
         is_known
         and all(each.size <= LARGEST_SHAPE for each in inputs)

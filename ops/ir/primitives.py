@@ -107,6 +107,8 @@ class Structural(StrEnum):
     SEARCHSORTED = auto()
     MATMUL = auto()
     SUPPRESS = auto()
+    LOOP = auto()  # See `loops` for these two.
+    RESULT = auto()
 
 
 class Category(Enum):
@@ -159,6 +161,8 @@ TRAITS: dict[Elementwise | Structural, Traits] = {
     Structural.SEARCHSORTED: _SORT._replace(takes_whole_lines=False),
     Structural.MATMUL: Traits(Category.CONTRACTION),
     Structural.SUPPRESS: Traits(Category.OPAQUE, work=64),
+    Structural.LOOP: Traits(Category.OPAQUE),
+    Structural.RESULT: Traits(Category.OPAQUE, work=0),
 }
 
 LEAVES, VIEWS, ALONG_AXES = (

@@ -17,7 +17,7 @@ LARGEST_FOLDED = 4096  # elements; planning must stay quick, and a plan small
 LARGEST_SHAPE = 64  # elements
 KNOWN = frozenset({Structural.CONSTANT, Structural.SIZES})
 
-_NEVER = LEAVES | {Structural.NONZERO, Structural.MATMUL}  # NumPy is slow at products in our order.
+_NEVER = LEAVES | {Structural.NONZERO, Structural.LOOP, Structural.MATMUL}  # NumPy is slow at products in our order.
 _MOVES = VIEWS - {Structural.WINDOWS} | {Structural.CONCAT}
 _DIVISIONS: dict[object, Callable[..., Any]] = {
     Elementwise.FLOOR_DIVIDE: operator.floordiv,

@@ -4,6 +4,7 @@ import sys
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
+from tensorops.ops.ir.loops import Loop
 from tensorops.ops.ir.primitives import LEAVES, TRAITS, Elementwise, Structural
 from tensorops.ops.ir.symbolic import largest
 from tensorops.ops.ir.value import Value, in_dependency_order
@@ -17,6 +18,7 @@ from tensorops.schemas.tensors import UNKNOWN, require_addressable
 
 _BYTES_PER_VALUE = 2048
 _SMALL_WINDOW = 9  # elements; reading each this often is never much work
+_ANY_LOOP = 2**24  # operations, where nobody can tell
 _SMALLER = "send smaller tensors, or submit a job"
 
 
@@ -78,7 +80,21 @@ def make_plan(results: Sequence[Value], limits: Limits, *, has_weights: bool = F
     )
     weight_bytes = sum(leaf.nbytes for leaf in leaves if leaf in prepared or "weight" in leaf.params)
     own_bytes, work = _BYTES_PER_VALUE * len(used) + constant_bytes, sum(map(work_of, steps))
+    for whole in (step.results[0] for step in steps if step.results[0].primitive is Structural.LOOP):
+        loop, most = whole.params["loop"], whole.params["most"]
+        body = plan_body(loop, limits, has_weights)
+        is_open = not body or any(UNKNOWN in each.shape for each in loop.results)
+        most_bytes = limits.max_result_bytes if is_open or not body else most_bytes + 2 * body.most_bytes
+        work += body.work * most if body and most != UNKNOWN and not loop.has_condition else _ANY_LOOP
+        own_bytes += body.own_bytes if body else _BYTES_PER_VALUE * 1024
     return Plan(tuple(leaves), tuple(steps), outputs, memory, most_bytes, work, limits, own_bytes, weight_bytes)
+
+
+def plan_body(loop: Loop, limits: Limits, has_weights: bool) -> Plan | None:
+    """`None` for one that is planned as it runs. It is planned once, so the first caller's `has_weights` holds."""
+    if Plan not in loop.kept:
+        loop.kept[Plan] = None if callable(loop.body) else make_plan(loop.body, limits, has_weights=has_weights)
+    return loop.kept[Plan]  # type: ignore[no-any-return]
 
 
 def work_of(step: Step) -> int:

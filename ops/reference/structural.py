@@ -92,4 +92,5 @@ FUNCTIONS: dict[Structural, Callable[..., Any]] = {
     Structural.NONZERO: nonzero,
     Structural.MATMUL: matmul,
     Structural.SUPPRESS: suppress,
+    Structural.RESULT: lambda results, n: results.item()[n],
 }

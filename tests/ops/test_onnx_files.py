@@ -52,7 +52,7 @@ def as_number(value):
     return next((code for code, dtype in DTYPE_BY_CODE.items() if dtype is value), value)
 
 
-DEFAULTS_OF_NONE = {"output_dtype": 0, "precision": 0, "axes": [0, 2, 3]}
+DEFAULTS_OF_NONE = {"output_dtype": 0, "precision": 0, "axes": [0, 2, 3], "activations": [b"Tanh", b"Tanh"]}
 """What our lowerings take `None` for."""
 REFUSED = {"consumed_inputs", "sparse_value", "value_string", "value_strings"}
 RENAMED_INPUTS = {("BatchNormalization", "mean"): "input_mean", ("BatchNormalization", "var"): "input_var"}
@@ -65,6 +65,8 @@ def test_every_version_of_every_operator_is_honoured_or_refused():
         assert not missing_in(node, opset)
         where = f"{schema.name}-{schema.since_version} as {op.name}"
         inputs = [RENAMED_INPUTS.get((schema.name, each.name), each.name) for each in schema.inputs]
+        if "shapes" in op.by_name:  # A sequence is two tensors.
+            inputs[:1] = "values", "shapes"
         if inputs != [*op.by_name][: len(inputs)] or len(node.output) > len(op.results or node.output):
             faults.add(f"{where}: inputs {inputs}, or {len(node.output)} outputs")
         for name, attribute in schema.attributes.items():

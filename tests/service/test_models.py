@@ -48,9 +48,11 @@ def test_a_model_with_weights_free_sizes_and_an_older_opset(http):
 def test_a_model_is_refused_with_all_that_is_missing(http):
     outside = numpy_helper.from_array(np.ones(2, np.float32), "w")
     onnx.external_data_helper.set_external_data(outside, "weights.bin")
-    nodes = [helper.make_node(op, ["x", "w"], [out]) for op, out in (("Det", "a"), ("LSTM", "y"))]
+    nodes = [helper.make_node(op, ["x", "w"], [out]) for op, out in (("StringConcat", "a"), ("ImageDecoder", "y"))]
     detail = refusal(put_onnx(http, "m", model(nodes, [outside], x=(TensorProto.STRING, [1]))), "invalid_graph")
-    assert all(part in detail for part in ("Det", "LSTM", "external data file 'weights.bin'", "STRING"))
+    assert all(
+        part in detail for part in ("StringConcat", "ImageDecoder", "external data file 'weights.bin'", "STRING")
+    )
     assert "opset 6" in refusal(put_onnx(http, "m", model([helper.make_node("Add", ["x", "x"], ["y"])], opset=6)))
     for content in (b"", b"not a model"):
         refusal(put_onnx(http, "m", content), "malformed_body")
@@ -86,8 +88,8 @@ def values(response):
 def test_what_is_missing_comes_before_any_limit(tmp_path):
     chain = [helper.make_node("Relu", [f"x{n or ''}"], [f"x{n + 1}"]) for n in range(9)]
     with in_process(data_dir=tmp_path, max_nodes=5, max_program_nodes=8) as http:
-        assert "Det" in refusal(
-            put_onnx(http, "m", model([*chain, helper.make_node("Det", ["x9"], ["y"])])), "invalid_graph"
+        assert "ImageDecoder" in refusal(
+            put_onnx(http, "m", model([*chain, helper.make_node("ImageDecoder", ["x9"], ["y"])])), "invalid_graph"
         )
         too_long = model([*chain, helper.make_node("Relu", ["x9"], ["y"])])
         assert "MAX_PROGRAM_NODES" in refusal(put_onnx(http, "m", too_long), "limit_exceeded")

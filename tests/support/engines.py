@@ -55,7 +55,7 @@ def compiling_engine(target=None, threads=3, **settings):
     engine = engine_with(**settings)
     kernels = _WaitingCache(engine.limits.cache_dir, 0, lambda outcome: None, target)
     engine.backend = _EagerBackend(Threads(threads), kernels)
-    engine.devices = Devices(engine.limits, engine.backend)
+    engine.devices = Devices(engine.limits, engine.backend, engine.run)
     return engine
 
 

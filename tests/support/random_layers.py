@@ -361,6 +361,21 @@ def window(draw):
     return Layer([np.array(draw.int(2, 20))], draw.some(periodic=0))
 
 
+def recurrent(draw, gates, **more):
+    (steps, batch, features, size), direction = draw.ints(4, 1, 5), draw.pick("forward", "reverse", "bidirectional")
+    ways, states = 1 + (direction == "bidirectional"), 1 + (gates == 4)
+    inputs = [draw.floats(steps, batch, features), *(draw.floats(ways, gates * size, n) / 2 for n in (features, size))]
+    optional = [draw.floats(ways, 2 * gates * size), draw.integers("int32", batch, 0, steps)]
+    optional += [draw.floats(ways, batch, size) for _ in range(states)] + [draw.floats(ways, 3 * size)] * (gates == 4)
+    attrs = {"hidden_size": size, "direction": direction, **draw.some(**more), **draw.pick({}, {}, {"clip": 0.8})}
+    if not draw.int(0, 2):
+        names = [draw.pick("Tanh", "Sigmoid", "Softsign", "HardSigmoid") for _ in range(ways * max(gates - 1, 1))]
+        count = len(names) if gates == 1 else names.count("HardSigmoid")
+        numbers = {"activation_alpha": [0.3] * count, "activation_beta": [0.4] * count} if count else {}
+        attrs |= {"activations": names, **numbers}
+    return Layer([*inputs, *map(draw.maybe, optional)], attrs, 1 + states)
+
+
 LAYERS = {
     "Attention": attention,
     "AveragePool": partial(pool, count_include_pad=[1]),
@@ -385,12 +400,14 @@ LAYERS = {
     "GlobalLpPool": lambda draw: Layer([draw.floats(*draw.shape(3, 5))], {"opset": 21, **draw.some(p=draw.int(1, 3))}),
     "GlobalMaxPool": image,
     "GroupNormalization": group_norm,
+    "GRU": partial(recurrent, gates=3, linear_before_reset=1),
     "HammingWindow": window,
     "HannWindow": window,
     "InstanceNormalization": partial(by_channel, count=2, epsilon=0.1),
     "LRN": lambda draw: Layer(
         [draw.floats(*draw.shape(4))], {"size": draw.pick(1, 3, 5), **draw.some(alpha=0.5, beta=0.6, bias=2.0)}
     ),
+    "LSTM": partial(recurrent, gates=4, input_forget=1),
     "LayerNormalization": partial(layer_norm, has_bias=True),
     "LpNormalization": lambda draw: image(draw, p=1, axis=draw.axis(3)),
     "LpPool": partial(pool, p=[1, 3]),
@@ -405,6 +422,7 @@ LAYERS = {
     "QLinearMatMul": q_linear_mat_mul,
     "QuantizeLinear": quantize,
     "RMSNormalization": partial(layer_norm, has_bias=False),
+    "RNN": partial(recurrent, gates=1),
     "Resize": resize,
     "Resize@10": partial(upsample, opset=10),
     "ReverseSequence": reverse_sequence,

@@ -7,6 +7,7 @@ import subprocess
 from pathlib import Path
 from typing import NamedTuple
 
+import numpy as np
 import pytest
 
 from support.tensors import array_of
@@ -45,6 +46,10 @@ class Runtimes:
         assert line, f"the {dialect} driver has ended; run {PYTHON} -m drivers {dialect} in tests/differential"
         reply = json.loads(line)
         return Refusal(reply["refusal"], "unpredictable" in reply) if "refusal" in reply else array_of(reply)
+
+    def run_model(self, content, inputs, wanted=0):
+        """One output of an ONNX file."""
+        return self.run("onnx.model", [np.frombuffer(content, np.uint8), *inputs], {"wanted": wanted})
 
     def _start(self, dialect):
         self.processes[dialect] = subprocess.Popen(

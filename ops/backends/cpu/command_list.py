@@ -66,6 +66,7 @@ class CommandList:
         symbols: Symbols | None = None,
     ) -> None:
         self._commands, self._kernels, self._team, self._on_host = commands, kernels, team, on_host
+        self.slots = commands.slots
         native = {step: command for step, command in commands.by_step.items() if command}
         bases = [base for command in native.values() for base in command.bases]
         bases += [
@@ -143,6 +144,16 @@ class CommandList:
             return [arrays[slot] for slot in results]
 
         return run
+
+    def first_slots(self) -> list[Array]:
+        """The sizes and a new arena, for `repeat`."""
+        return [self._words, _arena(self._commands.memory.arena_bytes)]
+
+    def repeat(self, kernel: Compiled, times: int, slots: Sequence[Array], *words: int) -> None:
+        """Has a kernel repeat a list with fixed sizes that is all commands."""
+        ((start, nbytes, *_),) = self._stretches
+        traffic, addresses = min(times, 2**20) * self._traffic, [*map(address, slots)]
+        self._team.run(address(self._words) + start, nbytes, traffic, addresses, (kernel, words))
 
     def _bind_stretch(self, stretch: _Stretch, evaluate: Callable[[Size], int]) -> _Stretch:
         if not (step := stretch.step):

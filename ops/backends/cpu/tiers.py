@@ -53,6 +53,8 @@ class Linker:
         self._commands = commands = Commands(plan, plan.memory, strides, target, threads, packs=bool(weights))
         bases = (base for command in commands.by_step.values() if command for base in command.bases)
         self.specs = [*dict.fromkeys(base for base in bases if isinstance(base, Spec))]
+        self.is_native = all(commands.by_step.values())
+        """Whether no step needs Python."""
         self._kernels: dict[Spec, Compiled] = {}
         self._list: CommandList | None = None
 

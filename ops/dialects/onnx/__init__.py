@@ -9,9 +9,11 @@ from tensorops.ops.dialects.onnx import (
     losses,
     normalization,
     quantization,
+    recurrent,
     reductions,
     resizing,
     searching,
+    sequences,
     tensors,
     windows,
 )
@@ -27,9 +29,11 @@ __all__ = [
     "losses",
     "normalization",
     "quantization",
+    "recurrent",
     "reductions",
     "resizing",
     "searching",
+    "sequences",
     "tensors",
     "windows",
 ]

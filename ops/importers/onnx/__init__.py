@@ -4,8 +4,8 @@ from collections.abc import Mapping
 from typing import Any
 
 from tensorops.ops.importers.onnx.declarations import require_as_declared
-from tensorops.ops.importers.onnx.flattening import Flattener
 from tensorops.ops.importers.onnx.integer_products import with_integer_products
+from tensorops.ops.importers.onnx.loops import LoopFlattener
 from tensorops.ops.importers.onnx.support import missing_for
 from tensorops.ops.importers.refusals import require_nothing_missing
 from tensorops.schemas.codecs import Buffer
@@ -17,6 +17,6 @@ def definition_of(content: Buffer, files: Mapping[str, Buffer], limits: Limits) 
     """`files` has the external data, under the names that the model gives it."""
     model = parse(content)
     require_nothing_missing(missing_for(model, files))
-    definition = with_integer_products(Flattener(model, files, limits, len(content)).definition())
+    definition = with_integer_products(LoopFlattener(model, files, limits, len(content)).definition())
     require_as_declared(definition, model.graph, limits)
     return definition

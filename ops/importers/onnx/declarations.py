@@ -32,6 +32,8 @@ from tensorops.schemas.messages import quote
 from tensorops.schemas.requests import GraphSpec
 from tensorops.schemas.tensors import UNKNOWN, Shape, Tensor, show
 
+_TENSOR = ("tensor_type", None)
+
 
 class _GuessingValues(GuessingOracle):
     """Also makes up the values that decide a shape, so that the dtypes after them can still be told."""
@@ -48,7 +50,8 @@ class _GuessingValues(GuessingOracle):
 def require_as_declared(definition: Mapping[str, Any], graph: onnx.GraphProto, limits: Limits) -> None:
     outputs = {value.name for value in graph.output}
     names = outputs.union(name for node in graph.node for name in node.output if name)
-    declared = {value.name: value for value in (*graph.value_info, *graph.output) if value.name in names}
+    tensors = (value for value in (*graph.value_info, *graph.output) if value.type.WhichOneof("value") in _TENSOR)
+    declared = {value.name: value for value in tensors if value.name in names}
     earlier: dict[str, Shape] = {}
     for results, are_shapes_known in _check_with_guesses(definition, list(declared), limits):
         misfits = {}
@@ -90,7 +93,7 @@ def _check_with_guesses(
             inputs[name] = Tensor(DType(port["dtype"]), tuple(guess if size is None else size for size in sizes))
         try:
             results = check(Call(graph, inputs), devices, limits, oracle)
-        except (Unprocessable, LimitExceeded):
+        except (Unprocessable, LimitExceeded, NotWithoutRunning):
             continue  # If the guess is not to blame, the program's own check says so.
         yield results, are_ranks_known and not oracle.has_made_up_values
 

@@ -1,5 +1,6 @@
 """A supported model as one list of nodes. Its own functions are inlined, and the branches of If become conditional."""
 
+from abc import ABC, abstractmethod
 from collections import ChainMap
 from collections.abc import Iterable, Mapping, Sequence
 from itertools import count
@@ -10,7 +11,8 @@ import onnx
 
 from tensorops.ops.cancellation import check_cancelled
 from tensorops.ops.dialects.onnx.common import DTYPE_BY_CODE
-from tensorops.ops.importers.onnx.support import function_for, functions_of, op_for, opset_of
+from tensorops.ops.importers.onnx.support import LOOPS, function_for, functions_of, op_for, opset_of
+from tensorops.ops.op import Op
 from tensorops.schemas.codecs import Buffer
 from tensorops.schemas.errors import InvalidGraph, InvalidTensor
 from tensorops.schemas.limits import Limits
@@ -20,10 +22,12 @@ from tensorops.schemas.tensors import UNKNOWN, Shape
 
 _DEEPEST = 64
 _KINDS = onnx.AttributeProto
+_PASSED_ON = {"Identity": ("sequence", "optional"), "Optional": ("sequence",), "OptionalGetElement": ("sequence",)}
+"""The kinds that each of these gives as it is."""
 
 
-class _Scope(NamedTuple):
-    """The main graph, a branch, or one call of a function."""
+class Scope(NamedTuple):
+    """The main graph, a branch, a loop's body, or one call of a function."""
 
     opset: int
     names: ChainMap[str, str | None]
@@ -34,11 +38,13 @@ class _Scope(NamedTuple):
     depth: int = 0
 
 
-class Flattener:
+class Flattener(ABC):
     def __init__(self, model: onnx.ModelProto, files: Mapping[str, Buffer], limits: Limits, size: int) -> None:
         self._model, self._files, self._limits = model, files, limits
         self._functions = functions_of(model)
-        self._nodes: list[dict[str, Any]] = []
+        self.nodes: list[dict[str, Any]] = []
+        self.kinds: dict[str, str] = {}
+        """What each name stands for that is a "sequence" or an "optional", and so is two tensors."""
         self._nbytes, self._given = 0, size + sum(map(len, files.values()))
         self._visited, self._numbers = count(1), count(1)
 
@@ -49,36 +55,62 @@ class Flattener:
         inputs: dict[str, Any] = {value.name: _declared(value) for value in graph.input}
         inputs.update({tensor.name: self._tensor(tensor) for tensor in graph.initializer if tensor.name in inputs})
         constants = (tensor for tensor in graph.initializer if tensor.name not in inputs)
-        self._add_all(constants, graph.node, _Scope(opset_of(self._model.opset_import), ChainMap(), {}))
+        self._add_all(constants, graph.node, Scope(opset_of(self._model.opset_import), ChainMap(), {}))
         outputs = list(dict.fromkeys(value.name for value in graph.output))
-        return {"inputs": inputs, "nodes": self._nodes, "outputs": outputs}
+        for name in self.kinds.keys() & set(outputs):
+            raise InvalidGraph(f"the output {quote(name)} is not a tensor; end the model with ConcatFromSequence")
+        return {"inputs": inputs, "nodes": self.nodes, "outputs": outputs}
 
-    def _add_all(self, constants: Iterable[onnx.TensorProto], nodes: Iterable[onnx.NodeProto], scope: _Scope) -> None:
+    @abstractmethod
+    def add_loop(
+        self,
+        node: onnx.NodeProto,
+        inputs: list[str | None],
+        attributes: Mapping[str, onnx.AttributeProto],
+        scope: Scope,
+    ) -> None: ...
+
+    def add_body(self, graph: onnx.GraphProto, scope: Scope) -> list[str | None]:
+        """Gives our names for its outputs."""
+        self._add_all(graph.initializer, graph.node, scope)
+        return [scope.names.get(value.name, value.name) for value in graph.output]
+
+    def parts(self, name: str | None) -> list[Any]:
+        return [name, f"{name} (shapes)"] if name in self.kinds else [name]
+
+    def common_kind(self, name: str, sources: Iterable[str | None]) -> dict[str, str]:
+        """The entry of `kinds`, if any, for what is one of these."""
+        kind, *others = {self.kinds.get(source or "") for source in sources}
+        if others:
+            raise InvalidGraph(f"{quote(name)} would be now a tensor, now a sequence or an optional")
+        return {name: kind} if kind else {}
+
+    def _add_all(self, constants: Iterable[onnx.TensorProto], nodes: Iterable[onnx.NodeProto], scope: Scope) -> None:
         if scope.depth > _DEEPEST:
             raise InvalidGraph(
                 f"the model's functions or branches nest over {_DEEPEST} deep, or a function calls itself"
             )
         for tensor in constants:
-            self._emit(scope, "onnx.Constant", [self._tensor(tensor)], [self._define(scope, tensor.name)], hidden=True)
+            self.emit(scope, "onnx.Constant", [self._tensor(tensor)], [self.define(scope, tensor.name)], hidden=True)
         for index, node in enumerate(nodes):
             check_cancelled()
-            self._limits.enforce_program_nodes(max(next(self._visited), len(self._nodes)))
-            start = len(self._nodes)
+            self._limits.enforce_program_nodes(max(next(self._visited), len(self.nodes)))
+            start = len(self.nodes)
             self._add(node, scope)
-            if not scope.depth and (node.op_type == "If" or function_for(node, self._functions)):
-                for result in (each for each in self._nodes[start:] if not each.get("hidden")):
+            if not scope.depth and (node.op_type in ("If", *LOOPS) or function_for(node, self._functions)):
+                for result in (each for each in self.nodes[start:] if not each.get("hidden")):
                     result["stands_for"] = (index, clip(f"{node.domain or 'onnx'}.{node.op_type}"))
 
-    def _add(self, node: onnx.NodeProto, scope: _Scope) -> None:
+    def _add(self, node: onnx.NodeProto, scope: Scope) -> None:
         inputs = [scope.names.get(name, name) or None for name in node.input]
         attributes = attributes_of(node, scope.attributes)
         if function := function_for(node, self._functions):
-            self._results(node, scope, "onnx.Identity", [], self._inlined(function, inputs, attributes, scope))
+            self.name_results(node, scope, "onnx.Identity", [], self._inlined(function, inputs, attributes, scope))
         elif node.op_type == "If":
             if len(inputs) != 1 or attributes.keys() != {"then_branch", "else_branch"}:
                 raise InvalidGraph("an If of the model lacks its condition or a branch")
             taken = self._branch(attributes["then_branch"].g, "onnx.Identity", inputs, scope)
-            self._results(
+            self.name_results(
                 node,
                 scope,
                 "onnx.If",
@@ -86,48 +118,66 @@ class Flattener:
                 taken,
                 self._branch(attributes["else_branch"].g, "onnx.Not", inputs, scope),
             )
+        elif node.op_type in LOOPS and not op_for(node, scope.opset):
+            self.add_loop(node, inputs, attributes, scope)
+        elif inputs and self.kinds.get(inputs[0] or "") in _PASSED_ON.get(node.op_type, ()):
+            self.name_results(node, scope, "onnx.Identity", [], inputs)
         elif any(node.output) and (op := op_for(node, scope.opset)):
             attrs = {name: self._attribute(attribute) for name, attribute in attributes.items()}
             if node.op_type == "Split" and not any(inputs[1:]) and "split" not in attrs:
                 attrs.setdefault("num_outputs", len(node.output))
-            outputs = [self._define(scope, name) if name else None for name in node.output]
-            self._emit(scope, op.name, inputs, outputs, attrs=attrs, has_several=len(op.results or "many") > 1)
+            outputs = [self.define(scope, name) if name else None for name in node.output]
+            if "shapes" in (op.results or ()) and outputs[0]:
+                self.kinds[outputs[0]] = "optional" if node.op_type == "Optional" else "sequence"
+                outputs = self.parts(outputs[0])
+            is_hidden, has_several = outputs[0] in self.kinds, len(op.results or "many") > 1
+            operands = self._operands(op, inputs)
+            self.emit(scope, op.name, operands, outputs, attrs=attrs, hidden=is_hidden, has_several=has_several)
+
+    def _operands(self, op: Op, inputs: list[str | None]) -> list[str | None]:
+        kinds, shapes = [self.kinds.get(name or "") for name in inputs], op.by_name.get("shapes")
+        first = kinds[0] if kinds else None
+        if any(kinds[1:]) or (first and not shapes) or (shapes and not shapes.optional and first != "sequence"):
+            raise InvalidGraph(f"a {op.name} of the model has a sequence where it needs a tensor, or the reverse")
+        return (
+            [*self.parts(inputs[0]), *inputs[1:]]
+            if shapes and first == ("optional" if shapes.optional else "sequence")
+            else inputs
+        )
 
     def _inlined(
         self,
         function: onnx.FunctionProto,
         inputs: Sequence[str | None],
         attributes: Mapping[str, onnx.AttributeProto],
-        scope: _Scope,
+        scope: Scope,
     ) -> list[str | None]:
         names = dict.fromkeys(function.input) | dict(zip(function.input, inputs, strict=False))
         given = {default.name: default for default in function.attribute_proto} | dict(attributes)
-        inner = _Scope(opset_of(function.opset_import), ChainMap(names), given, scope.when, scope.depth + 1)
+        inner = Scope(opset_of(function.opset_import), ChainMap(names), given, scope.when, scope.depth + 1)
         self._add_all((), function.node, inner)
         return [inner.names.get(name) for name in function.output]
 
-    def _branch(
-        self, graph: onnx.GraphProto, test: str, condition: list[str | None], scope: _Scope
-    ) -> list[str | None]:
-        when = self._fresh("branch")
-        self._emit(scope, test, condition, [when], hidden=True)
-        inner = scope._replace(names=scope.names.new_child(), when=when, depth=scope.depth + 1)
-        self._add_all(graph.initializer, graph.node, inner)
-        return [inner.names.get(value.name, value.name) for value in graph.output]
+    def _branch(self, graph: onnx.GraphProto, test: str, condition: list[str | None], scope: Scope) -> list[str | None]:
+        when = self.fresh("branch")
+        self.emit(scope, test, condition, [when], hidden=True)
+        return self.add_body(graph, scope._replace(names=scope.names.new_child(), when=when, depth=scope.depth + 1))
 
-    def _results(
-        self, node: onnx.NodeProto, scope: _Scope, op: str, leading: list[str | None], *bodies: list[str | None]
+    def name_results(
+        self, node: onnx.NodeProto, scope: Scope, op: str, leading: list[str | None], *bodies: list[str | None]
     ) -> None:
         """Give the results of a node's bodies the node's own names."""
         if any(len(body) < len(node.output) for body in bodies):
             raise InvalidGraph(f"a {quote(node.op_type)} of the model has more outputs than its body gives")
         for name, *sources in zip(node.output, *bodies, strict=False):
             if name:
-                self._emit(scope, op, [*leading, *sources], [self._define(scope, name)])
+                self.kinds.update(kind := self.common_kind(own := self.define(scope, name), sources))
+                for part, *parts in zip(self.parts(own), *map(self.parts, sources), strict=True):
+                    self.emit(scope, op, [*leading, *parts], [part], hidden=bool(kind))
 
-    def _emit(
+    def emit(
         self,
-        scope: _Scope,
+        scope: Scope,
         op: str,
         inputs: Sequence[Any],
         outputs: Sequence[str | None],
@@ -138,20 +188,20 @@ class Flattener:
     ) -> None:
         options = {
             "attrs": attrs,
-            "outputs": outputs if has_several or len(outputs) > 1 else None,
+            "outputs": list(outputs) if has_several or len(outputs) > 1 else None,
             "when": scope.when,
             "hidden": hidden or scope.depth > 0,
         }
-        node = {"name": next(filter(None, outputs), ""), "op": op, "inputs": inputs}
-        self._nodes.append(node | {field: value for field, value in options.items() if value})
+        node = {"name": next(filter(None, outputs), ""), "op": op, "inputs": list(inputs)}
+        self.nodes.append(node | {field: value for field, value in options.items() if value})
 
-    def _define(self, scope: _Scope, name: str) -> str:
+    def define(self, scope: Scope, name: str) -> str:
         """Only the main graph's names are sure to be unique."""
         if scope.depth:
-            scope.names[name] = name = self._fresh(name)
+            scope.names[name] = name = self.fresh(name)
         return name
 
-    def _fresh(self, name: str) -> str:
+    def fresh(self, name: str) -> str:
         return f"{name} (inner {next(self._numbers)})"
 
     def _attribute(self, attribute: onnx.AttributeProto) -> Any:
@@ -159,6 +209,10 @@ class Flattener:
             return self._tensor(attribute.t)
         if attribute.type == _KINDS.STRING:
             return attribute.s.decode(errors="replace")
+        if attribute.type == _KINDS.STRINGS:
+            return [each.decode(errors="replace") for each in attribute.strings]
+        if attribute.type == _KINDS.TYPE_PROTO:
+            return attribute.tp.tensor_type.elem_type or attribute.tp.sequence_type.elem_type.tensor_type.elem_type
         if attribute.type not in (_KINDS.INT, _KINDS.INTS, _KINDS.FLOAT, _KINDS.FLOATS):
             raise InvalidGraph(f"the model's attribute {quote(attribute.name)} is not a number, a string or a tensor")
         return onnx.helper.get_attribute_value(attribute)

@@ -17,6 +17,17 @@ Functions: TypeAlias = dict[tuple[str, str, str], onnx.FunctionProto]
 OPSETS = range(7, 30)
 """Those whose every change to our operators is known here. The installed `onnx` is never asked, as it may differ."""
 
+LOOPS = {
+    "Loop": {"body"},
+    "Scan": {
+        "body",
+        "num_scan_inputs",
+        "directions",
+        *(f"scan_{a}_{b}" for a in ("input", "output") for b in ("axes", "directions")),
+    },
+}
+"""With their attributes. They become the op `loop`."""
+
 _DEFAULT_DOMAINS = ("", "ai.onnx")
 _OTHER_DOMAINS = {"com.microsoft": "ort", "ai.onnx.ml": "onnxml"}
 """The dialect of each. Their operators have never changed their meaning."""
@@ -35,6 +46,7 @@ _OTHER_VERSIONS = {
 _OLDEST_RULES = {
     **dict.fromkeys(("Add", "Sub", "Mul", "Div", "Pow", "And", "Or", "Xor", "Equal", "Greater", "Less"), 7),
     **dict.fromkeys(("AveragePool", "BatchNormalization", "Dropout", "Gemm", "PRelu", "Upsample"), 7),
+    **{"RNN": 7, "GRU": 7, "LSTM": 7},
     **dict.fromkeys(("Cast", "Clip", "Selu", "Tile"), 6),
     **{"Concat": 4, "GlobalLpPool": 2, "LpPool": 2, "Pad": 2, "Reshape": 5, "Split": 2},
 }
@@ -94,7 +106,8 @@ def missing_for(model: onnx.ModelProto, files: Container[str]) -> set[str]:
 
 
 def _for_node(node: onnx.NodeProto, opset: int) -> Iterator[str]:
-    if (op := op_for(node, opset)) is None:
+    op, of_a_loop = op_for(node, opset), LOOPS.get(node.op_type, ()) if node.domain in _DEFAULT_DOMAINS else ()
+    if not (op or of_a_loop):
         yield f"the operator {clip(f'{node.domain}.{node.op_type}'.lstrip('.'))}"
         return
     if node.domain in _DEFAULT_DOMAINS and not _OLDEST_RULES.get(node.op_type, 1) <= opset < OPSETS.stop:
@@ -103,8 +116,8 @@ def _for_node(node: onnx.NodeProto, opset: int) -> Iterator[str]:
     if len({attribute.name for attribute in node.attribute}) < len(node.attribute):
         yield f"an attribute that a {node.op_type} has twice"
     for attribute in node.attribute:
-        name = op.aliases.get(attribute.name, attribute.name)
-        if not (name in op.attr_names or name in op.by_name or (node.op_type == "If" and name in _BRANCHES)):
+        name = op.aliases.get(attribute.name, attribute.name) if op else attribute.name
+        if name not in ((*op.attr_names, *op.by_name, *_BRANCHES * (node.op_type == "If")) if op else of_a_loop):
             yield f"the attribute {quote(name)} of {node.op_type}"
         elif name in _DTYPE_ATTRS and attribute.type == _KINDS.INT and attribute.i:
             yield from _for_dtype(attribute.i)

@@ -4,9 +4,9 @@ from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from typing import Any, NamedTuple
 
-from tensorops.ops.checking.checker import Oracle, Result, check
+from tensorops.ops.checking.checker import Result, check
 from tensorops.ops.checking.dry_runs import MAY_DEPEND_ON_SIZES
-from tensorops.ops.checking.oracles import GuessingOracle, NeedsData, NotWithoutRunning, RunningOracle
+from tensorops.ops.checking.oracles import GuessingOracle, NeedsData, NotWithoutRunning, Oracle, RunningOracle
 from tensorops.ops.engine import Engine
 from tensorops.ops.graphs.graph import Call, Name
 from tensorops.ops.ir.primitives import Elementwise

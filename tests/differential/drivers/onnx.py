@@ -1,4 +1,4 @@
-"""onnxruntime, on a model of one node, with its graph optimisations off."""
+"""onnxruntime, on a model of one node or on the `model` that is its first input, with its graph optimisations off."""
 
 import ctypes
 
@@ -38,6 +38,10 @@ def run(name, inputs, attrs):
     options = onnxruntime.SessionOptions()
     options.intra_op_num_threads, options.log_severity_level = 1, 4
     options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
+    if name == "model":
+        session = onnxruntime.InferenceSession(inputs[0].tobytes(), options, ["CPUExecutionProvider"])
+        feeds = {port.name: x for port, x in zip(session.get_inputs(), inputs[1:], strict=True)}
+        return session.run(None, feeds)[attrs["wanted"]]
     session = onnxruntime.InferenceSession(model_of(name, inputs, attrs), options, ["CPUExecutionProvider"])
     # By way of raw memory, since its NumPy interface has no bfloat16.
     wrap = onnxruntime.OrtValue.ortvalue_from_numpy_with_onnx_type

@@ -48,14 +48,30 @@ class Team:
         self._starting = threading.Lock()
         self._has_followers = False
 
-    def run(self, commands: int, nbytes: int, traffic: int, slots: Sequence[int]) -> None:
-        """Run the commands at an address, with these addresses in their slots. `traffic` is their whole plan's."""
+    def run(
+        self,
+        commands: int,
+        nbytes: int,
+        traffic: int,
+        slots: Sequence[int],
+        driver: tuple[Compiled, Sequence[int]] | None = None,
+    ) -> None:
+        """Run the commands at an address, with these addresses in their slots. `traffic` is their whole plan's.
+
+        A `driver` is a kernel that runs them itself, with the words of its frame that follow the first two.
+        """
         count = usable(self._count)
         if not self._has_followers and count > 1 and traffic >= 2 * work_stealing.SMALLEST_SHARE:
             self._start_followers()
         flag = abandoned.get()
         call = pack(self._address, count, flag.word, flag.deadline, traffic, *slots)
-        self._lead.call(call, commands, commands + nbytes, scratch())
+        if driver:
+            changing = np.frombuffer(call, np.int64).copy()
+            driver[0].call(
+                pack(self._lead.address, address(changing), *driver[1]), commands, commands + nbytes, scratch()
+            )
+        else:
+            self._lead.call(call, commands, commands + nbytes, scratch())
         if flag.is_set():
             raise Abandoned
 

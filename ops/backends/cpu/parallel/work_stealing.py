@@ -90,7 +90,7 @@ def _lead(
     """Run a kernel's tasks, with the team if that pays and it is free."""
     f, undone, is_leading = shared.f, Variable(shared.f.constant(0)), Variable(members < 0)
     for leave in f.forever():
-        with f.when(_is_cancelled(f.frame, f.scratch)):
+        with f.when(is_cancelled(f.frame, f.scratch)):
             f.line(f"ret void\n{f.label()}:")
         with f.when(members > 1):
             is_leading.value = shared.swap(at.TAKEN, 1).eq(0)
@@ -181,16 +181,16 @@ def _work(shared: _Words, member: Register, scratch: Register) -> None:
         end = slot[at.END]
         for leave in f.forever():
             leave((first := slot.add(at.NEXT, piece)) >= end)
-            leave(_is_cancelled(call, scratch))
+            leave(is_cancelled(call, scratch))
             f.call_kernel(kernel, frame, first, (first + piece).min(end), scratch)
 
 
-def _is_cancelled(call: Register, scratch: Register) -> Register:
+def is_cancelled(call: Register, scratch: Register) -> Register:
     word, deadline = call.f.words_at(call + 16, 2)
-    is_cancelled = Variable(_Words(word)[0].ne(0))
+    found = Variable(_Words(word)[0].ne(0))
     with call.f.when(deadline.ne(0)):
-        is_cancelled.value = _now(scratch) >= deadline
-    return is_cancelled.value
+        found.value = _now(scratch) >= deadline
+    return found.value
 
 
 def _now(scratch: Register) -> Register:
