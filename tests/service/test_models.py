@@ -73,7 +73,7 @@ def test_onnx_s_own_node_tests(http):
         except AssertionError as error:
             failures[test.name] = str(error)[:300]
     assert not failures
-    assert len(tests) == 1638
+    assert len(tests) == 1695
 
 
 def parsed(text, opset=21):
