@@ -34,6 +34,10 @@ RECIPES = {
     "mobilenetv1-int8.tflite": ("tensorflow", "keras:convert", "MobileNet"),
     "mobilenetv2.tflite": ("tensorflow", "keras:convert", "MobileNetV2"),
     "mobilenetv2-int8.tflite": ("tensorflow", "keras:convert", "MobileNetV2"),
+    "gru.onnx": ("models", "recurrent:export", "GRU"),
+    "lstm.onnx": ("models", "recurrent:export", "LSTM"),
+    "rnn.onnx": ("models", "recurrent:export", "RNN"),
+    "script.onnx": ("models", "recurrent:export", "script"),
     "layers.onnx": ("models", "torch:three_layers"),
 }
 _CACHES = {"distilgpt2": (6, 12, 64), "smollm2": (30, 3, 64)}
@@ -60,6 +64,8 @@ class Call(NamedTuple):
             lengths = np.linspace(self.tokens, self.tokens / 2, self.batch)[:, None]  # as in a padded batch
             mask = (np.arange(self.tokens) < lengths).astype(np.int64)
             return {"input_ids": ids * mask, "attention_mask": mask, "token_type_ids": np.zeros_like(ids)}
+        if name in ("gru", "lstm", "rnn", "script"):
+            return {"x": rng.standard_normal((self.batch, self.tokens, 128), np.float32)}
         if name in _CACHES:
             layers, heads, size = _CACHES[name]
             return _step(ids, rng.standard_normal((2 * layers, self.batch, heads, self.past, size), np.float32))
