@@ -56,7 +56,8 @@ def evaluates(engine, expr, compare=assert_same_bits, **inputs):
 
 
 def test_every_structural_primitive_is_there():
-    assert set(structural.FUNCTIONS) == set(Structural) - LEAVES - ALONG_AXES - {Structural.IOTA}  # Those are fused.
+    fused, on_the_host = {*ALONG_AXES, Structural.IOTA}, {Structural.LOOP, Structural.RESULT}
+    assert set(structural.FUNCTIONS) == set(Structural) - LEAVES - fused - on_the_host
 
 
 def test_conformance_cases(engine):

@@ -197,7 +197,7 @@ def test_an_array_s_address_is_where_numpy_says():
 
 
 def test_the_reference_has_every_primitive():
-    assert set(definitions.FUNCTIONS) == set(Structural) - LEAVES
+    assert set(definitions.FUNCTIONS) == set(Structural) - LEAVES - {Structural.LOOP}  # A back end runs its body.
     assert all(callable(definitions.elementwise.function(each, DType.FLOAT32, DType.FLOAT32)) for each in Elementwise)
 
 

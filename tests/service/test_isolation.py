@@ -10,6 +10,7 @@ import pytest
 from support.servers import in_process, refusal, wait_for
 from tensorops.ops import cancellation
 from tensorops.ops.engine import Engine
+from tensorops.ops.cancellation import uninterrupted
 from tensorops.schemas.tensors import Tensor
 from tensorops.service.store.pins import Pins
 from tensorops.service.store.replies import Answer
@@ -49,7 +50,8 @@ def after_reading_a(monkeypatch):
             found = find(tensors, name)
             if name == "a" and is_due and is_due.pop():
                 store = tensors if reader is Tensors else tensors.tensors.within("default")
-                assert commit(store, [Change(frozenset(arrays), apply)]) == [Answer(200, {}, b"")]
+                with uninterrupted():  # The event loop's allowance is for the call.
+                    assert commit(store, [Change(frozenset(arrays), apply)]) == [Answer(200, {}, b"")]
             return found
 
         monkeypatch.setattr(reader, "find", find_and_change)

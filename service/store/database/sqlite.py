@@ -67,7 +67,7 @@ class SQLite(Database):
         super().__init__(migrate)
         self.name, self._path, self._sync = f"the database {path.name}", path, sync
         self._locks, self._reserve = folder / "locks", Reserve(folder)
-        self._idle: list[Connection] = []
+        self._idle, self._is_closed = list[Connection](), False
         self._writer, self._turns = threading.Lock(), defaultdict[str, Any](threading.Lock)
         self._damage: str | None = None
         self._is_checked, self._checking = False, threading.Lock()
@@ -105,8 +105,11 @@ class SQLite(Database):
                 self._using(lambda connection: connection.executescript(f"{vacuum}; PRAGMA wal_checkpoint(TRUNCATE)"))
 
     def close(self) -> None:
-        while self._idle:
-            self._idle.pop().close()
+        """A connection that is in use, or that a late thread opens, is closed after its use."""
+        self._is_closed = True
+        with suppress(IndexError):
+            while True:
+                self._idle.pop().close()
 
     def _open(self) -> None:
         self._reserve.retrying(super()._open)
@@ -159,6 +162,8 @@ class SQLite(Database):
                 return action(connection, *arguments)
             finally:
                 self._idle.append(connection)
+                if self._is_closed:
+                    self.close()
         except sqlite3.DatabaseError as error:
             raise self._translated(error) from error
 
