@@ -189,6 +189,8 @@ _SAME_MEANING = [
         f"numpy.{f} onnx.{f.title()}"
         for f in ("tan", "asin", "acos", "atan", "sinh", "cosh", "asinh", "acosh", "atanh")
     ),
+    "numpy.log1p onnx.Log1p",
+    "numpy.expm1 onnx.Expm1",
     "numpy.isnan onnx.IsNaN",
     "numpy.isinf onnx.IsInf",
     "numpy.equal onnx.Equal tosa.equal tflite.equal",

@@ -92,7 +92,8 @@ def test_a_lowering_reads_each_attr_that_could_change_its_result():
             read = {each.id for each in ast.walk(function) if isinstance(each, ast.Name)}
             unread |= {each.arg for each in function.args.kwonlyargs} - read
     # Two are for 8-bit floats and two for training, which are refused. An unsorted TopK may have any order.
-    assert unread == {"saturate", "round_mode", "ratio", "seed", "sorted"}
+    # LinearAttention's chunk_size is a hint.
+    assert unread == {"saturate", "round_mode", "ratio", "seed", "sorted", "chunk_size"}
 
 
 @pytest.mark.parametrize(

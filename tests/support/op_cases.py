@@ -57,9 +57,6 @@ def from_runtimes():
 LEFT_OUT = re.compile(
     r"SequenceMap|String.*|TfIdfVectorizer|ImageDecoder"
     r"|Random.*|Bernoulli"
-    r"|DFT|STFT|MelWeightMatrix|Det|GridSample|AffineGrid|RoiAlign|MaxRoiPool|MaxUnpool|DeformConv|Col2Im"
-    r"|Log1p|Expm1|LogCumSumExp|GeGLU|SwiGLU|GroupedMatMul|LinearAttention|CausalConvWithState|Pack|Unpack"
-    r"|DequantizePacked"
 )
 
 DISPUTED = re.compile(
@@ -67,6 +64,8 @@ DISPUTED = re.compile(
     r"test_(logsoftmax_small_log_probability|sce_small_loss|attention_4d_causal_fp16).*_expanded.*"
     # It counts what ceil_mode adds as padding, unlike onnxruntime and the same test in onnx 1.21.
     r"|test_averagepool_3d_dilations_large_count_include_pad_is_1_ceil_mode_is_True"
+    # They expect the rounding error of NumPy's float32 transform, 1.9e-7, where the answer is 0.
+    r"|test_dft_inverse(_opset19)?"
 )
 
 
@@ -187,6 +186,9 @@ IN_NUMPY = {
     "onnx.Dropout@7": np.copy,
     "onnx.Pad@2": lambda x, pads: np.pad(x, pads),
     "onnx.BatchNormalization@9": lambda x, scale, bias, *_: (x - x.mean()) / np.sqrt(x.var() + 1e-5) * scale + bias,
+    "onnx.GridSample@16": lambda x, grid: np.array([[[[x[0, 0, 1, 1], [0.75, 0.25] @ x[0, 0, :2, 1:] @ [0.25, 0.75]]]]]),
+    "onnx.RoiAlign@10": lambda x, rois, images: np.mean([x[..., y : y + 2, z : z + 2] for y in (0, 1) for z in (0, 1)], 0).mean((2, 3), keepdims=True),
+    "onnx.MaxRoiPool": lambda x, rois, pooled_shape: x[..., :2, :2].max((2, 3), keepdims=True),
     "onnx.Resize@10": lambda x, scales: x.repeat(2, 2),
     "numpy.getitem": lambda x, key: x[..., slice(*key[1])],
     "numpy.log_softmax": lambda x: x - np.logaddexp.reduce(x, -1, keepdims=True),

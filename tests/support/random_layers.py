@@ -5,6 +5,8 @@ from typing import NamedTuple
 
 import numpy as np
 
+from support.random_signal_layers import SIGNAL_LAYERS
+
 
 class Layer(NamedTuple):
     inputs: list
@@ -377,6 +379,7 @@ def recurrent(draw, gates, **more):
 
 
 LAYERS = {
+    **SIGNAL_LAYERS,
     "Attention": attention,
     "AveragePool": partial(pool, count_include_pad=[1]),
     "BatchNormalization": partial(by_channel, count=4, epsilon=0.1),

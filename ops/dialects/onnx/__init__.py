@@ -15,6 +15,14 @@ from tensorops.ops.dialects.onnx import (
     searching,
     sequences,
     tensors,
+    folding,
+    gguf,
+    matrices,
+    packing,
+    regions,
+    spectra,
+    stateful,
+    warping,
     windows,
 )
 from tensorops.ops.dialects.onnx.common import dialect
@@ -35,5 +43,13 @@ __all__ = [
     "searching",
     "sequences",
     "tensors",
+    "folding",
+    "gguf",
+    "matrices",
+    "packing",
+    "regions",
+    "spectra",
+    "stateful",
+    "warping",
     "windows",
 ]

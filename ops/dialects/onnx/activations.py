@@ -7,13 +7,14 @@ from collections.abc import Callable
 from typing import Any, Literal
 
 from tensorops.ops.dialects import composites
-from tensorops.ops.dialects.onnx.common import WIDE_NUMBERS, dialect, on_onnxruntime
+from tensorops.ops.dialects.composites import padding
+from tensorops.ops.dialects.onnx.common import WIDE_NUMBERS, dialect, floats, on_onnxruntime
 from tensorops.ops.ir import builders as prim
 from tensorops.ops.ir.primitives import Elementwise
 from tensorops.ops.ir.shapes import one_axis
 from tensorops.ops.ir.value import Value, elementwise, select
 from tensorops.ops.op import Operand
-from tensorops.ops.rules import broadcast_to_first
+from tensorops.ops.rules import broadcast_to_first, equal_values
 from tensorops.schemas.dtypes import FLOATS, NUMERIC, SIGNED, DType, DTypes
 
 
@@ -103,6 +104,18 @@ def swish(x: Value, *, alpha: float = 1.0) -> Value:
     return x * composites.sigmoid(alpha * x)
 
 
+@dialect.op("SwiGLU", floats("A", "B"), shape=[equal_values])
+def swiglu(a: Value, b: Value, *, alpha: float = 1.0) -> Value:
+    """Swish(A) * B."""
+    return (swish(prim.widened(a), alpha=alpha) * prim.widened(b)).to(a.dtype)
+
+
+@dialect.op("GeGLU", floats("A", "B"), shape=[equal_values])
+def geglu(a: Value, b: Value, *, approximate: Literal["none", "tanh"] = "none") -> Value:
+    """Gelu(A) * B."""
+    return (gelu(prim.widened(a), approximate=approximate) * prim.widened(b)).to(a.dtype)
+
+
 @activation("HardSwish")
 def hard_swish(x: Value) -> Value:
     """X * HardSigmoid(X), with alpha 1/6 and beta 0.5."""
@@ -146,6 +159,16 @@ def softmax(x: Value, *, axis: int = -1) -> Value:
 def log_softmax(x: Value, *, axis: int = -1) -> Value:
     """The logarithm of Softmax."""
     return composites.log_softmax(x, axis)
+
+
+@activation("LogCumSumExp")
+def log_cum_sum_exp(x: Value, *, axis: int = 0) -> Value:
+    """The logarithm of the running sum of exp(X) along an axis, without overflow."""
+    along, total, reach = one_axis(axis, x.rank), x.to(DType.FLOAT64), 1
+    while reach < x.shape[along]:  # Each pass doubles how many elements a total covers.
+        earlier = padding.with_value(prim.slice_axis(total, along, slice(-reach)), along, reach, 0, -math.inf)
+        total, reach = elementwise(Elementwise.LOGADDEXP, total, earlier), 2 * reach
+    return total
 
 
 @activation("Hardmax", "input")

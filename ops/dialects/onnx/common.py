@@ -12,8 +12,8 @@ from tensorops.ops.ir.value import Value, constant, select
 from tensorops.ops.op import Dialect, Operand
 from tensorops.ops.rules import all_same
 from tensorops.schemas.dtypes import FLOATS, Array, DType, dtypes
-from tensorops.schemas.errors import ShapeMismatch
-from tensorops.schemas.tensors import show
+from tensorops.schemas.errors import InvalidValue, ShapeMismatch
+from tensorops.schemas.tensors import Shape, show
 
 dialect = Dialect("onnx", dtype=all_same, evidence="Checked against the node tests of onnx 1.24.0.")
 
@@ -65,6 +65,18 @@ DataType: TypeAlias = Annotated[DType, BeforeValidator(_dtype)]
 
 def floats(*names: str, optional: bool = False) -> list[Operand]:
     return [Operand(name, FLOATS, optional=optional) for name in names]
+
+
+def require_shape(name: str, x: Value, shape: Shape) -> Value:
+    if x.shape != shape:
+        raise ShapeMismatch(f"{name} needs shape {show(shape)}, got {show(x.shape)}")
+    return x
+
+
+def index_into(name: str, given: Value, size: int) -> Value:
+    """As int64. Unlike most of ONNX's indices, these never count from the end."""
+    wide, error = given.to(DType.INT64), InvalidValue(f"an index in {name} is negative, or not under {{}}")
+    return prim.guard(wide, refuse=(wide < 0) | (wide >= size), error=error, sizes=(size,))
 
 
 def for_each_batch(name: str, vector: Value, x: Value, axis: int) -> Value:

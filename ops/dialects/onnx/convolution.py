@@ -38,7 +38,7 @@ def _for_each_axis(name: str, given: Sequence[int] | None, count: int, default: 
     return given or [default] * count
 
 
-def _slides(
+def slides_of(
     x: Value, lengths: Sequence[int], strides: Counts | None, dilations: Counts | None, pads: Amounts | None
 ) -> list[Slide]:
     count = x.rank - 2
@@ -80,6 +80,13 @@ def _require_fit(x: Value, slide: Slide, tolerance: int = 0) -> None:
         )
 
 
+def places_of(x: Value, slides: Sequence[Slide]) -> list[int]:
+    """How many windows there are along each axis."""
+    for slide in slides:
+        _require_fit(x, slide)
+    return [window.places(before + x.shape[window.axis] + after) for window, before, after in slides]
+
+
 def _rounded_up(slide: Slide, size: int) -> Slide:
     """With padding for one more window, if the others leave a rest and it starts within the input."""
     window, before, after = slide
@@ -87,7 +94,7 @@ def _rounded_up(slide: Slide, size: int) -> Slide:
     return slide._replace(after=after + overhang * (after + overhang < window.span))
 
 
-def _kernel_of(weights: Value, kernel_shape: Counts | None) -> tuple[int, ...]:
+def kernel_of(weights: Value, kernel_shape: Counts | None) -> tuple[int, ...]:
     if 0 in (lengths := weights.shape[2:]) or (kernel_shape and tuple(kernel_shape) != lengths):
         raise ShapeMismatch(f"the weights' last axes must be kernel_shape, and not empty, got {show(weights.shape)}")
     return lengths
@@ -106,7 +113,7 @@ def convolve(
     strides: Counts | None = None,
 ) -> Value:
     """Integers are summed and given as int32."""
-    slides = _apply_auto_pad(x, _slides(x, _kernel_of(weights, kernel_shape), strides, dilations, pads), auto_pad)
+    slides = _apply_auto_pad(x, slides_of(x, kernel_of(weights, kernel_shape), strides, dilations, pads), auto_pad)
     for slide in slides:
         _require_fit(x, slide)
     if x.shape[1] != weights.shape[1] * group or weights.shape[0] % group:
@@ -115,11 +122,11 @@ def convolve(
             f"for {x.shape[1]} channels in {group} groups"
         )
     if not x.dtype.is_float:
-        return _biased(convolution.convolve(x, weights, slides, group, DType.INT32), bias)
-    return _biased(convolution.convolve(x, weights, slides, group, prim.widened(x).dtype), bias).to(x.dtype)
+        return biased(convolution.convolve(x, weights, slides, group, DType.INT32), bias)
+    return biased(convolution.convolve(x, weights, slides, group, prim.widened(x).dtype), bias).to(x.dtype)
 
 
-def _biased(x: Value, bias: Value | None) -> Value:
+def biased(x: Value, bias: Value | None) -> Value:
     return x if bias is None else x + along_channels("B", bias, x).to(x.dtype)
 
 
@@ -149,7 +156,7 @@ def conv_transpose(
     strides: Counts | None = None,
 ) -> Value:
     """Each element of X adds its multiple of the filters W, `[channels, filters / group, ...]`, to the result."""
-    slides = _slides(x, _kernel_of(weights, kernel_shape), strides, dilations, pads)
+    slides = slides_of(x, kernel_of(weights, kernel_shape), strides, dilations, pads)
     _require_one_padding(slides, auto_pad)
     if x.shape[1] != weights.shape[0] or x.shape[1] % group or 0 in x.shape[2:]:
         raise ShapeMismatch(
@@ -168,7 +175,7 @@ def conv_transpose(
         if slide.before + slide.after >= full:
             raise ShapeMismatch(f"pads would leave nothing of the {full} elements of the result's axis {window.axis}")
         slides[number] = slide._replace(after=slide.after - extras[number])
-    return _biased(convolution.convolve_transposed(x, weights, slides, group, prim.widened(x).dtype), bias).to(x.dtype)
+    return biased(convolution.convolve_transposed(x, weights, slides, group, prim.widened(x).dtype), bias).to(x.dtype)
 
 
 def _pooling(x: Value, slides: Sequence[Slide], auto_pad: AutoPad, ceil_mode: bool) -> tuple[list[Slide], list[Slide]]:
@@ -208,7 +215,7 @@ def max_pool(
     strides: Counts | None = None,
 ) -> tuple[Value, Value]:
     """The largest element of each window, and its first flat position: by columns, if storage_order is set."""
-    _, slides = _pooling(x, _slides(x, kernel_shape, strides, dilations, pads), auto_pad, ceil_mode)
+    _, slides = _pooling(x, slides_of(x, kernel_shape, strides, dilations, pads), auto_pad, ceil_mode)
     largest = convolution.pool("maximum", x, slides, x.dtype.bounds[0])
     seen = convolution.windows(x, slides, x.dtype.bounds[0])
     places = convolution.windows(prim.reshape(prim.iota(x.size), x.shape), slides, x.size)
@@ -235,7 +242,7 @@ def average_pool(
     strides: Counts | None = None,
 ) -> Value:
     """The mean of each window. Padding counts as zeros if count_include_pad is set, but never what ceil_mode adds."""
-    asked, slides = _pooling(x, _slides(x, kernel_shape, strides, dilations, pads), auto_pad, ceil_mode)
+    asked, slides = _pooling(x, slides_of(x, kernel_shape, strides, dilations, pads), auto_pad, ceil_mode)
     wide = prim.widened(x)
     counts = constant(1, wide.dtype)
     for (window, before, after), own in zip(slides, asked, strict=True):
@@ -259,7 +266,7 @@ def lp_pool(
     strides: Counts | None = None,
 ) -> Value:
     """The p-norm of each window."""
-    _, slides = _pooling(x, _slides(x, kernel_shape, strides, dilations, pads), auto_pad, ceil_mode)
+    _, slides = _pooling(x, slides_of(x, kernel_shape, strides, dilations, pads), auto_pad, ceil_mode)
     return p_norm(x, p, lambda powers: convolution.pool("add", powers, slides, 0)).to(x.dtype)
 
 

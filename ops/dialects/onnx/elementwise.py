@@ -61,6 +61,9 @@ def modulo(a: Value, b: Value, *, fmod: bool = False) -> Value:
     )
 
 
+dialect.add("Log1p", [Operand("input", FLOATS)], prim.log1p, "log(1 + input), which keeps the digits of a small input.")
+dialect.add("Expm1", [Operand("input", FLOATS)], prim.expm1, "exp(input) - 1, which keeps the digits of a small input.")
+
 _binary("Sub", NUMERIC, lambda a, b: a - b, "Subtract B from A. Integers wrap.")
 _binary("Mul", NUMERIC, lambda a, b: a * b, "Multiply. Integers wrap.")
 _binary("Div", NUMERIC, _divide, "Divide. Integer quotients round toward zero; a divisor of 0 is `invalid_value`.")

@@ -34,12 +34,15 @@ _OTHER_DOMAINS = {"com.microsoft": "ort", "ai.onnx.ml": "onnxml"}
 _OTHER_VERSIONS = {
     "BatchNormalization": (range(14), "@9"),
     "Clip": (range(11), "@6"),
+    "DFT": (range(20), "@17"),
     "Dropout": (range(10), "@7"),
+    "GridSample": (range(20), "@16"),
     "HammingWindow": (range(29, OPSETS.stop), "@29"),
     "Hardmax": (range(13), "@11"),
     "LogSoftmax": (range(13), "@11"),
     "Pad": (range(11), "@2"),
     "Resize": (range(11), "@10"),
+    "RoiAlign": (range(16), "@10"),
     "Softmax": (range(13), "@11"),
 }
 """The opsets in which an operator means something else than our plain op, and our version for those."""
