@@ -40,7 +40,7 @@ Results: TypeAlias = dict[str, Result]
 
 
 class Port(TypedDict):
-    """Only a quantised one has `scale` and `zero_point`."""
+    """Only a quantised one has `scale` and `zero_point`, and only a classifier's has `labels`."""
 
     name: str
     dtype: str | None
@@ -49,6 +49,7 @@ class Port(TypedDict):
     scale: NotRequired[float | list[float]]
     zero_point: NotRequired[int | list[int]]
     axis: NotRequired[int]
+    labels: NotRequired[list[str] | list[int]]
     aliases: NotRequired[list[str]]
 
 

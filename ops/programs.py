@@ -31,7 +31,7 @@ from tensorops.schemas.inputs import ResidentRef, placement_of, read_input
 from tensorops.schemas.limits import KIB, Limits
 from tensorops.schemas.messages import about, clip, listing, quote, suggestion, validate
 from tensorops.schemas.replies import Port
-from tensorops.schemas.requests import DeclaredInput, ProgramDefinition, ProgramRequest, Quantization
+from tensorops.schemas.requests import DeclaredInput, Labels, ProgramDefinition, ProgramRequest, Quantization
 from tensorops.schemas.tensors import ANYWHERE, UNKNOWN, Input, Placement, Scalar, Shape, Tensor, show
 from tensorops.schemas.values import flatten
 
@@ -53,9 +53,11 @@ class Program:
         limits = limits.model_copy(update={"max_nodes": max(limits.max_nodes, limits.max_program_nodes)})
         read = partial(_read_or_defer, limits=limits)
         self.encoding = definition.encoding
-        limits.enforce_program_nodes(len(definition.quantization))
+        limits.enforce_program_nodes(len(definition.quantization) + len(definition.labels))
         with about("quantization", "quantization"):
             self.quantization = {name: validate(Quantization, each) for name, each in definition.quantization.items()}
+        with about("labels", "labels"):
+            self.labels = {name: validate(Labels, each).root for name, each in definition.labels.items()}
         self.declared: dict[str, DeclaredInput] = {}
         self.defaults: dict[Name, Input] = {}
         for name, given in inputs_of(definition, limits).items():
@@ -130,7 +132,13 @@ class Program:
 
     def _annotated(self, ports: Iterable[Port], aliases: Aliases) -> list[Port]:
         return [
-            port.model_copy(update=dict(self.quantization.get(port.name, ()), aliases=aliases.of(port.name)))
+            port.model_copy(
+                update=dict(
+                    self.quantization.get(port.name, ()),
+                    labels=self.labels.get(port.name),
+                    aliases=aliases.of(port.name),
+                )
+            )
             for port in ports
         ]
 

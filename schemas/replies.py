@@ -153,7 +153,7 @@ class ResidentPage(TypedDict):
 class Port(BaseModel):
     """An input or output of a program. What is not known until it runs is null.
 
-    Only a quantised one has `scale` and `zero_point`.
+    Only a quantised one has `scale` and `zero_point`, and only a classifier's has `labels`.
     """
 
     name: str
@@ -163,6 +163,11 @@ class Port(BaseModel):
     scale: float | list[float] | None = Field(None, exclude_if=lambda given: given is None)
     zero_point: int | list[int] | None = Field(None, exclude_if=lambda given: given is None)
     axis: int | None = Field(None, exclude_if=lambda given: given is None)
+    labels: list[str] | list[int] | None = Field(
+        None,
+        description="What its integers stand for, as positions in this list; or, of scores, what their columns do",
+        exclude_if=lambda given: given is None,
+    )
     aliases: list[str] = Field([], description="Its further names, if it has any", exclude_if=lambda given: not given)
 
 

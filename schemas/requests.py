@@ -2,7 +2,17 @@
 
 from typing import Annotated, Any, Literal, Self, TypeAlias
 
-from pydantic import AfterValidator, ConfigDict, Field, JsonValue, RootModel, SkipValidation, model_validator
+from pydantic import (
+    AfterValidator,
+    ConfigDict,
+    Field,
+    JsonValue,
+    RootModel,
+    SkipValidation,
+    StrictInt,
+    StrictStr,
+    model_validator,
+)
 
 from tensorops.schemas.dtypes import DType
 from tensorops.schemas.inputs import Device, Location, Model, Size, StoredName, TensorForm, TileSet
@@ -154,6 +164,12 @@ class Quantization(Model):
     axis: int | None = None
 
 
+class Labels(
+    RootModel[Annotated[list[StrictStr], Field(fail_fast=True)] | Annotated[list[StrictInt], Field(fail_fast=True)]]
+):
+    """What an output's integers stand for, as positions in this list; or, of scores, what their columns do."""
+
+
 class AliasSpec(Model):
     """For each further name, the tensor's own. An input and an output may have the same one."""
 
@@ -169,6 +185,9 @@ class ProgramDefinition(GraphSpec):
     ] = Field(default_factory=dict)
     quantization: Annotated[SkipValidation[dict[str, Quantization]], AfterValidator(_named)] = Field(
         default_factory=dict, description="What the description says of quantised inputs and outputs, by name"
+    )
+    labels: Annotated[SkipValidation[dict[str, Labels]], AfterValidator(_named)] = Field(
+        default_factory=dict, description="What the description says of a classifier's outputs, by name"
     )
     aliases: AliasSpec = Field(default_factory=AliasSpec, description="Further names by which a call may go")
 

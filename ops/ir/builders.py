@@ -209,6 +209,17 @@ def suppress(boxes: Value, eligible: Value, threshold: Value, most: int) -> Valu
     return Value(Structural.SUPPRESS, (boxes, eligible, threshold), DType.BOOL, eligible.shape, {"most": most})
 
 
+def descend(x: Value, roots: Value, splits: Value, thresholds: Value, depth: int) -> Value:
+    """The leaf that each row of the matrix `x` reaches in each decision tree, as int32 `[trees, rows]`.
+
+    A row of the int32 `splits` is a column and two children, of which the second is taken if that column is at least
+    the threshold. Both are float64. A child or a root is a split's position, or -1 - n for leaf n. They must be known
+    to be in range, and no path to have more than `depth` splits.
+    """
+    shape = (roots.size, x.shape[0])
+    return Value(Structural.DESCEND, (x, roots, splits, thresholds), DType.INT32, shape, {"depth": depth})
+
+
 def matmul(a: Value, b: Value, dtype: DType | None = None) -> Value:
     """NumPy's `matmul`: leading axes broadcast, and a vector stands for one row or one column.
 

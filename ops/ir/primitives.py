@@ -107,6 +107,7 @@ class Structural(StrEnum):
     SEARCHSORTED = auto()
     MATMUL = auto()
     SUPPRESS = auto()
+    DESCEND = auto()
     LOOP = auto()  # See `loops` for these two.
     RESULT = auto()
 
@@ -161,6 +162,7 @@ TRAITS: dict[Elementwise | Structural, Traits] = {
     Structural.SEARCHSORTED: _SORT._replace(takes_whole_lines=False),
     Structural.MATMUL: Traits(Category.CONTRACTION),
     Structural.SUPPRESS: Traits(Category.OPAQUE, work=64),
+    Structural.DESCEND: Traits(Category.OPAQUE, work=32),
     Structural.LOOP: Traits(Category.OPAQUE),
     Structural.RESULT: Traits(Category.OPAQUE, work=0),
 }

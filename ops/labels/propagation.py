@@ -84,6 +84,8 @@ def _dims_of(value: Value, found: Mapping[Value, Labels], known: _Known) -> Dims
             return x
         case Structural.SEARCHSORTED | Structural.SUPPRESS:
             return operands[1]
+        case Structural.DESCEND:
+            return (operands[1][0], x[0])
         case Structural.TRANSPOSE:
             return tuple(x[axis] for axis in value.axes)
         case Structural.RESHAPE:

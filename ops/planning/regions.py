@@ -128,6 +128,10 @@ def _recipe(value: Value, box: Box, given: Container[Value]) -> _Recipe:
         return _Recipe(factors_of(value, box, range(operands[0].shape[-1])), rebuilt, True)
     if primitive is Structural.SEARCHSORTED:
         return _Recipe([(operands[0], whole(operands[0].shape)), (operands[1], box)], rebuilt, True)
+    if primitive is Structural.DESCEND:
+        x, roots, *tables = operands
+        needs = [(x, (box[1], range(x.shape[1]))), (roots, box[:1]), *((each, whole(each.shape)) for each in tables)]
+        return _Recipe(needs, rebuilt)
     if primitive is Structural.SCATTER:
         return _scatter(value, box)
     if taken := taken_along(value, given):

@@ -67,6 +67,17 @@ def suppress(boxes: Array, eligible: Array, threshold: Array, *, most: int) -> A
     return kept
 
 
+def descend(x: Array, roots: Array, splits: Array, thresholds: Array, *, depth: int) -> Array:
+    nodes = roots.repeat(len(x))
+    walking = np.arange(nodes.size)
+    for _ in range(depth):
+        check_cancelled()
+        walking = walking[nodes[walking] >= 0]
+        at = nodes[walking]
+        nodes[walking] = splits[at, 1 + (x[walking % len(x), splits[at, 0]] >= thresholds[at])]
+    return ~nodes.reshape(len(roots), len(x))
+
+
 def enforce_coordinates(count: int, rank: int, limits: Limits) -> None:
     """The one size that a plan cannot know."""
     limits.enforce("max_result_bytes", count * rank * 8, "the coordinates would take {} bytes", "submit a job")
@@ -92,5 +103,6 @@ FUNCTIONS: dict[Structural, Callable[..., Any]] = {
     Structural.NONZERO: nonzero,
     Structural.MATMUL: matmul,
     Structural.SUPPRESS: suppress,
+    Structural.DESCEND: descend,
     Structural.RESULT: lambda results, n: results.item()[n],
 }

@@ -15,6 +15,7 @@ from onnx import helper, numpy_helper
 from onnx.backend.test.loader import load_model_tests
 
 from support.differential import unequal
+from support.ml_models import ML_IN_NUMPY
 from support.tensors import CASES, array_of, assert_close, assert_same_bits
 from tensorops.ops import catalogue
 from tensorops.ops.dialects.onnx.common import DTYPE_BY_CODE
@@ -156,6 +157,7 @@ def sequence(tensors):
 
 
 IN_NUMPY = {
+    **ML_IN_NUMPY,
     "numpy.add_": np.add,
     "numpy.astype": lambda x, dtype: x.astype(dtype),
     "numpy.concat": lambda *arrays: np.concat(arrays),
@@ -186,8 +188,12 @@ IN_NUMPY = {
     "onnx.Dropout@7": np.copy,
     "onnx.Pad@2": lambda x, pads: np.pad(x, pads),
     "onnx.BatchNormalization@9": lambda x, scale, bias, *_: (x - x.mean()) / np.sqrt(x.var() + 1e-5) * scale + bias,
-    "onnx.GridSample@16": lambda x, grid: np.array([[[[x[0, 0, 1, 1], [0.75, 0.25] @ x[0, 0, :2, 1:] @ [0.25, 0.75]]]]]),
-    "onnx.RoiAlign@10": lambda x, rois, images: np.mean([x[..., y : y + 2, z : z + 2] for y in (0, 1) for z in (0, 1)], 0).mean((2, 3), keepdims=True),
+    "onnx.GridSample@16": lambda x, grid: np.array(
+        [[[[x[0, 0, 1, 1], [0.75, 0.25] @ x[0, 0, :2, 1:] @ [0.25, 0.75]]]]]
+    ),
+    "onnx.RoiAlign@10": lambda x, rois, images: np.mean(
+        [x[..., y : y + 2, z : z + 2] for y in (0, 1) for z in (0, 1)], 0
+    ).mean((2, 3), keepdims=True),
     "onnx.MaxRoiPool": lambda x, rois, pooled_shape: x[..., :2, :2].max((2, 3), keepdims=True),
     "onnx.Resize@10": lambda x, scales: x.repeat(2, 2),
     "numpy.getitem": lambda x, key: x[..., slice(*key[1])],

@@ -124,6 +124,13 @@ def suppress(
     return out
 
 
+def descend(stream: Stream, *operands: DeviceArray, depth: int) -> DeviceArray:
+    x, roots, splits, thresholds = (fused.contiguous(stream, each) for each in operands)
+    out = stream.empty((roots.size, x.shape[0]), DType.INT32)
+    for_each(stream, "descend", [out, x.lines(), roots.padded(0, 1), splits.lines().lines(), thresholds.lines()])
+    return out
+
+
 def matmul(
     stream: Stream, a: DeviceArray, b: DeviceArray, *, dtype: DType, terms: tuple[int, int | None] = (0, None)
 ) -> DeviceArray:
@@ -164,4 +171,5 @@ FUNCTIONS: dict[Structural, Callable[..., DeviceArray]] = {
     Structural.SEARCHSORTED: searchsorted,
     Structural.MATMUL: matmul,
     Structural.SUPPRESS: suppress,
+    Structural.DESCEND: descend,
 }

@@ -36,7 +36,9 @@ def sample(images: Value, which: Value, coordinates: Sequence[Value], mode: Mode
     return reduce(add, weighted_pixels(images, which, coordinates, mode, edge))
 
 
-def weighted_pixels(images: Value, which: Value, coordinates: Sequence[Value], mode: Mode, edge: Edge) -> Iterator[Value]:
+def weighted_pixels(
+    images: Value, which: Value, coordinates: Sequence[Value], mode: Mode, edge: Edge
+) -> Iterator[Value]:
     """The terms that `sample` adds up."""
     by_axis = [list(_taps(*pair, mode, edge)) for pair in zip(coordinates, images.shape[1:-1], strict=True)]
     for taps in product(*by_axis):

@@ -13,7 +13,7 @@ from tensorops.ops.ir.value import Value, constant, select
 from tensorops.ops.op import Operand
 from tensorops.schemas.dtypes import DType, dtypes
 from tensorops.schemas.errors import InvalidValue, ShapeMismatch
-from tensorops.schemas.messages import listing, quote
+from tensorops.schemas.messages import quote
 from tensorops.schemas.tensors import show
 
 _IQ4_LEVELS = [-127, -104, -83, -65, -49, -35, -22, -10, 1, 13, 25, 38, 53, 69, 89, 113]

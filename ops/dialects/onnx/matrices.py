@@ -19,7 +19,9 @@ def det(x: Value) -> Value:
     matrices = prim.reshape(require_shape("X", x, (*batch, size, size)), (prod(batch), size, size))
     product = composites.filled(constant(1, DType.FLOAT64), (prod(batch), 1, 1))
     if x.size:
-        _, product = loops.scan(_eliminate, [matrices.to(DType.FLOAT64), product], [prim.reshape(prim.iota(size), (size, 1))])
+        _, product = loops.scan(
+            _eliminate, [matrices.to(DType.FLOAT64), product], [prim.reshape(prim.iota(size), (size, 1))]
+        )
     return prim.reshape(product, batch).to(x.dtype)
 
 

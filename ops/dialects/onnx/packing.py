@@ -1,6 +1,6 @@
 """Small codes, packed into the bits of words."""
 
-from typing import Annotated, Literal, NamedTuple, Self, TypeAlias
+from typing import Annotated, NamedTuple, Self, TypeAlias
 
 from pydantic import Field
 

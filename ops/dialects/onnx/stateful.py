@@ -41,7 +41,9 @@ def causal_conv(
     weight = prim.widened(require_shape("weight", weight, (channels, 1, window.length)))
     samples = prim.concat([_past(state, (batch, channels, window.span - 1), x.dtype), x], 2)
     total = biased(prim.reduce("add", prim.widened(prim.windows(samples, [window])) * weight, -1), bias)
-    return (total if activation == "none" else swish(total)).to(x.dtype), prim.slice_axis(samples, 2, slice(length, None))
+    return (total if activation == "none" else swish(total)).to(x.dtype), prim.slice_axis(
+        samples, 2, slice(length, None)
+    )
 
 
 def _by_head(name: str, x: Value, leading: Shape, heads: int, *widths: int) -> Value:
@@ -110,4 +112,8 @@ def linear_attention(
         loops.scan(partial(step, stacks_states=each), [first.to(q.dtype)], rows) for each in (False, True)
     )
     output, states = (prim.transpose(each, (1, 0, 2, 3, 4)) for each in (read * (scale or 1 / sqrt(depth)), states))
-    return prim.reshape(output, (*leading, readers * width)).to(query.dtype), last.to(first.dtype), states.to(first.dtype)
+    return (
+        prim.reshape(output, (*leading, readers * width)).to(query.dtype),
+        last.to(first.dtype),
+        states.to(first.dtype),
+    )

@@ -35,7 +35,12 @@ _SAMPLING = {"dtype": as_given, "shape": _IMAGES, "example": {"inputs": [IMAGE, 
 
 @within_rounding.op("GridSample", _SAMPLED, **_SAMPLING)
 def grid_sample(
-    x: Value, grid: Value, *, align_corners: bool = False, mode: sampling.Mode = "linear", padding_mode: Padding = "zeros"
+    x: Value,
+    grid: Value,
+    *,
+    align_corners: bool = False,
+    mode: sampling.Mode = "linear",
+    padding_mode: Padding = "zeros",
 ) -> Value:
     """X, `[batch, channels, ...]`, at the grid's points. Their coordinates go from -1 to 1, the last axis's first."""
     space = x.shape[2:]

@@ -3,6 +3,8 @@
 from collections.abc import Mapping
 from typing import Any
 
+from tensorops.ops.importers.onnx import ml
+from tensorops.ops.importers.onnx.arrays import Allowance, densify_initializers
 from tensorops.ops.importers.onnx.declarations import require_as_declared
 from tensorops.ops.importers.onnx.integer_products import with_integer_products
 from tensorops.ops.importers.onnx.loops import LoopFlattener
@@ -15,8 +17,12 @@ from tensorops.schemas.onnx_files import parse
 
 def definition_of(content: Buffer, files: Mapping[str, Buffer], limits: Limits) -> dict[str, Any]:
     """`files` has the external data, under the names that the model gives it."""
-    model = parse(content)
-    require_nothing_missing(missing_for(model, files))
+    model, allowance = parse(content), Allowance(limits)
+    densify_initializers(model.graph, allowance)
+    labels, needing_text = ml.index_labels(model.graph)
+    ml.make_tensors(model, allowance)
+    ml.free_output_sizes(model.graph)
+    require_nothing_missing(missing_for(model, files) | needing_text)
     definition = with_integer_products(LoopFlattener(model, files, limits, len(content)).definition())
     require_as_declared(definition, model.graph, limits)
-    return definition
+    return definition | ({"labels": labels} if labels else {})

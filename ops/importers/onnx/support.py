@@ -88,8 +88,6 @@ def missing_for(model: onnx.ModelProto, files: Container[str]) -> set[str]:
         if name not in files
     }
     missing.update(problem for tensor in tensors_within(model) for problem in _for_dtype(tensor.data_type))
-    if model.graph.sparse_initializer:
-        missing.add("sparse initializers")
     for value in model.graph.input:
         if value.type.HasField("tensor_type"):
             missing.update(_for_dtype(value.type.tensor_type.elem_type))
@@ -125,7 +123,7 @@ def _for_node(node: onnx.NodeProto, opset: int) -> Iterator[str]:
         elif name in _DTYPE_ATTRS and attribute.type == _KINDS.INT and attribute.i:
             yield from _for_dtype(attribute.i)
         elif attribute.g.sparse_initializer:
-            yield "sparse initializers"
+            yield "sparse initializers in a branch or a loop"
 
 
 def _for_dtype(code: int) -> Iterator[str]:

@@ -6,7 +6,7 @@ from functools import partial
 from tensorops.ops import reference
 from tensorops.ops.backends.cpu import primitives
 from tensorops.ops.backends.cpu.launch import Runtime
-from tensorops.ops.backends.cpu.routines import coordinates, scatter, top_k
+from tensorops.ops.backends.cpu.routines import coordinates, scatter, top_k, trees
 from tensorops.ops.ir.primitives import Structural
 from tensorops.ops.ir.value import Value
 from tensorops.schemas.dtypes import Array
@@ -16,6 +16,7 @@ from tensorops.schemas.tensors import UNKNOWN
 COMMON = (*coordinates.COMMON, *top_k.COMMON, *scatter.COMMON)
 
 _ROUTINES: dict[object, Callable[..., Callable[..., Array | None]]] = {
+    Structural.DESCEND: trees.routine,
     Structural.NONZERO: coordinates.routine,
     Structural.SCATTER: scatter.routine,
     Structural.TOP_K: top_k.routine,

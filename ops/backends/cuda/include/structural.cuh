@@ -138,6 +138,17 @@ inline void suppress(const Walk<3>& walk, int64 task) {
     }
 }
 
+// Views: a row of features, a root, the splits, the thresholds. Each task takes one row down one tree.
+inline void descend(const Walk<5>& walk, int64 task) {
+    const auto here = locate(walk, task, walk.rank);
+    int64 node = here.item<int32>(2);
+    while (node >= 0) {
+        const float64 feature = here.item<float64>(1, int64(8) * here.item<int32>(3, 12 * node));
+        node = here.item<int32>(3, 12 * node + (wide(feature) >= wide(here.item<float64>(4, 8 * node)) ? 8 : 4));
+    }
+    here.item<int32>(0) = int32(~node);
+}
+
 template <class T>
 T multiply_add(T a, T b, T c) {
     if constexpr (is_float<T>) return op::fma(a, b, c);
