@@ -39,19 +39,18 @@ def stump(**changes):
     return node_of("TreeEnsembleClassifier", **STUMP | changes)
 
 
-def test_text_labels_are_indices_and_a_zip_map_is_its_tensor(server):
+def test_text_labels_are_indices_and_a_zip_map_is_its_tensor(http):
     nodes = [
         stump(),
         helper.make_node("Cast", ["y"], ["label"], to=onnx.TensorProto.STRING),
         node_of("ZipMap", ["z"], ["chances"], classlabels_strings=["no", "yes"]),
     ]
     content, headers = model_of(nodes, X, ["label", "chances"]), {"Content-Type": "application/x-onnx"}
-    server.http.put("/v1/programs/labelled", content=content, headers=headers).raise_for_status()
-    entry = server.http.get("/v1/programs/labelled").json()
+    http.put("/v1/programs/labelled", content=content, headers=headers).raise_for_status()
+    entry = http.get("/v1/programs/labelled").json()
     assert [port.get("labels") for port in (*entry["inputs"], *entry["outputs"])] == [None, *[["no", "yes"]] * 2]
-    results = server.client.run_program("labelled", {"x": X})
-    assert results["label"].tolist() == [0, 1, 1]
-    assert results["chances"].tolist() == [[0.75, 0.25], [0.25, 0.75], [0.25, 0.75]]
+    label, chances = http.post("/v1/programs/labelled/run", json={"inputs": [X[:2].tolist()]}).json()["outputs"]
+    assert (label["data"], chances["data"]) == ([0, 1], [[0.75, 0.25], [0.25, 0.75]])
 
 
 def test_a_table_of_text_labels_gives_indices_too(tuned):

@@ -70,16 +70,15 @@ def forest(draw, kind, trees, votes):
 
 
 def tree_regressor(draw):
+    """onnxruntime drops the base value of a target without a vote, and most transforms of a single target."""
     count = draw.int(1, 3)
-    attrs = forest(
-        draw, "target", draw.int(1, 10), lambda _: [*enumerate(numbers(draw, count))][draw.int(0, count - 1) :]
-    )
-    attrs |= draw.some(base_values=numbers(draw, count), aggregate_function=draw.pick("AVERAGE", "MIN", "MAX"))
-    return levels(draw, "float64"), {
-        "n_targets": count,
-        **attrs,
-        **draw.some(post_transform=draw.pick(*TRANSFORMS[: 1 + 2 * (count > 1)])),
-    }
+    attrs = draw.some(base_values=numbers(draw, count), aggregate_function=draw.pick("AVERAGE", "MIN", "MAX"))
+    attrs |= draw.some(post_transform=draw.pick(*TRANSFORMS[:3])) if count > 1 else {}
+
+    def votes(tree):
+        return [*enumerate(numbers(draw, count))][0 if "base_values" in attrs else draw.int(0, count - 1) :]
+
+    return levels(draw, "float64"), {"n_targets": count, **attrs, **forest(draw, "target", draw.int(1, 10), votes)}
 
 
 def tree_classifier(draw):
@@ -117,7 +116,7 @@ def tree_ensemble(draw):
         "leaf_targetids": draw.ints(4 * trees, 0, 1),
         "leaf_weights": from_array(draw.floats(4 * trees).astype(x.dtype)),
         **({"membership_values": from_array(np.array(members, x.dtype))} if members else {}),
-        **draw.some(aggregate_function=draw.int(0, 3), post_transform=draw.int(0, 2)),
+        **draw.some(aggregate_function=draw.int(0, 3), post_transform=draw.pick(0, 3)),  # onnxruntime swaps 1 and 2.
     }
     for side, children in (("true", [1, 0, 2]), ("false", [2, 1, 3])):
         attrs[f"nodes_{side}nodeids"] = (first * [3, 4, 4] + children).ravel().tolist()

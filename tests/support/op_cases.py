@@ -97,7 +97,10 @@ def node_tests():
     for test in tests:
         graph = test.model.graph
         codes = {value.type.tensor_type.elem_type for value in (*graph.input, *graph.output)}
-        is_in_scope = all(not node.domain and not LEFT_OUT.fullmatch(node.op_type) for node in nodes_within(graph.node))
+        is_in_scope = all(
+            node.domain in ("", "ai.onnx.ml") and not LEFT_OUT.fullmatch(node.op_type)
+            for node in nodes_within(graph.node)
+        )
         if (
             is_in_scope
             and codes <= set(DTYPE_BY_CODE)
@@ -118,7 +121,7 @@ def from_onnx():
         return value.decode() if isinstance(value, bytes) else value
 
     cases = {}
-    alone = [test for test in node_tests() if len([*nodes_within(test.model.graph.node)]) == 1]
+    alone = [test for test in node_tests() if [each.domain for each in nodes_within(test.model.graph.node)] == [""]]
     for test in sorted(alone, key=lambda test: (test.expected[0].size == 0, len(test.expected), test.name)):
         (node,) = test.model.graph.node
         by_name = dict(zip((value.name for value in test.model.graph.input), test.inputs, strict=True))

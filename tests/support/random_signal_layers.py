@@ -12,6 +12,8 @@ def dft(draw, opset):
     shape[axis], is_default = draw.pick(2, 7, 16, 20), axis == (1 if opset < 20 else len(shape) - 1)
     x = draw.floats(*shape, 1 + ("inverse" in attrs) if "onesided" in attrs else draw.int(1, 2))
     axis, length = draw.pick(axis, axis - x.ndim, *[None] * is_default), draw.maybe(np.array(draw.int(2, 24)))
+    if len(attrs) == 2 and length is not None:  # onnxruntime neither cuts nor pads half a spectrum as NumPy does.
+        length = np.array(2 * x.shape[-2 if axis is None else axis] - draw.int(1, 2))
     if opset < 20:
         return [x, length], {"opset": opset, **attrs, **({} if axis is None else {"axis": axis})}, 1
     return [x, length, None if axis is None else np.array(axis)], attrs, 1
@@ -71,6 +73,8 @@ def windows(draw, rank):
     """An image's sizes, a kernel's, how many places it has along each axis, and the attrs."""
     space, kernel = draw.ints(rank, 5, 8), draw.ints(rank, 1, 3)
     attrs = draw.some(strides=draw.ints(rank, 1, 3), dilations=draw.ints(rank, 1, 2), pads=draw.ints(2 * rank, 0, 2))
+    if rank != 2:  # There, onnxruntime's Col2Im differs from ONNX's reference.
+        attrs.pop("dilations", None)
     padded = space + np.reshape(attrs.get("pads", [0] * 2 * rank), (2, rank)).sum(0)
     places = (padded - np.subtract(kernel, 1) * attrs.get("dilations", 1) - 1) // attrs.get("strides", 1) + 1
     return space, kernel, places.tolist(), attrs

@@ -107,13 +107,15 @@ def swish(x: Value, *, alpha: float = 1.0) -> Value:
 @dialect.op("SwiGLU", floats("A", "B"), shape=[equal_values])
 def swiglu(a: Value, b: Value, *, alpha: float = 1.0) -> Value:
     """Swish(A) * B."""
-    return (swish(prim.widened(a), alpha=alpha) * prim.widened(b)).to(a.dtype)
+    gate: Value = swish(prim.widened(a), alpha=alpha)
+    return (gate * prim.widened(b)).to(a.dtype)
 
 
 @dialect.op("GeGLU", floats("A", "B"), shape=[equal_values])
 def geglu(a: Value, b: Value, *, approximate: Literal["none", "tanh"] = "none") -> Value:
     """Gelu(A) * B."""
-    return (gelu(prim.widened(a), approximate=approximate) * prim.widened(b)).to(a.dtype)
+    gate: Value = gelu(prim.widened(a), approximate=approximate)
+    return (gate * prim.widened(b)).to(a.dtype)
 
 
 @activation("HardSwish")

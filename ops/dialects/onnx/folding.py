@@ -53,7 +53,7 @@ def max_unpool(
     x: Value, positions: Value, output_shape: Array | None, *,
     kernel_shape: Counts, pads: Amounts | None = None, strides: Counts | None = None,
 ) -> Value:  # fmt: skip
-    """Zeros of the shape that MaxPool took, with X at the flat positions I. Of several at one position, the last stays."""
+    """Zeros of the shape that MaxPool took, with X at the flat positions I. The last of several there stays."""
     slides = slides_of(x, kernel_shape, strides, None, pads)
     space = [window.reach(x.shape[window.axis]) - before - after for window, before, after in slides]
     shape = sizes_of([*x.shape[:2], *space] if output_shape is None else ints(output_shape))

@@ -86,7 +86,7 @@ def dft_17(x: Value, length: Array | None, *, axis: int = 1, inverse: bool = Fal
     example={"inputs": [_SIGNAL, 2, [1.0, 0.5]]},
 )
 def stft(x: Value, step: Array, window: Value | None, length: Array | None, *, onesided: bool = True) -> Value:
-    """The DFT of each frame of a signal `[batch, samples, parts]`, times the window. A real one may lack the last axis."""
+    """The DFT of each frame of a signal `[batch, samples, parts]`, times the window. A real one needs no parts."""
     signal = composites.with_unit_axes(x, 2) if x.rank == 2 else x
     size = _positive("frame_length", length, window.size if window else x.shape[1])
     if signal.rank != 3 or size > x.shape[1]:

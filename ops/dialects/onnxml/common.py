@@ -54,9 +54,9 @@ def label_of(labels: Value, position: Value) -> Value:
 
 
 def for_both_classes(score: Value, how: Transform, *, is_probability: bool) -> Value:
-    """Two columns from that of the second class. Only PROBIT, and LOGISTIC of a margin, apply to them."""
-    both = prim.concat([1 - score if is_probability else -score, score], 1)
-    return transformed(both, how) if how == "PROBIT" or (how == "LOGISTIC" and not is_probability) else both
+    """Two columns from that of the second class. LOGISTIC takes any score for a margin, and no softmax applies."""
+    both = prim.concat([1 - score if is_probability and how != "LOGISTIC" else -score, score], 1)
+    return transformed(both, how) if how in ("LOGISTIC", "PROBIT") else both
 
 
 def transformed(scores: Value, how: Transform) -> Value:

@@ -23,7 +23,7 @@ from tensorops.ops.ir.value import Value, select
 from tensorops.ops.op import Checker, Operand, indices
 from tensorops.ops.rules import rank_of
 from tensorops.schemas.dtypes import FLOATS, Array, DType, dtypes
-from tensorops.schemas.errors import InvalidValue, ShapeMismatch
+from tensorops.schemas.errors import InvalidGraph, ShapeMismatch
 
 Aggregate: TypeAlias = Literal["AVERAGE", "SUM", "MIN", "MAX"]
 
@@ -42,9 +42,9 @@ _STUMP = [
     [[0.25], [0.75]],
 ]
 _LAYOUT = (
-    "A row of `splits` is a column and two children. Column 2f is feature f, and column 2f + 1 its negative. The second "
-    "child is taken if the column is at least the split's threshold. A child or a root is a split's position, or -1 - n "
-    "for row n of `leaves`. `roots` is `[trees, groups]`, and each group's trees give scores of their own."
+    "A row of `splits` is a column and two children. Column 2f is feature f, and 2f + 1 its negative. The second "
+    "child is taken if the column is at least the split's threshold. A child or a root is a split's position, or "
+    "-1 - n for row n of `leaves`. `roots` is `[trees, groups]`, and each group's trees give scores of their own."
 )
 _forests = dialect.with_defaults(
     takes_checker=True, shape=[rank_of(name, exactly=2) for name in ("roots", "leaves")], notes=[_LAYOUT]
@@ -61,7 +61,7 @@ def _depth(children: Array) -> int:
         waiting[below] -= counts
         level, depth = below[waiting[below] == 0], depth + 1
     if waiting.any():
-        raise InvalidValue(f"a tree has a cycle, or is more than {_DEEPEST:,} splits deep")
+        raise InvalidGraph(f"a tree has a cycle, or is more than {_DEEPEST:,} splits deep")
     return depth
 
 
@@ -74,9 +74,9 @@ def _scores(
     table = checker.values_of(require_shape("splits", splits, (thresholds.size, 3)))
     for nodes in (checker.values_of(roots), table[:, 1:]):
         if nodes.size and not -leaves.shape[0] <= int(nodes.min()) <= int(nodes.max()) < len(table):
-            raise InvalidValue("a tree refers to a split or a leaf that there is not")
+            raise InvalidGraph("a tree refers to a split or a leaf that there is not")
     if not trees or table[:, 0].min(initial=0) < 0:
-        raise InvalidValue("there are no trees, or a split has a negative column")
+        raise InvalidGraph("there are no trees, or a split has a negative column")
     if (last := int(table[:, 0].max(initial=0)) // 2) >= features:
         raise ShapeMismatch(f"the trees read feature {last}, but X has only {features}")
     column = prim.reshape(x, (rows, features, 1)).to(DType.FLOAT64)
@@ -102,7 +102,7 @@ def tree_ensemble(
     checker: Checker, x: Value, roots: Value, splits: Value, thresholds: Value, leaves: Value, *,
     aggregate_function: Aggregate = "SUM", post_transform: Transform = "NONE",
 ) -> Value:  # fmt: skip
-    """Combine the weights of the leaves that each row of X reaches. An infinite MIN or MAX stands for none, and is 0."""
+    """Combine the weights of the leaves that each row of X reaches. An infinite MIN or MAX, as of no vote, is 0."""
     scores = _scores(checker, x, roots, splits, thresholds, leaves, aggregate_function)
     return transformed(scores, post_transform).to(x.dtype if x.dtype.is_float else scores.dtype)
 

@@ -35,6 +35,7 @@ class Forest:
 
     def __init__(self, node: onnx.NodeProto, allowance: Allowance) -> None:
         self._node, self._allowance = node, allowance
+        self._require(not any(each.ref_attr_name for each in node.attribute), "an attribute that its function is given")
         self._take("nodes_hitrates")  # It is only a hint.
         self._take("nodes_hitrates_as_tensor")
 

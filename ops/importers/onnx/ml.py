@@ -70,7 +70,7 @@ def make_tensors(model: onnx.ModelProto, allowance: Allowance) -> None:
         if node.domain != _DOMAIN or not (op := op_for(node, 0)):
             continue
         made: dict[str, Any] = Forest(node, allowance).attributes() if "splits" in op.by_name else {}
-        for given in node.attribute:
+        for given in (each for each in node.attribute if not each.ref_attr_name):
             if op.aliases.get(given.name, given.name) in op.by_name and given.type in (given.INTS, given.FLOATS):
                 given.CopyFrom(onnx.helper.make_attribute(given.name, from_array(listed_numbers(given))))
         for name, value in made.items():
