@@ -1,5 +1,7 @@
 """Models of ai.onnx.ml: labels, damaged trees, and the walk's kernel. tests/differential holds them to onnxruntime."""
 
+from functools import partial
+
 import numpy as np
 import onnx
 import pytest
@@ -10,7 +12,14 @@ from support.ml_models import model_of, node_of, random_model
 from support.random_layers import Draw
 from support.tensors import assert_same_bits
 from tensorops.ops.importers import definition_of
+from tensorops.ops.ir import builders as prim
+from tensorops.ops.ir.primitives import Structural
+from tensorops.ops.ir.value import Value, constant
+from tensorops.ops.planning.regions import cut
+from tensorops.ops.reference import evaluator, function
 from tensorops.schemas import errors
+from tensorops.schemas.dtypes import DType
+from tensorops.schemas.limits import TRUSTED
 
 X = np.float32([[0, 0], [0, 2], [0, np.nan]])
 STUMP = {
@@ -97,6 +106,15 @@ def test_a_few_bytes_cannot_ask_for_huge_leaves(tuned):
     attrs = {name.replace("class_", "target_"): value for name, value in STUMP.items() if "labels" not in name}
     with pytest.raises(errors.LimitExceeded):
         load(tuned, model_of([node_of("TreeEnsembleRegressor", n_targets=2**40, **attrs)], X))
+
+
+def test_a_tile_of_a_walk_needs_only_its_own_rows():
+    x = Value(Structural.INPUT, (), DType.FLOAT64, (5, 1), {"name": "x"})
+    tables = constant([-1, 0], DType.INT32), constant([[0, -2, -3]], DType.INT32), constant([2], DType.FLOAT64)
+    part = cut([prim.descend(x, *tables, 1)], (range(1, 2), range(1, 3)), {x})
+    assert part.reads == [(x, (range(1, 3), range(1)))]
+    walk = evaluator(part.values, part.inputs, partial(function, limits=TRUSTED))
+    assert walk(np.float64([[1], [2]]))[0].tolist() == [[1, 2]]
 
 
 def test_the_kernel_walks_as_the_reference_does(reference):

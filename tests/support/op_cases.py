@@ -104,7 +104,7 @@ def node_tests():
         if (
             is_in_scope
             and codes <= set(DTYPE_BY_CODE)
-            and (opset_of(test.model.opset_import) in OPSETS or not missing_for(test.model, ()))
+            and (opset_of(test.model.opset_import) in OPSETS or graph.node[0].domain or not missing_for(test.model, ()))
             and "training_dropout" not in test.name
             and not DISPUTED.fullmatch(test.name)
         ):

@@ -12,7 +12,7 @@ from tensorops.ops.op import Operand, indices, known, sizes
 from tensorops.ops.rules import rank_of
 from tensorops.schemas.dtypes import Array
 from tensorops.schemas.errors import ShapeMismatch
-from tensorops.schemas.tensors import show
+from tensorops.schemas.tensors import require_addressable, show
 
 
 @within_rounding.op(
@@ -59,5 +59,6 @@ def max_unpool(
     shape = sizes_of([*x.shape[:2], *space] if output_shape is None else ints(output_shape))
     if len(shape) != x.rank:
         raise ShapeMismatch(f"output_shape needs {x.rank} numbers, got {len(shape)}")
+    require_addressable(shape)
     targets = index_into("I", require_shape("I", positions, x.shape), prod(shape))
     return prim.reshape(prim.scatter("replace", filled(constant(0, x.dtype), [prod(shape)]), targets, x, 0), shape)
