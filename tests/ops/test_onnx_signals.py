@@ -16,7 +16,7 @@ def parts(z):
     return np.stack([z.real, z.imag], -1)
 
 
-@pytest.mark.parametrize("length", [1, 131, 400, 2 * 131])
+@pytest.mark.parametrize("length", [1, 131, 400, pytest.param(2 * 131, marks=pytest.mark.slow)])
 def test_a_dft_of_any_length_is_numpy_s(reference, length):
     z = np.random.default_rng(0).standard_normal((2, length, 2)) @ [1, 1j]
     for given, attrs, expected in (
@@ -27,7 +27,7 @@ def test_a_dft_of_any_length_is_numpy_s(reference, length):
         np.testing.assert_allclose(run(reference, "onnx.DFT", given, length, **attrs), expected, 0, 1e-11, strict=True)
 
 
-@pytest.mark.parametrize("length", [2**18, 100_003])
+@pytest.mark.parametrize("length", [2**18, pytest.param(100_003, marks=pytest.mark.slow)])
 def test_a_long_dft_is_not_quadratic(tuned, length):
     plan = tuned.prepare(call_of(tuned, "onnx.DFT", np.zeros((1, length, 1), np.float32))).plan
     assert plan.work < length**2 / 10
