@@ -39,6 +39,7 @@ class Forest:
         self._take("nodes_hitrates")  # It is only a hint.
         self._take("nodes_hitrates_as_tensor")
 
+    @np.errstate(all="ignore")
     def attributes(self) -> dict[str, Any]:
         """What takes their place."""
         return self._of_positions() if self._node.op_type == "TreeEnsemble" else self._of_ids()
@@ -116,8 +117,7 @@ class Forest:
         self._require(targets.max(initial=0) < shape[1], "a target that is not under n_targets")
         combine, none = {"MIN": (np.minimum, np.inf), "MAX": (np.maximum, -np.inf)}.get(how or "", (np.add, 0))
         leaves = self._allowance.full(shape, np.array(none, weights.dtype))
-        with np.errstate(all="ignore"):
-            combine.at(leaves.reshape(-1), rows * shape[1] + targets, weights)
+        combine.at(leaves.reshape(-1), rows * shape[1] + targets, weights)
         return leaves
 
     def _tests(self, modes: Array, values: str, *children: Array, kept: Array | slice = slice(None)) -> _Tests:
@@ -214,8 +214,7 @@ def _as_splits(tests: _Tests) -> tuple[Array, Array]:
     mode = np.where(is_opposite, _GT - mode, mode)
     is_negative, is_strict = mode <= _LT, (mode == _LT) | (mode == _GT)
     bound = np.where(is_negative, -value, value)
-    with np.errstate(all="ignore"):
-        thresholds = np.where(is_strict, np.where(bound == np.inf, np.nan, np.nextafter(bound, np.inf)), bound)
+    thresholds = np.where(is_strict, np.where(bound == np.inf, np.nan, np.nextafter(bound, np.inf)), bound)
     thresholds[is_opposite & np.isnan(value)] = -np.inf
     children = np.where(is_opposite, [if_true, if_false], [if_false, if_true])
     return np.stack([2 * feature + is_negative, *children], 1).astype(np.int32), thresholds
