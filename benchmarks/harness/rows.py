@@ -25,7 +25,7 @@ class Figures:
     """
 
     case: str
-    unit: Literal["s", "s/GB", "s/Gi", "B", "B/element", "requests/s", "of the best peer's time"] = "s"
+    unit: Literal["s", "s/GB", "s/Gi", "B", "B/element", "requests/s", "files", "of the best peer's time"] = "s"
     rounds: dict[str, list[float]] = field(default_factory=dict)
     missing: dict[str, str] = field(default_factory=dict)
     unsupported: dict[str, str] = field(default_factory=dict)
@@ -101,7 +101,7 @@ class Row:
 
     @property
     def _more_is_better(self) -> bool:
-        return self.figures.unit == "requests/s"
+        return self.figures.unit in ("requests/s", "files")
 
     def _is_other(self, name: str) -> bool:
         return name != self.ours and (name in self.others or name.partition("/")[0] in self.others)

@@ -38,6 +38,20 @@ def model(call: Call, folder: Path) -> Prepared:
     return Prepared(call.on(partial(_open(folder / call.file, alone=True).run, None)), first)
 
 
+def answers(file: Path) -> Prepared:
+    """Some inputs, and the outputs without any optimisation. A list of maps becomes a matrix."""
+    options = onnxruntime.SessionOptions()
+    options.intra_op_num_threads = 1  # With more, trees are summed in another order, and tied votes fall otherwise.
+    options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
+    session = onnxruntime.InferenceSession(file, options, ["CPUExecutionProvider"])
+    given = Call(file.name, 500 if file.name.startswith("rows") else 1, 21).inputs()
+    outputs = [
+        np.float32([[row[label] for label in sorted(row)] for row in each]) if isinstance(each, list) else each
+        for each in session.run(None, given)
+    ]
+    return Prepared(lambda: ([given[port.name] for port in session.get_inputs()], outputs), tuple)
+
+
 def _session(workload: Workload) -> onnxruntime.InferenceSession:
     if any(operand.dtype == "bfloat16" for operand in workload.operands.values()):
         raise Unsupported("no bfloat16 arrays")

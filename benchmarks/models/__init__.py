@@ -38,7 +38,25 @@ RECIPES = {
     "lstm.onnx": ("models", "recurrent:export", "LSTM"),
     "rnn.onnx": ("models", "recurrent:export", "RNN"),
     "script.onnx": ("models", "recurrent:export", "script"),
+    "minilm_extended.onnx": ("exporters", "quantized:extended", "minilm.onnx"),
+    "minilm_fused.onnx": ("exporters", "quantized:fused", "minilm.onnx"),
+    "minilm_4bit.onnx": ("exporters", "quantized:four_bits", "minilm.onnx", "QOperator"),
+    "minilm_4bit_qdq.onnx": ("exporters", "quantized:four_bits", "minilm.onnx", "QDQ"),
+    "piper.onnx": (
+        "models",
+        "hub:download",
+        "rhasspy/piper-voices",
+        "en/en_US/ljspeech/medium/en_US-ljspeech-medium.onnx",
+    ),
+    "kokoro.onnx": ("models", "hub:download", "onnx-community/Kokoro-82M-v1.0-ONNX", "onnx/model.onnx"),
+    "rows_forest.onnx": ("tabular", "tabular:forest"),
+    "rows_boosted.onnx": ("tabular", "tabular:boosted"),
     "layers.onnx": ("models", "torch:three_layers"),
+    # These are folders.
+    "rows": ("tabular", "tabular:of_each_kind"),
+    "mediapipe": ("models", "published:wheel", "mediapipe==0.10.14"),
+    "micro": ("models", "published:repository", "tensorflow/tflite-micro"),
+    "tiny": ("models", "published:repository", "mlcommons/tiny"),
 }
 _CACHES = {"distilgpt2": (6, 12, 64), "smollm2": (30, 3, 64)}
 """Each decoder's layers, heads with keys of their own, and the size of a head."""
@@ -66,6 +84,13 @@ class Call(NamedTuple):
             return {"input_ids": ids * mask, "attention_mask": mask, "token_type_ids": np.zeros_like(ids)}
         if name in ("gru", "lstm", "rnn", "script"):
             return {"x": rng.standard_normal((self.batch, self.tokens, 128), np.float32)}
+        if name.startswith("rows"):
+            return {"X": rng.standard_normal((self.batch, 30), np.float32)}
+        if name == "piper":  # The scales leave out its noise.
+            return {"input": ids % 46 + 14, "input_lengths": np.int64([self.tokens]), "scales": np.float32([0, 1, 0])}
+        if name == "kokoro":
+            style = rng.standard_normal((1, 256), np.float32) / 10
+            return {"input_ids": ids % 46 + 43, "style": style, "speed": np.float32([1])}
         if name in _CACHES:
             layers, heads, size = _CACHES[name]
             return _step(ids, rng.standard_normal((2 * layers, self.batch, heads, self.past, size), np.float32))

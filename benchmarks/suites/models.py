@@ -67,6 +67,11 @@ KINDS = {
     "generation": Kind((ORT,), 0.75, None, [
         Call(f"{name}.onnx", generated=64) for name in ("distilgpt2", "smollm2")
     ]),
+    "other kinds": Kind((ORT,), 0.5, 0.8, [
+        Call("gru.onnx", tokens=100), Call("piper.onnx", tokens=41, new_lengths=2),
+        *(Call(f"rows_{name}.onnx", 500) for name in ("forest", "boosted")),
+        *(Call(f"minilm_{name}.onnx", tokens=tokens) for name in ("fused", "4bit") for tokens in (12, 128)),
+    ]),
     "in process": Kind((LITERT,), 0.5, None, [Call(file) for file in RECIPES if file.endswith(".tflite")]),
 }  # fmt: skip
 _TINY = Kind((ORT,), None, None, [Call("layers.onnx")])
