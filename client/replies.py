@@ -2,6 +2,7 @@
 
 from typing import Any, Literal, NotRequired, TypeAlias, TypedDict
 
+from tensorops.schemas import python
 from tensorops.schemas.dtypes import Array
 from tensorops.schemas.replies import (
     AttrEntry,
@@ -33,7 +34,8 @@ __all__ = [
 Result: TypeAlias = Array | Any
 """An array, unless the call asked for something else: a tuple for several, or a `TensorDescription` for no data."""
 
-Results: TypeAlias = dict[str, Result]
+Results: TypeAlias = python.Results[Result]
+"""A dict by name. Its attribute `seed` has the seed of a call with random ops."""
 
 
 # The service has models of these, with times and dtypes parsed.

@@ -32,7 +32,7 @@ from tensorops.schemas.codecs import safetensors
 from tensorops.schemas.dtypes import Array
 from tensorops.schemas.errors import InvalidRequest, NotFound, NotReady, TensorOpsError
 from tensorops.schemas.messages import quote
-from tensorops.schemas.python import as_results
+from tensorops.schemas.python import as_results, take_seed
 
 if TYPE_CHECKING:
     from tensorops.array_api.array_object import Array as LazyArray
@@ -51,18 +51,22 @@ class Routes(Temporaries):
     # Running
 
     @route
-    def call(self, op: str, /, *inputs: Any, **attrs: Any) -> Flow[Result]:
+    def call(self, op: str, /, *inputs: Any, seed: int | None = None, **attrs: Any) -> Flow[Result]:
         """Run one op on operands given by position, with attrs as keywords.
 
         The result is a writable array, or a tuple of them for an op with several. For an add in place
-        on a `ref`, it is the tensor's description, with its new `version`.
+        on a `ref`, it is the tensor's description, with its new `version`. `seed` fixes a random op's numbers.
         """
-        return as_results((yield from self._compute(path("ops", op), {"inputs": inputs, "attrs": attrs})))
+        return as_results((yield from self._compute(path("ops", op), {"inputs": inputs, "attrs": attrs, "seed": seed})))
 
     @route
     def evaluate(self, expr: str, /, **inputs: Any) -> Flow[Result]:
-        """Compute an expression over the named inputs. The result is an array, or a tuple if there are several."""
-        return as_results((yield from self._compute("/v1/run", {"expr": expr, "inputs": inputs})))
+        """Compute an expression over the named inputs. The result is an array, or a tuple if there are several.
+
+        `seed` fixes its random numbers, unless it reads an input of that name.
+        """
+        seed = take_seed(expr, inputs)
+        return as_results((yield from self._compute("/v1/run", {"expr": expr, "inputs": inputs, "seed": seed})))
 
     @route
     def run_op(
@@ -72,12 +76,16 @@ class Routes(Temporaries):
         attrs: Mapping[str, Any] | None = None,
         *,
         outputs: Outputs = None,
+        seed: int | None = None,
         dry_run: bool = False,
         if_version: int | None = None,
         idempotency_key: str | None = None,
     ) -> Flow[Results]:
-        """`call` with every option. By name, each output's array, or its description if it has no data."""
-        body = {"inputs": inputs, "attrs": attrs, "outputs": outputs}
+        """`call` with every option. By name, each output's array, or its description if it has no data.
+
+        The result's attribute `seed` has the seed that was given or drawn, if the op is random.
+        """
+        body = {"inputs": inputs, "attrs": attrs, "outputs": outputs, "seed": seed}
         return (yield from self._compute(path("ops", op), body, dry_run, idempotency_key, if_version))
 
     @route
@@ -88,12 +96,13 @@ class Routes(Temporaries):
         expr: str | None = None,
         nodes: Sequence[Mapping[str, Any]] | None = None,
         outputs: Outputs = None,
+        seed: int | None = None,
         dry_run: bool = False,
         if_version: int | None = None,
         idempotency_key: str | None = None,
     ) -> Flow[Results]:
         """Run an expression, or nodes with outputs. The result is as from `run_op`."""
-        body = {"inputs": inputs, "expr": expr, "nodes": nodes, "outputs": outputs}
+        body = {"inputs": inputs, "expr": expr, "nodes": nodes, "outputs": outputs, "seed": seed}
         return (yield from self._compute("/v1/run", body, dry_run, idempotency_key, if_version))
 
     def _compute(
@@ -268,12 +277,13 @@ class Routes(Temporaries):
         *,
         outputs: Outputs = None,
         all_tensors: bool = False,
+        seed: int | None = None,
         dry_run: bool = False,
         idempotency_key: str | None = None,
     ) -> Flow[Results]:
         """Run a stored program. `outputs` may name inner tensors. The result is as from `run_op`."""
         key = idempotency_key or idempotent()["idempotency-key"]  # The program itself may store its outputs.
-        body = {"inputs": inputs, "outputs": outputs}
+        body = {"inputs": inputs, "outputs": outputs, "seed": seed}
         return (yield from self._compute(path("programs", name, "run"), body, dry_run, key, all_tensors=all_tensors))
 
     @route
@@ -285,9 +295,10 @@ class Routes(Temporaries):
         against: str | None = None,
         observed: Mapping[str, Any] | None = None,
         tolerance: Mapping[str, float] | None = None,
+        seed: int | None = None,
     ) -> Flow[DiffReply]:
         """Hold a stored program, node by node, to another one or to a device's values for its tensors."""
-        body = computation({"inputs": inputs, "against": against, "tolerance": tolerance})
+        body = computation({"inputs": inputs, "against": against, "tolerance": tolerance, "seed": seed})
         if observed is not None:
             body["observed"] = {tensor: serialization.operand(values) for tensor, values in observed.items()}
         return (yield from self._fetch_as(DiffReply, "POST", path("programs", name, "diff"), body))

@@ -14,7 +14,7 @@ from tensorops.schemas.codecs import BY_MEDIA_TYPE, JSON, MSGPACK, Buffer, msgpa
 from tensorops.schemas.dtypes import Array, DType
 from tensorops.schemas.errors import InvalidTensor
 from tensorops.schemas.limits import TRUSTED
-from tensorops.schemas.python import as_attrs, as_operand, as_operands, tensor_form
+from tensorops.schemas.python import Results, as_attrs, as_operand, as_operands, as_seed, tensor_form
 from tensorops.schemas.tensors import Tensor
 
 
@@ -35,6 +35,7 @@ def computation(document: Mapping[str, Any]) -> dict[str, Any]:
         "inputs": lambda inputs: as_operands(inputs, operand),
         "attrs": lambda attrs: {name: _to_wire(value) for name, value in as_attrs(attrs or {}).items()},
         "nodes": lambda nodes: [computation(node) for node in nodes],
+        "seed": as_seed,
     }
     return {field: converters.get(field, as_operand)(value) for field, value in document.items() if value is not None}
 
@@ -94,11 +95,10 @@ def decode_tensor(reply: Response) -> Array:
     return np.require(array, requirements=["WRITEABLE", "ALIGNED"])
 
 
-def outputs(reply: Mapping[str, Any]) -> dict[str, Any]:
+def outputs(reply: Mapping[str, Any]) -> Results[Any]:
     """Maps each output's name to its array, or to its description if it was stored or this was a dry run."""
-    return {
-        output["name"]: to_array(output) if output.keys() & {"data", "b64"} else output for output in reply["outputs"]
-    }
+    named = ((each["name"], to_array(each) if each.keys() & {"data", "b64"} else each) for each in reply["outputs"])
+    return Results(named).with_seed(reply.get("seed"))
 
 
 def to_array(tensor: Mapping[str, Any]) -> Array:

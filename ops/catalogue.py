@@ -14,7 +14,7 @@ _BY_SPELLING = {
     spelling: op for name, op in OPS.items() for spelling in (name, name.lower(), name.removeprefix("numpy."))
 }
 
-# NumPy's older names, for which the array API standard has others.
+# NumPy's older names, for which the array API standard or `numpy.random.Generator` has others.
 _STANDARD_NAMES = {
     "absolute": "abs",
     "concatenate": "concat",
@@ -24,6 +24,9 @@ _STANDARD_NAMES = {
     "invert": "bitwise_invert",
     "mod": "remainder",
     "power": "pow",
+    "randint": "integers",
+    "randn": "normal",
+    "random": "uniform",
     "rint": "round",
     "transpose": "permute_dims",
 }

@@ -9,6 +9,7 @@ from typing import Any, NamedTuple, Protocol, TypeAlias, TypeVar
 
 from pydantic import BaseModel, create_model
 
+from tensorops.ops.ir.draws import Draw
 from tensorops.ops.ir.value import Value
 from tensorops.schemas.dtypes import ANY, BOOL, INTEGERS, Array, DType, DTypes
 from tensorops.schemas.errors import ArityMismatch, OutputMismatch
@@ -100,6 +101,9 @@ class Checker(Protocol):
     def loop(self, spec: LoopSpec, count: Value | None, inputs: Sequence[Value]) -> Sequence[Value]:
         """The results of a loop whose body is a graph."""
 
+    def draw(self) -> Draw:
+        """The node's random bits, for an op that `draws`."""
+
 
 @dataclass(frozen=True, eq=False)
 class Op:
@@ -117,6 +121,8 @@ class Op:
     """Further results, which are given only when they are asked for."""
     takes_checker: bool = False
     """Whether the lowering takes a `Checker` before the operands."""
+    draws: bool | str = False
+    """Whether it draws random numbers, or else the operand without which it does not."""
     all_or_none: bool = False
     """Whether the optional operands come only together."""
     place: Callable[..., Placement] | None = None

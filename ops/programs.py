@@ -101,10 +101,11 @@ class Program:
         if specs and any(spec.model_fields_set - {"name", "rename"} for spec in self.graph.specs):
             raise InvalidRequest("this program declares or stores its outputs itself, so a call cannot", ("outputs",))
         if not (specs or all_tensors):
-            return Call(self.graph, inputs)
+            return Call(self.graph, inputs).seeded(request.seed)
         key = (self.graph.key, repr(specs), all_tensors)
         selections = (*self.graph.selections, Selection(specs, by_name=True))
-        return Call(self.graph._replace(key=key, selections=selections, gives_all_tensors=all_tensors), inputs)
+        graph = self.graph._replace(key=key, selections=selections, gives_all_tensors=all_tensors)
+        return Call(graph, inputs).seeded(request.seed)
 
     @property
     def input_names(self) -> list[str]:

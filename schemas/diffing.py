@@ -5,11 +5,12 @@ from typing import Annotated, Self
 from pydantic import Field, SkipValidation, model_validator
 
 from tensorops.schemas.comparing import Tolerance
-from tensorops.schemas.inputs import Model, StoredName
+from tensorops.schemas.inputs import StoredName
 from tensorops.schemas.requests import NamedInputs, Operands
+from tensorops.schemas.seeds import Seeded
 
 
-class DiffRequest(Model):
+class DiffRequest(Seeded):
     """A program's inputs, and what to hold its tensors to: another program, or a device's values."""
 
     inputs: Operands = Field(default_factory=list)

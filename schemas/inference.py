@@ -13,6 +13,7 @@ from tensorops.schemas.inputs import Model, Size
 from tensorops.schemas.limits import KIB, Limits
 from tensorops.schemas.messages import about, listing, quote, suggestion, validate
 from tensorops.schemas.requests import Attrs, listed
+from tensorops.schemas.seeds import Seeded
 from tensorops.schemas.tensors import Tensor, raw_bytes
 
 HEADER_LENGTH = "inference-header-content-length"
@@ -44,7 +45,7 @@ class InferOutput(Model):
 
 
 class InferRequest(Model):
-    """An op's attrs go in `parameters`. A list may be written there as JSON text."""
+    """An op's attrs, and the call's `seed`, go in `parameters`. A list may be written there as JSON text."""
 
     id: str | None = None
     model_name: Annotated[str | None, Field(description="Ignored: the path names the model")] = None
@@ -68,6 +69,7 @@ class Inference(NamedTuple):
     binary_by_output: dict[str, bool]
     """The outputs asked for, and whether each is wanted as bytes. If it is empty, all are wanted."""
     binary_by_default: bool
+    seed: int | None
 
 
 def decode(header_length: int, own_parameters: Container[str], body: Buffer, limits: Limits) -> Inference:
@@ -95,6 +97,8 @@ def decode(header_length: int, own_parameters: Container[str], body: Buffer, lim
         raise MalformedBody(f"{len(view) - position:,} bytes at the end of the body belong to no input")
 
     parameters = request.parameters or {}
+    with about("parameters", "parameters"):
+        seed = validate(Seeded, {"seed": parameters.pop("seed")}).seed if "seed" in parameters else None
     limits.enforce("max_nodes", len(parameters), "got {} parameters")
     if any(parameters.get(name) for name in _OFF_IF_ZERO):
         raise InvalidRequest("sequences and classification are not supported; no call keeps state for the next")
@@ -112,11 +116,11 @@ def decode(header_length: int, own_parameters: Container[str], body: Buffer, lim
         if any(name.replace("-", mark) in own_parameters for mark in ("-", "_", ""))
         or not _changes_nothing(name, value)
     }
-    return Inference(request.id, inputs, attrs, binary, by_default)
+    return Inference(request.id, inputs, attrs, binary, by_default, seed)
 
 
 def encode(
-    model: dict[str, str], request: Inference, results: Iterable[tuple[str, Tensor]]
+    model: dict[str, str], request: Inference, results: Iterable[tuple[str, Tensor]], seed: int | None = None
 ) -> tuple[Encoded, int | None]:
     """The reply's body, and the length of its JSON header if binary tensors follow it."""
     by_name = dict(results)
@@ -134,7 +138,10 @@ def encode(
         else:
             entry["data"] = tensor.values.reshape(-1)
         entries.append(entry)
-    text = JSON.encode({**model, **({} if request.id is None else {"id": request.id}), "outputs": entries})
+    fields: dict[str, Any] = {} if request.id is None else {"id": request.id}
+    if seed is not None:
+        fields["parameters"] = {"seed": seed}
+    text = JSON.encode({**model, **fields, "outputs": entries})
     if not payloads:
         return text, None
     header = joined(text)

@@ -1,8 +1,9 @@
 """Converts a Python caller's arguments to request fields, for both the in-process interface and the client."""
 
+import re
 import sys
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 
@@ -11,6 +12,20 @@ from tensorops.schemas.errors import InvalidTensor
 from tensorops.schemas.tensors import Tensor, raw_bytes
 
 _PLAIN = (bool, int, float, str, bytes, memoryview, type(None))
+_COMMENT, _SEED_AS_INPUT = re.compile("#.*"), re.compile(r"\bseed\b(?!\s*=[^=])")
+
+T = TypeVar("T")
+
+
+class Results(dict[str, T]):
+    """A call's outputs by name."""
+
+    seed: int | None = None
+    """The seed that gives its random numbers, if it has random ops."""
+
+    def with_seed(self, seed: int | None) -> "Results[T]":
+        self.seed = seed
+        return self
 
 
 def as_operand(given: Any) -> Any:
@@ -48,6 +63,16 @@ def as_attrs(keywords: Mapping[str, Any]) -> dict[str, Any]:
         return is_shape or isinstance(value, np.integer | np.bool_ | np.float64)
 
     return {name: value.tolist() if is_plain(value) else as_operand(value) for name, value in keywords.items()}
+
+
+def as_seed(given: Any) -> Any:
+    return given.item() if isinstance(given, np.generic) else given
+
+
+def take_seed(expr: str, keywords: dict[str, Any]) -> Any:
+    """Removes `seed` from an expression's inputs and gives it, unless the expression reads an input of that name."""
+    is_seed = "seed" in keywords and not _SEED_AS_INPUT.search(_COMMENT.sub("", expr))
+    return keywords.pop("seed") if is_seed else None
 
 
 def tensor_form(array: Array) -> dict[str, Any]:

@@ -24,6 +24,7 @@ def shown_as(kind: Any) -> GetPydanticSchema:
 
 
 DTypeName: TypeAlias = Annotated[str, shown_as(DType)]
+UsedSeed: TypeAlias = Annotated[int, Field(description="If there are random ops, the seed that gives these numbers")]
 
 
 class TensorDescription(TypedDict):
@@ -49,7 +50,10 @@ class TensorReply(TensorDescription):
 
 
 class OutputsReply(TypedDict):
+    """A call's outputs. Any `seed` is also in the header `X-Tensorops-Seed`."""
+
     outputs: list[TensorReply]
+    seed: NotRequired[UsedSeed]
 
 
 class Health(TypedDict):
@@ -226,6 +230,7 @@ class ItemResult(TypedDict):
     index: int
     file: NotRequired[Annotated[str, Field(description="The file that `each` made this item for")]]
     outputs: NotRequired[list[TensorReply]]
+    seed: NotRequired[UsedSeed]
     error: NotRequired[Problem]
 
 
@@ -323,6 +328,11 @@ class DiffReply(TypedDict):
     agree: bool
     first: Layer | None
     layers: list[Layer]
+    seed: NotRequired[UsedSeed]
+
+
+def seed_field(seed: int | None) -> dict[str, Any]:
+    return {} if seed is None else {"seed": seed}
 
 
 def tensor_document(name: str, tensor: Tensor, encoding: str | None = None) -> dict[str, Any]:

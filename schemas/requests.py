@@ -16,6 +16,7 @@ from pydantic import (
 
 from tensorops.schemas.dtypes import DType
 from tensorops.schemas.inputs import Device, Location, Model, Size, StoredName, TensorForm, TileSet
+from tensorops.schemas.seeds import Seeded
 
 
 def _named(entries: Any) -> Any:
@@ -102,7 +103,7 @@ Outputs: TypeAlias = Annotated[SkipValidation[list[OutputSpec | str]], listed]
 Encoding: TypeAlias = Annotated[Literal["b64"] | None, Field(description="`b64` puts the reply's data in base64")]
 
 
-class OpRequest(Model):
+class OpRequest(Seeded):
     """One op's operands, as a list or by name."""
 
     inputs: Operands = Field(default_factory=list)
@@ -137,7 +138,7 @@ class GraphSpec(Model):
     encoding: Encoding = None
 
 
-class RunRequest(GraphSpec):
+class RunRequest(GraphSpec, Seeded):
     """A computation over named inputs: either `expr`, or `nodes` with `outputs`."""
 
     inputs: NamedInputs = Field(default_factory=dict)
@@ -192,7 +193,7 @@ class ProgramDefinition(GraphSpec):
     aliases: AliasSpec = Field(default_factory=AliasSpec, description="Further names by which a call may go")
 
 
-class ProgramRequest(Model):
+class ProgramRequest(Seeded):
     """A program's inputs, as a list or by name. An entry of `outputs` names one of its tensors, or goes by position."""
 
     inputs: Operands = Field(default_factory=list)
@@ -200,7 +201,7 @@ class ProgramRequest(Model):
     encoding: Encoding = None
 
 
-class JobItem(Model):
+class JobItem(Seeded):
     """What any item may have."""
 
     each: Annotated[

@@ -1,15 +1,16 @@
 """The checker: holds each node of a graph to its op's rules, and lowers it to primitives."""
 
 from collections.abc import Callable, Hashable, Mapping, Sequence
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 from tensorops.ops.cancellation import check_cancelled
 from tensorops.ops.checking import loops
 from tensorops.ops.checking.operands import Application, apply
 from tensorops.ops.checking.oracles import Oracle
 from tensorops.ops.devices import Devices
-from tensorops.ops.graphs.graph import Call, Graph, Name, Node, Output
+from tensorops.ops.graphs.graph import FIRST_DRAW, SEED, Call, Graph, Name, Node, Output
 from tensorops.ops.graphs.outputs import resolve_outputs
+from tensorops.ops.ir.draws import Draw
 from tensorops.ops.ir.primitives import Structural
 from tensorops.ops.ir.value import Value, as_sizes, constant, in_dependency_order, place
 from tensorops.ops.op import Argument, LoopSpec, Op, Operand, Role
@@ -20,7 +21,17 @@ from tensorops.schemas.errors import InvalidGraph, InvalidTensor, LimitExceeded,
 from tensorops.schemas.limits import Limits
 from tensorops.schemas.messages import about, clip, listing, quote
 from tensorops.schemas.requests import OutputSpec
-from tensorops.schemas.tensors import ANYWHERE, UNKNOWN, Input, Placement, Scalar, Shape, require_addressable, show
+from tensorops.schemas.tensors import (
+    ANYWHERE,
+    UNKNOWN,
+    Input,
+    Placement,
+    Scalar,
+    Shape,
+    Tensor,
+    require_addressable,
+    show,
+)
 from tensorops.schemas.values import infer_dtype, scalar_to_array
 
 _PRIMITIVES_PER_NODE = 32  # on average, at the limit of nodes
@@ -86,6 +97,7 @@ class _Checker:
         self.conditions: dict[tuple[Name, str | None], bool] = {}
         self.contexts: dict[Name, about] = {}
         self.lowered: set[Value] = set()
+        self.node_draw: int | None = None
         # A model's layers repeat the same checks, and the same arithmetic on shapes.
         self.applications: dict[Hashable, Application] = {}
         self.foldings: dict[Hashable, list[Value]] = {}
@@ -98,7 +110,7 @@ class _Checker:
         self.slots[name] = {"output": slot}
 
     def add_node(self, node: Node) -> None:
-        self.contexts[node.name] = node.context
+        self.contexts[node.name], self.node_draw = node.context, node.draw
         if node.when and not self._holds(*node.when):
             self.slots[node.name] = {}
             self.skipped.add(node.name)
@@ -132,7 +144,17 @@ class _Checker:
 
         context = next(reversed(self.contexts.values()))
         outer = loops.Surroundings(check_body, self.oracle, self.devices, self.limits, self.program, context)
-        return loops.lower(spec, count, inputs, outer)
+        return loops.lower(spec, count, inputs, outer, None if self.node_draw is None else self.draw())
+
+    def draw(self) -> Draw:
+        assert self.node_draw is not None, "the op must declare that it draws"
+        if SEED not in self.slots:  # The call is only described.
+            self.add_input(SEED, Tensor(DType.UINT64, ()))
+        number = constant(self.node_draw, DType.UINT64)
+        return Draw(self._hidden(SEED), number + self._hidden(FIRST_DRAW) if FIRST_DRAW in self.slots else number)
+
+    def _hidden(self, name: Name) -> Value:
+        return cast(Value, self._slot(name, None).value)
 
     def _lower(
         self, op: Op, operands: Sequence[tuple[str, Operand]], slots: Sequence[_Slot], attrs: Mapping[str, Any]

@@ -11,10 +11,11 @@ import numpy as np
 from tensorops.ops.backends.weights import Weights
 from tensorops.ops.checking.oracles import NeedsData, NotWithoutRunning, Oracle, StaticOracle
 from tensorops.ops.devices import Devices
-from tensorops.ops.graphs.calls import graph_of
-from tensorops.ops.graphs.graph import Call, Name, Output, ProgramState
+from tensorops.ops.graphs.calls import body_of
+from tensorops.ops.graphs.graph import FIRST_DRAW, SEED, Call, Name, Output, ProgramState
 from tensorops.ops.ir import builders as prim
 from tensorops.ops.ir import loops
+from tensorops.ops.ir.draws import PER_ITERATION, Draw
 from tensorops.ops.ir.symbolic import hint, substituted
 from tensorops.ops.ir.value import Value, constant, in_dependency_order
 from tensorops.ops.op import LoopSpec
@@ -22,10 +23,8 @@ from tensorops.ops.planning.plan_cache import PlanCache
 from tensorops.ops.planning.simplifier import folded
 from tensorops.schemas.dtypes import Array, DType
 from tensorops.schemas.errors import ArityMismatch, DTypeMismatch, InvalidGraph, RankMismatch, ShapeMismatch
-from tensorops.schemas.inputs import read_input
 from tensorops.schemas.limits import Limits
-from tensorops.schemas.messages import about, listing, quote, suggestion, validate
-from tensorops.schemas.requests import LoopBody
+from tensorops.schemas.messages import about, listing, quote, suggestion
 from tensorops.schemas.tensors import UNKNOWN, Tensor, show
 
 Described = TypeVar("Described", Value, Tensor)
@@ -42,12 +41,23 @@ class Surroundings(NamedTuple):
     context: about
 
 
-def lower(spec: LoopSpec, count: Value | None, given: Sequence[Value], outer: Surroundings) -> Sequence[Value]:
-    body = _Body(spec, outer)
+def lower(
+    spec: LoopSpec, count: Value | None, given: Sequence[Value], outer: Surroundings, draw: Draw | None
+) -> Sequence[Value]:
+    """A loop with a `draw` also carries the number of its body's first one, after the tensors that it was given."""
+    body = _Body(spec, outer, draws=bool(draw))
     if len(given) != len(body.declared):
         raise ArityMismatch(f"the body takes {listing(map(quote, body.declared))}, but there are {len(given)} inputs")
-    operands = [given[body.declared.index(name)] for name in body.names]
-    carried, scanned, captured = operands[: len(spec.carry)], operands[body.scanned], operands[body.scanned.stop :]
+    by_name: dict[Name, Value] = {FIRST_DRAW: draw.first_inside(), SEED: draw.seed} if draw else {}
+    by_name.update(zip(body.declared, given, strict=True))
+    results = _apply(spec, body, count, [by_name[name] for name in body.names], outer)
+    return [*results[: len(spec.carry)], *results[body.scanned.start :]]
+
+
+def _apply(
+    spec: LoopSpec, body: "_Body", count: Value | None, operands: Sequence[Value], outer: Surroundings
+) -> Sequence[Value]:
+    carried, scanned, captured = operands[: body.scanned.start], operands[body.scanned], operands[body.scanned.stop :]
     if not all(each.rank for each in scanned):
         raise RankMismatch("a scanned tensor needs a first axis")
     count = count and _folded(count)
@@ -84,20 +94,16 @@ def _first_row(x: Value) -> Value:
 
 
 class _Body:
-    def __init__(self, spec: LoopSpec, outer: Surroundings) -> None:
-        self._spec, self._outer = spec, outer
+    def __init__(self, spec: LoopSpec, outer: Surroundings, *, draws: bool) -> None:
+        self._spec, self._outer, self._draws = spec, outer, draws
         self._results = [*spec.carry.values(), *spec.stack, *filter(None, [spec.condition])]
         limits = outer.limits
         if outer.program:
             limits = limits.model_copy(update={"max_nodes": max(limits.max_nodes, limits.max_program_nodes)})
+        self._distinct = [*dict.fromkeys(self._results)]
         with about("body", "attrs", "body"):
-            definition = validate(LoopBody, spec.body)
-            self.declared = definition.inputs
-            self._distinct = [*dict.fromkeys(self._results)]
-            definition.outputs = [*self._distinct]
-            definition.expr = definition.expr and f"{definition.expr}\n0"  # It is all assignments, with no result.
-            self._graph, inline = graph_of(definition, self.declared, partial(read_input, limits=limits), limits)
-        if definition.expr:
+            self.declared, (self._graph, inline) = body_of(spec.body, self._distinct, limits)
+        if spec.body.get("expr"):
             inputs = {name: Output(name, None, name) for name in self.declared}
             self._graph = self._graph._replace(outputs=(), tensors={**inputs, **self._graph.tensors})
         varying = [*spec.carry, *spec.scan]
@@ -105,9 +111,11 @@ class _Body:
             raise InvalidGraph(f"the body has no input {quote(name)}{suggestion(name, self.declared)}", ("attrs",))
         if len({*varying}) < len(varying) or len({*self.declared}) < len(self.declared):
             raise InvalidGraph("an input of the body is named twice", ("attrs",))
-        self.names = varying + [name for name in self.declared if name not in varying]
+        carried = [*spec.carry, *[FIRST_DRAW] * draws]
+        captured = [*(name for name in self.declared if name not in varying), *[SEED] * draws]
+        self.names = [*carried, *spec.scan, *captured]
         """Its inputs, in the order in which a loop has them."""
-        self.scanned = slice(len(spec.carry), len(varying))
+        self.scanned = slice(len(carried), len(carried) + len(spec.scan))
         self._constants = {
             key: constant(each.values, each.dtype) for key, each in inline.items() if type(each) is Tensor
         }
@@ -116,16 +124,19 @@ class _Body:
     def lower(self, inputs: Sequence[Value], oracle: Oracle) -> list[Value]:
         graph = self._graph._replace(constants=self._constants | dict(zip(self.names, inputs, strict=True)))
         outputs = self._outer.check(Call(graph._replace(program=self._outer.program), self._scalars), oracle)
-        return self._checked(inputs, outputs)
+        outputs, place = self._checked(inputs, outputs), len(self._spec.carry)
+        if self._draws:
+            outputs.insert(place, inputs[place] + PER_ITERATION)
+        return outputs
 
     def rows(self, outputs: Sequence[Value]) -> list[tuple[DType, tuple[int, ...]]]:
-        stacked = outputs[len(self._spec.carry) :][: len(self._spec.stack)]
+        stacked = outputs[self.scanned.start :][: len(self._spec.stack)]
         return [(each.dtype, tuple(max(size, 0) for size in substituted(each.shape, hint))) for each in stacked]
 
-    def as_program(self, weights: Mapping[str, Value]) -> loops.Body:
+    def as_program(self, weights: Mapping[Name, Value]) -> loops.Body:
         """Like any program, it is planned once for sizes that change, and runs in stages where they depend on data."""
         state = ProgramState(self._outer.program.weights if self._outer.program else Weights(), PlanCache(), {}, None)
-        constants: dict[Name, Value] = {**self._constants, **weights}  # type: ignore[dict-item]
+        constants: dict[Name, Value] = {**self._constants, **weights}
         graph, outer = self._graph._replace(key=object(), constants=constants, program=state), self._outer
 
         def run(given: Mapping[str | int, Array]) -> list[Array]:
@@ -133,8 +144,11 @@ class _Body:
             varying = {name: tensor for name, tensor in inputs.items() if name not in weights}
             with outer.context:
                 assert outer.devices.run
-                outputs = [each.tensor for each in outer.devices.run(Call(graph, {**self._scalars, **varying}))]  # type: ignore[dict-item]
-                return [each.values for each in self._checked([*inputs.values()], outputs)]
+                outputs = [each.tensor for each in outer.devices.run(Call(graph, {**self._scalars, **varying}))]
+                arrays = [each.values for each in self._checked([*inputs.values()], outputs)]
+            if self._draws:
+                arrays.insert(len(self._spec.carry), np.asarray(np.add(inputs[FIRST_DRAW].values, PER_ITERATION)))
+            return arrays
 
         return run
 

@@ -7,7 +7,7 @@ from tensorops.ops.backends import Backend
 from tensorops.ops.cancellation import check_cancelled
 from tensorops.ops.graphs.graph import Call, Name
 from tensorops.ops.ir.loops import loop_of
-from tensorops.ops.ir.primitives import Structural
+from tensorops.ops.ir.primitives import Elementwise, Structural
 from tensorops.ops.ir.symbolic import Symbols
 from tensorops.ops.ir.value import Value, constant, in_dependency_order, instantiate
 from tensorops.ops.planning.folding import LARGEST_SHAPE
@@ -222,7 +222,8 @@ def _is_like_a_shape(value: Value) -> bool:
     inputs = [each for each in values if each.primitive is Structural.INPUT]
     if value.dtype is DType.BOOL and any(each.dtype is not DType.BOOL for each in inputs):
         return False
-    is_known = all(UNKNOWN not in each.shape and each.primitive is not Structural.LOOP for each in values)
+    unforeseen = (Structural.LOOP, Elementwise.THREEFRY)  # A seed must not decide the plan.
+    is_known = all(UNKNOWN not in each.shape and each.primitive not in unforeseen for each in values)
     return (
         is_known
         and all(each.size <= LARGEST_SHAPE for each in inputs)

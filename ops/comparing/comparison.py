@@ -54,6 +54,8 @@ class Comparison:
             self._candidates, self._asked = candidates.for_expr(request, read_and_measure, engine.limits), "numpy"
         else:
             self._candidates, self._asked = candidates.for_op(request, read_and_measure, engine.limits)
+        if any(isinstance(call, Call) and call.graph.draws for call, _ in self._candidates.values()):
+            raise InvalidRequest("no two systems draw the same random numbers; give them as an input")
         with about("tolerance", "tolerance"):
             self._tolerance = None if request.tolerance is None else validate(Tolerance, request.tolerance)
         with about("observed", "observed"):

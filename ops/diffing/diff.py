@@ -19,6 +19,8 @@ from tensorops.schemas.comparing import Tolerance
 from tensorops.schemas.diffing import DiffRequest
 from tensorops.schemas.dtypes import Array, DType
 from tensorops.schemas.messages import about, validate
+from tensorops.schemas.replies import seed_field
+from tensorops.schemas.seeds import given_or_drawn
 from tensorops.schemas.tensors import show
 
 Document: TypeAlias = dict[str, Any]
@@ -38,13 +40,15 @@ class Diff:
             self._tolerance = None if request.tolerance is None else validate(Tolerance, request.tolerance)
         self._dump = Dump(request.observed or {}, program, read, engine.limits)
         call, names = call_of(program, request.inputs or self._dump.inputs, read, engine.limits)
-        self._own, self._other = Run(engine, call, names), None
+        seed = given_or_drawn(request.seed)
+        self._own, self._other = Run(engine, call.seeded(seed), names), None
+        self._seed = seed if any(each and each.graph.draws for each in (program, against)) else None
         if against:
             with about("the other model", "against"):
                 other_call, self._inputs = call_with_same_inputs(
                     against, call, names, program.input_aliases, read, engine.limits
                 )
-                self._other = Run(engine, other_call, self._inputs.values())
+                self._other = Run(engine, other_call.seeded(seed), self._inputs.values())
             self._aliases = program.aliases, against.aliases
 
     def prepare(self) -> int:
@@ -77,7 +81,7 @@ class Diff:
             entries[step.index_in_file] = max(entries.get(step.index_in_file, entry), entry, key=_weight)
         layers = [entries[index] for index in sorted(entries)]
         first = next((layer for layer in layers if layer["count"]), None)
-        return {"agree": first is None, "first": first, "layers": layers}
+        return {"agree": first is None, "first": first, "layers": layers, **seed_field(self._seed)}
 
     def _entry(self, name: str, found: Counterpart | None, values: dict[str, Array], *, is_fed_alike: bool) -> Document:
         """Also adds the tensor to `values`: as the other side has it, or else as it follows from what that has."""

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple, TypeAlias
 
 from tensorops.ops.cancellation import check_cancelled
 from tensorops.ops.engine import Engine, Prepared
-from tensorops.ops.graphs.graph import Call, Graph, Layer, Name, Node, Output
+from tensorops.ops.graphs.graph import SEED, Call, Graph, Layer, Name, Node, Output
 from tensorops.schemas.dtypes import Array
 from tensorops.schemas.errors import Unprocessable
 from tensorops.schemas.tensors import Tensor
@@ -83,7 +83,7 @@ class Run:
         labels = {source: -1 - number for number, source in enumerate(step.operands)}
         *feeding, last = (_reading(node, labels) for node in step.nodes)
         nodes = (*feeding, last._replace(attrs={**last.attrs, **attrs}))
-        read = {source for node in nodes for source, _ in _sources_of(node)}
+        read = {SEED, *(source for node in nodes for source, _ in _sources_of(node))}
         constants = {source: self._call.graph.constants[source] for source in read & self._call.graph.constants.keys()}
         inputs = {source: self._call.inputs[source] for source in sorted(read & self._call.inputs.keys(), key=str)}
         for source, operand in step.operands.items():

@@ -1,19 +1,33 @@
 """From a validated request to a graph and its inputs."""
 
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
+from functools import partial
 from graphlib import CycleError, TopologicalSorter
 from typing import Any, TypeAlias
 
 from tensorops.ops import catalogue
 from tensorops.ops.cancellation import check_cancelled
 from tensorops.ops.graphs import expression
-from tensorops.ops.graphs.graph import Call, Edge, Graph, Layer, Name, Node, Output, Selection, split_arguments
+from tensorops.ops.graphs.graph import (
+    Call,
+    Edge,
+    Graph,
+    Layer,
+    Name,
+    Node,
+    Output,
+    Selection,
+    draws_itself,
+    split_arguments,
+)
 from tensorops.ops.op import Op
 from tensorops.ops.planning.plan_cache import PlanCache
-from tensorops.schemas.errors import InvalidGraph, InvalidRequest
+from tensorops.schemas.errors import InvalidGraph, InvalidRequest, TensorOpsError
+from tensorops.schemas.inputs import read_input
 from tensorops.schemas.limits import Limits
 from tensorops.schemas.messages import about, listing, quote, suggestion, validate
-from tensorops.schemas.requests import GraphSpec, NodeSpec, OpRequest, OutputSpec, RunRequest
+from tensorops.schemas.requests import GraphSpec, LoopBody, NodeSpec, OpRequest, OutputSpec, RunRequest
 from tensorops.schemas.tensors import Input, Scalar
 
 Reader: TypeAlias = Callable[[Any], Input]
@@ -37,19 +51,23 @@ def op_call(op: Op, request: OpRequest, read: Reader, limits: Limits) -> Call:
             with about(name, "inputs", name if isinstance(request.inputs, dict) else position):
                 inputs[name] = read(given)
         specs = output_specs(request.outputs, limits)
-    node = Node(_THE_ONE_NODE, op, tuple([Edge(name, operand, name) for name, operand, _ in bound]), attrs, context)
+    edges = tuple([Edge(name, operand, name) for name, operand, _ in bound])
+    draws = op.takes_checker and _draws(op, edges, attrs, limits)
+    node = Node(_THE_ONE_NODE, op, edges, attrs, context)
+    node = node._replace(draw=0) if draws else node
     key = (op.name, repr(attrs) if attrs else None, repr(specs) if specs else None)
     if not specs:
-        return Call(Graph((node,), _ITS_RESULTS, key), inputs)
+        return Call(Graph((node,), _ITS_RESULTS, key, draws=draws), inputs).seeded(request.seed)
     optional = {name: Output(_THE_ONE_NODE, name, name) for name in op.optional_outputs}
     outputs = (*_ITS_RESULTS, *list(optional.values())[: max(len(specs) - len(op.outputs or ()), 0)])
-    return Call(Graph((node,), outputs, key, (Selection(specs, by_name=False),), optional), inputs)
+    graph = Graph((node,), outputs, key, (Selection(specs, by_name=False),), optional, draws=draws)
+    return Call(graph, inputs).seeded(request.seed)
 
 
 def run_call(request: RunRequest, read: Reader, limits: Limits) -> Call:
     inputs = read_inputs(request.inputs, read, limits)
     graph, inline = graph_of(request, list(request.inputs), read, limits)
-    return Call(graph, {**inputs, **inline})
+    return Call(graph, {**inputs, **inline}).seeded(request.seed)
 
 
 def read_inputs(given: Mapping[str, Any], read: Reader, limits: Limits) -> dict[Name, Input]:
@@ -79,6 +97,21 @@ def graph_of(request: GraphSpec, names: Sequence[str], read: Reader, limits: Lim
         if key and all(type(given) is Scalar for given in call.inputs.values()):  # A ref must be read anew.
             _node_graphs.put(key, call, 32 * len(key[0]))
     return call
+
+
+def body_of(document: Any, outputs: Sequence[str], limits: Limits) -> tuple[list[str], Call]:
+    """The names of the inputs of a loop's body, and its graph with these outputs."""
+    body = validate(LoopBody, document)
+    body.outputs = [*outputs]
+    body.expr = body.expr and f"{body.expr}\n0"  # It is all assignments, with no result.
+    return body.inputs, graph_of(body, body.inputs, partial(read_input, limits=limits), limits)
+
+
+def _draws(op: Op, edges: Sequence[Edge], attrs: Mapping[str, Any], limits: Limits) -> bool:
+    if op.name == "numpy.loop":
+        with suppress(TensorOpsError):  # The checker reports it, unless the node is skipped.
+            return body_of(attrs["body"], [*attrs["carry"].values(), *attrs["stack"]], limits)[1].graph.draws
+    return draws_itself(op, edges)
 
 
 def _is_short_and_plain(parts: list[Any]) -> bool:
@@ -119,7 +152,7 @@ class _NodeReader:
         self.specs: list[tuple[NodeSpec, Op]] = []
         self.tensors = {name: Output(name, None, name) for name in input_names}
         self.layers: list[Layer] = []
-        self.edge_count = 0
+        self.edge_count = self.draw_count = 0
         for position, document in enumerate(documents):
             check_cancelled()
             with about(f"nodes[{position}]", "nodes", position):
@@ -163,7 +196,7 @@ class _NodeReader:
         ]
         tensors = {str(part.name): part for part in parts} | self.tensors
         graph = Graph(nodes, tuple(outputs), repr((described, outputs)), (), tensors, tuple(self.layers))
-        return Call(graph, self.inline)
+        return Call(graph._replace(draws=bool(self.draw_count)), self.inline)
 
     def _node(self, spec: NodeSpec, op: Op, position: int) -> Node:
         check_cancelled()
@@ -182,7 +215,9 @@ class _NodeReader:
                         edges.append(Edge(argument, operand, len(self.inline)))
                         self.inline[len(self.inline)] = self.read(given)
             when = self._resolve(spec.when) if spec.when else None
-        return Node(spec.name, op, tuple(edges), attrs, context, when=when)
+        draw = self.draw_count if _draws(op, edges, attrs, self.limits) else None
+        self.draw_count += draw is not None
+        return Node(spec.name, op, tuple(edges), attrs, context, when=when, draw=draw)
 
     def _resolve(self, reference: str) -> tuple[Name, str | None]:
         if reference in self.tensors:

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 from tensorops.ops import catalogue, reference
 from tensorops.ops.cancellation import check_cancelled
-from tensorops.ops.graphs.graph import Call, Edge, Graph, Layer, Name, Node, Output, split_arguments
+from tensorops.ops.graphs.graph import Call, Edge, Graph, Layer, Name, Node, Output, draws_itself, split_arguments
 from tensorops.ops.ir.primitives import Elementwise
 from tensorops.ops.ir.value import constant, elementwise
 from tensorops.ops.op import Op
@@ -117,7 +117,8 @@ def _parse(text: str, inputs: tuple[str, ...]) -> Call:
     tensors = {name: Output(*parser.names[name], name) for name in parser.assigned}
     ops = {node.name: node.op.name for node in parser.nodes}
     layers = tuple(Layer(n, ops.get(tensors[name].source, "constant"), (name,)) for n, name in enumerate(tensors))
-    return Call(Graph(tuple(parser.nodes), tuple(outputs), ("expr", text), (), tensors, layers), parser.literals)
+    graph = Graph(tuple(parser.nodes), tuple(outputs), ("expr", text), (), tensors, layers, draws=bool(parser.draws))
+    return Call(graph, parser.literals)
 
 
 _parse_cached = lru_cache(256)(_parse)
@@ -156,7 +157,8 @@ class _Parser:
         self._written: dict[_Term, Any] = {}  # The literals as they were written, for a name that stands for an attr.
         self.nodes: list[Node] = []
         self.literals: dict[Name, Input] = {}
-        self._seen: dict[str, _Term] = {}  # What is written twice is computed once.
+        self.draws: dict[ast.expr, int] = {}
+        self._seen: dict[str, _Term] = {}  # What is written twice is computed once, unless it is random.
 
     def after_assignments(self) -> ast.expr:
         """Bind the local names, and give the final expression."""
@@ -310,10 +312,11 @@ class _Parser:
             if any(term is None for _, _, term in bound):
                 raise InvalidRequest("None may stand only for an optional operand")
         edges = tuple(Edge(argument, operand, *term) for argument, operand, term in bound)
-        identity = repr((op.name, on_scalars is None, [(name, term) for name, _, term in bound], attrs))
+        draw = self.draws.setdefault(tree, len(self.draws)) if draws_itself(op, edges) else None
+        identity = repr((op.name, on_scalars is None, [(name, term) for name, _, term in bound], attrs, draw))
         if identity not in self._seen:
             self._seen[identity] = _Term(len(self._seen))
-            self.nodes.append(Node(self._seen[identity].source, op, edges, attrs, context, on_scalars))
+            self.nodes.append(Node(self._seen[identity].source, op, edges, attrs, context, on_scalars, draw=draw))
         return self._seen[identity]
 
     def _literal_term(self, tree: ast.expr) -> _Term:

@@ -4,6 +4,8 @@ from collections.abc import Callable, Container, Hashable, Mapping, Sequence
 from types import MappingProxyType
 from typing import Any, NamedTuple, TypeAlias
 
+import numpy as np
+
 from tensorops.ops.backends.weights import Weights
 from tensorops.ops.ir.value import Value
 from tensorops.ops.op import Op, Operand, Role
@@ -12,10 +14,16 @@ from tensorops.schemas.dtypes import Array
 from tensorops.schemas.errors import InvalidRequest
 from tensorops.schemas.messages import about, quote, validate
 from tensorops.schemas.requests import OutputSpec
+from tensorops.schemas.seeds import given_or_drawn
 from tensorops.schemas.tensors import Input, Tensor
 
 Name: TypeAlias = str | int
 """An input or a node. What the caller did not name has a number, which no name of theirs can collide with."""
+
+SEED: Name = -(2**40)
+"""The hidden input of a graph that draws random numbers, a uint64 scalar."""
+FIRST_DRAW: Name = -(2**40) - 1
+"""Another, in a loop's body: what this iteration adds to the numbers of its draws."""
 
 
 class Edge(NamedTuple):
@@ -39,6 +47,8 @@ class Node(NamedTuple):
     """For an operator in an expression, Python's own, so that `1 - alpha` is still a bare scalar."""
     when: tuple[Name, str | None] | None = None
     """The source and result of a bool scalar. If that is false or skipped, so is this node."""
+    draw: int | None = None
+    """If it may draw random numbers: how many such nodes are written before it."""
 
 
 class Output(NamedTuple):
@@ -91,6 +101,8 @@ class Graph(NamedTuple):
     constants: Mapping[Name, Value] = MappingProxyType({})
     """Tensors that are the same at every call, and so are no inputs."""
     program: ProgramState | None = None
+    draws: bool = False
+    """Whether any node may draw random numbers, so that a call needs a seed."""
 
     @property
     def weights(self) -> dict[Name, Value]:
@@ -123,10 +135,27 @@ class Call(NamedTuple):
             name: each.array for name, each in self.inputs.items() if type(each) is Tensor and each.array is not None
         }
 
+    @property
+    def seed(self) -> int | None:
+        """There is none if the graph draws nothing."""
+        return int(given.values) if isinstance(given := self.inputs.get(SEED), Tensor) else None
+
+    def seeded(self, seed: int | None) -> "Call":
+        """With this seed or else a fresh one, if it needs any."""
+        return Call(self.graph, {**self.inputs, SEED: Tensor.of(seed_array(seed))}) if self.graph.draws else self
+
     def with_weights_as_inputs(self) -> "Call":
         weights = {name: Tensor.of(each.params["array"]) for name, each in self.graph.weights.items()}
         others = {name: each for name, each in self.graph.constants.items() if name not in weights}
         return Call(self.graph._replace(constants=others), {**weights, **self.inputs})
+
+
+def seed_array(seed: int | None) -> Array:
+    return np.array(given_or_drawn(seed), np.uint64)
+
+
+def draws_itself(op: Op, edges: Sequence[Edge]) -> bool:
+    return op.draws is True or (bool(op.draws) and any(edge.operand.name == op.draws for edge in edges))
 
 
 def split_arguments(

@@ -67,6 +67,7 @@ class Elementwise(StrEnum):
     INVERT = auto()
     LEFT_SHIFT = auto()
     RIGHT_SHIFT = auto()
+    THREEFRY = auto()  # random bits, from a uint64 key and a uint64 counter
     EQUAL = auto()
     NOT_EQUAL = auto()
     LESS = auto()

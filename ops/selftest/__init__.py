@@ -51,7 +51,7 @@ def call_of(case: Case) -> Call:
     """A model's inputs other than `x` are its weights."""
     inputs, read = case.inputs(), partial(read_input, limits=TRUSTED)
     if not case.is_model:
-        return run_call(RunRequest(expr=case.expr, inputs=inputs), read, TRUSTED)
+        return run_call(RunRequest(expr=case.expr, inputs=inputs, seed=2**53 - 1), read, TRUSTED)
     program = Program({"expr": case.expr, "inputs": {**inputs, "x": {}}}, TRUSTED)
     return program.call(ProgramRequest(inputs={"x": inputs["x"]}), read, TRUSTED)
 

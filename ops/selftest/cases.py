@@ -69,6 +69,12 @@ def _elementwise() -> Iterator[Case]:
             yield Case(expr, dtype, two if "v" in expr else one)
 
 
+def _random() -> Iterator[Case]:
+    for dtype in (F32, F64):
+        yield Case("normal(x), uniform(x, 2), categorical(x)", dtype, {"x": (21, 45)})
+    yield Case("integers(x >> 1, 1 << 62)", DType.INT64, {"x": (301,)})
+
+
 def _along_axes() -> Iterator[Case]:
     for dtype in (F32, F64):
         for shape in ((3, 5), (37, 19), (3, 2500), (2500, 3), (1100, 70)):
@@ -132,4 +138,4 @@ def _models() -> Iterator[Case]:
     yield Case(_QUANTISED, F32, {"x": (7, 1100), "w": (1100, 50)}, "a quantised layer")
 
 
-CASES = sorted((*_elementwise(), *_along_axes(), *_products(), *_models()), key=lambda case: case.name)
+CASES = sorted((*_elementwise(), *_random(), *_along_axes(), *_products(), *_models()), key=lambda case: case.name)

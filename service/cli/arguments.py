@@ -138,6 +138,7 @@ def _add_computing(commands: Any) -> None:
     evaluate.add_argument("expr", help="such as 'where(x > 0, x, 0)'")
     evaluate.add_argument("inputs", nargs="*", metavar="NAME=TENSOR")
     _add_output(call, evaluate)
+    _add_seed(call, evaluate)
 
     ops = _command(commands, "ops", "computing:list_ops", "list the ops, or describe one", local=True)
     ops.add_argument("name", nargs="?", help="an op, or a dialect to list")
@@ -162,6 +163,7 @@ def _add_comparing(commands: Any) -> None:
     diff.add_argument("--other-signature", metavar="KEY", help="OTHER's, if that is another")
     diff.add_argument("--all", action="store_true", help="also list the nodes that have no counterpart")
     diff.add_argument("--json", action="store_true", help="print JSON, as the service would answer")
+    _add_seed(diff)
     for each in (compare, diff):
         each.add_argument("--ulps", type=int, help="the tolerance, in units in the last place")
         each.add_argument("--atol", type=float, help="the absolute tolerance")
@@ -217,6 +219,7 @@ def _add_programs(commands: Any) -> None:
     run.add_argument("--tensor", action="append", metavar="NAME", help="give this tensor, an inner one too; repeatable")
     run.add_argument("--all-tensors", action="store_true", help="give every node's result")
     _add_output(run)
+    _add_seed(run)
 
 
 def _add_jobs(commands: Any) -> None:
@@ -264,6 +267,7 @@ def _add_map(actions: Any) -> Any:
     existing.add_argument("--skip-existing", action="store_true", help="skip the files whose outputs are there")
     existing.add_argument("--overwrite", action="store_true", help="replace outputs that are there")
     parser.add_argument("--no-watch", dest="watch", action="store_false", help="print the job's id, and do not wait")
+    _add_seed(parser)
     return parser
 
 
@@ -301,6 +305,11 @@ def _add_output(*parsers: argparse.ArgumentParser) -> None:
     for parser in parsers:
         formats = ".npy, .npz, .safetensors, .json or .csv"
         parser.add_argument("-o", "--output", type=Path, metavar="FILE", help=f"write {formats}")
+
+
+def _add_seed(*parsers: argparse.ArgumentParser) -> None:
+    for parser in parsers:
+        parser.add_argument("--seed", type=_count, metavar="N", help="fix the random numbers (default: draw a seed)")
 
 
 def _path(text: str) -> str:

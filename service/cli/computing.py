@@ -13,11 +13,11 @@ from tensorops.service.cli.files import deliver, read_attrs, read_operands
 def call(options: argparse.Namespace) -> None:
     inputs, attrs = read_operands(options.operands, options), read_attrs(options.attr)
     if options.url:
-        outputs = with_client(options.url, lambda client: client.run_op(options.op, inputs, attrs))
+        outputs = with_client(options.url, lambda client: client.run_op(options.op, inputs, attrs, seed=options.seed))
     else:
         from tensorops.ops.local import run_op
 
-        outputs = run_op(options.op, inputs, attrs)
+        outputs = run_op(options.op, inputs, attrs, options.seed)
     deliver(outputs, options)
 
 
@@ -26,11 +26,11 @@ def evaluate(options: argparse.Namespace) -> None:
     if not isinstance(inputs, dict):
         raise InvalidRequest("name each input, as in x=x.npy")
     if options.url:
-        outputs = with_client(options.url, lambda client: client.run(inputs, expr=options.expr))
+        outputs = with_client(options.url, lambda client: client.run(inputs, expr=options.expr, seed=options.seed))
     else:
         from tensorops.ops.local import run_expr
 
-        outputs = run_expr(options.expr, inputs)
+        outputs = run_expr(options.expr, inputs, options.seed)
     deliver(outputs, options)
 
 

@@ -19,7 +19,7 @@ from tensorops.schemas.limits import TRUSTED, Limits
 from tensorops.schemas.messages import about, validate
 from tensorops.schemas.program_files import TFLITE, read
 from tensorops.service.cli.comparing import tolerance_of
-from tensorops.service.cli.display import print_json, print_table, printable
+from tensorops.service.cli.display import print_json, print_seed, print_table, printable
 
 _LONGEST_NAME = 40
 
@@ -33,7 +33,8 @@ def diff(options: argparse.Namespace) -> int:
         path and _program(path, key, engine.limits) for path, key in zip(paths, _signatures(options), strict=True)
     )
     fields = files.as_fields(program, _filed(options.input), _filed(options.observed))
-    request = validate(DiffRequest, {**fields, "against": against and "other", "tolerance": tolerance_of(options)})
+    spec = {"against": against and "other", "tolerance": tolerance_of(options), "seed": options.seed}
+    request = validate(DiffRequest, {**fields, **spec})
     compared = Diff(engine, request, program, against, partial(read_input, limits=engine.limits))
     compared.prepare()
     reply = compared.run()
@@ -42,6 +43,7 @@ def diff(options: argparse.Namespace) -> int:
     else:
         _print_layers([layer for layer in reply["layers"] if options.all or layer["matched"] is not None])
         print("", *map(printable, _verdict(reply)), sep="\n")
+        print_seed(reply.get("seed"))
     return int(not reply["agree"])
 
 

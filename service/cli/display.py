@@ -9,7 +9,7 @@ import numpy as np
 
 from tensorops.schemas.codecs import JSON
 from tensorops.schemas.dtypes import Array
-from tensorops.schemas.replies import tensor_document
+from tensorops.schemas.replies import seed_field, tensor_document
 from tensorops.schemas.tensors import Tensor
 
 _MOST_SHOWN = 400  # elements
@@ -55,7 +55,7 @@ def as_reply(outputs: Mapping[str, Any]) -> dict[str, Any]:
     documents = [
         tensor_document(name, Tensor.of(out)) if isinstance(out, np.ndarray) else out for name, out in outputs.items()
     ]
-    return {"outputs": documents}
+    return {"outputs": documents, **seed_field(getattr(outputs, "seed", None))}
 
 
 def print_outputs(outputs: Mapping[str, Any], *, as_json: bool) -> None:
@@ -68,6 +68,11 @@ def print_outputs(outputs: Mapping[str, Any], *, as_json: bool) -> None:
         else:
             place = output.get("uri") or f"{output.get('ref')}, version {output.get('version')}"
             print(f"{printable(name)}: {output['dtype']} {output['shape']} in {printable(place)}")
+
+
+def print_seed(seed: int | None) -> None:
+    if seed is not None:
+        print(f"seed: {seed}", file=sys.stderr)
 
 
 def grid(array: Array) -> str:

@@ -20,7 +20,7 @@ from tensorops.schemas.limits import TRUSTED
 from tensorops.schemas.messages import about, listing, quote
 from tensorops.schemas.tensors import Scalar
 from tensorops.service.cli import spreadsheets
-from tensorops.service.cli.display import as_reply, print_outputs, printable
+from tensorops.service.cli.display import as_reply, print_outputs, print_seed, printable
 
 _LITERAL = re.compile(r"\s*([\[{]|[-+]?\.?[0-9][-+.0-9eE]*$|(true|false|-?inf|-?infinity|nan)$)", re.IGNORECASE)
 _is_file = os.path.exists  # `Path.exists` raises for a literal that is too long for a file's name.
@@ -118,6 +118,8 @@ def deliver(outputs: Mapping[str, Any], options: argparse.Namespace) -> None:
         write_outputs(options.output, outputs)
     if options.json or not options.output:
         print_outputs(outputs, as_json=options.json)
+    if not options.json:
+        print_seed(getattr(outputs, "seed", None))
 
 
 def write_outputs(path: Path, outputs: Mapping[str, Any]) -> None:

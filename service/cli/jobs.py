@@ -45,7 +45,13 @@ def map_program(options: argparse.Namespace) -> int:
     dims = None if options.dims is None else [part.strip() for part in options.dims.split(",") if part.strip()]
     flags = {"dims": dims, "skip_existing": options.skip_existing, "overwrite": options.overwrite}
     outputs = [{"uri": template, **flags} for template in options.output]
-    item = {"program": options.program, "each": {name: each}, "inputs": inputs, "outputs": outputs}
+    item = {
+        "program": options.program,
+        "each": {name: each},
+        "inputs": inputs,
+        "outputs": outputs,
+        "seed": options.seed,
+    }
     return _submit([item], options.name, options)
 
 

@@ -77,7 +77,7 @@ def put_program(options: argparse.Namespace) -> None:
 def run_program(options: argparse.Namespace) -> None:
     inputs, asked = (
         read_operands(options.inputs, options),
-        {"outputs": options.tensor, "all_tensors": options.all_tensors},
+        {"outputs": options.tensor, "all_tensors": options.all_tensors, "seed": options.seed},
     )
     deliver(with_client(options.url, lambda client: client.run_program(options.name, inputs, **asked)), options)
 

@@ -3,11 +3,21 @@
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+from tensorops.schemas import seeds
 from tensorops.schemas.codecs import BY_MEDIA_TYPE, JSON, Encoded, npy, safetensors
 from tensorops.schemas.errors import InvalidRequest
 from tensorops.schemas.messages import listing, quote
+from tensorops.service.http.reply import Reply
 
 FILE_TYPES = (npy.MEDIA_TYPE, safetensors.MEDIA_TYPE)
+
+
+def reply(media_type: str, tensors: Sequence[Mapping[str, Any]], seed: int | None, headers: Mapping[str, str]) -> Reply:
+    """An `OutputsReply`. The seed is also a header, since a bare file has no place for it."""
+    document: dict[str, Any] = {"outputs": tensors}
+    if seed is not None:
+        document["seed"], headers = seed, {**headers, seeds.HEADER: str(seed)}
+    return Reply(*encode(media_type, document, tensors), headers=headers)
 
 
 def encode(media_type: str, document: Any, tensors: Sequence[Mapping[str, Any]]) -> tuple[Encoded, str]:

@@ -1,8 +1,8 @@
 """Sending a reply. A large one goes out of the result's own memory, at the pace of its reader."""
 
 import asyncio
-from collections.abc import AsyncIterator, Callable, Mapping, Sequence
-from typing import TypeAlias
+from collections.abc import AsyncIterator, Mapping, Sequence
+from typing import Protocol
 
 from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
@@ -76,8 +76,9 @@ class Reply(Response):
             yield bytes(part[end:])
 
 
-Encoder: TypeAlias = Callable[[Sequence[NamedTensor]], Reply]
-"""Makes the reply to a call from its outputs. One that was stored has no data, and the stored tensor as `origin`."""
+class Encoder(Protocol):
+    def __call__(self, results: Sequence[NamedTensor], seed: int | None = None) -> Reply:
+        """The reply to a call. An output that was stored has no data, and the stored tensor as `origin`."""
 
 
 def problem(error: TensorOpsError, path: str) -> Reply:

@@ -121,8 +121,8 @@ class JobManager:
             for row, file in zip(rows, files, strict=True)
         ], has_more
 
-    def result(self, job: str, index: int) -> list[dict[str, Any]]:
-        """One item's outputs. Its error is raised, and so counts as fetched."""
+    def result(self, job: str, index: int) -> dict[str, Any]:
+        """One item's entry of `results`. Its error is raised, and so counts as fetched."""
         entries, _ = self.results(job, index, 1)
         if not entries:
             total = self.jobs.get(job).progress.total
@@ -130,7 +130,7 @@ class JobManager:
         if "error" in entries[0]:
             self.record_fetched(job, entries)
             raise TensorOpsError.from_problem(entries[0]["error"])
-        return list(entries[0]["outputs"])
+        return entries[0]
 
     def record_fetched(self, job: str, entries: Sequence[Mapping[str, Any]]) -> None:
         """The caller has these entries of `results`. Once it has all of a job's, the job may give way to others."""

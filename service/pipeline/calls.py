@@ -4,7 +4,7 @@ A stage stays on the event loop while it is small, since a hop to a thread would
 it is small is only an estimate, so a stage that outlasts its allowance there starts again on a thread.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from functools import partial
 from time import perf_counter
@@ -38,10 +38,14 @@ class ParsedCall(NamedTuple):
     may_repeat: bool = True
     """False if the body holds something unique, such as an id, so that caching it is no use."""
 
+    def reply(self, outputs: Sequence[NamedTensor]) -> Reply:
+        return self.encode(outputs, self.call.seed)
+
 
 Builder: TypeAlias = Callable[[Any, Reader], ParsedCall]
 """Takes a decoded body."""
 _Execute: TypeAlias = Callable[[Prepared | None], list[NamedTensor]]
+_Encode: TypeAlias = Callable[[Sequence[NamedTensor]], Reply]
 
 
 async def run_call(
@@ -86,13 +90,14 @@ async def run_call(
         raise InvalidRequest("If-Match and If-None-Match need a call that writes one tensor, and this one only reads")
     seen_before, plan = service.engine.cached(call), partial(_plan, context, call)
     is_small = len(call.graph.nodes) <= _QUICK_NODES and not call.graph.reads_values
+    execute, reply = partial(service.engine.execute, call), parsed.value.reply
     if not (seen_before or is_small or names):  # One hop to a thread serves both stages.
-        return await context.offload(lambda: _runner(context, plan(), partial(service.engine.execute, call), encode)())
+        return await context.offload(lambda: _runner(context, plan(), execute, reply)())
     prepared = seen_before or await (context.try_on_loop if is_small else context.offload)(plan)
     if names:
         key = key or (await idempotency_key(context, body.data) if has_key else None)
         return await _run_and_store(context, parsed, prepared, names, updated, key)
-    in_place = body.decoder.decode_in_place if may_repeat and not (has_key or parsed.seen) else None
+    in_place = body.decoder.decode_in_place if may_repeat and not (has_key or parsed.seen or call.graph.draws) else None
     may_recheck = not (is_current and limits.shared_store)  # The event loop cannot ask a shared store.
     if (
         seen_before
@@ -102,7 +107,7 @@ async def run_call(
     ):
         inputs = parse(in_place(body.data, limits)).value.call.inputs
         service.request_cache.add(context, body.data, inputs, seen_before, encode, is_current)
-    return await _run(context, prepared, partial(service.engine.execute, call), encode)
+    return await _run(context, prepared, execute, reply)
 
 
 def _plan(context: Context, call: Call) -> Prepared | None:
@@ -111,12 +116,12 @@ def _plan(context: Context, call: Call) -> Prepared | None:
     return prepared
 
 
-async def _run(context: Context, prepared: Prepared | None, execute: _Execute, encode: Encoder) -> Reply:
+async def _run(context: Context, prepared: Prepared | None, execute: _Execute, encode: _Encode) -> Reply:
     run = _runner(context, prepared, execute, encode)
     return await (context.try_on_loop if is_quick(prepared) else context.offload)(run)
 
 
-def _runner(context: Context, prepared: Prepared | None, execute: _Execute, encode: Encoder) -> Callable[[], Reply]:
+def _runner(context: Context, prepared: Prepared | None, execute: _Execute, encode: _Encode) -> Callable[[], Reply]:
     """Reserves memory for a call that changes nothing, and gives the function that runs it."""
     _reserve_for(context, prepared)
 
@@ -155,14 +160,15 @@ async def _run_and_store(
 
     def apply(transaction: Transaction) -> Answer:
         if parsed.is_current(transaction.describe):
-            outputs = ahead or engine.execute(parsed.value.call, prepared)
+            made = parsed.value
+            outputs = ahead or engine.execute(made.call, prepared)
         else:
             ahead.clear()
-            call = parsed.remade(transaction.find).call
-            replanned = engine.prepare(call)
+            made = parsed.remade(transaction.find)
+            replanned = engine.prepare(made.call)
             _reserve_for(context, replanned, beyond=reserved)
-            outputs = engine.execute(call, replanned)
-        reply = parsed.value.encode(
+            outputs = engine.execute(made.call, replanned)
+        reply = made.reply(
             [
                 output._replace(tensor=output.tensor._replace(array=None, origin=kept)) if kept else output
                 for output, kept in refs.apply_outputs(outputs, updated, transaction)

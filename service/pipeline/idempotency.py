@@ -6,6 +6,8 @@ from functools import partial
 
 from python_multipart.multipart import parse_options_header
 
+from tensorops.ops.graphs.graph import Call
+from tensorops.schemas import seeds
 from tensorops.schemas.codecs import Buffer
 from tensorops.schemas.errors import InvalidRequest
 from tensorops.schemas.limits import KIB
@@ -33,6 +35,13 @@ def _text(context: Context) -> str:
     if len(text := context.header(b"idempotency-key")) > 255:
         raise InvalidRequest("an Idempotency-Key may have 255 characters at most")
     return text
+
+
+def repeatable(context: Context, call: Call, given_seed: int | None) -> Call:
+    """A call that only reads leaves no record. So its key decides the seed, and a repeat draws the same numbers."""
+    if call.graph.draws and given_seed is None and (key := _text(context)):
+        return call.seeded(seeds.derived(seeds.DRAWN.start, f"{context.caller.namespace}\n{key}"))
+    return call
 
 
 async def is_known(context: Context) -> bool:

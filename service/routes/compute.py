@@ -17,6 +17,7 @@ from tensorops.service.http.reply import Encoder, Reply
 from tensorops.service.pipeline import calls, decoding
 from tensorops.service.pipeline.calls import Builder, ParsedCall
 from tensorops.service.pipeline.context import Context
+from tensorops.service.pipeline.idempotency import repeatable
 from tensorops.service.routes.documenting import gives, takes
 from tensorops.service.store.tensors.residents import Resident
 
@@ -56,7 +57,7 @@ async def run_op(request: Request, op: OpName, dry_run: DryRun = False) -> Respo
 
     def build(document: Any, read: Reader) -> ParsedCall:
         body = validate(OpRequest, document)
-        call = op_call(found, body, read, context.settings)
+        call = repeatable(context, op_call(found, body, read, context.settings), body.seed)
         return ParsedCall(call, v1_encoder(context, body.encoding), may_update=True)
 
     return await run_v1(context, build, dry_run=dry_run)
@@ -70,7 +71,8 @@ async def run_graph(request: Request, dry_run: DryRun = False) -> Response:
 
     def build(document: Any, read: Reader) -> ParsedCall:
         body = validate(RunRequest, document)
-        return ParsedCall(run_call(body, read, context.settings), v1_encoder(context, body.encoding))
+        call = repeatable(context, run_call(body, read, context.settings), body.seed)
+        return ParsedCall(call, v1_encoder(context, body.encoding))
 
     return await run_v1(context, build, dry_run=dry_run)
 
@@ -87,12 +89,11 @@ def v1_encoder(context: Context, encoding: str | None) -> Encoder:
     return partial(_reply, formats.reply_type(context, *outputs.FILE_TYPES), encoding)
 
 
-def _reply(media_type: str, encoding: str | None, results: Sequence[NamedTensor]) -> Reply:
+def _reply(media_type: str, encoding: str | None, results: Sequence[NamedTensor], seed: int | None = None) -> Reply:
     tensors, etags = [], []
     for name, tensor, _ in results:
         tensors.append(tensor_document(name, tensor, encoding))
         if isinstance(stored := tensor.origin, Resident):
             tensors[-1].update(ref=stored.name, version=stored.version)
             etags.append(stored.etag)
-    headers = {"etag": etags[0]} if len(etags) == 1 else None
-    return Reply(*outputs.encode(media_type, {"outputs": tensors}, tensors), headers=headers)
+    return outputs.reply(media_type, tensors, seed, {"etag": etags[0]} if len(etags) == 1 else {})

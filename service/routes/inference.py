@@ -14,7 +14,7 @@ from tensorops.ops import catalogue
 from tensorops.ops.cancellation import check_cancelled
 from tensorops.ops.engine import NamedTensor
 from tensorops.ops.graphs.calls import Reader, op_call
-from tensorops.ops.graphs.graph import Call
+from tensorops.ops.graphs.graph import SEED, Call
 from tensorops.ops.op import Op
 from tensorops.ops.programs import Program
 from tensorops.schemas import inference
@@ -178,11 +178,11 @@ def _call_of(target: Op | Program, parsed: inference.Inference, limits: Limits, 
     if not inputs.keys() <= set(known) and numbered.keys() == set(range(len(inputs))):
         inputs = [numbered[position] for position in range(len(inputs))]
     if isinstance(target, Op):
-        return op_call(target, OpRequest(inputs=inputs, attrs=parsed.attrs), read, limits)
+        return op_call(target, OpRequest(inputs=inputs, attrs=parsed.attrs, seed=parsed.seed), read, limits)
     if parsed.attrs:
-        raise InvalidRequest(f"a program takes no parameters, got {quote(next(iter(parsed.attrs)))}")
+        raise InvalidRequest(f"a program takes no parameters but seed, got {quote(next(iter(parsed.attrs)))}")
     asked = _entries_for(target, parsed.binary_by_output)
-    call = target.call(ProgramRequest(inputs=inputs, outputs=asked), read, limits)
+    call = target.call(ProgramRequest(inputs=inputs, outputs=asked, seed=parsed.seed), read, limits)
     refs.updated_by(call, may_update=False)
     if any(spec.store or spec.uri for spec in call.graph.specs):
         raise InvalidRequest("this program stores its outputs, so it can be run only under /v1")
@@ -216,7 +216,7 @@ def _entries_for(program: Program, names: Collection[str]) -> list[Any] | None:
 def _ports_of_example(op: Op, service: Service) -> tuple[list[Port], list[Port]]:
     read = partial(read_input, limits=service.settings)
     call = op_call(op, OpRequest(**catalogue.example(op)), read, service.settings)
-    inputs = [(str(name), getattr(given, "dtype", DType.INT64)) for name, given in call.inputs.items()]
+    inputs = [(str(name), getattr(given, "dtype", DType.INT64)) for name, given in call.inputs.items() if name != SEED]
     outputs = [(name, tensor.dtype) for name, tensor, _ in service.engine.describe(call)]
     return tuple([Port(name=name, dtype=dtype, shape=None) for name, dtype in ports] for ports in (inputs, outputs))  # type: ignore[return-value]
 
@@ -233,9 +233,13 @@ def _ports(ports: Iterable[Port]) -> list[dict[str, Any]]:
 
 
 def _reply(
-    model: dict[str, str], parsed: inference.Inference, encoding: bytes, results: Sequence[NamedTensor]
+    model: dict[str, str],
+    parsed: inference.Inference,
+    encoding: bytes,
+    results: Sequence[NamedTensor],
+    seed: int | None = None,
 ) -> Reply:
-    content, length = inference.encode(model, parsed, [result[:2] for result in results])
+    content, length = inference.encode(model, parsed, [result[:2] for result in results], seed)
     headers = {} if length is None else {inference.HEADER_LENGTH: str(length)}
     if encoding in _WINDOW_BITS:
         most_bytes = sum(result.tensor.nbytes for result in results) * (1 if length else _TEXT_PER_BYTE)

@@ -101,9 +101,9 @@ async def get_result(context: CurrentContext, job_id: str, index: int) -> Respon
     """What the direct call would have answered, errors included. Until the item has run, `not_ready`."""
 
     def reply(manager: JobManager) -> Response:
-        tensors = manager.result(job_id, index)
-        encoded = outputs.encode(formats.reply_type(context, *outputs.FILE_TYPES), {"outputs": tensors}, tensors)
-        return _Delivery(context, job_id, [{"index": index}], Reply(*encoded))
+        entry, media_type = manager.result(job_id, index), formats.reply_type(context, *outputs.FILE_TYPES)
+        encoded = outputs.reply(media_type, entry["outputs"], entry.get("seed"), {})
+        return _Delivery(context, job_id, [{"index": index}], encoded)
 
     return await _briefly(context, reply)
 

@@ -24,6 +24,7 @@ from tensorops.service.http import formats, multipart, outputs
 from tensorops.service.pipeline import decoding
 from tensorops.service.pipeline.calls import ParsedCall
 from tensorops.service.pipeline.context import Context
+from tensorops.service.pipeline.idempotency import repeatable
 from tensorops.service.residents import refs
 from tensorops.service.routes.common import UNCONDITIONAL, After, CurrentContext, PageSize, Prefix, answer
 from tensorops.service.routes.compute import DryRun, run_v1, v1_encoder
@@ -106,7 +107,7 @@ async def run_program(
 
     def build(document: Any, read: Reader) -> ParsedCall:
         body = validate(ProgramRequest, document)
-        call = program.call(body, read, context.settings, all_tensors=all_tensors)
+        call = repeatable(context, program.call(body, read, context.settings, all_tensors=all_tensors), body.seed)
         return ParsedCall(call, v1_encoder(context, body.encoding or program.encoding))
 
     return await run_v1(context, build, dry_run=dry_run, is_current=is_current)

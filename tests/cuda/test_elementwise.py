@@ -77,9 +77,8 @@ def test_primitives(engine, dtype):
     x, y, exponent = (leaf(*pair) for pair in inputs.items())
     primitives = reachable(dtype)
     if dtype is DType.FLOAT32:
-        assert {*primitives, *reachable(DType.INT32), Elementwise.CAST, Elementwise.SELECT, *INTERNAL} == set(
-            Elementwise
-        )
+        on_integers = {*reachable(DType.INT32), *reachable(DType.UINT64)}
+        assert {*primitives, *on_integers, Elementwise.CAST, Elementwise.SELECT, *INTERNAL} == set(Elementwise)
     terms = [
         Value(
             kind,

@@ -56,7 +56,7 @@ def test_an_item_waits_with_its_reason_while_others_go_on(bench, monkeypatch):
     monkeypatch.setattr(time, "time", lambda: later)
     ended = bench.finish(job)
     assert (ended.state, ended.reason) == ("succeeded", None)
-    assert bench.manager.result(job, 1)[0]["data"][-1] == 99999
+    assert bench.manager.result(job, 1)["outputs"][0]["data"][-1] == 99999
 
 
 @pytest.mark.parametrize(

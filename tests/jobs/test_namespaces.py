@@ -43,7 +43,10 @@ def test_a_namespaces_roots_replace_the_services(bench):
     a, item = team(bench, "a", allow_root=[str(own)]), {"op": "abs", "inputs": [{"uri": "x.npy"}]}
     job, other = submit(a, item), bench.submit(item)
     bench.work()
-    assert [manager.result(each, 0)[0]["data"] for manager, each in ((a, job), (bench.manager, other))] == [1, 2]
+    assert [manager.result(each, 0)["outputs"][0]["data"] for manager, each in ((a, job), (bench.manager, other))] == [
+        1,
+        2,
+    ]
     for manager in (a, team(bench, "b", allow_root=[])):
         for refused in ({**item, "inputs": [{"uri": "../x.npy"}]}, {"expr": "x", "each": {"x": f"{bench.root}/*"}}):
             with pytest.raises(errors.Forbidden):
@@ -54,7 +57,7 @@ def test_a_job_that_was_queued_with_the_services_roots_keeps_them(bench):
     job = submit(a := team(bench, "a"), {"op": "abs", "inputs": [bench.saved("x.npy", [-2])]})
     bench.sql("UPDATE tensorops_jobs SET first_root = NULL, allowance = $1", '{"allow_root": null}')
     bench.work()
-    assert a.result(job, 0)[0]["data"] == 2
+    assert a.result(job, 0)["outputs"][0]["data"] == 2
 
 
 def test_a_flood_leaves_room_in_the_queue_and_takes_turns(bench):
@@ -144,7 +147,7 @@ def test_a_streaming_item_gives_way_to_another_namespace_between_chunks(bench, m
         bench.worker._serve(lease)
     assert (order[:2], order.index(later)) == ([other, long], len(order) - order.count(later))
     assert (np.load(bench.root / "long.npy") == x + 1).all()
-    assert b.result(other, 0)[0]["data"] == x.sum()
+    assert b.result(other, 0)["outputs"][0]["data"] == x.sum()
 
 
 def test_a_small_item_that_stores_runs_beside_a_large_one(bench):

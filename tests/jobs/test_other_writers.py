@@ -119,7 +119,7 @@ def test_an_input_that_is_replaced_midway_is_read_again(rooted, monkeypatch, nam
     bench.worker._serve(bench.leases.take())
     assert bench.manager.jobs.get(job).reason == f"'{name}' changed while it was being read"
     bench.finish(job)
-    assert bench.manager.result(job, 0)[0]["data"] == SIZE
+    assert bench.manager.result(job, 0)["outputs"][0]["data"] == SIZE
 
 
 @pytest.mark.parametrize("name", ["out.npy", "out.zarr"])

@@ -83,7 +83,7 @@ def test_a_relative_path_keeps_its_meaning_when_the_roots_change(tmp_path):
         assert "under a root" in without.finish(job).reason
     with closing(Bench(tmp_path, allow_root=[str(second), str(first)])) as after:
         after.finish(after.manager.retry(job).id)
-        assert after.manager.result(job, 0)[0]["data"] == 1
+        assert after.manager.result(job, 0)["outputs"][0]["data"] == 1
 
 
 @pytest.fixture

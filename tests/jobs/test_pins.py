@@ -50,7 +50,7 @@ def test_among_patches_checkpoints_and_replacements(bench, seed):
             put(bench)
             total = 0
     bench.work()
-    assert {job: bench.manager.result(job, 0)[0]["data"] for job in expected} == expected
+    assert {job: bench.manager.result(job, 0)["outputs"][0]["data"] for job in expected} == expected
     checkpoint_all(bench.manager.tensors, is_thorough=True)
     current = bench.manager.tensors.get("t")
     assert (current.tensor.values.sum(), current.stored.log, files(bench)) == (total, 0, 1)

@@ -23,7 +23,7 @@ def test_a_silent_worker_s_items_are_taken_over_and_its_late_report_is_ignored(t
         assert not silent.leases.renew(stale, 0.5)
         assert not silent.leases.finish(stale, [Outcome(0, 5, error=b"wrong")])
         other.worker._serve(fresh)
-        assert other.manager.result(job, 0)[0]["data"].tolist() == [3]
+        assert other.manager.result(job, 0)["outputs"][0]["data"].tolist() == [3]
 
 
 def test_an_item_that_keeps_stopping_its_worker_fails_alone(bench):
@@ -45,7 +45,7 @@ def test_an_attempt_that_dies_after_its_effects_does_not_repeat_or_trip_on_them(
         bench.work()
     bench.leases.recover(own=True)
     bench.work()
-    assert bench.manager.result(job, 0)[0]["version"] == bench.manager.tensors.get("kept").version == 1
+    assert bench.manager.result(job, 0)["outputs"][0]["version"] == bench.manager.tensors.get("kept").version == 1
     assert np.load(bench.root / "out.npy").tolist() == [1]
 
 
@@ -64,7 +64,7 @@ def test_an_output_that_replaces_its_own_input_is_applied_once(bench, monkeypatc
         bench.work()
     bench.leases.recover(own=True)
     bench.work()
-    assert bench.manager.result(job, 0)[2]["data"] == 1
+    assert bench.manager.result(job, 0)["outputs"][2]["data"] == 1
     assert (np.load(bench.root / "x.npy") == 1.5).all()
     assert (bench.manager.tensors.get("doubled").tensor.array == 2).all()
 
@@ -91,7 +91,7 @@ def test_a_job_that_stores_waits_for_a_worker_of_its_own_folder(tmp_path):
         large = here.submit({"expr": "arange(100000)"})
         here.submit({**ADD, "outputs": [{"store": "kept"}]})
         there.work()
-        assert here.manager.result(large, 0)[0]["data"][-1] == 99999
+        assert here.manager.result(large, 0)["outputs"][0]["data"][-1] == 99999
         assert here.leases.take() is not None
 
 

@@ -72,7 +72,7 @@ def test_a_version_is_copied_once_for_the_workers_of_other_folders(tmp_path, pos
         jobs = [here.submit(item) for _ in range(5)]
         assert len(list((tmp_path / "objects/files").iterdir())) == 1
         there.work()
-        assert [here.manager.result(job, 0)[0]["data"] for job in jobs] == [250000] * 5
+        assert [here.manager.result(job, 0)["outputs"][0]["data"] for job in jobs] == [250000] * 5
         assert not list((tmp_path / "objects/files").iterdir())
         here.manager.queue.quota = 2_500_000
         with pytest.raises(errors.StorageFull):

@@ -113,7 +113,7 @@ def test_fetched_results_go_first_and_then_new_jobs_are_refused(tight):
     require_full(tight)
     tight.manager.delete(new)
     tight.submit(ADD)
-    assert tight.manager.result(unread, 0)[0]["data"][-1] == 99999
+    assert tight.manager.result(unread, 0)["outputs"][0]["data"][-1] == 99999
 
 
 def test_a_job_is_fetched_once_each_of_its_results_is(tight):
@@ -193,7 +193,7 @@ def test_the_sweep_leaves_what_another_queue_has_in_the_same_object_store(tmp_pa
         one.manager.queue.blobs.tidy()
         assert {path.name for path in store.iterdir()} == {job, "files"}
         assert len(list((store / "files").iterdir())) == 1
-        assert other.manager.result(finished, 0)[0]["data"][-1] == 99999
+        assert other.manager.result(finished, 0)["outputs"][0]["data"][-1] == 99999
 
 
 @pytest.mark.parametrize(

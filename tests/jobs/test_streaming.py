@@ -186,7 +186,7 @@ def test_memory_stays_within_the_budget(bench):
         assert tracemalloc.get_traced_memory()[1] < budget
     finally:
         tracemalloc.stop()
-    assert bench.manager.result(job, 0)[0]["ref"] == "mean"
+    assert bench.manager.result(job, 0)["outputs"][0]["ref"] == "mean"
     assert (bench.manager.tensors.get("mean").tensor.array == 1).all()
 
 
@@ -226,7 +226,7 @@ def test_a_later_attempt_resumes_unless_the_input_has_changed(bench, monkeypatch
         bench.saved("x.npy", x)
     bench.work()
     assert done.count(0) == 1 + changes
-    assert_same_bits(bench.manager.result(job, 0)[0]["data"], x + 1)
+    assert_same_bits(bench.manager.result(job, 0)["outputs"][0]["data"], x + 1)
 
 
 class TestPlaces:

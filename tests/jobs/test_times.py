@@ -124,7 +124,7 @@ def test_the_files_of_a_folder_need_one_unit(bench):
     with pytest.raises(errors.InvalidRequest, match="other files may count otherwise"):
         bench.submit({"expr": "t", "each": {"t": "*.zarr/t"}})
     job = bench.finish(bench.submit({"expr": "t", "each": {"t": {"uri": "*.zarr/t", "units": HOURS}}}))
-    assert [bench.manager.result(job.id, index)[0]["data"].item() for index in (0, 1)] == [0, 24]
+    assert [bench.manager.result(job.id, index)["outputs"][0]["data"].item() for index in (0, 1)] == [0, 24]
 
 
 @pytest.mark.parametrize(

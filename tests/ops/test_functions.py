@@ -69,7 +69,7 @@ def operands_for(name, dtype, count):
 
 
 def test_every_function_is_tested():
-    assert {*UNARY, *BINARY, *EXACT} - {"pow"} | {"power"} == set(FUNCTIONS)
+    assert {*UNARY, *BINARY, *EXACT} - {"pow"} | {"power", "threefry"} == set(FUNCTIONS)
 
 
 @pytest.mark.parametrize("dtype", WIDE)

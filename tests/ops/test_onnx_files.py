@@ -91,9 +91,9 @@ def test_a_lowering_reads_each_attr_that_could_change_its_result():
         for function in (each for each in ast.walk(ast.parse(file.read_text())) if isinstance(each, ast.FunctionDef)):
             read = {each.id for each in ast.walk(function) if isinstance(each, ast.Name)}
             unread |= {each.arg for each in function.args.kwonlyargs} - read
-    # Two are for 8-bit floats and two for training, which are refused. An unsorted TopK may have any order.
-    # LinearAttention's chunk_size is a hint.
-    assert unread == {"saturate", "round_mode", "ratio", "seed", "sorted", "chunk_size"}
+    # Two are for 8-bit floats and one for training before opset 12, which cannot be asked for.
+    # An unsorted TopK may have any order, and LinearAttention's chunk_size is a hint.
+    assert unread == {"saturate", "round_mode", "ratio", "sorted", "chunk_size"}
 
 
 @pytest.mark.parametrize(

@@ -60,7 +60,8 @@ def compiling_engine(target=None, threads=3, **settings):
 
 
 def call_of(engine, op, *inputs, **attrs):
-    request = OpRequest(inputs=list(inputs), attrs=attrs)
+    seed = 0 if "seed" in catalogue.find(op).attr_names else attrs.pop("seed", 0)
+    request = OpRequest(inputs=list(inputs), attrs=attrs, seed=seed)
     return op_call(catalogue.find(op), request, partial(read_input, limits=engine.limits), engine.limits)
 
 

@@ -48,7 +48,7 @@ class Bench:
     def run(self, item):
         job = self.submit(item)
         self.work()
-        return self.manager.result(job, 0)
+        return self.manager.result(job, 0)["outputs"]
 
     def fetch(self, job, **page):
         entries, _ = self.manager.results(job, **{"start": 0, "limit": 1000, **page})

@@ -14,6 +14,7 @@ import onnx
 from onnx import helper, numpy_helper
 from onnx.backend.test.loader import load_model_tests
 
+from support import random_numbers
 from support.differential import unequal
 from support.ml_models import ML_IN_NUMPY
 from support.tensors import CASES, array_of, assert_close, assert_same_bits
@@ -34,7 +35,7 @@ class Case(NamedTuple):
 
 
 def all_cases():
-    return [*from_runtimes(), *from_onnx(), *from_numpy()]
+    return [*from_runtimes(), *from_onnx(), *from_numpy(), *from_random_formulas()]
 
 
 def from_runtimes():
@@ -223,6 +224,11 @@ IN_NUMPY = {
     "popxl.transpose": np.transpose,
 }
 """Ops that NumPy has under another name or signature, or as a formula. ND4J and PopXL cannot be run."""
+
+
+def from_random_formulas():
+    for op, inputs, attrs, expected in random_numbers.formulas():
+        yield Case(op, inputs, {**attrs, "seed": random_numbers.SEED}, [expected], assert_close)
 
 
 def from_numpy():

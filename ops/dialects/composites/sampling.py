@@ -1,86 +1,85 @@
-"""Reading images between their pixels."""
+"""Samples of the usual distributions. Parameters broadcast to the shape, and one out of range fails the call."""
 
-from collections.abc import Iterator, Sequence
-from functools import reduce
-from itertools import product
-from math import prod
-from typing import Literal, NamedTuple, TypeAlias
+from math import pi
 
-from tensorops.ops.dialects.composites import add, clamped, with_unit_axes
 from tensorops.ops.ir import builders as prim
-from tensorops.ops.ir.value import Value, constant, select
+from tensorops.ops.ir.draws import Draw
+from tensorops.ops.ir.primitives import Elementwise
+from tensorops.ops.ir.value import Value, elementwise, select
 from tensorops.schemas.dtypes import DType
-from tensorops.schemas.errors import ShapeMismatch
+from tensorops.schemas.errors import InvalidValue, ShapeMismatch
+from tensorops.schemas.tensors import Shape
 
-Mode: TypeAlias = Literal["nearest", "linear", "cubic"]
-Edge: TypeAlias = Literal["zeros", "edge", "reflect", "symmetric"]
-"""What lies outside an image. The last three are NumPy's modes of padding."""
+EVIDENCE = "Checked against Random123's known answers, its formula in NumPy, and its distribution."
 
-_FARTHEST = 2.0**40
-_CUBIC = -0.75  # Keys's parameter
+_LOW_WORD = 2**32 - 1
 
 
-class _Tap(NamedTuple):
-    """One of the pixels along an axis that a point is read from."""
-
-    position: Value
-    weight: Value
-    is_inside: Value
-
-
-def sample(images: Value, which: Value, coordinates: Sequence[Value], mode: Mode, edge: Edge) -> Value:
-    """From floats `[batch, *space, channels]`, gives `[*points, channels]`. Pixels are at whole coordinates.
-
-    `which` has each point's image. It and the coordinates, one for each axis of space, broadcast to the points.
-    """
-    return reduce(add, weighted_pixels(images, which, coordinates, mode, edge))
+def uniform(draw: Draw, shape: Shape, low: Value, high: Value) -> Value:
+    """From `low` up to, but without, `high`. What would round to that is `low`."""
+    start, span = prim.widened(low), prim.widened(high) - prim.widened(low)
+    span = _checked(span, (span >= 0) & ~prim.isinf(span), "high - low must be finite, and not negative")
+    sample = (start + span * _fraction(draw.bits(shape), span.dtype)).to(low.dtype)
+    return select(sample < high, sample, low)
 
 
-def weighted_pixels(
-    images: Value, which: Value, coordinates: Sequence[Value], mode: Mode, edge: Edge
-) -> Iterator[Value]:
-    """The terms that `sample` adds up."""
-    by_axis = [list(_taps(*pair, mode, edge)) for pair in zip(coordinates, images.shape[1:-1], strict=True)]
-    for taps in product(*by_axis):
-        places, weights, masks = zip(*taps, strict=True)
-        weight, is_inside = (with_unit_axes(reduce(Value.__mul__, each), -1) for each in (weights, masks))
-        term = pixels(images, which, places) * weight.to(images.dtype)
-        yield select(is_inside, term, 0) if edge == "zeros" else term
+def normal(draw: Draw, shape: Shape, mean: Value, scale: Value) -> Value:
+    """Box and Muller's transform. In float32 it reaches 6.6 standard deviations, and in float64 8.6."""
+    scale = _checked(prim.widened(scale), scale >= 0, "scale cannot be negative or NaN")
+    bits, dtype = draw.bits(shape), scale.dtype
+    digits, others = (53, draw.bits(shape, second=True)) if dtype is DType.FLOAT64 else (31, bits << 32)
+    radius = prim.sqrt(-2 * prim.log((_leading(bits, digits, dtype) + 0.5) * (1 / (1 << digits))))
+    standard = radius * elementwise(Elementwise.COS, 2 * pi * _fraction(others, dtype))
+    return (prim.widened(mean) + scale * standard).to(mean.dtype)
 
 
-def pixels(images: Value, which: Value, places: Sequence[Value]) -> Value:
-    """Like `sample`, at int64 positions. Those outside count as the nearest inside."""
-    if 0 in images.shape[1:-1]:
-        raise ShapeMismatch("an image without pixels cannot be sampled")
-    for place, size in zip(places, images.shape[1:-1], strict=True):
-        which = which * size + prim.minimum(prim.maximum(place, 0), size - 1)
-    return prim.gather(prim.reshape(images, (prod(images.shape[:-1]), images.shape[-1])), which, 0)
+def integers(draw: Draw, shape: Shape, low: Value, high: Value, dtype: DType) -> Value:
+    """From the int64 `low` up to, but without, `high`: their span times a fraction of 128 bits, rounded down."""
+    least, most = dtype.bounds
+    fits = (low < high) & (low >= least) & (high - 1 <= min(most, 2**63 - 1))
+    span = _checked(high - low, fits, f"low must be less than high, and all from low to high - 1 must fit {dtype}")
+    span, first = span.to(DType.UINT64), draw.bits(shape)
+    rest = first * span
+    carry = rest + _high_product(draw.bits(shape, second=True), span) < rest
+    return (low + (_high_product(first, span) + carry.to(DType.UINT64)).to(DType.INT64)).to(dtype)
 
 
-def to_position(whole: Value) -> Value:
-    """A whole float as int64. NaN is far outside any image."""
-    return select(whole > -_FARTHEST, prim.minimum(whole, _FARTHEST), -_FARTHEST).to(DType.INT64)
+def bernoulli(draw: Draw, shape: Shape, p: Value) -> Value:
+    """True with probability `p`. It compares in float64, so that a tiny one holds too."""
+    p = _checked(p, (p >= 0) & (p <= 1), "a probability must lie between 0 and 1")
+    return _fraction(draw.bits(shape), DType.FLOAT64) < p.to(DType.FLOAT64)
 
 
-def _taps(coordinate: Value, size: int, mode: Mode, edge: Edge) -> Iterator[_Tap]:
-    coordinate = clamped(coordinate, -_FARTHEST, _FARTHEST)
-    whole = prim.rint(coordinate) if mode == "nearest" else prim.floor(coordinate)
-    first = to_position(whole)
-    for offset, weight in _weights(coordinate - whole, mode).items():
-        place = first + offset
-        if edge in ("reflect", "symmetric"):
-            period = 2 * size if edge == "symmetric" else max(2 * size - 2, 1)
-            place = prim.minimum(place % period, period - (edge == "symmetric") - place % period)
-        yield _Tap(place, weight, (place >= 0) & (place < size))
+def categorical(draw: Draw, shape: Shape, logits: Value) -> Value:
+    """The first position on the last axis at which the running total of the weights passes a uniform share of all."""
+    if not logits.shape[-1]:
+        raise ShapeMismatch("there are no classes to choose from")
+    wide = prim.widened(logits)
+    weights = prim.exp(wide - prim.reduce("maximum", wide, -1, keepdims=True))
+    totals = prim.scan("add", weights.to(DType.FLOAT64), -1)
+    total = prim.slice_axis(totals, -1, -1)
+    total = _checked(total, ~prim.isnan(total), "logits cannot be NaN or inf, and in each row one must be above -inf")
+    share = total * _fraction(draw.bits(shape), DType.FLOAT64)
+    return prim.arg_reduce("argmax", totals > prim.reshape(share, (*shape, 1)), -1)
 
 
-def _weights(fraction: Value, mode: Mode) -> dict[int, Value]:
-    def near(distance: Value) -> Value:
-        return ((_CUBIC + 2) * distance - (_CUBIC + 3)) * distance * distance + 1
+def _checked(x: Value, is_valid: Value, requirement: str) -> Value:
+    return prim.guard(x, refuse=~is_valid, error=InvalidValue(requirement))
 
-    def far(distance: Value) -> Value:
-        return ((_CUBIC * distance - 5 * _CUBIC) * distance + 8 * _CUBIC) * distance - 4 * _CUBIC
 
-    if mode == "cubic":
-        return {-1: far(1 + fraction), 0: near(fraction), 1: near(1 - fraction), 2: far(2 - fraction)}
-    return {0: 1 - fraction, 1: fraction} if mode == "linear" else {0: constant(1, fraction.dtype)}
+def _leading(bits: Value, count: int, dtype: DType) -> Value:
+    """The number that the first bits make, as a float. Processors convert signed integers fastest."""
+    return (bits >> (64 - count)).to(DType.INT32 if count < 32 else DType.INT64).to(dtype)
+
+
+def _fraction(bits: Value, dtype: DType) -> Value:
+    """In [0, 1), with as many bits as float32 or float64 holds."""
+    digits = 53 if dtype is DType.FLOAT64 else 24
+    return _leading(bits, digits, dtype) * (1 / (1 << digits))
+
+
+def _high_product(a: Value, b: Value) -> Value:
+    """The upper half of the product of two uint64."""
+    (a1, a0), (b1, b0) = ((x >> 32, x & _LOW_WORD) for x in (a, b))
+    middle = a1 * b0 + (a0 * b0 >> 32)
+    return a1 * b1 + (middle >> 32) + (a0 * b1 + (middle & _LOW_WORD) >> 32)

@@ -8,6 +8,7 @@ from tensorops.ops.dialects.numpy import (
     loops,
     manipulation,
     products,
+    sampling,
     searching,
     statistics,
 )
@@ -22,6 +23,7 @@ __all__ = [
     "loops",
     "manipulation",
     "products",
+    "sampling",
     "searching",
     "statistics",
 ]

@@ -18,7 +18,7 @@ Names = Annotated[Sequence[str], Field(max_length=1024)]
 
 @dialect.op(
     "loop",
-    [indices("count", SIGNED, optional=True), Operand("inputs", variadic=True)],
+    [indices("count", SIGNED, optional=True), Operand("inputs", optional=True, variadic=True)],
     dtype=as_given,
     shape=[one_element("count")],
     outputs=None,
@@ -43,7 +43,7 @@ Names = Annotated[Sequence[str], Field(max_length=1024)]
 def loop(
     checker: Checker,
     count: Value | None,
-    *inputs: Value,
+    *inputs: Value | None,
     body: dict[str, JsonValue],
     carry: Annotated[dict[str, str], Field(max_length=1024)] = {},  # noqa: B006 (pydantic copies it)
     scan: Names = (),
@@ -56,4 +56,4 @@ def loop(
     if not (carry or stack):
         raise InvalidRequest("it would give nothing; carry or stack something")
     count = count and prim.reshape(count, ()).to(DType.INT64)
-    return checker.loop(LoopSpec(body, carry, scan, stack, condition), count, inputs)
+    return checker.loop(LoopSpec(body, carry, scan, stack, condition), count, [*filter(None, inputs)])

@@ -10,7 +10,7 @@ from typing import Annotated, Literal, TypeAlias
 from pydantic import Field
 
 from tensorops.ops.dialects import composites
-from tensorops.ops.dialects.composites import positions, sampling, with_unit_axes
+from tensorops.ops.dialects.composites import interpolation, positions, with_unit_axes
 from tensorops.ops.dialects.composites.convolution import channels_last, channels_second
 from tensorops.ops.dialects.composites.repetition import repeat
 from tensorops.ops.dialects.onnx.common import IMAGE, INT64, Count, floats, index_into, require_shape, within_rounding
@@ -85,7 +85,7 @@ def roi_align(
             count = prim.guard(prim.ceil(extent), refuse=~(extent <= _LARGEST_BIN * x.shape[axis + 1]), error=error)
         starts.append(start + positions(bins, axis).to(start.dtype) * extent)
         extents.append(extent)
-        counts.append(sampling.to_position(count))
+        counts.append(interpolation.to_position(count))
 
     def read(row: Value, column: Value, images: Value, which: Value, *pairs: Value) -> Value:
         coordinates, is_near = [], constant(True, DType.BOOL)
@@ -94,7 +94,7 @@ def roi_align(
             point = start + (number.to(start.dtype) + 0.5) * extent / count.to(start.dtype)
             coordinates.append(prim.minimum(prim.maximum(point, 0), size - 1))
             is_near = is_near & (point >= -1) & (point <= size)
-        terms = sampling.weighted_pixels(images, which, coordinates, "linear", "edge")
+        terms = interpolation.weighted_pixels(images, which, coordinates, "linear", "edge")
         return select(with_unit_axes(is_near, -1), reduce(composites.add if mode == "avg" else prim.maximum, terms), 0)
 
     images, captured = channels_last(prim.widened(x)), [with_unit_axes(which, (1, 2)), *starts, *extents, *counts]
@@ -130,19 +130,19 @@ def max_roi_pool(
     """Cut each region, `[image, x1, y1, x2, y2]`, into bins of whole pixels, and give the largest of each, or 0."""
     image, *corners = _columns(rois, 5)
     left, top, right, bottom = (_rounded_away(each * spatial_scale) for each in corners)
-    which = index_into("rois", sampling.to_position(image), x.shape[0])
+    which = index_into("rois", interpolation.to_position(image), x.shape[0])
     bins, starts, counts = (rois.shape[0], *pooled_shape), [], []
     for axis, first, last in ((1, top, bottom), (2, left, right)):
         extent, number = prim.maximum(last - first + 1, 1) / bins[axis], positions(bins, axis).to(first.dtype)
         start, stop = (
-            prim.minimum(prim.maximum(sampling.to_position(first + end), 0), x.shape[axis + 1])
+            prim.minimum(prim.maximum(interpolation.to_position(first + end), 0), x.shape[axis + 1])
             for end in (prim.floor(number * extent), prim.ceil((number + 1) * extent))
         )
         starts.append(start)
         counts.append(stop - start)
 
     def read(row: Value, column: Value, images: Value, which: Value, top: Value, left: Value) -> Value:
-        return sampling.pixels(images, which, [top + row, left + column])
+        return interpolation.pixels(images, which, [top + row, left + column])
 
     return channels_second(_pooled("maximum", read, channels_last(x), bins, counts, [which, *starts]))
 

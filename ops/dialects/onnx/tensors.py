@@ -312,19 +312,6 @@ def trilu(x: Value, k: Value | None, *, upper: bool = True) -> Value:
     return composites.triangle(x, prim.reshape(k or constant(0, DType.INT64), []), upper=upper)
 
 
-@within_rounding.op(
-    "Dropout",
-    [Operand("data", FLOATS), known("ratio", FLOATS, optional=True), known("training_mode", BOOL, optional=True)],
-    shape=[one_element("ratio", "training_mode")],
-    optional_outputs=["mask"],
-)
-def dropout(data: Value, ratio: Array | None, is_training: Array | None, *, seed: int | None = None) -> list[Value]:
-    """data, unchanged. Dropping at random, as in training, is `invalid_value`."""
-    if is_training is not None and is_training.item() and (ratio is None or ratio.item()):
-        raise InvalidValue("random numbers are not supported, so training_mode needs a ratio of 0")
-    return [data, composites.filled(constant(True, DType.BOOL), data.shape)]
-
-
 @within_rounding.op("Dropout@7", [Operand("data", FLOATS)], optional_outputs=["mask"])
 def dropout_with_float_mask(data: Value, *, ratio: float = 0.5) -> list[Value]:
     """Dropout as it was before opset 10: data, unchanged, and a mask of ones in its dtype."""

@@ -3,7 +3,7 @@
 from math import prod
 from typing import Literal, TypeAlias
 
-from tensorops.ops.dialects.composites import positions, sampling, with_unit_axes
+from tensorops.ops.dialects.composites import interpolation, positions, with_unit_axes
 from tensorops.ops.dialects.composites.convolution import channels_last, channels_second
 from tensorops.ops.dialects.onnx import convolution
 from tensorops.ops.dialects.onnx.common import (
@@ -39,7 +39,7 @@ def grid_sample(
     grid: Value,
     *,
     align_corners: bool = False,
-    mode: sampling.Mode = "linear",
+    mode: interpolation.Mode = "linear",
     padding_mode: Padding = "zeros",
 ) -> Value:
     """X, `[batch, channels, ...]`, at the grid's points. Their coordinates go from -1 to 1, the last axis's first."""
@@ -50,10 +50,10 @@ def grid_sample(
     for axis, size in enumerate(space):
         shifted = prim.widened(prim.slice_axis(grid, -1, len(space) - 1 - axis)) + 1
         coordinates.append(shifted / 2 * (size - 1) if align_corners else (shifted * size - 1) / 2)
-    edges: dict[Padding, sampling.Edge] = {"border": "edge", "reflection": "reflect" if align_corners else "symmetric"}
+    edges: dict[Padding, interpolation.Edge] = {"border": "edge", "reflection": "reflect" if align_corners else "symmetric"}
     images, which = channels_last(x), positions(grid.shape[:-1], 0)
     images = prim.widened(images) if x.dtype.is_float else images if mode == "nearest" else images.to(DType.FLOAT64)
-    sampled = sampling.sample(images, which, coordinates, mode, edges.get(padding_mode, "zeros"))
+    sampled = interpolation.sample(images, which, coordinates, mode, edges.get(padding_mode, "zeros"))
     return channels_second(saturated(sampled, x.dtype))
 
 
@@ -63,7 +63,7 @@ def grid_sample_16(
     mode: Literal["bilinear", "nearest", "bicubic"] = "bilinear", padding_mode: Padding = "zeros",
 ) -> Value:  # fmt: skip
     """GridSample as it was before opset 20, with other names for the modes."""
-    modes: dict[str, sampling.Mode] = {"bilinear": "linear", "nearest": "nearest", "bicubic": "cubic"}
+    modes: dict[str, interpolation.Mode] = {"bilinear": "linear", "nearest": "nearest", "bicubic": "cubic"}
     return grid_sample(x, grid, align_corners=align_corners, mode=modes[mode], padding_mode=padding_mode)
 
 
@@ -118,7 +118,7 @@ def deform_conv(
         unmoved = positions(points, axis) * step + tap * dilation - before
         coordinates.append(unmoved.to(offset.dtype) + prim.slice_axis(offset, 2, number))
     images = channels_last(prim.reshape(prim.widened(x), (points[0], channels // offset_group, *space)))
-    seen = channels_second(sampling.sample(images, positions(points, 0), coordinates, "linear", "zeros"))
+    seen = channels_second(interpolation.sample(images, positions(points, 0), coordinates, "linear", "zeros"))
     if mask:
         mask = require_shape("mask", mask, (batch, offset_group * taps, *places))
         seen = seen * prim.reshape(prim.widened(mask), (points[0], 1, *points[1:]))

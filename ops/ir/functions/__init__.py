@@ -1,6 +1,7 @@
 """The functions of floats that IEEE 754 does not pin down, written once over primitives that it does.
 
 Every back end expands these definitions, so all give the same bits. tests/ops/test_functions.py holds them to 2 ulp.
+The generator of random bits is defined here too, so that a kernel has room for it.
 """
 
 from collections.abc import Callable, Sequence
@@ -8,7 +9,7 @@ from functools import cache
 from inspect import signature
 from typing import NamedTuple, TypeVar
 
-from tensorops.ops.ir.functions import arithmetic, exponentials, logarithms, trigonometry
+from tensorops.ops.ir.functions import arithmetic, exponentials, logarithms, threefry, trigonometry
 from tensorops.ops.ir.functions.floats import Branch
 from tensorops.ops.ir.primitives import Elementwise, Structural
 from tensorops.ops.ir.value import Value, in_dependency_order
@@ -20,6 +21,7 @@ FUNCTIONS: dict[Elementwise, Callable[..., Value | Branch]] = {
         (arithmetic, "floor_divide remainder nextafter hypot"),
         (exponentials, "exp expm1 sinh cosh tanh erf"),
         (logarithms, "log log2 log10 log1p logaddexp asinh acosh atanh power"),
+        (threefry, "threefry"),
         (trigonometry, "sin cos tan asin acos atan atan2"),
     )
     for name in names.split()
@@ -52,7 +54,8 @@ class Definition(NamedTuple):
 @cache
 def definition(primitive: Elementwise | Structural, dtype: DType) -> Definition | None:
     """There is none for an exact primitive. float16 and bfloat16 are computed in float32, and rounded once."""
-    if not (isinstance(primitive, Elementwise) and primitive in FUNCTIONS and dtype.is_float):
+    is_defined = dtype.is_float or primitive is Elementwise.THREEFRY
+    if not (isinstance(primitive, Elementwise) and primitive in FUNCTIONS and is_defined):
         return None
     inputs = [Value(Structural.INPUT, (), dtype, ()) for _ in signature(FUNCTIONS[primitive]).parameters]
     wide = DType.FLOAT32 if dtype.is_half and primitive is not Elementwise.NEXTAFTER else dtype

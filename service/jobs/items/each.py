@@ -10,6 +10,7 @@ from urllib.parse import quote as percent_encode
 from urllib.parse import unquote
 
 from tensorops.ops.cancellation import check_cancelled
+from tensorops.schemas import seeds
 from tensorops.schemas.errors import InvalidRequest, NotFound
 from tensorops.schemas.inputs import Location
 from tensorops.schemas.messages import about, quote, validate
@@ -41,7 +42,7 @@ class Template:
         self._location = given if type(given) is dict else {"uri": given}
         with about("each", "each"):
             self.pattern = validate(Location, self._location).uri
-        validate(JobItem, {"each": each})
+        self._seed = validate(JobItem, {"each": each, "seed": document.get("seed")}).seed
         self._rest = {field: value for field, value in document.items() if field != "each"}
         self._rest["inputs"] = inputs = document.get("inputs") or {}
         if type(inputs) is not dict:
@@ -53,7 +54,7 @@ class Template:
     def item(self, uri: str, stem: str) -> dict[str, Any]:
         item: dict[str, Any] = _with_stem(self._rest, stem)
         item["inputs"][self._name] = {**self._location, "uri": uri}
-        return item
+        return item if self._seed is None else {**item, "seed": seeds.derived(self._seed, uri)}
 
 
 def _with_stem(part: Any, stem: str) -> Any:

@@ -12,6 +12,7 @@ from tensorops.schemas.codecs import msgpack
 from tensorops.schemas.errors import Forbidden, InvalidRequest, InvalidTensor, NotFound, TensorOpsError, Unavailable
 from tensorops.schemas.limits import KIB, MIB, TRUSTED
 from tensorops.schemas.messages import about, quote
+from tensorops.schemas.seeds import given_or_drawn
 from tensorops.service.jobs.files.destinations import Destination
 from tensorops.service.jobs.files.roots import Roots
 from tensorops.service.jobs.files.sources import InMemory, Source
@@ -69,7 +70,10 @@ class Submission:
         with about(f"items[{index}]", "items", index):
             if type(document) is dict and document.get("each") is not None:
                 return self._expanded(document)
-            item, payload = self._check(document), msgpack.encode_to_keep(stamp(document))
+            item = self._check(document)
+            payload = msgpack.encode_to_keep(
+                stamp(document if item and not item.call.graph.draws else _seeded(document))
+            )
             if item is None:
                 return [Checked(True, payload, _usable(self._destinations(document)))]
             is_small = item.is_small and len(payload) <= MIB
@@ -97,6 +101,8 @@ class Submission:
             self._count += len(found) - 1
             checker.settings.enforce("max_job_items", self._count, "the job has {} items", "split it")
         tried, sample = self._sample(template, found)
+        if sample.call.graph.draws:
+            template = each.Template(document := _seeded(document))
         if sample.stores and len(found) > 1:
             raise InvalidRequest("every file's output would be stored under one name; give it a uri with {stem}")
         for file in sample.opened.values() if found[1:] else ():
@@ -138,6 +144,11 @@ class Submission:
     def _destinations(self, document: Any) -> list[Destination]:
         specs = output_specs(document.get("outputs"), self._checker.settings)
         return [Destination.of(spec, self._checker.roots) for spec in specs if spec.uri is not None]
+
+
+def _seeded(document: dict[str, Any]) -> dict[str, Any]:
+    """So that every attempt draws the same numbers."""
+    return {**document, "seed": given_or_drawn(document.get("seed"))}
 
 
 def _input_paths(item: dict[str, Any], roots: Roots, besides: str | None) -> list[StoragePath]:

@@ -90,6 +90,7 @@ class ItemResult(NamedTuple):
     """Files that are written, but that the caller has yet to put in place."""
     has_work: bool = True
     """Whether there may be something in its work folder."""
+    seed: int | None = None
 
 
 class Runner(NamedTuple):
@@ -103,7 +104,7 @@ class Runner(NamedTuple):
         if (existing := self._skipped(document, is_resumed, is_old)) is not None:
             return ItemResult(existing, has_work=is_resumed)
         if is_resumed and (computed := _saved_results(attempt.work)):
-            return self._write(computed, self._destinations(computed), attempt)
+            return self._write(computed, self._destinations(computed), attempt)._replace(seed=document.get("seed"))
         item = self.checker.check(document, saved, is_old=is_old)
         has_work = is_resumed or item.replaces_an_input or not isinstance(item.plan, Prepared)
         item, computed = self._compute(item, attempt)
@@ -111,7 +112,7 @@ class Runner(NamedTuple):
         for output, labelled in zip(ran.outputs, item.labelled, strict=False):
             if labelled.measure and labelled.measure.units:
                 output["units"] = labelled.measure.units
-        return ran._replace(has_work=has_work or ran.has_work)
+        return ran._replace(has_work=has_work or ran.has_work, seed=item.call.seed)
 
     def _destinations(self, computed: Computed) -> list[Destination]:
         specs = (spec for _, _, spec in computed.outputs if spec and spec.uri is not None)

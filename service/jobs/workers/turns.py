@@ -16,6 +16,7 @@ from tensorops.schemas.codecs.layout import Layout
 from tensorops.schemas.errors import LimitExceeded, NotFound, StorageFull, TensorOpsError, Unavailable
 from tensorops.schemas.limits import TRUSTED
 from tensorops.schemas.messages import quote
+from tensorops.schemas.replies import seed_field
 from tensorops.schemas.tensors import raw_bytes
 from tensorops.service.jobs import failures
 from tensorops.service.jobs.files import publishing
@@ -157,7 +158,7 @@ class Turn:
                 return Outcome(position, 0, error=failures.NO_ROOM)
             ran = self._run(leased)
             self._staged[position] = ran.staged
-            encoded = msgpack.encode({"outputs": ran.outputs})
+            encoded = msgpack.encode({"outputs": ran.outputs, **seed_field(ran.seed)})
             parts: list[Buffer] = [encoded] if isinstance(encoded, bytes) else encoded
             result = self._blobs.new_body(parts, self.new_blobs)
             self._blobs.persist([result["blob"]])
