@@ -14,7 +14,7 @@ from tensorops.ops.backends.reference import ReferenceBackend
 from tensorops.ops.backends.weights import Weights
 from tensorops.ops.checking import dry_runs
 from tensorops.ops.checking.checker import Result, check
-from tensorops.ops.checking.oracles import StagingOracle, Unanswered, answer_name
+from tensorops.ops.checking.oracles import StagingOracle, Unanswered, as_input
 from tensorops.ops.devices import Devices
 from tensorops.ops.graphs.graph import Call, Name
 from tensorops.ops.ir.primitives import Structural
@@ -33,9 +33,10 @@ from tensorops.schemas.tensors import ANYWHERE, UNKNOWN, Scalar, Tensor
 _GPU_WORK = 2**24  # Any call on a GPU waits for transfers, and perhaps for NVRTC, so none counts as quick.
 _BYTES_PER_STEP = 1024  # of a template's command list, for one set of sizes
 _TEMPLATE_OVER_PLAN = 8  # in memory
+_WORK_PER_NODE = 2**12  # of planning anew, which a template's kernels spare each call
 _SMALL_GRAPH = 16  # nodes
 _WORTH_AN_EXACT_PLAN = 2**22  # operations of a small graph, which then takes longer to run than to plan
-_MOST_STAGES, _MOST_STAGED_NODES = 32, 20_000  # Planning each stage checks the graph from its start.
+_MOST_STAGES, _MOST_STAGED_NODES = 32, 40_000  # Planning each stage checks the graph from its start.
 
 
 class NamedTensor(NamedTuple):
@@ -122,7 +123,8 @@ class Engine:
             arrays = prepared.executable(call.arrays)
             held_bytes += sum(array.nbytes for array in arrays)
             self.limits.enforce("max_result_bytes", held_bytes, "intermediates would take {} bytes")
-            answers = {answer_name(prepared.question, number): Tensor.of(each) for number, each in enumerate(arrays)}
+            names = (int(result.name) for result in prepared.results)
+            answers: dict[Name, Tensor] = {name: as_input(name, each) for name, each in zip(names, arrays, strict=True)}
             call, prepared, stages = Call(call.graph, {**call.inputs, **answers}), None, stages - 1
         return prepared.run(call.arrays)
 
@@ -177,9 +179,10 @@ class Engine:
         oracle, question = StagingOracle(call, self.devices, self.limits, may_run=may_run), None
         program = call.graph.program
         try:
-            results = check(call, self.devices, self.limits, oracle)
+            results = check(call, self.devices, self.limits, oracle, after_node=oracle.end_node)
         except Unanswered as stop:
-            results, question = [Result("", value, ANYWHERE, None, about("")) for value in stop.wanted], stop.question
+            results = [Result(str(name), value, ANYWHERE, None, about("")) for name, value in stop.wanted.items()]
+            question = stop.question
         with call.graph.nodes[0].context if len(call.graph.nodes) == 1 else contextlib.nullcontext():
             values = oracle.remaining([result.value for result in results])
             plan = make_plan(values, self.limits, has_weights=bool(program))
@@ -227,7 +230,8 @@ class Engine:
         with contextlib.suppress(TensorOpsError, TypeError):
             results, plan, names, question = self._plan_stage(with_sizes(call, symbols.sizes))
             deciding = deciding_values(call, names)
-            executable = self.backend.compile_symbolic(plan, symbols, _weights_of(call))
+            worth = plan._replace(work=plan.work + _WORK_PER_NODE * len(call.graph.nodes))
+            executable = self.backend.compile_symbolic(worth, symbols, _weights_of(call))
             if executable and all(data is not None for _, data in deciding):
                 return Template(input_sizes(call), symbols.binder(), results, plan, executable, deciding, question)
         return None

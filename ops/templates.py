@@ -8,6 +8,7 @@ from typing import NamedTuple, TypeAlias
 from tensorops.ops.backends import SymbolicExecutable
 from tensorops.ops.cancellation import Mutex
 from tensorops.ops.checking.checker import Result
+from tensorops.ops.checking.oracles import FIRST_ANSWER
 from tensorops.ops.graphs.graph import Call, Name
 from tensorops.ops.ir.symbolic import Symbols
 from tensorops.ops.planning.plan import Plan
@@ -40,7 +41,7 @@ class Family:
     sizes: Sequence[int]
     """The first call's."""
     free: set[int]
-    """The positions of those that a program declares free, or that have changed since."""
+    """The positions of those that a program declares free, that earlier stages gave, or that have changed since."""
     patience: int
     """For how many more calls exact plans will do. A graph may well never come again, unlike a program."""
     templates: list[Template] = field(default_factory=list)
@@ -53,6 +54,7 @@ class Family:
         declared = call.graph.program.free_axes if call.graph.program else {}
         axes = [(name, axis) for name, given in call.inputs.items() for axis in range(len(getattr(given, "shape", ())))]
         free = {place for place, (name, axis) in enumerate(axes) if axis in declared.get(name, ())}
+        free |= {place for place, (name, _) in enumerate(axes) if isinstance(name, int) and name >= FIRST_ANSWER}
         return cls(input_sizes(call), free, 0 if call.graph.program else _PATIENCE)
 
     def find(self, call: Call) -> tuple[Template, Sequence[int]] | None:

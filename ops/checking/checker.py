@@ -11,7 +11,7 @@ from tensorops.ops.devices import Devices
 from tensorops.ops.graphs.graph import FIRST_DRAW, SEED, Call, Graph, Name, Node, Output
 from tensorops.ops.graphs.outputs import resolve_outputs
 from tensorops.ops.ir.draws import Draw
-from tensorops.ops.ir.primitives import Structural
+from tensorops.ops.ir.primitives import Elementwise, Structural
 from tensorops.ops.ir.value import Value, as_sizes, constant, in_dependency_order, place
 from tensorops.ops.op import Argument, LoopSpec, Op, Operand, Role
 from tensorops.ops.planning.folding import KNOWN, LARGEST_SHAPE
@@ -68,7 +68,12 @@ class _Slot(NamedTuple):
 
 
 def check(
-    call: Call, devices: Devices, limits: Limits, oracle: Oracle, before_node: Callable[[], None] = check_cancelled
+    call: Call,
+    devices: Devices,
+    limits: Limits,
+    oracle: Oracle,
+    before_node: Callable[[], None] = check_cancelled,
+    after_node: Callable[[Sequence[Value]], None] | None = None,
 ) -> list[Result]:
     checker = _Checker(devices, limits, oracle, call.graph)
     checker.slots.update({name: {"output": _Slot(value)} for name, value in call.graph.constants.items()})
@@ -78,6 +83,8 @@ def check(
         before_node()
         with node.context:
             checker.add_node(node)
+        if after_node:
+            after_node([slot.value for slot in checker.slots[node.name].values() if isinstance(slot.value, Value)])
     for given in call.inputs.values():  # Those that no node used have not been looked at.
         devices.require(None if isinstance(given, Scalar) else given.placement.device)
 
@@ -219,12 +226,8 @@ class _Checker:
                 if isinstance(source, Scalar) and op.bools_are_numbers and isinstance(source.value, bool):
                     source = Scalar(int(source.value))
                 value = _as_value(source, dtype) if isinstance(source, Scalar) else source.to(dtype)
-                if (
-                    argument.operand.takes_symbolic_sizes
-                    and value.primitive is Structural.SIZES
-                    and dtype is DType.INT64
-                ):
-                    given[argument.operand.name].append(as_sizes(value))
+                if argument.operand.takes_symbolic_sizes and (sizes := _sizes_in(self.oracle.as_sizes(value))):
+                    given[argument.operand.name].append(as_sizes(sizes))
                 else:
                     is_constant = argument.operand.role is Role.CONSTANT
                     given[argument.operand.name].append(self.oracle.values_of(value) if is_constant else value)
@@ -259,6 +262,15 @@ def _constants_key(node: Node, slots: Sequence[_Slot]) -> Hashable:
     if node.op.place or not contents or any(placement != ANYWHERE for _, placement in slots):
         return None
     return node.op, repr(node.attrs), *[edge.argument for edge in node.edges], *contents
+
+
+def _sizes_in(value: Value) -> Value | None:
+    """The symbolic int64 sizes that a value is, or that it holds exactly as floats."""
+    is_cast = value.primitive is Elementwise.CAST and value.dtype in (DType.FLOAT32, DType.FLOAT64)
+    sizes = value.operands[0] if is_cast else value
+    if sizes.primitive is not Structural.SIZES or sizes.dtype is not DType.INT64:
+        return None
+    return None if is_cast and any(abs(size) > 2**24 for size in sizes.params["sizes"]) else sizes
 
 
 def _as_value(scalar: Scalar, dtype: DType) -> Value:

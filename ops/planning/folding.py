@@ -8,7 +8,7 @@ import numpy as np
 
 from tensorops.ops import reference
 from tensorops.ops.ir.primitives import LEAVES, VIEWS, Elementwise, Structural
-from tensorops.ops.ir.symbolic import hint, largest
+from tensorops.ops.ir.symbolic import hint, largest, same
 from tensorops.ops.ir.value import Value, as_sizes, constant, from_sizes
 from tensorops.schemas.dtypes import DType
 from tensorops.schemas.limits import TRUSTED
@@ -47,6 +47,8 @@ def fold(value: Value) -> Value:
     primitives = {operand.primitive for operand in value.operands}
     if value.gpu or not primitives <= KNOWN:
         return value
+    if value.primitive in _MOVES and same(value.shape, (0,)):  # torch's exporter joins these to its shapes.
+        return constant([], value.dtype)
     if Structural.SIZES in primitives:
         return _fold_sizes(value) or value
     sizes = (each.size for each in (value, *value.operands))

@@ -13,10 +13,12 @@ from tensorops.errors import InvalidValue, LimitExceeded, ShapeMismatch, TensorO
 from tensorops.ops import engine as engine_module
 from tensorops.ops.checking.checker import check
 from tensorops.ops.checking.oracles import StagingOracle, Unanswered
+from tensorops.ops.ir.primitives import Structural
 from tensorops.ops.ir.shapes import sliced
 from tensorops.ops.ir.symbolic import Symbols, hint, largest, substituted
 from tensorops.ops.ir.value import instantiate
 from tensorops.ops.planning.plan import make_plan
+from tensorops.ops.reference import FUNCTIONS
 from tensorops.ops.templates import input_sizes, with_sizes
 from tensorops.schemas.tensors import Tensor
 
@@ -239,3 +241,39 @@ def test_a_branch_on_data_is_planned_once_for_each_side(plans_made):
         if turn == 10:
             plans_made.clear()
     assert not plans_made
+
+
+VOICE = """
+    h = tanh(x @ w) @ w + x; first = h[:, 0]; mask = first > 0; gain = (h @ w)[:, 1]
+    picked = onnx.GatherND(first, onnx.Transpose(onnx.NonZero(mask)))
+    picked = picked + onnx.GatherND(gain, onnx.Transpose(onnx.NonZero(mask)))
+    frames = onnx.Range(0, astype(sum(ceil(abs(picked))), int64) + 2, 1)
+    none = onnx.Shape(frames)[1:]
+    length = onnx.Cast(onnx.Reshape(frames, onnx.Concat(onnx.Shape(frames), none, axis=0)), to=float64)
+    onnx.Range(0.0, onnx.Cast(onnx.Size(length), to=float64), 1.0)[:, None] * sum(h, axis=0)
+"""
+
+
+@pytest.mark.slow
+def test_lengths_that_the_data_decides_are_planned_once_and_no_product_runs_twice(reference, plans_made):
+    """As in a voice, whose predicted durations give the length of its sound."""
+    rng = np.random.default_rng(0)
+    w = rng.normal(size=(8, 8))
+    definition = {"inputs": {"x": {"dtype": "float64", "shape": [None, 8]}, "w": w}, "expr": VOICE}
+    generic, exact = (ProgramRunner(engine, **definition) for engine in (compiling_engine(), reference))
+    inputs = [rng.normal(size=(size, 8)) for size in range(30, 36)]
+    results = [generic(x=inputs[0])]
+    plans_made.clear()
+    results += [generic(x=x) for x in inputs[1:]]
+    assert not plans_made
+    assert len({len(y) for (y,) in results}) > 3
+    for x, (y,) in zip(inputs, results, strict=True):
+        assert_same_bits(y, *exact(x=x))
+        h = np.tanh(x @ w) @ w + x
+        frames = np.ceil(abs(h[:, 0] + (h @ w)[:, 1]))[h[:, 0] > 0].sum() + 2
+        np.testing.assert_allclose(y, np.arange(frames)[:, None] * h.sum(0))
+    products = []
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setitem(FUNCTIONS, Structural.MATMUL, lambda a, b, dtype: products.append(a) or a @ b)
+        exact(x=inputs[0][1:])
+    assert len(products) == 3

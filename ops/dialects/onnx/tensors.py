@@ -21,12 +21,14 @@ from tensorops.ops.dialects.onnx.common import (
 )
 from tensorops.ops.ir import builders as prim
 from tensorops.ops.ir.shapes import broadcast_shapes, one_axis, sizes_of, some_axes
+from tensorops.ops.ir.symbolic import is_symbolic
 from tensorops.ops.ir.value import Value, constant
 from tensorops.ops.op import Operand, indices, known, sizes
-from tensorops.ops.rules import as_given, one_element, rank_of
+from tensorops.ops.rules import Arguments, as_given, one_element, rank_of
 from tensorops.schemas.dtypes import BOOL, FLOATS, Array, DType, dtypes
 from tensorops.schemas.errors import DTypeMismatch, InvalidRequest, InvalidValue, ShapeMismatch
 from tensorops.schemas.inputs import Int64, Ints
+from tensorops.schemas.messages import listing
 from tensorops.schemas.tensors import show
 from tensorops.schemas.values import to_array
 
@@ -77,21 +79,25 @@ def constant_of_shape(shape: Array, value: Value | None) -> Value:
 RANGE = FLOATS | dtypes("int16 int32 int64")
 
 
+def _of_one_dtype(arguments: Arguments) -> None:
+    """They have one dtype."""
+    if len({argument.dtype for argument in arguments}) > 1:
+        got = listing(argument.dtype for argument in arguments)
+        raise DTypeMismatch(f"start, limit and delta need the same dtype, got {got}; cast them to one dtype first")
+
+
 @dialect.op(
     "Range",
     [sizes("start", RANGE), sizes("limit", RANGE), known("delta", RANGE)],
-    shape=[one_element("start", "limit", "delta")],
+    shape=[one_element("start", "limit", "delta"), _of_one_dtype],
     example={"inputs": [1, 10, 3]},
 )
 def range_(start: Array, limit: Array, delta: Array, *, stash_type: DataType = DType.FLOAT32) -> Value:
     """start, start + delta and so on, up to but without limit. 16-bit floats are computed in stash_type."""
-    dtype, second, third = (
-        DType.INT64 if each.dtype == object else DType.of(each.dtype) for each in (start, limit, delta)
-    )
-    if not dtype is second is third:
-        got = f"{dtype}, {second} and {third}"
-        raise DTypeMismatch(f"start, limit and delta need the same dtype, got {got}; cast them to one dtype first")
-    count = composites.count_of_steps(start.item(), limit.item(), delta.item())
+    dtype, numbers = DType.of(delta.dtype), [each.item() for each in (start, limit, delta)]
+    if is_symbolic(*numbers):  # Only a count in integers stays so.
+        numbers = [int(each) if type(each) is float and each.is_integer() else each for each in numbers]
+    count = composites.count_of_steps(*numbers)
     if not (wide := stash_type if dtype.is_half else dtype).is_float and dtype.is_float:
         raise InvalidValue(f"stash_type must be a float dtype, got {stash_type}")
     return (prim.iota(count).to(wide) * constant(delta.item(), wide) + constant(start.item(), wide)).to(dtype)

@@ -146,6 +146,9 @@ class _Recording:
     def values_of(self, value: Value) -> Array:
         return self._oracle.values_of(value)
 
+    def as_sizes(self, value: Value) -> Value:
+        return value
+
     def sized(self, value: Value) -> Value:
         sized = self._oracle.sized(value)
         stand_in = Value(Elementwise.CAST, (sized,), sized.dtype, sized.shape)  # A constant would be folded away.
