@@ -123,6 +123,7 @@ def from_onnx():
 
     cases = {}
     alone = [test for test in node_tests() if [each.domain for each in nodes_within(test.model.graph.node)] == [""]]
+    alone = [test for test in alone if test.model.graph.node[0].output[0]]
     for test in sorted(alone, key=lambda test: (test.expected[0].size == 0, len(test.expected), test.name)):
         (node,) = test.model.graph.node
         by_name = dict(zip((value.name for value in test.model.graph.input), test.inputs, strict=True))
