@@ -40,7 +40,7 @@ class Packer(Protocol):
     @property
     def nbytes(self) -> int: ...
 
-    def apply(self, array: Array) -> Array: ...
+    def apply(self, value: Value) -> Array: ...
 
 
 class Preparation(NamedTuple):
@@ -67,8 +67,7 @@ class Preparation(NamedTuple):
     def compute(self) -> Array:
         """As bytes."""
         check_cancelled()
-        array = reference.evaluate(self.value)
-        array = self.packing.apply(array) if self.packing else array
+        array = self.packing.apply(self.value) if self.packing else reference.evaluate(self.value)
         return np.ascontiguousarray(array).reshape(-1).view(np.uint8)
 
 

@@ -58,7 +58,7 @@ def make_plan(results: Sequence[Value], limits: Limits, *, has_weights: bool = F
     outputs = tuple(_in_memory_of_their_own(results))
     values = in_dependency_order(wanted := [*checks, *outputs])
     uses_a_gpu = any(value.gpu for value in values)
-    prepared = prepared_values(values, wanted) if has_weights and not uses_a_gpu else set()
+    prepared = prepared_values(values, wanted) if has_weights and not uses_a_gpu else {}
     values = in_dependency_order(wanted, prepared) if prepared else values
     used = dict.fromkeys(each for value in values for each in (*value.operands, value))
     leaves = dict.fromkeys(value for value in used if value in prepared or value.primitive in LEAVES)
@@ -78,7 +78,7 @@ def make_plan(results: Sequence[Value], limits: Limits, *, has_weights: bool = F
     constant_bytes = sum(
         leaf.nbytes for leaf in leaves if leaf.primitive is Structural.CONSTANT and "weight" not in leaf.params
     )
-    weight_bytes = sum(leaf.nbytes for leaf in leaves if leaf in prepared or "weight" in leaf.params)
+    weight_bytes = sum(prepared.values()) + sum(leaf.nbytes for leaf in leaves if "weight" in leaf.params)
     own_bytes, work = _BYTES_PER_VALUE * len(used) + constant_bytes, sum(map(work_of, steps))
     for whole in (step.results[0] for step in steps if step.results[0].primitive is Structural.LOOP):
         loop, most = whole.params["loop"], whole.params["most"]

@@ -8,7 +8,6 @@ from tensorops.ops.backends.cpu import products
 from tensorops.ops.backends.cpu.codegen.elementwise import can_compile
 from tensorops.ops.backends.cpu.frames import address
 from tensorops.ops.backends.cpu.launch import Command, Pointer
-from tensorops.ops.backends.cpu.products import Packing
 from tensorops.ops.backends.cpu.schedule import schedule
 from tensorops.ops.backends.cpu.target import Target
 from tensorops.ops.backends.weights import Preparation
@@ -79,7 +78,8 @@ class Commands:
             return schedule(kernel.body, arrays, kernel.layout(strides), self._target).command(pointers)
         product, b = head.product.value, head.factors[1].value
         locations.append(Location(Pointer(None), row_major(product.shape, product.dtype.itemsize)))
-        if packing := Packing.of(product, self._target) if b in self._weights and b is product.operands[1] else None:
+        is_weight = b in self._weights and b is product.operands[1]
+        if packing := products.packing_of(product, self._target) if is_weight else None:
             *others, last = kernel.addresses
             kernel = kernel._replace(addresses=(*others, last._replace(array=len(locations))))
             locations.append(Location(Pointer(Preparation(b, packing)), packing.strides))

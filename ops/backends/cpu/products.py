@@ -7,13 +7,15 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from tensorops.ops.backends.cpu.codegen import contraction
+from tensorops.ops import reference
+from tensorops.ops.backends.cpu.codegen import contraction, unpacking
 from tensorops.ops.backends.cpu.codegen.packing import MOST_COLUMNS, MOST_ROWS, Format
 from tensorops.ops.backends.cpu.compiler import Spec
 from tensorops.ops.backends.cpu.launch import Command, Pointer, Word
 from tensorops.ops.backends.cpu.nest import PRODUCT_BYTES, Mode
 from tensorops.ops.backends.cpu.schedule import Schedule, Tiles, schedule
 from tensorops.ops.backends.cpu.target import Target
+from tensorops.ops.ir.blocks import Coding, blocks_of
 from tensorops.ops.ir.shapes import replaced, round_up, row_major
 from tensorops.ops.ir.symbolic import deferred, hint, same
 from tensorops.ops.ir.value import Value
@@ -39,14 +41,6 @@ class Packing(NamedTuple):
     axis: int
     """The one that becomes the columns."""
 
-    @classmethod
-    def of(cls, product: Value, target: Target) -> "Packing | None":
-        """There is none where the panels would be mostly padding."""
-        (a, b), axis = product.operands, column_axis(product)
-        is_lanewise = axis < product.rank - 2 and a.shape[axis] != 1
-        form = Format.of(a.dtype, b.dtype, is_lanewise, target)
-        return cls(form, b.shape, axis) if 4 * b.shape[axis] >= form.width else None
-
     @property
     def padded(self) -> Shape:
         depth, columns = self.shape[-2], self.shape[self.axis]
@@ -64,8 +58,38 @@ class Packing(NamedTuple):
     def nbytes(self) -> int:
         return prod(self.shape) // (self.shape[-2] * self.shape[self.axis]) * prod(self.padded) * self.form.b.itemsize
 
-    def apply(self, b: Array) -> Array:
-        return self.form.packed(np.swapaxes(b, self.axis, -1))
+    def apply(self, b: Value) -> Array:
+        return self.form.packed(np.swapaxes(reference.evaluate(b), self.axis, -1))
+
+
+class BlockPacking(NamedTuple):
+    """The same for a matrix of a few bits, which keeps to those."""
+
+    form: Format
+    shape: Shape
+    coding: Coding
+
+    @property
+    def strides(self) -> Shape:
+        return *[0] * (len(self.shape) - 2), 1, self.shape[-2] // self.coding.size * self.coding.nbytes
+
+    @property
+    def nbytes(self) -> int:
+        return round_up(self.shape[-1], self.form.width) * self.strides[-1]
+
+    def apply(self, b: Value) -> Array:
+        blocks = blocks_of(b)
+        assert blocks is not None
+        return unpacking.packed(self.form, self.coding, *map(reference.evaluate, blocks[1:]))
+
+
+def packing_of(product: Value, target: Target) -> Packing | BlockPacking | None:
+    """There is none where the panels would be mostly padding."""
+    (a, b), axis = product.operands, column_axis(product)
+    form = Format.of(a.dtype, b.dtype, axis < product.rank - 2 and a.shape[axis] != 1, target)
+    if blocks := blocks_of(b):
+        return BlockPacking(form, b.shape, blocks.coding)
+    return Packing(form, b.shape, axis) if 4 * b.shape[axis] >= form.width else None
 
 
 def can_compile(product: Value, target: Target) -> bool:
@@ -77,7 +101,7 @@ def command(
     layout: Layout,
     pointers: Sequence[Pointer],
     product: Value,
-    packing: Packing | None,
+    packing: Packing | BlockPacking | None,
     target: Target,
     threads: int,
 ) -> Command:
@@ -130,7 +154,8 @@ def command(
     for axis in reversed(inner):
         words += axis.size, *axis.strides[-2:]
     traffic = cost + product.size * (depth * (4 if is_lanewise else 1) // _PRODUCTS_PER_BYTE + itemsize) + b.nbytes
-    spec = Spec(contraction.render, (a.dtype, b.dtype, is_lanewise))
+    coding = [packing.coding] if isinstance(packing, BlockPacking) else []
+    spec = Spec(contraction.render, (a.dtype, b.dtype, is_lanewise, *coding))
     return Command(spec, words + epilogue[1:], prod(tiles_of(axes).counts), traffic)
 
 

@@ -1,8 +1,9 @@
 """The one kernel for matrix products and convolutions of each dtype: a register-tiled GEMM.
 
 A task is a box of the result. One of its axes, the columns, lies along vectors; the others are its rows. For each run
-of terms, it packs the rows of a and, unless they are prepared weights, the panels of b. With an epilogue it sums into
-scratch memory, and then calls that kernel on the same task, while the sums are still in the cache.
+of terms, it packs the rows of a and, unless they are prepared weights, the panels of b. Weights of a few bits have a
+kernel of their own, which unpacks each panel. With an epilogue it sums into scratch memory, and then calls that kernel
+on the same task, while the sums are still in the cache.
 
 The frame holds, in order:
 
@@ -20,7 +21,9 @@ from typing import NamedTuple, TypeAlias
 from tensorops.ops.backends.cpu.codegen.blocks import SIDE
 from tensorops.ops.backends.cpu.codegen.builder import Function, Register, Variable
 from tensorops.ops.backends.cpu.codegen.packing import MOST_ROWS, Format, Operands
+from tensorops.ops.backends.cpu.codegen.unpacking import unpack
 from tensorops.ops.backends.cpu.nest import PRODUCT_BYTES
+from tensorops.ops.ir.blocks import Coding
 from tensorops.ops.ir.orders import RUN
 from tensorops.schemas.dtypes import DType
 
@@ -29,7 +32,7 @@ _UNROLLED = 4  # steps
 _NARROW = 4  # panels, which do not repay packing a
 
 
-def render(f: Function, a: DType, b: DType, is_lanewise: bool) -> None:
+def render(f: Function, a: DType, b: DType, is_lanewise: bool, coding: Coding | None = None) -> None:
     """In a lanewise product, such as a depthwise convolution, each column has an a of its own."""
     form = Format.of(a, b, is_lanewise, f.target)
     block, zeros = f.reserve(PRODUCT_BYTES), f.reserve(form.width * form.sum.itemsize)
@@ -42,7 +45,9 @@ def render(f: Function, a: DType, b: DType, is_lanewise: bool) -> None:
         operands = Operands(form, box.a_rows, box.rows, box.b, box.columns, *box.strides, inner, inner_rank)
         for first in f.range(start, stop, RUN * form.terms):
             count = (stop - first).min(RUN * form.terms)
-            _RunOfTerms(operands, box.out_rows, first, count, first.eq(start), zeros).multiply(is_prepared, stop)
+            _RunOfTerms(operands, box.out_rows, first, count, first.eq(start), zeros).multiply(
+                is_prepared, stop, coding
+            )
         with f.when(epilogue.ne(0)):
             f.call_kernel(epilogue, inner + 24 * inner_rank, task, task + 1, f.scratch)
 
@@ -115,7 +120,7 @@ class _RunOfTerms:
         self.first, self.count, self.is_first, self.zeros = first, count, is_first, zeros
         self.steps = (count + self.form.terms - 1) // self.form.terms
 
-    def multiply(self, is_prepared: Register, stop: Register) -> None:
+    def multiply(self, is_prepared: Register, stop: Register, coding: Coding | None) -> None:
         f, form, operands = self.f, self.form, self.operands
         if form.is_lanewise:
             taps = operands.tap_offsets(self.first, self.count)
@@ -131,7 +136,7 @@ class _RunOfTerms:
         def row_at(address: Register) -> _LoadRow:
             return lambda step, offset, mask: form.load_a(address + step * form.a_step_bytes)
 
-        for panel in self._panels(is_prepared, stop):
+        for panel in self._unpacked_panels(coding) if coding else self._panels(is_prepared, stop):
             for in_place in f.either(is_in_place) if form.a is form.sum else [False]:
                 for top, height, vectors in self._tiles(panel, _TALLEST_BY_POINTERS if in_place else form.height):
                     if in_place:
@@ -180,6 +185,15 @@ class _RunOfTerms:
             following = ((left + form.width < operands.columns) | ~is_prepared).select(panel + pitch, wrapped)
             columns = (operands.columns - left).min(form.width)
             yield _Panel(panel, left, columns, following, form.first_totals(panel, self.steps))
+
+    def _unpacked_panels(self, coding: Coding) -> Iterator[_Panel]:
+        f, form, operands = self.f, self.form, self.operands
+        panel, pitch = f.reserve(form.run_bytes), operands.b_column_stride * form.width
+        first = operands.b + self.first // coding.size * (coding.nbytes * form.width)
+        for left in f.range(0, operands.columns, form.width):
+            unpack(form, coding, first + left * operands.b_column_stride, self.count, panel, pitch)
+            columns = (operands.columns - left).min(form.width)
+            yield _Panel(panel, left, columns, panel, form.first_totals(panel, self.steps))
 
     def _tiles(self, panel: _Panel, tallest: int) -> Iterator[tuple[Register, int, int]]:
         """Each register tile's first row, its height, and its width in vectors."""
