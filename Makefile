@@ -46,7 +46,7 @@ bench: $(READY) ## Measure against the peers; ARGS="kernels --only where --quick
 	$(BIN)/python -m benchmarks $(ARGS)
 
 test-differential: ## 20,000 random calls against LiteRT, the TOSA reference model and onnxruntime
-	DIFFERENTIAL_CALLS=10000 .ci/check-runtimes tests/differential/test_random_calls.py tests/differential/test_random_layers.py
+	DIFFERENTIAL_CALLS=10000 .ci/check-runtimes tests/differential/test_random_calls.py tests/differential/test_random_layers.py tests/differential/test_ort_layers.py
 
 test-tflite: ## Each .tflite file under MODELS=folder against LiteRT's reference kernels, at every node, with timings
 	TFLITE_MODELS="$(or $(MODELS),$(error name a folder, as in make test-tflite MODELS=models))" \

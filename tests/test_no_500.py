@@ -10,6 +10,7 @@ import pytest
 
 from support.engines import call_of, engine_with
 from support.random_layers import LAYERS, Draw
+from support.random_ort_layers import ORT_LAYERS
 from support.servers import Server
 from support.tensors import edges
 from tensorops.ops.catalogue import OPS
@@ -83,7 +84,7 @@ def odd_call(rng, op):
 
 def nearly_valid_call(rng, op):
     """Most odd calls of a larger operator fail its first check. This has one odd operand or attr, or two."""
-    inputs, attrs, _ = LAYERS[op.name.removeprefix("onnx.")](draw := Draw(rng))
+    inputs, attrs, _ = (ORT_LAYERS if op.dialect == "ort" else LAYERS)[op.name.partition(".")[2]](draw := Draw(rng))
     attrs.pop("opset", None)
     for _ in range(draw.int(1, 2)):
         (odd_inputs, odd_attrs), place = odd_call(rng, op), draw.int(0, min(len(inputs), len(op.operands)) - 1)
@@ -116,6 +117,7 @@ def runs(engine, op, inputs, attrs):
 def test_odd_calls_are_refused_or_give_what_was_foretold(dialect):
     engine, rng = engine_with(max_result_bytes=2**20), np.random.default_rng(0)
     counts = {op: 150 if op.attr_names or len(op.operands) > 1 else 20 for op in OPS.values() if op.dialect == dialect}
+    counts = dict.fromkeys(counts, 20) if dialect == "ort" else counts  # Nearly valid calls get further.
     assert sum(runs(engine, op, *odd_call(rng, op)) for op, count in counts.items() for _ in range(count))
 
 
@@ -124,6 +126,7 @@ def test_nearly_valid_layers_are_refused_or_give_what_was_foretold():
     engine, rng = engine_with(max_result_bytes=2**20), np.random.default_rng(0)
     layers = [OPS[f"onnx.{name}"] for name in LAYERS]
     assert sum(runs(engine, op, *nearly_valid_call(rng, op)) for op in layers for _ in range(100))
+    assert sum(runs(engine, op := OPS[f"ort.{name}"], *nearly_valid_call(rng, op)) for name in [*ORT_LAYERS] * 15)
 
 
 @pytest.mark.slow

@@ -1,5 +1,5 @@
 """One module for each system whose rules we follow. They hold declarations only."""
 
-from tensorops.ops.dialects import nd4j, numpy, onnx, onnxml, popxl, tflite, tosa
+from tensorops.ops.dialects import nd4j, numpy, onnx, onnxml, ort, popxl, tflite, tosa
 
-DIALECTS = (numpy.dialect, onnx.dialect, onnxml.dialect, tosa.dialect, tflite.dialect, nd4j.dialect, popxl.dialect)
+DIALECTS = tuple(module.dialect for module in (numpy, onnx, onnxml, ort, tosa, tflite, nd4j, popxl))

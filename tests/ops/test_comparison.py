@@ -193,7 +193,9 @@ def test_ops_of_one_name_are_in_one_family():
     only_a_name = {"numpy.nonzero", "onnx.Sum", "onnx.Mean"}  # with onnx.NonZero, and with reductions
     other_operands = {"numpy.top_k", "onnx.TopK", "numpy.pad", "onnx.Pad", "numpy.einsum", "onnx.Einsum"}
     other_operands |= {"onnx.Identity", "onnx.Resize", "onnx.Resize@10", "onnx.Scatter", "onnx.Slice"}
-    other_operands |= {"onnx.Clip@6", "onnx.Pad@2", "numpy.bernoulli", "onnx.Bernoulli"}
+    other_operands |= {"onnx.Clip@6", "onnx.Pad@2", "onnx.Cast@packed", "numpy.bernoulli", "onnx.Bernoulli"}
+    in_both_domains = ("Attention", "RotaryEmbedding", "QuantizeLinear", "DequantizeLinear", "Gelu")
+    other_operands |= {f"{dialect}.{name}" for dialect in ("onnx", "ort") for name in in_both_domains}
     other_operands |= {f"tosa.{name}" for name in ("concat", "gather", "identity", "pad", "resize", "scatter", "slice")}
     other_operands |= {f"tosa.{name}" for name in ("argmax", "matmul", "reduce_max", "reduce_min", "reduce_sum")}
     other_operands |= {"tosa.conv2d", "tosa.depthwise_conv2d", "tosa.max_pool2d", "tflite.max_pool_2d", "tflite.pad"}

@@ -24,6 +24,7 @@ from tensorops.ops.importers.onnx.support import OPSETS, missing_for, op_for, op
 from tensorops.schemas.onnx_files import nodes_within
 
 RECORDED = Path(__file__).parent.parent / "cases" / "recorded"
+ORT_EXAMPLES = RECORDED.parent / "ort_examples.json"
 
 
 class Case(NamedTuple):
@@ -35,7 +36,7 @@ class Case(NamedTuple):
 
 
 def all_cases():
-    return [*from_runtimes(), *from_onnx(), *from_numpy(), *from_random_formulas()]
+    return [*from_runtimes(), *from_ort_examples(), *from_onnx(), *from_numpy(), *from_random_formulas()]
 
 
 def from_runtimes():
@@ -54,6 +55,14 @@ def from_runtimes():
     for file in sorted(RECORDED.glob("*.jsonl")):
         for case in map(json.loads, file.read_text().splitlines()):
             yield case_of(case, assert_close if "Softmax" in case["op"] else partial(assert_agrees, case["op"]))
+
+
+def from_ort_examples():
+    """The catalogue's examples, with the answers that `differential/record_ort_examples.py` recorded."""
+    for name, answer in json.loads(ORT_EXAMPLES.read_text()).items():
+        example, expected = catalogue.example(catalogue.OPS[name]), np.array(answer["data"], answer["dtype"])
+        assert_matches = partial(assert_close, scale=float(abs(expected).max()))
+        yield Case(name, example["inputs"], example.get("attrs", {}), [expected], assert_matches)
 
 
 LEFT_OUT = re.compile(
@@ -189,6 +198,9 @@ IN_NUMPY = {
     "onnx.OptionalHasElement": lambda values, shapes: shapes.any(),
     "onnx.OptionalGetElement": lambda values, shapes: values.reshape(shapes[0]),
     "onnx.GlobalLpPool": lambda x: np.linalg.norm(x, axis=(2, 3), keepdims=True),
+    "onnx.Cast@packed": lambda data, source, shape: numpy_helper.to_array(
+        helper.make_tensor("", onnx.TensorProto.INT4, shape, data.tobytes(), raw=True)
+    ).astype("int8"),
     "onnx.Clip@6": lambda x, max: np.minimum(x, max),
     "onnx.Dropout@7": np.copy,
     "onnx.Pad@2": lambda x, pads: np.pad(x, pads),

@@ -24,7 +24,7 @@ Reach: TypeAlias = Annotated[int, Field(ge=-1, lt=2**63)]
 HEAD = [[[[1.0, 0.0], [0.0, 1.0]]]]
 
 
-def _split_heads(x: Value, attr: str, heads: int | None) -> Value:
+def split_heads(x: Value, attr: str, heads: int | None) -> Value:
     """As `[batch, heads, length, size]`. At rank 3, the heads lie side by side on the last axis."""
     if x.rank == 4:
         return x
@@ -33,7 +33,7 @@ def _split_heads(x: Value, attr: str, heads: int | None) -> Value:
     return prim.transpose(prim.reshape(x, [*x.shape[:2], heads, x.shape[2] // heads]), [0, 2, 1, 3])
 
 
-def _join_heads(x: Value, rank: int) -> Value:
+def join_heads(x: Value, rank: int) -> Value:
     batch, heads, length, size = x.shape
     return x if rank == 4 else prim.reshape(prim.transpose(x, [0, 2, 1, 3]), [batch, length, heads * size])
 
@@ -87,8 +87,8 @@ def attention(
         raise ArityMismatch("past_key and past_value come together, and never with nonpad_kv_seqlen")
     if softmax_precision and not softmax_precision.is_float:
         raise InvalidValue(f"softmax_precision must be a float dtype, got {softmax_precision}")
-    q = _split_heads(queries, "q_num_heads", q_num_heads)
-    k, v = (_split_heads(x, "kv_num_heads", kv_num_heads) for x in (keys, values))
+    q = split_heads(queries, "q_num_heads", q_num_heads)
+    k, v = (split_heads(x, "kv_num_heads", kv_num_heads) for x in (keys, values))
     if past_keys and past_values:
         k, v = prim.concat([past_keys, k], 2), prim.concat([past_values, v], 2)
     (batch, heads, length, size), (_, groups, total, _) = q.shape, k.shape
@@ -130,7 +130,7 @@ def attention(
     scores = masked.to(softmax_precision or masked.dtype)
     sees_nothing = prim.reduce("maximum", scores, 3, keepdims=True).eq(-math.inf)
     weights = select(sees_nothing, 0, composites.softmax(scores, 3)).to(masked.dtype)
-    result = _join_heads(multiply_by_group(weights, v), queries.rank)
+    result = join_heads(multiply_by_group(weights, v), queries.rank)
     return [result.to(q.dtype), k, v, (products, capped, masked, weights)[qk_matmul_output_mode].to(q.dtype)]
 
 
@@ -159,7 +159,7 @@ def rotary_embedding(
     rotary_embedding_dim: Size = 0,
 ) -> Value:
     """Rotate pairs of each head's elements by the angles of their position."""
-    heads = _split_heads(prim.widened(x), "num_heads", num_heads)
+    heads = split_heads(prim.widened(x), "num_heads", num_heads)
     batch, count, length, size = heads.shape
     half, odd = divmod(width := rotary_embedding_dim or size, 2)
     if odd or width > size or (num_heads or count) != count:
@@ -182,4 +182,4 @@ def rotary_embedding(
     turned, axis = (cos * a - sin * b, sin * a + cos * b), 4 if interleaved else 3
     pairs = prim.concat([composites.with_unit_axes(each, axis) for each in turned], axis)
     rotated = prim.reshape(pairs, replaced(heads.shape, 3, width))
-    return _join_heads(prim.concat([rotated, prim.slice_axis(heads, 3, slice(width, None))], 3), x.rank).to(x.dtype)
+    return join_heads(prim.concat([rotated, prim.slice_axis(heads, 3, slice(width, None))], 3), x.rank).to(x.dtype)

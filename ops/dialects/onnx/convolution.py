@@ -229,9 +229,14 @@ def max_pool(
     return largest, first
 
 
+def _mean_of_windows(x: Value, slides: Sequence[Slide], counts: Value) -> Value:
+    return convolution.pool("add", x, slides, 0) / counts
+
+
 @within_rounding.op("AveragePool", [X], shape=HAS_SPACE, example=TWO_BY_TWO)
 def average_pool(
     x: Value,
+    mean: Callable[[Value, Sequence[Slide], Value], Value] = _mean_of_windows,
     *,
     auto_pad: AutoPad = "NOTSET",
     ceil_mode: bool = False,
@@ -250,7 +255,7 @@ def average_pool(
         counted = composites.filled(constant(1, wide.dtype), shape)
         counted = padding.with_value(counted, window.axis, before, min(after, own.after), count_include_pad)
         counts = counts * convolution.pool("add", counted, [Slide(window, 0, max(after - own.after, 0))], 0)
-    return (convolution.pool("add", wide, slides, 0) / counts).to(x.dtype)
+    return mean(wide, slides, counts).to(x.dtype)
 
 
 @within_rounding.op("LpPool", [X], shape=HAS_SPACE, example=TWO_BY_TWO)

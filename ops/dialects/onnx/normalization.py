@@ -123,13 +123,13 @@ def group_normalization(
     """Standardise each group of channels of each item, then multiply by scale and add bias."""
     if x.shape[1] % num_groups:
         raise ShapeMismatch(f"the channels must divide into {num_groups} groups, got shape {show(x.shape)}")
-    groups = prim.reshape(_stashed(x, stash_type), [x.shape[0], num_groups, prod(x.shape[1:]) // num_groups])
+    groups = prim.reshape(stashed(x, stash_type), [x.shape[0], num_groups, prod(x.shape[1:]) // num_groups])
     result = _standardised(groups, [2], epsilon)
     result = result if scale.shape == (num_groups,) else prim.reshape(result, x.shape)
     return prim.reshape(_by_channel(result, scale, bias), x.shape).to(x.dtype)
 
 
-def _stashed(x: Value, stash_type: DType) -> Value:
+def stashed(x: Value, stash_type: DType) -> Value:
     """In at least the precision that was asked for."""
     if not stash_type.is_float:
         raise InvalidValue(f"stash_type must be a float dtype, got {stash_type}")
@@ -152,7 +152,7 @@ def layer_normalization(
     stash_type: DataType = DType.FLOAT32,
 ) -> tuple[Value, Value, Value]:
     """Standardise over the axes from `axis` on, then multiply by Scale and add B."""
-    wide = _stashed(x, stash_type)
+    wide = stashed(x, stash_type)
     mean, variance = _moments(wide, range(one_axis(axis, x.rank), x.rank))
     inverse = 1 / prim.sqrt(variance + epsilon)
     result = (wide - mean) * inverse * scale.to(wide.dtype)
@@ -165,7 +165,7 @@ def rms_normalization(
     x: Value, scale: Value, *, axis: int = -1, epsilon: float = 1e-5, stash_type: DataType = DType.FLOAT32
 ) -> Value:
     """X over its root mean square on the axes from `axis` on, times scale, whose dtype the result has."""
-    wide, factor = _stashed(x, stash_type), prim.widened(scale)
+    wide, factor = stashed(x, stash_type), prim.widened(scale)
     root = prim.sqrt(composites.mean(wide * wide, range(one_axis(axis, x.rank), x.rank), True) + epsilon)
     return ((wide / root).to(factor.dtype) * factor).to(scale.dtype)
 

@@ -8,6 +8,7 @@ from pydantic import BeforeValidator, Field
 
 from tensorops.ops.dialects.onnx.common import DataType, within_rounding
 from tensorops.ops.dialects.onnx.convolution import convolve
+from tensorops.ops.ir import blocks
 from tensorops.ops.ir import builders as prim
 from tensorops.ops.ir.shapes import one_axis, replaced
 from tensorops.ops.ir.value import Value, constant, select
@@ -60,7 +61,7 @@ def _spread(name: str, parameter: Value, x: Value, axis: int, block_size: int = 
     return prim.reshape(parameter, [size, *[1] * (x.rank - axis - 1)])
 
 
-def _rounded(real: Value, zero_point: Value) -> Value:
+def rounded(real: Value, zero_point: Value) -> Value:
     """Rounded with ties to even, moved by the zero point, and saturated to its dtype. NaN gives the lowest."""
     low, high = (bound - zero_point.to(real.dtype) for bound in zero_point.dtype.bounds)
     real = select(real > low, real, low)
@@ -103,7 +104,7 @@ def quantize_linear(
         raise DTypeMismatch(f"output_dtype is {output_dtype}, but y_zero_point is {zero_point.dtype}")
     zero = _spread("y_zero_point", zero_point, x, axis, block_size) if zero_point else zero
     real = _one_of("precision", precision, SCALES | {DType.FLOAT64}) if precision else DType.FLOAT32
-    return _rounded(prim.widened(x.to(real) / _spread("y_scale", scale, x, axis, block_size).to(real)), zero)
+    return rounded(prim.widened(x.to(real) / _spread("y_scale", scale, x, axis, block_size).to(real)), zero)
 
 
 @within_rounding.op(
@@ -113,17 +114,18 @@ def dynamic_quantize_linear(x: Value) -> tuple[Value, Value, Value]:
     """x as uint8, with the scale and zero point that fit its range and 0. If all of x is 0, the scale is 1."""
     low, high = prim.minimum(prim.reduce("minimum", x), 0), prim.maximum(prim.reduce("maximum", x), 0)
     scale = select(high.eq(low), 1, (high - low) / 255)
-    zero_point = _rounded(-low / scale, constant(0, DType.UINT8))
-    return _rounded(x / scale, zero_point), scale, zero_point
+    zero_point = rounded(-low / scale, constant(0, DType.UINT8))
+    return rounded(x / scale, zero_point), scale, zero_point
 
 
 @quantized.op(
     "DequantizeLinear",
     [
-        Operand("x", QUANTIZED | dtypes("int32")),
+        Operand("x", QUANTIZED | dtypes("int32 bfloat16")),
         Operand("x_scale", SCALES),
-        Operand("x_zero_point", QUANTIZED | dtypes("int32"), optional=True),
+        Operand("x_zero_point", QUANTIZED | dtypes("int32 bfloat16"), optional=True),
     ],
+    notes=["bfloat16 stands for a model's floats of 8 and 4 bits, as `onnx.Cast@packed` gives them."],
     example={"inputs": [_tensor("uint8", [10, 12, 255]), _tensor("float32", 0.5), _tensor("uint8", 10)]},
 )
 def dequantize_linear(
@@ -136,8 +138,13 @@ def dequantize_linear(
     output_dtype: Chosen = None,
 ) -> Value:
     """(x - x_zero_point) * x_scale, by default in the dtype of x_scale."""
-    steps = _centred(x, zero_point and _spread("x_zero_point", zero_point, x, axis, block_size), DType.INT32)
-    real = steps.to(DType.FLOAT32) * prim.widened(_spread("x_scale", scale, x, axis, block_size))
+    zeros = zero_point and _spread("x_zero_point", zero_point, x, axis, block_size)
+    scales = prim.widened(_spread("x_scale", scale, x, axis, block_size))
+    if block_size and x.rank == 2 and x.dtype in BYTES and not x.shape[axis] % block_size:
+        # The same numbers, in the form that a product can unpack for itself.
+        real = blocks.dequantized(x, zero_point or constant(0, x.dtype), scale, one_axis(axis, 2), block_size)
+    else:
+        real = _centred(x, zeros, DType.FLOAT32 if x.dtype.is_float else DType.INT32).to(DType.FLOAT32) * scales
     return real.to(_one_of("output_dtype", output_dtype or scale.dtype, SCALES))
 
 
@@ -184,12 +191,12 @@ def q_linear_mat_mul(
 ) -> Value:
     """The product of two quantised tensors, summed exactly and then quantised."""
     product = mat_mul_integer(a, b, a_zero, b_zero)
-    return _requantized(product, prim.widened(_by_rows(a_scale)) * prim.widened(b_scale), y_scale, y_zero)
+    return requantized(product, prim.widened(_by_rows(a_scale)) * prim.widened(b_scale), y_scale, y_zero)
 
 
-def _requantized(sums: Value, scale: Value, y_scale: Value, y_zero: Value) -> Value:
+def requantized(sums: Value, scale: Value, y_scale: Value, y_zero: Value) -> Value:
     factor = prim.reshape(scale, [] if scale.size == 1 else scale.shape) / prim.widened(prim.reshape(y_scale, []))
-    return _rounded(sums.to(DType.FLOAT32) * prim.broadcast_to(factor, sums.shape), prim.reshape(y_zero, []))
+    return rounded(sums.to(DType.FLOAT32) * prim.broadcast_to(factor, sums.shape), prim.reshape(y_zero, []))
 
 
 def _with_attrs_of_conv(lower: Callable[..., Value]) -> Callable[..., Value]:
@@ -228,4 +235,4 @@ def q_linear_conv(*operands: Any, **attrs: Any) -> Value:
     x, x_scale, x_zero, w, w_scale, w_zero, y_scale, y_zero, bias = operands
     sums = _convolved(x, w, x_zero, w_zero, bias, **attrs)
     scale = prim.widened(prim.reshape(x_scale, [])) * prim.widened(_spread("w_scale", w_scale, sums, 1))
-    return _requantized(sums, scale, y_scale, y_zero)
+    return requantized(sums, scale, y_scale, y_zero)

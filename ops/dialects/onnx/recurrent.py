@@ -47,7 +47,7 @@ _OPERANDS = [
 ]
 
 
-class _Layer(NamedTuple):
+class Layer(NamedTuple):
     """What the three have in common."""
 
     x: Value
@@ -58,6 +58,10 @@ class _Layer(NamedTuple):
     direction: Direction
     layout: int
     hidden_size: int | None
+    multiply: Callable[..., Value] = prim.matmul
+    with_w: Sequence[Value] = ()
+    with_r: Sequence[Value] = ()
+    """What else `multiply` takes with W and with R, by direction."""
 
     def run(
         self,
@@ -68,7 +72,7 @@ class _Layer(NamedTuple):
     ) -> list[Value]:
         """Y and the last states.
 
-        `cell` takes a direction's number, the gates' inputs, the states, R transposed, its bias, and the peepholes.
+        `cell` takes a direction's number, the gates' inputs, the states, R', its bias, `with_r` and the peepholes.
         """
         x, ways = self._time_first(self.x), 1 + (self.direction == "bidirectional")
         (steps, batch, features), size = x.shape, self.hidden_size or self.r.shape[2]
@@ -90,8 +94,9 @@ class _Layer(NamedTuple):
             own = partial(prim.slice_axis, axis=0, index=way)
             turn = partial(composites.flipped, axis=0) if way or self.direction == "reverse" else composites.identity
             input_bias, own_bias = _split(own(bias), 2)
-            rows = [prim.matmul(turn(prim.widened(x)), _transposed(own(w))) + input_bias, *map(turn, is_within)]
-            weights = [_transposed(own(r)), own_bias, *([own(peepholes)] if peepholes else [])]
+            projected = self.multiply(turn(prim.widened(x)), _transposed(own(w)), *map(own, self.with_w))
+            rows = [projected + input_bias, *map(turn, is_within)]
+            weights = [_transposed(own(r)), own_bias, *map(own, self.with_r), *([own(peepholes)] if peepholes else [])]
             *last, y = loops.scan(step, [*map(own, states)], rows, weights)
             if self.lengths:  # As in onnxruntime, a sequence without steps has zeros for its states.
                 last = [select(prim.reshape(self.lengths, (batch, 1)) > 0, each, 0) for each in last]
@@ -171,7 +176,7 @@ def rnn(
     activations: Names = None, activation_alpha: Numbers = (), activation_beta: Numbers = (),
 ) -> list[Value]:  # fmt: skip
     """A plain recurrent layer: at each step, H = f(X W' + H R' + the biases). f is Tanh by default."""
-    layer = _Layer(x, w, r, bias, lengths, direction, layout, hidden_size)
+    layer = Layer(x, w, r, bias, lengths, direction, layout, hidden_size)
     chosen = layer.activations(["Tanh"], activations, activation_alpha, activation_beta)
 
     def cell(way: int, inputs: Value, states: Sequence[Value], r: Value, bias: Value) -> list[Value]:
@@ -188,7 +193,7 @@ def gru(
     linear_before_reset: bool = False,
 ) -> list[Value]:  # fmt: skip
     """A gated recurrent unit. The weights have the update gate, the reset gate and the new state, in that order."""
-    layer = _Layer(x, w, r, bias, lengths, direction, layout, hidden_size)
+    layer = Layer(x, w, r, bias, lengths, direction, layout, hidden_size)
     chosen = layer.activations(["Sigmoid", "Tanh"], activations, activation_alpha, activation_beta)
 
     def cell(way: int, inputs: Value, states: Sequence[Value], r: Value, bias: Value) -> list[Value]:
@@ -215,12 +220,19 @@ def lstm(
     input_forget: bool = False,
 ) -> list[Value]:  # fmt: skip
     """Long short-term memory. The weights have the input, output and forget gates and the new cell, in that order."""
-    layer = _Layer(x, w, r, bias, lengths, direction, layout, hidden_size)
+    layer = Layer(x, w, r, bias, lengths, direction, layout, hidden_size)
+    return run_lstm(layer, h, c, p, clip, activations, activation_alpha, activation_beta, input_forget)
+
+
+def run_lstm(
+    layer: Layer, h: Value | None, c: Value | None, p: Value | None, clip: float | None,
+    activations: Names, activation_alpha: Numbers, activation_beta: Numbers, input_forget: bool,
+) -> list[Value]:  # fmt: skip
     chosen = layer.activations(["Sigmoid", "Tanh", "Tanh"], activations, activation_alpha, activation_beta)
 
-    def cell(way: int, inputs: Value, states: Sequence[Value], r: Value, bias: Value, *p: Value) -> list[Value]:
-        (f, g, squash), (hidden, before) = chosen[way], states
-        sums = _split(inputs + (prim.matmul(hidden, r) + bias), 4)
+    def cell(way: int, inputs: Value, states: Sequence[Value], r: Value, bias: Value, *rest: Value) -> list[Value]:
+        (f, g, squash), (hidden, before), p = chosen[way], states, rest[len(layer.with_r) :]
+        sums = _split(inputs + (layer.multiply(hidden, r, *rest[: len(layer.with_r)]) + bias), 4)
 
         def gate(number: int, state: Value) -> Value:
             return f(_clipped(sums[number] + _split(p[0], 3)[number] * state if p else sums[number], clip))

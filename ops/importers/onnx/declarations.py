@@ -21,6 +21,7 @@ from tensorops.ops.dialects.onnx.common import DTYPE_BY_CODE
 from tensorops.ops.graphs.calls import graph_of
 from tensorops.ops.graphs.graph import Call
 from tensorops.ops.importers.onnx.flattening import shape_of
+from tensorops.ops.importers.onnx.packed import packed_constant
 from tensorops.ops.importers.onnx.support import dtype_name
 from tensorops.ops.ir.value import Value
 from tensorops.ops.settings import EngineSettings
@@ -49,7 +50,7 @@ class _GuessingValues(GuessingOracle):
 
 def require_as_declared(definition: Mapping[str, Any], graph: onnx.GraphProto, limits: Limits) -> None:
     outputs = {value.name for value in graph.output}
-    names = outputs.union(name for node in graph.node for name in node.output if name)
+    names = outputs.union(name for node in graph.node if not packed_constant(node) for name in node.output if name)
     tensors = (value for value in (*graph.value_info, *graph.output) if value.type.WhichOneof("value") in _TENSOR)
     declared = {value.name: value for value in tensors if value.name in names}
     earlier: dict[str, Shape] = {}

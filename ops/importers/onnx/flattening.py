@@ -11,6 +11,8 @@ import onnx
 
 from tensorops.ops.cancellation import check_cancelled
 from tensorops.ops.dialects.onnx.common import DTYPE_BY_CODE
+from tensorops.ops.dialects.onnx.packed import PACKED_BY_CODE
+from tensorops.ops.importers.onnx.packed import packed_constant
 from tensorops.ops.importers.onnx.support import LOOPS, function_for, functions_of, op_for, opset_of
 from tensorops.ops.op import Op
 from tensorops.schemas.codecs import Buffer
@@ -91,7 +93,7 @@ class Flattener(ABC):
                 f"the model's functions or branches nest over {_DEEPEST} deep, or a function calls itself"
             )
         for tensor in constants:
-            self.emit(scope, "onnx.Constant", [self._tensor(tensor)], [self.define(scope, tensor.name)], hidden=True)
+            self._add_constant(tensor, tensor.name, scope, hidden=True)
         for index, node in enumerate(nodes):
             check_cancelled()
             self._limits.enforce_program_nodes(max(next(self._visited), len(self.nodes)))
@@ -101,11 +103,18 @@ class Flattener(ABC):
                 for result in (each for each in self.nodes[start:] if not each.get("hidden")):
                     result["stands_for"] = (index, clip(f"{node.domain or 'onnx'}.{node.op_type}"))
 
+    def _add_constant(self, tensor: onnx.TensorProto, name: str, scope: Scope, *, hidden: bool) -> None:
+        packed = PACKED_BY_CODE.get(tensor.data_type)
+        op, attrs = ("Cast@packed", {"source": packed.name, "shape": [*tensor.dims]}) if packed else ("Constant", {})
+        self.emit(scope, f"onnx.{op}", [self._tensor(tensor)], [self.define(scope, name)], attrs=attrs, hidden=hidden)
+
     def _add(self, node: onnx.NodeProto, scope: Scope) -> None:
         inputs = [scope.names.get(name, name) or None for name in node.input]
         attributes = attributes_of(node, scope.attributes)
         if function := function_for(node, self._functions):
             self.name_results(node, scope, "onnx.Identity", [], self._inlined(function, inputs, attributes, scope))
+        elif tensor := packed_constant(node):
+            self._add_constant(tensor, node.output[0], scope, hidden=False)
         elif node.op_type == "If":
             if len(inputs) != 1 or attributes.keys() != {"then_branch", "else_branch"}:
                 raise InvalidGraph("an If of the model lacks its condition or a branch")
@@ -137,6 +146,8 @@ class Flattener(ABC):
     def _operands(self, op: Op, inputs: list[str | None]) -> list[str | None]:
         kinds, shapes = [self.kinds.get(name or "") for name in inputs], op.by_name.get("shapes")
         first = kinds[0] if kinds else None
+        if op.dialect == "ort" and not any(inputs[len(op.operands) :]):  # Its tools write out what they leave empty.
+            inputs = inputs[: len(op.operands)]
         if any(kinds[1:]) or (first and not shapes) or (shapes and not shapes.optional and first != "sequence"):
             raise InvalidGraph(f"a {op.name} of the model has a sequence where it needs a tensor, or the reverse")
         return (
@@ -221,25 +232,34 @@ class Flattener(ABC):
         try:
             if entries := external_entries(tensor):
                 data = self._external(tensor, entries)
+            elif tensor.data_type in PACKED_BY_CODE:
+                data = tensor.raw_data or bytes(tensor.int32_data[:])  # Each of these holds one byte.
             else:
                 data = tensor.raw_data or onnx.numpy_helper.to_array(tensor).tobytes()
             self._nbytes += len(data)  # A function's tensors are repeated at each call of it.
             self._limits.enforce(
                 "max_body_bytes", self._nbytes - self._given, "repeated tensors would take {} bytes more"
             )
+            if tensor.data_type in PACKED_BY_CODE:
+                return {"dtype": "uint8", "shape": [_size_in_bytes(tensor)], "data": data}
             return {"dtype": DTYPE_BY_CODE[tensor.data_type].value, "shape": list(tensor.dims), "data": data}
         except (ValueError, TypeError, OverflowError, KeyError):
             raise InvalidTensor(f"the data of the model's tensor {quote(tensor.name)} is damaged") from None
 
     def _external(self, tensor: onnx.TensorProto, entries: Mapping[str, str]) -> Buffer:
         file, start = memoryview(self._files[entries["location"]]), int(entries.get("offset", 0))
-        stop = start + (int(entries.get("length", 0)) or prod(tensor.dims) * DTYPE_BY_CODE[tensor.data_type].itemsize)
+        stop = start + (int(entries.get("length", 0)) or _size_in_bytes(tensor))
         if not 0 <= start <= stop <= len(file):
             raise InvalidTensor(
                 f"the tensor {quote(tensor.name)} lies outside the {len(file):,} bytes of the file "
                 f"{quote(entries['location'])}, which may be cut short or of another model"
             )
         return file[start:stop]
+
+
+def _size_in_bytes(tensor: onnx.TensorProto) -> int:
+    count, packed = prod(tensor.dims), PACKED_BY_CODE.get(tensor.data_type)
+    return packed.bytes_for(count) if packed else count * DTYPE_BY_CODE[tensor.data_type].itemsize
 
 
 def shape_of(value: onnx.ValueInfoProto) -> Shape | None:

@@ -8,6 +8,8 @@ import onnx
 from tensorops.ops.cancellation import check_cancelled
 from tensorops.ops.catalogue import OPS
 from tensorops.ops.dialects.onnx.common import DTYPE_BY_CODE
+from tensorops.ops.dialects.onnx.packed import PACKED_BY_CODE
+from tensorops.ops.importers.onnx.packed import READERS, graphs_of, nodes_of, packed_constant, packed_tensors
 from tensorops.ops.op import Op
 from tensorops.schemas.messages import clip, quote
 from tensorops.schemas.onnx_files import external_files, nodes_within, tensors_within
@@ -31,6 +33,8 @@ LOOPS = {
 _DEFAULT_DOMAINS = ("", "ai.onnx")
 _OTHER_DOMAINS = {"com.microsoft": "ort", "ai.onnx.ml": "onnxml"}
 """The dialect of each. Their operators have never changed their meaning."""
+_LAID_OUT = ("com.microsoft.nchwc.", "com.microsoft.Nhwc", "com.microsoft.QLinearConv")
+"""What onnxruntime writes for one processor."""
 _OTHER_VERSIONS = {
     "BatchNormalization": (range(14), "@9"),
     "Clip": (range(11), "@6"),
@@ -76,6 +80,8 @@ def op_for(node: onnx.NodeProto, opset: int) -> Op | None:
         return None
     if node.domain not in _DEFAULT_DOMAINS:
         return OPS.get(f"{_OTHER_DOMAINS.get(node.domain)}.{node.op_type}")
+    if node.op_type == "SimplifiedLayerNormalization":  # onnxruntime adds it to the default domain.
+        return OPS[f"ort.{node.op_type}"]
     opsets, version = _OTHER_VERSIONS.get(node.op_type, ((), ""))
     is_inference = node.op_type == "BatchNormalization" and not any(node.output[1:])
     return OPS.get(f"onnx.{node.op_type}{version * (opset in opsets and not is_inference)}")
@@ -87,7 +93,9 @@ def missing_for(model: onnx.ModelProto, files: Container[str]) -> set[str]:
         for name in external_files(model)
         if name not in files
     }
-    missing.update(problem for tensor in tensors_within(model) for problem in _for_dtype(tensor.data_type))
+    codes = {tensor.data_type for tensor in tensors_within(model)}
+    missing.update(problem for code in codes - PACKED_BY_CODE.keys() for problem in _for_dtype(code))
+    missing.update(_for_packed(model) if codes & PACKED_BY_CODE.keys() else ())
     for value in model.graph.input:
         if value.type.HasField("tensor_type"):
             missing.update(_for_dtype(value.type.tensor_type.elem_type))
@@ -109,13 +117,16 @@ def missing_for(model: onnx.ModelProto, files: Container[str]) -> set[str]:
 def _for_node(node: onnx.NodeProto, opset: int) -> Iterator[str]:
     op, of_a_loop = op_for(node, opset), LOOPS.get(node.op_type, ()) if node.domain in _DEFAULT_DOMAINS else ()
     if not (op or of_a_loop):
-        yield f"the operator {clip(f'{node.domain}.{node.op_type}'.lstrip('.'))}"
+        name, remedy = f"{node.domain}.{node.op_type}".lstrip("."), " (optimise at ORT_ENABLE_EXTENDED or below)"
+        yield f"the operator {clip(name)}{remedy * name.startswith(_LAID_OUT)}"
         return
     if node.domain in _DEFAULT_DOMAINS and not _OLDEST_RULES.get(node.op_type, 1) <= opset < OPSETS.stop:
         yield f"{node.op_type} of opset {opset} (use opset {OPSETS[0]} to {OPSETS[-1]})"
         return
     if len({attribute.name for attribute in node.attribute}) < len(node.attribute):
         yield f"an attribute that a {node.op_type} has twice"
+    if op and op.dialect == "ort" and not op.operands[-1].variadic and any(node.input[len(op.operands) :]):
+        yield f"the inputs of {node.op_type} after {op.operands[-1].name}"
     for attribute in node.attribute:
         name = op.aliases.get(attribute.name, attribute.name) if op else attribute.name
         if name not in ((*op.attr_names, *op.by_name, *_BRANCHES * (node.op_type == "If")) if op else of_a_loop):
@@ -124,6 +135,20 @@ def _for_node(node: onnx.NodeProto, opset: int) -> Iterator[str]:
             yield from _for_dtype(attribute.i)
         elif attribute.g.sparse_initializer:
             yield "sparse initializers in a branch or a loop"
+
+
+def _for_packed(model: onnx.ModelProto) -> Iterator[str]:
+    codes, functions = packed_tensors(model), functions_of(model)
+    outputs = [value.name for graph in graphs_of(model) for value in graph.output]
+    for name in codes.keys() & {*outputs, *(name for function in model.functions for name in function.output)}:
+        yield f"the dtype {dtype_name(codes[name])} as an output"
+    for node in nodes_of(model):
+        op = None if function_for(node, functions) else op_for(node, OPSETS[-1])
+        places = READERS.get(op.name, ()) if op else ()
+        found = [codes[name] for place, name in enumerate(node.input) if name in codes and place not in places]
+        found += [] if op and packed_constant(node) else [each.t.data_type for each in node.attribute]
+        for code in PACKED_BY_CODE.keys() & set(found):
+            yield f"the dtype {dtype_name(code)} in {clip(node.op_type)} (it can only be dequantised or cast)"
 
 
 def _for_dtype(code: int) -> Iterator[str]:

@@ -34,15 +34,19 @@ def model_of(name, inputs, attrs):
     return helper.make_model(graph, opset_imports=[helper.make_opsetid("", opset)], ir_version=11).SerializeToString()
 
 
-def run(name, inputs, attrs):
+def session_of(content):
     options = onnxruntime.SessionOptions()
     options.intra_op_num_threads, options.log_severity_level = 1, 4
     options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
+    return onnxruntime.InferenceSession(content, options, ["CPUExecutionProvider"])
+
+
+def run(name, inputs, attrs):
     if name == "model":
-        session = onnxruntime.InferenceSession(inputs[0].tobytes(), options, ["CPUExecutionProvider"])
+        session = session_of(inputs[0].tobytes())
         feeds = {port.name: x for port, x in zip(session.get_inputs(), inputs[1:], strict=True)}
         return session.run(None, feeds)[attrs["wanted"]]
-    session = onnxruntime.InferenceSession(model_of(name, inputs, attrs), options, ["CPUExecutionProvider"])
+    session = session_of(model_of(name, inputs, attrs))
     # By way of raw memory, since its NumPy interface has no bfloat16.
     wrap = onnxruntime.OrtValue.ortvalue_from_numpy_with_onnx_type
     feeds = {f"input{index}": wrap(x, code_of(x.dtype)) for index, x in enumerate(inputs) if x is not None}
