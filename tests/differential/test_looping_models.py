@@ -1,10 +1,11 @@
-"""onnxruntime on the models that tests/ops/test_loops.py runs, so that both agree with the same expected values."""
+"""The real runtimes on the models of tests/ops/test_loops.py, so that both are held to the same expected values."""
 
 import numpy as np
 import pytest
 
 from support.looping_models import MODELS, model_of
 from support.runtimes import needs_runtimes
+from support.tosa_files import collatz
 
 
 @needs_runtimes
@@ -14,3 +15,9 @@ def test_onnxruntime_gives_what_python_s_loops_do(runtimes, name):
     for inputs in calls:
         for wanted, output in enumerate(expected(*inputs)):
             assert runtimes.run_model(model_of(text), inputs, wanted).tolist() == np.asarray(output).tolist()
+
+
+@needs_runtimes
+def test_the_tosa_reference_model_counts_the_same_steps(runtimes):
+    for start, steps in ((1, 0), (6, 8), (27, 111)):
+        assert runtimes.run("tosa.model", [np.frombuffer(collatz(), np.uint8), np.int32([start])], {}) == [steps]

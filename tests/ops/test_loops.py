@@ -6,11 +6,13 @@ import pytest
 from support.engines import ProgramRunner, arrays, call_of, compiling_engine, engine_with
 from support.looping_models import MODELS, model_of
 from support.tensors import assert_same_bits
+from support.tosa_files import FP32, collatz
 from tensorops import errors
 from tensorops.ops.backends.cpu.repeater import Repeater
 from tensorops.ops.cancellation import Abandoned, within
 from tensorops.ops.engine import Engine
 from tensorops.ops.importers import onnx as importer
+from tensorops.ops.importers import tosa
 
 RNG = np.random.default_rng(0)
 
@@ -44,6 +46,24 @@ def test_a_model_gives_what_python_s_loops_do(engine, name):
         outputs = run(**dict(zip(run.program.declared, inputs, strict=True)))
         for ours, theirs in zip(outputs, expected(*inputs), strict=True):
             assert_same_bits(ours, np.asarray(theirs, ours.dtype))
+
+
+def test_tosa_s_loop_and_branch(engine):
+    run = ProgramRunner(engine, **tosa.definition_of(collatz(), engine.limits))
+    assert [run(x=np.int32([start]))[0].item() for start in (1, 6, 27)] == [0, 8, 111]
+
+
+@pytest.mark.parametrize(
+    ("fault", "words"),
+    [
+        ({"body": "gone"}, "does not have it"),
+        ({"body": "test"}, "other tensors"),
+        ({"odd_type": FP32}, "other tensors"),
+    ],
+)
+def test_a_tosa_graph_must_suit_the_operator_that_runs_it(reference, fault, words):
+    with pytest.raises(errors.InvalidGraph, match=words):
+        tosa.definition_of(collatz(**fault), reference.limits)
 
 
 @pytest.mark.parametrize("count", [0, 1, 2, 7, 100])

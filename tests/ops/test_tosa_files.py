@@ -68,12 +68,12 @@ def test_offsets_that_lead_to_the_same_bytes_cannot_multiply_the_work():
 def test_all_that_is_missing_is_listed_before_the_limit_on_nodes():
     operators = [
         operator(files.CUSTOM, ["x"], ["a"], {0: "Blur", 1: "acme"}),
-        *(operator(code, ["x"], ["b"]) for code in (files.FFT2D, files.WHILE_LOOP, 200)),
+        *(operator(code, ["x"], ["b"]) for code in (files.FFT2D, files.VARIABLE_READ, 200)),
         operator(files.MUL, ["x", "x", "x"], ["y"]),
     ]
     with pytest.raises(errors.InvalidGraph) as refusal:
         loaded(model(operators, [X, tensor("y", files.INT48, [-1])]), max_nodes=1, max_program_nodes=1)
-    for need in ("acme.Blur", "FFT2D", "WHILE_LOOP", "number 200", "shift is not a constant", "INT48", "left open"):
+    for need in ("acme.Blur", "FFT2D", "VARIABLE_READ", "number 200", "shift is not a constant", "INT48", "left open"):
         assert need in refusal.value.detail
 
 

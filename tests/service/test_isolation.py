@@ -9,8 +9,8 @@ import pytest
 
 from support.servers import in_process, refusal, wait_for
 from tensorops.ops import cancellation
-from tensorops.ops.engine import Engine
 from tensorops.ops.cancellation import uninterrupted
+from tensorops.ops.engine import Engine
 from tensorops.schemas.tensors import Tensor
 from tensorops.service.store.pins import Pins
 from tensorops.service.store.replies import Answer

@@ -50,7 +50,10 @@ def grid_sample(
     for axis, size in enumerate(space):
         shifted = prim.widened(prim.slice_axis(grid, -1, len(space) - 1 - axis)) + 1
         coordinates.append(shifted / 2 * (size - 1) if align_corners else (shifted * size - 1) / 2)
-    edges: dict[Padding, interpolation.Edge] = {"border": "edge", "reflection": "reflect" if align_corners else "symmetric"}
+    edges: dict[Padding, interpolation.Edge] = {
+        "border": "edge",
+        "reflection": "reflect" if align_corners else "symmetric",
+    }
     images, which = channels_last(x), positions(grid.shape[:-1], 0)
     images = prim.widened(images) if x.dtype.is_float else images if mode == "nearest" else images.to(DType.FLOAT64)
     sampled = interpolation.sample(images, which, coordinates, mode, edges.get(padding_mode, "zeros"))

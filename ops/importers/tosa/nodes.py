@@ -1,4 +1,4 @@
-"""A supported block as a definition, with one node for each operator."""
+"""A supported block, with one node for each operator."""
 
 from collections.abc import Mapping
 from math import prod
@@ -24,22 +24,27 @@ class Translator:
     def __init__(self, file: File, block: Table, declared: Mapping[str, Declared]) -> None:
         self._file, self._block, self._declared = file, block, declared
 
-    def definition(self) -> dict[str, Any]:
-        inputs = map(self._find, self._block.texts(schema.Block.INPUTS))
-        return {
-            "inputs": {each.name: {"dtype": each.dtype.value, "shape": list(each.shape)} for each in inputs},
-            "nodes": [self._node(operator, position) for position, operator in enumerate(operators_of(self._block))],
-            "outputs": [self._find(name).name for name in self._block.texts(schema.Block.OUTPUTS)],
-        }
+    def parts(self) -> tuple[list[Declared], list[dict[str, Any] | Operator], list[Declared]]:
+        """Its inputs, its nodes, and its outputs. An operator that runs other graphs stays as it is."""
+        inputs, outputs = (
+            [*map(self._find, self._block.texts(side))] for side in (schema.Block.INPUTS, schema.Block.OUTPUTS)
+        )
+        return (
+            inputs,
+            [self._node(operator, place) for place, operator in enumerate(operators_of(self._block))],
+            outputs,
+        )
 
     def _find(self, name: str) -> Declared:
         if name not in self._declared:
             raise InvalidGraph(f"the model uses the tensor {quote(name)}, but does not declare it")
         return self._declared[name]
 
-    def _node(self, operator: Operator, position: int) -> dict[str, Any]:
-        op = op_for(operator.kind)
-        assert op
+    def _node(self, operator: Operator, position: int) -> dict[str, Any] | Operator:
+        if not (op := op_for(operator.kind)):
+            for name in (*operator.inputs, *operator.outputs):
+                self._find(name)
+            return operator
         with about(f"operator {position} ({operator.kind})", "nodes", position):
             if len(operator.outputs) != 1:
                 raise ArityMismatch(f"gives one result, but the model names {len(operator.outputs)}")

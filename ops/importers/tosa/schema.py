@@ -73,6 +73,7 @@ ATTRIBUTES = {
         "CAST": "input_unsigned",
         "CLAMP": "min_val max_val nan_mode",
         "CONCAT REDUCE_ALL REDUCE_ANY REDUCE_PRODUCT REDUCE_SUM REVERSE": "axis",
+        "COND_IF": "then_graph else_graph",
         "CONV2D CONV3D DEPTHWISE_CONV2D": "pad stride dilation local_bound acc_type",
         "CUSTOM": "operator_name domain_name",
         "MAX_POOL2D": "kernel stride pad nan_mode",
@@ -81,10 +82,11 @@ ATTRIBUTES = {
         "RESIZE": "mode",
         "TRANSPOSE": "perms",
         "TRANSPOSE_CONV2D": "out_pad stride local_bound acc_type",
+        "WHILE_LOOP": "cond_graph body_graph",
     }.items()
     for op in ops.split()
 }
 """The fields of each operator's attribute table, in order; the others have none. A name has one type throughout."""
 VECTORS = {"kernel", "stride", "pad", "dilation", "out_pad", "perms"}
 BYTES = {"min_val", "max_val"}
-TEXTS = {"operator_name", "domain_name"}
+TEXTS = {"operator_name", "domain_name", "then_graph", "else_graph", "cond_graph", "body_graph"}

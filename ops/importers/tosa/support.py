@@ -46,6 +46,8 @@ def _of_operator(operator: Operator, constants: set[str]) -> Iterator[str]:
     kind, inputs, _, attributes, unread = operator
     if kind == "CUSTOM":
         yield f"the custom operator {quote('.'.join(filter(None, reversed(attributes.values()))))}"
+    elif kind in ("COND_IF", "WHILE_LOOP"):
+        yield from (f"{kind} with {field}" for field in unread)
     elif not (op := op_for(kind)):
         yield f"the operator {kind}"
     else:

@@ -113,18 +113,24 @@ def graph_of(name, inputs, attrs, dtype, shape):
 
 
 def run(name, inputs, attrs):
-    dtype, shape = result_of(name, inputs, attrs)
-    names = [] if name.startswith("const") else [f"input{index}" for index in range(len(inputs))]
+    """A `model` is its first input. It takes x, and gives steps, which is like x."""
+    if name == "model":
+        (content, *inputs), names, output = inputs, ["x"], "steps"
+        dtype, shape, content = inputs[0].dtype, inputs[0].shape, content.tobytes()
+    else:
+        (dtype, shape), output = result_of(name, inputs, attrs), "output"
+        names = [] if name.startswith("const") else [f"input{index}" for index in range(len(inputs))]
+        content = graph_of(name, inputs, attrs, dtype, shape)
     description = {
         "tosa_file": "graph.tosa",
         "ifm_name": names,
         "ifm_file": [f"{each}.npy" for each in names],
-        "ofm_name": ["output"],
+        "ofm_name": [output],
         "ofm_file": ["output.npy"],
     }
     with tempfile.TemporaryDirectory() as made:
         folder = Path(made)
-        (folder / "graph.tosa").write_bytes(graph_of(name, inputs, attrs, dtype, shape))
+        (folder / "graph.tosa").write_bytes(content)
         (folder / "desc.json").write_text(json.dumps(description))
         for each, array in zip(names, inputs, strict=False):
             np.save(folder / f"{each}.npy", array)
