@@ -36,7 +36,7 @@ class Operand(NamedTuple):
     optional: bool = False
     variadic: bool = False
     takes_symbolic_sizes: bool = False
-    """If so, its lowering may get an array of objects, which are ints or symbolic sizes, in place of int64."""
+    """If so, its lowering may get an array of objects, which are ints or symbolic sizes, in place of integers."""
 
 
 def condition(name: str, dtypes: DTypes = BOOL) -> Operand:

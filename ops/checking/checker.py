@@ -265,10 +265,10 @@ def _constants_key(node: Node, slots: Sequence[_Slot]) -> Hashable:
 
 
 def _sizes_in(value: Value) -> Value | None:
-    """The symbolic int64 sizes that a value is, or that it holds exactly as floats."""
+    """The symbolic sizes that a value is, or that it holds exactly as floats."""
     is_cast = value.primitive is Elementwise.CAST and value.dtype in (DType.FLOAT32, DType.FLOAT64)
     sizes = value.operands[0] if is_cast else value
-    if sizes.primitive is not Structural.SIZES or sizes.dtype is not DType.INT64:
+    if sizes.primitive is not Structural.SIZES or sizes.dtype not in (DType.INT64, DType.INT32):
         return None
     return None if is_cast and any(abs(size) > 2**24 for size in sizes.params["sizes"]) else sizes
 

@@ -62,7 +62,7 @@ def vector(name: str, operand: Array) -> list[int]:
         raise ShapeMismatch(
             f"{name} must be a vector of at most {_MOST_AXES} integers, got shape {show(operand.shape)}"
         )
-    return [int(number) for number in operand]
+    return list(operand.tolist())
 
 
 def permuted(x: Value, axes: int | Sequence[int] | None) -> Value:
