@@ -2,7 +2,7 @@
 
 import contextlib
 from collections.abc import Callable, Mapping
-from functools import partial
+from functools import cache, partial
 from typing import Any, NamedTuple, TypeAlias
 
 from tensorops.ops.backends import Backend
@@ -46,28 +46,35 @@ def require_as_declared(definition: Mapping[str, Any], declared: Mapping[str, De
     known: dict[Name, _Known] = {name: declared[name] for name in definition["inputs"]}
     known |= {name: each for name, each in inline.items() if isinstance(each, Tensor)}
     lower = partial(_lower, Devices(EngineSettings.model_construct(), backend := ReferenceBackend()), backend, limits)
+    named = {node["name"]: node.get("outputs") for node in definition["nodes"]}
+    names = {output[:2]: name for name, output in graph.tensors.items() if name in declared}
     for node in graph.nodes:
-        stated, operands = declared[str(node.name)], {edge.source: known[edge.source] for edge in node.edges}
-        found = _infer(node, operands, stated, lower)
-        if not _fits(found, stated):
-            with node.context:
-                raise OutputMismatch(
-                    f"the model declares {quote(str(node.name))} as {_show(stated)}, but it is {_show(found)}"
-                )
-        known[node.name] = found if isinstance(found, Tensor) else _merged(found, stated)
+        edges = (edge._replace(source=names.get(edge[2:], edge.source), result=None) for edge in node.edges)
+        node = node._replace(edges=tuple(edges))
+        operands = {edge.source: known[edge.source] for edge in node.edges}
+        results = cache(partial(lower, node, len(own := named[node.name] or [node.name]), operands))
+        for place, name in enumerate(own):
+            stated = declared[str(name)]
+            found = _infer(node, operands, stated, results, place)
+            if not _fits(found, stated):
+                with node.context:
+                    raise OutputMismatch(
+                        f"the model declares {quote(str(name))} as {_show(stated)}, but it is {_show(found)}"
+                    )
+            known[name] = found if isinstance(found, Tensor) else _merged(found, stated)
 
 
 def _infer(
-    node: Node, operands: Mapping[Name, _Known], stated: Declaration, lower: Callable[[Node, dict[Name, Tensor]], Value]
+    node: Node, operands: Mapping[Name, _Known], stated: Declaration, results: Callable[[int], list[Value]], place: int
 ) -> _Known:
-    """What the node gives. A size that changes with the guess for the free ones is free too."""
+    """One of the node's results. A size that changes with the guess for the free ones is free too."""
     is_ranked = all(each.shape is not None for each in operands.values())
     is_free = any(each.shape is None or UNKNOWN in each.shape for each in operands.values())
     excused = [*MAY_DEPEND_ON_SIZES] * is_free + [RankMismatch] * (not is_ranked)
     found = None
     for guess in GUESSES if is_free else GUESSES[:1]:
         with contextlib.suppress(NeedsData, NotWithoutRunning, *excused):
-            value = lower(node, {name: _sized(each, guess) for name, each in operands.items()})
+            value = results(guess)[place]
             if value.primitive is Structural.INPUT and isinstance(same := operands[value.params["name"]], Tensor):
                 return same
             shape = _common(found.shape if found else value.shape, value.shape) if is_ranked else None
@@ -76,15 +83,19 @@ def _infer(
                 break
     if found:
         return found
-    # The ops whose shapes depend on an operand's values keep their input's dtype.
+    # Most ops whose shapes depend on an operand's values keep their input's dtype.
     dtypes = [operands[edge.source].dtype for edge in node.edges if edge.operand.role is not Role.CONSTANT]
-    return Declaration(stated.dtype if stated.dtype in dtypes else dtypes[0], None)
+    keeps_none = not dtypes or "output_type" in node.attrs or (place > 0 and node.op.outputs)
+    return Declaration(stated.dtype if stated.dtype in dtypes or keeps_none else dtypes[0], None)
 
 
-def _lower(devices: Devices, backend: Backend, limits: Limits, node: Node, operands: dict[Name, Tensor]) -> Value:
-    call = Call(Graph((node,), (Output(node.name),), None), operands)
-    (result,) = check(call, devices, limits, StaticOracle(call.arrays, backend, limits))
-    return result.value
+def _lower(
+    devices: Devices, backend: Backend, limits: Limits, node: Node, count: int, known: Mapping[Name, _Known], guess: int
+) -> list[Value]:
+    """Its first results."""
+    outputs = tuple(Output(node.name, node.op.result_name(place), str(place)) for place in range(count))
+    call = Call(Graph((node,), outputs, None), {name: _sized(each, guess) for name, each in known.items()})
+    return [result.value for result in check(call, devices, limits, StaticOracle(call.arrays, backend, limits))]
 
 
 def _merged(found: Declaration, stated: Declaration) -> Declaration:
