@@ -13,7 +13,7 @@ from itertools import islice
 import numpy as np
 
 from support.differential import judge
-from support.engines import engine_with, run
+from support.engines import arrays, call_of, engine_with
 from support.op_cases import RECORDED, all_cases
 from support.random_calls import random_call
 from support.runtimes import Refusal, Runtimes
@@ -24,6 +24,8 @@ from tensorops.schemas.errors import Unprocessable
 
 SOURCES = {"tflite": "ai-edge-litert 2.4.1", "tosa": "tosa-tools 2026.11.0", "onnx": "onnxruntime 1.32.0"}
 CASES_PER_OP, TRIES = 4, 3000
+FROM_FEW = {f"tflite.{name}" for name in ("broadcast_args", "fill", "range", "split")}  # by their first operand
+UNIFORM = {"tflite.fill", "tflite.zeros_like"}
 
 
 def encoded(array):
@@ -42,18 +44,19 @@ def answers(engine, runtimes, op):
     """Small random calls that the runtime accepts, whatever we answer, less those that hit a listed departure."""
     for number in range(TRIES):
         inputs, attrs, options = draw(np.random.default_rng([zlib.crc32(op.name.encode()), number]), op)
-        if not 4 <= inputs[0].size <= 24:
+        if not (0 if op.name in FROM_FEW else 4) <= inputs[0].size <= 24:
             continue
         theirs = runtimes.run(op.name, inputs, attrs | options)
-        if isinstance(theirs, Refusal) or theirs.size > 48 or len(np.unique(theirs)) < 2:
+        if isinstance(theirs, Refusal) or theirs.size > 48 or len(np.unique(theirs)) < 2 - (op.name in UNIFORM):
             continue
         try:
-            ours = run(engine, op.name, *inputs, **attrs)
+            ours, *further = arrays(engine, call_of(engine, op.name, *inputs, **attrs))
         except Unprocessable as error:
-            ours = error
+            ours, further = error, []
         if judge(op, inputs, attrs, ours, theirs, options.get("resolver"))[0] != "departure":
             call = {"id": f"{op.name}/{number:04}", "op": op.name, "inputs": [*map(encoded, inputs)], "attrs": attrs}
-            yield {**call, "expect": {"outputs": [encoded(theirs)]}, "source": SOURCES[op.dialect]}
+            rest = [runtimes.run(op.name, inputs, attrs | options | {"wanted": n + 1}) for n in range(len(further))]
+            yield {**call, "expect": {"outputs": [*map(encoded, [theirs, *rest])]}, "source": SOURCES[op.dialect]}
 
 
 @np.errstate(all="ignore")

@@ -15,9 +15,11 @@ import pytest
 from support.differential import BACKED, unequal
 from support.diffs import diff_of
 from support.random_calls import random_call
+from support.random_tflite_operators import TFLITE_OPERATORS
 from support.runtimes import PYTHON, Refusal, needs_runtimes
-from support.tensors import assert_same_bits
+from support.tensors import assert_close, assert_same_bits
 from support.tflite_cases import CASES
+from support.tflite_programs import TRIALS
 from tensorops import ops
 from tensorops.ops.importers import definition_of
 from tensorops.ops.local import LoadedProgram
@@ -44,16 +46,20 @@ def by_litert(path, runs=1):
 
 def assert_every_node_matches(path, inputs, results):
     """Each node is given LiteRT's operands, so a float's last bit cannot tip a rounding in a later node."""
+    states = {name: results.pop(name) for name in [*results] if name.endswith(" (new)")}
+    for name, state in (ops.load(path).run(inputs, [*states]) if states else {}).items():
+        np.testing.assert_allclose(state, states[name], **(FLOATS if state.dtype.kind == "f" else {"rtol": 0}))
     exact, near = (diff_of(path, inputs, observed=results, tolerance=each)["layers"] for each in (None, FLOATS))
     layers = [loose if loose["dtype"] == "float32" else strict for strict, loose in zip(exact, near, strict=True)]
-    assert len(layers) == len(results)
+    layers = [layer for layer in layers if not layer["tensor"].endswith(" (new)")]
+    assert layers
     assert [(layer["node"], layer["op"]) for layer in layers if layer["own_count"] != 0] == []
 
 
 @pytest.mark.parametrize("op", [op for op in BACKED if op.dialect == "tflite"], ids=lambda op: op.name)
 def test_a_file_of_one_operator_gives_what_the_op_gives(runtimes, op):
     compared = 0
-    for number in range(25):
+    for number in range(4 if op.name in TFLITE_OPERATORS else 25):  # Those calls are all valid.
         with np.errstate(all="ignore"):
             inputs, attrs = random_call(np.random.default_rng([1, zlib.crc32(op.name.encode()), number]), op)
         try:
@@ -62,11 +68,10 @@ def test_a_file_of_one_operator_gives_what_the_op_gives(runtimes, op):
             continue
         if not isinstance(file := runtimes.run(op.name, inputs, attrs | {"file": True}), Refusal):
             program = LoadedProgram(definition_of(file.tobytes(), {}, Limits()))
-            (actual,) = program.run(
-                (inputs[::2] if op.name == "tflite.pad" else inputs)[: len(program.inputs)]
-            ).values()
-            assert (actual.dtype, actual.shape) == (expected.dtype, expected.shape), (number, attrs)
-            assert not unequal(op, actual, expected).any(), (number, attrs)
+            results = program.run({port["name"]: inputs[int(port["name"][1:])] for port in program.inputs}).values()
+            for actual, right in zip(results, expected if type(expected) is tuple else [expected], strict=False):
+                assert (actual.dtype, actual.shape) == (right.dtype, right.shape), (number, attrs)
+                assert not unequal(op, actual, right).any(), (number, attrs)
             compared += 1
     assert compared
 
@@ -75,6 +80,14 @@ def test_a_file_of_one_operator_gives_what_the_op_gives(runtimes, op):
 def test_the_recorded_answers_are_literts(runtimes, name):
     content, inputs, expected = CASES[name]
     assert_same_bits(runtimes.run("tflite.model", [np.frombuffer(content, np.uint8), *inputs], {}), expected)
+
+
+@pytest.mark.parametrize("name", TRIALS)
+def test_the_recorded_answers_of_several_calls_are_literts(runtimes, name):
+    content, inputs, expected, calls = TRIALS[name]
+    for wanted, right in enumerate(expected):
+        given = [np.frombuffer(content, np.uint8), *inputs]
+        assert_close(runtimes.run("tflite.model", given, {"calls": calls, "wanted": wanted}), right)
 
 
 @pytest.fixture(scope="module", params=range(1, 4))

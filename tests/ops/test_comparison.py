@@ -200,6 +200,11 @@ def test_ops_of_one_name_are_in_one_family():
     other_operands |= {f"tosa.{name}" for name in ("argmax", "matmul", "reduce_max", "reduce_min", "reduce_sum")}
     other_operands |= {"tosa.conv2d", "tosa.depthwise_conv2d", "tosa.max_pool2d", "tflite.max_pool_2d", "tflite.pad"}
     other_operands |= {"tflite.conv_2d", "tflite.depthwise_conv_2d", "tflite.mean", "tflite.softmax"}
+    lite = "zeros_like expand_dims squeeze tile arg_max arg_min sum log_softmax leaky_relu prelu elu gelu hard_swish "
+    lite += "gather gather_nd one_hot reduce_prod reduce_max reduce_min reduce_all reduce_any cumsum range shape split "
+    other_operands |= {f"tflite.{name}" for name in f"{lite} slice depth_to_space space_to_depth".split()}
+    beside = "LeakyRelu PRelu Elu Gelu HardSwish GatherND OneHot Shape Split DepthToSpace SpaceToDepth"
+    other_operands |= {"numpy.zeros_like", "tosa.reduce_all", "tosa.reduce_any", *(f"onnx.{n}" for n in beside.split())}
     assert {op.name for op in shared if not families.families_of(op)} == only_a_name | other_operands
 
 

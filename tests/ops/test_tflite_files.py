@@ -45,13 +45,13 @@ def test_a_model_gives_literts_answer_and_describes_its_quantisation():
 
 def test_all_that_is_missing_is_listed_before_the_limit_on_nodes():
     root = tflite.Model.GetRootAs(content := bytearray(VISION))
-    for index, name in ((1, "CUSTOM"), (2, "LSTM"), (3, "SVDF")):
+    for index, name in ((1, "CUSTOM"), (2, "LSTM"), (3, "RNN")):
         overwrite(root.OperatorCodes(index), 0, "b", getattr(tflite.BuiltinOperator, name))
         overwrite(root.OperatorCodes(index), 3, "<i", getattr(tflite.BuiltinOperator, name))
     overwrite(root.Subgraphs(0).Tensors(0), 1, "b", tflite.TensorType.STRING)
     with pytest.raises(errors.InvalidGraph) as refusal:
         loaded(content, max_nodes=1, max_program_nodes=1)
-    for need in ("CUSTOM", "LSTM", "SVDF", "STRING"):
+    for need in ("CUSTOM", "LSTM", "RNN", "STRING"):
         assert need in refusal.value.detail
 
 

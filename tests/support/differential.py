@@ -6,7 +6,7 @@ from typing import NamedTuple
 import ml_dtypes
 import numpy as np
 
-from support.engines import run
+from support.engines import arrays, call_of
 from support.random_calls import RandomCall, pick, random_call
 from support.runtimes import Refusal
 from support.tensors import TOLERANCE
@@ -27,6 +27,7 @@ COPYING = {"select", "select_v2", "where", "reshape", "tile", "transpose", "broa
 OF_UNIT_SCALE = {
     *("sin", "cos", "tanh", "erf", "sigmoid", "logistic", "elu", "selu", "celu", "gelu"),
     *("swish", "mish", "softplus", "softsign", "hardsigmoid", "hardswish"),
+    *("log_softmax", "unidirectional_sequence_lstm"),
 }
 """Runtimes compute these to an absolute error, so the tolerance is also taken as a fraction of 1."""
 
@@ -62,12 +63,13 @@ def trial(engine, runtimes, op, number, seed=0):
     with np.errstate(all="ignore"):
         inputs, attrs = random_call(rng, op)
         try:
-            ours = run(engine, op.name, *inputs, **attrs)
+            results = arrays(engine, call_of(engine, op.name, *inputs, **attrs))
         except Unprocessable as error:
-            ours = error
+            results = [error]
+        ours = results[wanted := number % len(results)]
         resolvers = ["reference"] if "the reference kernels" in op.evidence else ["reference", "builtin"]
         kernels = {"resolver": pick(rng, resolvers)} if op.dialect == "tflite" else {}
-        theirs = runtimes.run(op.name, inputs, attrs | kernels)
+        theirs = runtimes.run(op.name, inputs, attrs | kernels | ({"wanted": wanted} if wanted else {}))
         return Trial(
             RandomCall(inputs, attrs | kernels), *judge(op, inputs, attrs, ours, theirs, kernels.get("resolver"))
         )

@@ -8,6 +8,7 @@ from support.random_calls import pick, random_attrs
 from support.random_layers import LAYERS, Draw
 from support.random_ort_layers import ORT_LAYERS
 from support.random_tflite_layers import TFLITE_LAYERS
+from support.random_tflite_operators import TFLITE_OPERATORS
 from support.random_tosa_layers import TOSA_LAYERS
 from support.tensors import wire
 from tensorops.ops import descriptions
@@ -19,7 +20,7 @@ NUMBERS = [0, 1, -1, 2, 0.5, 1e-9, 1e30, *LONG]
 MOST_INLINE = 16
 """Elements. A larger tensor is made by the graph itself."""
 SMALL_LAYERS = {f"onnx.{name}": layer for name, layer in LAYERS.items()} | TOSA_LAYERS | TFLITE_LAYERS
-SMALL_LAYERS |= {f"ort.{name}": layer for name, layer in ORT_LAYERS.items()}
+SMALL_LAYERS |= {f"ort.{name}": layer for name, layer in ORT_LAYERS.items()} | TFLITE_OPERATORS
 
 
 def extreme_shape(rng):

@@ -6,6 +6,7 @@ import numpy as np
 
 from support.random_layers import Draw
 from support.random_tflite_layers import TFLITE_LAYERS
+from support.random_tflite_operators import TFLITE_OPERATORS
 from support.random_tosa_layers import TOSA_LAYERS
 from support.tensors import edges, moderate, random_bits
 from tensorops.ops.op import Role
@@ -163,7 +164,7 @@ def random_attrs(rng, op, x):
 
 
 def random_call(rng, op):
-    if layer := TOSA_LAYERS.get(op.name) or TFLITE_LAYERS.get(op.name):
+    if layer := TOSA_LAYERS.get(op.name) or TFLITE_LAYERS.get(op.name) or TFLITE_OPERATORS.get(op.name):
         return RandomCall(*layer(Draw(rng)))
     inputs = random_inputs(rng, op)
     return RandomCall(inputs, random_attrs(rng, op, inputs[0]))

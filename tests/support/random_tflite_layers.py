@@ -8,6 +8,7 @@ from functools import partial
 import numpy as np
 
 ACTIVATIONS = ["NONE", "NONE", "RELU", "RELU_N1_TO_1", "RELU6"]
+MIXED = [("float32", "int8"), ("int16", "int8")]
 
 
 def scale(draw, middle=-5, spread=2):
@@ -18,7 +19,7 @@ def scale(draw, middle=-5, spread=2):
 def quantized(draw, role, dtype, middle=-5):
     if dtype == "float32":
         return {}
-    zero_point = 0 if dtype == "int16" else int(draw.integers(dtype, ()))
+    zero_point = 0 if dtype in ("int16", "int32") else int(draw.integers(dtype, ()))
     return {f"{role}_scale": scale(draw, middle), f"{role}_zero_point": zero_point}
 
 
@@ -30,11 +31,12 @@ def values(draw, dtype, shape):
 
 def weighted(draw, x_shape, filter_shape, channels, attrs, *, is_grouped=False):
     """Under floats, LiteRT needs a scale for each channel of a grouped convolution."""
-    dtype, kind = draw.pick(*[("int8", "int8")] * 3, ("uint8", "uint8"), ("float32", "float32"), ("float32", "int8"))
-    is_hybrid = dtype != kind
+    dtype, kind = draw.pick(*[("int8", "int8")] * 3, ("uint8", "uint8"), ("float32", "float32"), *MIXED)
+    is_hybrid = (dtype, kind) == MIXED[0]
     x = draw.floats(*x_shape) if is_hybrid else values(draw, dtype, x_shape)
     weights = draw.integers(kind, filter_shape, -127) if kind == "int8" else values(draw, kind, filter_shape)
     bias = values(draw, dtype, [channels]) if dtype == "float32" else draw.integers("int32", [channels], -9999, 9999)
+    bias = bias.astype("int64") << 8 if dtype == "int16" else bias
     attrs |= quantized(draw, "input", dtype) | quantized(draw, "output", dtype, -1)
     if kind == "uint8":
         attrs |= quantized(draw, "filter", kind)
@@ -79,7 +81,7 @@ def pool(draw):
 
 
 def mean(draw):
-    shape, dtype = draw.shape(), draw.pick("int8", "int8", "uint8", "float32")
+    shape, dtype = draw.shape(), draw.pick("int8", "int8", "uint8", "int16", "float32")
     attrs = {"axis": [draw.axis(len(shape)) for _ in range(draw.int(1, 3))], **draw.some(keep_dims=True)}
     before = quantized(draw, "input", dtype)
     kept = {name.replace("input", "output"): value for name, value in before.items()}
@@ -87,31 +89,37 @@ def mean(draw):
 
 
 def softmax(draw):
-    shape, dtype = [*draw.shape(0, 3), draw.pick(1, 2, 10, 300)], draw.pick("int8", "int8", "uint8", "float32")
-    attrs = {"beta": draw.pick(1.0, 1.0, 0.5, 3.0)} | ({} if dtype == "float32" else {"x_scale": scale(draw, -4, 4)})
+    shape, dtype = [*draw.shape(0, 3), draw.pick(1, 2, 10, 300)], draw.pick("int8", "int8", "uint8", "int16", "float32")
+    attrs = {"beta": draw.pick(1.0, 1.0, 0.5, 3.0)} | (
+        {} if dtype == "float32" else {"x_scale": scale(draw, -12 if dtype == "int16" else -4, 4)}
+    )
+    attrs |= draw.pick({}, {"out_data_type": "int16"}) if dtype == "int8" else {}
     return [values(draw, dtype, shape)], attrs
 
 
 def relu(draw):
-    dtype = draw.pick("int8", "uint8")
+    dtype = draw.pick("int8", "uint8", "int16")
     attrs = quantized(draw, "x", dtype) | quantized(draw, "output", dtype)
     return [values(draw, dtype, draw.shape())], attrs | {"activation": draw.pick(*ACTIVATIONS[2:])}
 
 
 def by_table(draw, output_scale, middle):
     """LiteRT takes one scale and zero point for each function's result."""
-    dtype = draw.pick("int8", "uint8")
+    if (dtype := draw.pick("int8", "uint8", "int16")) == "int16":
+        return [values(draw, dtype, draw.pick(draw.shape(), [999]))], {
+            "output_scale": 2**-15,
+            "x_scale": scale(draw, -12),
+        }
     attrs = {"output_scale": output_scale, "output_zero_point": middle + 128 * (dtype == "uint8")}
     return [values(draw, dtype, draw.pick(draw.shape(), [999]))], attrs | quantized(draw, "x", dtype)
 
 
 def quantize(draw):
-    before = draw.pick("float32", "float32", "int8", "uint8", "int16")
-    after = draw.pick(
-        *{"float32": ["int8", "uint8", "int16"], "int16": ["int8", "int16"]}.get(before, ["int8", "uint8"])
-    )
+    before = draw.pick("float32", "float32", "int8", "uint8", "int16", "int32")
+    targets = {"float32": ["int8", "uint8", "int16"], "int16": ["int8", "int16", "int32"], "int32": ["int8", "int16"]}
+    after = draw.pick(*targets.get(before, ["int8", "uint8"]))
     attrs = quantized(draw, "x", before) | quantized(draw, "output", after)
-    x = values(draw, before, draw.shape())
+    x = values(draw, "int16" if before == "int32" else before, draw.shape()).astype(before)
     if before == "float32":  # with ties
         x = draw.pick(draw.floats(*x.shape) * 4, x * np.float32(attrs["output_scale"]))
     return [x], attrs | {"out_data_type": after}

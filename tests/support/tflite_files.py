@@ -35,17 +35,23 @@ def constant(name, array, *quantization):
 class Operator(NamedTuple):
     kind: str
     inputs: list
-    result: Tensor
+    result: Tensor | list
+    """Or a list of any number."""
     table: str | None = None
     options: dict | None = None
     code: dict | None = None
+
+    @property
+    def results(self):
+        return self.result if isinstance(self.result, list) else [self.result]
 
 
 def model(*graphs, signatures=()):
     """A graph is its operators, inputs and outputs. A signature is its key, graph's number, inputs and outputs."""
     codes, buffers, subgraphs, places = [], [{}], [], []
     for operators, inputs, outputs in graphs:
-        used = {each.name: each for op in operators for each in (*op.inputs, op.result)}
+        listed = [each for op in operators for each in (*op.inputs, *op.results)]
+        used = {each.name: each for each in (*listed, *inputs, *outputs) if each}
         places.append(place := {name: index for index, name in enumerate(used)})
         tensors, tables = [], []
         for each in used.values():
@@ -53,7 +59,7 @@ def model(*graphs, signatures=()):
             buffers.append({} if each.data is None else {0: np.frombuffer(each.data.tobytes(), byte)})
         for op in operators:
             number = getattr(tflite.BuiltinOperator, op.kind)
-            tables.append({0: len(codes), 1: _indices(place, op.inputs), 2: _indices(place, [op.result])})
+            tables.append({0: len(codes), 1: _indices(place, op.inputs), 2: _indices(place, op.results)})
             codes.append(op.code or {0: byte(min(number, 127)), 3: number})
             if op.table:
                 tables[-1] |= {3: byte(getattr(tflite.BuiltinOptions, f"{op.table}Options")), 4: op.options or {}}
@@ -70,14 +76,14 @@ def model(*graphs, signatures=()):
 
 
 def _indices(place, tensors):
-    return np.int32([place[each.name] for each in tensors])
+    return np.int32([place[each.name] if each else -1 for each in tensors])
 
 
 def chain(*operators):
     """A model whose inputs are the tensors without data that no operator gives, and whose output is the last result."""
-    results = {op.result.name for op in operators}
-    inputs = {each.name: each for op in operators for each in op.inputs if each.data is None}
-    return model((operators, [each for name, each in inputs.items() if name not in results], [operators[-1].result]))
+    results = {each.name for op in operators for each in op.results}
+    inputs = {each.name: each for op in operators for each in op.inputs if each and each.data is None}
+    return model((operators, [each for name, each in inputs.items() if name not in results], operators[-1].results))
 
 
 def two_results(x="serving_default_x:0", first="Call:0", second="Call:1", area="area", offset="offset"):

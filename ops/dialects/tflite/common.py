@@ -1,6 +1,9 @@
 """What the TFLite declarations share."""
 
-from typing import Literal, TypeAlias
+from collections.abc import Sequence
+from typing import Annotated, Literal, TypeAlias
+
+from pydantic import Field
 
 from tensorops.ops.dialects import composites
 from tensorops.ops.ir.value import Value
@@ -14,7 +17,12 @@ as_layers = dialect.with_defaults(
     evidence="Checked against the reference kernels of ai-edge-litert 2.4.1, on random layers."
 )
 
+ACTIVATIONS = dtypes("float32 int8 uint8 int16")
+MATRIX = [[1, 2, 3], [4, 5, 6]]
+IMAGE = {"dtype": "float32", "data": [[[[1], [2], [3]], [[4], [5], [6]]]]}
 MOST_AXES = 8
+Count: TypeAlias = Annotated[int, Field(ge=1, lt=2**31)]
+Axes: TypeAlias = Annotated[Sequence[int], Field(max_length=32)]
 Activation: TypeAlias = Literal["NONE", "RELU", "RELU_N1_TO_1", "RELU6"]
 RANGES: dict[str, tuple[int | None, int | None]] = {
     "NONE": (None, None),

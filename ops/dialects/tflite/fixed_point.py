@@ -4,7 +4,7 @@ It ends every quantised layer, so it stays in int32 where it can: AVX2 has few i
 """
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Annotated, Literal, TypeAlias, TypeVar
 
 import numpy as np
@@ -13,8 +13,10 @@ from pydantic import AfterValidator, BeforeValidator, Field
 from tensorops.ops.dialects import composites
 from tensorops.ops.dialects.tflite.common import RANGES, Activation
 from tensorops.ops.ir import builders as prim
+from tensorops.ops.ir.functions.floats import LN_2
 from tensorops.ops.ir.primitives import Elementwise
 from tensorops.ops.ir.value import Value, constant, elementwise
+from tensorops.ops.reference import evaluate
 from tensorops.schemas.dtypes import Array, DType
 from tensorops.schemas.errors import InvalidRequest, InvalidValue
 
@@ -58,6 +60,20 @@ def centred(x: Value, zero_point: int, dtype: DType = DType.INT32) -> Value:
     return x.to(dtype) - zero_point if zero_point else x.to(dtype)
 
 
+def nearest_float32(function: Callable[[Value], Value], x: Value) -> Value:
+    """A function's value, as the C library gives it to LiteRT."""
+    return function(x.to(DType.FLOAT64)).to(DType.FLOAT32)
+
+
+def exponents_of(*scales: float) -> list[int] | None:
+    """If LiteRT takes them all for powers of two."""
+    natural = evaluate(nearest_float32(prim.log, constant(np.array(scales), DType.FLOAT64)))
+    logarithms = natural * (1 / np.float32(float(LN_2)))
+    return (
+        [*map(round, logarithms.tolist())] if (abs(logarithms - logarithms.round()) < np.float32(1e-3)).all() else None
+    )
+
+
 def multiplier_of(factor: float) -> tuple[int, int]:
     """A 31-bit fraction, and the power of two that goes with it."""
     fraction, exponent = math.frexp(factor)
@@ -67,6 +83,11 @@ def multiplier_of(factor: float) -> tuple[int, int]:
     if exponent > 30 or not math.isfinite(factor):
         raise InvalidValue("the scales are so far apart that their ratio is beyond 2^30")
     return (multiplier, exponent) if exponent >= -31 else (0, 0)
+
+
+def shortened(multiplier: Array | int) -> Array:
+    """As a 15-bit fraction."""
+    return np.asarray(np.minimum((multiplier + 2**15) >> 16, 2**15 - 1))
 
 
 def high_product(x: Value, y: Value | int) -> Value:
@@ -115,7 +136,13 @@ def multiplied(
 def scaled(
     x: Value, factors: Sequence[float], rounding: Rounding, offset: int = 0, *, is_rectified: bool = False
 ) -> Value:
-    """As `multiplied`, by real factors."""
+    """As `multiplied`, by real factors. The int64 sums of int16 layers are rounded once, by 16 bits of a multiplier."""
+    if rounding != "float64" and x.dtype is DType.INT64:
+        multipliers, exponents = np.array([*map(multiplier_of, factors)], np.int64).T
+        if exponents.max() >= 15:
+            raise InvalidValue("the scales are so far apart that their ratio is beyond 2^14")
+        half, places = constant(1 << 14 - exponents, x.dtype), constant(15 - exponents, x.dtype)
+        return ((x * constant(shortened(multipliers), x.dtype) + half) >> places).to(DType.INT32) + offset
     if rounding != "float64":
         return multiplied(x, [*map(multiplier_of, factors)], rounding, offset, is_rectified=is_rectified)
     real = x.to(DType.FLOAT64) * constant(np.array(factors[0] if len(factors) == 1 else factors), DType.FLOAT64)

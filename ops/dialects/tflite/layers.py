@@ -1,151 +1,53 @@
-"""Convolutions, FULLY_CONNECTED, the pools and MEAN. Images are `[batch, height, width, channels]`."""
+"""Convolutions, matrix products and pools. Images are `[batch, height, width, channels]`."""
 
-import inspect
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
-from math import prod
-from typing import Annotated, Any, Literal, TypeAlias
-
-import numpy as np
-from pydantic import Field
+from typing import Any, Literal, TypeAlias
 
 from tensorops.ops.dialects import composites
 from tensorops.ops.dialects.composites import convolution
 from tensorops.ops.dialects.composites.convolution import Slide, channels_last, channels_second, same_padding
 from tensorops.ops.dialects.tflite import fixed_point as fixed
-from tensorops.ops.dialects.tflite.common import Activation, activated, as_layers
-from tensorops.ops.dialects.tflite.fixed_point import Rounding, Scale, Scales
+from tensorops.ops.dialects.tflite.arithmetic import (
+    Arithmetic,
+    by_transpose,
+    quantized_batches,
+    weights_suit_the_input,
+    with_arithmetic,
+)
+from tensorops.ops.dialects.tflite.common import ACTIVATIONS, IMAGE, Activation, Count, activated, as_layers, pair
+from tensorops.ops.dialects.tflite.fixed_point import Rounding, Scale
 from tensorops.ops.ir import builders as prim
-from tensorops.ops.ir.shapes import Window, one_axis
+from tensorops.ops.ir.shapes import Window
 from tensorops.ops.ir.value import Value, constant, select
-from tensorops.ops.op import Operand, known
-from tensorops.ops.rules import Arguments, rank_of
+from tensorops.ops.op import Operand, sizes
+from tensorops.ops.rules import Arguments, all_same, as_given, rank_of
 from tensorops.schemas.dtypes import Array, DType, dtypes
-from tensorops.schemas.errors import DTypeMismatch, InvalidValue, ShapeMismatch
+from tensorops.schemas.errors import InvalidValue, ShapeMismatch
 from tensorops.schemas.tensors import show
 
-Count: TypeAlias = Annotated[int, Field(ge=1, lt=2**31)]
 Padding: TypeAlias = Literal["SAME", "VALID"]
-Product: TypeAlias = Callable[[Value, Value, DType], Value]
-"""Of an input and a filter, summed in a dtype, with the batch first and the channels last."""
 
-ACTIVATIONS = dtypes("float32 int8 uint8")
 WEIGHTED = [
     Operand("input", ACTIVATIONS),
     Operand("filter", ACTIVATIONS),
-    Operand("bias", dtypes("float32 int32"), optional=True),
+    Operand("bias", dtypes("float32 int32 int64"), optional=True),
 ]
-IMAGE = {"dtype": "float32", "data": [[[[1], [2], [3]], [[4], [5], [6]]]]}
 FILTERED = {"inputs": [IMAGE, {"dtype": "float32", "data": [[[[1], [-1]]]]}]}
 POOLED = {"inputs": [IMAGE], "attrs": {"filter_height": 2, "filter_width": 2}}
 
 
-def weights_suit_the_input(values: Arguments) -> list[DType]:
-    """The filter has the input's dtype, or is int8 under float32. The bias is float32 for floats, and else int32."""
-    x, weights, *bias = values
-    wanted = [x.dtype, DType.INT8 if x.dtype.is_float and weights.dtype is DType.INT8 else x.dtype]
-    wanted += [DType.FLOAT32 if x.dtype.is_float else DType.INT32] * len(bias)
-    for value, dtype in zip(values, wanted, strict=True):
-        if value.dtype is not dtype:
-            raise DTypeMismatch(f"{value.name} must be {dtype} for an input of {x.dtype}, got {value.dtype}")
-    return wanted
-
-
-@dataclass(frozen=True, kw_only=True)
-class _Arithmetic:
-    """The attrs that every layer with weights has, and what they do."""
-
-    fused_activation_function: Activation = "NONE"
-    input_scale: Scale | None = None
-    input_zero_point: int = 0
-    filter_scale: Scales | None = None
-    filter_zero_point: int = 0
-    output_scale: Scale | None = None
-    output_zero_point: int = 0
-    rounding: Rounding
-
-    def applied(
-        self,
-        product: Product,
-        x: Value,
-        weights: Value,
-        bias: Value | None,
-        *,
-        is_asymmetric: bool,
-        in_turn: bool = False,
-    ) -> Value:
-        """The flags are for int8 weights under floats: how x is quantised, and whether the scales apply one by one."""
-        if weights.dtype.is_float:
-            return activated(_biased(product(x, weights, x.dtype), bias), self.fused_activation_function)
-        if self.filter_zero_point and weights.dtype is DType.INT8:
-            raise InvalidValue("an int8 filter has the zero point 0")
-        if x.dtype.is_float:
-            steps, scale = _quantized_batches(x, is_asymmetric=is_asymmetric)
-            sums = product(steps, weights.to(steps.dtype), DType.INT32).to(x.dtype)
-            by_filter = constant(np.array(self._filter_scales(sums)), x.dtype)
-            real = sums * by_filter * scale if in_turn else sums * (scale * by_filter)
-            return activated(_biased(real, bias), self.fused_activation_function)
-        before, after = fixed.required(input_scale=self.input_scale, output_scale=self.output_scale)
-        operands = (
-            fixed.centred(x, self.input_zero_point, DType.INT16),
-            fixed.centred(weights, self.filter_zero_point, DType.INT16),
-        )
-        sums = _biased(product(*operands, DType.INT32), bias)
-        factors = [before * scale / after for scale in self._filter_scales(sums)]
-        return fixed.requantized(
-            sums, factors, self.rounding, x.dtype, self.output_zero_point, after, self.fused_activation_function
-        )
-
-    def _filter_scales(self, sums: Value) -> list[float]:
-        (scales,) = fixed.required(filter_scale=self.filter_scale)
-        if len(scales) not in (1, sums.shape[-1]):
-            raise ShapeMismatch(f"filter_scale needs 1 number or {sums.shape[-1]}, got {len(scales)}")
-        return scales
-
-
-def _with_arithmetic(lower: Callable[..., Value]) -> Callable[..., Value]:
-    """Declare the fields of `_Arithmetic` as further attrs."""
-    own = {name: each for name, each in inspect.signature(lower).parameters.items() if each.kind != each.VAR_KEYWORD}
-    further = [each for name, each in inspect.signature(_Arithmetic).parameters.items() if name not in own]
-    lower.__signature__ = inspect.Signature([*own.values(), *further])  # type: ignore[attr-defined]
-    return lower
-
-
-def _biased(x: Value, bias: Value | None) -> Value:
-    if bias is not None and bias.size != x.shape[-1]:
-        raise ShapeMismatch(f"bias needs one value for each of {x.shape[-1]} channels, got shape {show(bias.shape)}")
-    return x if bias is None else x + prim.reshape(bias, [bias.size])
-
-
-def _quantized_batches(x: Value, *, is_asymmetric: bool) -> tuple[Value, Value]:
-    """Floats as int8 less its zero point, with the scale that fits each batch's own range."""
-    axes = range(1, x.rank)
-    if not is_asymmetric:
-        reach = prim.reduce("maximum", abs(x), axes, keepdims=True)
-        steps = composites.clamped(fixed.rounded(x * select(reach > 0, 127 / reach, 0)), -127, 127)
-        return steps.to(DType.INT16), reach / 127
-    low = prim.minimum(prim.reduce("minimum", x, axes, keepdims=True), 0).to(DType.FLOAT64)
-    high = prim.maximum(prim.reduce("maximum", x, axes, keepdims=True), 0).to(DType.FLOAT64)
-    scale = select(high > low, (high.to(x.dtype) - low.to(x.dtype)).to(DType.FLOAT64) / 255, 1)
-    from_low, from_high = -128 - low / scale, 127 - high / scale
-    zero = select(128 + abs(low / scale) < 127 + abs(high / scale), from_low, from_high)
-    zero = composites.clamped(fixed.rounded(zero), -128, 127).to(x.dtype)
-    steps = composites.clamped(zero + fixed.rounded(x * (1 / scale.to(x.dtype))), -128, 127)
-    return (steps - zero).to(DType.INT16), scale.to(x.dtype)
-
-
-def _slides(x: Value, padding: Padding, *axes: tuple[int, int, int]) -> list[Slide]:
+def _slides(shape: Sequence[int], padding: Padding, *axes: tuple[int, int, int]) -> list[Slide]:
     """Each of the two axes has a length, a step and a dilation. They are counted with the channels first."""
     slides = []
     for axis, each in enumerate(axes, 2):
         window = Window(axis, *each)
-        total = same_padding(window, x.shape[axis - 1]) if padding == "SAME" else 0
+        total = same_padding(window, shape[axis - 1]) if padding == "SAME" else 0
         slides.append(Slide(window, total // 2, total - total // 2))
     return slides
 
 
 def _convolution(name: str, summary: str, *, is_depthwise: bool) -> None:
-    @_with_arithmetic
+    @with_arithmetic
     def lower(
         x: Value,
         weights: Value,
@@ -163,7 +65,7 @@ def _convolution(name: str, summary: str, *, is_depthwise: bool) -> None:
         groups, filters = (channels, last) if is_depthwise else (channels // max(last, 1), first)
         if not groups or filters % groups or (first != 1 if is_depthwise else channels % last):
             raise ShapeMismatch(f"a filter of shape {show(weights.shape)} does not suit {channels} channels")
-        slides = _slides(x, padding, (height, stride_h, dilation_h_factor), (width, stride_w, dilation_w_factor))
+        slides = _slides(x.shape, padding, (height, stride_h, dilation_h_factor), (width, stride_w, dilation_w_factor))
         for (window, before, after), size in zip(slides, x.shape[1:3], strict=True):
             # LiteRT rounds the count of places toward zero, so a filter that is a little too long gives nothing.
             if not (window.length and size and window.span < before + size + after + 2 * window.step):
@@ -175,7 +77,7 @@ def _convolution(name: str, summary: str, *, is_depthwise: bool) -> None:
             by_filter = prim.transpose(weights, [3, 0, 1, 2] if is_depthwise else [0, 3, 1, 2])
             return channels_last(convolution.convolve(channels_second(x), by_filter, slides, groups, dtype))
 
-        arithmetic = _Arithmetic(rounding=rounding, **attrs)
+        arithmetic = Arithmetic(rounding=rounding, **attrs)
         in_turn = not is_depthwise and (groups > 1 or len(set(arithmetic.filter_scale or ())) > 1)
         return arithmetic.applied(product, x, weights, bias, is_asymmetric=is_depthwise or in_turn, in_turn=in_turn)
 
@@ -191,8 +93,49 @@ _convolution(
 )
 
 
+@as_layers.op(
+    "transpose_conv",
+    [sizes("output_shape"), WEIGHTED[1], WEIGHTED[0], WEIGHTED[2]],
+    dtype=weights_suit_the_input,
+    shape=[rank_of("input", exactly=4), rank_of("filter", exactly=4)],
+    example={"inputs": [[1, 2, 6, 1], *FILTERED["inputs"][::-1]], "attrs": {"stride_w": 2}},
+)
+@with_arithmetic
+def transpose_conv(
+    output_shape: Array,
+    weights: Value,
+    x: Value,
+    bias: Value | None,
+    *,
+    padding: Padding = "SAME",
+    stride_h: Count = 1,
+    stride_w: Count = 1,
+    rounding: Rounding = "twice",
+    **attrs: Any,
+) -> Value:
+    """The gradient of conv_2d, whose input had output_shape. The filter is `[filters, height, width, channels]`."""
+    shape, (filters, height, width, channels) = composites.vector("output_shape", output_shape), weights.shape
+    mismatch = ShapeMismatch(
+        "output_shape is not one from which this filter, stride and padding lead to the shape of the input"
+    )
+    if len(shape) != 4 or [shape[0], shape[3], channels] != [x.shape[0], filters, x.shape[3]] or 0 in weights.shape:
+        raise mismatch
+    slides = []
+    for window, before, after in _slides(shape, padding, (height, stride_h, 1), (width, stride_w, 1)):
+        size, count = shape[window.axis - 1], x.shape[window.axis - 1]
+        if not count or not 0 <= before + size + after - window.reach(count) < window.step:
+            raise mismatch
+        slides.append(Slide(window, before, window.reach(count) - before - size))
+
+    def product(x: Value, weights: Value, dtype: DType) -> Value:
+        by_channel = prim.transpose(weights, [3, 0, 1, 2])
+        return channels_last(convolution.convolve_transposed(channels_second(x), by_channel, slides, 1, dtype))
+
+    return Arithmetic(rounding=rounding, **attrs).applied(product, x, weights, bias, is_asymmetric=True)
+
+
 @as_layers.op("fully_connected", WEIGHTED, dtype=weights_suit_the_input, shape=[rank_of("filter", exactly=2)])
-@_with_arithmetic
+@with_arithmetic
 def fully_connected(
     x: Value,
     weights: Value,
@@ -208,12 +151,55 @@ def fully_connected(
     if not depth or x.size % depth or (keep_num_dims and x.shape[-1:] != (depth,)):
         raise ShapeMismatch(f"an input of shape {show(x.shape)} does not make rows of {depth}")
 
-    def product(x: Value, weights: Value, dtype: DType) -> Value:
-        return prim.matmul(x, prim.transpose(weights, [1, 0]), dtype)
-
-    rows, arithmetic = prim.reshape(x, [-1, depth]), _Arithmetic(rounding=rounding, **attrs)
-    result = arithmetic.applied(product, rows, weights, bias, is_asymmetric=asymmetric_quantize_inputs)
+    rows, arithmetic = prim.reshape(x, [-1, depth]), Arithmetic(rounding=rounding, **attrs)
+    result = arithmetic.applied(by_transpose, rows, weights, bias, is_asymmetric=asymmetric_quantize_inputs)
     return prim.reshape(result, [*x.shape[:-1], units]) if keep_num_dims else result
+
+
+def y_suits_x(values: Arguments) -> list[DType]:
+    """y has the dtype of x, or is int8."""
+    x, y = values
+    return as_given(values) if y.dtype is DType.INT8 and not x.is_bare else all_same(values)
+
+
+@as_layers.op(
+    "batch_matmul",
+    pair("float32 int8 int16"),
+    dtype=y_suits_x,
+    shape=[rank_of("x", at_least=2), rank_of("y", at_least=2)],
+)
+def batch_matmul(
+    x: Value,
+    y: Value,
+    *,
+    adj_x: bool = False,
+    adj_y: bool = False,
+    asymmetric_quantize_inputs: bool = False,
+    x_scale: Scale | None = None,
+    x_zero_point: int = 0,
+    y_scale: Scale | None = None,
+    y_zero_point: int = 0,
+    output_scale: Scale | None = None,
+    output_zero_point: int = 0,
+    rounding: Rounding = "twice",
+) -> Value:
+    """Matrix products, whose leading axes broadcast. adj_x and adj_y transpose an operand's matrices first."""
+    x, y = (
+        prim.transpose(each, [*range(each.rank - 2), -1, -2]) if turns else each
+        for each, turns in ((x, adj_x), (y, adj_y))
+    )
+    if y.dtype.is_float:
+        return prim.matmul(x, y)
+    if y_zero_point and x.dtype is not DType.INT8:
+        raise InvalidValue(f"y has the zero point 0 under {x.dtype}")
+    (by_y,), right = fixed.required(y_scale=y_scale), fixed.centred(y, y_zero_point, DType.INT16)
+    if x.dtype.is_float:
+        steps, scale = quantized_batches(x, is_asymmetric=asymmetric_quantize_inputs, batch_axes=x.rank - 1)
+        return prim.matmul(steps, right, DType.INT32).to(x.dtype) * (scale * by_y)
+    before, after = fixed.required(x_scale=x_scale, output_scale=output_scale)
+    summed_in = DType.INT64 if x.dtype is DType.INT16 else DType.INT32
+    sums = prim.matmul(fixed.centred(x, x_zero_point, DType.INT16), right, summed_in)
+    return fixed.requantized(sums, [before * by_y / after], rounding, x.dtype, output_zero_point)
 
 
 def _largest(x: Value, slides: Sequence[Slide]) -> Value:
@@ -243,7 +229,7 @@ def _pool(name: str, combine: Callable[[Value, Sequence[Slide]], Value], summary
         output_scale: Scale | None = None,
         output_zero_point: int = 0,
     ) -> Value:
-        slides = _slides(x, padding, (filter_height, stride_h, 1), (filter_width, stride_w, 1))
+        slides = _slides(x.shape, padding, (filter_height, stride_h, 1), (filter_width, stride_w, 1))
         pooled = channels_last(combine(channels_second(x), slides))
         if x.dtype.is_float or fused_activation_function == "NONE":
             return activated(pooled, fused_activation_function).to(x.dtype)
@@ -251,36 +237,10 @@ def _pool(name: str, combine: Callable[[Value, Sequence[Slide]], Value], summary
         (scale,) = fixed.required(output_scale=output_scale)
         return fixed.limited(pooled, x.dtype, output_zero_point, scale, fused_activation_function)
 
-    operands = [Operand("input", ACTIVATIONS | {DType.INT16})]
+    operands = [Operand("input", ACTIVATIONS)]
     notes = ["With VALID padding, a window that is larger than the input gives an empty result."]
     as_layers.add(name, operands, lower, summary, shape=[rank_of("input", exactly=4)], notes=notes, example=POOLED)
 
 
 _pool("max_pool_2d", _largest, "The largest element of each window.")
 _pool("average_pool_2d", _average, "The mean of each window, padding left out. Integers round a half away from zero.")
-
-
-@as_layers.op("mean", [Operand("input", ACTIVATIONS), known("axis")], example={"inputs": [IMAGE, [1, 2]]})
-def mean(
-    x: Value,
-    axis: Array,
-    *,
-    keep_dims: bool = False,
-    input_scale: Scale | None = None,
-    input_zero_point: int = 0,
-    output_scale: Scale | None = None,
-    output_zero_point: int = 0,
-    rounding: Literal["twice", "once"] = "twice",
-) -> Value:
-    """The mean along some axes, which may repeat."""
-    axes = sorted({one_axis(each, x.rank) for each in composites.vector("axis", axis.reshape(-1))})
-    if x.dtype.is_float:
-        return composites.mean(x, axes, keep_dims)
-    before, after = fixed.required(input_scale=input_scale, output_scale=output_scale)
-    count, (multiplier, exponent) = max(prod(x.shape[each] for each in axes), 1), fixed.multiplier_of(before / after)
-    places = min(count.bit_length() - 1, 32, 31 + exponent)  # The division is folded into the multiplier.
-    fixed.require_zero_points(x.dtype, output_zero_point)
-    terms = fixed.centred(x, input_zero_point, DType.INT32 if 255 * count < 2**31 else DType.INT64)
-    total = prim.reduce("add", terms, axes, keepdims=keep_dims)
-    steps = fixed.multiplied(total, [((multiplier << places) // count, exponent - places)], rounding, output_zero_point)
-    return fixed.limited(steps, x.dtype, output_zero_point)

@@ -7,11 +7,11 @@ from pydantic import Field
 from tensorops.ops.dialects import composites
 from tensorops.ops.dialects.composites import padding
 from tensorops.ops.dialects.numpy.indexing import Subscript, getitem
-from tensorops.ops.dialects.tflite.common import MOST_AXES, as_layers, dialect
+from tensorops.ops.dialects.tflite.common import MATRIX, MOST_AXES, as_layers, dialect
 from tensorops.ops.ir import builders as prim
 from tensorops.ops.ir.shapes import one_axis, sizes_of
 from tensorops.ops.ir.value import Value, constant
-from tensorops.ops.op import Operand, known
+from tensorops.ops.op import Operand, known, sizes
 from tensorops.ops.rules import one_element, rank_at_most
 from tensorops.schemas.dtypes import Array
 from tensorops.schemas.errors import InvalidValue, ShapeMismatch
@@ -20,16 +20,15 @@ from tensorops.schemas.tensors import show
 from tensorops.schemas.values import scalar_to_array
 
 X = Operand("x")
-MATRIX = [[1, 2, 3], [4, 5, 6]]
 
 
-@dialect.op("reshape", [X, known("shape")], example={"inputs": [MATRIX, [3, -1]]})
+@dialect.op("reshape", [X, sizes("shape")], example={"inputs": [MATRIX, [3, -1]]})
 def reshape(x: Value, shape: Array) -> Value:
     """The same elements in another shape. One size may be -1."""
     return prim.reshape(x, composites.vector("shape", shape))
 
 
-@dialect.op("broadcast_to", [X, known("shape")], example={"inputs": [MATRIX, [2, 2, 3]]})
+@dialect.op("broadcast_to", [X, sizes("shape")], example={"inputs": [MATRIX, [2, 2, 3]]})
 def broadcast_to(x: Value, shape: Array) -> Value:
     """Stretch size-1 and missing axes to a shape."""
     return prim.broadcast_to(x, sizes_of(composites.vector("shape", shape)))
@@ -69,7 +68,7 @@ Mask: TypeAlias = Annotated[int, Field(ge=-(2**31), lt=2**31)]
 
 @as_layers.op(
     "strided_slice",
-    [Operand("input"), known("begin"), known("end"), known("strides")],
+    [Operand("input"), known("begin"), sizes("end"), known("strides")],
     example={"inputs": [MATRIX, [0, 2], [2, 0], [1, -1]]},
 )
 def strided_slice(

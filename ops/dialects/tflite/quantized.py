@@ -11,16 +11,13 @@ from tensorops.ops.dialects.tflite import fixed_point as fixed
 from tensorops.ops.dialects.tflite.common import Activation, as_layers, broadcast_up_to_rank_8, dialect, pair
 from tensorops.ops.dialects.tflite.fixed_point import Rounding, Scale, ScaleOrZero, Scales, ZeroPoints
 from tensorops.ops.ir import builders as prim
-from tensorops.ops.ir.functions.floats import LN_2
 from tensorops.ops.ir.shapes import one_axis
 from tensorops.ops.ir.value import Value, constant, select
 from tensorops.ops.op import Dialect, Operand
-from tensorops.ops.reference import evaluate
 from tensorops.schemas.dtypes import DType, dtypes
 from tensorops.schemas.errors import DTypeUnsupported, InvalidValue, ShapeMismatch
 
 QUANTIZED = dtypes("int8 uint8 int16")
-BYTES = [Operand("x", dtypes("int8 uint8"))]
 SOME = {"dtype": "int8", "data": [-128, 0, 100]}
 TWO = {
     "inputs": [SOME, {"dtype": "int8", "data": [5, 6, 127]}],
@@ -28,17 +25,11 @@ TWO = {
 }
 
 
-def _rounded(function: Callable[[Value], Value], x: Value) -> Value:
-    """A function's nearest float32, as the C library gives it to LiteRT."""
-    return function(x.to(DType.FLOAT64)).to(DType.FLOAT32)
-
-
 def _shifts(*scales: float) -> list[int] | None:
     """How far each operand is shifted right, if LiteRT takes their scales, and then the result's, for powers of two."""
-    logarithms = evaluate(_rounded(prim.log, constant(np.array(scales), DType.FLOAT64))) * (1 / np.float32(float(LN_2)))
-    if (abs(logarithms - logarithms.round()) >= np.float32(1e-3)).any():
+    if not (powers := fixed.exponents_of(*scales)):
         return None
-    *exponents, target = map(round, logarithms.tolist())
+    *exponents, target = powers
     shifts = [target - exponent for exponent in exponents]
     if min(shifts) or max(shifts) > 15:
         raise InvalidValue(
@@ -119,10 +110,33 @@ def quantized_mul(
     )
 
 
+@as_layers.op("quantized_squared_difference", pair("int8"), shape=[broadcast_up_to_rank_8], example=TWO)
+def quantized_squared_difference(
+    x: Value,
+    y: Value,
+    *,
+    x_scale: Scale,
+    y_scale: Scale,
+    output_scale: Scale,
+    x_zero_point: int = 0,
+    y_zero_point: int = 0,
+    output_zero_point: int = 0,
+    rounding: Rounding = "twice",
+) -> Value:
+    """SQUARED_DIFFERENCE on quantised tensors. The result saturates."""
+    headroom, common_scale = 7, 2 * max(x_scale, y_scale)
+    a, b = (
+        fixed.scaled(fixed.centred(operand, zero_point) << headroom, [scale / common_scale], rounding).to(DType.INT32)
+        for operand, scale, zero_point in ((x, x_scale, x_zero_point), (y, y_scale, y_zero_point))
+    )
+    factor = common_scale * common_scale / (4**headroom * output_scale)
+    return fixed.requantized((a - b) * (a - b), [factor], rounding, x.dtype, output_zero_point)
+
+
 ONE = {"inputs": [SOME], "attrs": {"x_scale": 0.05, "output_scale": 2**-8, "output_zero_point": -128}}
 
 
-@as_layers.op("quantized_relu", BYTES, example=ONE)
+@as_layers.op("quantized_relu", [Operand("x", QUANTIZED)], example=ONE)
 def quantized_relu(
     x: Value,
     *,
@@ -134,26 +148,10 @@ def quantized_relu(
     rounding: Rounding = "twice",
 ) -> Value:
     """RELU, RELU6 or RELU_N1_TO_1 on a quantised tensor."""
+    if (x.dtype, activation) == (DType.INT16, "RELU_N1_TO_1"):
+        raise DTypeUnsupported("RELU_N1_TO_1 takes no int16")
     steps, factor = fixed.centred(x, x_zero_point), x_scale / output_scale
     return fixed.requantized(steps, [factor], rounding, x.dtype, output_zero_point, output_scale, activation)
-
-
-def _by_table(name: str, function: Callable[[Value], Value]) -> None:
-    def lower(
-        x: Value, *, x_scale: Scale, output_scale: Scale, x_zero_point: int = 0, output_zero_point: int = 0
-    ) -> Value:
-        fixed.require_zero_points(x.dtype, x_zero_point)
-        lowest, highest = x.dtype.bounds
-        results = function(constant(np.arange(lowest, highest + 1) - x_zero_point, DType.FLOAT32) * x_scale)
-        steps = fixed.rounded(results * (1 / constant(output_scale, DType.FLOAT32)))
-        return prim.gather(fixed.stored(steps, x.dtype, output_zero_point), x.to(DType.INT64) - lowest, 0)
-
-    summary = f"{name.upper()} on a quantised tensor, through a table of all 256 results."
-    as_layers.add(f"quantized_{name}", BYTES, lower, summary, example=ONE)
-
-
-_by_table("logistic", lambda x: 1 / (1 + _rounded(prim.exp, -x)))
-_by_table("tanh", lambda x: _rounded(prim.tanh, x))
 
 
 Axis: TypeAlias = Annotated[int, Field(ge=0)]
@@ -171,7 +169,7 @@ def _along(x: Value, axis: int, name: str, numbers: Sequence[float]) -> Value:
 
 @as_layers.op(
     "quantize",
-    [Operand("x", QUANTIZED | {DType.FLOAT32})],
+    [Operand("x", QUANTIZED | {DType.FLOAT32, DType.INT32})],
     notes=[f"{PER_CHANNEL} An x that is quantised already takes only one."],
     example={"inputs": [{"dtype": "float32", "data": [-1.0, 0.25, 99.0]}], "attrs": {"output_scale": 0.5}},
 )
@@ -187,8 +185,8 @@ def quantize(
     quantized_dimension: Axis = 0,
 ) -> Value:
     """Quantise floats, with a half rounded away from zero, or give a quantised tensor another scale. It saturates."""
-    if out_data_type not in QUANTIZED:
-        raise DTypeUnsupported(f"out_data_type must be int8, int16 or uint8, got {out_data_type}")
+    if out_data_type not in QUANTIZED and (x.dtype, out_data_type) != (DType.INT16, DType.INT32):
+        raise DTypeUnsupported(f"out_data_type must be int8, int16 or uint8, or int32 for int16, got {out_data_type}")
     if not all(output_scale):
         raise InvalidValue("output_scale may not be 0, since x is divided by it")
     fixed.require_zero_points(out_data_type, *(points := output_zero_point or [0]))
@@ -200,7 +198,9 @@ def quantize(
         raise InvalidValue("only floats are quantised for each channel; dequantize x first")
     (scale,) = fixed.required(x_scale=x_scale)
     factor = scale / output_scale[0]
-    return fixed.requantized(fixed.centred(x, x_zero_point), [factor], rounding, out_data_type, points[0])
+    is_from_softmax = x.dtype is not out_data_type and (x.dtype, x_zero_point) == (DType.INT16, -(2**15))
+    steps = x.to(DType.INT32) - x_zero_point if is_from_softmax else fixed.centred(x, x_zero_point)
+    return fixed.requantized(steps, [factor], rounding, out_data_type, points[0])
 
 
 @as_layers.op(

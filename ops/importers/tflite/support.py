@@ -1,85 +1,143 @@
 """Which op stands for each operator, and what a file needs that there is none for."""
 
+from collections import Counter
 from collections.abc import Iterator
 from math import isclose
 
 from tensorops.ops.cancellation import check_cancelled
 from tensorops.ops.catalogue import OPS
-from tensorops.ops.importers.tflite.contents import Operator, Subgraph, Tensor
+from tensorops.ops.importers.tflite import schema
+from tensorops.ops.importers.tflite.contents import LSTM, Model, Operator, Subgraph, Tensor
 from tensorops.ops.op import Op, Role
 from tensorops.schemas.dtypes import DType
 from tensorops.schemas.messages import clip
 
-_RENAMED = {"PADV2": "pad", "SELECT": "select@2.4"}
+STRUCTURAL = ("IF", "WHILE", "CALL_ONCE", "VAR_HANDLE", "READ_VARIABLE", "ASSIGN_VARIABLE")
+"""These shape the program, and are no ops."""
+_RENAMED = {"PADV2": "tflite.pad", "SELECT": "tflite.select@2.4", "DENSIFY": "onnx.Identity"}
 _RELUS = ("RELU", "RELU6", "RELU_N1_TO_1")
 _COPYING = (
     *("RESHAPE", "TRANSPOSE", "BROADCAST_TO", "STRIDED_SLICE", "CONCATENATION", "PAD", "PADV2", "SELECT", "SELECT_V2"),
-    *("MAXIMUM", "MINIMUM", "MAX_POOL_2D", "AVERAGE_POOL_2D"),
+    *("SQUEEZE", "EXPAND_DIMS", "PACK", "UNPACK", "SPLIT", "SPLIT_V", "SLICE", "TILE", "FILL", "REVERSE_V2", "DENSIFY"),
+    *("MIRROR_PAD", "GATHER", "GATHER_ND", "EMBEDDING_LOOKUP", "DYNAMIC_UPDATE_SLICE", "TOPK_V2", "REDUCE_MAX"),
+    *("DEPTH_TO_SPACE", "SPACE_TO_DEPTH", "SPACE_TO_BATCH_ND", "BATCH_TO_SPACE_ND", "RESIZE_NEAREST_NEIGHBOR"),
+    *("REDUCE_MIN", "MAXIMUM", "MINIMUM", "MAX_POOL_2D", "AVERAGE_POOL_2D", "RESIZE_BILINEAR"),
+    *("SHAPE", "ARG_MAX", "ARG_MIN"),
 )
 """These work on the stored integers, which must therefore mean the same in all their tensors."""
-_CHANNEL_AXES = {"CONV_2D": 0, "DEPTHWISE_CONV_2D": 3, "FULLY_CONNECTED": 0}  # of the filter
+_CHANNEL_AXES = {"CONV_2D": 0, "DEPTHWISE_CONV_2D": 3, "FULLY_CONNECTED": 0, "TRANSPOSE_CONV": 0}  # of the filter
+_LSTM_PLACES = (*range(9), *range(12, 16), 18, 19)  # The others are peepholes, a projection and layer normalisation.
 _NOT_ATTRS = {
     "new_shape",  # It becomes an operand.
-    "depth_multiplier",  # LiteRT takes it from the shapes,
+    *("new_height", "new_width"),  # LiteRT takes these from an operand,
+    *("depth_multiplier", "values_count"),  # these from the shapes,
     "in_data_type",  # and this from the tensor.
     "pot_scale_int16",  # Only quantised int16 heeds it, and there it is an attr.
-    "quantized_bias_type",  # Only a layer on int16 heeds it, which is refused.
+    "quantized_bias_type",  # Only a layer on int16 heeds it, and there it must be what the op goes by.
 }
 _MOST_BIAS_ERROR = 0.02  # of the result's scale, in LiteRT's own check
 
 
 def op_for(operator: Operator) -> Op | None:
     check_cancelled()
-    name = _RENAMED.get(operator.kind, operator.kind.lower())
+    name = operator.kind.lower()
     special = OPS.get(f"tflite.quantized_{'relu' if operator.kind in _RELUS else name}")
     is_quantized = any(each and each.scales for each in (*operator.inputs, *operator.outputs))
-    return special if special and is_quantized else OPS.get(f"tflite.{name}")
+    return special if special and is_quantized else OPS.get(_RENAMED.get(operator.kind, f"tflite.{name}"))
 
 
-def missing_for(graph: Subgraph) -> set[str]:
-    missing = {need for operator in graph.operators for need in _of_operator(operator)}
-    return missing | graph.unread | {f"the dtype {each.type}" for each in graph.tensors.values() if not each.has_dtype}
+def operands_of(operator: Operator) -> list[Tensor | None]:
+    """In the op's order."""
+    if operator.kind == LSTM:
+        return [operator.inputs[place] for place in _LSTM_PLACES if place < len(operator.inputs)]
+    return operator.inputs
+
+
+def states_of(operator: Operator) -> list[Tensor | None]:
+    """The operands that it changes in place."""
+    return operands_of(operator)[{LSTM: 13, "SVDF": 4}.get(operator.kind, len(operator.inputs)) :]
+
+
+def missing_for(model: Model) -> set[str]:
+    missing = {need for graph in model.subgraphs.values() for need in _of_subgraph(graph, model)}
+    return missing | model.unread
+
+
+def _of_subgraph(graph: Subgraph, model: Model) -> Iterator[str]:
+    is_main = graph is model.main
+    computed = [*graph.inputs, *graph.outputs, *model.signature["outputs"].values()] if is_main else []
+    for operator in graph.operators:
+        yield from (f"{clip(operator.kind)} with {field}" for field in operator.unread)
+        if operator.kind not in STRUCTURAL:
+            computed += filter(None, (*operator.inputs, *operator.outputs))
+            yield from _of_operator(operator)
+    others = [each for each in graph.tensors.values() if each.type != "RESOURCE"]
+    yield from (f"the dtype {each.type}" for each in (*computed, *others) if not each.has_dtype)
+    states = {each.name for operator in graph.operators for each in states_of(operator) if each and is_main}
+    uses = Counter(each.name for operator in graph.operators for each in (*operator.inputs, *operator.outputs) if each)
+    uses.update(each.name for each in graph.outputs)
+    if any(each.is_variable and (each.name not in states or uses[each.name] > 1) for each in others):
+        yield "variable tensors, other than as the state of one operator of the main subgraph"
 
 
 def _of_operator(operator: Operator) -> Iterator[str]:
     kind, op = clip(operator.kind), op_for(operator)
-    if op is None or len(operator.outputs) != 1:
+    if op is None or not operator.outputs or len(operator.outputs) != len(op.outputs or operator.outputs):
         yield f"the operator {kind}"
         return
-    yield from (f"{kind} with {field}" for field in operator.unread)
     for name, value in operator.options.items():
         if value and name not in op.attr_names and name not in _NOT_ATTRS:
             yield f"{kind} with the option {name}"
+    if not all(each and each.is_variable for each in states_of(operator)):
+        yield f"{kind} with a state that is no variable"
+    given = operands_of(operator)
+    if operator.kind == LSTM and not sum(map(bool, operator.inputs)) == sum(map(bool, given)) == len(_LSTM_PLACES):
+        yield f"{kind} with peepholes, a projection or layer normalisation, or without an input gate"
+    if any(each and each.is_sparse and each.scales for each in given) and kind != "DENSIFY":
+        yield f"{kind} on quantised sparse tensors"
     values = []
-    for operand, tensor in zip(
-        [*op.operands, *[op.operands[-1]] * len(operator.inputs)], operator.inputs, strict=False
-    ):
-        if tensor and tensor.has_dtype and operand.role is not Role.CONSTANT:
-            values.append(tensor)
-            if tensor.dtype not in operand.dtypes:
+    for operand, tensor in zip([*op.operands, *[op.operands[-1]] * len(given)], given, strict=False):
+        if tensor and tensor.has_dtype:
+            values += [tensor] * (operand.role is Role.VALUE)
+            if tensor.dtype not in operand.dtypes and operand.role is not Role.CONSTANT:
                 yield f"{kind} on {tensor.dtype}"
     if quantized := [each for each in (*values, *operator.outputs) if each.scales and each.has_dtype]:
         yield from (f"{kind} {need}" for need in _of_quantization(operator, op, quantized))
 
 
 def _of_quantization(operator: Operator, op: Op, quantized: list[Tensor]) -> Iterator[str]:
-    (result,) = operator.outputs
-    if operator.kind in _COPYING:
-        if not all(_mean_the_same(each, quantized[0]) for each in quantized):
+    kind, result, first = operator.kind, operator.outputs[0], quantized[0]
+    if kind in _COPYING:
+        if not all(_mean_the_same(each, first) for each in quantized):
             yield "between different scales or zero points"
     elif not any(attr.endswith("_scale") for attr in op.attr_names):
         yield "on quantised tensors"
-    if operator.kind not in ("QUANTIZE", "DEQUANTIZE") and any(len(set(each.zero_points)) > 1 for each in quantized):
+    if kind not in ("QUANTIZE", "DEQUANTIZE") and any(len(set(each.zero_points)) > 1 for each in quantized):
         yield "with a zero point for each channel"
-    if operator.kind == "SOFTMAX" and result in quantized:
-        has_usual_scale = all(isclose(scale, 1 / 256, rel_tol=1e-3) for scale in result.scales)
-        if not has_usual_scale or result.zero_points[0] != result.dtype.bounds[0]:
-            yield "to another scale than 1/256, or another zero point than the lowest value"
-    if operator.kind in _CHANNEL_AXES:
-        yield from _of_layer(operator, *[*operator.inputs, None, None, None][:3])
+    if kind == LSTM and any(len(set(each.scales)) > 1 for each in quantized):
+        yield "with a scale for each channel"
+    if kind == "SOFTMAX" and result in quantized:
+        low, high = (0, 2**15 - 1) if first.dtype is DType.INT16 else result.dtype.bounds
+        if result.zero_points[0] != low or not isclose(result.scales[0] * (high - low + 1), 1, rel_tol=1e-3):
+            yield f"to another scale than 1/{high - low + 1}, or another zero point than {low}"
+    if kind == "EMBEDDING_LOOKUP" and not result.scales and (first.zero_points[0] or (first.scales[1:] and first.axis)):
+        yield "with a zero point, or with scales that are not for its rows"
+    if kind in (LSTM, "SVDF") and any(each and each.scales and each.zero_points[0] for each in _symmetric(operator)):
+        yield "with a zero point for its weights, biases or cell"
+    if kind in _CHANNEL_AXES:
+        named = dict(zip(op.by_name, operator.inputs, strict=False))
+        yield from _of_layer(operator, *map(named.get, ("input", "filter", "bias")))
+
+
+def _symmetric(operator: Operator) -> list[Tensor | None]:
+    given = operands_of(operator)
+    return [*given[1:13], *given[14:]] if operator.kind == LSTM else given[1:4]
 
 
 def _of_layer(operator: Operator, x: Tensor | None, weights: Tensor | None, bias: Tensor | None) -> Iterator[str]:
+    stated = operator.options.get("quantized_bias_type")
+    if x and x.type == "INT16" and stated and schema.TYPES[stated] != (bias.type if bias else "INT64"):
+        yield "with a quantized_bias_type that is not that of a bias"
     if weights and len(weights.scales) > 1 and weights.axis != _CHANNEL_AXES[operator.kind]:
         yield f"with scales along axis {weights.axis} of its filter"
     if bias and bias.scales and any(bias.zero_points):
