@@ -98,7 +98,8 @@ def test_snippets(run, service, page):
 
 
 def test_the_op_reference_is_up_to_date():
-    assert runpy.run_path(TOP / "docs/generate.py")["page"]() == (TOP / "docs/ops.md").read_text(), "run `make docs`"
+    for name, page in runpy.run_path(TOP / "docs/generate.py")["PAGES"].items():
+        assert page() == (TOP / "docs" / name).read_text(), "run `make docs`"
 
 
 def test_the_manual_has_every_setting_and_no_dead_link():

@@ -73,7 +73,7 @@ def test_onnx_s_own_node_tests(http):
         except AssertionError as error:
             failures[test.name] = str(error)[:300]
     assert not failures
-    assert len(tests) == 1695
+    assert len(tests) == 1923
 
 
 def parsed(text, opset=21):
@@ -83,6 +83,12 @@ def parsed(text, opset=21):
 def values(response):
     assert response.is_success, response.text
     return {each["name"]: each["data"] for each in response.json()["outputs"]}
+
+
+def test_a_refusal_counts_each_missing_operator_and_names_a_node(http):
+    nodes = [helper.make_node(op, ["x"], [out]) for op, out in (("Odd", "a"), ("Odd", "b"), ("Rare", "y"))]
+    detail = refusal(put_onnx(http, "m", model(nodes)), 422, "invalid_graph")
+    assert "the operator Odd (2 nodes, such as 'a'); the operator Rare (1 node, 'y')" in detail
 
 
 def test_what_is_missing_comes_before_any_limit(tmp_path):

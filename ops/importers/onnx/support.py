@@ -10,6 +10,7 @@ from tensorops.ops.catalogue import OPS
 from tensorops.ops.dialects.onnx.common import DTYPE_BY_CODE
 from tensorops.ops.dialects.onnx.packed import PACKED_BY_CODE
 from tensorops.ops.importers.onnx.packed import READERS, graphs_of, nodes_of, packed_constant, packed_tensors
+from tensorops.ops.importers.refusals import counted
 from tensorops.ops.op import Op
 from tensorops.schemas.messages import clip, quote
 from tensorops.schemas.onnx_files import external_files, nodes_within, tensors_within
@@ -101,23 +102,29 @@ def missing_for(model: onnx.ModelProto, files: Container[str]) -> set[str]:
             missing.update(_for_dtype(value.type.tensor_type.elem_type))
         else:
             missing.add(f"the input {quote(value.name)}, which is not a tensor")
+    return missing | counted(_for_nodes(model))
+
+
+def _for_nodes(model: onnx.ModelProto) -> Iterator[tuple[str, Iterator[str]]]:
     functions = functions_of(model)
     unvisited, bodies = set(functions), [(model.graph.node, opset_of(model.opset_import))]
     for nodes, opset in bodies:
         for node in nodes_within(nodes):
             check_cancelled()
             if (function := function_for(node, functions)) is None:
-                missing.update(_for_node(node, opset))
+                yield node.name or next(iter(node.output), ""), _for_node(node, opset)
             elif (key := (function.domain, function.name, function.overload)) in unvisited:
                 unvisited.remove(key)
                 bodies.append((function.node, opset_of(function.opset_import)))
-    return missing
 
 
 def _for_node(node: onnx.NodeProto, opset: int) -> Iterator[str]:
     op, of_a_loop = op_for(node, opset), LOOPS.get(node.op_type, ()) if node.domain in _DEFAULT_DOMAINS else ()
     if not (op or of_a_loop):
-        name, remedy = f"{node.domain}.{node.op_type}".lstrip("."), " (optimise at ORT_ENABLE_EXTENDED or below)"
+        name, remedy = (
+            f"{node.domain}.{node.op_type}".lstrip("."),
+            ", which optimising at ORT_ENABLE_EXTENDED would not write",
+        )
         yield f"the operator {clip(name)}{remedy * name.startswith(_LAID_OUT)}"
         return
     if node.domain in _DEFAULT_DOMAINS and not _OLDEST_RULES.get(node.op_type, 1) <= opset < OPSETS.stop:

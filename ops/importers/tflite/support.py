@@ -6,6 +6,7 @@ from math import isclose
 
 from tensorops.ops.cancellation import check_cancelled
 from tensorops.ops.catalogue import OPS
+from tensorops.ops.importers.refusals import counted
 from tensorops.ops.importers.tflite import schema
 from tensorops.ops.importers.tflite.contents import LSTM, Model, Operator, Subgraph, Tensor
 from tensorops.ops.op import Op, Role
@@ -46,6 +47,10 @@ def op_for(operator: Operator) -> Op | None:
     return special if special and is_quantized else OPS.get(_RENAMED.get(operator.kind, f"tflite.{name}"))
 
 
+def runs(kind: str) -> bool:
+    return kind in STRUCTURAL or _RENAMED.get(kind, f"tflite.{kind.lower()}") in OPS
+
+
 def operands_of(operator: Operator) -> list[Tensor | None]:
     """In the op's order."""
     if operator.kind == LSTM:
@@ -60,7 +65,9 @@ def states_of(operator: Operator) -> list[Tensor | None]:
 
 def missing_for(model: Model) -> set[str]:
     missing = {need for graph in model.subgraphs.values() for need in _of_subgraph(graph, model)}
-    return missing | model.unread
+    operators = (each for graph in model.subgraphs.values() for each in graph.operators if each.kind not in STRUCTURAL)
+    by_node = ((next((result.name for result in each.outputs), ""), _of_operator(each)) for each in operators)
+    return missing | model.unread | counted(by_node)
 
 
 def _of_subgraph(graph: Subgraph, model: Model) -> Iterator[str]:
@@ -70,7 +77,6 @@ def _of_subgraph(graph: Subgraph, model: Model) -> Iterator[str]:
         yield from (f"{clip(operator.kind)} with {field}" for field in operator.unread)
         if operator.kind not in STRUCTURAL:
             computed += filter(None, (*operator.inputs, *operator.outputs))
-            yield from _of_operator(operator)
     others = [each for each in graph.tensors.values() if each.type != "RESOURCE"]
     yield from (f"the dtype {each.type}" for each in (*computed, *others) if not each.has_dtype)
     states = {each.name for operator in graph.operators for each in states_of(operator) if each and is_main}
