@@ -11,7 +11,6 @@ from tensorops.ops import catalogue
 from tensorops.ops.comparing import families
 from tensorops.ops.comparing.builder import Builder, Term, constant, is_lossless
 from tensorops.ops.comparing.trace import as_tensors, operand_dtypes
-from tensorops.ops.dialects import DIALECTS
 from tensorops.ops.dialects.tflite.common import MOST_AXES, RANGES
 from tensorops.ops.engine import Engine
 from tensorops.ops.graphs.calls import Reader, op_call, run_call
@@ -32,6 +31,7 @@ _SELECTS = {
     "nd4j": ["nd4j.where"],
     "popxl": ["popxl.where"],
 }
+TARGETS = list(_SELECTS)
 _ROW_MASKS = ("tflite.select", "nd4j.where")
 
 
@@ -46,9 +46,8 @@ class _Original(NamedTuple):
 
 def translate(engine: Engine, request: TranslateRequest, read: Reader) -> dict[str, Any]:
     """A `TranslateReply`. A call that its own dialect refuses is refused in the same words."""
-    target, known = request.to.lower(), [dialect.name for dialect in DIALECTS]
-    if target not in known:
-        raise InvalidRequest(f"to must be {listing(known, 'or')}, got {quote(request.to)}", ("to",))
+    if (target := request.to.lower()) not in TARGETS:
+        raise InvalidRequest(f"to must be {listing(TARGETS, 'or')}, got {quote(request.to)}", ("to",))
     family, form = families.find(request.op, len(request.inputs), {})
     if family.name not in _REWRITES:
         raise Untranslatable(f"{form.op.name}: only the select, coordinates and add families are translated", ("op",))

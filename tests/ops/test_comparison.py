@@ -191,6 +191,7 @@ def test_ops_of_one_name_are_in_one_family():
         by_name[op.unversioned_name.partition(".")[2].lower().replace("_", "")].append(op)
     shared = [op for ops in by_name.values() if len({op.dialect for op in ops}) > 1 for op in ops]
     only_a_name = {"numpy.nonzero", "onnx.Sum", "onnx.Mean"}  # with onnx.NonZero, and with reductions
+    only_a_name |= {"onnx.Pack", "onnx.Unpack", "tflite.pack", "tflite.unpack"}  # of bits, and of tensors
     other_operands = {"numpy.top_k", "onnx.TopK", "numpy.pad", "onnx.Pad", "numpy.einsum", "onnx.Einsum"}
     other_operands |= {"onnx.Identity", "onnx.Resize", "onnx.Resize@10", "onnx.Scatter", "onnx.Slice"}
     other_operands |= {"onnx.Clip@6", "onnx.Pad@2", "onnx.Cast@packed", "numpy.bernoulli", "onnx.Bernoulli"}

@@ -31,8 +31,8 @@ def test_empty_inputs_may_follow_the_last_that_is_known():
 @pytest.mark.parametrize(
     ("node", "named"),
     [
-        ("nchwc.ReorderInput(x)", "nchwc.ReorderInput .*ORT_ENABLE_EXTENDED"),
-        ("NhwcMaxPool(x)", "NhwcMaxPool .*ORT_ENABLE_EXTENDED"),
+        ("nchwc.ReorderInput(x)", "nchwc.ReorderInput, .*ORT_ENABLE_EXTENDED"),
+        ("NhwcMaxPool(x)", "NhwcMaxPool, .*ORT_ENABLE_EXTENDED"),
         ('MultiHeadAttention<num_heads = 1>(x, x, x, "", "", "", "", "", x)', "after past_value"),
         ("MultiHeadAttention<num_heads = 1, other = 1>(x, x, x)", "'other'"),
         ("Attention<num_heads = 1, do_rotary = 1>(x, x)", "do_rotary"),

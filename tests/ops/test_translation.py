@@ -13,13 +13,11 @@ from support.tensors import assert_same_bits, assert_same_values
 from tensorops import errors
 from tensorops.ops import catalogue
 from tensorops.ops.comparing import families
-from tensorops.ops.comparing.translation import translate
-from tensorops.ops.dialects import DIALECTS
+from tensorops.ops.comparing.translation import TARGETS, translate
 from tensorops.schemas.comparing import TranslateRequest
 from tensorops.schemas.dtypes import DType, in_order
 from tensorops.schemas.inputs import read_input
 
-TARGETS = [dialect.name for dialect in DIALECTS]
 SOURCES = [
     (form.op, count)
     for family, count in ((families.SELECT, 3), (families.COORDINATES, 1), (families.ADD, 2))

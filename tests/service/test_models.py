@@ -87,7 +87,7 @@ def values(response):
 
 def test_a_refusal_counts_each_missing_operator_and_names_a_node(http):
     nodes = [helper.make_node(op, ["x"], [out]) for op, out in (("Odd", "a"), ("Odd", "b"), ("Rare", "y"))]
-    detail = refusal(put_onnx(http, "m", model(nodes)), 422, "invalid_graph")
+    detail = refusal(put_onnx(http, "m", model(nodes)), "invalid_graph")
     assert "the operator Odd (2 nodes, such as 'a'); the operator Rare (1 node, 'y')" in detail
 
 
