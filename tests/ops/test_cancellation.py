@@ -41,8 +41,8 @@ def test_a_long_step_in_python_stops_part_way(tuned, reference, expr, monkeypatc
     implement = CpuBackend.implement
     longest = max(reference.prepare(graph_of(reference, expr=expr, inputs={})).plan.steps, key=work_of)
 
-    def watching(backend, step, limits):
-        function = implement(backend, step, limits)
+    def watching(backend, step, **options):
+        function = implement(backend, step, **options)
 
         def run(*operands):
             token = abandoned.set(SetAtALook(1) if work_of(step) == work_of(longest) else Event())

@@ -150,7 +150,7 @@ def ops_without_a_passing_case(cases):
             result = ops.call(case.op, *case.inputs, **case.attrs)
             for actual, expected in zip(result if type(result) is tuple else [result], case.expected, strict=True):
                 case.assert_matches(actual, expected)
-                passed |= {case.op} if actual.size else set()
+                passed |= {case.op} if actual.size or case.op == "onnx.SequenceEmpty" else set()
         except Exception as failure:
             failure.add_note(f"in a case of {case.op}")
             raise

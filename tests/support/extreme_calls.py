@@ -79,6 +79,12 @@ def _with_a_long_attr(rng, attrs):
     return attrs | {name: np.where(rng.random(np.shape(attrs[name])) < 0.7, pick(rng, LONG), attrs[name]).tolist()}
 
 
+def _example(op):
+    given = op.example["inputs"]
+    arrays = [x if x is None else np.array(x["data"], x["dtype"]) if type(x) is dict else np.array(x) for x in given]
+    return arrays, dict(op.example.get("attrs", {}))
+
+
 class _Graph:
     def __init__(self, rng):
         self.rng, self.nodes = rng, []
@@ -124,7 +130,7 @@ class _Graph:
     def stretched_layer(self, op):
         """Chance seldom finds shapes that a layer takes. So this starts from a small call, and lengthens it."""
         rng = self.rng
-        arrays, attrs, *_ = SMALL_LAYERS[op.name](Draw(rng))
+        arrays, attrs, *_ = SMALL_LAYERS[op.name](Draw(rng)) if op.name in SMALL_LAYERS else _example(op)
         attrs.pop("opset", None)  # It is for onnxruntime.
         sizes = np.shape(arrays[0])
         longer = {pick(rng, sizes or [1]): pick(rng, [0, 300, *LONG[:5], *LONG]) for _ in range(rng.integers(3))}
@@ -143,7 +149,8 @@ class _Graph:
 def extreme_request(rng, op):
     """A body for `/v1/run` around one call of the op."""
     graph = _Graph(rng)
-    result = graph.stretched_layer(op) if op.name in SMALL_LAYERS and rng.random() < 0.7 else graph.call(op)
+    has_small_call = op.name in SMALL_LAYERS or (op.dialect in ("onnx", "onnxml") and op.example.get("inputs"))
+    result = graph.stretched_layer(op) if has_small_call and rng.random() < 0.7 else graph.call(op)
     if op.outputs is None or len(op.outputs) > 1:
         return {"nodes": graph.nodes, "outputs": [result]}
     ending = pick(rng, ["alone", "alone", "repeated", "reduced"])
