@@ -3,7 +3,7 @@
 import numpy as np
 import onnx
 import pytest
-from onnx import helper, numpy_helper
+from onnx import defs, helper, numpy_helper
 from onnx.reference import ReferenceEvaluator
 
 from support.engines import ProgramRunner, call_of, run
@@ -51,6 +51,7 @@ def test_a_region_that_is_huge_or_in_no_image_is_refused(tuned, right, image, na
 
 
 @pytest.mark.parametrize("name", gguf._FORMATS)
+@pytest.mark.skipif(not defs.has("DequantizePacked"), reason="needs the reference of onnx 1.24")
 def test_packed_blocks_are_decoded_as_by_onnx_s_reference(reference, name):
     elements, nbytes, _ = gguf._FORMATS[name]
     x, attrs = np.random.default_rng(0).integers(0, 256, 4 * nbytes, np.uint8), {"format": name, "shape": [4, elements]}
