@@ -36,7 +36,8 @@ _LABELS = {"two": np.array([0, 1]), "four": np.arange(4), "text": np.array(["low
 
 
 def forest(path: Path) -> None:
-    _export(path, ensemble.RandomForestClassifier(100, random_state=0), _LABELS["two"], 5000, zipmap=False)
+    """With an odd number of trees no vote is tied, which onnxruntime would decide by its number of threads."""
+    _export(path, ensemble.RandomForestClassifier(101, random_state=0), _LABELS["two"], 5000, zipmap=False)
 
 
 def boosted(path: Path) -> None:
