@@ -40,7 +40,8 @@ def _cases(rows: Sequence[Row]) -> list[Figures]:
 
 def _comparison(row: Row) -> tuple[str, ...]:
     ratios, beats = row.ratios, row.kind == "beats"
-    ratio = f"{median(ratios):.2f}x {'as fast' if beats else 'as much'}" if ratios else ""
+    words = "as many" if row.figures.unit == "files" else "as fast" if beats else "as much"
+    ratio = f"{median(ratios):.2f}x {words}" if ratios else ""
     spread = f" ({min(ratios):.2f}-{max(ratios):.2f})" if len(ratios) > 1 else ""
     target = "" if row.target is None else f"{'at least' if beats else 'at most'} {row.target:g}"
     against = f"{row.other} {_figure(row.figures, row.other)}" if row.other else "missing"

@@ -48,6 +48,8 @@ RECIPES = {
         "rhasspy/piper-voices",
         "en/en_US/ljspeech/medium/en_US-ljspeech-medium.onnx",
     ),
+    "minilm_optimum.onnx": ("optimum", "optimum:export", "sentence-transformers/all-MiniLM-L6-v2"),
+    "minilm_optimum_o3.onnx": ("optimum", "optimum:export", "sentence-transformers/all-MiniLM-L6-v2", "O3"),
     "kokoro.onnx": ("models", "hub:download", "onnx-community/Kokoro-82M-v1.0-ONNX", "onnx/model.onnx"),
     "rows_forest.onnx": ("tabular", "tabular:forest"),
     "rows_boosted.onnx": ("tabular", "tabular:boosted"),

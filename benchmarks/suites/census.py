@@ -25,6 +25,7 @@ SOURCES = {
     "torch": ["gru.onnx", "lstm.onnx", "rnn.onnx", "script.onnx"],
     "skl2onnx and onnxmltools": ["rows", "rows_forest.onnx", "rows_boosted.onnx"],
     "onnxruntime's tools": ["minilm_extended.onnx", "minilm_fused.onnx", "minilm_4bit.onnx", "minilm_4bit_qdq.onnx"],
+    "optimum": ["minilm_optimum.onnx", "minilm_optimum_o3.onnx"],
     "speech": ["piper.onnx", "kokoro.onnx"],
 }
 _TOLERANCE = 1e-3
