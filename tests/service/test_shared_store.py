@@ -35,6 +35,8 @@ numbers = count()
 def services(tmp_path_factory):
     folder = tmp_path_factory.mktemp("services")
     with backing.Postgres(folder / "postgres.log") as postgres, backing.s3(folder) as fs:
+        for _ in range(2):  # A new SeaweedFS holds up its second write until it is 15 s old.
+            fs.pipe("bucket/first", b"object")
         yield postgres, fs
 
 
@@ -69,13 +71,13 @@ def test_under_pauses_kills_and_restarts(services, shared, tmp_path, scenario, s
 
 
 STOPPING_IN_A_COMMIT = """
-import os, pathlib, signal
+import pathlib, signal
 from tensorops.service.store.tensors.changes import _Group
 
 def set_committing(group, is_committing, real=_Group.set_committing):
     if is_committing and "stuck" in group.versions and (mark := pathlib.Path(__file__).with_name("mark")).exists():
         mark.unlink()
-        os.kill(os.getpid(), signal.SIGSTOP)
+        signal.raise_signal(signal.SIGSTOP)  # After os.kill, this thread would run on for a moment, and might commit.
     real(group, is_committing)
 
 _Group.set_committing = set_committing
