@@ -53,12 +53,21 @@ class Preparation(NamedTuple):
     def nbytes(self) -> int:
         return round_up((self.packing or self.value).nbytes, ALIGNMENT)
 
+    @property
+    def owners(self) -> tuple["Weights", ...]:
+        """Those of the programs whose weights it follows from. A weight's name means something only to its owner."""
+        found = (value.params["owner"] for value in in_dependency_order([self.value]) if "weight" in value.params)
+        return tuple(dict.fromkeys(found))
+
     def key(self) -> bytes:
+        """Among those with the same `owners`."""
         numbers = {value: number for number, value in enumerate(in_dependency_order([self.value]))}
-        digest = hashlib.sha256(repr(self.packing).encode())
+        digest, owners = hashlib.sha256(repr(self.packing).encode()), self.owners
         for value in numbers:
             is_plain = value.primitive is not Structural.CONSTANT
             what = value.params if is_plain else value.params.get("weight") or value.params["array"].tobytes()
+            if len(owners) > 1 and "weight" in value.params:
+                what = what, id(value.params["owner"])
             digest.update(
                 repr((value.primitive, value.dtype, value.shape, what, *map(numbers.get, value.operands))).encode()
             )
@@ -84,8 +93,17 @@ class Weights:
         self._lock = Mutex()
 
     def prepare(self, preparations: Iterable[Preparation]) -> dict[Preparation, Array]:
-        """The bytes of each. They are kept for as long as anything holds them."""
-        keys = {preparation: preparation.key() for preparation in dict.fromkeys(preparations)}
+        """The bytes of each, kept for as long as anything holds them. An inlined program prepares its own."""
+        groups: dict[tuple[Weights, ...], list[Preparation]] = {}
+        for preparation in dict.fromkeys(preparations):
+            groups.setdefault(preparation.owners, []).append(preparation)
+        prepared: dict[Preparation, Array] = {}
+        for owners, group in groups.items():
+            prepared |= (owners[0] if len(owners) == 1 else self)._prepare(group)
+        return prepared
+
+    def _prepare(self, preparations: list[Preparation]) -> dict[Preparation, Array]:
+        keys = {preparation: preparation.key() for preparation in preparations}
         with self._lock:
             found = {key: array for key in keys.values() if (array := self._arrays.get(key)) is not None}
             if missing := dict(sorted({key: each for each, key in keys.items() if key not in found}.items())):
