@@ -9,10 +9,11 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
-from tensorops.ops import catalogue, importers
+from tensorops.ops import importers
 from tensorops.ops.engine import Engine, key_bytes
 from tensorops.ops.graphs.calls import op_call, run_call
 from tensorops.ops.graphs.graph import SEED, Call, Name, seed_array
+from tensorops.ops.graphs.program_ops import find_op
 from tensorops.ops.planning.plan_cache import PlanCache
 from tensorops.ops.programs import Program
 from tensorops.ops.settings import EngineSettings
@@ -135,7 +136,7 @@ def _checked(seed: Any) -> int | None:
 
 def _op_call(op: str, inputs: Sequence[Any] | Mapping[str, Any], attrs: Mapping[str, Any], seed: int | None) -> Call:
     request = OpRequest(inputs=as_operands(inputs), attrs=as_attrs(attrs) if attrs else None, seed=seed)
-    return op_call(catalogue.find(op), request, _read, _engine().limits)
+    return op_call(find_op(op), request, _read, _engine().limits)
 
 
 def _expr_call(expr: str, inputs: Mapping[str, Any], seed: int | None) -> Call:

@@ -85,7 +85,7 @@ ShapeRule: TypeAlias = Callable[[Sequence[Argument]], None]
 class LoopSpec(NamedTuple):
     """The attrs of `loop`."""
 
-    body: Mapping[str, Any]
+    body: Mapping[str, Any] | str
     carry: Mapping[str, str]
     scan: Sequence[str]
     stack: Sequence[str]

@@ -153,9 +153,10 @@ def read_input(document: Any, limits: Limits, *, need_data: bool = True) -> Inpu
         raise InvalidTensor('raw bytes need a description: {"dtype": ..., "shape": ..., "data": <bin>}')
     if is_list_of_tensors(document):
         raise InvalidTensor("this is a list of tensors, where one is wanted; join them first, with stack")
-    array = document if isinstance(document, np.ndarray) else _from_values(document, None, None, limits)
-    check_shape(array.shape, limits)
-    return Tensor.of(array)
+    if not isinstance(document, np.ndarray):
+        return Tensor.of(_from_values(document, None, None, limits))._replace(is_bare=True)
+    check_shape(document.shape, limits)
+    return Tensor.of(document)
 
 
 def is_list_of_tensors(document: Any) -> bool:

@@ -41,6 +41,8 @@ class Tensor(NamedTuple):
     array: Array | None = None
     origin: object = None
     """For a tensor given by `ref` or `uri`, the source that the request named."""
+    is_bare: bool = False
+    """Whether it came as lists, which state no dtype."""
 
     @classmethod
     def of(cls, array: Array, placement: Placement = ANYWHERE) -> "Tensor":

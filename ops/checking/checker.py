@@ -8,8 +8,9 @@ from tensorops.ops.checking import loops
 from tensorops.ops.checking.operands import Application, apply
 from tensorops.ops.checking.oracles import Oracle
 from tensorops.ops.devices import Devices
-from tensorops.ops.graphs.graph import FIRST_DRAW, SEED, Call, Graph, Name, Node, Output
+from tensorops.ops.graphs.graph import FIRST_DRAW, SEED, Body, Call, Graph, Inner, Name, Node, Output
 from tensorops.ops.graphs.outputs import resolve_outputs
+from tensorops.ops.graphs.program_ops import position_of
 from tensorops.ops.ir.draws import Draw
 from tensorops.ops.ir.primitives import Elementwise, Structural
 from tensorops.ops.ir.value import Value, as_sizes, constant, in_dependency_order, place
@@ -105,6 +106,8 @@ class _Checker:
         self.contexts: dict[Name, about] = {}
         self.lowered: set[Value] = set()
         self.node_draw: int | None = None
+        self.node_body: Body | None = None
+        self.inlined: dict[Name, tuple[Inner, dict[str, _Slot]]] = {}
         # A model's layers repeat the same checks, and the same arithmetic on shapes.
         self.applications: dict[Hashable, Application] = {}
         self.foldings: dict[Hashable, list[Value]] = {}
@@ -117,10 +120,13 @@ class _Checker:
         self.slots[name] = {"output": slot}
 
     def add_node(self, node: Node) -> None:
-        self.contexts[node.name], self.node_draw = node.context, node.draw
+        self.contexts[node.name], self.node_draw, self.node_body = node.context, node.draw, node.body
         if node.when and not self._holds(*node.when):
             self.slots[node.name] = {}
             self.skipped.add(node.name)
+            return
+        if passed_on := self._gathered(node.name, node.inner) if node.inner else self._picked(node):
+            self.slots[node.name] = passed_on
             return
         op, edges = node.op, node.edges
         if self.skipped:
@@ -142,6 +148,26 @@ class _Checker:
         self.slots[node.name] = {name: _Slot(value, placement) for name, value in zip(names, values, strict=True)}
         self.optional[node.name] = op.optional_outputs
 
+    def _gathered(self, name: Name, inner: Inner) -> dict[str, _Slot]:
+        """An inlined program's outputs, as a direct call gives them."""
+        slots = {}
+        for output in resolve_outputs(inner.graph, lambda source: self.result_names(inner.names[source])):
+            value, placement = self._settled(inner.names[output.source], output.result)
+            stated = (output.spec and output.spec.shape) or ()
+            if any(size is not None and own == UNKNOWN for size, own in zip(stated, value.shape, strict=False)):
+                value = self.oracle.sized(value)
+            Result(str(output.name), value, placement, output.spec, about("")).verify(value.shape)
+            slots[str(output.name)] = _Slot(value, placement)
+        self.inlined[name] = inner, slots
+        return slots if len(slots) > 1 else dict(zip(["output"], slots.values(), strict=True))
+
+    def _picked(self, node: Node) -> dict[str, _Slot] | None:
+        """Of several results, `[0]` is the first. Of one, it is that tensor's first row."""
+        if node.op.name != "numpy.getitem" or node.edges[0].result or [*map(type, node.attrs["key"])] != [int]:
+            return None
+        slots, (position,) = [*self._usual_slots(node.edges[0].source).values()], node.attrs["key"]
+        return {"output": slots[position]} if len(slots) > 1 and -len(slots) <= position < len(slots) else None
+
     def values_of(self, value: Value) -> Array:
         return self.oracle.values_of(value)
 
@@ -150,7 +176,9 @@ class _Checker:
             return [result.value for result in check(call, self.devices, self.limits, oracle)]
 
         context = next(reversed(self.contexts.values()))
-        outer = loops.Surroundings(check_body, self.oracle, self.devices, self.limits, self.program, context)
+        outer = loops.Surroundings(
+            check_body, self.oracle, self.devices, self.limits, self.program, context, self.node_body
+        )
         return loops.lower(spec, count, inputs, outer, None if self.node_draw is None else self.draw())
 
     def draw(self) -> Draw:
@@ -190,9 +218,11 @@ class _Checker:
     def result(self, output: Output) -> Result:
         context = self.contexts.get(output.source, about(""))
         with context:
-            value, placement = self._slot(output.source, output.result)
-            settled = _as_value(value, infer_dtype([value.value])) if isinstance(value, Scalar) else value
-        return Result(str(output.name), settled, placement, output.spec, context)
+            return Result(str(output.name), *self._settled(output.source, output.result), output.spec, context)
+
+    def _settled(self, source: Name, result: str | None) -> tuple[Value, Placement]:
+        value, placement = self._slot(source, result)
+        return _as_value(value, infer_dtype([value.value])) if isinstance(value, Scalar) else value, placement
 
     def _usual_slots(self, source: Name) -> dict[str, _Slot]:
         slots, optional = self.slots[source], self.optional.get(source)
@@ -202,11 +232,26 @@ class _Checker:
         slots = self.slots[source] if result else self._usual_slots(source)
         if result in slots or (result is None and len(slots) == 1):
             return slots[result or next(iter(slots))]
+        if result and source in self.inlined:
+            return self._inner_slot(*self.inlined[source], result)
         subject = quote(source) if isinstance(source, str) else "the call"
         if source in self.skipped:
             raise InvalidGraph(f"{subject} has no result, since it was skipped for its `when`")
         asked = "several results" if result is None else f"no result {quote(result)}"
         raise InvalidGraph(f"{subject} has {asked}; pick one by adding {listing((f'.{name}' for name in slots), 'or')}")
+
+    def _inner_slot(self, inner: Inner, outputs: Mapping[str, _Slot], asked: str) -> _Slot:
+        """An inlined program's output by its position, or any of its tensors by name."""
+        name, slots = inner.resolve_alias(asked), [*outputs.values()]
+        if name in outputs:
+            return outputs[name]
+        source, result = inner.graph.tensors[name][:2] if name in inner.graph.tensors else (name, None)
+        if inner.names.get(source) in self.slots:
+            return _Slot(*self._settled(inner.names[source], result))
+        if (position := position_of(name.replace("output_", "#", 1))) is not None and position < len(slots):
+            return slots[position]
+        wanted = f"tensor {quote(asked)}" if position is None else f"output at position {position}"
+        raise InvalidGraph(f"the program has no {wanted}; it gives {listing(map(quote, outputs))}")
 
     def _argument_slot(self, source: Name, result: str | None) -> _Slot:
         slot = self._slot(source, result)

@@ -8,18 +8,17 @@ from typing import NamedTuple, TypeVar
 
 import numpy as np
 
-from tensorops.ops.backends.weights import Weights
+from tensorops.ops.backends.weights import Preparation, Weights
 from tensorops.ops.checking.oracles import NeedsData, NotWithoutRunning, Oracle, StaticOracle
 from tensorops.ops.devices import Devices
 from tensorops.ops.graphs.calls import body_of
-from tensorops.ops.graphs.graph import FIRST_DRAW, SEED, Call, Name, Output, ProgramState
+from tensorops.ops.graphs.graph import FIRST_DRAW, SEED, Body, Call, Name, ProgramState, body_results
 from tensorops.ops.ir import builders as prim
 from tensorops.ops.ir import loops
 from tensorops.ops.ir.draws import PER_ITERATION, Draw
 from tensorops.ops.ir.symbolic import hint, substituted
 from tensorops.ops.ir.value import Value, constant, in_dependency_order
 from tensorops.ops.op import LoopSpec
-from tensorops.ops.planning.plan_cache import PlanCache
 from tensorops.ops.planning.simplifier import folded
 from tensorops.schemas.dtypes import Array, DType
 from tensorops.schemas.errors import ArityMismatch, DTypeMismatch, InvalidGraph, RankMismatch, ShapeMismatch
@@ -39,6 +38,7 @@ class Surroundings(NamedTuple):
     limits: Limits
     program: ProgramState | None
     context: about
+    body: Body | None
 
 
 def lower(
@@ -47,7 +47,9 @@ def lower(
     """A loop with a `draw` also carries the number of its body's first one, after the tensors that it was given."""
     body = _Body(spec, outer, draws=bool(draw))
     if len(given) != len(body.declared):
-        raise ArityMismatch(f"the body takes {listing(map(quote, body.declared))}, but there are {len(given)} inputs")
+        named = [name for name in body.declared if isinstance(name, str)]  # The others are its programs' refs.
+        got = len(given) - len(body.declared) + len(named)
+        raise ArityMismatch(f"the body takes {listing(map(quote, named))}, but there are {got} inputs")
     by_name: dict[Name, Value] = {FIRST_DRAW: draw.first_inside(), SEED: draw.seed} if draw else {}
     by_name.update(zip(body.declared, given, strict=True))
     results = _apply(spec, body, count, [by_name[name] for name in body.names], outer)
@@ -100,15 +102,14 @@ class _Body:
         limits = outer.limits
         if outer.program:
             limits = limits.model_copy(update={"max_nodes": max(limits.max_nodes, limits.max_program_nodes)})
-        self._distinct = [*dict.fromkeys(self._results)]
+        self._distinct = body_results(spec._asdict())
         with about("body", "attrs", "body"):
-            self.declared, (self._graph, inline) = body_of(spec.body, self._distinct, limits)
-        if spec.body.get("expr"):
-            inputs = {name: Output(name, None, name) for name in self.declared}
-            self._graph = self._graph._replace(outputs=(), tensors={**inputs, **self._graph.tensors})
+            self.declared, self._graph, inline, self._plans = outer.body or body_of(spec.body, self._distinct, limits)
         varying = [*spec.carry, *spec.scan]
         for name in (name for name in varying if name not in self.declared):
-            raise InvalidGraph(f"the body has no input {quote(name)}{suggestion(name, self.declared)}", ("attrs",))
+            raise InvalidGraph(
+                f"the body has no input {quote(name)}{suggestion(name, map(str, self.declared))}", ("attrs",)
+            )
         if len({*varying}) < len(varying) or len({*self.declared}) < len(self.declared):
             raise InvalidGraph("an input of the body is named twice", ("attrs",))
         carried = [*spec.carry, *[FIRST_DRAW] * draws]
@@ -116,7 +117,7 @@ class _Body:
         self.names = [*carried, *spec.scan, *captured]
         """Its inputs, in the order in which a loop has them."""
         self.scanned = slice(len(carried), len(carried) + len(spec.scan))
-        self._constants = {
+        self._constants = dict(self._graph.constants) | {
             key: constant(each.values, each.dtype) for key, each in inline.items() if type(each) is Tensor
         }
         self._scalars = {key: each for key, each in inline.items() if key not in self._constants}
@@ -135,9 +136,14 @@ class _Body:
 
     def as_program(self, weights: Mapping[Name, Value]) -> loops.Body:
         """Like any program, it is planned once for sizes that change, and runs in stages where they depend on data."""
-        state = ProgramState(self._outer.program.weights if self._outer.program else Weights(), PlanCache(), {}, None)
+        state = ProgramState(self._outer.program.weights if self._outer.program else Weights(), self._plans, {}, None)
         constants: dict[Name, Value] = {**self._constants, **weights}
-        graph, outer = self._graph._replace(key=object(), constants=constants, program=state), self._outer
+        # So a body that calls programs keeps its plans when the graph around it is planned again.
+        captured = tuple((name, Preparation(each).owners, Preparation(each).key()) for name, each in weights.items())
+        graph, outer = (
+            self._graph._replace(key=(self._plans, captured), constants=constants, program=state),
+            self._outer,
+        )
 
         def run(given: Mapping[str | int, Array]) -> list[Array]:
             inputs = {name: Tensor.of(given[position]) for position, name in enumerate(self.names)}

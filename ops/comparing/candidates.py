@@ -60,6 +60,8 @@ def for_expr(request: CompareRequest, read: Reader, limits: Limits) -> dict[str,
         raise InvalidRequest("an expr takes its inputs as a map by name, and its attrs as keywords")
     inputs = read_inputs(request.inputs if isinstance(request.inputs, dict) else {}, read, limits)
     graph, literals = expression.parse(request.expr or "", tuple(map(str, inputs)), limits)
+    if graph.programs:
+        raise InvalidRequest("an expr that calls a stored program cannot be compared across dialects", ("expr",))
     known = [dialect.name for dialect in DIALECTS]
     for name in request.ops or ():
         if name not in known:

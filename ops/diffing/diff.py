@@ -42,13 +42,14 @@ class Diff:
         call, names = call_of(program, request.inputs or self._dump.inputs, read, engine.limits)
         seed = given_or_drawn(request.seed)
         self._own, self._other = Run(engine, call.seeded(seed), names), None
-        self._seed = seed if any(each and each.graph.draws for each in (program, against)) else None
+        self._seed = seed if call.graph.draws else None
         if against:
             with about("the other model", "against"):
                 other_call, self._inputs = call_with_same_inputs(
                     against, call, names, program.input_aliases, read, engine.limits
                 )
                 self._other = Run(engine, other_call.seeded(seed), self._inputs.values())
+            self._seed = seed if other_call.graph.draws else self._seed
             self._aliases = program.aliases, against.aliases
 
     def prepare(self) -> int:

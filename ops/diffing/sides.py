@@ -72,7 +72,7 @@ class Dump:
 
     def __init__(self, observed: Mapping[str, Any], program: Program, read: Reader, limits: Limits) -> None:
         limits.enforce_program_nodes(len(observed) // 2)
-        known, self._read = dict.fromkeys(program.tensor_names), read
+        known, self._read = dict.fromkeys([*program.tensor_names, *program.current_output_names(read, limits)]), read
         if unknown := [name for name in observed if name and name not in known]:  # LiteRT's scratch has no name.
             hint = suggestion(unknown[0], known)
             raise InvalidRequest(f"the program has no tensor {listing(map(quote, unknown), 'or')}{hint}", ("observed",))

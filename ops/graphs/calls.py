@@ -1,15 +1,14 @@
 """From a validated request to a graph and its inputs."""
 
-from collections.abc import Callable, Mapping, Sequence
-from contextlib import suppress
+from collections.abc import Mapping, Sequence
 from functools import partial
 from graphlib import CycleError, TopologicalSorter
-from typing import Any, TypeAlias
+from typing import Any
 
-from tensorops.ops import catalogue
 from tensorops.ops.cancellation import check_cancelled
 from tensorops.ops.graphs import expression
 from tensorops.ops.graphs.graph import (
+    Body,
     Call,
     Edge,
     Graph,
@@ -18,22 +17,24 @@ from tensorops.ops.graphs.graph import (
     Node,
     Output,
     Selection,
+    body_results,
     draws_itself,
     split_arguments,
 )
+from tensorops.ops.graphs.pipelines import with_programs
+from tensorops.ops.graphs.program_ops import ProgramOp, find_op, finder_of, programs_called
+from tensorops.ops.graphs.program_ops import Reader as Reader
 from tensorops.ops.op import Op
 from tensorops.ops.planning.plan_cache import PlanCache
-from tensorops.schemas.errors import InvalidGraph, InvalidRequest, TensorOpsError
+from tensorops.schemas.errors import InvalidGraph, InvalidRequest, LimitExceeded, TensorOpsError
 from tensorops.schemas.inputs import read_input
 from tensorops.schemas.limits import Limits
 from tensorops.schemas.messages import about, listing, quote, suggestion, validate
-from tensorops.schemas.requests import GraphSpec, LoopBody, NodeSpec, OpRequest, OutputSpec, RunRequest
+from tensorops.schemas.requests import GraphSpec, LoopBody, NodeSpec, OpRequest, OutputSpec, ProgramRequest, RunRequest
 from tensorops.schemas.tensors import Input, Scalar
 
-Reader: TypeAlias = Callable[[Any], Input]
-"""Turns whatever stands for a tensor in a request into an input."""
-
 _MOST_CACHED_PARTS, _LONGEST_CACHED_TEXT = 4096, 128
+_LONGEST_NAME = 1024
 _node_graphs = PlanCache()
 
 _THE_ONE_NODE = 0
@@ -43,6 +44,10 @@ _ITS_RESULTS = (Output(_THE_ONE_NODE),)
 def op_call(op: Op, request: OpRequest, read: Reader, limits: Limits) -> Call:
     context = about(op.name)
     with context:
+        if isinstance(op, ProgramOp):
+            split_arguments(op, (), request.attrs)  # It refuses any.
+            direct = ProgramRequest(inputs=request.inputs, outputs=request.outputs, seed=request.seed)
+            return finder_of(read)(op.program).call(direct, read, limits)
         limits.enforce("max_nodes", len(request.inputs), "got {} operands")
         bound, attrs = split_arguments(op, request.inputs, request.attrs)
         limits.enforce("max_nodes", len(bound), "got {} operands")
@@ -51,23 +56,22 @@ def op_call(op: Op, request: OpRequest, read: Reader, limits: Limits) -> Call:
             with about(name, "inputs", name if isinstance(request.inputs, dict) else position):
                 inputs[name] = read(given)
         specs = output_specs(request.outputs, limits)
-    edges = tuple([Edge(name, operand, name) for name, operand, _ in bound])
-    draws = op.takes_checker and _draws(op, edges, attrs, limits)
-    node = Node(_THE_ONE_NODE, op, edges, attrs, context)
-    node = node._replace(draw=0) if draws else node
+        edges = tuple([Edge(name, operand, name) for name, operand, _ in bound])
+        draws, body, programs = _contents(op, edges, attrs, limits) if op.takes_checker else (False, None, ())
+    node = Node(_THE_ONE_NODE, op, edges, attrs, context, draw=0 if draws else None, body=body)
     key = (op.name, repr(attrs) if attrs else None, repr(specs) if specs else None)
-    if not specs:
-        return Call(Graph((node,), _ITS_RESULTS, key, draws=draws), inputs).seeded(request.seed)
-    optional = {name: Output(_THE_ONE_NODE, name, name) for name in op.optional_outputs}
-    outputs = (*_ITS_RESULTS, *list(optional.values())[: max(len(specs) - len(op.outputs or ()), 0)])
-    graph = Graph((node,), outputs, key, (Selection(specs, by_name=False),), optional, draws=draws)
-    return Call(graph, inputs).seeded(request.seed)
+    graph = Graph((node,), _ITS_RESULTS, key, draws=draws, programs=programs)
+    if specs:
+        optional = {name: Output(_THE_ONE_NODE, name, name) for name in op.optional_outputs}
+        outputs = (*_ITS_RESULTS, *list(optional.values())[: max(len(specs) - len(op.outputs or ()), 0)])
+        graph = graph._replace(outputs=outputs, selections=(Selection(specs, by_name=False),), tensors=optional)
+    return with_programs(Call(graph, inputs), read, limits).seeded(request.seed)
 
 
 def run_call(request: RunRequest, read: Reader, limits: Limits) -> Call:
     inputs = read_inputs(request.inputs, read, limits)
     graph, inline = graph_of(request, list(request.inputs), read, limits)
-    return Call(graph, {**inputs, **inline}).seeded(request.seed)
+    return with_programs(Call(graph, {**inputs, **inline}), read, limits).seeded(request.seed)
 
 
 def read_inputs(given: Mapping[str, Any], read: Reader, limits: Limits) -> dict[Name, Input]:
@@ -99,19 +103,32 @@ def graph_of(request: GraphSpec, names: Sequence[str], read: Reader, limits: Lim
     return call
 
 
-def body_of(document: Any, outputs: Sequence[str], limits: Limits) -> tuple[list[str], Call]:
-    """The names of the inputs of a loop's body, and its graph with these outputs."""
+def body_of(document: Any, outputs: Sequence[str], limits: Limits) -> Body:
+    """A loop's, with these outputs."""
     body = validate(LoopBody, document)
     body.outputs = [*outputs]
     body.expr = body.expr and f"{body.expr}\n0"  # It is all assignments, with no result.
-    return body.inputs, graph_of(body, body.inputs, partial(read_input, limits=limits), limits)
+    graph, written = graph_of(body, body.inputs, partial(read_input, limits=limits), limits)
+    if body.expr:
+        inputs = {name: Output(name, None, name) for name in body.inputs}
+        graph = graph._replace(outputs=(), tensors={**inputs, **graph.tensors})
+    return Body(body.inputs, graph, written, PlanCache())
 
 
-def _draws(op: Op, edges: Sequence[Edge], attrs: Mapping[str, Any], limits: Limits) -> bool:
-    if op.name == "numpy.loop":
-        with suppress(TensorOpsError):  # The checker reports it, unless the node is skipped.
-            return body_of(attrs["body"], [*attrs["carry"].values(), *attrs["stack"]], limits)[1].graph.draws
-    return draws_itself(op, edges)
+def _contents(
+    op: Op, edges: Sequence[Edge], attrs: Mapping[str, Any], limits: Limits
+) -> tuple[bool, Body | None, tuple[str, ...]]:
+    """Whether a node may draw, its body if that calls programs, and the programs that it calls."""
+    if (programs := programs_called(op, attrs)) or op.name != "numpy.loop":
+        return bool(programs) or draws_itself(op, edges), None, programs
+    try:
+        with about("body", "attrs", "body"):
+            body = body_of(attrs["body"], body_results(attrs), limits)
+    except LimitExceeded:
+        raise
+    except TensorOpsError:  # The checker reports it, unless the node is skipped.
+        return False, None, ()
+    return body.graph.draws, body if body.graph.programs else None, body.graph.programs
 
 
 def _is_short_and_plain(parts: list[Any]) -> bool:
@@ -152,13 +169,14 @@ class _NodeReader:
         self.specs: list[tuple[NodeSpec, Op]] = []
         self.tensors = {name: Output(name, None, name) for name in input_names}
         self.layers: list[Layer] = []
+        self.programs: dict[str, None] = {}
         self.edge_count = self.draw_count = 0
         for position, document in enumerate(documents):
             check_cancelled()
             with about(f"nodes[{position}]", "nodes", position):
                 spec = validate(NodeSpec, document)
             with about(f"node {quote(spec.name)}", "nodes", position):
-                self.specs.append((spec, op := catalogue.find(spec.op)))
+                self.specs.append((spec, op := find_op(spec.op)))
                 named = [
                     Output(spec.name, op.result_name(n), name) for n, name in enumerate(spec.outputs or ()) if name
                 ]
@@ -196,7 +214,7 @@ class _NodeReader:
         ]
         tensors = {str(part.name): part for part in parts} | self.tensors
         graph = Graph(nodes, tuple(outputs), repr((described, outputs)), (), tensors, tuple(self.layers))
-        return Call(graph._replace(draws=bool(self.draw_count)), self.inline)
+        return Call(graph._replace(draws=bool(self.draw_count), programs=tuple(self.programs)), self.inline)
 
     def _node(self, spec: NodeSpec, op: Op, position: int) -> Node:
         check_cancelled()
@@ -215,16 +233,19 @@ class _NodeReader:
                         edges.append(Edge(argument, operand, len(self.inline)))
                         self.inline[len(self.inline)] = self.read(given)
             when = self._resolve(spec.when) if spec.when else None
-        draw = self.draw_count if _draws(op, edges, attrs, self.limits) else None
-        self.draw_count += draw is not None
-        return Node(spec.name, op, tuple(edges), attrs, context, when=when, draw=draw)
+            draws, body, programs = _contents(op, edges, attrs, self.limits)
+        draw = self.draw_count if draws else None
+        self.draw_count += draws
+        self.programs |= dict.fromkeys(programs)
+        return Node(spec.name, op, tuple(edges), attrs, context, when=when, draw=draw, body=body)
 
     def _resolve(self, reference: str) -> tuple[Name, str | None]:
         if reference in self.tensors:
             return self.tensors[reference][:2]
-        source, _, result = reference.rpartition(".")
-        if source in self.tensors:
-            return self.tensors[source].source, result
+        source = reference[: _LONGEST_NAME + 1]
+        while source := source.rpartition(".")[0]:  # A program's results may have dots in their names too.
+            if source in self.tensors:
+                return self.tensors[source].source, reference[len(source) + 1 :]
         raise InvalidGraph(
             f"the graph has no input or node named {quote(reference)}{suggestion(reference, self.tensors)}"
         )

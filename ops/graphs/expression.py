@@ -1,15 +1,18 @@
 """Expressions. They are parsed as Python, held to a short list of syntax, and never evaluated."""
 
 import ast
+import keyword
 import math
 import operator
-from collections.abc import Callable, Sequence
+import re
+from collections.abc import Callable, Mapping, Sequence
 from functools import lru_cache
 from typing import Any, NamedTuple
 
 from tensorops.ops import catalogue, reference
 from tensorops.ops.cancellation import check_cancelled
 from tensorops.ops.graphs.graph import Call, Edge, Graph, Layer, Name, Node, Output, draws_itself, split_arguments
+from tensorops.ops.graphs.program_ops import NAME, ProgramOp, find_op, programs_called
 from tensorops.ops.ir.primitives import Elementwise
 from tensorops.ops.ir.value import constant, elementwise
 from tensorops.ops.op import Op
@@ -22,6 +25,8 @@ from tensorops.schemas.tensors import Input, Number, Scalar
 
 _LONGEST = 64 * KIB
 _LONGEST_CACHED = KIB
+_CALLED_PROGRAM = re.compile(rf"(?<=\bprogram\.){NAME.pattern}(?= *\()")
+_LOCAL_NAMED_PROGRAM = re.compile(r"(^|[;\n])\s{0,256}program *=")
 
 
 def _bounded_power(base: Number, exponent: Number) -> Any:
@@ -117,8 +122,8 @@ def _parse(text: str, inputs: tuple[str, ...]) -> Call:
     tensors = {name: Output(*parser.names[name], name) for name in parser.assigned}
     ops = {node.name: node.op.name for node in parser.nodes}
     layers = tuple(Layer(n, ops.get(tensors[name].source, "constant"), (name,)) for n, name in enumerate(tensors))
-    graph = Graph(tuple(parser.nodes), tuple(outputs), ("expr", text), (), tensors, layers, draws=bool(parser.draws))
-    return Call(graph, parser.literals)
+    graph = Graph(tuple(parser.nodes), tuple(outputs), ("expr", text), (), tensors, layers)
+    return Call(graph._replace(draws=bool(parser.draws), programs=tuple(parser.programs)), parser.literals)
 
 
 _parse_cached = lru_cache(256)(_parse)
@@ -129,11 +134,21 @@ class _Text(NamedTuple):
 
     lines: list[str]
     indents: list[int]
+    masked: dict[str, str]
+    """Programs' names that Python cannot parse, such as `my-model@3`, by the identifiers that take their places."""
 
     @classmethod
     def of(cls, text: str) -> "_Text":
-        lines = text.rstrip().split("\n")
-        return cls([line.lstrip() for line in lines], [len(line) - len(line.lstrip()) for line in lines])
+        masked: dict[str, str] = {}
+
+        def mask(found: re.Match[str]) -> str:
+            if (name := found[0]).isidentifier() and not keyword.iskeyword(name):
+                return name
+            masked[identifier := f"_{len(masked)}".ljust(len(name), "_")] = name
+            return identifier
+
+        lines = (text if _LOCAL_NAMED_PROGRAM.search(text) else _CALLED_PROGRAM.sub(mask, text)).rstrip().split("\n")
+        return cls([line.lstrip() for line in lines], [len(line) - len(line.lstrip()) for line in lines], masked)
 
     def parsed(self) -> list[ast.stmt]:
         try:
@@ -158,6 +173,7 @@ class _Parser:
         self.nodes: list[Node] = []
         self.literals: dict[Name, Input] = {}
         self.draws: dict[ast.expr, int] = {}
+        self.programs: dict[str, None] = {}
         self._seen: dict[str, _Term] = {}  # What is written twice is computed once, unless it is random.
 
     def after_assignments(self) -> ast.expr:
@@ -214,6 +230,8 @@ class _Parser:
                 return self._operator(symbol, tree, self.term(operand))
             case ast.Compare():
                 return self._comparisons(tree)
+            case ast.Subscript(value=ast.Call() | ast.Name() as value, slice=ast.Constant(value=str(result))):
+                return self.term(value)._replace(result=result)
             case ast.Subscript(value=value, slice=key):
                 parts = key.elts if isinstance(key, ast.Tuple) else [key]
                 x, key_parts = self.term(value), [self._subscript(part) for part in parts]
@@ -252,20 +270,23 @@ class _Parser:
         return self._node(catalogue.find(name), tree, terms, {}, on_scalars)
 
     def _call(self, tree: ast.Call) -> _Term:
-        keywords = {keyword.arg or "": keyword.value for keyword in tree.keywords}
+        keywords = {each.arg or "": each.value for each in tree.keywords}
         if "" in keywords or len(keywords) < len(tree.keywords):
             raise self._refusal(tree, "give each keyword once, by its name")
         match tree.func:
             case ast.Name(id=name):
                 pass
             case ast.Attribute(value=ast.Name(id=dialect), attr=member) if dialect not in self.names:
-                name = f"{'numpy' if dialect == 'np' else dialect}.{member}"
+                name = f"{'numpy' if dialect == 'np' else dialect}.{self.source.masked.get(member, member)}"
             case _:
                 raise self._refusal(tree, "only ops can be called, as in sum(x) or tosa.select(c, x, y)")
         if "version" in keywords:
             name += f"@{self._literal(keywords.pop('version'))}"
         with self._context(tree):
-            op = catalogue.find(name)
+            op = find_op(name)
+        if isinstance(op, ProgramOp):
+            named = op.name_operands(tree.args) | keywords
+            return self._node(op, tree, {name: self.term(operand) for name, operand in named.items()}, {})
 
         # Positions past the operands are attrs, as in top_k(x, 20). A list stands for a variadic operand's parts.
         positional = tree.args
@@ -301,7 +322,7 @@ class _Parser:
         self,
         op: Op,
         tree: ast.expr,
-        terms: Sequence[_Term | None],
+        terms: Sequence[_Term | None] | Mapping[str, _Term],
         given: dict[str, Any],
         on_scalars: Callable[..., Any] | None = None,
     ) -> _Term:
@@ -311,8 +332,12 @@ class _Parser:
             bound, attrs = split_arguments(op, terms, given)
             if any(term is None for _, _, term in bound):
                 raise InvalidRequest("None may stand only for an optional operand")
+            programs = programs_called(op, attrs)
+            if op.name == "numpy.loop" and not programs:
+                raise InvalidGraph("in an expression, the body is the name of a stored program; for others, use nodes")
+        self.programs |= dict.fromkeys(programs)
         edges = tuple(Edge(argument, operand, *term) for argument, operand, term in bound)
-        draw = self.draws.setdefault(tree, len(self.draws)) if draws_itself(op, edges) else None
+        draw = self.draws.setdefault(tree, len(self.draws)) if programs or draws_itself(op, edges) else None
         identity = repr((op.name, on_scalars is None, [(name, term) for name, _, term in bound], attrs, draw))
         if identity not in self._seen:
             self._seen[identity] = _Term(len(self._seen))
@@ -346,6 +371,8 @@ class _Parser:
                     return -value if isinstance(sign, ast.USub) else value
             case ast.List(elts=parts) | ast.Tuple(elts=parts):
                 return [self._literal(part) for part in parts]
+            case ast.Dict(keys=keys, values=parts) if all(type(getattr(key, "value", None)) is str for key in keys):
+                return {self._literal(key): self._literal(part) for key, part in zip(keys, parts, strict=True) if key}
         raise self._refusal(tree, "only a literal can stand here: a number, a string, None, or a list of them")
 
     def _value_of(self, term: _Term) -> Any:

@@ -1,6 +1,6 @@
 """What is to be computed, without the data. A lone op is a graph too."""
 
-from collections.abc import Callable, Container, Hashable, Mapping, Sequence
+from collections.abc import Callable, Collection, Hashable, Mapping, Sequence
 from types import MappingProxyType
 from typing import Any, NamedTuple, TypeAlias
 
@@ -49,6 +49,10 @@ class Node(NamedTuple):
     """The source and result of a bool scalar. If that is false or skipped, so is this node."""
     draw: int | None = None
     """If it may draw random numbers: how many such nodes are written before it."""
+    body: "Body | None" = None
+    """A loop's, if that calls stored programs. Any other is read from the attrs as the loop is checked."""
+    inner: "Inner | None" = None
+    """The stored program that it calls, once that is inlined before it."""
 
 
 class Output(NamedTuple):
@@ -81,7 +85,7 @@ class ProgramState(NamedTuple):
 
     weights: Weights
     plans: PlanCache
-    free_axes: Mapping[Name, Container[int]]
+    free_axes: Mapping[Name, Collection[int]]
     on_planned: Callable[["Call"], None] | None
 
 
@@ -103,6 +107,8 @@ class Graph(NamedTuple):
     program: ProgramState | None = None
     draws: bool = False
     """Whether any node may draw random numbers, so that a call needs a seed."""
+    programs: tuple[str, ...] = ()
+    """The stored ones that it calls. They are inlined before it is checked, and only then is `draws` known."""
 
     @property
     def weights(self) -> dict[Name, Value]:
@@ -122,6 +128,26 @@ class Graph(NamedTuple):
             node.when or node.op.takes_checker or any(edge.operand.role is Role.CONSTANT for edge in node.edges)
             for node in self.nodes
         )
+
+
+class Body(NamedTuple):
+    """A loop's."""
+
+    inputs: Sequence[Name]
+    graph: Graph
+    written: Mapping[Name, Input]
+    """The tensors and scalars in it."""
+    plans: PlanCache
+
+
+class Inner(NamedTuple):
+    """One use of a stored program within another graph."""
+
+    graph: Graph
+    """The program's own."""
+    names: Mapping[Name, Name]
+    """What its inputs and nodes are called there."""
+    resolve_alias: Callable[[str], str]
 
 
 class Call(NamedTuple):
@@ -152,6 +178,11 @@ class Call(NamedTuple):
 
 def seed_array(seed: int | None) -> Array:
     return np.array(given_or_drawn(seed), np.uint64)
+
+
+def body_results(attrs: Mapping[str, Any]) -> list[str]:
+    """What a loop with these attrs needs of its body, each once."""
+    return [*dict.fromkeys([*attrs["carry"].values(), *attrs["stack"], *filter(None, [attrs["condition"]])])]
 
 
 def draws_itself(op: Op, edges: Sequence[Edge]) -> bool:

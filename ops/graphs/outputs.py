@@ -51,10 +51,19 @@ def resolve_outputs(graph: Graph, results_of: Callable[[Name], Sequence[str]]) -
 
 def unchecked_outputs(graph: Graph) -> list[Output]:
     """The outputs as known without operands. An op with any number of results is given one for each entry."""
-    ops = {node.name: node.op for node in graph.nodes}
+    nodes = {node.name: node for node in graph.nodes}
     count = max([1, *(len(selection.entries) for selection in graph.selections)])
     numbered = [f"output_{position}" for position in range(count)]
-    return resolve_outputs(graph, lambda source: ops[source].outputs or numbered if source in ops else ["output"])
+
+    def results_of(source: Name) -> Sequence[str]:
+        if not (node := nodes.get(source)):
+            return ["output"]
+        if not node.inner:
+            return node.op.outputs or numbered
+        names = [str(output.name) for output in unchecked_outputs(node.inner.graph)]
+        return names if len(names) > 1 else ["output"]
+
+    return resolve_outputs(graph, results_of)
 
 
 def _find(name: str, known: Mapping[str, Output], position: int) -> Output:

@@ -6,9 +6,9 @@ from typing import Annotated, Any
 
 from fastapi import APIRouter, Path, Query, Request, Response
 
-from tensorops.ops import catalogue
 from tensorops.ops.engine import NamedTensor
 from tensorops.ops.graphs.calls import Reader, op_call, run_call
+from tensorops.ops.graphs.program_ops import ProgramOp, find_op
 from tensorops.schemas.messages import validate
 from tensorops.schemas.replies import OutputsReply, tensor_document
 from tensorops.schemas.requests import OpRequest, RunRequest
@@ -49,16 +49,16 @@ _RUN_EXAMPLES = {
 
 @router.post("/v1/ops/{op}", openapi_extra=takes(OpRequest, _OP_EXAMPLES, multipart.MEDIA_TYPE))
 async def run_op(request: Request, op: OpName, dry_run: DryRun = False) -> Response:
-    """Run one op and return its outputs. `GET /v1/ops/{op}` has an example body for each op."""
+    """Run one op, or a stored program as `program.NAME`. `GET /v1/ops/{op}` has an example body for each op."""
     context = Context.of(request)
     context.op = "unknown"
-    found = catalogue.find(op)
-    context.op = found.name
+    found = find_op(op)
+    context.op = "program" if isinstance(found, ProgramOp) else found.name
 
     def build(document: Any, read: Reader) -> ParsedCall:
         body = validate(OpRequest, document)
         call = repeatable(context, op_call(found, body, read, context.settings), body.seed)
-        return ParsedCall(call, v1_encoder(context, body.encoding), may_update=True)
+        return ParsedCall(call, v1_encoder(context, body.encoding), may_update=found.updates)
 
     return await run_v1(context, build, dry_run=dry_run)
 

@@ -26,6 +26,7 @@ Names = Annotated[Sequence[str], Field(max_length=1024)]
     evidence="Checked against Python's own loops, and through ONNX's Loop and Scan against onnxruntime 1.32.0.",
     notes=[
         "`body` has `inputs`, which names the operands after `count`, and an `expr` of assignments or `nodes`.",
+        "Or it is the name of a stored program, which takes those operands as it takes a list of inputs.",
         "`carry` maps an input to the tensor that it is in the next iteration. That may have another shape.",
         "An input in `scan` is one row of its operand in each iteration. Any other input is the same in all.",
         "It ends after `count` iterations, with the scanned rows, or after one in which the bool `condition` is false.",
@@ -44,7 +45,7 @@ def loop(
     checker: Checker,
     count: Value | None,
     *inputs: Value | None,
-    body: dict[str, JsonValue],
+    body: dict[str, JsonValue] | str,
     carry: Annotated[dict[str, str], Field(max_length=1024)] = {},  # noqa: B006 (pydantic copies it)
     scan: Names = (),
     stack: Names = (),

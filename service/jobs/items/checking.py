@@ -5,10 +5,10 @@ from collections.abc import Mapping, Sequence
 from functools import cache, partial
 from typing import Any, NamedTuple, Protocol, Self
 
-from tensorops.ops import catalogue
 from tensorops.ops.engine import Engine, NamedTensor, Prepared
 from tensorops.ops.graphs.calls import Reader, op_call, run_call
 from tensorops.ops.graphs.graph import Call
+from tensorops.ops.graphs.program_ops import ProgramReader, find_op
 from tensorops.ops.programs import Program
 from tensorops.schemas.inputs import Location, ResidentRef, placement_of, read_input
 from tensorops.schemas.limits import KIB, MIB
@@ -119,7 +119,7 @@ class ItemChecker:
             return tensor._replace(array=read_whole(source) if tensor.nbytes <= _READ_AT_ONCE else None)
 
         document, uris = _with_stand_ins(document)
-        call, encoding = self._call(document, read, saved)
+        call, encoding = self._call(document, ProgramReader(read, cache(saved.program)), saved)
         if is_old and (later := call.graph.selections[1:]):  # Its `outputs` took the place of its program's.
             call = call._replace(graph=call.graph._replace(key=(call.graph.key, "old"), selections=later))
         if sources:
@@ -188,7 +188,7 @@ class ItemChecker:
             return program.call(request, read, self.settings), request.encoding or program.encoding
         if type(document) is dict and "op" in document:
             op = validate(OpItem, document)
-            return op_call(catalogue.find(op.op), op, read, self.settings), op.encoding
+            return op_call(find_op(op.op), op, read, self.settings), op.encoding
         run = validate(RunItem, document)
         return run_call(run, read, self.settings), run.encoding
 

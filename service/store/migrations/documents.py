@@ -7,9 +7,10 @@ from collections.abc import Callable
 from typing import Any
 
 from tensorops.ops.graphs import expression
+from tensorops.ops.graphs.declared import is_bare
 from tensorops.ops.graphs.graph import Graph
 from tensorops.ops.graphs.outputs import unchecked_outputs
-from tensorops.ops.programs import Program, inputs_of, is_bare
+from tensorops.ops.programs import Program, inputs_of
 from tensorops.schemas.limits import TRUSTED
 from tensorops.schemas.requests import ProgramDefinition
 
