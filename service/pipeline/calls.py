@@ -23,6 +23,7 @@ from tensorops.service.pipeline.decoding import Body, decode
 from tensorops.service.pipeline.idempotency import idempotency_key, is_known
 from tensorops.service.replay.request_cache import is_cacheable
 from tensorops.service.residents import refs
+from tensorops.service.residents.programs import CalledPrograms
 from tensorops.service.store.replies import Answer, IdempotencyKey
 from tensorops.service.store.tensors.snapshots import SnapshotResult
 from tensorops.service.store.tensors.transactions import Transaction
@@ -70,10 +71,14 @@ async def run_call(
         context.finished("decode")
         return await _run(context, cached.prepared, lambda _: cached.prepared.run(arrays), cached.encode)
 
+    called = CalledPrograms(context.programs)
+
     def parse(document: Any) -> SnapshotResult[ParsedCall]:
-        return refs.with_inputs(context.tensors, limits, partial(build, document), need_data=not dry_run)
+        make = called.reading_with(partial(build, document))
+        return refs.with_inputs(context.tensors, limits, make, need_data=not dry_run)
 
     parsed = await decode(context, body, parse)
+    is_current = called.also_current(is_current)
     call, encode, may_update, may_repeat = parsed.value
     updated = refs.updated_by(call, may_update=may_update) if parsed.seen else None
     specs = call.graph.specs
