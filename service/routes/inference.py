@@ -181,7 +181,7 @@ def _call_of(target: Op | Program, parsed: inference.Inference, limits: Limits, 
         return op_call(target, OpRequest(inputs=inputs, attrs=parsed.attrs, seed=parsed.seed), read, limits)
     if parsed.attrs:
         raise InvalidRequest(f"a program takes no parameters but seed, got {quote(next(iter(parsed.attrs)))}")
-    asked = _entries_for(target, parsed.binary_by_output)
+    asked = _entries_for(target, target.current_output_names(read, limits), parsed.binary_by_output)
     call = target.call(ProgramRequest(inputs=inputs, outputs=asked, seed=parsed.seed), read, limits)
     refs.updated_by(call, may_update=False)
     if any(spec.store or spec.uri for spec in call.graph.specs):
@@ -202,9 +202,8 @@ def _parameters_of(target: Op | Program) -> set[str]:
     return {*target.attr_names, *target.by_name, *target.aliases} if isinstance(target, Op) else {*target.declared}
 
 
-def _entries_for(program: Program, names: Collection[str]) -> list[Any] | None:
+def _entries_for(program: Program, own: Sequence[str], names: Collection[str]) -> list[Any] | None:
     """A call's `outputs`, if inner tensors are among those asked for. Otherwise the reply picks from the program's."""
-    own = program.output_names
     is_own = all(name in own or name not in program.graph.tensors for name in names)
     if is_own and program.aliases.targets.keys().isdisjoint(names):
         return None

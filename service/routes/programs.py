@@ -26,6 +26,7 @@ from tensorops.service.pipeline.calls import ParsedCall
 from tensorops.service.pipeline.context import Context
 from tensorops.service.pipeline.idempotency import repeatable
 from tensorops.service.residents import refs
+from tensorops.service.residents.programs import CalledPrograms
 from tensorops.service.routes.common import UNCONDITIONAL, After, CurrentContext, PageSize, Prefix, answer
 from tensorops.service.routes.compute import DryRun, run_v1, v1_encoder
 from tensorops.service.routes.documenting import gives, takes
@@ -126,7 +127,9 @@ async def diff_program(context: CurrentContext, name: str) -> Response:
         body = body._replace(decoder=decoding.Decoder(partial(_diff_form, context.header(b"content-type"), program)))
     request = await decoding.decode(context, body, partial(validate, DiffRequest))
     against = None if request.against is None else (await program_named(context, request.against))[0]
-    make = partial(Diff, context.service.engine, request, program, against)
+    make = CalledPrograms(context.programs).reading_with(
+        partial(Diff, context.service.engine, request, program, against)
+    )
     diff = await context.offload(lambda: refs.with_inputs(context.tensors, context.settings, make).value)
     if (needed := await context.offload(diff.prepare)) > SMALL_BYTES:
         context.reserve(needed)

@@ -15,6 +15,7 @@ from pydantic import NonNegativeInt, TypeAdapter
 from tensorops.ops.backends.weights import WORTH_SHARING, Weights
 from tensorops.ops.engine import Engine
 from tensorops.ops.graphs.graph import Call
+from tensorops.ops.graphs.program_ops import Finder, ProgramReader
 from tensorops.ops.ir.symbolic import hint
 from tensorops.ops.programs import Program
 from tensorops.schemas.dtypes import DType
@@ -50,9 +51,9 @@ class LoadedProgram:
         self.program = Program(definition, TRUSTED, prepared, note)
         self._is_warm = False
 
-    def warm_up(self, engine: Engine) -> None:
+    def warm_up(self, engine: Engine, find: Finder) -> None:
         """Call it with zeros, so that it is planned and compiled, and its weights are prepared."""
-        read = partial(read_input, limits=engine.limits)
+        read = ProgramReader(partial(read_input, limits=engine.limits), find)
         for example in () if self._is_warm else _read(self._examples).values() or self._guesses():
             with contextlib.suppress(TensorOpsError):
                 if sum(Tensor(*each).nbytes for each in example.values()) > _MOST_BYTES:

@@ -49,7 +49,8 @@ class Programs:
 
     def check(self, name: str, definition: Any) -> ProgramEntry:
         program = Program(definition, self._engine.limits)
-        return ProgramEntry(name=name, inputs=program.inputs(), outputs=program.outputs(self._engine))
+        outputs = program.outputs(self._engine, lambda called: program if called == name else self.load(called)[0])
+        return ProgramEntry(name=name, inputs=program.inputs(), outputs=outputs)
 
     def put(self, entry: ProgramEntry, definition: Any) -> None:
         self.keep(entry.name, documents.stamp(definition), entry.model_dump_json(), overdraft=0)
@@ -121,7 +122,7 @@ class Programs:
 
     def warm_up(self, name: str) -> None:
         """Block until this worker runs the program at full speed."""
-        self._load(name)[0].warm_up(self._engine)
+        self._load(name)[0].warm_up(self._engine, lambda called: self.load(called)[0])
 
     def warm_up_lately_used(self) -> None:
         """Of any namespace. A program that cannot be loaded gives its error when it is called."""
