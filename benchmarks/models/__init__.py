@@ -19,6 +19,7 @@ RECIPES = {
     "bert.onnx": ("exporters", "transformers:encoder", "google-bert/bert-base-uncased"),
     "bert-dynamic.onnx": ("exporters", "quantized:dynamic", "bert.onnx"),
     "distilgpt2.onnx": ("exporters", "transformers:decoder", "distilbert/distilgpt2"),
+    "distilgpt2_plain.onnx": ("models", "gpt2:write", "distilbert/distilgpt2"),
     "smollm2.onnx": ("exporters", "transformers:decoder", "HuggingFaceTB/SmolLM2-135M-Instruct"),
     "dinov2.onnx": ("exporters", "transformers:encoder", "facebook/dinov2-small"),
     "whisper.onnx": ("exporters", "transformers:encoder", "openai/whisper-tiny"),
@@ -73,6 +74,8 @@ class Call(NamedTuple):
     """How many tokens a decoder adds to those given."""
     new_lengths: int = 0
     """How many runs make a call, each a token longer than the one before. No length comes twice."""
+    in_one_call: bool = False
+    """Whether the service generates with `loop`. A peer is driven from Python all the same."""
 
     def inputs(self, seed: int = 0) -> Arrays:
         rng, (name, _, kind) = np.random.default_rng(seed), self.file.partition(".")

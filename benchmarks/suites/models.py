@@ -24,6 +24,7 @@ from benchmarks.harness.workers import Worker
 from benchmarks.models import RECIPES, Call
 from benchmarks.servers import launch
 from benchmarks.servers.connection import LOOPBACK
+from examples.generate import put_generator
 from tensorops.client import Client
 from tensorops.errors import TensorOpsError
 from tensorops.ops.engine import Engine
@@ -66,6 +67,9 @@ KINDS = {
     ]),
     "generation": Kind((ORT,), 0.75, None, [
         Call(f"{name}.onnx", generated=64) for name in ("distilgpt2", "smollm2")
+    ]),
+    "generation in one call": Kind((ORT,), 1, None, [
+        Call(f"{name}.onnx", generated=64, in_one_call=True) for name in ("distilgpt2", "smollm2")
     ]),
     "other kinds": Kind((ORT,), 0.5, 0.8, [
         Call("gru.onnx", tokens=100), Call("piper.onnx", tokens=41, new_lengths=2),
@@ -127,6 +131,9 @@ class _Service(ExitStack):
         self._stored: set[str] = set()
 
     def bound(self, call: Call) -> Callable[[], object]:
+        if call.in_one_call:
+            inputs = {"prompt": call.inputs()["input_ids"][0], "count": call.generated}
+            return lambda: [self.client.run_program(f"{call.file}.generate", inputs)["output"][None]]
         return call.on(lambda inputs: self.client.run_program(call.file, inputs).values())
 
     def warm(self, call: Call) -> Callable[[], object]:
@@ -134,6 +141,8 @@ class _Service(ExitStack):
         if call.file not in self._stored:
             self.client.put_program(call.file, fetched(call.file) / call.file)
             self._stored.add(call.file)
+        if call.in_one_call:
+            put_generator(self.client, call.file, choice="argmax(scores)")
         practice = Call(call.file) if call.new_lengths else call._replace(generated=min(call.generated, 4))
         for _ in range(2):
             turn(self.bound(practice), 0.2)

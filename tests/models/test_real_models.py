@@ -3,11 +3,13 @@
 import os
 import runpy
 import subprocess
+import sys
 from pathlib import Path
 
 import numpy as np
 import onnx
 import pytest
+import tritonclient.http as triton
 
 from support.runtimes import PYTHON, ROOT
 
@@ -21,6 +23,20 @@ session = onnxruntime.InferenceSession(sys.argv[1])
 results = session.run(None, dict(numpy.load("inputs.npz")))
 numpy.savez("results.npz", **{output.name: result for output, result in zip(session.get_outputs(), results)})
 """
+GREEDY_IN_ONNXRUNTIME = """
+import sys, numpy, onnxruntime
+session, tokens = onnxruntime.InferenceSession(sys.argv[1]), [*map(int, sys.argv[2:])]
+cache, known = [numpy.zeros((1, 12, 0, 64), "f4")] * 12, 0
+for _ in range(16):
+    given = [[tokens[known:]], [[1] * len(tokens)], [range(known, len(tokens))], *cache]
+    logits, *cache = session.run(None, {port.name: numpy.array(x) for port, x in zip(session.get_inputs(), given)})
+    known, tokens = len(tokens), [*tokens, logits[0, -1].argmax()]
+print(*tokens[-16:])
+"""
+
+
+def printed(*command, **variables):
+    return subprocess.run(command, env=os.environ | variables, stdout=subprocess.PIPE, text=True, check=True).stdout
 
 
 @pytest.fixture
@@ -82,3 +98,43 @@ def test_the_image_pipeline(both, tmp_path):
     probabilities, classes = both(tmp_path / "pipeline.onnx", {"image": image})
     np.testing.assert_allclose(*probabilities, rtol=1e-3)
     np.testing.assert_array_equal(*classes)
+
+
+def test_semantic_search(server, client, tmp_path):
+    inputs = Call("minilm.onnx", 12, 16).inputs()
+    ids, mask = inputs["input_ids"], inputs["attention_mask"]
+    np.save(tmp_path / "texts.npy", ids)
+    example = [ROOT / "examples/semantic_search.py", FOLDER / "minilm.onnx", tmp_path / "texts.npy"]
+    assert printed(sys.executable, *example, TENSOROPS_URL=server.url).startswith("text 0: 1.000\n")
+
+    np.savez(tmp_path / "inputs.npz", **inputs)
+    subprocess.run([PYTHON, "-c", IN_ONNXRUNTIME, FOLDER / "minilm.onnx"], cwd=tmp_path, check=True)
+    with np.load(tmp_path / "results.npz") as theirs:
+        table = (theirs["last_hidden_state"] * mask[..., None]).sum(1)
+    table /= np.linalg.norm(table, axis=1, keepdims=True)
+    query = {"ids": ids[7:8], "mask": mask[7:8]}
+    best = client.run_program("search", query)
+    assert best["rows"].tolist() == np.argsort(-table @ table[7])[:5].tolist()
+    np.testing.assert_allclose(best["scores"], table[best["rows"]] @ table[7], rtol=0, atol=1e-5)
+
+    embedded = client.run_program("embed", query)["output"][0]
+    in_two_calls = client.evaluate("top_k(table @ query, k=5).values", table={"ref": "texts"}, query=embedded)
+    np.testing.assert_array_equal(best["scores"], in_two_calls)
+    given = [triton.InferInput(name, [1, 16], "INT64").set_data_from_numpy(each) for name, each in query.items()]
+    with triton.InferenceServerClient(f"127.0.0.1:{server.port}") as v2:
+        reply = v2.infer("search", given)
+    for name, expected in best.items():
+        np.testing.assert_array_equal(reply.as_numpy(name), expected)
+
+
+def test_generation(server, client):
+    model, prompt = FOLDER / "distilgpt2_plain.onnx", [464, 3139, 286, 4881, 318]
+    sampled = printed(sys.executable, ROOT / "examples/generate.py", model, *map(str, prompt), TENSOROPS_URL=server.url)
+
+    def generate(seed=None, **inputs):
+        tokens = client.run_program("decoder.generate", {"prompt": prompt, "count": 16, **inputs}, seed=seed)["output"]
+        return [*map(str, tokens)]
+
+    assert len(sampled.split()) == 64
+    assert generate(seed=1) == sampled.split()[:16] != generate(seed=2)
+    assert generate(temperature=1e-6) == printed(PYTHON, "-c", GREEDY_IN_ONNXRUNTIME, model, *map(str, prompt)).split()
