@@ -41,9 +41,9 @@ class Event(threading.Event):
         self._memory.value = 1
 
 
-_NEVER = Event()
+NEVER = Event()
 
-abandoned: ContextVar[Flag] = ContextVar("abandoned", default=_NEVER)
+abandoned: ContextVar[Flag] = ContextVar("abandoned", default=NEVER)
 
 
 class Abandoned(Exception):
@@ -82,7 +82,7 @@ def require_no_deadline() -> None:
 @contextmanager
 def uninterrupted() -> Iterator[None]:
     """For work that others will need, even if its own caller has left."""
-    token = abandoned.set(_NEVER)
+    token = abandoned.set(NEVER)
     try:
         yield
     finally:
@@ -91,7 +91,7 @@ def uninterrupted() -> Iterator[None]:
 
 class _Deadline(int):
     __slots__ = ()
-    word, deadline = _NEVER.word, property(int)
+    word, deadline = NEVER.word, property(int)
 
     def is_set(self) -> bool:
         return clock_gettime_ns(CLOCK_MONOTONIC) >= self

@@ -49,11 +49,19 @@ class TensorReply(TensorDescription):
     b64: NotRequired[str]
 
 
+class ProfileEntry(TypedDict):
+    """One step of a call, and the nodes that were fused into it."""
+
+    nodes: list[str]
+    seconds: float
+
+
 class OutputsReply(TypedDict):
     """A call's outputs. Any `seed` is also in the header `X-Tensorops-Seed`."""
 
     outputs: list[TensorReply]
     seed: NotRequired[UsedSeed]
+    profile: NotRequired[list[ProfileEntry]]
 
 
 class Health(TypedDict):

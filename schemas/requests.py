@@ -125,6 +125,7 @@ class NodeSpec(Model):
     ] = None
     when: Annotated[NodeName | None, Field(description="A bool scalar. If it is false, the node is skipped")] = None
     hidden: Annotated[bool, Field(description="Whether `all_tensors` leaves it out")] = False
+    label: Annotated[NodeName | None, Field(description="What a profile calls it, if not by its name")] = None
     stands_for: Annotated[
         tuple[Annotated[int, Field(ge=0, lt=2**31)], NodeName] | None,
         Field(description="For `diff`, the index and op of the node in a model's file whose result it gives"),

@@ -5,7 +5,7 @@ import threading
 from collections import Counter, deque
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from contextvars import copy_context
 from functools import partial
 from typing import Any, Literal, NamedTuple, TypeAlias, TypeVar
@@ -98,6 +98,11 @@ class Admission:
 
         return self._queues[queue].submit(caller, partial(copy_context().run, run))
 
+    def stepping_aside(self, caller: Caller, held: int) -> AbstractContextManager[object]:
+        """A call that waits for a batch lets the next one start, if the budget has room for more that hold as much."""
+        has_room = self._memory.has_room(caller, 2 * self._calls.threads * held)
+        return self._calls.stepping_aside(caller.namespace) if has_room else nullcontext()
+
     def hold_place(self, caller: Caller, future: "asyncio.Future[Any]") -> None:
         """Count work toward the queue's bound until it is done."""
         self._calls.hold_place(caller, future)
@@ -120,13 +125,14 @@ class _Queue:
     """
 
     def __init__(self, name: str, threads: int, places: int, report: Callable[[int], None]) -> None:
-        self._threads = threads
+        self.threads = threads
         self._pool = self._backlog_pool = ThreadPoolExecutor(2 * threads, f"tensorops-{name}")
-        if name == "call":
-            self._backlog_pool = ThreadPoolExecutor(2 * threads, "tensorops-backlog", work_in_background)
+        if name == "call":  # Any number of them may be waiting for a batch.
+            self._pool = ThreadPoolExecutor(places + threads, "tensorops-call")
+            self._backlog_pool = ThreadPoolExecutor(places + threads, "tensorops-backlog", work_in_background)
         self._places, self._report = Shares(places), report
         self._waiting: dict[str, deque[_Waiting]] = {}
-        self._running = Counter[str]()
+        self._running, self._aside = Counter[str](), Counter[str]()
 
     def submit(self, caller: Caller, work: Callable[[], Result]) -> "asyncio.Future[Result]":
         if not self._places.has_room(caller, 1):
@@ -134,7 +140,8 @@ class _Queue:
                 "the queue of large calls (TENSOROPS_MAX_QUEUE), or this namespace's share of it, is full; "
                 "try again shortly"
             )
-        future: asyncio.Future[Result] = asyncio.get_running_loop().create_future()
+        self._loop = asyncio.get_running_loop()
+        future: asyncio.Future[Result] = self._loop.create_future()
         self.hold_place(caller, future)
         self._waiting.setdefault(caller.namespace, deque()).append(_Waiting(caller, work, future))
         self._start_some()
@@ -153,6 +160,21 @@ class _Queue:
         count(+1)
         future.add_done_callback(finished)
 
+    @contextmanager
+    def stepping_aside(self, name: str) -> Iterator[None]:
+        """This one is for the work's own thread, which does not count as running meanwhile."""
+
+        def count(change: int) -> None:
+            self._aside[name] += change
+            self._running[name] -= change
+            self._start_some()
+
+        self._loop.call_soon_threadsafe(count, +1)
+        try:
+            yield
+        finally:
+            self._loop.call_soon_threadsafe(count, -1)
+
     def close(self) -> None:
         self._waiting.clear()
         self._pool.shutdown()
@@ -161,13 +183,13 @@ class _Queue:
     def _start_some(self) -> None:
         while self._waiting:
             name = min(self._waiting, key=lambda name: self._running[name] / self._waiting[name][0].caller.fraction)
-            if self._running.total() >= self._threads * (1 if self._running[name] else 2):
+            if self._running.total() >= self.threads * (1 if self._running[name] else 2):
                 return
             waiting = self._waiting.pop(name)  # It goes to the back, so that equals take turns.
             caller, work, future = waiting.popleft()
             self._waiting.update({name: waiting} if waiting else {})
             self._running[name] += 1
-            pool = self._backlog_pool if waiting and caller.fraction < 1 else self._pool
+            pool = self._backlog_pool if (waiting or self._aside[name]) and caller.fraction < 1 else self._pool
             pool.submit(self._run, name, work, future)
 
     def _run(self, name: str, work: Callable[[], Any], future: "asyncio.Future[Any]") -> None:

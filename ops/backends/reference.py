@@ -5,7 +5,7 @@ from functools import partial
 
 import numpy as np
 
-from tensorops.ops import reference
+from tensorops.ops import profiling, reference
 from tensorops.ops.backends import Executable, StepFunction, loops
 from tensorops.ops.backends.tiles import in_tiles, needs_tiles
 from tensorops.ops.backends.weights import Weights
@@ -63,15 +63,19 @@ def interpreter(plan: Plan, implement: Callable[[Step], StepFunction]) -> Execut
     """Run one function for each step, and drop every array after its last use."""
     inputs = {leaf: leaf.params["name"] for leaf in plan.inputs}
     constants = {leaf: reference.evaluate(leaf) for leaf in plan.leaves if leaf not in inputs}
-    program = [(implement(step), step.operands, step.results, step.frees) for step in plan.steps]
+    program = [(implement(step), step) for step in plan.steps]
 
     @np.errstate(all="ignore")
     def run(given: Mapping[str | int, Array]) -> list[Array]:
         arrays = constants | {leaf: given[name] for leaf, name in inputs.items()}
-        for function, operands, results, frees in program:
+        profile = profiling.current.get()
+        for function, step in program:
             check_cancelled()
-            arrays.update(zip(results, function(*[arrays[operand] for operand in operands])))  # noqa: B905 (slower)
-            for value in frees:
+            operands = [arrays[operand] for operand in step.operands]
+            made = profile.timed(step, function, *operands) if profile else function(*operands)
+            arrays.update(zip(step.results, made))  # noqa: B905 (slower)
+            del operands, made
+            for value in step.frees:
                 del arrays[value]
         return [arrays[output] for output in plan.outputs]
 

@@ -134,7 +134,7 @@ class _Checker:
             placement = ANYWHERE
         else:
             values, placement = self._lower(op, [edge[:2] for edge in edges], slots, node.attrs)
-            place(values, placement.gpu, self.lowered)
+            place(values, placement.gpu, self.lowered, node.title)
             self._adopt(values, node.context)
             if key and (constants := folded(values)):
                 values = self.foldings[key] = constants

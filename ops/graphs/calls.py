@@ -185,8 +185,8 @@ class _NodeReader:
                     raise InvalidRequest("needs the name of a node")
                 outputs.append(Output(*self._resolve(spec.name), spec.label, spec))
         described = [
-            (node.name, node.op.name, node.context.loc, node.attrs, node.when, [e[::2] + e[3:] for e in node.edges])
-            for node in nodes
+            (n.name, n.label, n.op.name, n.context.loc, n.attrs, n.when, [e[::2] + e[3:] for e in n.edges])
+            for n in nodes
         ]
         parts = [
             Output(spec.name, part, f"{spec.name}.{part}")
@@ -217,7 +217,7 @@ class _NodeReader:
             when = self._resolve(spec.when) if spec.when else None
         draw = self.draw_count if _draws(op, edges, attrs, self.limits) else None
         self.draw_count += draw is not None
-        return Node(spec.name, op, tuple(edges), attrs, context, when=when, draw=draw)
+        return Node(spec.name, op, tuple(edges), attrs, context, when=when, draw=draw, label=spec.label)
 
     def _resolve(self, reference: str) -> tuple[Name, str | None]:
         if reference in self.tensors:

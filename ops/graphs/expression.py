@@ -117,7 +117,9 @@ def _parse(text: str, inputs: tuple[str, ...]) -> Call:
     tensors = {name: Output(*parser.names[name], name) for name in parser.assigned}
     ops = {node.name: node.op.name for node in parser.nodes}
     layers = tuple(Layer(n, ops.get(tensors[name].source, "constant"), (name,)) for n, name in enumerate(tensors))
-    graph = Graph(tuple(parser.nodes), tuple(outputs), ("expr", text), (), tensors, layers, draws=bool(parser.draws))
+    labels = {tensor.source: name for name, tensor in reversed(tensors.items())}
+    nodes = tuple(node._replace(label=labels.get(node.name)) for node in parser.nodes)
+    graph = Graph(nodes, tuple(outputs), ("expr", text), (), tensors, layers, draws=bool(parser.draws))
     return Call(graph, parser.literals)
 
 

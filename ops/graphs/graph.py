@@ -49,6 +49,12 @@ class Node(NamedTuple):
     """The source and result of a bool scalar. If that is false or skipped, so is this node."""
     draw: int | None = None
     """If it may draw random numbers: how many such nodes are written before it."""
+    label: str | None = None
+
+    @property
+    def title(self) -> str:
+        """What a profile calls it."""
+        return self.label or (self.name if isinstance(self.name, str) else self.op.name)
 
 
 class Output(NamedTuple):

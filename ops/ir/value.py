@@ -31,6 +31,8 @@ class Value:
     params: dict[str, Any] = field(default_factory=dict)
     gpu: str | None = None
     """The GPU that computes it. Without one, the CPU does."""
+    node: str | None = None
+    """For profiles: the node that it was lowered from."""
 
     @property
     def rank(self) -> int:
@@ -66,7 +68,7 @@ class Value:
         """The same primitive on other operands of the same dtypes and shapes."""
         if operands == self.operands:
             return self
-        return Value(self.primitive, operands, self.dtype, self.shape, self.params, self.gpu)
+        return Value(self.primitive, operands, self.dtype, self.shape, self.params, self.gpu, self.node)
 
     def to(self, dtype: DType) -> "Value":
         """Cast. A number becomes a true bool when it is not zero."""
@@ -197,11 +199,12 @@ def _of_one_dtype(terms: tuple[Term, ...]) -> tuple[Value, ...]:
     return tuple([term if isinstance(term, Value) else constant(term, dtype) for term in terms])
 
 
-def place(results: Iterable[Value], gpu: str | None, given: Container[Value]) -> None:
-    """Have a GPU compute what has just been built upon the given values."""
-    for value in in_dependency_order(results, given) if gpu else ():
+def place(results: Iterable[Value], gpu: str | None, given: Container[Value], node: str | None = None) -> None:
+    """Say of what has just been built upon the given values which GPU computes it, and for which node."""
+    for value in in_dependency_order(results, given) if gpu or node else ():
         if value.primitive not in LEAVES:
-            object.__setattr__(value, "gpu", gpu)
+            object.__setattr__(value, "gpu", gpu or value.gpu)
+            object.__setattr__(value, "node", value.node or node)
 
 
 def instantiate(
@@ -215,7 +218,7 @@ def instantiate(
         if value.primitive is Structural.SIZES:
             fixed[value] = constant(np.reshape(params["sizes"], shape), value.dtype)
         elif value.is_symbolic:
-            fixed[value] = Value(value.primitive, operands, value.dtype, shape, params, value.gpu)
+            fixed[value] = Value(value.primitive, operands, value.dtype, shape, params, value.gpu, value.node)
         else:
             fixed[value] = value.of(operands)
     return fixed

@@ -6,6 +6,7 @@ Values are visited from the results back, so that all of a value's uses are know
 from collections import Counter, defaultdict
 from collections.abc import Container, Hashable, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 
 from tensorops.ops.cancellation import check_cancelled
 from tensorops.ops.ir.functions import FUNCTIONS
@@ -24,7 +25,7 @@ _FEW_LINES = 8
 _LONGEST_SERIAL_LINE, _LONGEST_VECTOR_LINE = 2**12, 2**20
 
 
-@dataclass(eq=False, slots=True)
+@dataclass(eq=False)
 class Step:
     """One pass over memory: a kernel with one result or several, or else one primitive that no kernel can hold."""
 
@@ -44,6 +45,11 @@ class Step:
     def size(self) -> int:
         """How many positions a kernel's loops go through."""
         return count(self.group.loops()) if self.group else self.results[0].size
+
+    @cached_property
+    def nodes(self) -> list[str]:
+        """Those that it does some of the work of."""
+        return [*dict.fromkeys(value.node for value in self.values() if value.node)]
 
     def kernel(self) -> Kernel:
         assert self.group is not None

@@ -49,7 +49,7 @@ class _Simplifier:
             return self._guarded(value)
         if (rewritten := _rewritten(value)) is value:
             return self._merged(value)
-        place([rewritten], value.gpu, self._known)
+        place([rewritten], value.gpu, self._known, value.node)
         twins: dict[Value, Value] = {}
         for new in in_dependency_order([rewritten], self._known):
             twins[new] = self.add(new.of(tuple([twins.get(each, each) for each in new.operands])))

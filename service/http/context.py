@@ -2,12 +2,15 @@
 
 import asyncio
 from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager, nullcontext
+from math import inf
 from time import perf_counter
 from typing import Any, TypeVar
 
 from starlette.requests import ClientDisconnect
 from starlette.types import Receive, Scope
 
+from tensorops.ops.backends.cpu.parallel import batching
 from tensorops.ops.cancellation import Abandoned, Event, WouldBlock, within
 from tensorops.schemas.errors import DeadlineExceeded, Unavailable
 from tensorops.service.admission import LOOP_ALLOWANCE, Admission, QueueName
@@ -80,7 +83,8 @@ class RequestContext(RequestRecord):
             causes.clear()
             awaited.set(causes)
             self.finished("queue")
-            return work()
+            with batching.on_behalf_of(self) if queue == "calls" else nullcontext():
+                return work()
 
         future = self.admission.submit(self.caller, after_queueing, abandoned, queue)
         try:
@@ -88,6 +92,13 @@ class RequestContext(RequestRecord):
             return self._outcome(future, causes)
         finally:
             abandoned.set()
+
+    @property
+    def due(self) -> float:
+        return self._deadline or inf
+
+    def waiting(self) -> AbstractContextManager[object]:
+        return self.admission.stepping_aside(self.caller, self._reserved)
 
     def restart_deadline(self, seconds: float | None = None) -> None:
         self._allowed, self._deadline = seconds, None

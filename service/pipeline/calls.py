@@ -90,14 +90,15 @@ async def run_call(
         raise InvalidRequest("If-Match and If-None-Match need a call that writes one tensor, and this one only reads")
     seen_before, plan = service.engine.cached(call), partial(_plan, context, call)
     is_small = len(call.graph.nodes) <= _QUICK_NODES and not call.graph.reads_values
-    execute, reply = partial(service.engine.execute, call), parsed.value.reply
+    execute, reply = partial(_execute, context, call), parsed.value.reply
     if not (seen_before or is_small or names):  # One hop to a thread serves both stages.
         return await context.offload(lambda: _runner(context, plan(), execute, reply)())
     prepared = seen_before or await (context.try_on_loop if is_small else context.offload)(plan)
     if names:
         key = key or (await idempotency_key(context, body.data) if has_key else None)
         return await _run_and_store(context, parsed, prepared, names, updated, key)
-    in_place = body.decoder.decode_in_place if may_repeat and not (has_key or parsed.seen or call.graph.draws) else None
+    is_unique = has_key or parsed.seen or call.graph.draws or context.profile
+    in_place = body.decoder.decode_in_place if may_repeat and not is_unique else None
     may_recheck = not (is_current and limits.shared_store)  # The event loop cannot ask a shared store.
     if (
         seen_before
@@ -114,6 +115,11 @@ def _plan(context: Context, call: Call) -> Prepared | None:
     prepared = context.service.engine.prepare(call)
     context.finished("plan")
     return prepared
+
+
+def _execute(context: Context, call: Call, prepared: Prepared | None) -> list[NamedTensor]:
+    execute = context.service.engine.execute
+    return context.profile.record(execute, call, prepared) if context.profile else execute(call, prepared)
 
 
 async def _run(context: Context, prepared: Prepared | None, execute: _Execute, encode: _Encode) -> Reply:
@@ -156,18 +162,25 @@ async def _run_and_store(
     engine = context.service.engine
     reserved = _reserve_for(context, prepared)
     is_slow = not (updated or is_quick(prepared))
-    ahead = await context.offload(partial(engine.execute, parsed.value.call, prepared)) if is_slow else []
+
+    def execute(call: Call, prepared: Prepared | None) -> list[NamedTensor]:
+        context.finished("queue")
+        outputs = _execute(context, call, prepared)
+        context.finished("run")
+        return outputs
+
+    ahead = await context.offload(partial(execute, parsed.value.call, prepared)) if is_slow else []
 
     def apply(transaction: Transaction) -> Answer:
         if parsed.is_current(transaction.describe):
             made = parsed.value
-            outputs = ahead or engine.execute(made.call, prepared)
+            outputs = ahead or execute(made.call, prepared)
         else:
             ahead.clear()
             made = parsed.remade(transaction.find)
             replanned = engine.prepare(made.call)
             _reserve_for(context, replanned, beyond=reserved)
-            outputs = engine.execute(made.call, replanned)
+            outputs = execute(made.call, replanned)
         reply = made.reply(
             [
                 output._replace(tensor=output.tensor._replace(array=None, origin=kept)) if kept else output

@@ -5,6 +5,7 @@ import asyncio
 from starlette.requests import Request
 from starlette.types import Receive, Scope
 
+from tensorops.ops.profiling import Profile
 from tensorops.service.http.context import RequestContext
 from tensorops.service.state import Service
 from tensorops.service.store.database.base import UnansweredCommit
@@ -17,6 +18,9 @@ _LAST_MOMENT = 1  # seconds past the deadline, for a commit that has begun
 
 
 class Context(RequestContext):
+    profile: Profile | None = None
+    """If the call is to give one."""
+
     def __init__(self, service: Service, scope: Scope, receive: Receive, method: str) -> None:
         super().__init__(service.settings, service.metrics, service.admission, scope, receive, method)
         self.service = service

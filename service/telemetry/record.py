@@ -20,6 +20,9 @@ class RequestRecord:
     """Why the request was refused."""
     caller = Caller()
     """Until a key says otherwise, or if none is needed."""
+    batch_size = 1
+    """How many calls ran together."""
+    _waited = 0.0
 
     def __init__(self, method: str, path: str, headers: Mapping[bytes, bytes], peer: Sequence[Any] | None) -> None:
         self.method, self.path, self.headers, self.peer = method, path, headers, peer
@@ -41,7 +44,14 @@ class RequestRecord:
             "request_id": self.request_id.decode(),
         }
 
+    def note_batch(self, size: int, waited: float) -> None:
+        self.batch_size, self._waited = size, self._waited + waited
+
     def finished(self, stage: str) -> None:
-        now = perf_counter()
-        self.stages.append((stage, now - self._stage_started))
+        now, waited, self._waited = perf_counter(), self._waited, 0
+        self.stages += [("queue", waited)] if waited else ()
+        self.stages.append((stage, now - self._stage_started - waited))
         self._stage_started = now
+
+    def seconds_by_stage(self) -> dict[str, float]:
+        return {name: round(sum(spent for stage, spent in self.stages if stage == name), 6) for name, _ in self.stages}

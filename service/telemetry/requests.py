@@ -34,7 +34,7 @@ class Telemetry:
         if log.isEnabledFor(level := logging.DEBUG if status < 400 and message == "request" else logging.INFO):
             fields = {"method": request.method, "path": request.path[:256], "status": status, "code": request.code}
             fields |= {"op": request.op or None, "seconds": round(seconds, 6), **request.origin()}
-            stages = {"stages": {stage: round(spent, 6) for stage, spent in request.stages}} if is_slow else {}
+            stages = {"stages": request.seconds_by_stage()} if is_slow else {}
             log.log(level, message, extra=fields | stages)
 
     def log_usage(self) -> None:

@@ -8,10 +8,13 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from tensorops.ops import profiling
 from tensorops.ops.backends import Executable, StepFunction
 from tensorops.ops.backends.cpu.commands import Commands
 from tensorops.ops.backends.cpu.compiler import Compiled, Spec
 from tensorops.ops.backends.cpu.frames import address
+from tensorops.ops.backends.cpu.launch import Command
+from tensorops.ops.backends.cpu.parallel.batching import Shareable
 from tensorops.ops.backends.cpu.parallel.team import Team
 from tensorops.ops.backends.weights import Preparation, Weights
 from tensorops.ops.ir.primitives import Structural
@@ -46,6 +49,8 @@ class _Stretch(NamedTuple):
     start: int
     nbytes: int
     frees: list[int]
+    native: list[Step]
+    shareable: Shareable | None
     step: Step | None = None
     function: StepFunction | None = None
     """There is none while the step has symbolic sizes."""
@@ -80,21 +85,24 @@ class CommandList:
         addresses.update({preparation: address(array) for preparation, array in self._prepared.items()})
         self._read_natively = {commands.slots.get(operand) for step in native for operand in step.operands}
 
-        words, frees, start = list(commands.sizes), list[int](), len(commands.sizes)
+        words, frees, start, steps = list(commands.sizes), list[int](), len(commands.sizes), list[Step]()
         self._stretches: list[_Stretch] = []
+
+        def stretch(*on_host: Any) -> _Stretch:
+            shareable = _shareable([native[step] for step in steps], addresses)
+            return _Stretch(8 * start, 8 * (len(words) - start), frees, steps, shareable, *on_host)
+
         for step in commands.by_step:
             if step in native:
                 words += native[step].encode(addresses)
+                steps.append(step)
             else:
                 is_fixed = not any(value.is_symbolic for value in (*step.operands, *step.values()))
                 arrays = (tuple(map(self._refer_to, values)) for values in (step.operands, step.results))
-                stretch = _Stretch(
-                    8 * start, 8 * (len(words) - start), frees, step, on_host(step) if is_fixed else None, *arrays
-                )
-                self._stretches.append(stretch)
-                frees, start = [], len(words)
+                self._stretches.append(stretch(step, on_host(step) if is_fixed else None, *arrays))
+                frees, start, steps = [], len(words), []
             frees += [commands.slots[value] for value in step.frees if value in commands.slots]
-        self._stretches.append(_Stretch(8 * start, 8 * (len(words) - start), []))
+        self._stretches.append(stretch())
         self._traffic = sum(command.traffic for command in native.values())
 
         self._words = np.array([*map(hint, words)], np.int64)
@@ -122,24 +130,30 @@ class CommandList:
         shape_of = cache(partial(substituted, evaluate=evaluate))
         outputs = [(shape_of(output.shape), output.dtype.numpy) for output in commands.outputs]
         arena_bytes, traffic = substituted((commands.memory.arena_bytes, self._traffic), evaluate)
-        stretches = [
-            self._bind_stretch(stretch, evaluate) if self._evaluate else stretch for stretch in self._stretches
-        ]
+        stretches = [self._bind_stretch(stretch, traffic, evaluate) for stretch in self._stretches]
         names = [leaf.params["name"] for leaf in commands.plan.inputs]
         results = [commands.slots[output] for output in commands.plan.outputs]
         unused = [words] * (len(commands.slots) - len(names) - len(outputs))
-        first, run_commands, makes_dense = address(words), self._team.run, bool(self._evaluate)
+        first, team, makes_dense = address(words), self._team, bool(self._evaluate)
 
         def run(given: Mapping[str | int, Array]) -> list[Array]:
             inputs = [np.asarray(given[name], order="C") for name in names] if makes_dense else map(given.get, names)
             arrays: list[Any] = [words, _arena(arena_bytes) if arena_bytes else words, *inputs]
             skew = _skew(arrays[2:]) if traffic >= _WORTH_SKEWING else 0
             arrays += [_skewed(*each, skew) if skew else buffers.empty(*each) for each in outputs] + unused
-            addresses = [*map(address, arrays)]
+            addresses, profile = [*map(address, arrays)], profiling.current.get()
             for stretch in stretches:
-                if stretch.nbytes:
-                    run_commands(first + stretch.start, stretch.nbytes, traffic, addresses)
-                if stretch.step:
+                if profile:
+                    timings = np.zeros(len(stretch.native), np.int64)
+                    team.run(first + stretch.start, stretch.nbytes, traffic, addresses, timings=address(timings))
+                    profile.add(zip(stretch.native, (timings / 1e9).tolist(), strict=True))
+                elif stretch.shareable:
+                    team.run_in_a_batch(first + stretch.start, stretch.nbytes, traffic, addresses, stretch.shareable)
+                elif stretch.nbytes:
+                    team.run(first + stretch.start, stretch.nbytes, traffic, addresses)
+                if stretch.step and profile:
+                    profile.timed(stretch.step, self._run_on_host, stretch, arrays, addresses)
+                elif stretch.step:
                     self._run_on_host(stretch, arrays, addresses)
             return [arrays[slot] for slot in results]
 
@@ -155,8 +169,11 @@ class CommandList:
         traffic, addresses = min(times, 2**20) * self._traffic, [*map(address, slots)]
         self._team.run(address(self._words) + start, nbytes, traffic, addresses, (kernel, words))
 
-    def _bind_stretch(self, stretch: _Stretch, evaluate: Callable[[Size], int]) -> _Stretch:
-        if not (step := stretch.step):
+    def _bind_stretch(self, stretch: _Stretch, traffic: int, evaluate: Callable[[Size], int]) -> _Stretch:
+        if stretch.shareable:
+            shareable = substituted(stretch.shareable, evaluate)
+            stretch = stretch._replace(shareable=shareable if shareable.suits_a_batch(traffic) else None)
+        if not (self._evaluate and (step := stretch.step)):
             return stretch
         operands, results = substituted((stretch.operands, stretch.results), evaluate)
         if stretch.function:
@@ -180,6 +197,14 @@ class CommandList:
             else:
                 arrays[place] = np.asarray(array, order="C") if place in self._read_natively else array
                 addresses[place] = address(np.asarray(arrays[place]))
+
+
+def _shareable(commands: Sequence[Command], addresses: Mapping[object, int]) -> Shareable | None:
+    if not (found := [(each.sharing, len(each.frame)) for each in commands if each.sharing]):
+        return None
+    base, offset = max((each for each, _ in found), key=lambda each: hint(each.elements)).operand
+    slot, offset = (base, offset) if isinstance(base, int) else (None, offset + addresses.get(base, 0))
+    return Shareable(slot, offset, 4 * sum(each.elements for each, _ in found), max(length for _, length in found))
 
 
 def _skew(inputs: Sequence[Array]) -> int:

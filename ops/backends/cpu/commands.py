@@ -50,7 +50,8 @@ class Commands:
         for leaf in (leaf for leaf in plan.leaves if leaf.primitive is Structural.SIZES):
             self._first_size[leaf] = len(self.sizes)
             self.sizes += leaf.params["sizes"]
-        self._weights = set(plan.leaves).difference(plan.inputs, self._first_size) if packs else set()
+        self._leaves = set(plan.leaves)
+        self._weights = self._leaves.difference(plan.inputs, self._first_size) if packs else set()
         self.by_step = {step: self._command(step) for step in steps}
         """There is no command for a step that Python runs."""
 
@@ -85,7 +86,8 @@ class Commands:
             locations.append(Location(Pointer(Preparation(b, packing)), packing.strides))
         pointers, strides = zip(*locations, strict=True)
         layout = kernel.layout(strides)
-        return products.command(kernel, layout, pointers, product, packing, self._target, self._threads)
+        command = products.command(kernel, layout, pointers, product, packing, self._target, self._threads)
+        return command if b in self._leaves else command._replace(sharing=None)
 
     def _can_compile(self, step: Step, kernel: Kernel) -> bool:
         instructions, head = kernel.body.instructions, step.group and step.group.head

@@ -9,7 +9,9 @@ from tensorops.schemas.dtypes import Array
 from tensorops.schemas.limits import MIB
 
 SCRATCH_BYTES = 2 * MIB  # for each thread; only the pages that kernels touch take memory
-_FRAME_BYTES = MIB  # after the scratch memory of a thread that runs commands
+THREAD_BYTES = (
+    SCRATCH_BYTES + MIB
+)  # The rest is for a command's frame, or in a batch for the epilogues' scratch to shift.
 
 STREAMED_BYTES = 20 * MIB
 """With this much memory traffic the result would not stay in the caches, so it is written past them."""
@@ -33,6 +35,6 @@ def scratch() -> object:
     try:
         return _local.memory
     except AttributeError:
-        memory = mmap.mmap(-1, SCRATCH_BYTES + _FRAME_BYTES, access=mmap.ACCESS_COPY)
+        memory = mmap.mmap(-1, THREAD_BYTES, access=mmap.ACCESS_COPY)
         _local.memory = (ctypes.c_char * len(memory)).from_buffer(memory)
         return _local.memory

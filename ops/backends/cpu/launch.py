@@ -24,19 +24,29 @@ class Pointer(NamedTuple):
 Word: TypeAlias = int | Pointer
 
 
+class Sharing(NamedTuple):
+    """Of a command whose kernel can serve several calls at once. Its frame starts with a link to the next call's."""
+
+    key_length: int
+    """How many words after the link must be equal."""
+    operand: Pointer
+    elements: int
+
+
 class Command(NamedTuple):
     spec: Spec
     frame: Sequence[Word]
     tasks: int
     traffic: int
     """Its cost, in bytes of memory traffic."""
+    sharing: Sharing | None = None
 
     @property
     def bases(self) -> list[object]:
         return [self.spec, *(word.base for word in self.frame if isinstance(word, Pointer))]
 
     def encode(self, addresses: Mapping[object, int]) -> list[int]:
-        """As `work_stealing.run_commands` reads it."""
+        """As `work_stealing.Header` reads it."""
         words, relocations = list[int](), list[int]()
         for position, word in enumerate(self.frame):
             if not isinstance(word, Pointer):
@@ -46,7 +56,8 @@ class Command(NamedTuple):
                 relocations += position, word.base
             else:
                 words.append(word.offset + (0 if word.base is None else addresses[word.base]))
-        return [addresses[self.spec], self.tasks, self.traffic, len(words), len(relocations), *words, *relocations]
+        header = [addresses[self.spec], self.tasks, self.traffic, self.sharing.key_length if self.sharing else 0]
+        return [*header, len(words), len(relocations), *words, *relocations]
 
 
 class Loaded(NamedTuple):

@@ -11,7 +11,7 @@ from tensorops.ops import reference
 from tensorops.ops.backends.cpu.codegen import contraction, unpacking
 from tensorops.ops.backends.cpu.codegen.packing import MOST_COLUMNS, MOST_ROWS, Format
 from tensorops.ops.backends.cpu.compiler import Spec
-from tensorops.ops.backends.cpu.launch import Command, Pointer, Word
+from tensorops.ops.backends.cpu.launch import Command, Pointer, Sharing, Word
 from tensorops.ops.backends.cpu.nest import PRODUCT_BYTES, Mode
 from tensorops.ops.backends.cpu.schedule import Schedule, Tiles, schedule
 from tensorops.ops.backends.cpu.target import Target
@@ -131,7 +131,7 @@ def command(
         return Tiles(*zip(*(tiles.get(id(axis), (1, axis.size)) for axis in axes), strict=True))
 
     if len(body.instructions) == len(body.stores) == 1 and (columns.size == 1 or same(columns.strides[1], itemsize)):
-        axes, out, epilogue, cost = kept, pointer(1), list[Word]([0]), 0
+        axes, out, epilogue, cost, tile_bytes = kept, pointer(1), list[Word]([0]), 0, 0
         out_strides = [axis.strides[1] for axis in axes]
     else:
         chosen, axes = _epilogue(kernel, layout._replace(kept=kept), target)
@@ -142,21 +142,22 @@ def command(
         ]
         offsets = [0, *chosen.layout.offsets[1:]]
         chosen = chosen._replace(layout=chosen.layout._replace(kept=local, offsets=offsets))
-        spec, frame, _, cost = chosen.command(pointers, tiles_of(axes))
-        out, epilogue = Pointer(None, 0), [Pointer(spec), *frame]
+        spec, frame, _, cost, _ = chosen.command(pointers, tiles_of(axes))
+        out, epilogue, tile_bytes = Pointer(None, 0), [Pointer(spec), *frame], prod(heights) * pitch * itemsize
 
     inner = layout.reduced or [Axis(1, still)]
     place = next(number for number, axis in enumerate(reversed(axes)) if axis is columns)
-    words: list[Word] = [pointer(-2), pointer(-1), out, epilogue[0], bool(packing), start, stop, place]
-    words += len(axes), len(inner)
-    for axis, tile, count, stride in reversed(list(zip(axes, *tiles_of(axes), out_strides, strict=True))):
-        words += axis.size, tile, count, *axis.strides[-2:], stride
+    words: list[Word] = [0, pointer(-1), bool(packing), start, stop, len(inner)]
     for axis in reversed(inner):
         words += axis.size, *axis.strides[-2:]
+    sharing = None if is_lanewise else Sharing(len(words) - 1, pointer(-1), b.size)
+    words += pointer(-2), out, epilogue[0], tile_bytes, place, len(axes)
+    for axis, tile, count, stride in reversed(list(zip(axes, *tiles_of(axes), out_strides, strict=True))):
+        words += axis.size, tile, count, *axis.strides[-2:], stride
     traffic = cost + product.size * (depth * (4 if is_lanewise else 1) // _PRODUCTS_PER_BYTE + itemsize) + b.nbytes
     coding = [packing.coding] if isinstance(packing, BlockPacking) else []
     spec = Spec(contraction.render, (a.dtype, b.dtype, is_lanewise, *coding))
-    return Command(spec, words + epilogue[1:], prod(tiles_of(axes).counts), traffic)
+    return Command(spec, words + epilogue[1:], prod(tiles_of(axes).counts), traffic, sharing)
 
 
 def _epilogue(kernel: Kernel, layout: Layout, target: Target) -> tuple[Schedule, list[Axis]]:

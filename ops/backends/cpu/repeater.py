@@ -11,7 +11,7 @@ from tensorops.ops.backends.cpu.command_list import CommandList
 from tensorops.ops.backends.cpu.compiler import Compiled, Spec
 from tensorops.ops.backends.cpu.frames import address
 from tensorops.ops.backends.cpu.launch import Runtime
-from tensorops.ops.backends.cpu.parallel.work_stealing import is_cancelled
+from tensorops.ops.backends.cpu.parallel.work_stealing import CALL_WORDS, is_cancelled
 from tensorops.ops.backends.cpu.tiers import Linker, patience_for
 from tensorops.ops.backends.loops import Progress, one_at_a_time
 from tensorops.ops.ir.loops import Loop
@@ -29,7 +29,7 @@ def repeat_commands(f: Function) -> None:
     A move is two slots and a step. They trade addresses, and the first then adds the step.
     """
     run_commands, call, left, condition, moves, end_of_moves = f.words(6)
-    slots = call + 40
+    slots = call + 8 * CALL_WORDS
     for leave in f.forever():
         f.call_kernel(run_commands, call, f.start, f.stop, f.scratch)
         f.store(left, remaining := f.load(left) - 1)

@@ -12,6 +12,7 @@ from typing import TypeAlias
 
 import numpy as np
 
+from tensorops.ops import profiling
 from tensorops.ops.backends import Executable, HostBackend
 from tensorops.ops.backends.cuda import fused, renderer, structural
 from tensorops.ops.backends.cuda.arrays import DeviceArray
@@ -45,7 +46,10 @@ def compile_placed(plan: Plan, host: HostBackend, gpu_named: Callable[[str], Gpu
                 held.copies[leaf] = {None: given[leaf.params["name"]] if is_input else leaf.params["array"]}
             for step, gpu, function in program:
                 check_cancelled()
-                held.run(step, gpu, function)
+                if profile := profiling.current.get():
+                    profile.timed(step, held.run_and_wait, step, gpu, function)
+                else:
+                    held.run(step, gpu, function)
             return [held.on_host(output) for output in plan.outputs]
 
     def run(given: Mapping[str | int, Array]) -> list[Array]:
@@ -90,6 +94,12 @@ class _Held:
         self.copies.update({value: {gpu: array} for value, array in zip(step.results, results, strict=True)})
         for value in step.frees:
             del self.copies[value]
+
+    def run_and_wait(self, step: Step, gpu: str | None, function: _Function) -> None:
+        self.run(step, gpu, function)
+        if gpu:
+            with self._using(gpu) as stream:
+                stream.synchronize()
 
     def on_host(self, value: Value) -> Array:
         copies = self.copies[value]

@@ -22,6 +22,7 @@ from tensorops.schemas.messages import clip, quote
 from tensorops.schemas.onnx_files import attributes_of, external_entries
 from tensorops.schemas.tensors import UNKNOWN, Shape
 
+_LONGEST_LABEL = 1024
 _DEEPEST = 64
 _KINDS = onnx.AttributeProto
 _PASSED_ON = {"Identity": ("sequence", "optional"), "Optional": ("sequence",), "OptionalGetElement": ("sequence",)}
@@ -99,6 +100,9 @@ class Flattener(ABC):
             self._limits.enforce_program_nodes(max(next(self._visited), len(self.nodes)))
             start = len(self.nodes)
             self._add(node, scope)
+            label = (node.name or next(filter(None, node.output), ""))[:_LONGEST_LABEL]
+            for emitted in (each for each in self.nodes[start:] if label not in ("", each["name"])):
+                emitted.setdefault("label", label)
             if not scope.depth and (node.op_type in ("If", *LOOPS) or function_for(node, self._functions)):
                 for result in (each for each in self.nodes[start:] if not each.get("hidden")):
                     result["stands_for"] = (index, clip(f"{node.domain or 'onnx'}.{node.op_type}"))

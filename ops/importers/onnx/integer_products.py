@@ -59,7 +59,8 @@ class _Rewriter:
             if not (parts := self._parts(node, position)):
                 yield node
                 continue
-            shared = {field: node[field] for field in ("when", "hidden") if field in node}
+            shared: Document = {field: node[field] for field in ("when", "hidden") if field in node}
+            shared["label"] = node.get("label", node["name"])
             yield from (part | shared | {"hidden": True} for part in parts[:-1])
             yield parts[-1] | shared | {"name": node["name"], "stands_for": (index, node["op"])}
 

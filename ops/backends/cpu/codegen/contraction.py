@@ -5,12 +5,15 @@ of terms, it packs the rows of a and, unless they are prepared weights, the pane
 kernel of their own, which unpacks each panel. With an epilogue it sums into scratch memory, and then calls that kernel
 on the same task, while the sums are still in the cache.
 
+Calls that run together have their frames linked. Their rows then share the tiles, and each has its own epilogue.
+
 The frame holds, in order:
 
-- the addresses of a, b and the result, and that of the epilogue or 0;
-- whether b is packed, where the terms start and stop, the columns' axis, and the number of kept and inner axes;
+- the address of the next call's frame, or 0;
+- what those have in common: the address of b, whether it is packed, where the terms start and stop, the number of inner
+  axes, and for each of them, innermost first, its size and the strides of a and b;
+- the fields of `_Call`;
 - for each kept axis, innermost first: its size, a tile's size, the number of tiles, and the three strides;
-- for each inner axis, innermost first: its size and the strides of a and b;
 - the epilogue's frame.
 """
 
@@ -36,20 +39,45 @@ def render(f: Function, a: DType, b: DType, is_lanewise: bool, coding: Coding | 
     """In a lanewise product, such as a depthwise convolution, each column has an a of its own."""
     form = Format.of(a, b, is_lanewise, f.target)
     block, zeros = f.reserve(PRODUCT_BYTES), f.reserve(form.width * form.sum.itemsize)
-    *addresses, epilogue, is_prepared, start, stop, column_axis, rank, inner_rank = f.words(10)
-    inner, is_prepared = f.rest_of_frame() + 48 * rank, is_prepared.ne(0)
-    addresses[2] = epilogue.eq(0).select(addresses[2], block)
+    _, corner_of_b, is_prepared, start, stop, inner_rank = f.words(6)
+    inner = f.rest_of_frame()
+    own = inner - f.frame + 24 * inner_rank
     for task in f.range(f.start, f.stop):
-        f.store(zeros, f.constant(0, form.kind).splat(form.width))  # An epilogue uses the same scratch memory.
-        box = _locate(task, addresses, rank, column_axis, is_direct=epilogue.eq(0))
-        operands = Operands(form, box.a_rows, box.rows, box.b, box.columns, *box.strides, inner, inner_rank)
-        for first in f.range(start, stop, RUN * form.terms):
-            count = (stop - first).min(RUN * form.terms)
-            _RunOfTerms(operands, box.out_rows, first, count, first.eq(start), zeros).multiply(
-                is_prepared, stop, coding
-            )
-        with f.when(epilogue.ne(0)):
-            f.call_kernel(epilogue, inner + 24 * inner_rank, task, task + 1, f.scratch)
+        frame = Variable(f.frame)
+        for leave in f.forever():
+            f.store(zeros, f.constant(0, form.kind).splat(form.width))  # An epilogue uses the same scratch memory.
+            served, shift = Variable(frame.value), Variable(f.constant(0))
+            box = _gather(task, frame, own, corner_of_b, block)
+            operands = Operands._make([form, box.a_rows, box.rows, *box.columns, inner, inner_rank])
+            for first in f.range(start, stop, RUN * form.terms):
+                count = (stop - first).min(RUN * form.terms)
+                _RunOfTerms(operands, box.out_rows, first, count, first.eq(start), zeros).multiply(
+                    is_prepared.ne(0), stop, coding
+                )
+            for end in f.forever():
+                call = _Call.at(served.value + own)
+                with f.when(call.epilogue.ne(0)):  # It finds its sums at the start of its scratch memory.
+                    f.call_kernel(call.epilogue, call.axes + 48 * call.rank, task, task + 1, f.scratch + shift.value)
+                served.value, shift.value = f.load(served.value), shift.value + call.tile_bytes
+                end(served.value.eq(frame.value))
+            leave(frame.value.eq(0))
+
+
+class _Call(NamedTuple):
+    a: Register
+    out: Register
+    epilogue: Register
+    """Its address, or 0."""
+    tile_bytes: Register
+    """What the sums of a task take of scratch memory."""
+    column_axis: Register
+    rank: Register
+    axes: Register
+
+    @classmethod
+    def at(cls, address: Register) -> "_Call":
+        a, out, epilogue, tile_bytes, column_axis, rank = address.f.words_at(address, 6)
+        return cls(a, out, epilogue, (tile_bytes + 63) & -64, column_axis, rank, address + 48)
 
 
 class _Box(NamedTuple):
@@ -57,28 +85,43 @@ class _Box(NamedTuple):
     out_rows: Register
     """Both are tables of addresses."""
     rows: Register
-    b: Register
-    columns: Register
-    strides: tuple[Register, Register]
-    """Of a and of b, from column to column."""
+    columns: Sequence[Register]
+    """Where they start in b, how many they are, and the strides of a and of b from one to the next."""
 
 
-def _locate(
-    task: Register, addresses: Sequence[Register], rank: Register, column_axis: Register, *, is_direct: Register
-) -> _Box:
+def _gather(task: Register, frame: Variable, own: Register, b: Register, block: Register) -> _Box:
+    """The task's rows in as many calls as fit and have the same columns. It moves `frame` past those."""
     f = task.f
-    tables = f.reserve(8 * MOST_ROWS), f.reserve(8 * MOST_ROWS)
-    for table, address in zip(tables, addresses[::2], strict=True):
+    tables = [f.reserve(2 * 8 * MOST_ROWS) for _ in range(2)]  # with room for a call that turns out not to fit
+    rows, taken, *columns = (Variable(f.constant(0)) for _ in range(6))
+    for leave in f.forever():
+        call = _Call.at(frame.value + own)
+        box = _locate(task, call, b, block + taken.value, [table + 8 * rows.value for table in tables])
+        fits = (rows.value + box.rows <= MOST_ROWS) & (taken.value + call.tile_bytes <= PRODUCT_BYTES)
+        for known, found in zip(columns, box.columns, strict=True):
+            fits &= known.value.eq(found)
+        leave(rows.value.ne(0) & ~fits)
+        for known, found in zip(columns, box.columns, strict=True):
+            known.value = found
+        rows.value, taken.value = rows.value + box.rows, taken.value + call.tile_bytes
+        frame.value = f.load(frame.value)
+        leave(frame.value.eq(0))
+    return _Box(tables[0], tables[1], rows.value, [each.value for each in columns])
+
+
+def _locate(task: Register, call: _Call, corner_of_b: Register, block: Register, tables: Sequence[Register]) -> _Box:
+    f, is_direct = task.f, call.epilogue.eq(0)
+    for table, address in zip(tables, (call.a, is_direct.select(call.out, block)), strict=True):
         f.store(table, address)
-    rest, b, rows, columns = map(Variable, (task, addresses[1], f.constant(1), f.constant(1)))
-    for axis in f.range(0, rank):
-        size, tile, count, a_stride, b_stride, out_stride = f.words_at(f.rest_of_frame() + 48 * axis, 6)
+    rest, b, rows, columns = map(Variable, (task, corner_of_b, f.constant(1), f.constant(1)))
+    for axis in f.range(0, call.rank):
+        size, tile, count, a_stride, b_stride, out_stride = f.words_at(call.axes + 48 * axis, 6)
         first = rest.value % count * tile
         rest.value //= count
         b.value += first * b_stride
         extent, before = (size - first).min(tile), rows.value
-        columns.value = axis.eq(column_axis).select(extent, columns.value)
-        copies = axis.eq(column_axis).select(1, extent)
+        columns.value = axis.eq(call.column_axis).select(extent, columns.value)
+        copies = axis.eq(call.column_axis).select(1, extent)
         for row in f.range(0, before):
             for table, stride, start in zip(
                 tables, (a_stride, out_stride), (first, is_direct.select(first, 0)), strict=True
@@ -87,8 +130,8 @@ def _locate(
                 for copy in f.range(0, copies):
                     f.store(table + 8 * (copy * before + row), corner + copy * stride)
         rows.value = before * copies
-    a_stride, b_stride = f.words_at(f.rest_of_frame() + 48 * column_axis + 24, 2)
-    return _Box(*tables, rows.value, b.value, columns.value, (a_stride, b_stride))
+    strides = f.words_at(call.axes + 48 * call.column_axis + 24, 2)
+    return _Box(tables[0], tables[1], rows.value, [b.value, columns.value, *strides])
 
 
 class _Panel(NamedTuple):

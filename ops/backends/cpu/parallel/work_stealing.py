@@ -7,6 +7,7 @@ Every piece of work is followed by an atomic write, which also puts non-temporal
 
 import platform
 import time
+from typing import NamedTuple
 
 from tensorops.ops.backends.cpu.codegen.builder import Function, Register, Term, Variable
 from tensorops.ops.backends.cpu.frames import SCRATCH_BYTES
@@ -24,7 +25,7 @@ PATIENCE = 100_000
 """Nanoseconds for which a follower looks for another pass before it sleeps: about what waking it takes."""
 
 
-class _Words:
+class Words:
     """Shared int64 words. `add` and `swap` give the earlier value."""
 
     def __init__(self, address: Register) -> None:
@@ -42,44 +43,83 @@ class _Words:
     def swap(self, word: int, value: Term) -> Register:
         return self._change("xchg", word, value)
 
-    def slot(self, member: Register) -> "_Words":
-        return _Words(self.address + 8 * (at.SLOTS + member * at.LINE))
+    def slot(self, member: Register) -> "Words":
+        return Words(self.address + 8 * (at.SLOTS + member * at.LINE))
 
     def _change(self, how: str, word: int, value: Term) -> Register:
         pointer = self.f.pointer(self.address + 8 * word)
         return self.f.emit(f"atomicrmw {how} {pointer}, {self.address.like(value)} seq_cst", "i64")
 
 
+CALL_WORDS = 6
+"""Those of the frame of `run_commands` that come before the slots."""
+
+
+class Header(NamedTuple):
+    """What a command starts with. Its frame follows, and then its relocations: each is a position in the frame, and the
+    slot whose address is added there."""
+
+    frame: Register
+    kernel: Register
+    tasks: Register
+    traffic: Register
+    key_length: Register
+    length: Register
+    relocations: Register
+
+    @classmethod
+    def at(cls, address: Register) -> "Header":
+        return cls(address + 48, *address.f.words_at(address, 6))
+
+    @property
+    def end(self) -> Register:
+        return self.frame + 8 * (self.length + self.relocations)
+
+    def relocate(self, call: Register, frame: Register) -> None:
+        f = call.f
+        f.call("memcpy", [f.pointer(frame), f.pointer(self.frame), 8 * self.length], "ptr")
+        for pair in f.range(self.length, self.length + self.relocations, 2):
+            position, slot = f.words_at(self.frame + 8 * pair, 2)
+            f.store(frame + 8 * position, f.load(self.frame + 8 * position) + f.load(call + 8 * (CALL_WORDS + slot)))
+
+
 def run_commands(f: Function) -> None:
     """Run the commands from the address `start` to the address `stop`, unless the call is cancelled.
 
     The frame holds the address of the shared state, the number of threads, the address of the cancel word, the
-    deadline, the traffic of the whole plan, and then the address in each slot.
-
-    A command holds the kernel's address, its tasks and traffic, the lengths of its frame and its relocations, and then
-    those two. A relocation is a position in the frame and the slot whose address is added there.
+    deadline, the traffic of the whole plan, where to note each command's nanoseconds or 0, and each slot's address.
     """
-    shared, threads, _, _, total = f.words(5)
-    command, frame, is_long = Variable(f.start), f.scratch + SCRATCH_BYTES, total >= WORTH_WAKING
+    shared, threads, _, _, total, timings = f.words(CALL_WORDS)
+    position, frame, is_long = Variable(f.start), f.scratch + SCRATCH_BYTES, total >= WORTH_WAKING
+    timing = Variable(timings)
     for leave in f.forever():
-        leave(command.value >= f.stop)
-        kernel, tasks, traffic, length, relocations = f.words_at(command.value, 5)
-        words = command.value + 40
-        f.call("memcpy", [f.pointer(frame), f.pointer(words), 8 * length], "ptr")
-        for pair in f.range(length, length + relocations, 2):
-            position, slot = f.words_at(words + 8 * pair, 2)
-            f.store(frame + 8 * position, f.load(words + 8 * position) + f.load(f.rest_of_frame() + 8 * slot))
-        command.value = words + 8 * (length + relocations)
-
-        members = (traffic // is_long.select(_SMALLEST_SHARE_WHEN_AWAKE, SMALLEST_SHARE)).min(threads).min(tasks).max(1)
-        pieces = (
-            (traffic // _SMALLEST_PIECE).min(members * _PIECES_IN_A_SHARE).max(traffic // _LARGEST_PIECE).max(members)
-        )
-        _lead(_Words(shared), kernel, frame, tasks, (tasks + pieces - 1) // pieces, members, is_long)
+        leave(position.value >= f.stop)
+        with f.when(timings.ne(0)):
+            f.store(timing.value, _now(f.scratch))
+        (command := Header.at(position.value)).relocate(f.frame, frame)
+        position.value = command.end
+        run_pass(Words(shared), command.kernel, frame, command.tasks, command.traffic, threads, is_long)
+        with f.when(timings.ne(0)):
+            f.store(timing.value, _now(f.scratch) - f.load(timing.value))
+            timing.value += 8
 
 
-def _lead(
-    shared: _Words,
+def run_pass(
+    shared: Words,
+    kernel: Register,
+    frame: Register,
+    tasks: Register,
+    traffic: Register,
+    threads: Register,
+    is_long: Register,
+) -> None:
+    members = (traffic // is_long.select(_SMALLEST_SHARE_WHEN_AWAKE, SMALLEST_SHARE)).min(threads).min(tasks).max(1)
+    pieces = (traffic // _SMALLEST_PIECE).min(members * _PIECES_IN_A_SHARE).max(traffic // _LARGEST_PIECE).max(members)
+    lead(shared, kernel, frame, tasks, (tasks + pieces - 1) // pieces, members, is_long)
+
+
+def lead(
+    shared: Words,
     kernel: Register,
     frame: Register,
     tasks: Register,
@@ -106,7 +146,7 @@ def _lead(
 
 
 def _share(
-    shared: _Words, start: Register, stop: Register, piece: Register, members: Register, is_long: Register
+    shared: Words, start: Register, stop: Register, piece: Register, members: Register, is_long: Register
 ) -> None:
     f = shared.f
     pieces = (stop - start + piece - 1) // piece
@@ -137,7 +177,7 @@ def follow(f: Function) -> None:
     A thread starts with one argument, so the frame holds all: the shared state, the member's number and its scratch.
     """
     address, member, scratch = f.words(3)
-    shared, seen, idle_since = _Words(address), Variable(f.constant(0)), Variable(f.constant(0))
+    shared, seen, idle_since = Words(address), Variable(f.constant(0)), Variable(f.constant(0))
     slot = shared.slot(member)
 
     def sleep() -> None:
@@ -173,7 +213,7 @@ def follow(f: Function) -> None:
                 sleep()
 
 
-def _work(shared: _Words, member: Register, scratch: Register) -> None:
+def _work(shared: Words, member: Register, scratch: Register) -> None:
     f = shared.f
     kernel, frame, call, piece, members = (shared[word] for word in range(at.KERNEL, at.MEMBERS + 1))
     for turn in f.range(0, members):
@@ -187,7 +227,7 @@ def _work(shared: _Words, member: Register, scratch: Register) -> None:
 
 def is_cancelled(call: Register, scratch: Register) -> Register:
     word, deadline = call.f.words_at(call + 16, 2)
-    found = Variable(_Words(word)[0].ne(0))
+    found = Variable(Words(word)[0].ne(0))
     with call.f.when(deadline.ne(0)):
         found.value = _now(scratch) >= deadline
     return found.value
@@ -199,7 +239,7 @@ def _now(scratch: Register) -> Register:
     return f.load(scratch) * 10**9 + f.load(scratch + 8)
 
 
-def _wait_while(shared: _Words, word: int, value: Register) -> None:
+def _wait_while(shared: Words, word: int, value: Register) -> None:
     """For a few microseconds at most. Then the core is offered to others, among whom may be the awaited thread."""
     f, spins = shared.f, Variable(shared.f.constant(0))
     hint = {"x86_64": "pause", "aarch64": "isb", "arm64": "isb"}.get(platform.machine(), "")

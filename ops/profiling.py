@@ -1,0 +1,57 @@
+"""How long each step of a call takes."""
+
+from collections import defaultdict
+from collections.abc import Callable, Iterable
+from contextvars import ContextVar
+from time import perf_counter
+from typing import Protocol, TypeVar
+
+from tensorops.schemas.replies import ProfileEntry
+
+Result = TypeVar("Result")
+
+
+class _Step(Protocol):
+    @property
+    def nodes(self) -> list[str]: ...
+
+
+class Profile:
+    """A step that runs again, as in a loop, has one entry. A step's time is without that of the steps within it."""
+
+    def __init__(self) -> None:
+        self._seconds: dict[_Step, float] = defaultdict(float)
+        self._total, self._depth = 0.0, 0
+
+    def record(self, run: Callable[..., Result], *arguments: object) -> Result:
+        """In place of any earlier try."""
+        self._seconds.clear()
+        token = current.set(self)
+        try:
+            return run(*arguments)
+        finally:
+            current.reset(token)
+
+    def add(self, timings: Iterable[tuple[_Step, float]]) -> None:
+        for step, seconds in timings:
+            if not self._depth or step.nodes:  # A back end's own plans count toward the step that they serve.
+                self._seconds[step] += seconds
+                self._total += seconds
+
+    def timed(self, step: _Step, run: Callable[..., Result], *arguments: object) -> Result:
+        if self._depth and not step.nodes:  # It may be on another thread.
+            return run(*arguments)
+        started, before = perf_counter(), self._total
+        self._depth += 1
+        try:
+            return run(*arguments)
+        finally:
+            self._depth -= 1
+            self.add([(step, perf_counter() - started - (self._total - before))])
+
+    def entries(self) -> list[ProfileEntry]:
+        """In the order of running."""
+        return [{"nodes": step.nodes, "seconds": round(seconds, 9)} for step, seconds in self._seconds.items()]
+
+
+current: ContextVar[Profile | None] = ContextVar("profile", default=None)
