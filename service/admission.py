@@ -189,7 +189,8 @@ class _Queue:
             caller, work, future = waiting.popleft()
             self._waiting.update({name: waiting} if waiting else {})
             self._running[name] += 1
-            pool = self._backlog_pool if (waiting or self._aside[name]) and caller.fraction < 1 else self._pool
+            has_backlog = waiting or self._aside[name] >= self.threads
+            pool = self._backlog_pool if has_backlog and caller.fraction < 1 else self._pool
             pool.submit(self._run, name, work, future)
 
     def _run(self, name: str, work: Callable[[], Any], future: "asyncio.Future[Any]") -> None:

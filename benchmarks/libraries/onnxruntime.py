@@ -38,6 +38,11 @@ def model(call: Call, folder: Path) -> Prepared:
     return Prepared(call.on(partial(_open(folder / call.file, alone=True).run, None)), first)
 
 
+def in_turn(calls: list[Call], folder: Path) -> Prepared:
+    session, inputs = _open(folder / calls[0].file, alone=True), [call.inputs() for call in calls]
+    return Prepared(lambda: [session.run(None, each)[0] for each in inputs], first)
+
+
 def answers(file: Path) -> Prepared:
     """Some inputs, and the outputs without any optimisation. A list of maps becomes a matrix."""
     options = onnxruntime.SessionOptions()

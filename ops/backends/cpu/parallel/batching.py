@@ -5,7 +5,7 @@ While one batch runs, the calls that come for the same operand wait, each on its
 
 import threading
 from collections import deque
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass, field
 from math import inf
@@ -82,29 +82,29 @@ class _Member:
 class Batcher:
     def __init__(self, run: Callable[[Sequence[Work]], None]) -> None:
         self._run, self._lock = run, threading.Lock()
-        self._queues: dict[int, deque[_Member]] = {}
+        self._queues: dict[Hashable, deque[_Member]] = {}
 
-    def run(self, work: Work, operand: int, operand_bytes: int) -> None:
-        """`operand` is the address of the largest, which no other namespace's call can have."""
+    def run(self, work: Work, key: Hashable, operand_bytes: int) -> None:
+        """Along with the calls that are waiting under the same key."""
         caller: Caller | None = getattr(_this_thread, "caller", None)
         if caller is None:
             return self._run([work])
         member, arrived = _Member(work, caller.due), perf_counter()
         with self._lock:
-            if operand in self._queues:
-                self._queues[operand].append(member)
+            if key in self._queues:
+                self._queues[key].append(member)
             else:
-                self._queues[operand], member.leads = deque(), [member]
+                self._queues[key], member.leads = deque(), [member]
         if not member.leads:
             with caller.waiting():
                 member.woken.wait()
         if member.leads:
-            self._lead(member, operand, operand_bytes)
+            self._lead(member, key, operand_bytes)
         if member.batch is None:  # Its leader failed before it began.
             return self._run([work])
         return caller.note_batch(member.batch[0], member.batch[1] - arrived)
 
-    def _lead(self, leader: _Member, operand: int, operand_bytes: int) -> None:
+    def _lead(self, leader: _Member, key: Hashable, operand_bytes: int) -> None:
         members, leader.leads, started = leader.leads, (), perf_counter()
         try:
             self._run([each.work for each in members])
@@ -113,12 +113,11 @@ class Batcher:
         finally:
             pace = (perf_counter() - started) / sum(each.work.traffic for each in members)
             with self._lock:
-                if following := _next_batch(self._queues[operand], _LONGEST_BATCH * operand_bytes, pace):
-                    # The latest leads, since its thread has the priority that the namespace's backlog has earned.
-                    following[-1].leads = following
+                if following := _next_batch(self._queues[key], _LONGEST_BATCH * operand_bytes, pace):
+                    following[0].leads = following
                 else:
-                    del self._queues[operand]
-            for member in (*following[-1:], *members):
+                    del self._queues[key]
+            for member in (*following[:1], *members):
                 member.woken.set()
 
 

@@ -4,6 +4,7 @@ import ctypes
 import os
 import threading
 from collections.abc import Sequence
+from itertools import cycle
 
 import numpy as np
 
@@ -48,7 +49,7 @@ class Team:
         self._shared[:] = 0
         self._starting = threading.Lock()
         self._has_followers = False
-        self._batcher = Batcher(self._run_together)
+        self._batcher, self._turns = Batcher(self._run_together), cycle(range(self._count))
 
     def run(
         self,
@@ -78,11 +79,12 @@ class Team:
     def run_in_a_batch(
         self, commands: int, nbytes: int, traffic: int, slots: Sequence[int], shareable: Shareable
     ) -> None:
-        """Likewise, along with other threads' calls that have the same operand."""
-        flag, (slot, offset, operand_bytes, longest_frame) = abandoned.get(), shareable
-        call = pack(self._address, self._usable(traffic), flag.word, flag.deadline, traffic, 0, *slots)
-        work = Work(call, commands, commands + nbytes, traffic, longest_frame)
-        self._batcher.run(work, offset + (0 if slot is None else slots[slot]), operand_bytes)
+        """Likewise, along with other threads' calls whose operand has the same address, and so the same namespace."""
+        flag, count, (slot, offset, operand_bytes, longest_frame) = abandoned.get(), self._usable(traffic), shareable
+        call = pack(self._address, count, flag.word, flag.deadline, traffic, 0, *slots)
+        # In the background a batch has one thread, so there are as many batches as processors.
+        key = offset + (0 if slot is None else slots[slot]), next(self._turns) if count < self._count else None
+        self._batcher.run(Work(call, commands, commands + nbytes, traffic, longest_frame), key, operand_bytes)
         if flag.is_set():
             raise Abandoned
 
