@@ -133,6 +133,7 @@ class _Queue:
         self._places, self._report = Shares(places), report
         self._waiting: dict[str, deque[_Waiting]] = {}
         self._running, self._aside = Counter[str](), Counter[str]()
+        self._lock = threading.Lock()
 
     def submit(self, caller: Caller, work: Callable[[], Result]) -> "asyncio.Future[Result]":
         if not self._places.has_room(caller, 1):
@@ -140,11 +141,10 @@ class _Queue:
                 "the queue of large calls (TENSOROPS_MAX_QUEUE), or this namespace's share of it, is full; "
                 "try again shortly"
             )
-        self._loop = asyncio.get_running_loop()
-        future: asyncio.Future[Result] = self._loop.create_future()
+        future: asyncio.Future[Result] = asyncio.get_running_loop().create_future()
         self.hold_place(caller, future)
-        self._waiting.setdefault(caller.namespace, deque()).append(_Waiting(caller, work, future))
-        self._start_some()
+        with self._changing():
+            self._waiting.setdefault(caller.namespace, deque()).append(_Waiting(caller, work, future))
         return future
 
     def hold_place(self, caller: Caller, future: "asyncio.Future[Any]") -> None:
@@ -163,22 +163,27 @@ class _Queue:
     @contextmanager
     def stepping_aside(self, name: str) -> Iterator[None]:
         """This one is for the work's own thread, which does not count as running meanwhile."""
-
-        def count(change: int) -> None:
-            self._aside[name] += change
-            self._running[name] -= change
-            self._start_some()
-
-        self._loop.call_soon_threadsafe(count, +1)
+        with self._changing():
+            self._aside[name] += 1
+            self._running[name] -= 1
         try:
             yield
         finally:
-            self._loop.call_soon_threadsafe(count, -1)
+            with self._changing():
+                self._aside[name] -= 1
+                self._running[name] += 1
 
     def close(self) -> None:
-        self._waiting.clear()
+        with self._changing():
+            self._waiting.clear()
         self._pool.shutdown()
         self._backlog_pool.shutdown()
+
+    @contextmanager
+    def _changing(self) -> Iterator[None]:
+        with self._lock:
+            yield
+            self._start_some()
 
     def _start_some(self) -> None:
         while self._waiting:
@@ -202,6 +207,6 @@ class _Queue:
             loop.call_soon_threadsafe(self._finished, name, future.set_exception, error)
 
     def _finished(self, name: str, settle: Callable[[Any], None], outcome: Any) -> None:
-        self._running[name] -= 1
         settle(outcome)
-        self._start_some()
+        with self._changing():
+            self._running[name] -= 1

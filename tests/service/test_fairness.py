@@ -7,6 +7,7 @@ from functools import partial
 
 import pytest
 
+from support.servers import wait_for
 from tensorops.ops.backends.cpu.parallel.threads import usable
 from tensorops.ops.cancellation import Event
 from tensorops.schemas.errors import Overloaded
@@ -95,3 +96,23 @@ def test_a_part_of_the_memory_is_kept(admission):
     admission.reserve(QUIET, 200, 100)
     with pytest.raises(Overloaded):
         admission.reserve(QUIET, 1, 0)
+
+
+@pytest.mark.parametrize(("held", "started"), [(0, 12), (400, 2)])
+def test_calls_that_wait_for_a_batch_make_way_if_memory_allows(admission, held, started):
+    async def main():
+        gate, waiting = threading.Event(), []
+
+        def work():
+            with admission.stepping_aside(NOISY, held):
+                waiting.append(True)
+                gate.wait(30)
+
+        flood = fill(admission, NOISY, work)
+        await asyncio.to_thread(wait_for, lambda: len(waiting) >= started)
+        await admission.submit(QUIET, int, Event())
+        assert len(waiting) == started
+        gate.set()
+        await asyncio.gather(*flood)
+
+    asyncio.run(main())
