@@ -203,8 +203,8 @@ class _NodeReader:
                     raise InvalidRequest("needs the name of a node")
                 outputs.append(Output(*self._resolve(spec.name), spec.label, spec))
         described = [
-            (node.name, node.op.name, node.context.loc, node.attrs, node.when, [e[::2] + e[3:] for e in node.edges])
-            for node in nodes
+            (n.name, n.label, n.op.name, n.context.loc, n.attrs, n.when, [e[::2] + e[3:] for e in n.edges])
+            for n in nodes
         ]
         parts = [
             Output(spec.name, part, f"{spec.name}.{part}")
@@ -237,7 +237,7 @@ class _NodeReader:
         draw = self.draw_count if draws else None
         self.draw_count += draws
         self.programs |= dict.fromkeys(programs)
-        return Node(spec.name, op, tuple(edges), attrs, context, when=when, draw=draw, body=body)
+        return Node(spec.name, op, tuple(edges), attrs, context, when=when, draw=draw, body=body, label=spec.label)
 
     def _resolve(self, reference: str) -> tuple[Name, str | None]:
         if reference in self.tensors:

@@ -53,6 +53,12 @@ class Node(NamedTuple):
     """A loop's, if that calls stored programs. Any other is read from the attrs as the loop is checked."""
     inner: "Inner | None" = None
     """The stored program that it calls, once that is inlined before it."""
+    label: str | None = None
+
+    @property
+    def title(self) -> str:
+        """What a profile calls it."""
+        return self.label or (self.name if isinstance(self.name, str) else self.op.name)
 
 
 class Output(NamedTuple):

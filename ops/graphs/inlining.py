@@ -175,7 +175,8 @@ class _Flattener:
             if scope.when:  # Its own condition may be a constant, which is never skipped.
                 when = (self._add_input(self._fresh(f"{names[node.name]} (when)"), when, scope.when, context), None)
         edges = tuple(Edge(edge.argument, edge.operand, names[edge.source], edge.result) for edge in node.edges)
-        return node._replace(name=names[node.name], edges=edges, context=context, when=when, draw=None)
+        label = scope.prefix + node.title
+        return node._replace(name=names[node.name], edges=edges, context=context, when=when, draw=None, label=label)
 
     def _add_program(self, node: Node, op: ProgramOp, outer: _Scope) -> Node:
         """Gives the node that gathers its results."""
@@ -200,10 +201,7 @@ class _Flattener:
         for own in (*graph.constants, *program.own_inputs):
             if own not in given:
                 names[own] = self._adopt(program, own, node.context)
-        labels = {output.source: name for name, output in graph.tensors.items() if output.result is None}
-        for each in graph.nodes:
-            label = each.name if isinstance(each.name, str) else labels.get(each.name, each.context.subject)
-            names[each.name] = self._fresh(prefix + label)
+        names |= {each.name: self._fresh(prefix + each.title) for each in graph.nodes}
         self._add_nodes(graph, scope)
 
         selected = [graph.tensors[str(spec.name)] for spec in graph.specs if spec.name in graph.tensors]

@@ -307,7 +307,7 @@ def test_weights_stay_their_program_s_and_a_pipeline_is_planned_once(tmp_path, m
     expected = shelf.run("g", x=shelf.run("f", x=X))
     np.testing.assert_array_equal(shelf.run(expr, x=X), expected)
     assert (len(computed), len([*tmp_path.glob("*/*")])) == (2, 2)
-    assert [node.name for node in shelf.call(expr, x=X).graph.nodes][:2] == ["f/x", "f/y"]
+    assert [node.title for node in shelf.call(expr, x=X).graph.nodes][:2] == ["f/x", "f/y"]
 
     again = counting(monkeypatch, engine_module, "make_plan"), counting(monkeypatch, pipelines, "inline")
     np.testing.assert_array_equal(shelf.run(expr, x=X[:70]), expected[:70])
