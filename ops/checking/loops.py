@@ -104,7 +104,8 @@ class _Body:
             limits = limits.model_copy(update={"max_nodes": max(limits.max_nodes, limits.max_program_nodes)})
         self._distinct = body_results(spec._asdict())
         with about("body", "attrs", "body"):
-            self.declared, self._graph, inline, self._plans = outer.body or body_of(spec.body, self._distinct, limits)
+            body = outer.body or body_of(spec.body, self._distinct, limits)
+        self.declared, self._graph, inline, self._plans, self._free_axes = body
         varying = [*spec.carry, *spec.scan]
         for name in (name for name in varying if name not in self.declared):
             raise InvalidGraph(
@@ -136,7 +137,8 @@ class _Body:
 
     def as_program(self, weights: Mapping[Name, Value]) -> loops.Body:
         """Like any program, it is planned once for sizes that change, and runs in stages where they depend on data."""
-        state = ProgramState(self._outer.program.weights if self._outer.program else Weights(), self._plans, {}, None)
+        prepared = self._outer.program.weights if self._outer.program else Weights()
+        state = ProgramState(prepared, self._plans, self._free_axes, None)
         constants: dict[Name, Value] = {**self._constants, **weights}
         # So a body that calls programs keeps its plans when the graph around it is planned again.
         captured = tuple((name, Preparation(each).owners, Preparation(each).key()) for name, each in weights.items())

@@ -144,6 +144,8 @@ class Body(NamedTuple):
     written: Mapping[Name, Input]
     """The tensors and scalars in it."""
     plans: PlanCache
+    free_axes: Mapping[Name, Collection[int]] = MappingProxyType({})
+    """Of its inputs, as the programs that it calls declare them."""
 
 
 class Inner(NamedTuple):

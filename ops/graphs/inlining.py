@@ -271,7 +271,7 @@ class _Flattener:
         """The tensors that its programs read at each call become further operands."""
         loop = loop if loop.body else self._with_stored_body(loop, scope)
         assert loop.body
-        inputs, graph, written, _ = loop.body
+        inputs, graph, written, *_ = loop.body
         with loop.context, about("body", "attrs", "body"):
             flat = _Flattener(self._shared, graph, inputs, written=written, callers=scope.programs)
         passed = {name: each for name, each in flat.own.items() if is_deferred(each[0])}
@@ -280,9 +280,8 @@ class _Flattener:
         operand = loop.op.by_name["inputs"]
         edges = [Edge(f"inputs[{len(inputs) + n}]", operand, name) for n, name in enumerate(passed)]
         written = {name: each for name, (each, _) in flat.own.items() if name not in passed}
-        return loop._replace(
-            edges=(*loop.edges, *edges), body=Body([*inputs, *passed], flat.graph, written, PlanCache())
-        )
+        body = Body([*inputs, *passed], flat.graph, written, PlanCache(), flat.free_axes)
+        return loop._replace(edges=(*loop.edges, *edges), body=body)
 
     def _with_stored_body(self, loop: Node, scope: _Scope) -> Node:
         """Its body becomes one node, which calls the program. What is carried may start from its default."""

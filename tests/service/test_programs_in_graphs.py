@@ -330,7 +330,7 @@ def test_a_growing_loop_keeps_its_body_s_plans(monkeypatch):
     expected = X[:76]
     for _ in range(3):
         expected = shelf.run("step", x=expected)
-    for rows in (70, 71):
+    for rows in (70, 71):  # The outer graph learns that the length varies.
         grow(x=X[:rows])
     planned = counting(monkeypatch, engine_module, "make_plan")
     np.testing.assert_array_equal(grow(x=X[:76]), expected)
