@@ -13,7 +13,7 @@ from tensorops.ops.graphs import expression
 from tensorops.ops.graphs.aliases import Aliases, with_aliases
 from tensorops.ops.graphs.calls import Reader, graph_of, output_specs
 from tensorops.ops.graphs.declared import as_declared, has_no_dtype, is_deferred, with_unknowns
-from tensorops.ops.graphs.graph import Call, Graph, Name, ProgramState, Selection
+from tensorops.ops.graphs.graph import Call, Graph, Name, ProgramState, Selection, updating_nodes
 from tensorops.ops.graphs.outputs import unchecked_outputs
 from tensorops.ops.graphs.pipelines import inlined, with_programs
 from tensorops.ops.graphs.program_ops import Finder, ProgramReader, finder_of, nothing_stored, programs_called
@@ -84,7 +84,7 @@ class Program:
             name: [axis for axis, size in enumerate(declared.shape or ()) if size is None]
             for name, declared in self.declared.items()
         }
-        state = ProgramState(weights, PlanCache(), free_axes, on_planned)
+        state = ProgramState(weights, PlanCache(), free_axes, on_planned, updating_nodes(graph))
         self.graph = graph._replace(key=object(), constants=constants, program=state)
 
     def call(self, request: ProgramRequest, read: Reader, limits: Limits, *, all_tensors: bool = False) -> Call:

@@ -125,7 +125,8 @@ class _Checker:
             self.slots[node.name] = {}
             self.skipped.add(node.name)
             return
-        if passed_on := self._gathered(node.name, node.inner) if node.inner else self._picked(node):
+        passed_on = self._gathered(node.name, node.inner) if node.inner else self._picked(node)
+        if passed_on is not None:
             self.slots[node.name] = passed_on
             return
         op, edges = node.op, node.edges
@@ -159,7 +160,7 @@ class _Checker:
             Result(str(output.name), value, placement, output.spec, about("")).verify(value.shape)
             slots[str(output.name)] = _Slot(value, placement)
         self.inlined[name] = inner, slots
-        return slots if len(slots) > 1 else dict(zip(["output"], slots.values(), strict=True))
+        return {"output": next(iter(slots.values()))} if len(slots) == 1 else slots
 
     def _picked(self, node: Node) -> dict[str, _Slot] | None:
         """Of several results, `[0]` is the first. Of one, it is that tensor's first row."""

@@ -93,6 +93,8 @@ class ProgramState(NamedTuple):
     plans: PlanCache
     free_axes: Mapping[Name, Collection[int]]
     on_planned: Callable[["Call"], None] | None
+    updating: Sequence[Node] = ()
+    """Its nodes that add in place, so that a call need not look at the others."""
 
 
 class Graph(NamedTuple):
@@ -186,6 +188,10 @@ class Call(NamedTuple):
 
 def seed_array(seed: int | None) -> Array:
     return np.array(given_or_drawn(seed), np.uint64)
+
+
+def updating_nodes(graph: Graph) -> Sequence[Node]:
+    return graph.program.updating if graph.program else [node for node in graph.nodes if node.op.updates]
 
 
 def body_results(attrs: Mapping[str, Any]) -> list[str]:

@@ -14,7 +14,19 @@ from typing import NamedTuple
 from tensorops.ops.backends.weights import Weights
 from tensorops.ops.cancellation import check_cancelled
 from tensorops.ops.graphs.declared import as_declared, has_no_dtype, input_op, is_deferred
-from tensorops.ops.graphs.graph import Body, Call, Edge, Graph, Inner, Name, Node, Output, ProgramState, body_results
+from tensorops.ops.graphs.graph import (
+    Body,
+    Call,
+    Edge,
+    Graph,
+    Inner,
+    Name,
+    Node,
+    Output,
+    ProgramState,
+    body_results,
+    updating_nodes,
+)
 from tensorops.ops.graphs.outputs import unchecked_outputs
 from tensorops.ops.graphs.program_ops import Callee, ProgramOp, Reader, at_position, program_op, programs_called
 from tensorops.ops.op import Operand
@@ -78,7 +90,8 @@ def inline(call: Call, programs: Mapping[str, Callee | NotFound], limits: Limits
     free_axes = dict(graph.program.free_axes) if graph.program else {}
     for name, axes in flat.free_axes.items():
         free_axes[name] = {*free_axes.get(name, ()), *axes}
-    state = ProgramState(Weights(), PlanCache(), free_axes, graph.program.on_planned if graph.program else None)
+    on_planned = graph.program.on_planned if graph.program else None
+    state = ProgramState(Weights(), PlanCache(), free_axes, on_planned, updating_nodes(flat.graph))
     graph = flat.graph._replace(key=object(), program=state)
     read = {edge.source for node in graph.nodes for edge in node.edges} | {each.source for each in graph.outputs}
     read |= {node.when[0] for node in graph.nodes if node.when}
@@ -94,8 +107,8 @@ class _Shared:
     programs: Mapping[str, Callee | NotFound]
     limits: Limits
     size: int = 0
-    unnamed: Iterator[int] = field(default_factory=lambda: count(-1, -1))
-    """Names for what the programs bring along. A parser's own numbers are not negative."""
+    unnamed: Iterator[int] = field(default_factory=lambda: count(-(2**20), -1))
+    """Names for what the programs bring along. Parsers and diffs number theirs from 0 and from -1."""
 
     def add(self, size: int) -> None:
         check_cancelled()
@@ -116,9 +129,10 @@ class _Scope(NamedTuple):
     programs: tuple[str, ...] = ()
     prefix: str = ""
 
-    def about(self, inner: about) -> about:
-        """`loc` stays a path within the request."""
-        return about(f"{self.context.subject}: {inner.subject}", *self.context.loc) if self.context else inner
+
+def _within(outer: about, inner: about) -> about:
+    """`loc` stays a path within the request."""
+    return about(f"{outer.subject}: {inner.subject}", *outer.loc)
 
 
 class _Flattener:
@@ -146,7 +160,9 @@ class _Flattener:
         self._add_nodes(graph, _Scope(programs=callers))
         numbers = {name: number for number, name in enumerate(sorted(self._draws, key=self._draws.__getitem__))}
         nodes = tuple(node._replace(draw=numbers[node.name]) if node.name in numbers else node for node in self._nodes)
-        self.graph = graph._replace(nodes=nodes, constants=self._constants, draws=bool(numbers), programs=())
+        self.graph = graph._replace(
+            nodes=nodes, constants=self._constants, draws=bool(numbers), programs=(), program=None
+        )
 
     def _add_nodes(self, graph: Graph, scope: _Scope) -> None:
         for written in graph.nodes:
@@ -158,10 +174,8 @@ class _Flattener:
             elif programs_called(node.op, node.attrs, node.body):
                 node = self._with_body_inlined(node, scope)
                 draw = draw if node.body and node.body.graph.draws else None
-            elif (
-                scope.context and node.op.name == "numpy.loop" and type(body := node.attrs["body"].get("nodes")) is list
-            ):
-                self._shared.add(len(body))
+            elif scope.context and node.op.name == "numpy.loop":
+                self._shared.add(len(body) if type(body := node.attrs["body"].get("nodes")) is list else 0)
             if draw:
                 self._draws[node.name] = draw
             self._nodes.append(node)
@@ -169,7 +183,7 @@ class _Flattener:
     def _moved(self, node: Node, scope: _Scope) -> Node:
         if not scope.context:
             return node._replace(draw=None)
-        names, context, when = scope.names, scope.about(node.context), scope.when
+        names, context, when = scope.names, _within(scope.context, node.context), scope.when
         if node.when:
             when = (names[node.when[0]], node.when[1])
             if scope.when:  # Its own condition may be a constant, which is never skipped.
@@ -194,7 +208,7 @@ class _Flattener:
         names: dict[Name, Name] = {}
         scope = _Scope(names, node.context, node.when, outer.draw, (*outer.programs, op.program), prefix)
         for name, edge in given.items():
-            context, declared = scope.about(about(f"input {quote(name)}")), program.declared[name]
+            context, declared = _within(node.context, about(f"input {quote(name)}")), program.declared[name]
             names[name] = self._add_input(
                 self._fresh(prefix + name), edge[2:], node.when, context, declared, program.quantization.get(name)
             )
@@ -275,7 +289,7 @@ class _Flattener:
         with loop.context, about("body", "attrs", "body"):
             flat = _Flattener(self._shared, graph, inputs, written=written, callers=scope.programs)
         passed = {name: each for name, each in flat.own.items() if is_deferred(each[0])}
-        self.own |= {name: (each, _Scope(context=loop.context).about(at)) for name, (each, at) in passed.items()}
+        self.own |= {name: (each, _within(loop.context, at)) for name, (each, at) in passed.items()}
         self._constants |= flat.graph.weights  # The graph is then known not to be a small one.
         operand = loop.op.by_name["inputs"]
         edges = [Edge(f"inputs[{len(inputs) + n}]", operand, name) for n, name in enumerate(passed)]
@@ -288,10 +302,7 @@ class _Flattener:
         op, operand, attrs = program_op(loop.attrs["body"]), loop.op.by_name["inputs"], dict(loop.attrs)
         with loop.context:
             program = self._find(op.program, scope)
-            given = {
-                name: edge[2:]
-                for name, edge in program.by_name([edge for edge in loop.edges if edge.operand is operand]).items()
-            }
+            given = program.by_name([edge[2:] for edge in loop.edges if edge.operand is operand])
             program.require_inputs(given)
             attrs["carry"] = program.input_aliases.resolve_keys(attrs["carry"])
             attrs["scan"] = [*map(program.input_aliases.resolve, attrs["scan"])]
@@ -302,7 +313,7 @@ class _Flattener:
                 given[name] = self._adopt(program, name, loop.context), None
         edges = [edge for edge in loop.edges if edge.operand is not operand]
         for position, (name, source) in enumerate(given.items()):
-            context = _Scope(context=loop.context).about(about(f"input {quote(name)}"))
+            context = _within(loop.context, about(f"input {quote(name)}"))
             declared, quantization = program.declared[name], program.quantization.get(name)
             shape = [None, *declared.shape] if name in attrs["scan"] and declared.shape is not None else declared.shape
             declared = declared.model_copy(update={"shape": shape})

@@ -5,7 +5,7 @@ from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
 
 from tensorops.ops.engine import NamedTensor
-from tensorops.ops.graphs.graph import Call
+from tensorops.ops.graphs.graph import Call, updating_nodes
 from tensorops.schemas.errors import (
     DTypeMismatch,
     InvalidGraph,
@@ -72,8 +72,8 @@ def require_as_described(name: str, tensor: Tensor, described: ResidentRef | Loc
 
 def updated_by(call: Call, *, may_update: bool) -> str | None:
     """The resident tensor that a call adds into, which only a single op called directly may do."""
-    for node in call.graph.nodes:
-        target = call.inputs.get(node.edges[0].source) if node.op.updates else None
+    for node in updating_nodes(call.graph):
+        target = call.inputs.get(node.edges[0].source)
         if isinstance(target, Tensor) and isinstance(target.origin, ResidentRef):
             if not may_update:
                 remedy = "in a graph or a job, an add in place cannot take a ref; use add, with store on the output"

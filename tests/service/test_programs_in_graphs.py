@@ -48,6 +48,7 @@ PROGRAMS = {
     "noise": {"expr": "uniform(size=2), uniform(size=2)"},
     "lookup": {"inputs": {"row": None, "table": {"ref": "looked-up"}}, "expr": "table[row]"},
     "keeping": {"expr": "x + 1", "outputs": [{"store": "kept"}]},
+    "adding": {"inputs": {"x": None, "table": {"ref": "looked-up"}}, "expr": "popxl.add_(table, x)"},
     "counter": {
         "inputs": {"by": {"dtype": "int8"}, "total": {"dtype": "int8", "data": 100}},
         "expr": "new = total + by; new",
@@ -142,6 +143,7 @@ def test_in_an_expression(http, expr, expected):
         ("program.my-ends.v2(x) + 1", "invalid_graph", "several results"),
         ("program.my-ends.v2(x).most", "invalid_graph", "no tensor 'most'; it gives 'output_1' and 'the.most'"),
         ("a, b = program.byte(1); b", "invalid_graph", "no output at position 1"),
+        ("program.adding(1)", "invalid_graph", "(program.adding): expr, column 1 (popxl.add_): in a graph"),
         ("program.keeping(x)", "invalid_graph", "stores its outputs"),
         ("loop(2, 1, body='counter', carry={'totl': 'new'})", "invalid_graph", "did you mean total"),
         ("loop(2, 1, body='counter', carry={'total': 'old'})", "invalid_graph", "no tensor 'old'"),
@@ -230,6 +232,7 @@ def test_a_circle_is_refused_when_it_is_stored_and_when_it_is_called(tmp_path):
         assert "circle" in refusal(http.post("/v1/programs/a/run", json={"inputs": [1]}), "invalid_graph")
 
 
+@pytest.mark.slow
 def test_programs_are_the_namespace_s_own_and_are_loaded_off_the_event_loop(tmp_path, monkeypatch):
     first, second, third = teams(tmp_path / "keys.json", a={}, b={}, c={})
     with in_process(data_dir=tmp_path / "data", keys_file=tmp_path / "keys.json") as http:
@@ -320,6 +323,15 @@ def test_weights_stay_their_program_s_and_a_pipeline_is_planned_once(tmp_path, m
     del shelf["g"]
     gc.collect()
     assert not weights()
+
+
+def test_a_loop_of_fixed_shapes_reads_its_program_s_prepared_weights(monkeypatch):
+    shelf = Shelf()
+    shelf.put("f", **layer(W[0]))
+    expected = shelf.run("f", x=shelf.run("f", x=X))
+    computed = counting(monkeypatch, Preparation, "compute")
+    np.testing.assert_array_equal(shelf.run("loop(2, x, body='f', carry={'x': 'y'})", x=X), expected)
+    assert not computed
 
 
 def test_a_growing_loop_keeps_its_body_s_plans(monkeypatch):
