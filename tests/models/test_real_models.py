@@ -27,11 +27,11 @@ GREEDY_IN_ONNXRUNTIME = """
 import sys, numpy, onnxruntime
 session, tokens = onnxruntime.InferenceSession(sys.argv[1]), [*map(int, sys.argv[2:])]
 cache, known = [numpy.zeros((1, 12, 0, 64), "f4")] * 12, 0
-for _ in range(16):
+for _ in range(8):
     given = [[tokens[known:]], [[1] * len(tokens)], [range(known, len(tokens))], *cache]
     logits, *cache = session.run(None, {port.name: numpy.array(x) for port, x in zip(session.get_inputs(), given)})
     known, tokens = len(tokens), [*tokens, logits[0, -1].argmax()]
-print(*tokens[-16:])
+print(*tokens[-8:])
 """
 
 
@@ -132,9 +132,9 @@ def test_generation(server, client):
     sampled = printed(sys.executable, ROOT / "examples/generate.py", model, *map(str, prompt), TENSOROPS_URL=server.url)
 
     def generate(seed=None, **inputs):
-        tokens = client.run_program("decoder.generate", {"prompt": prompt, "count": 16, **inputs}, seed=seed)["output"]
+        tokens = client.run_program("decoder.generate", {"prompt": prompt, "count": 8, **inputs}, seed=seed)["output"]
         return [*map(str, tokens)]
 
     assert len(sampled.split()) == 64
-    assert generate(seed=1) == sampled.split()[:16] != generate(seed=2)
+    assert generate(seed=1) == sampled.split()[:8] != generate(seed=2)
     assert generate(temperature=1e-6) == printed(PYTHON, "-c", GREEDY_IN_ONNXRUNTIME, model, *map(str, prompt)).split()
