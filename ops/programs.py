@@ -7,6 +7,7 @@ from typing import Any, TypeGuard
 
 from tensorops.ops.backends.weights import Weights
 from tensorops.ops.checking.dry_runs import MAY_DEPEND_ON_SIZES, require_some_sizes_fit
+from tensorops.ops.checking.fixed_guards import require_fixed_guards_pass
 from tensorops.ops.checking.oracles import NeedsData
 from tensorops.ops.engine import Engine
 from tensorops.ops.graphs import expression
@@ -151,6 +152,7 @@ class Program:
                 placement = placement_of(declared.device, declared.tile_set)
                 inputs[name] = Tensor(declared.dtype, _with_unknowns(declared.shape), placement)
         if inputs.keys() >= set(self.required) and not any(map(_is_deferred, inputs.values())):
+            require_fixed_guards_pass(Call(self.graph, inputs), engine.devices, engine.limits)
             has_free_sizes = any(None in (declared.shape or ()) for declared in self.declared.values())
             with contextlib.suppress(NeedsData, *(MAY_DEPEND_ON_SIZES if has_free_sizes else ())):
                 return [

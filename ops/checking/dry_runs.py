@@ -7,7 +7,7 @@ from collections.abc import Iterator, Sequence
 from tensorops.ops.checking.checker import Result, check
 from tensorops.ops.checking.oracles import GuessingOracle, NeedsData, NotWithoutRunning, SupposingOracle
 from tensorops.ops.devices import Devices
-from tensorops.ops.graphs.graph import Call
+from tensorops.ops.graphs.graph import Call, Name
 from tensorops.ops.ir.primitives import Structural
 from tensorops.ops.ir.symbolic import Size
 from tensorops.ops.ir.value import Value
@@ -21,7 +21,7 @@ MAY_DEPEND_ON_SIZES = (ShapeMismatch, InvalidValue, LimitExceeded, OutputMismatc
 GUESSES = (1, 5040, 10080)
 """For an unknown size: one that broadcasts, and two that divide in many ways."""
 _EXTREMES = (2, 0, 5040 * 2**20)
-_MOST_SUPPOSED = 256  # sizes
+MOST_SUPPOSED = 256  # sizes
 _MOST_TRIES = 12
 
 
@@ -61,13 +61,10 @@ def require_some_sizes_fit(call: Call, devices: Devices, limits: Limits) -> None
 
     The unknown sizes become symbols. The node that fails last, from any hints, is to blame if no guard had a say there.
     """
-    if any(
-        node.when or (node.op.name.lower().endswith(".squeeze") and len(node.edges) == 1) for node in call.graph.nodes
-    ):
-        return  # Other sizes may give other ranks.
+    call = unconditional_part(call)
     try:
         failures = [
-            _last_failure(call, devices, limits, [hint] * _MOST_SUPPOSED, iter(range(1, _MOST_TRIES)))
+            _last_failure(call, devices, limits, [hint] * MOST_SUPPOSED, iter(range(1, _MOST_TRIES)))
             for hint in (2, 48, GUESSES[1])
         ]
     except (NotWithoutRunning, TypeError):
@@ -75,6 +72,17 @@ def require_some_sizes_fit(call: Call, devices: Devices, limits: Limits) -> None
     _, may_fit, error = max(failures, key=lambda failure: failure[:2])
     if error and not may_fit:
         raise type(error)(f"{error.detail}; no choice of the free sizes would help", error.loc)
+
+
+def unconditional_part(call: Call) -> Call:
+    """Less the nodes that may be skipped, those to which other sizes may give other ranks, and all that follows."""
+    graph, left_out = call.graph, set[Name]()
+    for node in graph.nodes:
+        may_change_rank = node.op.name.lower().endswith(".squeeze") and len(node.edges) == 1
+        if node.when or may_change_rank or any(edge.source in left_out for edge in node.edges):
+            left_out.add(node.name)
+    nodes = tuple(node for node in graph.nodes if node.name not in left_out)
+    return Call(graph._replace(nodes=nodes, outputs=(), selections=()), call.inputs) if left_out else call
 
 
 def _last_failure(
