@@ -54,11 +54,13 @@ class Program:
         limits = limits.model_copy(update={"max_nodes": max(limits.max_nodes, limits.max_program_nodes)})
         read = partial(_read_or_defer, limits=limits)
         self.encoding = definition.encoding
-        limits.enforce_program_nodes(len(definition.quantization) + len(definition.labels))
+        limits.enforce_program_nodes(len(definition.quantization) + len(definition.labels) + len(definition.described))
         with about("quantization", "quantization"):
             self.quantization = {name: validate(Quantization, each) for name, each in definition.quantization.items()}
         with about("labels", "labels"):
             self.labels = {name: validate(Labels, each).root for name, each in definition.labels.items()}
+        with about("described", "described"):
+            self._described = {name: validate(DeclaredInput, each) for name, each in definition.described.items()}
         self.declared: dict[str, DeclaredInput] = {}
         self.defaults: dict[Name, Input] = {}
         for name, given in inputs_of(definition, limits).items():
@@ -137,6 +139,8 @@ class Program:
             port.model_copy(
                 update=dict(
                     self.quantization.get(port.name, ()),
+                    dtype=port.dtype or self._described.get(port.name, port).dtype,
+                    shape=self._described.get(port.name, port).shape if port.shape is None else port.shape,
                     labels=self.labels.get(port.name),
                     aliases=aliases.of(port.name),
                 )

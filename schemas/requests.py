@@ -190,6 +190,10 @@ class ProgramDefinition(GraphSpec):
     labels: Annotated[SkipValidation[dict[str, Labels]], AfterValidator(_named)] = Field(
         default_factory=dict, description="What the description says of a classifier's outputs, by name"
     )
+    described: Annotated[SkipValidation[dict[str, DeclaredInput]], AfterValidator(_named)] = Field(
+        default_factory=dict,
+        description="By name, the dtype and shape that the description gives where it cannot tell them. Not checked",
+    )
     aliases: AliasSpec = Field(default_factory=AliasSpec, description="Further names by which a call may go")
 
 

@@ -61,7 +61,11 @@ class Flattener(ABC):
         outputs = list(dict.fromkeys(value.name for value in graph.output))
         for name in self.kinds.keys() & set(outputs):
             raise InvalidGraph(f"the output {quote(name)} is not a tensor; end the model with ConcatFromSequence")
-        return {"inputs": inputs, "nodes": self.nodes, "outputs": outputs}
+        unchecked = (*(value for value in graph.input if "data" in inputs[value.name]), *graph.output)
+        described = {
+            each.name: _declared(each) for each in unchecked if each.type.tensor_type.elem_type in DTYPE_BY_CODE
+        }
+        return {"inputs": inputs, "nodes": self.nodes, "outputs": outputs, "described": described}
 
     @abstractmethod
     def add_loop(

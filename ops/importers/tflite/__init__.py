@@ -42,6 +42,7 @@ def definition_of(content: Buffer, limits: Limits, signature: str | None = None)
         | {name: values_of(first) for name, first in flat.variables.items()},
         "nodes": [*map(constant_node, constants), *flat.nodes, *copies],
         "outputs": list(sources),
+        "described": {name: _declared_input(first) for name, first in flat.variables.items()},
         "quantization": {each.name: each.quantization for each in ports if each.scales},
     }
     aliases = {side: {alias: each.name for alias, each in named.items()} for side, named in model.signature.items()}
