@@ -29,9 +29,9 @@ LOOP_ALLOWANCE = 0.02
 _QUICK_WORK = 2**19
 _WORK_PER_STEP = 2**11  # in Python, however small the step
 _MOST_ASKING = 4096
-_WAITING_THREADS = {"store": 64, "commits": 64, "jobs": 16, "probes": 4}
+_WAITING_THREADS = {"store": 64, "commits": 64, "jobs": 16, "probes": 4, "rollouts": 4}
 
-QueueName: TypeAlias = Literal["calls", "store", "commits", "jobs", "probes"]
+QueueName: TypeAlias = Literal["calls", "store", "commits", "jobs", "probes", "rollouts"]
 """Calls compute. The others mostly wait, and each has threads of its own, so that an outage holds up nothing else."""
 
 
