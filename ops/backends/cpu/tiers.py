@@ -1,6 +1,8 @@
 """When a plan stops being interpreted and becomes a command list."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from contextvars import ContextVar
 from functools import cached_property
 from math import inf
 
@@ -29,6 +31,18 @@ _WORTH_WAITING = 2**19
 _MUST_WAIT = 2**24  # for a plan with products, whose interpreted convolutions would be slow
 
 _MOST_LAYOUTS = 8
+
+_always_waits = ContextVar("always_waits", default=False)
+
+
+@contextmanager
+def waiting_for_kernels() -> Iterator[None]:
+    """For a warm-up: the plans that are made meanwhile are compiled at their first call, however small they are."""
+    token = _always_waits.set(True)
+    try:
+        yield
+    finally:
+        _always_waits.reset(token)
 
 
 class Linker:
@@ -84,7 +98,8 @@ class Linker:
 
 def patience_for(plan: Plan) -> float:
     work, has_product = hint(plan.work), any(step.group and step.group.head for step in plan.steps)
-    return inf if has_product and work >= _MUST_WAIT else PATIENCE * (work >= _WORTH_WAITING)
+    must_wait = _always_waits.get() or (has_product and work >= _MUST_WAIT)
+    return inf if must_wait else PATIENCE * (work >= _WORTH_WAITING)
 
 
 class Tiers:
