@@ -7,7 +7,7 @@ from tensorops.ops.checking.oracles import NotWithoutRunning, SupposingOracle
 from tensorops.ops.devices import Devices
 from tensorops.ops.graphs.graph import Call
 from tensorops.ops.ir.primitives import Structural
-from tensorops.ops.ir.symbolic import hint, is_symbolic
+from tensorops.ops.ir.symbolic import Size, hint, is_symbolic
 from tensorops.ops.ir.value import Value, in_dependency_order
 from tensorops.ops.planning.folding import LARGEST_FOLDED
 from tensorops.ops.reference.structural import guard
@@ -15,7 +15,7 @@ from tensorops.schemas.errors import TensorOpsError
 from tensorops.schemas.limits import Limits
 from tensorops.schemas.tensors import UNKNOWN
 
-_HINT = 48
+_HINT, _MACHINE_LIMIT = 48, 2**48
 
 
 def require_fixed_guards_pass(call: Call, devices: Devices, limits: Limits) -> None:
@@ -26,7 +26,7 @@ def require_fixed_guards_pass(call: Call, devices: Devices, limits: Limits) -> N
     except (TensorOpsError, NotWithoutRunning, TypeError):
         return
     symbols, varying = oracle.symbols, set[Value]()
-    if oracle.inputs_read or symbols.has_fixed_a_size or any(each[1] != "==" for each in symbols.comparisons):
+    if oracle.inputs_read or symbols.has_fixed_a_size or any(map(_may_have_cut, symbols.comparisons)):
         return
     for value in in_dependency_order([result.value for result in results]):
         if value.primitive is Structural.GUARD and (refused := value.operands[1]) not in varying:
@@ -34,6 +34,12 @@ def require_fixed_guards_pass(call: Call, devices: Devices, limits: Limits) -> N
             guard(found := reference.evaluate(refused), found, error=value.params["error"], sizes=sizes)
         if not (_is_small_and_fixed(value) and varying.isdisjoint(value.operands)):
             varying.add(value)
+
+
+def _may_have_cut(comparison: tuple[Size, str, bool]) -> bool:
+    """As when a slice stops at the end of an axis. Holding a size to a limit of the machine's does not count."""
+    difference, relation, _ = comparison
+    return relation != "==" and abs(difference.hint) < _MACHINE_LIMIT
 
 
 def _is_small_and_fixed(value: Value) -> bool:
