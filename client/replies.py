@@ -35,7 +35,7 @@ Result: TypeAlias = Array | Any
 """An array, unless the call asked for something else: a tuple for several, or a `TensorDescription` for no data."""
 
 Results: TypeAlias = python.Results[Result]
-"""A dict by name. Its attribute `seed` has the seed of a call with random ops."""
+"""A dict by name. Its attribute `seed` is that of a call with random ops, and `version` that of a stored program."""
 
 
 # The service has models of these, with times and dtypes parsed.
@@ -56,9 +56,16 @@ class Port(TypedDict):
 
 
 class ProgramEntry(TypedDict):
+    """One version of a program. Times are in ISO 8601."""
+
     name: str
     inputs: list[Port]
     outputs: list[Port]
+    version: int
+    digest: str
+    current: bool
+    created_at: str | None
+    replaced_at: str | None
 
 
 class Progress(TypedDict):

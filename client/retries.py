@@ -10,7 +10,7 @@ import httpx
 
 from tensorops.client import serialization
 from tensorops.client.sansio import Flow, Request, Response, Sleep
-from tensorops.schemas.codecs import MSGPACK
+from tensorops.schemas.codecs import JSON, MSGPACK
 from tensorops.schemas.errors import TensorOpsError, Unavailable
 
 Reply = TypeVar("Reply")
@@ -94,5 +94,8 @@ def _backoff(outcome: Response | httpx.TransportError, attempt: int) -> float:
 def _to_error(reply: Response) -> TensorOpsError:
     if reply.headers.get("content-type") == "application/problem+json":
         return TensorOpsError.from_problem(serialization.decode(reply))
+    if reply.headers.get("content-type") == JSON.media_type and b'"code"' in bytes(reply.body):  # under /v2
+        refusal = serialization.decode(reply)
+        return TensorOpsError.from_problem({"detail": refusal.get("error"), **refusal})
     kind = Unavailable if reply.status in (*_RETRYABLE_STATUSES, 504) else TensorOpsError
     return kind(f"got HTTP status {reply.status} from something other than a tensorops service")

@@ -8,6 +8,7 @@ import os
 import sys
 import time
 from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
+from datetime import datetime
 from typing import TYPE_CHECKING, Any, TypeAlias, cast
 
 from tensorops.client import serialization
@@ -241,12 +242,18 @@ class Routes(Temporaries):
         *,
         inputs: Mapping[str, Mapping[str, Any]] | None = None,
         signature: str | None = None,
+        activate: bool = True,
+        if_version: int | None = None,
+        idempotency_key: str | None = None,
     ) -> Flow[ProgramEntry]:
         """Store a definition such as `{"expr": "x + y"}`, a model's bytes, the file of either at a path, or a function.
 
         A model's external data is sent along with its file. A function is called once, on lazy arrays of the `dtype`
         and `shape` that `inputs` gives for each name, with `None` for a free size. `signature` picks one of a
-        TFLite model's. Returns the inputs and outputs.
+        TFLite model's.
+
+        It is the name's next version, and with `activate` it is current, and warm, on return. `if_version` is the
+        version that must be current until then. Returns its `version`, `digest`, inputs and outputs.
         """
         if callable(program):
             from tensorops.array_api.tracing import definition_of
@@ -255,7 +262,42 @@ class Routes(Temporaries):
         elif inputs is not None:
             raise InvalidRequest("inputs goes only with a function; a definition or a model declares its own")
         body = serialization.encode_program(program)
-        return (yield from self._fetch_as(ProgramEntry, "PUT", path("programs", name), body, signature=signature))
+        headers, params = (
+            idempotent(idempotency_key, if_version),
+            {"signature": signature, "activate": None if activate else False},
+        )
+        return (yield from self._fetch_as(ProgramEntry, "PUT", path("programs", name), body, headers, **params))
+
+    @route
+    def activate_program(
+        self, name: str, version: int, *, if_version: int | None = None, idempotency_key: str | None = None
+    ) -> Flow[ProgramEntry]:
+        """Make a kept version current, on every worker and replica, once it is warm."""
+        return (yield from self._activate(name, version, if_version, idempotency_key))
+
+    @route
+    def roll_back_program(self, name: str) -> Flow[ProgramEntry]:
+        """Activate the version that was current before this one. Doing that twice leads back."""
+        kept = yield from self._fetch("GET", path("programs", name, "versions"))
+        if not (replaced := [each for each in kept["versions"] if each["replaced_at"]]):
+            raise NotFound(f"the program {quote(name)} keeps no version that has served before; activate one by number")
+        last = max(replaced, key=lambda each: datetime.fromisoformat(each["replaced_at"]))
+        return (yield from self._activate(name, last["version"], kept["current"], None))
+
+    def _activate(self, name: str, version: int, if_version: int | None, key: str | None) -> Flow[ProgramEntry]:
+        target, headers = path("programs", name, "activate"), idempotent(key, if_version)
+        return (yield from self._fetch_as(ProgramEntry, "POST", target, {"version": version}, headers))
+
+    @route
+    def list_versions(self, name: str) -> Flow[list[ProgramEntry]]:
+        """The versions of a program that are kept, oldest first."""
+        return list((yield from self._fetch("GET", path("programs", name, "versions")))["versions"])
+
+    @route
+    def get_program_stats(self, name: str | None = None) -> Flow[list[Document]]:
+        """Triton's statistics for each version of a program, or of all, on the node that answers."""
+        model = "" if name is None else path("programs", name).removeprefix("/v1/programs")
+        return list((yield from self._fetch("GET", f"/v2/models{model}/stats"))["model_stats"])
 
     @route
     def get_program(self, name: str) -> Flow[ProgramEntry]:
@@ -266,8 +308,9 @@ class Routes(Temporaries):
         return (yield from self._paginate("/v1/programs", "programs", prefix=prefix))
 
     @route
-    def delete_program(self, name: str) -> Flow[None]:
-        yield from self._request("DELETE", path("programs", name))
+    def delete_program(self, name: str, *, if_version: int | None = None) -> Flow[None]:
+        """Delete a program with all its versions, or as `name@3` one that is not current."""
+        yield from self._request("DELETE", path("programs", name), headers=idempotent(None, if_version))
 
     @route
     def run_program(
@@ -281,7 +324,10 @@ class Routes(Temporaries):
         dry_run: bool = False,
         idempotency_key: str | None = None,
     ) -> Flow[Results]:
-        """Run a stored program. `outputs` may name inner tensors. The result is as from `run_op`."""
+        """Run a program's current version, or `name@3`. `outputs` may name inner tensors.
+
+        The result is as from `run_op`, and its attribute `version` says which one answered.
+        """
         key = idempotency_key or idempotent()["idempotency-key"]  # The program itself may store its outputs.
         body = {"inputs": inputs, "outputs": outputs, "seed": seed}
         return (yield from self._compute(path("programs", name, "run"), body, dry_run, key, all_tensors=all_tensors))

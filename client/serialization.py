@@ -98,7 +98,9 @@ def decode_tensor(reply: Response) -> Array:
 def outputs(reply: Mapping[str, Any]) -> Results[Any]:
     """Maps each output's name to its array, or to its description if it was stored or this was a dry run."""
     named = ((each["name"], to_array(each) if each.keys() & {"data", "b64"} else each) for each in reply["outputs"])
-    return Results(named).with_seed(reply.get("seed"))
+    results = Results(named).with_seed(reply.get("seed"))
+    results.version = reply.get("version")
+    return results
 
 
 def to_array(tensor: Mapping[str, Any]) -> Array:

@@ -5,7 +5,7 @@ from typing import Annotated, Self
 from pydantic import Field, SkipValidation, model_validator
 
 from tensorops.schemas.comparing import Tolerance
-from tensorops.schemas.inputs import StoredName
+from tensorops.schemas.inputs import ProgramName
 from tensorops.schemas.requests import NamedInputs, Operands
 from tensorops.schemas.seeds import Seeded
 
@@ -14,7 +14,7 @@ class DiffRequest(Seeded):
     """A program's inputs, and what to hold its tensors to: another program, or a device's values."""
 
     inputs: Operands = Field(default_factory=list)
-    against: Annotated[StoredName | None, Field(description="Another stored program, in any format")] = None
+    against: Annotated[ProgramName | None, Field(description="Another stored program, in any format")] = None
     observed: Annotated[NamedInputs | None, Field(description="Values for any of this program's tensors")] = None
     tolerance: SkipValidation[Tolerance | None] = None
 

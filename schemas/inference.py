@@ -55,6 +55,10 @@ class InferRequest(Model):
     parameters: Attrs | None = None
 
 
+class IndexRequest(Model):
+    ready: bool = False
+
+
 class InferError(Model):
     error: str
     code: str

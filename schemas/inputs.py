@@ -36,6 +36,8 @@ from tensorops.schemas.tensors import (
 from tensorops.schemas.values import NON_FINITE, flatten, infer_dtype, to_array
 
 _STORED_NAME = re.compile(r"[A-Za-z0-9][A-Za-z0-9_.-]{0,127}")
+_WITH_VERSION = re.compile(r"([^@]+)@([1-9][0-9]{0,14})")
+HIGHEST_VERSION = 10**15 - 1
 _DEVICE = re.compile(r"cpu|(cuda|ipu):(0|[1-9][0-9]{0,5})")
 
 
@@ -51,6 +53,19 @@ def _stored_name(name: str) -> str:
     return name
 
 
+def split_version(reference: str) -> tuple[str, int | None]:
+    """`name@3` as a program's name and its version. Anything else is a name alone."""
+    found = _WITH_VERSION.fullmatch(reference) if "@" in reference else None
+    return (found[1], int(found[2])) if found else (reference, None)
+
+
+def _program_name(reference: str) -> str:
+    if "@" in (name := split_version(reference)[0]):
+        raise ValueError(f"{quote(reference)} is not a name with a version, such as embed@3; versions count from 1")
+    _stored_name(name)
+    return reference
+
+
 def _whole(size: Any) -> Any:
     return int(size) if type(size) is float and size.is_integer() else size
 
@@ -62,6 +77,8 @@ def _non_finite(number: Any) -> Any:
 Device: TypeAlias = Annotated[str, AfterValidator(_device)]
 TileSet: TypeAlias = Literal["compute", "io"]
 StoredName: TypeAlias = Annotated[str, AfterValidator(_stored_name)]
+ProgramName: TypeAlias = Annotated[str, AfterValidator(_program_name)]
+"""It may have a version, as in `name@3`."""
 Size: TypeAlias = Annotated[int, Field(ge=0, strict=True), BeforeValidator(_whole)]
 Ints: TypeAlias = int | Annotated[list[int], Field(max_length=32, fail_fast=True)]
 Int64: TypeAlias = Annotated[int, Field(ge=-(2**63), lt=2**63)]

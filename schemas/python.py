@@ -22,6 +22,8 @@ class Results(dict[str, T]):
 
     seed: int | None = None
     """The seed that gives its random numbers, if it has random ops."""
+    version: int | None = None
+    """Of a stored program, the version that answered."""
 
     def with_seed(self, seed: int | None) -> "Results[T]":
         self.seed = seed

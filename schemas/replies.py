@@ -25,6 +25,7 @@ def shown_as(kind: Any) -> GetPydanticSchema:
 
 DTypeName: TypeAlias = Annotated[str, shown_as(DType)]
 UsedSeed: TypeAlias = Annotated[int, Field(description="If there are random ops, the seed that gives these numbers")]
+UsedVersion: TypeAlias = Annotated[int, Field(description="Of a stored program, the version that answered")]
 
 
 class TensorDescription(TypedDict):
@@ -50,10 +51,11 @@ class TensorReply(TensorDescription):
 
 
 class OutputsReply(TypedDict):
-    """A call's outputs. Any `seed` is also in the header `X-Tensorops-Seed`."""
+    """A call's outputs. The headers `X-Tensorops-Seed` and `X-Tensorops-Program-Version` repeat those fields."""
 
     outputs: list[TensorReply]
     seed: NotRequired[UsedSeed]
+    version: NotRequired[UsedVersion]
 
 
 class Health(TypedDict):
@@ -175,16 +177,35 @@ class Port(BaseModel):
     aliases: list[str] = Field([], description="Its further names, if it has any", exclude_if=lambda given: not given)
 
 
-class ProgramEntry(BaseModel):
-    """A stored program's inputs and outputs."""
-
+class ProgramPorts(BaseModel):
     name: str
     inputs: list[Port]
     outputs: list[Port]
 
 
+class ProgramEntry(ProgramPorts):
+    """A version of a stored program, with its inputs and outputs."""
+
+    version: int
+    digest: Annotated[str, Field(description="Of the definition and the weights as they are stored, not of a file")]
+    current: Annotated[bool, Field(description="Whether it answers the calls that name no version")]
+    created_at: Annotated[datetime | None, Field(description="Null if a release without versions stored it")]
+    replaced_at: Annotated[datetime | None, Field(description="When it stopped being current, if it has")]
+
+
+class ProgramVersions(BaseModel):
+    """The versions of a program that are kept, oldest first."""
+
+    name: str
+    current: int | None
+    versions: list[ProgramEntry]
+
+
 class ProgramPage(BaseModel):
-    """Stored programs in order of name. `next`, if not null, is the `after` that gives the next page."""
+    """Stored programs in order of name, each by its current version, or else its newest.
+
+    `next`, if not null, is the `after` that gives the next page.
+    """
 
     programs: list[ProgramEntry]
     next: str | None
@@ -231,6 +252,7 @@ class ItemResult(TypedDict):
     file: NotRequired[Annotated[str, Field(description="The file that `each` made this item for")]]
     outputs: NotRequired[list[TensorReply]]
     seed: NotRequired[UsedSeed]
+    version: NotRequired[UsedVersion]
     error: NotRequired[Problem]
 
 
@@ -333,6 +355,10 @@ class DiffReply(TypedDict):
 
 def seed_field(seed: int | None) -> dict[str, Any]:
     return {} if seed is None else {"seed": seed}
+
+
+def version_field(version: int | None) -> dict[str, Any]:
+    return {} if version is None else {"version": version}
 
 
 def tensor_document(name: str, tensor: Tensor, encoding: str | None = None) -> dict[str, Any]:

@@ -15,7 +15,17 @@ from pydantic import (
 )
 
 from tensorops.schemas.dtypes import DType
-from tensorops.schemas.inputs import Device, Location, Model, Size, StoredName, TensorForm, TileSet
+from tensorops.schemas.inputs import (
+    HIGHEST_VERSION,
+    Device,
+    Location,
+    Model,
+    ProgramName,
+    Size,
+    StoredName,
+    TensorForm,
+    TileSet,
+)
 from tensorops.schemas.seeds import Seeded
 
 
@@ -205,6 +215,12 @@ class ProgramRequest(Seeded):
     encoding: Encoding = None
 
 
+class ActivateRequest(Model):
+    """The version that is to be current. It may be left out if the path has it, as in `name@3`."""
+
+    version: Annotated[int, Field(ge=1, le=HIGHEST_VERSION, strict=True)] | None = None
+
+
 class JobItem(Seeded):
     """What any item may have."""
 
@@ -230,7 +246,7 @@ class RunItem(RunRequest, JobItem):
 class ProgramItem(ProgramRequest, JobItem):
     """A call of a stored program, as that is at submission."""
 
-    program: StoredName
+    program: ProgramName
 
 
 class JobRequest(Model):

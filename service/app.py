@@ -24,6 +24,7 @@ from tensorops.service.routes import (
     documenting,
     inference,
     jobs,
+    models,
     operating,
     page,
     programs,
@@ -33,7 +34,7 @@ from tensorops.service.routes.common import known_parameters_only
 from tensorops.service.settings import Settings
 from tensorops.service.state import Service
 
-_API = (compute, catalogue, compare, programs, tensors, jobs, inference)
+_API = (compute, catalogue, compare, programs, tensors, jobs, inference, models)
 _DIRECT = (
     *(compute.run_op, compute.run_graph, programs.run_program, inference.infer, inference.infer_version),
     *(tensors.patch_tensor, tensors.patch_tensors),
@@ -41,7 +42,7 @@ _DIRECT = (
 _COMPUTING = (
     *(compute.run_op, compute.run_graph, programs.run_program, programs.diff_program),
     *(compare.compare_dialects, compare.translate_op),
-    *(inference.infer, inference.infer_version, inference.repository_index),
+    *(inference.infer, inference.infer_version, models.repository_index),
 )
 """The routes besides GET that a key may use without the role `write`. A call that would store is refused later."""
 

@@ -15,12 +15,13 @@ from pydantic_settings import NoDecode
 from tensorops.ops.machine import usable_cores, usable_memory
 from tensorops.ops.settings import EngineSettings, LocalPath, expand_path, require_bare
 from tensorops.schemas.codecs import text as text_codec
-from tensorops.schemas.limits import GIB
+from tensorops.schemas.limits import GIB, MIB
 from tensorops.schemas.messages import quote, suggestion
 
 _EXPANSION = re.compile(r"\$[A-Za-z_{(]|`.+`")
 _SINGLE_QUOTED = re.compile(r"[^=]*=\s*'")
 _ONLY_A_COMMENT = re.compile(r"[^=]*=[ \t]+#")
+_SLOWEST_STORE = 32 * MIB  # a second
 _SQLITE = "sqlite:///"
 _FROM_PARENT = "_TENSOROPS_SETTINGS"
 
@@ -87,6 +88,7 @@ class Settings(EngineSettings):
     sync: bool = Field(True, description="Sync every change to disk before acknowledging it")
     max_resident_bytes: int = Field(64 * GIB, ge=0, description="The quota for all that is stored")
     max_upload_bytes: int = Field(16 * GIB, gt=0, description="A .npy or safetensors file PUT as a resident tensor")
+    kept_versions: int = Field(3, ge=0, description="A program's newest versions that are kept besides the current one")
 
     allow_root: Annotated[list[Place], NoDecode, COMMA_SEPARATED] = Field(
         [], description="Comma-separated folders or `s3://` prefixes under which jobs may read and write"
@@ -125,6 +127,9 @@ class Settings(EngineSettings):
 
     otlp_endpoint: str | None = Field(None, description="Send OpenTelemetry traces to this OTLP/HTTP collector")
     log_level: Literal["debug", "info", "warning", "error"] = Field("info", description="`debug` logs every request")
+    program_metrics: bool = Field(
+        False, description="Name programs and their namespaces in /metrics, which needs no key"
+    )
     slow_call: Seconds = Field(1, description="Seconds from which a call is logged")
 
     @model_validator(mode="after")
@@ -171,6 +176,14 @@ class Settings(EngineSettings):
     def orphan_age(self) -> float:
         """Seconds after which what a request began, and has not committed, counts as abandoned."""
         return self.deadline + 60
+
+    def deadline_for(self, nbytes: int) -> float:
+        """Seconds for storing so much."""
+        return self.deadline + nbytes // _SLOWEST_STORE
+
+    def deadline_for_rollout(self, nbytes: int) -> float:
+        """Seconds for storing a model and warming it up, first in one worker and then in the others."""
+        return 3 * self.deadline_for(nbytes)
 
     @property
     def kernel_threads(self) -> int:

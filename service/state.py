@@ -17,6 +17,7 @@ from tensorops.service.committer import Committer
 from tensorops.service.extras import require_extras
 from tensorops.service.jobs.workers.supervisor import Supervisor
 from tensorops.service.keys import Caller, Keys
+from tensorops.service.pacing import Pacer
 from tensorops.service.replay.request_cache import RequestCache
 from tensorops.service.settings import Settings
 from tensorops.service.store import replies
@@ -29,6 +30,7 @@ from tensorops.service.store.tensors.checkpoints import checkpoint_all
 from tensorops.service.store.tensors.residents import Tensors
 from tensorops.service.telemetry.metrics import Metrics, Sample
 from tensorops.service.telemetry.requests import Telemetry
+from tensorops.service.warming import Warming
 
 log = logging.getLogger("tensorops.store")
 
@@ -36,6 +38,7 @@ _TIDY_SECONDS = 1
 _TIDIES_PER_RECLAIM = 10
 _TIDIES_PER_USAGE = 60
 _TIDIES_PER_SWEEP = 600
+_PEER_SECONDS = 0.2
 _CHECKPOINT_SECONDS = 0.5
 _CHECKPOINTS_PER_THOROUGH_ONE = 120
 
@@ -66,6 +69,8 @@ class Service:
         self.metrics.sample(self.jobs.samples)
         self.warm = threading.Event()
         self._stopping = cancellation.Event()
+        self.pacer = Pacer(lambda: self.telemetry.last_call, settings.deadline / 2)
+        self.warming = Warming(settings, folder, self.programs, self.pacer, self._stopping)
 
     @contextlib.asynccontextmanager
     async def running(self) -> AsyncIterator[None]:
@@ -76,6 +81,7 @@ class Service:
                 (self._watch, _TIDY_SECONDS),
                 (self._tidy, _TIDY_SECONDS),
                 (self._checkpoint, _CHECKPOINT_SECONDS),
+                *([(self._attend, _PEER_SECONDS)] if self.warming.peers else []),
                 *((partial(self._collect, each), _TIDY_SECONDS) for each in {self.folder.store, self.folder.queue}),
             )
         ]
@@ -93,6 +99,8 @@ class Service:
             await self.committer.close()
             for chore in chores:
                 await asyncio.to_thread(chore.join)
+            if self.warming.peers:
+                await asyncio.to_thread(self.warming.peers.leave)
             await asyncio.to_thread(self.admission.close)
             self.folder.close()
             if self.telemetry.tracer:
@@ -154,9 +162,12 @@ class Service:
             self.telemetry.log_usage()
         self.keys.reload()
 
+    def _attend(self, turn: int) -> None:
+        self.warming.attend_to_peers()
+
     def _tidy(self, turn: int) -> None:
         self.tensors.contents.tidy()
-        self.programs.forget_removed()
+        self.programs.tidy()
         self.engine.devices.forget_removed()
         self.tensors.expire()
         if turn % _TIDIES_PER_SWEEP == 0:

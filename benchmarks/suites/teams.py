@@ -38,7 +38,7 @@ def _shared(run: Run) -> Iterator[Row]:
     if not run.wants(case := "a call on a cached shared tensor"):
         return
     figures, message = Figures(case), request("POST", "/v1/run", msgpack.packb(_SMALL), _MSGPACK)
-    with figures.attempt(OURS), _postgres() as url:
+    with figures.attempt(OURS), postgres() as url:
         settings = {"shared_store": True, "database_url": url, "object_store": run.folder()}
         with launch.tensorops(run, **settings) as shared, launch.tensorops(run) as local:
             for server in (shared, local):
@@ -93,7 +93,7 @@ def _put(port: int, key: str | None = None) -> None:
 
 
 @contextmanager
-def _postgres() -> Iterator[str]:
+def postgres() -> Iterator[str]:
     path = os.pathsep.join([os.environ["PATH"], *map(str, Path("/usr/lib/postgresql").glob("*/bin"))])
     if not (control := shutil.which("pg_ctl", path=path)):
         raise Missing("PostgreSQL is not installed")

@@ -207,12 +207,18 @@ def _add_prefix(listing: argparse.ArgumentParser) -> None:
 
 
 def _add_programs(commands: Any) -> None:
-    actions = commands.add_parser("programs", help="put, run, list and delete stored programs").add_commands("action")
+    group = commands.add_parser("programs", help="put, run, roll back, list and delete stored programs")
+    actions = group.add_commands("action")
     _add_prefix(_command(actions, "list", "stored:list_programs", "list stored programs"))
-    put = _command(actions, "put", "stored:put_program", "keep a program under a name")
+    put = _command(actions, "put", "stored:put_program", "keep a program as a name's next version")
     run = _command(actions, "run", "stored:run_program", "run a stored program", _TENSORS)
-    for action in (put, run, _command(actions, "delete", "stored:delete_program", "delete a stored program")):
-        action.add_argument("name")
+    delete = _command(actions, "delete", "stored:delete_program", "delete a stored program, or one of its versions")
+    for action in (put, run, delete):
+        action.add_argument("name", help="NAME, or NAME@VERSION")
+    put.add_argument("--no-activate", dest="activate", action="store_false", help="store it, and leave what is current")
+    put.add_argument("--idempotency-key", metavar="KEY", help="so that putting it again makes no second version")
+    for action in (put, delete, _add_versions(actions)):
+        action.add_argument("--if-version", type=_count, metavar="N", help="only if this version is the current one")
     put.add_argument("file", type=Path, help="an ONNX, TFLite or TOSA model, or a definition in JSON")
     put.add_argument("--signature", metavar="KEY", help="which of a TFLite model's signatures to keep")
     run.add_argument("inputs", nargs="*", metavar="TENSOR", help=_OPERANDS)
@@ -220,6 +226,21 @@ def _add_programs(commands: Any) -> None:
     run.add_argument("--all-tensors", action="store_true", help="give every node's result")
     _add_output(run)
     _add_seed(run)
+
+
+def _add_versions(actions: Any) -> Any:
+    """Gives the parser of `activate`."""
+    versions = _command(actions, "versions", "stored:list_versions", "list the versions of a program that are kept")
+    activate = _command(actions, "activate", "stored:activate_program", "make a version current, once it is warm")
+    rollback = _command(actions, "rollback", "stored:roll_back_program", "activate the version that served before")
+    for action in (versions, activate, rollback):
+        action.add_argument("name")
+    activate.add_argument("version", type=_count, nargs="?")
+    stats = _command(actions, "stats", "stored:print_program_stats", "print each version's calls and mean times")
+    stats.add_argument("name", nargs="?", help="(default: all programs)")
+    summary = "store the ONNX and TFLite models of a Triton repository, and name the others"
+    _command(actions, "import", "importing:import_repository", summary).add_argument("folder", type=Path)
+    return activate
 
 
 def _add_jobs(commands: Any) -> None:

@@ -9,7 +9,7 @@ import numpy as np
 
 from tensorops.schemas.codecs import JSON
 from tensorops.schemas.dtypes import Array
-from tensorops.schemas.replies import seed_field, tensor_document
+from tensorops.schemas.replies import seed_field, tensor_document, version_field
 from tensorops.schemas.tensors import Tensor
 
 _MOST_SHOWN = 400  # elements
@@ -55,7 +55,8 @@ def as_reply(outputs: Mapping[str, Any]) -> dict[str, Any]:
     documents = [
         tensor_document(name, Tensor.of(out)) if isinstance(out, np.ndarray) else out for name, out in outputs.items()
     ]
-    return {"outputs": documents, **seed_field(getattr(outputs, "seed", None))}
+    seed, version = (getattr(outputs, name, None) for name in ("seed", "version"))
+    return {"outputs": documents, **seed_field(seed), **version_field(version)}
 
 
 def print_outputs(outputs: Mapping[str, Any], *, as_json: bool) -> None:

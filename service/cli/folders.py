@@ -84,7 +84,10 @@ def share(options: argparse.Namespace) -> None:
                 copied = Counter(copy_store(Tensors(source.store, path), Tensors(target.store, path)))
     except BlockingIOError:
         raise Conflict("a service is using the data folder; stop it first, or its next changes would be lost") from None
-    print(f"Copied {copied['tensors']:,} tensors, {copied['programs']:,} programs and {copied['replies']:,} replies.")
+    print(
+        f"Copied {copied['tensors']:,} tensors, {copied['programs']:,} versions of programs "
+        f"and {copied['replies']:,} replies."
+    )
     if count:
         print("The jobs in the folder's own queue were not copied. To fetch their results, serve it as before.")
 

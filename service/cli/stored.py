@@ -2,9 +2,12 @@
 
 import argparse
 import re
+from collections.abc import Mapping
+from typing import Any
 
 from tensorops.client.replies import Port
-from tensorops.schemas.errors import TensorOpsError
+from tensorops.schemas.errors import InvalidRequest, TensorOpsError
+from tensorops.schemas.inputs import split_version
 from tensorops.service.cli.connection import with_client
 from tensorops.service.cli.display import Table, print_outputs
 from tensorops.service.cli.files import deliver, read_operands, read_tensor
@@ -13,9 +16,30 @@ _NUMBERS = re.compile(r"[-0-9, ]+")
 _TENSORS = Table("tensors", ["name", "dtype", "shape", "device", "version", "bytes", "expires_at"])
 _PROGRAMS = Table(
     "programs",
-    ["name", "inputs", "outputs"],
+    ["name", "version", "current", "inputs", "outputs"],
     lambda entry: dict(entry) | {side: ", ".join(map(_names_of, entry[side])) for side in ("inputs", "outputs")},
 )
+VERSIONS = Table("versions", ["name", "version", "current", "digest", "created_at", "replaced_at"])
+_STATS = Table(
+    "model_stats",
+    ["name", "version", "successes", "failures", "runs", "queue_ms", "compute_ms", "total_ms"],
+    lambda entry: _means(entry),
+)
+
+
+def _means(entry: Mapping[str, Any]) -> dict[str, Any]:
+    """Times are for each call that succeeded."""
+    stats, columns = (
+        entry["inference_stats"],
+        {"queue_ms": "queue", "compute_ms": "compute_infer", "total_ms": "success"},
+    )
+    counts = {
+        "successes": stats["success"]["count"],
+        "failures": stats["fail"]["count"],
+        "runs": entry["execution_count"],
+    }
+    means = {column: f"{stats[key]['ns'] / max(counts['successes'], 1) / 1e6:.3f}" for column, key in columns.items()}
+    return {**entry, **counts, **means}
 
 
 def _names_of(port: Port) -> str:
@@ -68,10 +92,33 @@ def list_programs(options: argparse.Namespace) -> None:
 
 
 def put_program(options: argparse.Namespace) -> None:
-    entry = with_client(
-        options.url, lambda client: client.put_program(options.name, options.file, signature=options.signature)
-    )
+    terms = {name: getattr(options, name) for name in ("signature", "activate", "if_version", "idempotency_key")}
+    entry = with_client(options.url, lambda client: client.put_program(options.name, options.file, **terms))
     _PROGRAMS.print(entry, as_json=options.json)
+
+
+def list_versions(options: argparse.Namespace) -> None:
+    VERSIONS.print(with_client(options.url, lambda client: client.list_versions(options.name)), as_json=options.json)
+
+
+def activate_program(options: argparse.Namespace) -> None:
+    name, named = split_version(options.name)
+    if not (version := options.version or named):
+        raise InvalidRequest(f"give the version, as in `activate {name} 3`")
+    entry = with_client(
+        options.url, lambda client: client.activate_program(options.name, version, if_version=options.if_version)
+    )
+    VERSIONS.print(entry, as_json=options.json)
+
+
+def roll_back_program(options: argparse.Namespace) -> None:
+    VERSIONS.print(
+        with_client(options.url, lambda client: client.roll_back_program(options.name)), as_json=options.json
+    )
+
+
+def print_program_stats(options: argparse.Namespace) -> None:
+    _STATS.print(with_client(options.url, lambda client: client.get_program_stats(options.name)), as_json=options.json)
 
 
 def run_program(options: argparse.Namespace) -> None:
@@ -83,4 +130,4 @@ def run_program(options: argparse.Namespace) -> None:
 
 
 def delete_program(options: argparse.Namespace) -> None:
-    with_client(options.url, lambda client: client.delete_program(options.name))
+    with_client(options.url, lambda client: client.delete_program(options.name, if_version=options.if_version))

@@ -10,13 +10,22 @@ from tensorops.schemas.messages import listing, quote
 from tensorops.service.http.reply import Reply
 
 FILE_TYPES = (npy.MEDIA_TYPE, safetensors.MEDIA_TYPE)
+_VERSION_HEADER = "x-tensorops-program-version"
 
 
-def reply(media_type: str, tensors: Sequence[Mapping[str, Any]], seed: int | None, headers: Mapping[str, str]) -> Reply:
-    """An `OutputsReply`. The seed is also a header, since a bare file has no place for it."""
+def reply(
+    media_type: str,
+    tensors: Sequence[Mapping[str, Any]],
+    seed: int | None,
+    headers: Mapping[str, str],
+    version: int | None,
+) -> Reply:
+    """An `OutputsReply`. The seed and a program's version are also headers, since a bare file has no place for them."""
     document: dict[str, Any] = {"outputs": tensors}
     if seed is not None:
         document["seed"], headers = seed, {**headers, seeds.HEADER: str(seed)}
+    if version is not None:
+        document["version"], headers = version, {**headers, _VERSION_HEADER: str(version)}
     return Reply(*encode(media_type, document, tensors), headers=headers)
 
 

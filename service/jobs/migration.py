@@ -10,6 +10,7 @@ checksum, and so is never used.
 
 import hashlib
 import json
+import secrets
 from collections.abc import Iterator
 from contextlib import ExitStack, suppress
 from pathlib import Path
@@ -30,6 +31,7 @@ from tensorops.service.store.files.errors import storage_errors
 from tensorops.service.store.files.paths import StoragePath
 from tensorops.service.store.migrations.format_3 import UNCONVERTED, unconverted
 from tensorops.service.store.pins import Pins
+from tensorops.service.store.programs.changes import Draft
 from tensorops.service.store.storage import Storage, Write
 from tensorops.service.store.tensors.contents import Stored
 from tensorops.service.store.tensors.residents import Resident
@@ -121,9 +123,10 @@ def _pin(pins: Pins, refs: dict[str, Any], programs: set[str], files: StoragePat
             )
             storage.insert("tensors", resident.row(pins.tensors.owner) | {"blob": blob})
     for name in programs:
-        with suppress(*_UNUSABLE):
+        with suppress(*_UNUSABLE, DuplicateKey):
             stored = _checked(_read(files / f"programs/{hashlib.sha256(name.encode()).hexdigest()}"))
-            pins.programs.keep(name, msgpack.decode(stored, TRUSTED), "", overdraft=None)
+            columns = {"owner": pins.tensors.owner, "name": name, "version": 1, "revision": secrets.token_hex(16)}
+            Draft.as_it_is(msgpack.decode(stored, TRUSTED)).insert(storage, columns)
 
 
 def _pieces(path: StoragePath, size: int, checksum: int | None) -> Iterator[bytes]:

@@ -20,12 +20,17 @@ async function storeModel([model, ...data], stored) {
   stored.set(name, model.name);
   storedNames.add(name);
   try {
-    return await call("PUT", `v1/programs/${name}`, request);
+    return await call("PUT", `v1/programs/${name}?activate=false`, request);
   } catch (error) {
     if (!error.mayPass) storedNames.delete(name);
     if (error.status !== 401) error.message = `${model.name} was not stored. ${error.message}`;
     throw error;
   }
+}
+
+// A model is stored without being activated, which would warm it up.
+function versionOf({ name, version }) {
+  return `${name}@${version}`;
 }
 
 // Gives the names that could not be deleted.
@@ -64,12 +69,12 @@ async function askForDiff({ model, other, inputs }, stored, notes) {
   await Promise.all([...model, ...other, ...inputs].map(checkReadable));
   const body = new FormData();
   const program = await storeModel(model, stored);
-  if (isModel(other[0])) spec.against = (await storeModel(other, stored)).name;
+  if (isModel(other[0])) spec.against = versionOf(await storeModel(other, stored));
   else for (const file of other) body.append("observed", file);
   for (const file of inputs) body.append("input", file);
   const ask = async (more) => {
     body.set("spec", JSON.stringify({ ...spec, ...more }));
-    return [await call("POST", `v1/programs/${program.name}/diff`, { body }), Boolean(spec.tolerance)];
+    return [await call("POST", `v1/programs/${versionOf(program)}/diff`, { body }), Boolean(spec.tolerance)];
   };
   if (inputs.length || program.inputs.every((port) => port.optional)) return ask();
   if (!spec.against) {
@@ -109,7 +114,7 @@ async function compareModels() {
     const [reply, tolerant] = await askForDiff({ ...slots }, stored, notes);
     if (turn === latestDiff) showDiff(reply, sides, tolerant);
   } catch (error) {
-    const message = [...stored].reduce((text, [name, file]) => text.replaceAll(name, () => file), error.message);
+    const message = [...stored].reduce((text, [name, file]) => text.replaceAll(new RegExp(`${name}(@1)?`, "g"), () => file), error.message);
     if (turn === latestDiff) say("verdict", message, "bad");
   }
   const left = await deleteModels([...stored.keys()]);

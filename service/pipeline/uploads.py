@@ -30,7 +30,6 @@ from tensorops.service.store.tensors.snapshots import SnapshotResult
 from tensorops.service.store.tensors.transactions import Transaction
 
 _BATCH = 4 * MIB
-_SLOWEST_STORE = 32 * MIB  # a second; a large file's deadline grows by the time that this would take
 
 
 class Upload(NamedTuple):
@@ -114,7 +113,7 @@ async def _stream_to_disk(
         return Upload(Tensor.of(stored), clean)
 
     upload = await asyncio.to_thread(finish)
-    context.restart_deadline(context.settings.deadline + layout.nbytes // _SLOWEST_STORE)
+    context.restart_deadline(context.settings.deadline_for(layout.nbytes))
     # Now, so that the commit does not hold the name's lock while gigabytes are synced or uploaded.
     await context.offload(partial(tensors.storage.blobs.persist, [upload.file]), "store")
     return upload, fingerprint.key()

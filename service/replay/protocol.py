@@ -79,6 +79,7 @@ class ReplayProtocol(Protocol):
         self._stop_timer()
         self.waiting_since = self.loop.time()
         prepared.timing.seconds, record.op, record.caller = record.stages[-1][1], cached.op, cached.caller
+        record.program = cached.program
         self.telemetry.metrics.received_bytes.total += len(body)
         self.telemetry.report(record, 200, len(content))
         return True

@@ -24,6 +24,7 @@ from tensorops.service.http.context import RequestContext
 from tensorops.service.http.reply import Encoder
 from tensorops.service.keys import Caller
 from tensorops.service.replay.reply_template import ReplyTemplate, template_of
+from tensorops.service.telemetry.record import CalledVersion
 
 _CACHE_BYTES = 64 * MIB
 _LARGEST_ENTRY = 256 * KIB
@@ -37,6 +38,7 @@ _NEED_THE_PARSER = frozenset({b"expect", b"upgrade", b"transfer-encoding", b"con
 class CachedCall:
     path: str
     op: str
+    program: CalledVersion | None
     caller: Caller
     body_length: int
     text: list[tuple[slice, bytes]]
@@ -112,6 +114,7 @@ class RequestCache:
         cached = CachedCall(
             context.path,
             context.op,
+            context.program,
             context.caller,
             len(body),
             text,

@@ -35,7 +35,9 @@ async def known_parameters_only(request: Request) -> None:
 async def unconditional(context: CurrentContext) -> None:
     """A precondition that a route cannot honour must not be ignored."""
     if context.headers.keys() & {b"if-match", b"if-none-match"}:
-        raise InvalidRequest("this route takes no If-Match or If-None-Match; only resident tensors have versions")
+        raise InvalidRequest(
+            "this route takes no If-Match or If-None-Match; only resident tensors and programs have versions"
+        )
 
 
 UNCONDITIONAL = [Depends(unconditional)]

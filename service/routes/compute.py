@@ -85,15 +85,17 @@ async def run_v1(
     return await calls.run_call(context, body, build, dry_run=dry_run, has_key=has_key, is_current=is_current)
 
 
-def v1_encoder(context: Context, encoding: str | None) -> Encoder:
-    return partial(_reply, formats.reply_type(context, *outputs.FILE_TYPES), encoding)
+def v1_encoder(context: Context, encoding: str | None, version: int | None = None) -> Encoder:
+    return partial(_reply, formats.reply_type(context, *outputs.FILE_TYPES), encoding, version)
 
 
-def _reply(media_type: str, encoding: str | None, results: Sequence[NamedTensor], seed: int | None = None) -> Reply:
+def _reply(
+    media_type: str, encoding: str | None, version: int | None, results: Sequence[NamedTensor], seed: int | None = None
+) -> Reply:
     tensors, etags = [], []
     for name, tensor, _ in results:
         tensors.append(tensor_document(name, tensor, encoding))
         if isinstance(stored := tensor.origin, Resident):
             tensors[-1].update(ref=stored.name, version=stored.version)
             etags.append(stored.etag)
-    return outputs.reply(media_type, tensors, seed, {"etag": etags[0]} if len(etags) == 1 else {})
+    return outputs.reply(media_type, tensors, seed, {"etag": etags[0]} if len(etags) == 1 else {}, version)

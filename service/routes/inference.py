@@ -1,30 +1,25 @@
 """The Open Inference Protocol. Every op and stored program is a model of the same name."""
 
 import re
-import sys
 import zlib
-from collections.abc import Callable, Collection, Iterable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from functools import partial
 from typing import Any
 
 from fastapi import APIRouter, Request, Response
 
-import tensorops
 from tensorops.ops import catalogue
 from tensorops.ops.cancellation import check_cancelled
 from tensorops.ops.engine import NamedTensor
 from tensorops.ops.graphs.calls import Reader, op_call
-from tensorops.ops.graphs.graph import SEED, Call
+from tensorops.ops.graphs.graph import Call
 from tensorops.ops.op import Op
 from tensorops.ops.programs import Program
 from tensorops.schemas import inference
 from tensorops.schemas.codecs import JSON, Encoded
-from tensorops.schemas.dtypes import DType
-from tensorops.schemas.errors import InvalidRequest, MalformedBody, NotFound
-from tensorops.schemas.inputs import read_input
+from tensorops.schemas.errors import InvalidRequest, MalformedBody
 from tensorops.schemas.limits import KIB, MIB, Limits
 from tensorops.schemas.messages import quote
-from tensorops.schemas.replies import Port
 from tensorops.schemas.requests import OpRequest, ProgramRequest
 from tensorops.service.http.body import read_body
 from tensorops.service.http.reply import Reply
@@ -35,15 +30,13 @@ from tensorops.service.residents import refs
 from tensorops.service.routes import operating
 from tensorops.service.routes.common import CurrentContext, answer
 from tensorops.service.routes.documenting import refusals, takes
-from tensorops.service.routes.programs import program_named
-from tensorops.service.state import Service
-from tensorops.service.store.programs.stored import Programs
+from tensorops.service.routes.models import model_named, version_of
+from tensorops.service.routes.programs import program_to_run
 
 router = APIRouter(
     prefix="/v2", tags=["Open Inference Protocol"], responses=refusals(inference.InferError, JSON.media_type)
 )
 
-_UNVERSIONED = "1"  # what Triton calls a model's first version
 _WINDOW_BITS = {b"gzip": 31, b"deflate": 15}
 _LARGEST_COMPRESSED = 32 * MIB  # tritonclient refuses to expand more
 _COMPRESSED_AT_A_TIME = 128 * KIB
@@ -74,23 +67,24 @@ async def v2_ready(context: CurrentContext) -> Response:
 )
 async def infer(request: Request, model: str) -> Response:
     """Run an op or a stored program."""
-    return await infer_version(request, model, _UNVERSIONED)
+    return await infer_version(request, model, "")
 
 
 @router.post("/models/{model}/versions/{version}/infer", openapi_extra=takes(inference.InferRequest, _EXAMPLES))
 async def infer_version(request: Request, model: str, version: str) -> Response:
-    """Run a version of an op: version `1.1` of `tosa.select` is `tosa.select@1.1`."""
+    """Run a version of a program, or of an op: version `1.1` of `tosa.select` is `tosa.select@1.1`."""
     context = Context.of(request)
     context.op = "unknown"
-    find_op, limits = partial(_op_named, context.programs, model, version), context.settings
-    op = await context.try_on_loop(find_op)
-    context.op = op.name if op else "program"
+    find, limits = partial(model_named, context.programs, model, version), context.settings
     target: Op | Program
     is_current: Callable[[], bool] | None
-    if op:
-        target, is_current = op, None if model in catalogue.OPS else lambda: find_op() is op
+    if isinstance(found := await context.try_on_loop(find), Op):
+        context.op, version = found.name, version_of(found)
+        target, is_current = found, None if model in catalogue.OPS else lambda: find() is found
     else:
-        target, is_current = await program_named(context, model)
+        context.op = "program"
+        (target, _, number), is_current = await program_to_run(context, found)
+        version = str(number)
 
     stated = context.header(inference.HEADER_LENGTH.encode())
     body = await read_body(context, "max_body_bytes" if stated else "max_text_bytes")
@@ -108,64 +102,6 @@ async def infer_version(request: Request, model: str, version: str) -> Response:
 
     decoder = Decoder(decode, lambda _: text_bytes, decode)
     return await run_call(context, Body(body, decoder), build, is_current=is_current)
-
-
-@router.get("")
-async def server_metadata() -> dict[str, Any]:
-    """The server's name, version and extensions."""
-    return {"name": "tensorops", "version": tensorops.__version__, "extensions": ["binary_tensor_data", "parameters"]}
-
-
-@router.get("/models/{model}/ready", name="model_ready")
-@router.get("/models/{model}/versions/{version}/ready", name="model_version_ready")
-async def model_ready(context: CurrentContext, model: str, version: str = _UNVERSIONED) -> dict[str, Any]:
-    """200 for any model that exists. For a stored program, that waits until it runs at full speed."""
-    if not await context.try_on_loop(partial(_op_named, context.programs, model, version)):
-        await context.offload(partial(context.programs.warm_up, model))
-    return {"name": model, "ready": True}
-
-
-@router.get("/models/{model}", name="model_metadata")
-@router.get("/models/{model}/versions/{version}", name="model_version_metadata")
-async def model_metadata(context: CurrentContext, model: str, version: str = _UNVERSIONED) -> dict[str, Any]:
-    """A model's inputs and outputs. The protocol cannot say "any", so an op shows one dtype and rank that it takes."""
-    service = context.service
-    op = await context.try_on_loop(partial(_op_named, context.programs, model, version))
-    if op is None:
-        entry = await context.try_on_loop(partial(context.programs.entry, model))
-        versions, inputs, outputs = [_UNVERSIONED], entry.inputs, entry.outputs
-    else:
-        versions = [_version_of(other) for other in catalogue.versions(op)]
-        inputs, outputs = _ports_of_example(op, service)
-    return {
-        "name": model,
-        "versions": versions,
-        "platform": "tensorops",
-        "inputs": _ports(inputs),
-        "outputs": _ports(outputs),
-    }
-
-
-@router.post("/repository/index")
-async def repository_index(context: CurrentContext) -> list[dict[str, str]]:
-    """Every op and stored program."""
-    programs = await context.offload(partial(context.programs.page, "", sys.maxsize), "store")
-    models = [(op.unversioned_name, _version_of(op)) for op in catalogue.OPS.values()]
-    models += [(program.name, _UNVERSIONED) for program in programs]
-    return [{"name": name, "version": version, "state": "READY"} for name, version in models]
-
-
-def _version_of(op: Op) -> str:
-    return op.name.partition("@")[2] or _UNVERSIONED
-
-
-def _op_named(programs: Programs, model: str, version: str) -> Op | None:
-    """The op, or `None` for a stored program. A program comes first, so a new op can never hide one."""
-    if model not in catalogue.OPS and programs.exists(model):
-        if version != _UNVERSIONED:
-            raise NotFound(f"the program {quote(model)} has only version {_UNVERSIONED}")
-        return None
-    return catalogue.find(model if version == _UNVERSIONED else f"{model}@{version}")
 
 
 def _call_of(target: Op | Program, parsed: inference.Inference, limits: Limits, read: Reader) -> Call:
@@ -211,25 +147,6 @@ def _entries_for(program: Program, names: Collection[str]) -> list[Any] | None:
     by_position = {name: dict(enumerate(own)).get(inference.position_in(name, "output"), name) for name in names}
     known = {*own, *program.graph.tensors}
     return [{"name": name if name in known else by_position[name], "as": name} for name in names]
-
-
-def _ports_of_example(op: Op, service: Service) -> tuple[list[Port], list[Port]]:
-    read = partial(read_input, limits=service.settings)
-    call = op_call(op, OpRequest(**catalogue.example(op)), read, service.settings)
-    inputs = [(str(name), getattr(given, "dtype", DType.INT64)) for name, given in call.inputs.items() if name != SEED]
-    outputs = [(name, tensor.dtype) for name, tensor, _ in service.engine.describe(call)]
-    return tuple([Port(name=name, dtype=dtype, shape=None) for name, dtype in ports] for ports in (inputs, outputs))  # type: ignore[return-value]
-
-
-def _ports(ports: Iterable[Port]) -> list[dict[str, Any]]:
-    return [
-        {
-            "name": port.name,
-            "datatype": inference.DATATYPES[port.dtype or DType.FLOAT32],
-            "shape": [-1] if port.shape is None else [-1 if size is None else size for size in port.shape],
-        }
-        for port in ports
-    ]
 
 
 def _reply(

@@ -14,25 +14,29 @@ from tensorops.ops.programs import Program
 from tensorops.schemas.codecs import Buffer
 from tensorops.schemas.diffing import DiffRequest
 from tensorops.schemas.errors import InvalidRequest
-from tensorops.schemas.inputs import StoredName
+from tensorops.schemas.inputs import ProgramName, split_version
 from tensorops.schemas.limits import Limits
 from tensorops.schemas.messages import validate
-from tensorops.schemas.replies import DiffReply, OutputsReply, ProgramEntry, ProgramPage
-from tensorops.schemas.requests import ProgramDefinition, ProgramRequest
+from tensorops.schemas.replies import DiffReply, OutputsReply, ProgramEntry, ProgramPage, ProgramVersions
+from tensorops.schemas.requests import ActivateRequest, ProgramDefinition, ProgramRequest
 from tensorops.service.admission import SMALL_BYTES
 from tensorops.service.http import formats, multipart, outputs
-from tensorops.service.pipeline import decoding
+from tensorops.service.pipeline import decoding, rollouts
 from tensorops.service.pipeline.calls import ParsedCall
 from tensorops.service.pipeline.context import Context
 from tensorops.service.pipeline.idempotency import repeatable
 from tensorops.service.residents import refs
-from tensorops.service.routes.common import UNCONDITIONAL, After, CurrentContext, PageSize, Prefix, answer
+from tensorops.service.routes.common import After, CurrentContext, PageSize, Prefix, answer
 from tensorops.service.routes.compute import DryRun, run_v1, v1_encoder
 from tensorops.service.routes.documenting import gives, takes
+from tensorops.service.store.programs.changes import Draft
+from tensorops.service.store.programs.stored import Version
+from tensorops.service.telemetry.record import CalledVersion
 
 router = APIRouter(prefix="/v1/programs", tags=["Programs"])
 
 AllTensors = Annotated[bool, Query(description="Give every node's result too, under its name")]
+Activate = Annotated[bool, Query(description="If false, it is only stored, and runs when it is named, as `name@3`")]
 Signature = Annotated[
     str | None,
     Query(description="The key of one of a TFLite model's signatures. By default `serving_default`, or the only one"),
@@ -44,6 +48,7 @@ _DEFINITIONS = {
     "A blend": {"inputs": {"x": _VECTOR, "y": _VECTOR, "alpha": 0.5}, "expr": "alpha * x + (1 - alpha) * y"}
 }
 _DIFFS = {"A device's blend": {"inputs": {"x": [0, 4], "y": [8, 8]}, "observed": {"output": [4, 6.5]}}}
+_ACTIVATIONS = {"The first version": {"version": 1}}
 _CALLS = {"The blend": {"inputs": {"x": [0, 4], "y": [8, 8]}}}
 
 
@@ -57,38 +62,69 @@ async def list_programs(
 
 
 @router.put(
-    "/{name}",
-    dependencies=UNCONDITIONAL,
-    openapi_extra=takes(ProgramDefinition, _DEFINITIONS, *_MODEL_TYPES),
-    responses=gives(ProgramEntry),
+    "/{name}", openapi_extra=takes(ProgramDefinition, _DEFINITIONS, *_MODEL_TYPES), responses=gives(ProgramEntry)
 )
-async def put_program(context: CurrentContext, name: StoredName, signature: Signature = None) -> Response:
-    """Keep a graph, an expression or a model under a name. It is checked as far as its declarations allow.
+async def put_program(
+    context: CurrentContext, name: ProgramName, signature: Signature = None, activate: Activate = True
+) -> Response:
+    """Keep a graph, an expression or a model as a name's next version, or as `name@3` under that number.
 
+    It is checked as far as its declarations allow, and becomes current once every worker runs it at full speed.
+    `If-Match` holds the current version to a number, and `Idempotency-Key` works.
     An ONNX model with external data is multipart: the part `model`, and one for each file, named as the model names it.
     """
     body = await decoding.receive(context, *_MODEL_TYPES)
     context.reserve(4 * len(body.data))
+    context.restart_deadline(context.settings.deadline_for(len(body.data)))
     if formats.body_type(context, *_MODEL_TYPES) in _MODEL_TYPES:
-        definition = await context.offload(partial(_imported, context, body.data, signature))
+        definition = await rollouts.offload(context, partial(_imported, context, body.data, signature))
     else:
         importers.require_no_signature(signature)
         definition = await decoding.decode(context, body)
-    entry = await context.offload(partial(context.programs.check, name, definition))
-    await context.offload(partial(context.programs.put, entry, definition), "store")
-    return answer(context, entry)
+    check = partial(context.programs.check, split_version(name)[0], definition)
+    draft = await rollouts.offload(context, lambda: Draft.of(check(), definition))
+    context.restart_deadline(context.settings.deadline_for_rollout(draft.nbytes))
+    put = partial(rollouts.change_of(context, name, draft.digest).put, draft, activates=activate)
+    return _entry_reply(context, await rollouts.offload(context, put))
+
+
+@router.post("/{name}/activate", openapi_extra=takes(ActivateRequest, _ACTIVATIONS), responses=gives(ProgramEntry))
+async def activate_program(context: CurrentContext, name: ProgramName) -> Response:
+    """Make a version current, once every worker runs it at full speed. `If-Match` and `Idempotency-Key` work."""
+    (name, named), body = split_version(name), await decoding.receive(context)
+    asked = (await decoding.decode(context, body, partial(validate, ActivateRequest))).version if body.data else None
+    if len({named, asked} - {None}) != 1:
+        raise InvalidRequest('give one version, as in {"version": 3}', ("version",))
+    nbytes = await context.try_on_loop(partial(context.programs.nbytes, reference := f"{name}@{named or asked}"))
+    context.restart_deadline(context.settings.deadline_for_rollout(nbytes))
+    change = rollouts.change_of(context, reference, reference)
+    return _entry_reply(context, await rollouts.offload(context, change.activate))
 
 
 @router.get("/{name}", responses=gives(ProgramEntry))
-async def get_program(context: CurrentContext, name: StoredName) -> Response:
-    """A program's inputs and outputs."""
-    return answer(context, await context.try_on_loop(partial(context.programs.entry, name)))
+async def get_program(context: CurrentContext, name: ProgramName) -> Response:
+    """The inputs and outputs of a program's current version, or of `name@3`."""
+    return _entry_reply(context, await context.try_on_loop(partial(context.programs.entry, name)))
 
 
-@router.delete("/{name}", status_code=204, dependencies=UNCONDITIONAL)
-async def delete_program(context: CurrentContext, name: StoredName) -> Response:
-    """Delete a program."""
-    await context.offload(partial(context.programs.delete, name), "store")
+@router.get("/{name}/versions", responses=gives(ProgramVersions))
+async def list_versions(context: CurrentContext, name: ProgramName) -> Response:
+    """The versions of a program that are kept."""
+
+    def read() -> ProgramVersions:
+        if not (found := context.programs.versions(bare := split_version(name)[0])):
+            raise context.programs.missing(bare)
+        return ProgramVersions(
+            name=bare, current=next((each.version for each in found if each.current), None), versions=found
+        )
+
+    return answer(context, await context.offload(read, "store"))
+
+
+@router.delete("/{name}", status_code=204)
+async def delete_program(context: CurrentContext, name: ProgramName) -> Response:
+    """Delete a program with all its versions, or as `name@3` one that is not current. `If-Match` works."""
+    await context.offload(rollouts.change_of(context, name).delete, "store")
     return Response(status_code=204)
 
 
@@ -100,15 +136,17 @@ async def delete_program(context: CurrentContext, name: StoredName) -> Response:
 async def run_program(
     request: Request, name: str, dry_run: DryRun = False, all_tensors: AllTensors = False
 ) -> Response:
-    """Run a stored program. Bare values take the dtype that it declares."""
+    """Run a program's current version, or `name@3`. Bare values take the dtype that it declares."""
     context = Context.of(request)
     context.op = "program"
-    program, is_current = await program_named(context, name)
+    (program, _, version), is_current = await program_to_run(context, name)
+    if dry_run:
+        context.program = None
 
     def build(document: Any, read: Reader) -> ParsedCall:
         body = validate(ProgramRequest, document)
         call = repeatable(context, program.call(body, read, context.settings, all_tensors=all_tensors), body.seed)
-        return ParsedCall(call, v1_encoder(context, body.encoding or program.encoding))
+        return ParsedCall(call, v1_encoder(context, body.encoding or program.encoding, version))
 
     return await run_v1(context, build, dry_run=dry_run, is_current=is_current)
 
@@ -120,12 +158,12 @@ async def diff_program(context: CurrentContext, name: str) -> Response:
     As multipart, the parts `input` and `observed` are .npy, .npz or safetensors files, and `spec` has the rest as JSON.
     """
     context.op = "diff"
-    program, _ = await program_named(context, name)
+    program = (await program_named(context, name)).program
     body = await decoding.receive(context, multipart.MEDIA_TYPE)
     if formats.body_type(context, multipart.MEDIA_TYPE) == multipart.MEDIA_TYPE:
         body = body._replace(decoder=decoding.Decoder(partial(_diff_form, context.header(b"content-type"), program)))
     request = await decoding.decode(context, body, partial(validate, DiffRequest))
-    against = None if request.against is None else (await program_named(context, request.against))[0]
+    against = None if request.against is None else (await program_named(context, request.against)).program
     make = partial(Diff, context.service.engine, request, program, against)
     diff = await context.offload(lambda: refs.with_inputs(context.tensors, context.settings, make).value)
     if (needed := await context.offload(diff.prepare)) > SMALL_BYTES:
@@ -141,12 +179,20 @@ def _diff_form(content_type: str, program: Program, body: Buffer, limits: Limits
     return spec | tensors
 
 
-async def program_named(context: Context, name: str) -> tuple[Program, Callable[[], bool]]:
-    """The program, and a function that tells whether it is still the one stored under that name."""
+async def program_named(context: Context, name: str) -> Version:
     programs = context.programs
-    loaded = await context.try_on_loop(partial(programs.loaded, name))
-    program, revision = loaded or await context.offload(partial(programs.load, name))
-    return program, lambda: programs.revision(name) == revision
+    return await context.try_on_loop(partial(programs.find, name)) or await context.offload(partial(programs.get, name))
+
+
+async def program_to_run(context: Context, name: str) -> tuple[Version, Callable[[], bool]]:
+    """The version, in whose figures the call counts, and a function that tells whether the name still stands for it."""
+    programs, (_, revision, number) = context.programs, (found := await program_named(context, name))
+    context.program = CalledVersion(split_version(name)[0], number, revision)
+    return found, lambda: programs.revision(name) == revision
+
+
+def _entry_reply(context: Context, entry: ProgramEntry) -> Response:
+    return answer(context, entry, headers={"etag": f'"{entry.version}"'} if entry.current else None)
 
 
 def _imported(context: Context, body: Buffer, signature: str | None) -> dict[str, Any]:

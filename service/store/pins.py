@@ -10,7 +10,7 @@ from contextlib import suppress
 from typing import Any, NamedTuple
 
 from tensorops.service.store.database.base import marks
-from tensorops.service.store.programs.stored import Programs
+from tensorops.service.store.programs.stored import Programs, locate
 from tensorops.service.store.storage import BlobGone, Write
 from tensorops.service.store.tensors.residents import Resident, Tensors, named
 from tensorops.service.store.waiting import polling
@@ -49,8 +49,9 @@ class Pins(NamedTuple):
             self.tensors.storage.write(delete, frees=True, is_durable=False)
 
     def pin_program(self, name: str) -> None:
-        current = "SELECT * FROM tensorops_programs WHERE owner = $1 AND name = $2"
-        self._pin("programs", [name], current, name)
+        """The current version, or the one that `name@3` names. The pin goes by the name as it is given."""
+        where, (_, *values) = locate(self.tensors.storage.namespace, name)
+        self._pin("programs", [name], f"SELECT * FROM tensorops_programs WHERE {where}", *values, name=name)
 
     # With these, `with_snapshot` pins what it reads.
 
@@ -64,12 +65,12 @@ class Pins(NamedTuple):
     def describe_all(self, names: Collection[str]) -> dict[str, Resident]:
         return self.tensors.within(self.tensors.storage.namespace).describe_all(names)
 
-    def _pin(self, table: str, names: Collection[str], current: str, *values: Any) -> None:
+    def _pin(self, table: str, names: Collection[str], current: str, *values: Any, **changed: Any) -> None:
         owner, storage = self.tensors.owner, self.tensors.storage
 
         def pin(write: Write) -> None:
             write.delete(table, f"owner = $1 AND name IN ({marks(len(names), 1)})", owner, *names)
-            changes = {"owner": owner} | ({"expires": None} if table == "tensors" else {})
+            changes = {"owner": owner, "expires": None, **changed}
             write.insert(table, *(dict(row) | changes for row in write.query(current, storage.namespace, *values)))
 
         for _ in polling("what keeps being replaced"):

@@ -1,9 +1,11 @@
 """A database with its blobs, as one namespace sees it. All that is written through it counts toward the quota."""
 
 import copy
+import logging
 from collections import Counter
 from collections.abc import Callable, Iterable
 from contextlib import suppress
+from functools import partial
 from typing import Any, Self
 
 from tensorops.ops.cancellation import Abandoned, within
@@ -21,16 +23,24 @@ from tensorops.service.store.database.base import (
     marks,
     row_errors,
 )
+from tensorops.service.store.waiting import in_background, result_of
+
+log = logging.getLogger("tensorops.programs")
 
 OVERDRAFT = MIB
 """How far past a quota patches, small replies and jobs may go, so that a full quota does not stop all work at once."""
 ROW_BYTES = 256
 """What a row counts for, besides its text and its body."""
 BLOB_COLUMNS = ("blob", "weights")
+FREEABLE = """SELECT own.name, version, replaced, own.counted + coalesce(sum(blobs.counted), 0) AS bytes
+    FROM tensorops_programs AS own LEFT JOIN tensorops_blobs AS blobs ON blobs.name IN (blob, weights) WHERE owner = $1
+    GROUP BY own.name, version, replaced, own.counted HAVING coalesce(max(uses), 1) = 1"""
+"""A namespace's versions of programs whose blobs no job shares, and the bytes that each counts for."""
 
 _DELETED = {
     "tensors": "counted, blob, owner, name, version",
-    "programs": "counted, blob, weights",
+    "programs": "counted, blob, weights, version",
+    "program_names": "counted",
     "blobs": "counted",
     "jobs": "counted",
 }
@@ -142,6 +152,8 @@ class Storage:
         self.namespace, self.own_quota = DEFAULT_NAMESPACE, _UNLIMITED
         self.other: Database | None = None
         """Where the rest of what counts is, if tensors and jobs have a database each."""
+        self.with_programs = self
+        """Where the versions are that give way to a write."""
         self.on_removed: Callable[[list[str]], None] = lambda blobs: None
 
     def within(self, namespace: str, quota: int | None = None) -> Self:
@@ -150,7 +162,10 @@ class Storage:
         return view
 
     def write(self, change: Callable[[Write], Result], *, overdraft: int | None = None, **options: bool) -> Result:
-        """As `Database.transact`. Unless `overdraft` is `None`, one that grows must end within that of the quotas."""
+        """As `Database.transact`. Unless `overdraft` is `None`, one that grows must end within that of the quotas.
+
+        If that needs replaced versions of programs to give way, they do, and `change` is called again.
+        """
         writes: list[Write] = []
         limits = (_UNLIMITED, _UNLIMITED) if overdraft is None else self._limits(overdraft)
 
@@ -167,9 +182,11 @@ class Storage:
         except Exception as error:
             for blob in writes[0].added.values() if writes else ():
                 blob.is_kept = isinstance(error, UnansweredCommit)
-            if isinstance(error, FailedCheck):
+            if not isinstance(error, FailedCheck):
+                raise
+            if not self.give_way(max(writes[0].bytes - min(self.room()) - (overdraft or 0), 1)):
                 raise self.refusal(writes[0].bytes) from None
-            raise
+            return self.write(change, overdraft=overdraft, **options)
         for blob in writes[0].added.values():
             blob.is_committed = True
         if dropped := writes[0].dropped:
@@ -193,13 +210,38 @@ class Storage:
 
     def require_room(self, nbytes: int, overdraft: int = 0) -> None:
         """Refuses before any work is done. The commit checks again."""
-        if nbytes > 0 and nbytes > min(self.room()) + overdraft:
+        lacking = nbytes - min(self.room()) - overdraft if nbytes > 0 else 0
+        if lacking > 0 and lacking > sum(row["bytes"] for row in self._replaced()):
             raise self.refusal(nbytes)
+
+    def give_way(self, nbytes: int, *, in_part: bool = False) -> bool:
+        """Frees so much by deleting the namespace's replaced versions of programs, the one replaced longest ago first.
+
+        If they would not be enough it deletes none, unless a part will do, and gives `False`.
+        """
+        rows = self._replaced() if nbytes > 0 else []
+        is_enough = sum(row["bytes"] for row in rows) >= nbytes
+        for row in rows if is_enough or in_part else ():
+            if nbytes > 0:  # On another thread, since a commit on this one would end its `holding`.
+                result_of(in_background(partial(self._drop, row["name"], row["version"])), "a version to give way")
+                nbytes -= row["bytes"]
+        return is_enough
 
     def require_reachable(self) -> None:
         self.database.require_intact()
         self.database.execute("DELETE FROM tensorops_totals WHERE FALSE", is_durable=False)
         self.blobs.require_reachable()
+
+    def _replaced(self) -> list[Row]:
+        sql = f"SELECT * FROM ({FREEABLE}) AS freeable WHERE replaced IS NOT NULL ORDER BY replaced"
+        return self.with_programs.database.query(sql, self.namespace)
+
+    def _drop(self, name: str, version: int) -> None:
+        where = "owner = $1 AND name = $2 AND version = $3 AND replaced IS NOT NULL"
+        store = self.with_programs.within(self.namespace)
+        if store.write(lambda write: write.delete("programs", where, self.namespace, name, version), frees=True):
+            fields = {"change": "gave way", "program": name, "version": version, "namespace": self.namespace}
+            log.info("program", extra=fields)
 
     def _limits(self, overdraft: int) -> tuple[int, int]:
         # An update in place should not need a word with another host.

@@ -1,4 +1,4 @@
-"""Prometheus metrics. Every label comes from a closed set, never from a caller's text."""
+"""Prometheus metrics. Every label comes from a closed set, never from a caller's text, but for `program_seconds`."""
 
 import contextlib
 import os
@@ -61,6 +61,11 @@ class Metrics:
         self.errors = cache(self._counter("errors", "Refusals, by error code", "code").labels)
         self.request_seconds = cache(
             self._histogram("request_seconds", "From a call's headers to its reply's end", "op").labels
+        )
+        self.program_seconds = cache(
+            self._histogram(
+                "program_seconds", "The same for each stored program", "namespace", "program", "version", "outcome"
+            ).labels
         )
         stage_seconds = self._counter("stage_seconds", "Time spent in each stage of a call", "stage")
         self.stage_seconds = {stage: Tally(stage_seconds.labels(stage)) for stage in _STAGES}

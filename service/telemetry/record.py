@@ -5,7 +5,7 @@ import re
 from collections.abc import Mapping, Sequence
 from itertools import count
 from time import perf_counter
-from typing import Any
+from typing import Any, NamedTuple
 
 from tensorops.service.keys import Caller
 
@@ -13,9 +13,19 @@ _USABLE_ID = re.compile(rb"[\w.:-]{1,128}")
 _fresh_ids = map((os.urandom(6).hex().encode() + b"-%x").__mod__, count(1))
 
 
+class CalledVersion(NamedTuple):
+    name: str
+    version: int
+    revision: str
+
+
 class RequestRecord:
     op = ""
     """The label that metrics count a call under."""
+    program: CalledVersion | None = None
+    """The stored program that it runs, for that program's figures."""
+    batch_size = 1
+    """How many calls ran together with it, itself included."""
     code: str | None = None
     """Why the request was refused."""
     caller = Caller()

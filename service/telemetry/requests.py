@@ -7,6 +7,7 @@ from time import perf_counter
 from tensorops.service.keys import Caller
 from tensorops.service.settings import Settings
 from tensorops.service.telemetry.metrics import Metrics
+from tensorops.service.telemetry.programs import ProgramFigures
 from tensorops.service.telemetry.record import RequestRecord
 from tensorops.service.telemetry.tracing import Tracer
 
@@ -16,6 +17,9 @@ log = logging.getLogger("tensorops.requests")
 class Telemetry:
     def __init__(self, settings: Settings, metrics: Metrics) -> None:
         self.metrics, self._slow_call = metrics, settings.slow_call
+        self.programs, self._labels_programs = ProgramFigures(), settings.program_metrics
+        self.last_call = 0.0
+        """When a call was last answered, by `perf_counter`."""
         self._usage: dict[Caller, list[float]] = defaultdict(_nothing)
         self.tracer = Tracer(settings.otlp_endpoint) if settings.otlp_endpoint else None
 
@@ -23,6 +27,13 @@ class Telemetry:
         """A call is labelled with its op, and timed. Any other request is labelled with its route."""
         seconds, label = perf_counter() - request.started, request.op or route
         self.metrics.count_request(label, status, sent, seconds if request.op else None, request.stages)
+        if request.op:
+            self.last_call = request.started + seconds
+        if program := request.program:
+            self.programs.count(program.revision, request, seconds, has_succeeded=status < 400)
+            if self._labels_programs:
+                outcome = "success" if status < 400 else "failure"
+                self.metrics.program_seconds(request.caller.namespace, *program[:2], outcome).observe(seconds)
         if self.tracer:
             self.tracer.record(request, label, status)
         usage = self._usage[request.caller]

@@ -15,6 +15,7 @@ from tensorops.client import Client
 from tensorops.service import cli
 from tensorops.service.jobs.streaming import running
 from tensorops.service.jobs.workers import turns
+from tensorops.service.store.programs.changes import Change
 
 ADD = {"op": "add", "inputs": [[1], 2]}
 
@@ -38,7 +39,7 @@ def test_a_program_is_kept_once_and_as_it_was(bench):
     weights = {"dtype": "int64", "shape": [20_000], "data": np.arange(20_000).tobytes()}
     bench.put_program("p", {"expr": "w[x] * 10 + y", "inputs": {"x": None, "y": None, "w": weights}})
     job = bench.submit({"program": "p", "each": {"x": "in/*.npy"}, "inputs": {"y": {"uri": "add/{stem}.npy"}}})
-    bench.programs.delete("p")
+    Change(bench.programs, "p", bench.settings).delete()
     assert len(list(bench.settings.data_dir.glob("**/files/*"))) == 1
     bench.work()
     found = [(entry["file"], entry["outputs"][0]["data"].item()) for entry in results(bench, job)]

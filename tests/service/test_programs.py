@@ -61,7 +61,7 @@ def test_a_program_reads_its_refs_anew_and_keeps_its_stores(http):
         run(http, "weigh", [10])
         assert http.get("/v1/tensors/weighted").json()["data"] == [10 * weight]
     refusal(http.post("/v1/programs/weigh/run", json={"inputs": [1], "outputs": [{"name": "y"}]}), "invalid_request")
-    refusal(http.put("/v1/programs/weigh", json=BLEND, headers={"if-none-match": "*"}), "invalid_request")
+    refusal(http.put("/v1/programs/weigh", json=BLEND, headers={"if-none-match": "*"}), "version_mismatch")
 
 
 def test_a_broken_definition_is_refused_and_replaces_nothing(http):

@@ -14,6 +14,7 @@ from support.tensors import npy_bytes
 from tensorops import errors
 from tensorops.client import Client
 from tensorops.schemas.limits import MIB
+from tensorops.service.store.storage import ROW_BYTES
 
 QUOTA = 5 * MIB
 LARGE = np.zeros((1024, 1024), np.int32)
@@ -62,7 +63,8 @@ def test_small_things_count_and_give_it_all_back(team, tmp_path):
         http.delete(f"/v1/tensors/t{number}")
         http.delete(f"/v1/programs/p{number}")
     client.delete_job(job)
-    assert (counted(http), on_disk(tmp_path)) == (0, 0)
+    names = sum(ROW_BYTES + len(f"teamp{number}") for number in range(20))  # They keep their highest versions.
+    assert (counted(http), on_disk(tmp_path)) == (names, 0)
 
 
 def test_jobs_share_a_version_which_counts_until_the_last_lets_go(team, tmp_path):
@@ -92,6 +94,40 @@ def test_queued_items_and_tensors_leave_each_other_only_the_rest(team, tmp_path)
     client.put_tensor("t", LARGE)
     with pytest.raises(errors.StorageFull):
         client.submit_job([item, item])
+
+
+def adding(number):
+    """A program with 1 MiB of weights."""
+    return {"inputs": {"x": None, "w": np.full(MIB, number, np.uint8)}, "expr": "x + w[0]"}
+
+
+def kept(client):
+    return [each["version"] for each in client.list_versions("p")]
+
+
+def test_replaced_versions_give_way_to_any_write_but_not_in_vain(team):
+    _, client = team
+    for number in (1, 2, 3):
+        client.put_program("p", adding(number))
+    client.put_program("p", adding(4), activate=False)
+    client.activate_program("p", 1)
+    with pytest.raises(errors.StorageFull):
+        client.put_tensor("t", LARGE)
+    assert kept(client) == [1, 2, 3, 4]
+    client.put_tensor("t", LARGE[:300])
+    assert kept(client) == [1, 3, 4]
+    client.submit_job([{"op": "abs", "inputs": [LARGE[:600]]}])
+    assert kept(client) == [1, 4]
+
+
+def test_a_program_that_fits_only_once_can_be_replaced(team):
+    http, client = team
+    client.put_tensor("t", LARGE[:900])
+    for number in (1, 2):
+        client.put_program("p", adding(number))
+    assert (kept(client), counted(http) <= QUOTA) == ([2], True)
+    with pytest.raises(errors.StorageFull):
+        client.put_program("p", adding(3), activate=False)
 
 
 def test_at_a_full_quota_rows_still_change(team):

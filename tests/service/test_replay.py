@@ -17,12 +17,14 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from uvicorn.server import ServerState
 
+from support.folders import put_program
 from support.servers import Server, raw_request, wait_for
 from support.tensors import array_of, wire
 from tensorops.service.app import create_app
 from tensorops.service.http.protocol import Protocol
 from tensorops.service.replay.protocol import ReplayProtocol
 from tensorops.service.settings import Settings
+from tensorops.service.store.programs.changes import Change
 
 WARM = 4  # calls after which a request is replayed
 
@@ -204,18 +206,23 @@ def test_another_connection_needs_the_key_too(converse):
     assert replies[0][0] == 401
 
 
-def put_program(service, name, definition):
-    service.programs.put(service.programs.check(name, definition), definition)
-
-
 def test_a_stored_program_is_replayed_until_it_is_replaced_or_deleted(converse):
     def store(expr):
-        return lambda service, protocol: put_program(service, "p", {"inputs": ["a", "b"], "expr": expr})
+        return lambda service, protocol: put_program(
+            service.programs, service.settings, "p", {"inputs": ["a", "b"], "expr": expr}
+        )
 
     inputs = {"a": wire(np.full(8, 7, np.int32)), "b": wire(np.full(8, 2, np.int32))}
     calls = [call(msgpack.packb({"inputs": inputs}), "/v1/programs/p/run")] * 8
     replies, seen = converse(
-        [store("a + b"), *calls, store("a - b"), *calls, lambda service, _: service.programs.delete("p"), calls[0]]
+        [
+            store("a + b"),
+            *calls,
+            store("a - b"),
+            *calls,
+            lambda service, _: Change(service.programs, "p", service.settings).delete(),
+            calls[0],
+        ]
     )
     assert list(map(value_in, replies[:-1])) == [9] * 8 + [5] * 8
     assert replies[-1][0] == 404

@@ -5,9 +5,10 @@ import sqlite3
 
 from tensorops.service.settings import Settings
 from tensorops.service.store.folder.opening import DataFolder
+from tensorops.service.store.programs.changes import Change, Draft
 from tensorops.service.store.tensors.residents import Tensors
 
-_COUNTED = ("tensors", "patches", "programs", "replies", "jobs", "items", "blobs")
+_COUNTED = ("tensors", "patches", "programs", "program_names", "replies", "jobs", "items", "blobs")
 _USES = [
     *((table, "blob") for table in ("tensors", "patches", "programs", "replies", "items")),
     ("programs", "weights"),
@@ -18,6 +19,10 @@ _USES = [
 def opened(path, **settings):
     with contextlib.closing(DataFolder(Settings(data_dir=path, **{"sync": False, **settings}))) as folder:
         yield Tensors(folder.store, path)
+
+
+def put_program(programs, settings, name, definition):
+    Change(programs, name, settings).put(Draft.of(programs.check(name, definition), definition))
 
 
 def sql(file, script, *values):

@@ -4,7 +4,7 @@ import threading
 
 import numpy as np
 
-from support.folders import assert_accounted
+from support.folders import assert_accounted, put_program
 from support.servers import wait_for
 from tensorops import ops
 from tensorops.service.jobs.workers.worker import Worker
@@ -63,7 +63,7 @@ class Bench:
         return self.manager.queue.database.execute(statement, *values)
 
     def put_program(self, name, definition):
-        self.programs.put(self.programs.check(name, definition), definition)
+        put_program(self.programs, self.settings, name, definition)
 
     def state(self, job):
         return self.manager.jobs.get(job)

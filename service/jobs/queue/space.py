@@ -53,17 +53,18 @@ class Space(NamedTuple):
         return self._part_of(held) - held[self.storage.namespace]
 
     def make_room(self, nbytes: int) -> int:
-        """In the quota, for which the namespace's jobs that have been read give way. Gives the room that there is."""
+        """In the quota, for which read jobs give way, and then replaced versions. Gives the room that there is."""
         read = f"SELECT id FROM tensorops_jobs WHERE namespace = $1 AND {_IS_READ} ORDER BY {_GIVING_WAY} LIMIT 1"
         while (room := min(self.storage.room()) + OVERDRAFT) < nbytes:
-            if not (found := self.storage.database.query(read, self.storage.namespace)):
+            if found := self.storage.database.query(read, self.storage.namespace):
+                self.remove(found[0][0])
+            elif not self.storage.give_way(nbytes - room):
                 raise self.storage.refusal(nbytes)
-            self.remove(found[0][0])
         return room
 
     def require_scratch(self, nbytes: int) -> None:
         """Chunks last only while their item runs, so the common quota, which could be far smaller, is not for them."""
-        if nbytes > (room := self.storage.room()[0] + OVERDRAFT):
+        if nbytes > (room := self.storage.room()[0] + OVERDRAFT) and not self.storage.give_way(nbytes - room):
             problem = f"the item's chunks would take {nbytes:,} bytes"
             raise StorageFull(f"{problem}, and the namespace's quota has room for {max(room, 0):,}")
 

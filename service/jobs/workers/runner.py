@@ -91,6 +91,8 @@ class ItemResult(NamedTuple):
     has_work: bool = True
     """Whether there may be something in its work folder."""
     seed: int | None = None
+    version: int | None = None
+    """Of its program."""
 
 
 class Runner(NamedTuple):

@@ -16,7 +16,7 @@ from tensorops.schemas.codecs.layout import Layout
 from tensorops.schemas.errors import LimitExceeded, NotFound, StorageFull, TensorOpsError, Unavailable
 from tensorops.schemas.limits import TRUSTED
 from tensorops.schemas.messages import quote
-from tensorops.schemas.replies import seed_field
+from tensorops.schemas.replies import seed_field, version_field
 from tensorops.schemas.tensors import raw_bytes
 from tensorops.service.jobs import failures
 from tensorops.service.jobs.files import publishing
@@ -72,6 +72,7 @@ class Turn:
         self._staged: dict[int, Sequence[publishing.Staged]] = {}
         self._without_work: set[int] = set()
         self._residents: dict[str, tuple[Resident, Source]] = {}
+        self._versions: dict[str, int] = {}
         self._began, self._ends = time.monotonic(), 0.0
         self.new_blobs = ExitStack()
         """Closes the blobs of the results, once those have been recorded."""
@@ -158,7 +159,7 @@ class Turn:
                 return Outcome(position, 0, error=failures.NO_ROOM)
             ran = self._run(leased)
             self._staged[position] = ran.staged
-            encoded = msgpack.encode({"outputs": ran.outputs, **seed_field(ran.seed)})
+            encoded = msgpack.encode({"outputs": ran.outputs, **seed_field(ran.seed), **version_field(ran.version)})
             parts: list[Buffer] = [encoded] if isinstance(encoded, bytes) else encoded
             result = self._blobs.new_body(parts, self.new_blobs)
             self._blobs.persist([result["blob"]])
@@ -217,7 +218,10 @@ class Turn:
             self._space.require_scratch,
             self._between_chunks,
         )
-        return self._runner.run(self._document(leased), self, attempt)
+        ran = self._runner.run(document := self._document(leased), self, attempt)
+        if (name := document.get("program")) and name not in self._versions:
+            self._versions[name] = self._pinned(lambda name: self._pins.programs.row(name, "version")[0], name)
+        return ran._replace(version=self._versions.get(name))
 
     def _document(self, leased: Row) -> Any:
         def load() -> Any:

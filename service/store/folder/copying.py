@@ -9,12 +9,14 @@ from tensorops.schemas.errors import Conflict
 from tensorops.schemas.messages import listing, quote
 from tensorops.schemas.tensors import raw_bytes
 from tensorops.service.store.blobs import checksums
-from tensorops.service.store.database.base import rows_of
+from tensorops.service.store.database.base import Row, marks, rows_of
+from tensorops.service.store.programs.changes import NUMBERS, set_numbers
+from tensorops.service.store.programs.stored import NAMED
 from tensorops.service.store.storage import BLOB_COLUMNS, Storage, Write
 from tensorops.service.store.tensors.contents import Stored
 from tensorops.service.store.tensors.residents import Tensors
 
-_KEYS = {"programs": ("owner", "name"), "tensors": ("owner", "name"), "replies": ("namespace", "key")}
+_KEYS = {"programs": ("owner", "name", "version"), "tensors": ("owner", "name"), "replies": ("namespace", "key")}
 _IDENTIFYING = {"programs": ("revision",), "tensors": ("version", "dtype", "shape"), "replies": ()}
 
 
@@ -50,6 +52,16 @@ def copy_store(source: Tensors, target: Tensors) -> Iterator[str]:
         for row in _find(source, table, key):
             copy_row(table, dict(row), source.within(key[0]), target.storage.within(key[0]))
         yield table
+    for row in rows_of(source.storage.database, "program_names", "owner", "name"):
+        target.storage.within(row["owner"]).write(partial(_merge_numbers, row))
+
+
+def _merge_numbers(row: Row, write: Write) -> None:
+    """The name may have been used there too, and deleted."""
+    current, highest = next(iter(write.query(NUMBERS, row["owner"], row["name"])), (None, 0))
+    set_numbers(
+        write, row["owner"], row["name"], current or row["current_version"], max(highest, row["highest_version"])
+    )
 
 
 def _not_there(table: str, source: Tensors, target: Tensors) -> list[tuple[Any, ...]]:
@@ -57,21 +69,32 @@ def _not_there(table: str, source: Tensors, target: Tensors) -> list[tuple[Any, 
     for row in rows_of(source.storage.database, table, *_KEYS[table]):
         if (key := tuple(row[column] for column in _KEYS[table]))[0].startswith("/"):  # a pin of a job that stays
             continue
-        if not (found := _find(target, table, key)):
+        if table == "programs" and row["version"] < 0:  # a draft that a crash has left
+            continue
+        if table == "programs" and _revisions(target, key) - _revisions(source, key):
+            taken.append(quote("/".join(key[:2])))
+        elif not (found := _find(target, table, key)):
             missing.append(key)
         elif any(found[0][column] != row[column] for column in _IDENTIFYING[table]) or (
             table == "tensors"  # Two folders' tensors may be alike in all but their values.
             and len({checksums.of(_bytes_of(store.within(key[0]), row)) for store in (source, target)}) > 1
         ):
-            taken.append(quote("/".join(key)))
+            taken.append(quote("/".join(key[:2])))
     if taken:
-        raise Conflict(f"the shared store has other {table} named {listing(taken)}; delete them there or here first")
+        raise Conflict(
+            f"the shared store has other {table} named {listing(dict.fromkeys(taken))}; delete them there or here first"
+        )
     return missing
+
+
+def _revisions(store: Tensors, key: tuple[Any, ...]) -> set[str]:
+    sql = f"SELECT revision FROM tensorops_programs WHERE {NAMED} AND version > 0"
+    return {revision for (revision,) in store.storage.database.query(sql, *key[:2])}
 
 
 def _find(store: Tensors, table: str, key: tuple[Any, ...]) -> list[Any]:
     return store.storage.database.query(
-        f"SELECT * FROM tensorops_{table} WHERE ({', '.join(_KEYS[table])}) = ($1, $2)", *key
+        f"SELECT * FROM tensorops_{table} WHERE ({', '.join(_KEYS[table])}) = ({marks(len(key))})", *key
     )
 
 

@@ -50,6 +50,7 @@ class DataFolder:
         if not settings.shared_store:
             self.store = Storage(self._own, Blobs(self._own, folder / "files", sync=settings.sync), quota)
             self.store.other, self.queue.other = database, self._own
+            self.queue.with_programs = self.store
 
     def claim(self) -> None:
         """For whoever serves it: makes what is there private, and notes what lies outside the folder."""

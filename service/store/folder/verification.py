@@ -12,7 +12,7 @@ from tensorops.service.store.tensors.residents import Resident, Tensors
 
 _KEYS = {
     "tensors": ("owner", "name"),
-    "programs": ("owner", "name"),
+    "programs": ("owner", "name", "version"),
     "replies": ("namespace", "key"),
     "items": ("job", "position"),
 }
@@ -64,6 +64,8 @@ def _named(table: str, row: Row) -> str:
         if table == "replies"
         else f"the {table[:-1]} {quote(row['name'])}"
     )
+    if table == "programs" and row["version"] > 0:
+        what = f"version {row['version']} of {what}"
     if (owner := row[0]).startswith("/"):
         return f"{what} of the job {owner.split('/')[1]}"
     return what if owner == DEFAULT_NAMESPACE else f"{what} of the namespace {quote(owner)}"

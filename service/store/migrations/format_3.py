@@ -49,8 +49,9 @@ _FROM_A_STORE = """
     INSERT INTO tensorops_tensors SELECT namespace, name, version, dtype, shape, device, tile_set, bytes, expires,
         file, file_version, file_bytes, sealed_version, sealed_bytes, log, 320 + length(name) FROM {tensors};
     INSERT INTO tensorops_patches SELECT base, version, 288 + length(body), file, checksum, body FROM {patches};
-    INSERT INTO tensorops_programs SELECT namespace, name, 1, revision, entry, file,
+    INSERT INTO tensorops_programs SELECT namespace, name, 1, revision, '', NULL, NULL, NULL, entry, file,
         256 + length(entry) + length(definition), NULL, checksum, definition FROM {programs};
+    INSERT INTO tensorops_program_names SELECT namespace, name, 1, 1, 256 + length(name) FROM {programs};
     INSERT INTO tensorops_replies SELECT namespace, sha256(convert_to(key, 'UTF8')), fingerprint, status, headers,
         expires, 384 + coalesce(length(body), 0), file, checksum, body FROM {replies} WHERE status != {stand_in};
     INSERT INTO tensorops_blobs SELECT file, 1, 0, bytes, NULL, {nothing} FROM (
@@ -78,6 +79,7 @@ _COUNT = """
         UNION ALL SELECT owner, 0, patch.counted, patch.blob
             FROM tensorops_patches AS patch JOIN tensorops_tensors AS tensor ON tensor.blob = base
         UNION ALL SELECT owner, 0, counted, weights FROM tensorops_programs
+        UNION ALL SELECT owner, 0, counted, NULL FROM tensorops_program_names
         UNION ALL SELECT namespace, 0, counted, blob FROM tensorops_replies
         UNION ALL SELECT namespace, 0, counted, NULL FROM tensorops_jobs
         UNION ALL SELECT namespace, 0, counted, NULL FROM tensorops_items
@@ -111,6 +113,7 @@ def upgrade(transaction: Transaction, database: Database, found: int, files: Blo
     if found:
         run(_FROM_A_STORE)
         _join_checksums(transaction, old["checksums"], files)
+        _add_digests(transaction)
     if found and is_remote:
         run("INSERT INTO tensorops_parts SELECT file, 0, content FROM {checksums} WHERE content IS NOT NULL")
     if "jobs" in tables:
@@ -141,6 +144,17 @@ def _join_checksums(transaction: Transaction, table: str, files: Blobs | None) -
                 transaction.query(
                     "UPDATE tensorops_blobs SET bytes = $2, sums = $3 WHERE name = $1", name, len(content), sums
                 )
+
+
+def _add_digests(transaction: Transaction) -> None:
+    """The weights may be gigabytes in an object store, so their checksums stand for them."""
+    content = "SELECT body, (SELECT sums FROM tensorops_blobs WHERE name = weights) FROM tensorops_programs"
+    for (revision,) in transaction.query("SELECT revision FROM tensorops_programs"):
+        parts = (
+            part for part in transaction.query(f"{content} WHERE revision = $1", revision)[0] if type(part) is bytes
+        )
+        digest = f"sha256:{hashlib.sha256(b''.join(parts)).hexdigest()}"
+        transaction.query("UPDATE tensorops_programs SET digest = $2 WHERE revision = $1", revision, digest)
 
 
 def _move_keys(transaction: Transaction, table: str) -> None:

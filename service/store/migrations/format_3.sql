@@ -71,13 +71,29 @@ CREATE TABLE tensorops_patches (
 CREATE TABLE tensorops_programs (
     owner text{bytewise},
     name text{bytewise},
-    version bigint DEFAULT 1,
+    version bigint,                  -- negative for a draft, which has yet to be warmed up and committed
     revision text NOT NULL,
+    digest text NOT NULL,
+    created double precision,
+    replaced double precision,       -- when it stopped being current, from which time it gives way in the quota
+    expires double precision,        -- of a draft
     entry text NOT NULL,             -- its inputs and outputs, as JSON
     weights text,                    -- the blob of its large tensors, to which its definition refers
     counted bigint NOT NULL, blob text, checksum bigint, body bytea, -- its definition, as msgpack
     PRIMARY KEY (owner, name, version)
 );
+CREATE INDEX tensorops_programs_by_revision ON tensorops_programs (revision);
+CREATE TABLE tensorops_program_names ( -- A row outlasts the name's versions, so that no number is used again.
+    owner text{bytewise},
+    name text{bytewise},
+    current_version bigint,
+    highest_version bigint NOT NULL,
+    counted bigint NOT NULL,
+    PRIMARY KEY (owner, name)
+);
+-- The workers that share this store, and the versions that each is asked to warm up.
+CREATE TABLE tensorops_workers (id text PRIMARY KEY, folder text NOT NULL, expires double precision NOT NULL);
+CREATE TABLE tensorops_warm_ups (worker text, revision text, expires double precision, PRIMARY KEY (worker, revision));
 
 CREATE TABLE tensorops_jobs (
     id text{bytewise} PRIMARY KEY,

@@ -1,1 +1,1 @@
-"""Stored programs, their weights, and what a worker prepares of those."""
+"""Stored programs, their versions and weights, and what a worker prepares of those."""

@@ -4,7 +4,9 @@ has been called with. All of it can be deleted, and is then made again."""
 import contextlib
 import mmap
 import os
-from collections.abc import Callable, Iterator
+import threading
+import time
+from collections.abc import Callable, Iterable, Iterator
 from functools import partial
 from pathlib import Path
 from typing import Any, TypeAlias
@@ -12,6 +14,8 @@ from typing import Any, TypeAlias
 import numpy as np
 from pydantic import NonNegativeInt, TypeAdapter
 
+from tensorops.ops import cancellation
+from tensorops.ops.backends.cpu import tiers
 from tensorops.ops.backends.weights import WORTH_SHARING, Weights
 from tensorops.ops.engine import Engine
 from tensorops.ops.graphs.graph import Call
@@ -27,14 +31,16 @@ from tensorops.service.store.files.disk import PRIVATE_FOLDER, open_private
 
 FOLDER = "prepared"
 
-_Example: TypeAlias = dict[str, tuple[DType, tuple[NonNegativeInt, ...]]]
+Example: TypeAlias = dict[str, tuple[DType, tuple[NonNegativeInt, ...]]]
 """The dtype and the shape of each input."""
-_EXAMPLES_FILE = TypeAdapter(dict[str, _Example])
+_EXAMPLES_FILE = TypeAdapter(list[Example])
 
 _EXAMPLES = "shapes.json"
-_MOST_EXAMPLES = 4
+_FIRST_EXAMPLES, _MOST_EXAMPLES = 4, 8
 _MOST_BYTES, _MOST_WORK = 256 * MIB, 2**36  # of a call that warms a model up, which takes about a second
-_GUESS = 16  # for a free size other than the batch
+_GUESSES = (16, 1, 256)  # for the free sizes other than the batch, until one suits
+_FEW_NODES = 16
+_LOOP_SECONDS, _LOOP_SECONDS_PER_MIB = 5, 0.1
 
 
 class LoadedProgram:
@@ -42,28 +48,68 @@ class LoadedProgram:
         self, definition: Any, weights: memoryview | None, folder: Path, has_room: Callable[[int], bool]
     ) -> None:
         """`weights` is the file that the definition has views of."""
-        self._examples, prepared = folder / _EXAMPLES, Weights(folder / "weights", partial(_release, weights), has_room)
-        note = partial(_note, self._examples) if weights and len(weights) >= WORTH_SHARING else None
-        for each in (folder.parent, folder) if note else ():
-            with contextlib.suppress(OSError):
-                each.mkdir(PRIVATE_FOLDER)
-        self.program = Program(definition, TRUSTED, prepared, note)
-        self._is_warm = False
+        self._weight_bytes, self.has_weights = len(weights or b""), bool(weights)
+        self._noted = _Noted(folder if self._weight_bytes >= WORTH_SHARING else None)
+        prepared = Weights(folder / "weights", partial(_release, weights), has_room)
+        self.program = Program(definition, TRUSTED, prepared, self._noted.add)
+        self._noted.is_a_model = self.has_weights or len(self.program.graph.nodes) > _FEW_NODES
+        self.is_warm, self.used = False, time.monotonic()
+        self._warming, self._tried = cancellation.Mutex(), list[tuple[Example, bool]]()
 
-    def warm_up(self, engine: Engine) -> None:
-        """Call it with zeros, so that it is planned and compiled, and its weights are prepared."""
-        read = partial(read_input, limits=engine.limits)
-        for example in () if self._is_warm else _read(self._examples).values() or self._guesses():
-            with contextlib.suppress(TensorOpsError):
-                if sum(Tensor(*each).nbytes for each in example.values()) > _MOST_BYTES:
-                    continue
+    def examples(self) -> list[Example]:
+        return self._noted.examples()
+
+    def warm_up(self, engine: Engine, others: Iterable[Example]) -> bool:
+        """Call it with zeros, so that it is planned and compiled, and its weights are prepared.
+
+        The shapes are those that it has been called with and the `others`, or if none suits it, guesses. Tells whether
+        that was worth anything. A refusal may be due to the zeros or the sizes, so it is passed over.
+        """
+        with self._warming, contextlib.suppress(TimeoutError):
+            for examples in ([*self.examples(), *others], *map(self._guesses, _GUESSES)):
+                if sum(self._run(engine, each) for each in examples if self._noted.is_worthwhile(each)):
+                    break
+        self.is_warm, self.used = True, time.monotonic()
+        return self._noted.is_a_model or bool(self._tried)
+
+    def _run(self, engine: Engine, example: Example) -> bool:
+        """Once for each example. Tells whether its shapes suit."""
+        for tried, suits in self._tried:
+            if tried == example:
+                return suits
+        suits = False
+        with contextlib.suppress(TensorOpsError), tiers.waiting_for_kernels():
+            if _nbytes(example) <= _MOST_BYTES:
                 inputs = {name: np.zeros(shape, dtype.numpy) for name, (dtype, shape) in example.items()}
+                read = partial(read_input, limits=engine.limits)
                 prepared = engine.prepare(call := self.program.call(ProgramRequest(inputs=inputs), read, engine.limits))
                 if not prepared or (prepared.plan.work <= _MOST_WORK and prepared.plan.most_bytes <= _MOST_BYTES):
-                    engine.execute(call, prepared)
-        self._is_warm = True
+                    with self._bounding_loops():
+                        engine.execute(call, prepared)
+                suits = True
+        self._tried.append((example, suits))
+        return suits
 
-    def _guesses(self) -> Iterator[_Example]:
+    @contextlib.contextmanager
+    def _bounding_loops(self) -> Iterator[None]:
+        """A loop may never end on zeros. This then raises `TimeoutError`."""
+        if not any(node.op.name.endswith(".loop") for node in self.program.graph.nodes):
+            yield
+            return
+        flag = _AlsoSetBy(cancellation.abandoned.get())
+        (timer := threading.Timer(_LOOP_SECONDS + _LOOP_SECONDS_PER_MIB * self._weight_bytes / MIB, flag.set)).start()
+        token = cancellation.abandoned.set(flag)
+        try:
+            yield
+        except cancellation.Abandoned:
+            if flag.outer.is_set():
+                raise
+            raise TimeoutError from None
+        finally:
+            cancellation.abandoned.reset(token)
+            timer.cancel()
+
+    def _guesses(self, free: int) -> Iterator[Example]:
         declared = {name: self.program.declared[name] for name in self.program.required}
         known = {
             name: (each.dtype, each.shape) for name, each in declared.items() if each.dtype and each.shape is not None
@@ -72,10 +118,60 @@ class LoadedProgram:
             yield {
                 name: (
                     dtype,
-                    tuple((_GUESS if axis else batch) if size is None else size for axis, size in enumerate(shape)),
+                    tuple((free if axis else batch) if size is None else size for axis, size in enumerate(shape)),
                 )
                 for name, (dtype, shape) in known.items()
             }
+
+
+class _AlsoSetBy(cancellation.Event):
+    def __init__(self, outer: cancellation.Flag) -> None:
+        super().__init__()
+        self.outer = outer
+
+    def is_set(self) -> bool:
+        return super().is_set() or self.outer.is_set()
+
+
+class _Noted:
+    """The shapes for which a program had to be planned. With a folder, other workers and later starts see them too."""
+
+    is_a_model = False
+
+    def __init__(self, folder: Path | None) -> None:
+        self._folder, self._own = folder, list[Example]()
+        for each in (folder.parent, folder) if folder else ():
+            with contextlib.suppress(OSError):
+                each.mkdir(PRIVATE_FOLDER)
+
+    def is_worthwhile(self, example: Example) -> bool:
+        """A few nodes on small tensors are planned in no time, and need no kernels of their own."""
+        return self.is_a_model or _nbytes(example) >= MIB
+
+    def examples(self) -> list[Example]:
+        shared = examples_in(self._folder) if self._folder else []
+        return shared + [each for each in self._own if each not in shared]
+
+    def add(self, call: Call) -> None:
+        """After the first few, only one whose sizes are 0, 1 or more in a new way, since those are planned apart."""
+        example = {
+            name: (each.dtype, tuple(map(hint, each.shape)))
+            for name, each in call.inputs.items()
+            if isinstance(name, str) and isinstance(each, Tensor)
+        }
+        if not self.is_worthwhile(example) or example in (examples := self.examples()):
+            return
+        if len(examples) < (_FIRST_EXAMPLES if _kind(example) in map(_kind, examples) else _MOST_EXAMPLES):
+            self._own.append(example)
+            if self._folder:
+                with contextlib.suppress(OSError), open_private(self._folder / _EXAMPLES, "wb") as file:
+                    file.write(_EXAMPLES_FILE.dump_json([*examples, example]))
+
+
+def examples_in(folder: Path) -> list[Example]:
+    with contextlib.suppress(OSError, ValueError):
+        return _EXAMPLES_FILE.validate_json((folder / _EXAMPLES).read_bytes())
+    return []
 
 
 def lately_used(folder: Path) -> list[str]:
@@ -94,20 +190,9 @@ def _release(weights: memoryview | None) -> None:
         weights.obj.madvise(mmap.MADV_DONTNEED)
 
 
-def _note(path: Path, call: Call) -> None:
-    """Keep one example for each way in which its sizes are 0, 1 or more, since those are planned apart."""
-    example = {
-        name: (each.dtype, tuple(map(hint, each.shape)))
-        for name, each in call.inputs.items()
-        if isinstance(name, str) and isinstance(each, Tensor)
-    }
-    kind, examples = "".join(str(min(size, 2)) for _, shape in example.values() for size in shape), _read(path)
-    if kind not in examples and len(examples) < _MOST_EXAMPLES:
-        with contextlib.suppress(OSError), open_private(path, "wb") as file:
-            file.write(_EXAMPLES_FILE.dump_json(examples | {kind: example}))
+def _kind(example: Example) -> list[int]:
+    return [min(size, 2) for _, shape in example.values() for size in shape]
 
 
-def _read(path: Path) -> dict[str, _Example]:
-    with contextlib.suppress(OSError, ValueError):
-        return _EXAMPLES_FILE.validate_json(path.read_bytes())
-    return {}
+def _nbytes(example: Example) -> int:
+    return sum(Tensor(*each).nbytes for each in example.values())

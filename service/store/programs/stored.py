@@ -1,193 +1,291 @@
-"""Stored programs."""
+"""Reading and loading stored programs. Wherever a name is taken, `name@3` is one of its versions."""
 
 import contextlib
 import copy
 import gc
-import secrets
 import shutil
 import threading
+import time
+from datetime import UTC, datetime
+from functools import partial
 from pathlib import Path
-from typing import Any, Self
+from typing import Any, NamedTuple, Self
+from weakref import WeakValueDictionary
 
 from cachetools import LRUCache
 
-from tensorops.ops.cancellation import check_cancelled
+from tensorops.ops.cancellation import Mutex
 from tensorops.ops.engine import Engine
 from tensorops.ops.programs import Program
 from tensorops.schemas.codecs import msgpack
-from tensorops.schemas.errors import NotFound, StorageFull, TensorOpsError, Unavailable
+from tensorops.schemas.errors import NotFound, TensorOpsError, Unavailable
+from tensorops.schemas.inputs import split_version
 from tensorops.schemas.limits import MIB, TRUSTED
-from tensorops.schemas.messages import quote
-from tensorops.schemas.replies import ProgramEntry
+from tensorops.schemas.messages import listing, quote
+from tensorops.schemas.replies import ProgramEntry, ProgramPorts
 from tensorops.service.store.blobs.checksums import Damaged
 from tensorops.service.store.database.base import Row, row_errors
 from tensorops.service.store.migrations import documents
 from tensorops.service.store.programs import prepared, weights
 from tensorops.service.store.programs.prepared import LoadedProgram
-from tensorops.service.store.storage import Storage, Write
+from tensorops.service.store.storage import Storage
 from tensorops.service.store.tensors.residents import PAGE_OF_NAMES
+
+NAMED = "owner = $1 AND name = $2"
+ENTRIES = """SELECT name, version, revision, digest, created, replaced, entry, weights,
+        coalesce(version = current_version, FALSE) AS is_current
+    FROM tensorops_programs AS own JOIN tensorops_program_names USING (owner, name) WHERE version > 0"""
 
 _CACHE_BYTES = 512 * MIB
 _MOST_WARMED = 8
-_NAMED = "owner = $1 AND name = $2"
-_WEIGHT = f"SELECT bytes FROM tensorops_blobs WHERE name IN (SELECT weights FROM tensorops_programs WHERE {_NAMED})"
+_IDLE = 60  # seconds after which a model's version that is not current is unloaded
+_CURRENT = f"{NAMED} AND version = (SELECT current_version FROM tensorops_program_names WHERE {NAMED})"
+_NEWEST = "SELECT max(version) FROM tensorops_programs WHERE owner = own.owner AND name = own.name"
+_ALL = """SELECT revision, owner, name, version, expires,
+        version < 0 OR version = current_version OR revision IN (SELECT revision FROM tensorops_warm_ups) AS is_needed
+    FROM tensorops_programs LEFT JOIN tensorops_program_names USING (owner, name)"""
+
+
+class Version(NamedTuple):
+    program: Program
+    revision: str
+    number: int
+
+
+def locate(owner: str, reference: str) -> tuple[str, tuple[Any, ...]]:
+    """A condition for its row, and the parameters. A job keeps each pin under the name by which it asked."""
+    if owner.startswith("/"):
+        return NAMED, (owner, reference)
+    name, version = split_version(reference)
+    return (f"{NAMED} AND version = $3", (owner, name, version)) if version else (_CURRENT, (owner, name))
+
+
+def entry_of(row: Row) -> ProgramEntry:
+    """Of a row of `ENTRIES`."""
+    with row_errors():
+        created, replaced = (
+            row[column] and datetime.fromtimestamp(row[column], UTC) for column in ("created", "replaced")
+        )
+        own = {"version": row["version"], "digest": row["digest"], "current": row["is_current"]}
+        ports = ProgramPorts.model_validate_json(row["entry"])
+        return ProgramEntry(**dict(ports), **own, created_at=created, replaced_at=replaced)
 
 
 class Programs:
     def __init__(self, storage: Storage, folder: Path, engine: Engine) -> None:
-        self._storage, self._owner, self._engine = storage, storage.namespace, engine
+        self.storage, self._owner, self._engine = storage, storage.namespace, engine
         self._database, self._prepared = storage.database, folder / prepared.FOLDER
         self._loaded: LRUCache[str, tuple[LoadedProgram, int]] = LRUCache(_CACHE_BYTES, lambda entry: entry[1])
+        self._loading: WeakValueDictionary[str, Mutex] = WeakValueDictionary()
         self._last_seen: list[set[tuple[str, str]]] = []  # every program's owner and name, once they are known
         self._lock = threading.Lock()
 
     def within(self, storage: Storage, owner: str | None = None) -> Self:
-        """As `Tensors.within`. What is loaded is kept by revision, which no two programs share."""
+        """As `Tensors.within`. What is loaded is kept by revision, which no two versions share."""
         view = copy.copy(self)
-        view._storage, view._owner = storage, owner or storage.namespace
+        view.storage, view._owner = storage, owner or storage.namespace
         return view
 
-    def check(self, name: str, definition: Any) -> ProgramEntry:
+    def check(self, name: str, definition: Any) -> ProgramPorts:
         program = Program(definition, self._engine.limits)
-        return ProgramEntry(name=name, inputs=program.inputs(), outputs=program.outputs(self._engine))
-
-    def put(self, entry: ProgramEntry, definition: Any) -> None:
-        self.keep(entry.name, documents.stamp(definition), entry.model_dump_json(), overdraft=0)
-
-    def keep(self, name: str, definition: Any, entry: str, overdraft: int | None) -> None:
-        """Stores a definition as it is."""
-        (rest, pieces), storage = weights.split(definition), self._storage
-        if (size := sum(map(len, pieces))) and overdraft is not None:
-            # A model's tensors may share their bytes, so a small file can come to any size.
-            storage.require_room(size - sum(row[0] for row in self._database.query(_WEIGHT, self._owner, name)))
-
-        def replace(write: Write) -> None:
-            self._delete(write, name)
-            write.insert("programs", row)
-            check_cancelled()
-
-        with contextlib.ExitStack() as blobs, self._database.holding(storage.namespace, [f"program/{name}"], ()):
-            row: dict[str, Any] = {
-                "owner": self._owner,
-                "name": name,
-                "revision": secrets.token_hex(16),
-                "entry": entry,
-            }
-            row |= storage.blobs.new_body([msgpack.encode_to_keep(rest)], blobs)
-            row["weights"] = storage.blobs.new_body(pieces, blobs, largest=0)["blob"]
-            storage.blobs.persist([row["blob"], row["weights"]])
-            storage.write(replace, overdraft=overdraft)
-
-    def delete(self, name: str) -> None:
-        if not self._storage.write(lambda write: self._delete(write, name), frees=True):
-            raise _missing(name)
-        with contextlib.suppress(StorageFull, Unavailable):  # Tidying tries again.
-            self._database.reclaim()
+        return ProgramPorts(name=name, inputs=program.inputs(), outputs=program.outputs(self._engine))
 
     def revision(self, name: str) -> str | None:
-        """It is new at every PUT. There is none if no program has the name."""
-        rows = self._database.query(f"SELECT revision FROM tensorops_programs WHERE {_NAMED}", self._owner, name)
+        """Each version has its own. There is none if the name stands for no version."""
+        rows = self._select(name, "revision")
         return rows[0][0] if rows else None
 
     def exists(self, name: str) -> bool:
-        """While a shared store is away, a name that it did not have a moment before counts as free."""
+        """With any version. While a shared store is away, a name that it did not have a moment before is free."""
+        named = (self._owner, split_version(name)[0])
         try:
-            return self.revision(name) is not None
+            return bool(self._database.query(f"SELECT 1 FROM tensorops_programs WHERE {NAMED} AND version > 0", *named))
         except Unavailable:
-            if all((self._owner, name) in names for names in self._last_seen):
+            if all(named in names for names in self._last_seen):
                 raise
             return False
 
     def entry(self, name: str) -> ProgramEntry:
-        with row_errors():
-            return ProgramEntry.model_validate_json(self._columns(name, "entry")[0])
+        where, values = locate(self._owner, name)
+        for row in self._database.query(f"{ENTRIES} AND {where}", *values):
+            return entry_of(row)
+        raise self.missing(name)
+
+    def versions(self, name: str) -> list[ProgramEntry]:
+        return [*map(entry_of, self.rows(name))]
+
+    def rows(self, name: str | None = None) -> list[Row]:
+        """Those of `ENTRIES`, in order: of all programs, of one, or of one version."""
+        values = [each for each in (self._owner, *split_version(name or "")) if each]
+        where = ["owner = $1", "name = $2", "version = $3"][: len(values)]
+        return self._database.query(f"{ENTRIES} AND {' AND '.join(where)} ORDER BY name, version", *values)
 
     def page(self, after: str, limit: int, prefix: str = "") -> list[ProgramEntry]:
-        sql = f"SELECT entry FROM tensorops_programs WHERE {PAGE_OF_NAMES} ORDER BY name LIMIT $4"
-        rows = self._database.query(sql, self._owner, after, prefix, limit)
-        with row_errors():
-            return [ProgramEntry.model_validate_json(row["entry"]) for row in rows]
+        """Each one's current version, or else its newest."""
+        sql = (
+            f"{ENTRIES} AND {PAGE_OF_NAMES} AND version = coalesce(current_version, ({_NEWEST})) ORDER BY name LIMIT $4"
+        )
+        return [*map(entry_of, self._database.query(sql, self._owner, after, prefix, limit))]
+
+    def row(self, name: str, columns: str) -> Row:
+        for row in self._select(name, columns):
+            return row
+        raise self.missing(name)
+
+    def nbytes(self, name: str) -> int:
+        sizes = "SELECT coalesce(sum(bytes), 0) FROM tensorops_blobs AS blobs WHERE blobs.name IN (blob, weights)"
+        return int(self.row(name, f"({sizes})")[0])
+
+    def missing(self, reference: str) -> NotFound:
+        name, version = split_version(reference)
+        kept = listing(rows := [row["version"] for row in self.within(self.storage).rows(name)])
+        if not rows:
+            return NotFound(f"there is no program {quote(name)}; PUT it first")
+        if version:
+            return NotFound(f"the program {quote(name)} has no version {version}; it keeps {kept}")
+        return NotFound(f"the program {quote(name)} has no current version; activate or name one of those kept: {kept}")
 
     def loaded(self, name: str) -> tuple[Program, str] | None:
         """The program and its revision, if this worker has already parsed it."""
-        (revision,) = self._columns(name, "revision")
-        with self._lock:
-            entry = self._loaded.get(revision)
-        return (entry[0].program, revision) if entry else None
+        found = self.find(name)
+        return (found.program, found.revision) if found else None
 
     def load(self, name: str) -> tuple[Program, str]:
-        loaded, revision = self._load(name)
-        return loaded.program, revision
+        return self.get(name)[:2]
 
-    def warm_up(self, name: str) -> None:
-        """Block until this worker runs the program at full speed."""
-        self._load(name)[0].warm_up(self._engine)
+    def find(self, name: str) -> Version | None:
+        """As `loaded`, with its number."""
+        revision, number = self.row(name, "revision, version")
+        loaded = self._used(revision)
+        return Version(loaded.program, revision, number) if loaded else None
 
-    def warm_up_lately_used(self) -> None:
-        """Of any namespace. A program that cannot be loaded gives its error when it is called."""
-        for revision in prepared.lately_used(self._prepared)[:_MOST_WARMED]:
-            with contextlib.suppress(TensorOpsError):
-                sql = "SELECT owner, name FROM tensorops_programs WHERE revision = $1 AND owner NOT LIKE '/%'"
-                for namespace, name in self._database.query(sql, revision):
-                    self.within(self._storage.within(namespace)).warm_up(name)
-
-    def _load(self, name: str) -> tuple[LoadedProgram, str]:
-        (revision,) = self._columns(name, "revision")
-        with self._lock:
-            if entry := self._loaded.get(revision):
-                return entry[0], revision
-        revision, definition, size, content = self._stored(name)
-        loaded = LoadedProgram(definition, content, self._prepared / revision, self._has_room)
-        weight = min(size + 4096 * (len(loaded.program.graph.nodes) + 64), _CACHE_BYTES)
-        with self._lock:
-            return self._loaded.setdefault(revision, (loaded, weight))[0], revision
+    def get(self, name: str) -> Version:
+        """As `load`, with its number."""
+        while True:  # If it is removed meanwhile, the name may stand for another.
+            revision, number = self.row(name, "revision, version")
+            if loaded := self._load(revision):
+                return Version(loaded.program, revision, number)
 
     def definition(self, name: str) -> Any:
-        """What `put` was given. Its large tensors are views of the file of weights."""
-        return self._stored(name)[1]
+        """What was stored. Its large tensors are views of the file of weights."""
+        while not (stored := self._read(self.row(name, "*"))):
+            pass
+        return stored[0]
 
-    def forget_removed(self) -> None:
-        """Drop what has been replaced or deleted. Until then, the space of its weights is not freed."""
-        folders = prepared.folders(self._prepared)  # first, so that a program that is stored meanwhile keeps its own
-        rows = self._database.query("SELECT revision, owner, name FROM tensorops_programs")
-        current = {row["revision"] for row in rows}
+    def peek(self, revision: str) -> LoadedProgram | None:
+        """It does not count as a use."""
         with self._lock:
-            self._last_seen[:] = [{(row["owner"], row["name"]) for row in rows}]
-            for revision in (removed := self._loaded.keys() - current):
-                del self._loaded[revision]
-        if removed:
+            entry = self._loaded.get(revision)
+        return entry[0] if entry else None
+
+    def is_warm(self, revision: str) -> bool:
+        return bool((loaded := self.peek(revision)) and loaded.is_warm)
+
+    def warm_up(self, name: str, revision: str) -> bool:
+        """Blocks until this worker runs a version at full speed, also on the shapes of the current one's calls.
+
+        Tells whether there was anything to do. A small expression on small tensors is as quick without.
+        """
+        examples = []
+        if current := self.revision(name):
+            serving = self.peek(current)
+            examples = serving.examples() if serving else prepared.examples_in(self._prepared / current)
+        loaded = self._load(revision)
+        return bool(loaded and loaded.warm_up(self._engine, examples))
+
+    def warm_up_anywhere(self, revision: str) -> None:
+        """In any namespace."""
+        sql = "SELECT owner, name FROM tensorops_programs WHERE revision = $1 AND owner >= '0'"
+        for namespace, name in self._database.query(sql, revision):
+            self.within(self.storage.within(namespace)).warm_up(name, revision)
+
+    def warm_up_lately_used(self) -> None:
+        """Current versions, of any namespace. A program that cannot be loaded gives its error when it is called."""
+        used = prepared.lately_used(self._prepared)
+        with contextlib.suppress(TensorOpsError):
+            rows = self._database.query(_ALL) if used else ()
+            current = {row["revision"] for row in rows if row["is_needed"] and row["version"] > 0}
+            for revision in [each for each in used if each in current][:_MOST_WARMED]:
+                with contextlib.suppress(TensorOpsError):
+                    self.warm_up_anywhere(revision)
+
+    def tidy(self) -> None:
+        """Unloads what is removed or idle, which frees its weights, and deletes the drafts that a crash has left."""
+        folders = prepared.folders(self._prepared)  # These first, so that a program that is stored meanwhile stays.
+        with self._lock:
+            loaded = [*self._loaded]
+        rows = self._database.query(_ALL)
+        stored, needed = {row["revision"] for row in rows}, {row["revision"] for row in rows if row["is_needed"]}
+        self._last_seen[:] = [{(row["owner"], row["name"]) for row in rows if row["version"] > 0}]
+        if any([self._unload(revision, is_removed=revision not in stored) for revision in {*loaded} - needed]):  # noqa: C419
             gc.collect()  # A plan's fusion groups refer to each other, and to the weights.
-        for folder in (folder for folder in folders if folder.name not in current):
+        for folder in (folder for folder in folders if folder.name not in stored):
             shutil.rmtree(folder, ignore_errors=True)
+        for owner in {row["owner"] for row in rows if row["expires"] and row["expires"] < time.time()}:
+            due = ("programs", "owner = $1 AND expires < $2", owner, time.time())
+            self.storage.within(owner).write(lambda write: write.delete(*due), frees=True)  # noqa: B023
 
-    def _has_room(self, nbytes: int) -> bool:
-        """For more prepared weights, which may take what the namespace's quota leaves."""
-        revisions = self._database.query("SELECT revision FROM tensorops_programs WHERE owner = $1", self._owner)
-        files = (file for (revision,) in revisions for file in (self._prepared / revision).glob("*/*"))
-        return nbytes + sum(file.stat().st_size for file in files) <= min(self._storage.room())
+    def _unload(self, revision: str, *, is_removed: bool) -> bool:
+        """Tells whether it let go of a file of weights."""
+        if not (loaded := self.peek(revision)):
+            return False
+        if not (is_removed or (loaded.has_weights and time.monotonic() > loaded.used + _IDLE)):
+            return False
+        with self._lock:
+            self._loaded.pop(revision, None)
+        return loaded.has_weights
 
-    def _stored(self, name: str) -> tuple[str, Any, int, memoryview | None]:
-        """The revision, the definition, its size without the weights, and their blob."""
-        row, blobs = self._columns(name, "*"), self._storage.blobs
+    def _used(self, revision: str) -> LoadedProgram | None:
+        if loaded := self.peek(revision):
+            loaded.used = time.monotonic()
+        return loaded
+
+    def _load(self, revision: str) -> LoadedProgram | None:
+        """`None` if it has been removed. Of many callers, one parses it for all."""
+        with self._lock:
+            loading = self._loading.setdefault(revision, Mutex())
+        with loading:
+            if loaded := self._used(revision):
+                return loaded
+            rows = self._database.query(
+                "SELECT * FROM tensorops_programs WHERE revision = $1 AND owner = $2", revision, self._owner
+            )
+            if not (rows and (stored := self._read(rows[0]))):
+                return None
+            definition, size, content = stored
+            loaded = LoadedProgram(definition, content, self._prepared / revision, partial(self._has_room, revision))
+            weight = min(size + 4096 * (len(loaded.program.graph.nodes) + 64), _CACHE_BYTES)
+            with self._lock:
+                self._loaded[revision] = loaded, weight
+            return loaded
+
+    def _has_room(self, revision: str, nbytes: int) -> bool:
+        """For more prepared weights, which may take what the quota leaves. Those of replaced versions give way."""
+        rows = self._database.query("SELECT revision, replaced FROM tensorops_programs WHERE owner = $1", self._owner)
+        files = {row[0]: [*(self._prepared / row[0]).glob("*/*")] for row in rows}
+        sizes = {each: sum(file.stat().st_size for file in own) for each, own in files.items()}
+        room = min(self.storage.room()) - sum(sizes.values())
+        for replaced in (row[0] for row in rows if row["replaced"] and row[0] != revision):
+            for file in files[replaced] if room < nbytes else ():
+                room += file.stat().st_size
+                file.unlink()
+        return nbytes <= room
+
+    def _read(self, row: Row) -> tuple[Any, int, memoryview | None] | None:
+        """The definition, its size without the weights, and their blob. `None` if it has just been removed."""
+        blobs = self.storage.blobs
         try:
             stored, content = blobs.body(row), row["weights"] and memoryview(blobs.content(row["weights"]))
         except Damaged as sign:
-            if self.revision(name) != row["revision"]:
-                return self._stored(name)
-            raise sign.in_the("program", name) from sign
+            sql = "SELECT 1 FROM tensorops_programs WHERE revision = $1 AND owner = $2"
+            if not self._database.query(sql, row["revision"], self._owner):
+                return None
+            raise sign.in_the("program", row["name"]) from sign
         with row_errors():
             definition = msgpack.decode(stored, TRUSTED)
             definition = weights.joined(definition, content) if content else definition
-        return row["revision"], documents.upgrade_definition(definition), len(stored), content or None
+        return documents.upgrade_definition(definition), len(stored), content or None
 
-    def _delete(self, write: Write, name: str) -> list[Row]:
-        return write.delete("programs", _NAMED, self._owner, name)
-
-    def _columns(self, name: str, columns: str) -> Row:
-        for row in self._database.query(f"SELECT {columns} FROM tensorops_programs WHERE {_NAMED}", self._owner, name):
-            return row
-        raise _missing(name)
-
-
-def _missing(name: str) -> NotFound:
-    return NotFound(f"there is no program {quote(name)}; PUT it first")
+    def _select(self, name: str, columns: str) -> list[Row]:
+        where, values = locate(self._owner, name)
+        return self._database.query(f"SELECT {columns} FROM tensorops_programs WHERE {where}", *values)
