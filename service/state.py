@@ -158,6 +158,7 @@ class Service:
     def _watch(self, turn: int) -> None:
         """It needs no store, so no outage holds it up."""
         self.metrics.flush()
+        self.pacer.collect_if_due()
         if turn % _TIDIES_PER_USAGE == 0:
             self.telemetry.log_usage()
         self.keys.reload()
@@ -167,7 +168,8 @@ class Service:
 
     def _tidy(self, turn: int) -> None:
         self.tensors.contents.tidy()
-        self.programs.tidy()
+        if self.programs.tidy():
+            self.pacer.collect_later()
         self.engine.devices.forget_removed()
         self.tensors.expire()
         if turn % _TIDIES_PER_SWEEP == 0:

@@ -10,7 +10,6 @@ import time
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack
 from itertools import count, cycle
-from pathlib import Path
 
 import msgpack
 import numpy as np
@@ -49,7 +48,7 @@ def measure(run: Run) -> Iterator[Row]:
 
 
 async def _measure(run: Run, figures: Figures, ports: Sequence[int], client: Client) -> None:
-    files = cycle([original := fetched(_FILE) / _FILE, _retrained(original, run.folder())])
+    files = cycle([original := (fetched(_FILE) / _FILE).read_bytes(), _retrained(original)])
     client.put_program("m", next(files))
     calls: list[tuple[float, float]] = []
     by_parity: dict[tuple[int, int], bytes] = {}
@@ -97,11 +96,10 @@ def _message(tokens: int) -> bytes:
     )
 
 
-def _retrained(original: Path, folder: Path) -> Path:
+def _retrained(original: bytes) -> bytes:
     """The same graph with other weights."""
-    model = onnx.load(original)
+    model = onnx.load_from_string(original)
     for each in model.graph.initializer:
-        if len(each.dims) == 2:
+        if len(each.dims) == 2 and each.data_type == each.FLOAT:
             each.CopyFrom(onnx.numpy_helper.from_array(onnx.numpy_helper.to_array(each) * np.float32(1.01), each.name))
-    onnx.save(model, folder / _FILE)
-    return folder / _FILE
+    return model.SerializeToString()

@@ -2,7 +2,6 @@
 
 import contextlib
 import copy
-import gc
 import shutil
 import threading
 import time
@@ -209,21 +208,24 @@ class Programs:
                 with contextlib.suppress(TensorOpsError):
                     self.warm_up_anywhere(revision)
 
-    def tidy(self) -> None:
-        """Unloads what is removed or idle, which frees its weights, and deletes the drafts that a crash has left."""
+    def tidy(self) -> bool:
+        """Unloads what is removed or idle, and deletes the drafts that a crash has left.
+
+        Tells whether a file of weights now waits for the garbage collector: a plan's fusion groups refer to each other.
+        """
         folders = prepared.folders(self._prepared)  # These first, so that a program that is stored meanwhile stays.
         with self._lock:
             loaded = [*self._loaded]
         rows = self._database.query(_ALL)
         stored, needed = {row["revision"] for row in rows}, {row["revision"] for row in rows if row["is_needed"]}
         self._last_seen[:] = [{(row["owner"], row["name"]) for row in rows if row["version"] > 0}]
-        if any([self._unload(revision, is_removed=revision not in stored) for revision in {*loaded} - needed]):  # noqa: C419
-            gc.collect()  # A plan's fusion groups refer to each other, and to the weights.
+        freed = [self._unload(revision, is_removed=revision not in stored) for revision in {*loaded} - needed]
         for folder in (folder for folder in folders if folder.name not in stored):
             shutil.rmtree(folder, ignore_errors=True)
         for owner in {row["owner"] for row in rows if row["expires"] and row["expires"] < time.time()}:
             due = ("programs", "owner = $1 AND expires < $2", owner, time.time())
             self.storage.within(owner).write(lambda write: write.delete(*due), frees=True)  # noqa: B023
+        return any(freed)
 
     def _unload(self, revision: str, *, is_removed: bool) -> bool:
         """Tells whether it let go of a file of weights."""
