@@ -4,13 +4,12 @@ import logging
 import threading
 from collections.abc import Callable, Sequence
 from concurrent.futures import Future
-from contextlib import suppress
 from functools import partial
 from weakref import WeakSet
 
 from tensorops.ops import cancellation
 from tensorops.ops.programs import Program
-from tensorops.schemas.errors import StorageFull, TensorOpsError
+from tensorops.schemas.errors import TensorOpsError
 from tensorops.schemas.inputs import split_version
 from tensorops.service.pacing import Pacer
 from tensorops.service.settings import Settings
@@ -44,8 +43,7 @@ class Warming:
         """Blocks until a version runs at full speed in every worker behind this port."""
         loaded = programs.get(reference)
         if programs.warm_up(split_version(reference)[0], loaded.revision) and self.peers and self._settings.workers > 1:
-            with suppress(StorageFull):
-                self.peers.ask_to_warm_up(loaded.revision, self._settings.deadline / 2, only_this_node=True)
+            self.peers.ask_to_warm_up(loaded.revision, self._settings.deadline / 2, only_this_node=True)
         self._ready.add(loaded.program)
 
     def start(self, programs: Programs, versions: Sequence[tuple[str, str]]) -> Future[None]:
@@ -67,7 +65,7 @@ class Warming:
             cancellation.check_cancelled()
             self._pacer.run(warm_up)
         except cancellation.Abandoned:
-            raise
+            return
         except Exception as error:
             is_bug = not isinstance(error, TensorOpsError)
             log.error("a stored program could not be warmed up: %s", "a bug" if is_bug else error, exc_info=is_bug)

@@ -42,6 +42,9 @@ def test_a_recorded_version(record, tmp_path):
         queued, finished = (job["id"] for job in http.get("/v1/jobs").json()["jobs"])
         assert http.get(f"/v1/jobs/{queued}?wait=60").json()["state"] == "succeeded"
         assert array_of(http.get(f"/v1/jobs/{finished}/results/1").json()["outputs"][0]).tolist() == [7] * 66000
+        assert {(each["version"], each["current"]) for each in http.get("/v1/programs").json()["programs"]} == {
+            (1, True)
+        }
         for entry in map(json.loads, record.read_text().splitlines()):
             reply = http.request(**entry["call"])
             if entry["call"]["url"] in CORRECTED:

@@ -93,14 +93,14 @@ def test_damaged_pages_make_the_service_unready_and_lose_no_file(tmp_path, table
 def test_rows_that_make_no_sense_are_damage_too(tmp_path):
     with in_process(data_dir=tmp_path, sync=False) as http:
         http.put("/v1/tensors/t", json=[1])
-        http.put("/v1/programs/p", json={"expr": "x"})
+        http.put("/v1/programs/p?activate=false", json={"expr": "x"})  # so that it is not loaded yet
         change_database(
             tmp_path,
             "UPDATE tensorops_tensors SET shape = '[1'; UPDATE tensorops_programs SET entry = '', body = x'c1'",
         )
-        for path in ("/v1/tensors/t", "/v1/tensors", "/v1/programs/p", "/v1/programs"):
+        for path in ("/v1/tensors/t", "/v1/tensors", "/v1/programs/p@1", "/v1/programs"):
             assert "damaged" in refusal(http.get(path), "unavailable")
-        assert "damaged" in refusal(http.post("/v1/programs/p/run", json={"inputs": [1]}), "unavailable")
+        assert "damaged" in refusal(http.post("/v1/programs/p@1/run", json={"inputs": [1]}), "unavailable")
         assert http.put("/v1/tensors/t", json=[2]).is_success
         assert http.delete("/v1/programs/p").is_success
 

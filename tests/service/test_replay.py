@@ -183,7 +183,7 @@ def test_a_program_stored_later_takes_over_its_name_on_v2(converse):
     infer = call(header + bytes([7, 2]), "/v2/models/add/infer", f"inference-header-content-length: {len(header)}\r\n")
 
     def store(service, protocol):
-        put_program(service, "add", {"inputs": ["x1", "x2"], "expr": "x1 - x2"})
+        put_program(service.programs, service.settings, "add", {"inputs": ["x1", "x2"], "expr": "x1 - x2"})
 
     replies, seen = converse([*[infer] * 8, store, infer])
     assert [body[-1] for _, _, body in replies] == [9] * 8 + [5]

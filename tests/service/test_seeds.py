@@ -30,7 +30,7 @@ def test_the_reply_gives_the_seed(http, path, body):
         assert reply["outputs"][0]["data"] == fractions([4], seed=reply["seed"]).tolist()
     as_file = http.post(path, json=body, headers={"accept": "application/x-npy"})
     assert as_file.content.endswith(fractions([4], seed=int(as_file.headers["x-tensorops-seed"])).tobytes())
-    assert http.post(f"{path}?dry_run=true", json=body).json().keys() == {"outputs"}
+    assert http.post(f"{path}?dry_run=true", json=body).json().keys() - {"version"} == {"outputs"}
     refusal(http.post(path, json=body | {"seed": 2**53}), "invalid_request")
 
 

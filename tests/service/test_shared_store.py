@@ -289,6 +289,10 @@ def test_a_data_folder_moves_in(shared, replica, tmp_path, capsys):
         client.put_tensor("table", LARGE)
         client.patch_tensor("table", set=-1, rows=[5])
         client.put_program("big", {"inputs": {"x": None, "w": LARGE}, "expr": "x + sum(w)"})
+        for _ in range(2):
+            client.put_program("big", {"expr": "-x"}, activate=False)
+        client.delete_program("big@3")
+        versions = client.list_versions("big")
         expected = everything(http)
         assert "stop it first" in share(folder)[1]
     assert "unfinished jobs (1)" in share(folder)[1]
@@ -297,6 +301,9 @@ def test_a_data_folder_moves_in(shared, replica, tmp_path, capsys):
     assert (share(folder)[0], share(folder)[1][:16]) == (0, "Copied 0 tensors")
     http, client = replica("one")
     assert everything(http) == expected
+    assert client.list_versions("big") == versions
     assert client.put_tensor("deleted", 0)["version"] > 1
     client.patch_tensor("table", set=0, rows=[0])
     assert "other tensors named 'default/table'" in share(folder)[1]
+    assert client.put_program("big", {"expr": "x"})["version"] == 4
+    assert "other programs named 'default/big'" in share(folder)[1]

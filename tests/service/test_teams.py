@@ -206,6 +206,7 @@ CHANGING = {
     ("POST", "/v1/tensors/{name}/swap"): 0,
     ("DELETE", "/v1/tensors/{name}"): None,
     ("PUT", "/v1/programs/{name}"): {"expr": "0"},
+    ("POST", "/v1/programs/{name}/activate"): {"version": 1},
     ("DELETE", "/v1/programs/{name}"): None,
     ("POST", "/v1/jobs"): {"items": [{"op": "abs", "inputs": [REF]}]},
     ("POST", "/v1/jobs/{job_id}/cancel"): None,

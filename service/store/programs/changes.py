@@ -173,9 +173,9 @@ class Change:
             set_numbers(write, *self._named, version if activates else current, max(version, highest))
             dropped = self._drop_surplus(write, version, version if activates else current)
             entry = entry_of(write.query(f"{ENTRIES} AND {NAMED} AND version = $3", *self._named, version)[0])
-            if self._key:
+            if key:
                 body = self._storage.blobs.new_body([text := entry.model_dump_json().encode()], ExitStack(), len(text))
-                write.insert("replies", replies.row_of(self._storage, self._key, Answer(200, {}, b""), body))
+                write.insert("replies", replies.row_of(self._storage, key, Answer(200, {}, b""), body))
             check_cancelled()
             return entry, dropped
 
@@ -191,8 +191,12 @@ class Change:
             ):
                 raise gone
             version = self._next_number(highest) if (is_new := found[0][0] < 0) else found[0][0]
+            # A rollback never fails for the quota. Repeating one does no harm, so its reply may go unrecorded.
+            key = self._key if is_new or min(self._storage.room()) > -OVERDRAFT else None
             try:
-                entry, dropped = self._storage.write(commit, overdraft=OVERDRAFT + lent)
+                entry, dropped = self._storage.write(
+                    commit, overdraft=OVERDRAFT + lent if is_new else None, frees=not is_new
+                )
             except DuplicateKey:  # Requests with one key and different names share no lock.
                 raise Conflict("this Idempotency-Key is in use by another request") from None
         if is_new:

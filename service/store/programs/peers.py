@@ -13,7 +13,7 @@ from contextlib import suppress
 from functools import partial
 
 from tensorops.ops.cancellation import Abandoned, within
-from tensorops.schemas.errors import TensorOpsError
+from tensorops.schemas.errors import StorageFull, TensorOpsError
 from tensorops.service.store.database.base import Database, Transaction
 from tensorops.service.store.waiting import in_background, polling
 
@@ -36,7 +36,8 @@ class Peers:
     def ask_to_warm_up(self, revision: str, seconds: float, *, only_this_node: bool = False) -> None:
         """Waits for so many seconds at most."""
         end, folder = time.time() + seconds, self._folder if only_this_node else None
-        self._database.execute(_ASK, self._id, revision, time.time(), end, folder, is_durable=False)
+        with suppress(StorageFull):  # Then nobody is waited for.
+            self._database.execute(_ASK, self._id, revision, time.time(), end, folder, is_durable=False)
         for _ in polling("other workers to warm the version up", 0.02):
             if not (late := self._database.query(_AWAITED, revision, time.time())):
                 return

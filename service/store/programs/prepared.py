@@ -84,16 +84,16 @@ class LoadedProgram:
                 read = partial(read_input, limits=engine.limits)
                 prepared = engine.prepare(call := self.program.call(ProgramRequest(inputs=inputs), read, engine.limits))
                 if not prepared or (prepared.plan.work <= _MOST_WORK and prepared.plan.most_bytes <= _MOST_BYTES):
-                    with self._bounding_loops():
+                    with self._bounding_loops(call):
                         engine.execute(call, prepared)
                 suits = True
         self._tried.append((example, suits))
         return suits
 
     @contextlib.contextmanager
-    def _bounding_loops(self) -> Iterator[None]:
+    def _bounding_loops(self, call: Call) -> Iterator[None]:
         """A loop may never end on zeros. This then raises `TimeoutError`."""
-        if not any(node.op.name.endswith(".loop") for node in self.program.graph.nodes):
+        if not any(node.op.name.endswith(".loop") for node in call.graph.nodes):
             yield
             return
         flag = _AlsoSetBy(cancellation.abandoned.get())
