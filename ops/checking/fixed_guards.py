@@ -26,12 +26,15 @@ def require_fixed_guards_pass(call: Call, devices: Devices, limits: Limits) -> N
     except (TensorOpsError, NotWithoutRunning, TypeError):
         return
     symbols, varying = oracle.symbols, set[Value]()
-    if oracle.inputs_read or symbols.has_fixed_a_size or any(map(_may_have_cut, symbols.comparisons)):
-        return
     for value in in_dependency_order([result.value for result in results]):
-        if value.primitive is Structural.GUARD and (refused := value.operands[1]) not in varying:
-            sizes = [*map(hint, value.params["sizes"])]
-            guard(found := reference.evaluate(refused), found, error=value.params["error"], sizes=sizes)
+        if value.primitive is Structural.GUARD and value.operands[1] not in varying:
+            try:
+                refused = reference.evaluate(value.operands[1])  # It fixes any size that it reads.
+            except TypeError:
+                return
+            if oracle.inputs_read or symbols.has_fixed_a_size or any(map(_may_have_cut, symbols.comparisons)):
+                return
+            guard(refused, refused, error=value.params["error"], sizes=[*map(hint, value.params["sizes"])])
         if not (_is_small_and_fixed(value) and varying.isdisjoint(value.operands)):
             varying.add(value)
 

@@ -237,7 +237,7 @@ def test_every_route_with_another_namespaces_key_and_with_a_read_only_key(keys, 
         described = http.get("/openapi.json").json()["paths"]
         routes = [(method.upper(), path) for path, methods in described.items() for method in methods]
         assert set(CHANGING) <= set(routes)
-        for method, path in sorted(routes, key=lambda route: route[0] == "PUT"):
+        for method, path in sorted(routes, key=lambda route: (route[0] == "PUT", "programs" in route[1])):
             changes = (method, path) in CHANGING
             is_plain = method == "GET" or path == "/v2/repository/index"
             url, body = (

@@ -286,12 +286,17 @@ def test_a_rollout_over_two_workers_whose_figures_add_up(tmp_path):
     with Server(tmp_path, "--workers", 2, sync=False) as server, Client(server.url) as client:
         wait_for(lambda: len(sql(server.data_dir / "store.db", "SELECT id FROM tensorops_workers")) == 2)
         roll_out_under_callers([server.url])
+        assert server.http.get("/v2/models/rolling/versions/2/ready").is_success
         assert "did not warm" not in server.log.read_text()
         client.put_program("counted", plus(1))
         with ThreadPoolExecutor(8) as pool:
             run = partial(server.http.post, json={"inputs": [1]}, headers={"connection": "close"})
             assert all(reply.is_success for reply in pool.map(run, ["/v1/programs/counted/run"] * 40))
         wait_for(lambda: client.get_program_stats("counted")[0]["inference_count"] == 40)
+        query = partial(sql, server.data_dir / "store.db")
+        query("UPDATE tensorops_programs SET version = -1, expires = 1 WHERE version = 2")  # as a crash leaves a draft
+        wait_for(lambda: not query("SELECT 1 FROM tensorops_programs WHERE version < 0"))
+        assert_accounted(query)
 
 
 @pytest.mark.slow
