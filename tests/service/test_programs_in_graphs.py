@@ -217,6 +217,17 @@ def test_a_repeated_request_follows_the_inner_program_at_once(server):
             client.delete_program(name)
 
 
+def test_a_named_version_stays_and_any_other_follows_a_rollback(http):
+    for expr in ("x + 1", "x + 2"):
+        put(http, "rolled", expr=expr)
+    put(http, "rolled", expr="10 * program.rolled@1(x)")
+    expr = "program.rolled(0), program.rolled(0, version=2), loop(3, 0, body='rolled@2', carry={'x': 'output'})"
+    assert data(run(http, expr)) == [10, 2, 6]
+    http.post("/v1/programs/rolled/activate", json={"version": 1}).raise_for_status()
+    assert data(run(http, expr)) == [1, 2, 6]
+    assert data(http.post("/v1/ops/program.rolled@3", json={"inputs": [1]})) == [20]
+
+
 def test_a_circle_is_refused_when_it_is_stored_and_when_it_is_called(tmp_path):
     with in_process(data_dir=tmp_path) as http, pytest.MonkeyPatch.context() as patch:
         put(http, "a", expr="x")
@@ -255,7 +266,7 @@ def test_a_job_pins_every_program_that_it_reaches(tmp_path):
     items = [{"expr": "program.outer(x)", "inputs": {"x": x}}, {"program": "outer", "inputs": [x]}]
     job = bench.submit(*items, {"op": "program.outer", "inputs": [x]})
     bench.put_program("inner", {"expr": "x"})
-    bench.programs.delete("outer")
+    bench.put_program("outer", {"expr": "x"})
     bench.work()
     results = [bench.manager.result(job, number)["outputs"][0]["data"] for number in range(3)]
     assert [np.frombuffer(each).item() for each in results] == [2 * 300 * 2048] * 3
