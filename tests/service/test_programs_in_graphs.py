@@ -255,7 +255,7 @@ def test_a_job_pins_every_program_that_it_reaches(tmp_path):
     items = [{"expr": "program.outer(x)", "inputs": {"x": x}}, {"program": "outer", "inputs": [x]}]
     job = bench.submit(*items, {"op": "program.outer", "inputs": [x]})
     bench.put_program("inner", {"expr": "x"})
-    bench.programs.delete("outer")
+    bench.put_program("outer", {"expr": "x"})
     bench.work()
     results = [bench.manager.result(job, number)["outputs"][0]["data"] for number in range(3)]
     assert [np.frombuffer(each).item() for each in results] == [2 * 300 * 2048] * 3
