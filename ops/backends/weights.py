@@ -92,6 +92,10 @@ class Weights:
         self._arrays: WeakValueDictionary[bytes, Array] = WeakValueDictionary()
         self._lock = Mutex()
 
+    def __reduce__(self) -> tuple[type["Weights"], tuple[()]]:
+        """A job pickles a loop's body, and so its weights' owner. What is prepared stays behind."""
+        return Weights, ()
+
     def prepare(self, preparations: Iterable[Preparation]) -> dict[Preparation, Array]:
         """The bytes of each, kept for as long as anything holds them. An inlined program prepares its own."""
         groups: dict[tuple[Weights, ...], list[Preparation]] = {}

@@ -37,6 +37,10 @@ class Loop:
     kept: dict[Hashable, Any] = field(default_factory=dict)
     """The body's plans and executables."""
 
+    def __getstate__(self) -> dict[str, Any]:
+        """A job pickles it for each tile, also after it has run."""
+        return vars(self) | {"kept": {}}
+
     def apply(self, count: Value | None, operands: Sequence[Value]) -> Sequence[Value]:
         """The last carried tensors, and the stacked ones. The int64 `count` is the most iterations that there are."""
         lengths = [each.shape[0] for each in operands[self.carried :][: self.scanned]]
