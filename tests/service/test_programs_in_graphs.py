@@ -253,12 +253,13 @@ def test_a_job_pins_every_program_that_it_reaches(tmp_path):
     bench.put_program("outer", {"expr": "sum(program.inner(x))"})
     x = bench.saved("x.npy", np.ones((300, 2048)))
     items = [{"expr": "program.outer(x)", "inputs": {"x": x}}, {"program": "outer", "inputs": [x]}]
-    job = bench.submit(*items, {"op": "program.outer", "inputs": [x]})
+    looping = {"expr": "sum(x * loop(1, x[0], body='inner', carry={'x': 'output'}))", "inputs": {"x": x}}
+    job = bench.submit(*items, {"op": "program.outer", "inputs": [x]}, looping)
     bench.put_program("inner", {"expr": "x"})
     bench.put_program("outer", {"expr": "x"})
     bench.work()
-    results = [bench.manager.result(job, number)["outputs"][0]["data"] for number in range(3)]
-    assert [np.frombuffer(each).item() for each in results] == [2 * 300 * 2048] * 3
+    results = [bench.manager.result(job, number)["outputs"][0]["data"] for number in range(4)]
+    assert [np.frombuffer(each).item() for each in results] == [2 * 300 * 2048] * 4
     bench.close()
 
 
