@@ -69,7 +69,7 @@ class Service:
         self.metrics.sample(self.jobs.samples)
         self.warm = threading.Event()
         self._stopping = cancellation.Event()
-        self.pacer = Pacer(lambda: self.telemetry.last_call, settings.deadline / 2)
+        self.pacer = Pacer(lambda: self.telemetry.last_call, settings.deadline / 4)
         self.warming = Warming(settings, folder, self.programs, self.pacer, self._stopping)
 
     @contextlib.asynccontextmanager
