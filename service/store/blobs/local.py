@@ -16,6 +16,7 @@ from cachetools import LRUCache
 
 from tensorops.ops.cancellation import check_cancelled
 from tensorops.ops.files import WORTH_MAPPING, read_or_map, sync
+from tensorops.schemas import mapped
 from tensorops.schemas.codecs import Buffer
 from tensorops.schemas.dtypes import Array
 from tensorops.schemas.limits import KIB, MIB
@@ -29,6 +30,7 @@ from tensorops.service.store.files.paths import StoragePath
 LARGEST_IN_ROW = 64 * KIB
 
 _VERIFIED_AT_ONCE = 256 * MIB // BLOCK
+_RESIDENT_AT_ONCE = 16 * MIB // BLOCK
 
 
 class Missing(Damaged):
@@ -69,8 +71,7 @@ class NewBlob:
     def write(self, pieces: Iterable[Buffer]) -> None:
         """A block at a time. Linux caches a file in units as large as its writes, and a changed row dirties one."""
         with storage_errors():
-            for piece in pieces:
-                rest = memoryview(piece)
+            for rest in (part for piece in pieces for part in mapped.in_pieces(piece)):
                 while rest:
                     check_cancelled()
                     count = self._file.write(rest[: self._written.room])
@@ -160,8 +161,8 @@ class Blobs:
                 raise Missing from None
         if len(content) != recorded.size:
             raise Damaged(f"its file has {len(content):,} bytes, not {recorded.size:,}")
-        while not self.verify(name, content, recorded.sums):
-            pass
+        while not self.verify(name, content, recorded.sums, _RESIDENT_AT_ONCE):
+            mapped.release(content)
         with self._lock, suppress(ValueError):  # It may be too large for the cache.
             self._recorded[name] = recorded
         return content
@@ -175,18 +176,18 @@ class Blobs:
         with self._lock:
             return self._verified.get(name) == -1
 
-    def verify(self, name: str, content: Buffer, sums: Array) -> bool:
+    def verify(self, name: str, content: Buffer, sums: Array, most: int = _VERIFIED_AT_ONCE) -> bool:
         """Checks more of a blob, from where this process left off, and tells whether that was the last of it."""
         with self._lock:
             start = self._verified.get(name, 0)
         rest = checksums.blocks_in(len(content))[start:] if start >= 0 else range(0)
-        for block in rest[:_VERIFIED_AT_ONCE]:
+        for block in rest[:most]:
             check_cancelled()
             checksums.require_intact(content, sums, [block])
             if len(content) >= WORTH_MAPPING:  # A small blob is read anew each time, and so checked each time.
                 with self._lock:  # What a checkpoint adds later comes from patches, which were checked too.
                     self._verified[name] = -1 if block == rest[-1] else block + 1
-        return len(rest) <= _VERIFIED_AT_ONCE
+        return len(rest) <= most
 
     def distrust(self, name: str) -> None:
         with self._lock:
