@@ -7,6 +7,7 @@ from typing import NamedTuple
 from tensorops.schemas.codecs import JSON, Buffer
 from tensorops.schemas.errors import InvalidRequest
 from tensorops.schemas.messages import quote
+from tensorops.schemas.onnx_files import external_files
 
 ONNX, TFLITE, TOSA = "application/x-onnx", "application/x-tflite", "application/x-tosa"
 
@@ -26,17 +27,22 @@ def media_type_of(model: Buffer) -> str:
     return _BY_FLATBUFFER_IDENTIFIER.get(bytes(model[4:8]), ONNX)
 
 
-def read(path: str | os.PathLike[str]) -> ProgramFile:
-    path = Path(path)
-    content = path.read_bytes()
-    if (media_type := _BY_SUFFIX.get(path.suffix.lower()) or media_type_of(content)) != ONNX:
-        return ProgramFile(media_type, content, {})
-    if not (content.startswith(_IR_VERSION_TAG) or path.suffix.lower() == ".onnx"):
-        return ProgramFile(JSON.media_type, content, {})
-    from tensorops.schemas import onnx_files
+def looks_like_a_model(content: Buffer) -> bool:
+    return media_type_of(content) != ONNX or content[:1] == _IR_VERSION_TAG
 
-    names = onnx_files.external_files(onnx_files.parse(content))
-    return ProgramFile(ONNX, content, {name: _beside(path, name).read_bytes() for name in names})
+
+def describe(path: Path, content: Buffer) -> tuple[str, dict[str, Path]]:
+    """A file's media type, and where its external data is."""
+    if (media_type := _BY_SUFFIX.get(path.suffix.lower()) or media_type_of(content)) != ONNX:
+        return media_type, {}
+    if not (looks_like_a_model(content) or path.suffix.lower() == ".onnx"):
+        return JSON.media_type, {}
+    return ONNX, {name: _beside(path, name) for name in external_files(content)}
+
+
+def read(path: str | os.PathLike[str]) -> ProgramFile:
+    media_type, external = describe(Path(path), content := Path(path).read_bytes())
+    return ProgramFile(media_type, content, {name: file.read_bytes() for name, file in external.items()})
 
 
 def _beside(model: Path, name: str) -> Path:

@@ -1,7 +1,7 @@
 """Model files as program definitions. Each format's module is slow to import, and most services need none."""
 
 import os
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 from tensorops.schemas.codecs import JSON, Buffer
@@ -27,9 +27,17 @@ def require_no_signature(signature: str | None) -> None:
 
 
 def definition_of(
-    model: Buffer, files: Mapping[str, Buffer], limits: Limits, stated: str = ONNX, signature: str | None = None
+    model: Buffer,
+    files: Mapping[str, Buffer],
+    limits: Limits,
+    stated: str = ONNX,
+    signature: str | None = None,
+    reserve: Callable[[int], None] = lambda nbytes: None,
 ) -> dict[str, Any]:
-    """`files` has the model's external data, by name. A flatbuffer's own identifier wins over `stated`."""
+    """`files` has the model's external data, by name. A flatbuffer's own identifier wins over `stated`.
+
+    `reserve` is told of the bytes that are about to be copied, in a format that cannot be read in place.
+    """
     media_type = stated if media_type_of(model) == ONNX else media_type_of(model)
     if media_type == TFLITE:
         from tensorops.ops.importers import tflite
@@ -42,4 +50,4 @@ def definition_of(
         return tosa.definition_of(model, limits)
     from tensorops.ops.importers import onnx
 
-    return onnx.definition_of(model, files, limits)
+    return onnx.definition_of(model, files, limits, reserve)

@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from tensorops.ops.cancellation import check_cancelled
+from tensorops.schemas import mapped
 from tensorops.schemas.codecs import Buffer
 
 _LONGEST_TEXT = 1024
@@ -35,6 +36,8 @@ class File:
         if start + size > len(self.content):
             raise IndexError("past the end")
         self.spend(size)
+        if size > mapped.SMALL:  # Only the length of a weight is read, but that maps the pages around it.
+            mapped.release(self.content[start : start + 1])
         return self.content[start : start + size]
 
     def number(self, position: int, code: str) -> Any:

@@ -33,7 +33,7 @@ with (
     from tensorops.ops.importers import tflite, tosa  # noqa: F401 (loaded late, they would go uninstrumented)
     from tensorops.ops.programs import Program
     from tensorops.ops.settings import EngineSettings
-    from tensorops.schemas import inference
+    from tensorops.schemas import inference, mapped, onnx_files
     from tensorops.schemas.codecs import JSON, MSGPACK, joined, json_arrays, npy, safetensors
     from tensorops.schemas.errors import TensorOpsError
     from tensorops.schemas.inputs import read_input
@@ -88,6 +88,13 @@ def in_v2(data):
 
 def in_model(data, media_type):
     Program(importers.definition_of(data, {"w": bytes(64)}, LIMITS, media_type), LIMITS).outputs(ENGINE)
+
+
+def in_onnx(data):
+    mapped.SMALL = 8  # so that tensors are cut out of a small file too
+    with contextlib.suppress(TensorOpsError):
+        onnx_files.external_files(data)
+    in_model(data, importers.ONNX)
 
 
 def small_models(pattern):
@@ -151,7 +158,7 @@ TARGETS = {
         lambda data: answer({"expr": data.decode(errors="replace"), "inputs": {"x": X, "y": X}}),
         lambda: map(str.encode, EXPRESSIONS),
     ),
-    "onnx": (partial(in_model, media_type=importers.ONNX), onnx_examples),
+    "onnx": (in_onnx, onnx_examples),
     "tflite": (partial(in_model, media_type=importers.TFLITE), partial(small_models, "*.tflite")),
     "tosa": (partial(in_model, media_type=importers.TOSA), partial(small_models, "[ds]*.tosa")),
     "npz": (partial(files.filed_in, "x", limits=LIMITS), partial(small_models, "dense*.npz")),

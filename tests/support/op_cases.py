@@ -20,8 +20,8 @@ from support.ml_models import ML_IN_NUMPY
 from support.tensors import CASES, array_of, assert_close, assert_same_bits
 from tensorops.ops import catalogue
 from tensorops.ops.dialects.onnx.common import DTYPE_BY_CODE
+from tensorops.ops.importers.onnx.parsing import nodes_within
 from tensorops.ops.importers.onnx.support import OPSETS, missing_for, op_for, opset_of
-from tensorops.schemas.onnx_files import nodes_within
 
 RECORDED = Path(__file__).parent.parent / "cases" / "recorded"
 ORT_EXAMPLES = RECORDED.parent / "ort_examples.json"

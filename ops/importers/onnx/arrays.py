@@ -6,11 +6,11 @@ import numpy as np
 import onnx
 
 from tensorops.ops.dialects.onnx.common import DTYPE_BY_CODE
+from tensorops.ops.importers.onnx.parsing import external_entries
 from tensorops.schemas.dtypes import Array
 from tensorops.schemas.errors import InvalidTensor
 from tensorops.schemas.limits import Limits
 from tensorops.schemas.messages import quote
-from tensorops.schemas.onnx_files import external_entries
 
 
 def array_of(tensor: onnx.TensorProto) -> Array:

@@ -13,13 +13,14 @@ from tensorops.ops.cancellation import check_cancelled
 from tensorops.ops.dialects.onnx.common import DTYPE_BY_CODE
 from tensorops.ops.dialects.onnx.packed import PACKED_BY_CODE
 from tensorops.ops.importers.onnx.packed import packed_constant
+from tensorops.ops.importers.onnx.parsing import attributes_of, external_entries
 from tensorops.ops.importers.onnx.support import LOOPS, function_for, functions_of, op_for, opset_of
 from tensorops.ops.op import Op
+from tensorops.schemas import mapped
 from tensorops.schemas.codecs import Buffer
 from tensorops.schemas.errors import InvalidGraph, InvalidTensor
 from tensorops.schemas.limits import Limits
 from tensorops.schemas.messages import clip, quote
-from tensorops.schemas.onnx_files import attributes_of, external_entries
 from tensorops.schemas.tensors import UNKNOWN, Shape
 
 _DEEPEST = 64
@@ -41,13 +42,13 @@ class Scope(NamedTuple):
 
 
 class Flattener(ABC):
-    def __init__(self, model: onnx.ModelProto, files: Mapping[str, Buffer], limits: Limits, size: int) -> None:
+    def __init__(self, model: onnx.ModelProto, files: Mapping[str, Buffer], limits: Limits) -> None:
         self._model, self._files, self._limits = model, files, limits
         self._functions = functions_of(model)
         self.nodes: list[dict[str, Any]] = []
         self.kinds: dict[str, str] = {}
         """What each name stands for that is a "sequence" or an "optional", and so is two tensors."""
-        self._nbytes, self._given = 0, size + sum(map(len, files.values()))
+        self._nbytes, self._given = 0, sum(map(len, files.values()))
         self._visited, self._numbers = count(1), count(1)
 
     def definition(self) -> dict[str, Any]:
@@ -247,14 +248,14 @@ class Flattener(ABC):
             raise InvalidTensor(f"the data of the model's tensor {quote(tensor.name)} is damaged") from None
 
     def _external(self, tensor: onnx.TensorProto, entries: Mapping[str, str]) -> Buffer:
-        file, start = memoryview(self._files[entries["location"]]), int(entries.get("offset", 0))
+        file, start = self._files[entries["location"]], int(entries.get("offset", 0))
         stop = start + (int(entries.get("length", 0)) or _size_in_bytes(tensor))
         if not 0 <= start <= stop <= len(file):
             raise InvalidTensor(
                 f"the tensor {quote(tensor.name)} lies outside the {len(file):,} bytes of the file "
                 f"{quote(entries['location'])}, which may be cut short or of another model"
             )
-        return file[start:stop]
+        return mapped.copy_if_small(file[start:stop])
 
 
 def _size_in_bytes(tensor: onnx.TensorProto) -> int:

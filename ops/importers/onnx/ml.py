@@ -9,9 +9,9 @@ from onnx.numpy_helper import from_array
 from tensorops.ops.cancellation import check_cancelled
 from tensorops.ops.importers.onnx.arrays import Allowance
 from tensorops.ops.importers.onnx.forests import Forest, listed_numbers
+from tensorops.ops.importers.onnx.parsing import nodes_within
 from tensorops.ops.importers.onnx.support import op_for
 from tensorops.schemas.messages import clip, quote
-from tensorops.schemas.onnx_files import nodes_within
 
 Labels: TypeAlias = dict[str, list[str] | list[int]]
 

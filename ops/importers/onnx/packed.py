@@ -5,7 +5,7 @@ from collections.abc import Iterator
 import onnx
 
 from tensorops.ops.dialects.onnx.packed import PACKED_BY_CODE
-from tensorops.schemas.onnx_files import nodes_within
+from tensorops.ops.importers.onnx.parsing import nodes_within
 
 READERS = {
     "onnx.Cast": (0,),

@@ -10,10 +10,10 @@ from tensorops.ops.catalogue import OPS
 from tensorops.ops.dialects.onnx.common import DTYPE_BY_CODE
 from tensorops.ops.dialects.onnx.packed import PACKED_BY_CODE
 from tensorops.ops.importers.onnx.packed import READERS, graphs_of, nodes_of, packed_constant, packed_tensors
+from tensorops.ops.importers.onnx.parsing import external_entries, nodes_within, tensors_within
 from tensorops.ops.importers.refusals import counted
 from tensorops.ops.op import Op
 from tensorops.schemas.messages import clip, quote
-from tensorops.schemas.onnx_files import external_files, nodes_within, tensors_within
 
 Functions: TypeAlias = dict[tuple[str, str, str], onnx.FunctionProto]
 
@@ -89,11 +89,8 @@ def op_for(node: onnx.NodeProto, opset: int) -> Op | None:
 
 
 def missing_for(model: onnx.ModelProto, files: Container[str]) -> set[str]:
-    missing = {
-        f"the external data file {quote(name)}, as a part of that name"
-        for name in external_files(model)
-        if name not in files
-    }
+    named = {entries["location"] for entries in map(external_entries, tensors_within(model)) if entries}
+    missing = {f"the external data file {quote(name)}, as a part of that name" for name in named if name not in files}
     codes = {tensor.data_type for tensor in tensors_within(model)}
     missing.update(problem for code in codes - PACKED_BY_CODE.keys() for problem in _for_dtype(code))
     missing.update(_for_packed(model) if codes & PACKED_BY_CODE.keys() else ())

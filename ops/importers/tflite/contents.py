@@ -9,6 +9,7 @@ import numpy as np
 
 from tensorops.ops.importers.flatbuffer import File, Table
 from tensorops.ops.importers.tflite import schema, sparse
+from tensorops.schemas import mapped
 from tensorops.schemas.dtypes import DType
 from tensorops.schemas.errors import InvalidRequest
 from tensorops.schemas.limits import Limits
@@ -114,7 +115,8 @@ class Model:
             self.unread.update(table.fields_from(len(fields), "Buffer"))
             offset, size = table.number(fields.OFFSET, "Q"), table.number(fields.SIZE, "Q")
             # A model of over 2 GB keeps its data after the flatbuffer.
-            self._buffers[index] = self.file.stretch(offset, size) if offset > 1 else table.data(fields.DATA)
+            data = self.file.stretch(offset, size) if offset > 1 else table.data(fields.DATA)
+            self._buffers[index] = mapped.copy_if_small(data)
         return self._buffers[index]
 
 

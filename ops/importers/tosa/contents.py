@@ -5,6 +5,7 @@ from typing import Any, NamedTuple
 
 from tensorops.ops.importers.flatbuffer import File, Table
 from tensorops.ops.importers.tosa import schema
+from tensorops.schemas import mapped
 from tensorops.schemas.dtypes import DType
 
 
@@ -69,7 +70,7 @@ def declarations_of(file: File, block: Table) -> Iterator[Declared]:
         offset = table.number(fields.OFFSET, "Q")  # A large file keeps its data after the flatbuffer.
         data = file.stretch(offset, table.number(fields.SIZE, "Q")) if offset > 1 else table.data(fields.DATA)
         dtype = schema.DTYPES[schema.TYPES[table.number(fields.TYPE, "I")]]
-        yield Declared(table.text(fields.NAME), dtype, tuple(table.integers(fields.SHAPE)), data)
+        yield Declared(table.text(fields.NAME), dtype, tuple(table.integers(fields.SHAPE)), mapped.copy_if_small(data))
     for table in block.tables(schema.Block.SHAPES):
         shape = (table.number(schema.Shape.RANK, "I"),)
         yield Declared(table.text(schema.Shape.NAME), DType.INT64, shape, table.data(schema.Shape.DATA), is_shape=True)
