@@ -11,7 +11,7 @@ import os
 import shutil
 import tempfile
 import zlib
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from functools import cache
 from itertools import accumulate, pairwise
 from pathlib import Path
@@ -21,7 +21,8 @@ from weakref import WeakValueDictionary
 import numpy as np
 
 from tensorops.ops import reference
-from tensorops.ops.cancellation import Mutex, check_cancelled, require_no_deadline
+from tensorops.ops.backends import pieces
+from tensorops.ops.cancellation import Mutex, require_no_deadline
 from tensorops.ops.ir.primitives import Structural
 from tensorops.ops.ir.shapes import round_up
 from tensorops.ops.ir.value import Value, in_dependency_order
@@ -29,6 +30,7 @@ from tensorops.ops.planning.memory import ALIGNMENT
 from tensorops.schemas.dtypes import Array
 from tensorops.schemas.errors import Unavailable
 from tensorops.schemas.limits import MIB
+from tensorops.schemas.tensors import raw_bytes
 
 _MOST_FILES = 4
 WORTH_SHARING = MIB
@@ -40,7 +42,8 @@ class Packer(Protocol):
     @property
     def nbytes(self) -> int: ...
 
-    def apply(self, value: Value) -> Array: ...
+    def apply(self, value: Value) -> Iterator[Array]:
+        """The packed value, in consecutive pieces."""
 
 
 class Preparation(NamedTuple):
@@ -64,11 +67,13 @@ class Preparation(NamedTuple):
             )
         return digest.digest()
 
-    def compute(self) -> Array:
-        """As bytes."""
-        check_cancelled()
-        array = self.packing.apply(self.value) if self.packing else reference.evaluate(self.value)
-        return np.ascontiguousarray(array).reshape(-1).view(np.uint8)
+    def compute(self) -> Iterator[memoryview]:
+        """Its `nbytes`, a few megabytes at a time."""
+        value, missing = self.value, self.nbytes
+        for array in self.packing.apply(value) if self.packing else pieces.in_order(value):
+            missing -= array.nbytes
+            yield raw_bytes(array)
+        yield memoryview(bytes(missing))
 
 
 class Weights:
@@ -102,15 +107,22 @@ class Weights:
             with contextlib.suppress(OSError, Unavailable):  # Then each worker has a copy of its own.
                 path = self._folder / hashlib.sha256(b"".join([_code_digest(), *preparations])).hexdigest()[:32]
                 if (memory := _map(path, ends[-1])) is None and self._has_room(ends[-1]):
-                    _write(path, preparations.values(), ends[-1])
+                    _write(path, self._compute(preparations.values()), ends[-1])
                     memory = _map(path, ends[-1])
         if memory is None:
             memory = np.empty(ends[-1] + ALIGNMENT, np.uint8)
             memory = memory[-memory.ctypes.data % ALIGNMENT :]
-            for preparation, start in zip(preparations.values(), ends, strict=False):
-                content = preparation.compute()
-                memory[start : start + content.size] = content
+            filled = 0
+            for piece in self._compute(preparations.values()):
+                memory.data[filled : filled + len(piece)] = piece
+                filled += len(piece)
         return [memory[start:stop] for start, stop in pairwise(ends)]
+
+    def _compute(self, preparations: Iterable[Preparation]) -> Iterator[memoryview]:
+        for preparation in preparations:
+            yield from preparation.compute()
+            if preparation.nbytes >= WORTH_SHARING:
+                self._on_prepared()
 
 
 @cache
@@ -122,7 +134,7 @@ def _code_digest() -> bytes:
     ).digest()
 
 
-def _write(path: Path, preparations: Iterable[Preparation], nbytes: int) -> None:
+def _write(path: Path, content: Iterable[memoryview], nbytes: int) -> None:
     """It ends with a checksum, so it needs no syncing. Of workers that race, the first keeps its file."""
     path.parent.mkdir(0o700, exist_ok=True)
     for stale in sorted(path.parent.iterdir(), key=os.path.getmtime)[: 1 - _MOST_FILES]:
@@ -131,10 +143,9 @@ def _write(path: Path, preparations: Iterable[Preparation], nbytes: int) -> None
         return
     with tempfile.NamedTemporaryFile(dir=path.parent) as draft, contextlib.suppress(FileExistsError):
         checksum = 0
-        for preparation in preparations:
-            for part in ((content := preparation.compute()).data, bytes(preparation.nbytes - content.size)):
-                draft.write(part)
-                checksum = zlib.crc32(part, checksum)
+        for piece in content:
+            draft.write(piece)
+            checksum = zlib.crc32(piece, checksum)
         draft.write(checksum.to_bytes(4))
         draft.flush()
         os.link(draft.name, path)

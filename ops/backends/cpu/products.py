@@ -1,13 +1,13 @@
 """Scheduling a step that a matrix product heads: its tiles, its packed weights, and the frame of its kernel."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from functools import lru_cache, partial
 from math import prod
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from tensorops.ops import reference
+from tensorops.ops.backends import pieces
 from tensorops.ops.backends.cpu.codegen import contraction, unpacking
 from tensorops.ops.backends.cpu.codegen.packing import MOST_COLUMNS, MOST_ROWS, Format
 from tensorops.ops.backends.cpu.compiler import Spec
@@ -58,8 +58,14 @@ class Packing(NamedTuple):
     def nbytes(self) -> int:
         return prod(self.shape) // (self.shape[-2] * self.shape[self.axis]) * prod(self.padded) * self.form.b.itemsize
 
-    def apply(self, b: Value) -> Array:
-        return self.form.packed(np.swapaxes(reference.evaluate(b), self.axis, -1))
+    def apply(self, b: Value) -> Iterator[Array]:
+        form, (*stack, depth, columns) = self.form, _swapped(b.shape, self.axis)
+        in_panels = (*stack, -(-columns // form.width), -(-depth // form.terms))
+        boxes = [
+            _swapped((*outer, _scaled(steps, form.terms, depth), _scaled(panels, form.width, columns)), self.axis)
+            for *outer, panels, steps in pieces.boxes(in_panels, form.width * form.terms)
+        ]
+        return (form.packed(np.swapaxes(part, self.axis, -1)) for part in pieces.evaluate(b, boxes))
 
 
 class BlockPacking(NamedTuple):
@@ -77,10 +83,29 @@ class BlockPacking(NamedTuple):
     def nbytes(self) -> int:
         return round_up(self.shape[-1], self.form.width) * self.strides[-1]
 
-    def apply(self, b: Value) -> Array:
-        blocks = blocks_of(b)
+    def apply(self, b: Value) -> Iterator[Array]:
+        blocks, width = blocks_of(b), self.form.width
         assert blocks is not None
-        return unpacking.packed(self.form, self.coding, *map(reference.evaluate, blocks[1:]))
+        count, size, columns = blocks.codes.shape
+        spans = pieces.boxes((-(-columns // width), count), width * size)
+        parts = (
+            pieces.evaluate(
+                each, [(rows, range(each.shape[1]), _scaled(panels, width, columns)) for panels, rows in spans]
+            )
+            for each in blocks[1:]
+        )
+        return map(partial(unpacking.packed, self.form, self.coding), *parts)
+
+
+def _swapped(axes: tuple[Any, ...], axis: int) -> tuple[Any, ...]:
+    """With that one and the last exchanged."""
+    swapped = list(axes)
+    swapped[axis], swapped[-1] = axes[-1], axes[axis]
+    return tuple(swapped)
+
+
+def _scaled(span: range, factor: int, size: int) -> range:
+    return range(span.start * factor, min(span.stop * factor, size))
 
 
 def packing_of(product: Value, target: Target) -> Packing | BlockPacking | None:

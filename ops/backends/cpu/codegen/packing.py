@@ -9,7 +9,6 @@ from tensorops.ops.backends.cpu.codegen.blocks import SIDE, Block
 from tensorops.ops.backends.cpu.codegen.builder import Function, Register, Variable
 from tensorops.ops.backends.cpu.codegen.elementwise import cast, from_memory, stored_kind
 from tensorops.ops.backends.cpu.target import Target
-from tensorops.ops.cancellation import check_cancelled
 from tensorops.ops.ir.builders import accumulator
 from tensorops.ops.ir.orders import RUN
 from tensorops.schemas.dtypes import Array, DType
@@ -17,7 +16,6 @@ from tensorops.schemas.dtypes import Array, DType
 MOST_ROWS, MOST_COLUMNS = 256, 384
 """Of a task."""
 
-_PACKED_AT_ONCE = 2**18  # elements of a weight
 _ROWS_AHEAD = 8
 _LONG_LINE = 2**13  # bytes
 
@@ -85,15 +83,9 @@ class Format(NamedTuple):
     def packed(self, b: Array) -> Array:
         """A stack of matrices as panels, with zeros to fill the last step and the last panel."""
         *stack, depth, columns = b.shape
-        steps, at_once = -(-depth // self.terms), max(_PACKED_AT_ONCE // (depth * self.width), 1)
-        panels = np.empty((*stack, -(-columns // self.width), steps, self.width, self.terms), b.dtype)
-        for first in range(0, panels.shape[-4], at_once):
-            check_cancelled()
-            part = b[..., first * self.width : (first + at_once) * self.width]
-            part = np.pad(part, [*[(0, 0)] * len(stack), (0, -depth % self.terms), (0, -part.shape[-1] % self.width)])
-            blocks = part.reshape(*stack, steps, self.terms, -1, self.width)
-            panels[..., first : first + at_once, :, :, :] = np.moveaxis(blocks, (-2, -3), (-4, -1))
-        return panels
+        padded = np.pad(b, [*[(0, 0)] * len(stack), (0, -depth % self.terms), (0, -columns % self.width)])
+        blocks = padded.reshape(*stack, -(-depth // self.terms), self.terms, -(-columns // self.width), self.width)
+        return np.ascontiguousarray(np.moveaxis(blocks, (-2, -3), (-4, -1)))
 
     def load_wide(self, address: Register, dtype: DType, lanes: int, mask: Register | None = None) -> Register:
         """Elements at the width that they are multiplied in."""
