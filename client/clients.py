@@ -10,6 +10,7 @@ from typing import Any, Self
 
 import httpx
 
+from tensorops.client import files
 from tensorops.client.forking import drop_inherited_connections
 from tensorops.client.receiving import CHUNK, DIRECT_CHUNK, ResponseBuffer
 from tensorops.client.routes import Routes
@@ -62,15 +63,17 @@ class _BaseClient(Routes):
         return self._by_process[process]
 
     def _built(self, request: Request, pieces: Any) -> httpx.Request:
-        length, http = sum(map(len, request.parts)), self._http
+        length, http = request.length, self._http
         headers = {**request.headers, **({"content-length": str(length)} if length else {})}
-        content = pieces if length > CHUNK else b"".join(request.parts)
+        content = pieces if length > CHUNK else b"".join(files.read(request.parts))
         url = url_of(self._base_url, request.path)
-        return http.build_request(request.method, url, content=content, headers=headers, params=request.params or None)  # type: ignore[no-any-return]
+        timeout = httpx.Timeout(**http.timeout.as_dict() | {"read": request.read_timeout(http.timeout.read)})
+        options = {"content": content, "headers": headers, "params": request.params or None, "timeout": timeout}
+        return http.build_request(request.method, url, **options)  # type: ignore[no-any-return]
 
-    def _chunks(self, parts: list[Buffer]) -> Iterator[Buffer]:
-        sent, total, size = 0, sum(map(len, parts)), DIRECT_CHUNK if self._is_direct else CHUNK
-        for part in coalesced(parts, CHUNK):
+    def _chunks(self, request: Request) -> Iterator[Buffer]:
+        sent, total, size = 0, request.length, DIRECT_CHUNK if self._is_direct else CHUNK
+        for part in coalesced(files.read(request.parts), CHUNK):
             for start in range(0, len(part), size):
                 piece = memoryview(part)[start : start + size]
                 yield piece if self._is_direct else bytes(piece)
@@ -108,8 +111,8 @@ class Client(_BaseClient):
     def _send(self, request: Request) -> Response | httpx.TransportError:
         try:
             if self._is_direct:
-                return self._http.send(request, self._chunks(request.parts))  # type: ignore[no-any-return]
-            with closing(self._http.send(self._built(request, self._chunks(request.parts)), stream=True)) as response:
+                return self._http.send(request, self._chunks(request))  # type: ignore[no-any-return]
+            with closing(self._http.send(self._built(request, self._chunks(request)), stream=True)) as response:
                 body = ResponseBuffer(response.status_code, response.headers, self._report)
                 for chunk in response.iter_bytes():
                     body.add(chunk)
@@ -144,7 +147,7 @@ class AsyncClient(_BaseClient):
 
     async def _send(self, request: Request) -> Response | httpx.TransportError:
         async def chunks() -> AsyncIterator[Buffer]:
-            for piece in self._chunks(request.parts):
+            for piece in self._chunks(request):
                 yield piece
 
         try:

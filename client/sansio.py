@@ -5,22 +5,33 @@ itself: `Client` runs it by blocking, and `AsyncClient` by awaiting.
 """
 
 import functools
-from collections.abc import Callable, Coroutine, Generator, Mapping
+from collections.abc import Callable, Coroutine, Generator, Mapping, Sequence
 from contextlib import AbstractAsyncContextManager, AbstractContextManager
 from typing import Any, Concatenate, Generic, NamedTuple, ParamSpec, TypeAlias, TypeVar, overload
 
-from tensorops.schemas.codecs import Buffer
+from tensorops.client.files import Part
+from tensorops.schemas.limits import MIB
 
 Parameters = ParamSpec("Parameters")
 Result = TypeVar("Result")
+
+_BYTES_PER_TIMEOUT = 128 * MIB
 
 
 class Request(NamedTuple):
     method: str
     path: str
-    parts: list[Buffer]
+    parts: Sequence[Part]
     headers: Mapping[str, str]
     params: Mapping[str, Any]
+
+    @property
+    def length(self) -> int:
+        return sum(map(len, self.parts))
+
+    def read_timeout(self, timeout: float | None) -> float | None:
+        """The service answers a large upload only once it has stored it, and warmed a model up."""
+        return timeout and timeout * (1 + self.length // _BYTES_PER_TIMEOUT)
 
 
 class Response(NamedTuple):

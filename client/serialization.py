@@ -2,15 +2,16 @@
 
 import binascii
 import os
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
+from pathlib import Path
 from typing import Any, NamedTuple
 
-import httpx
 import numpy as np
 
+from tensorops.client import files
 from tensorops.client.sansio import Response
 from tensorops.schemas import program_files
-from tensorops.schemas.codecs import BY_MEDIA_TYPE, JSON, MSGPACK, Buffer, msgpack, safetensors
+from tensorops.schemas.codecs import BY_MEDIA_TYPE, JSON, MSGPACK, msgpack, safetensors
 from tensorops.schemas.dtypes import Array, DType
 from tensorops.schemas.errors import InvalidTensor
 from tensorops.schemas.limits import TRUSTED
@@ -19,9 +20,9 @@ from tensorops.schemas.tensors import Tensor
 
 
 class Content(NamedTuple):
-    """An encoded request body. Large parts are views of the caller's arrays."""
+    """An encoded request body. Large parts are views of the caller's arrays, or files."""
 
-    parts: list[Buffer]
+    parts: Sequence[files.Part]
     media_type: str = MSGPACK.media_type
 
 
@@ -50,12 +51,7 @@ def encode_program(program: Mapping[str, Any] | bytes | str | os.PathLike[str]) 
         return encode(computation(program))
     if isinstance(program, bytes):
         return Content([program], program_files.media_type_of(program))
-    media_type, content, external = program_files.read(program)
-    if not external:
-        return Content([content], media_type)
-    form = httpx.Request("PUT", "/", files=[("model", content), *external.items()])
-    assert isinstance(form.stream, httpx.SyncByteStream)
-    return Content(list(form.stream), form.headers["content-type"])
+    return Content(*files.body_of(Path(program)))
 
 
 def encode_tensor(given: Any) -> Content:

@@ -50,6 +50,8 @@ class DirectClient:
         connection = self._take_idle() or self._connect()
         try:
             _write(connection, coalesced(chain([head], body), CHUNK))
+            if (patience := request.read_timeout(self._timeout)) != self._timeout:
+                connection.settimeout(patience)
             reply, response = _read(connection, self._report)
         except BaseException:
             connection.close()
@@ -72,7 +74,7 @@ class DirectClient:
     def _head(self, request: Request) -> bytes:
         headers = {**self._headers, **request.headers}
         if request.method != "GET":
-            headers["content-length"] = str(sum(map(len, request.parts)))
+            headers["content-length"] = str(request.length)
         if self._cookies and (cookie := self._for_cookies(request).headers.get("cookie")):
             headers["cookie"] = cookie
         if "\r" in (values := "".join(headers.values())) or "\n" in values:
