@@ -5,6 +5,7 @@ import os
 import re
 import subprocess
 import threading
+import tomllib
 from http.server import BaseHTTPRequestHandler, HTTPServer
 from pathlib import Path
 
@@ -76,7 +77,7 @@ def test_every_alert_is_in_the_runbook():
 
 
 def test_every_variable_is_a_setting():
-    text = "".join(path.read_text() for path in DEPLOY.rglob("*") if path.is_file())
+    text = "".join(path.read_text() for path in DEPLOY.rglob("*") if path.is_file() and path.suffix != ".pyc")
     assert {name.lower() for name in re.findall(r"TENSOROPS_(\w+)", text)} <= Settings.model_fields.keys()
 
 
@@ -201,3 +202,9 @@ class TestWithTheRealTools:
             )
             assert series["value"][1] == "1"
             assert all(query(text).json()["status"] == "success" for text in QUERIES)
+
+
+def test_the_light_client_needs_only_what_the_full_package_does():
+    light, full = (tomllib.loads((each / "pyproject.toml").read_text()) for each in (DEPLOY / "client", DEPLOY.parent))
+    assert set(light["project"]["dependencies"]) < set(full["project"]["dependencies"])
+    assert light["project"]["requires-python"] == full["project"]["requires-python"]

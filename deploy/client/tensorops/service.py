@@ -1,0 +1,3 @@
+from tensorops.light import FullPackageNeeded
+
+raise FullPackageNeeded("tensorops.service")
