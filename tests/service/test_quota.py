@@ -33,7 +33,11 @@ def team(tmp_path):
 
 
 def on_disk(tmp_path):
-    return sum(path.stat().st_blocks * 512 for path in tmp_path.glob("data/**/files/*"))
+    total = 0
+    for path in tmp_path.glob("data/**/files/*"):
+        with contextlib.suppress(FileNotFoundError):  # The service may be removing it.
+            total += path.stat().st_blocks * 512
+    return total
 
 
 def counted(http):
