@@ -15,12 +15,13 @@ from pydantic_settings import NoDecode
 from tensorops.ops.machine import usable_cores, usable_memory
 from tensorops.ops.settings import EngineSettings, LocalPath, expand_path, require_bare
 from tensorops.schemas.codecs import text as text_codec
-from tensorops.schemas.limits import GIB
+from tensorops.schemas.limits import GIB, MIB
 from tensorops.schemas.messages import quote, suggestion
 
 _EXPANSION = re.compile(r"\$[A-Za-z_{(]|`.+`")
 _SINGLE_QUOTED = re.compile(r"[^=]*=\s*'")
 _ONLY_A_COMMENT = re.compile(r"[^=]*=[ \t]+#")
+_SLOWEST_STORE = 32 * MIB  # a second
 _SQLITE = "sqlite:///"
 _FROM_PARENT = "_TENSOROPS_SETTINGS"
 
@@ -86,7 +87,9 @@ class Settings(EngineSettings):
 
     sync: bool = Field(True, description="Sync every change to disk before acknowledging it")
     max_resident_bytes: int = Field(64 * GIB, ge=0, description="The quota for all that is stored")
-    max_upload_bytes: int = Field(16 * GIB, gt=0, description="A .npy or safetensors file PUT as a resident tensor")
+    max_upload_bytes: int = Field(
+        16 * GIB, gt=0, description="A model, or a .npy or safetensors file PUT as a resident tensor"
+    )
 
     allow_root: Annotated[list[Place], NoDecode, COMMA_SEPARATED] = Field(
         [], description="Comma-separated folders or `s3://` prefixes under which jobs may read and write"
@@ -171,6 +174,10 @@ class Settings(EngineSettings):
     def orphan_age(self) -> float:
         """Seconds after which what a request began, and has not committed, counts as abandoned."""
         return self.deadline + 60
+
+    def deadline_for(self, nbytes: int) -> float:
+        """Seconds for storing so much."""
+        return self.deadline + nbytes // _SLOWEST_STORE
 
     @property
     def kernel_threads(self) -> int:

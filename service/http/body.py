@@ -21,11 +21,14 @@ _WINDOW_BITS = {b"gzip": 31, b"x-gzip": 31, b"deflate": 15}
 _REMEDIES = {"max_text_bytes": "send tensors as msgpack bin", "max_body_bytes": "use resident tensors or a job"}
 
 
-async def read_body(context: RequestContext, limit: str = "max_body_bytes") -> bytes | memoryview:
-    """The whole body, decompressed. `limit` names a setting that bounds it, as `max_body_bytes` always does."""
+async def read_body(context: RequestContext, limit: str = "max_body_bytes", remedy: str = "") -> bytes | memoryview:
+    """The whole body, decompressed. `limit` names a setting that bounds it, as `max_body_bytes` always does.
+
+    `remedy` is the advice for a body over the limit, where that for a call would not do.
+    """
     settings, connection = context.settings, context.connection
     limit = min(limit, "max_body_bytes", key=lambda name: getattr(settings, name))
-    length = _plain_length(context, limit)
+    length = plain_length(context, limit, remedy)
     body: bytes | memoryview
     if length is not None and length <= SMALL_BYTES and connection and connection.has_whole_body:
         body = (await context.receive()).get("body", b"")
@@ -36,7 +39,7 @@ async def read_body(context: RequestContext, limit: str = "max_body_bytes") -> b
         await _fill(context, body, limit)
     else:
         grown, arrived = bytearray(), reserving(context)
-        async for chunk in stream_body(context, limit):
+        async for chunk in stream_body(context, limit, remedy):
             arrived(len(chunk))
             grown += chunk
         body = memoryview(grown)
@@ -44,10 +47,10 @@ async def read_body(context: RequestContext, limit: str = "max_body_bytes") -> b
     return body
 
 
-async def stream_body(context: RequestContext, limit: str) -> AsyncIterator[bytes]:
+async def stream_body(context: RequestContext, limit: str, remedy: str = "") -> AsyncIterator[bytes]:
     """The body in pieces, decompressed, within the setting that `limit` names."""
-    _plain_length(context, limit)
-    settings, total, received = context.settings, 0, 0
+    plain_length(context, limit, remedy)
+    settings, total, received, remedy = context.settings, 0, 0, remedy or _REMEDIES.get(limit, "")
     inflater = _inflater(context)
     more, waited, due = True, 0.0, _least_bytes(context)
     while more:
@@ -67,7 +70,7 @@ async def stream_body(context: RequestContext, limit: str) -> AsyncIterator[byte
         received += len(chunk)
         for piece in inflater.feed(chunk, is_last=not more) if inflater else [chunk]:
             total += len(piece)
-            settings.enforce(limit, max(total, received), "the body has at least {} bytes", _REMEDIES.get(limit, ""))
+            settings.enforce(limit, max(total, received), "the body has at least {} bytes", remedy)
             yield piece
             if inflater:
                 await asyncio.sleep(0)  # A small chunk can expand for a long time.
@@ -107,12 +110,12 @@ async def _fill(context: RequestContext, buffer: memoryview, limit: str) -> None
         raise MalformedBody("the body is shorter than its Content-Length")
 
 
-def _plain_length(context: RequestContext, limit: str) -> int | None:
+def plain_length(context: RequestContext, limit: str, remedy: str) -> int | None:
     """The body's length, where the headers tell it. One that is over the limit is refused unread."""
     declared = context.headers.get(b"content-length", b"")
     if not declared.isdigit():
         return None
-    context.settings.enforce(limit, int(declared), "the body has {} bytes", _REMEDIES.get(limit, ""))
+    context.settings.enforce(limit, int(declared), "the body has {} bytes", remedy or _REMEDIES.get(limit, ""))
     return None if context.headers.get(b"content-encoding", b"identity") != b"identity" else int(declared)
 
 

@@ -1,11 +1,13 @@
 """multipart/form-data: a call with one part for each input, a model with one for each of its files, or a diff."""
 
 import contextlib
+import io
 import logging
-from collections.abc import Callable
-from typing import Any, NamedTuple
+from collections.abc import Callable, Iterator
+from typing import Any, NamedTuple, Protocol
 
-from python_multipart.multipart import Field, FormParser, parse_options_header
+from python_multipart.decoders import Base64Decoder, QuotedPrintableDecoder
+from python_multipart.multipart import MultipartParser, parse_options_header
 
 from tensorops.ops.diffing.files import Filed, filed_in
 from tensorops.schemas.codecs import JSON, npy, tensor_files
@@ -14,7 +16,10 @@ from tensorops.schemas.limits import MIB, Limits
 from tensorops.schemas.messages import about, quote
 
 MEDIA_TYPE = "multipart/form-data"
-_NEVER_ON_DISK = {"MAX_MEMORY_FILE_SIZE": None}
+
+_DAMAGED = "the multipart body is damaged or cut short, a part has no name, or the Content-Type names no boundary"
+_ENCODING = b"content-transfer-encoding"
+_DECODERS: dict[bytes, Any] = {b"base64": Base64Decoder, b"quoted-printable": QuotedPrintableDecoder}
 
 logging.getLogger("python_multipart").setLevel(logging.CRITICAL)  # Its warnings quote the body; our error says enough.
 
@@ -46,17 +51,6 @@ def decode(content_type: str, body: bytes | memoryview, limits: Limits) -> dict[
     }
 
 
-def decode_model(content_type: str, body: bytes | memoryview, limits: Limits) -> tuple[bytes, dict[str, bytes]]:
-    """The part `model`, and the others by name."""
-    parts = _parts(body, content_type, limits.enforce_program_nodes)
-    files = {part.name: part.content for part in parts}
-    if "model" not in files or len(files) < len(parts):
-        raise InvalidRequest(
-            "send one part named model, and one for each external data file, named as the model names it"
-        )
-    return files.pop("model"), files
-
-
 def decode_diff(content_type: str, body: bytes | memoryview, limits: Limits) -> tuple[Any, dict[str, list[Filed]]]:
     """The part `spec`, and the tensors in the files of the parts `input` and `observed`."""
     spec: Any = {}
@@ -82,23 +76,91 @@ class _Part(NamedTuple):
 
 
 def _parts(body: bytes | memoryview, content_type: str, limit: Callable[[int], None]) -> list[_Part]:
-    parts: list[_Part] = []
-    ended = []
+    begun: list[tuple[str, io.BytesIO, str]] = []
 
-    def add(part: Any) -> None:
-        content: Any = part.value if isinstance(part, Field) else part.file_object.getvalue()
-        names = (part.field_name, getattr(part, "file_name", None) or b"")
+    def begin(name: str, filename: str) -> io.BytesIO:
+        begun.append((name, content := io.BytesIO(), filename))
+        limit(len(begun))
+        return content
+
+    form = FormReader(content_type, begin)
+    form.write(body)
+    form.finish()
+    return [_Part(name, content.getvalue(), filename) for name, content, filename in begun]
+
+
+class Writer(Protocol):
+    def write(self, data: bytes, /) -> object: ...
+
+
+class FormReader:
+    """Takes a body in pieces. `begin` is given each part's name and file name, and says where its content goes."""
+
+    def __init__(self, content_type: str, begin: Callable[[str, str], Writer]) -> None:
+        self._begin, self._has_ended = begin, False
+        self._field, self._value = bytearray(), bytearray()
+        self._headers: dict[bytes, bytes] = {}
+        self._writer: Writer = io.BytesIO()
+        callbacks: Any = {
+            "on_header_field": lambda data, start, stop: self._field.extend(data[start:stop]),
+            "on_header_value": lambda data, start, stop: self._value.extend(data[start:stop]),
+            "on_header_end": self._end_header,
+            "on_headers_finished": self._begin_part,
+            "on_part_data": lambda data, start, stop: self._writer.write(data[start:stop]),
+            "on_part_end": self._end_part,
+            "on_end": self._end,
+        }
+        with _parser_errors():
+            if not (boundary := parse_options_header(content_type)[1].get(b"boundary")):
+                raise MalformedBody(_DAMAGED)
+            self._parser = MultipartParser(boundary, callbacks)
+
+    def write(self, piece: bytes | memoryview) -> None:
+        with _parser_errors():
+            for start in range(0, len(piece), MIB):
+                if not self._has_ended:
+                    self._parser.write(bytes(piece[start : start + MIB]))
+
+    def finish(self) -> None:
+        if not self._has_ended:
+            raise MalformedBody(_DAMAGED)
+
+    def _end_header(self) -> None:
+        self._headers[bytes(self._field.lower())] = bytes(self._value.strip())
+        self._field, self._value = bytearray(), bytearray()
+
+    def _begin_part(self) -> None:
+        headers, self._headers = self._headers, {}
+        options = parse_options_header(headers.get(b"content-disposition"))[1]
+        names = (options.get(each, b"") for each in (b"name", b"filename"))
         name, filename = (each.decode(errors="replace").replace("%22", '"') for each in names)  # as HTML escapes it
-        parts.append(_Part(name, content, filename))
-        limit(len(parts))
+        if not name:
+            raise MalformedBody(_DAMAGED)
+        writer, decoder = self._begin(name, filename), _DECODERS.get(headers.get(_ENCODING, b"").lower())
+        self._writer = decoder(writer) if decoder else writer
 
-    with contextlib.suppress(ValueError):  # The parser's errors quote the body.
-        boundary = parse_options_header(content_type)[1].get(b"boundary")
-        parser = FormParser(MEDIA_TYPE, add, add, lambda: ended.append(True), boundary, config=_NEVER_ON_DISK)
-        for start in range(0, len(body), MIB):
-            parser.write(bytes(body[start : start + MIB]))
-    if not ended or not all(part.name for part in parts):
-        raise MalformedBody(
-            "the multipart body is damaged or cut short, a part has no name, or the Content-Type names no boundary"
+    def _end_part(self) -> None:
+        if isinstance(self._writer, Base64Decoder | QuotedPrintableDecoder):
+            self._writer.finalize()
+
+    def _end(self) -> None:
+        self._has_ended = True
+
+
+@contextlib.contextmanager
+def _parser_errors() -> Iterator[None]:
+    try:
+        yield
+    except ValueError:  # Its text quotes the body.
+        raise MalformedBody(_DAMAGED) from None
+
+
+def decode_model(content_type: str, body: bytes | memoryview, limits: Limits) -> tuple[bytes, dict[str, bytes]]:
+    """The part `model`, and the others by name."""
+    parts = _parts(body, content_type, limits.enforce_program_nodes)
+    files = {part.name: part.content for part in parts}
+    if "model" not in files or len(files) < len(parts):
+        raise InvalidRequest(
+            "send one part named model, and one for each external data file, named as the model names it"
         )
-    return parts
+    return files.pop("model"), files

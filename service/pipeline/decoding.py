@@ -38,10 +38,10 @@ _CALL_DECODERS = {
 }
 
 
-async def receive(context: RequestContext, *other_types: str, is_call: bool = False) -> Body:
+async def receive(context: RequestContext, *other_types: str, is_call: bool = False, remedy: str = "") -> Body:
     """Read a body that is JSON, msgpack or one of the other types. A call's long lists may decode to arrays."""
     codec = BY_MEDIA_TYPE.get(formats.body_type(context, *other_types))
-    data = await read_body(context, "max_text_bytes" if codec is JSON else "max_body_bytes")
+    data = await read_body(context, "max_text_bytes" if codec is JSON else "max_body_bytes", remedy)
     if codec:
         return Body(data, _CALL_DECODERS[codec] if is_call else Decoder(codec.decode, codec.text_bytes))
     context.reserve(len(data))

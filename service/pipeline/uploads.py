@@ -30,7 +30,6 @@ from tensorops.service.store.tensors.snapshots import SnapshotResult
 from tensorops.service.store.tensors.transactions import Transaction
 
 _BATCH = 4 * MIB
-_SLOWEST_STORE = 32 * MIB  # a second; a large file's deadline grows by the time that this would take
 
 
 class Upload(NamedTuple):
@@ -87,7 +86,7 @@ async def _stream_to_disk(
 ) -> tuple[Upload, IdempotencyKey | None]:
     """`files` closes any file that this makes."""
     tensors, fingerprint = context.tensors, Fingerprint(context)
-    batches = _in_batches(context)
+    batches = in_batches(context)
     head = await anext(batches)
     layout = await asyncio.to_thread(_layout_in, head, media_type, context.settings)
     await context.try_on_loop(partial(tensors.require_room, name, layout.nbytes))
@@ -114,16 +113,16 @@ async def _stream_to_disk(
         return Upload(Tensor.of(stored), clean)
 
     upload = await asyncio.to_thread(finish)
-    context.restart_deadline(context.settings.deadline + layout.nbytes // _SLOWEST_STORE)
+    context.restart_deadline(context.settings.deadline_for(layout.nbytes))
     # Now, so that the commit does not hold the name's lock while gigabytes are synced or uploaded.
     await context.offload(partial(tensors.storage.blobs.persist, [upload.file]), "store")
     return upload, fingerprint.key()
 
 
-async def _in_batches(context: Context) -> AsyncIterator[bytearray]:
+async def in_batches(context: Context, remedy: str = "") -> AsyncIterator[bytearray]:
     """The body. Two batches are in memory at a time, and they are reserved as the first of them arrives."""
     batch, is_first, arrived = bytearray(), True, reserving(context)
-    async for chunk in stream_body(context, "max_upload_bytes"):
+    async for chunk in stream_body(context, "max_upload_bytes", remedy):
         if is_first:
             arrived(2 * len(chunk))
         batch += chunk
