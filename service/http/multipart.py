@@ -153,14 +153,3 @@ def _parser_errors() -> Iterator[None]:
         yield
     except ValueError:  # Its text quotes the body.
         raise MalformedBody(_DAMAGED) from None
-
-
-def decode_model(content_type: str, body: bytes | memoryview, limits: Limits) -> tuple[bytes, dict[str, bytes]]:
-    """The part `model`, and the others by name."""
-    parts = _parts(body, content_type, limits.enforce_program_nodes)
-    files = {part.name: part.content for part in parts}
-    if "model" not in files or len(files) < len(parts):
-        raise InvalidRequest(
-            "send one part named model, and one for each external data file, named as the model names it"
-        )
-    return files.pop("model"), files

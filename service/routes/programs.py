@@ -6,7 +6,6 @@ from typing import Annotated, Any
 
 from fastapi import APIRouter, Query, Request, Response
 
-from tensorops.ops import importers
 from tensorops.ops.diffing import files
 from tensorops.ops.diffing.diff import Diff
 from tensorops.ops.graphs.calls import Reader
@@ -25,6 +24,7 @@ from tensorops.service.pipeline import decoding
 from tensorops.service.pipeline.calls import ParsedCall
 from tensorops.service.pipeline.context import Context
 from tensorops.service.pipeline.idempotency import repeatable
+from tensorops.service.pipeline.program_uploads import MODEL_TYPES, receive_program
 from tensorops.service.residents import refs
 from tensorops.service.routes.common import UNCONDITIONAL, After, CurrentContext, PageSize, Prefix, answer
 from tensorops.service.routes.compute import DryRun, run_v1, v1_encoder
@@ -38,7 +38,6 @@ Signature = Annotated[
     Query(description="The key of one of a TFLite model's signatures. By default `serving_default`, or the only one"),
 ]
 
-_MODEL_TYPES = (*importers.MEDIA_TYPES, multipart.MEDIA_TYPE)
 _VECTOR = {"dtype": "float32", "shape": [None]}
 _DEFINITIONS = {
     "A blend": {"inputs": {"x": _VECTOR, "y": _VECTOR, "alpha": 0.5}, "expr": "alpha * x + (1 - alpha) * y"}
@@ -59,7 +58,7 @@ async def list_programs(
 @router.put(
     "/{name}",
     dependencies=UNCONDITIONAL,
-    openapi_extra=takes(ProgramDefinition, _DEFINITIONS, *_MODEL_TYPES),
+    openapi_extra=takes(ProgramDefinition, _DEFINITIONS, *MODEL_TYPES),
     responses=gives(ProgramEntry),
 )
 async def put_program(context: CurrentContext, name: StoredName, signature: Signature = None) -> Response:
@@ -67,15 +66,9 @@ async def put_program(context: CurrentContext, name: StoredName, signature: Sign
 
     An ONNX model with external data is multipart: the part `model`, and one for each file, named as the model names it.
     """
-    body = await decoding.receive(context, *_MODEL_TYPES)
-    context.reserve(4 * len(body.data))
-    if formats.body_type(context, *_MODEL_TYPES) in _MODEL_TYPES:
-        definition = await context.offload(partial(_imported, context, body.data, signature))
-    else:
-        importers.require_no_signature(signature)
-        definition = await decoding.decode(context, body)
-    entry = await context.offload(partial(context.programs.check, name, definition))
-    await context.offload(partial(context.programs.put, entry, definition), "store")
+    async with receive_program(context, signature) as upload:
+        entry = await context.offload(partial(context.programs.check, name, upload.definition))
+        await context.offload(partial(context.programs.put, entry, upload.definition), "store")
     return answer(context, entry)
 
 
@@ -147,10 +140,3 @@ async def program_named(context: Context, name: str) -> tuple[Program, Callable[
     loaded = await context.try_on_loop(partial(programs.loaded, name))
     program, revision = loaded or await context.offload(partial(programs.load, name))
     return program, lambda: programs.revision(name) == revision
-
-
-def _imported(context: Context, body: Buffer, signature: str | None) -> dict[str, Any]:
-    if (media_type := formats.body_type(context, *_MODEL_TYPES)) != multipart.MEDIA_TYPE:
-        return importers.definition_of(body, {}, context.settings, media_type, signature)
-    model, files = multipart.decode_model(context.header(b"content-type"), body, context.settings)
-    return importers.definition_of(model, files, context.settings, signature=signature)
