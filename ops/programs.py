@@ -7,6 +7,7 @@ from typing import Any, TypeGuard
 
 from tensorops.ops.backends.weights import Weights
 from tensorops.ops.checking.dry_runs import MAY_DEPEND_ON_SIZES, require_some_sizes_fit
+from tensorops.ops.checking.fixed_guards import require_fixed_guards_pass
 from tensorops.ops.checking.oracles import NeedsData
 from tensorops.ops.engine import Engine
 from tensorops.ops.graphs import expression
@@ -53,11 +54,13 @@ class Program:
         limits = limits.model_copy(update={"max_nodes": max(limits.max_nodes, limits.max_program_nodes)})
         read = partial(_read_or_defer, limits=limits)
         self.encoding = definition.encoding
-        limits.enforce_program_nodes(len(definition.quantization) + len(definition.labels))
+        limits.enforce_program_nodes(len(definition.quantization) + len(definition.labels) + len(definition.described))
         with about("quantization", "quantization"):
             self.quantization = {name: validate(Quantization, each) for name, each in definition.quantization.items()}
         with about("labels", "labels"):
             self.labels = {name: validate(Labels, each).root for name, each in definition.labels.items()}
+        with about("described", "described"):
+            self._described = {name: validate(DeclaredInput, each) for name, each in definition.described.items()}
         self.declared: dict[str, DeclaredInput] = {}
         self.defaults: dict[Name, Input] = {}
         for name, given in inputs_of(definition, limits).items():
@@ -136,6 +139,8 @@ class Program:
             port.model_copy(
                 update=dict(
                     self.quantization.get(port.name, ()),
+                    dtype=port.dtype or self._described.get(port.name, port).dtype,
+                    shape=self._described.get(port.name, port).shape if port.shape is None else port.shape,
                     labels=self.labels.get(port.name),
                     aliases=aliases.of(port.name),
                 )
@@ -151,6 +156,7 @@ class Program:
                 placement = placement_of(declared.device, declared.tile_set)
                 inputs[name] = Tensor(declared.dtype, _with_unknowns(declared.shape), placement)
         if inputs.keys() >= set(self.required) and not any(map(_is_deferred, inputs.values())):
+            require_fixed_guards_pass(Call(self.graph, inputs), engine.devices, engine.limits)
             has_free_sizes = any(None in (declared.shape or ()) for declared in self.declared.values())
             with contextlib.suppress(NeedsData, *(MAY_DEPEND_ON_SIZES if has_free_sizes else ())):
                 return [

@@ -15,7 +15,17 @@ from pydantic import (
 )
 
 from tensorops.schemas.dtypes import DType
-from tensorops.schemas.inputs import Device, Location, Model, Size, StoredName, TensorForm, TileSet
+from tensorops.schemas.inputs import (
+    HIGHEST_VERSION,
+    Device,
+    Location,
+    Model,
+    ProgramName,
+    Size,
+    StoredName,
+    TensorForm,
+    TileSet,
+)
 from tensorops.schemas.seeds import Seeded
 
 
@@ -190,6 +200,10 @@ class ProgramDefinition(GraphSpec):
     labels: Annotated[SkipValidation[dict[str, Labels]], AfterValidator(_named)] = Field(
         default_factory=dict, description="What the description says of a classifier's outputs, by name"
     )
+    described: Annotated[SkipValidation[dict[str, DeclaredInput]], AfterValidator(_named)] = Field(
+        default_factory=dict,
+        description="By name, the dtype and shape that the description gives where it cannot tell them. Not checked",
+    )
     aliases: AliasSpec = Field(default_factory=AliasSpec, description="Further names by which a call may go")
 
 
@@ -199,6 +213,12 @@ class ProgramRequest(Seeded):
     inputs: Operands = Field(default_factory=list)
     outputs: Outputs | None = None
     encoding: Encoding = None
+
+
+class ActivateRequest(Model):
+    """The version that is to be current. It may be left out if the path has it, as in `name@3`."""
+
+    version: Annotated[int, Field(ge=1, le=HIGHEST_VERSION, strict=True)] | None = None
 
 
 class JobItem(Seeded):
@@ -226,7 +246,7 @@ class RunItem(RunRequest, JobItem):
 class ProgramItem(ProgramRequest, JobItem):
     """A call of a stored program, as that is at submission."""
 
-    program: StoredName
+    program: ProgramName
 
 
 class JobRequest(Model):

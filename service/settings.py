@@ -90,6 +90,7 @@ class Settings(EngineSettings):
     max_upload_bytes: int = Field(
         16 * GIB, gt=0, description="A model, or a .npy or safetensors file PUT as a resident tensor"
     )
+    kept_versions: int = Field(3, ge=0, description="A program's newest versions that are kept besides the current one")
 
     allow_root: Annotated[list[Place], NoDecode, COMMA_SEPARATED] = Field(
         [], description="Comma-separated folders or `s3://` prefixes under which jobs may read and write"
@@ -128,6 +129,9 @@ class Settings(EngineSettings):
 
     otlp_endpoint: str | None = Field(None, description="Send OpenTelemetry traces to this OTLP/HTTP collector")
     log_level: Literal["debug", "info", "warning", "error"] = Field("info", description="`debug` logs every request")
+    program_metrics: bool = Field(
+        False, description="Name programs and their namespaces in /metrics, which needs no key"
+    )
     slow_call: Seconds = Field(1, description="Seconds from which a call is logged")
 
     @model_validator(mode="after")
@@ -178,6 +182,10 @@ class Settings(EngineSettings):
     def deadline_for(self, nbytes: int) -> float:
         """Seconds for storing so much."""
         return self.deadline + nbytes // _SLOWEST_STORE
+
+    def deadline_for_rollout(self, nbytes: int) -> float:
+        """Seconds for storing a model and warming it up, first in one worker and then in the others."""
+        return 3 * self.deadline_for(nbytes)
 
     @property
     def kernel_threads(self) -> int:

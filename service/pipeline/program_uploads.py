@@ -1,7 +1,6 @@
 """Receiving the body of a program's PUT. A model is streamed to disk, and its weights stay views of that file."""
 
 import asyncio
-import gc
 import hashlib
 import threading
 import weakref
@@ -18,12 +17,11 @@ from tensorops.schemas.limits import MIB
 from tensorops.schemas.program_files import ONNX, looks_like_a_model
 from tensorops.service.http import formats, multipart
 from tensorops.service.http.body import plain_length
-from tensorops.service.pipeline import decoding
+from tensorops.service.pacing import Pacer
+from tensorops.service.pipeline import decoding, rollouts
 from tensorops.service.pipeline.context import Context
-from tensorops.service.pipeline.idempotency import Fingerprint
 from tensorops.service.pipeline.uploads import in_batches
 from tensorops.service.store.blobs.local import NewBlob
-from tensorops.service.store.replies import IdempotencyKey
 
 MODEL_TYPES = (*importers.MEDIA_TYPES, multipart.MEDIA_TYPE)
 
@@ -40,21 +38,18 @@ class ProgramUpload(NamedTuple):
     definition: Any
     digest: str
     """The SHA-256 of the file or the definition, decompressed, in hex. `_digest` has that of several files."""
-    key: IdempotencyKey | None
 
 
 @asynccontextmanager
 async def receive_program(context: Context, signature: str | None) -> AsyncIterator[ProgramUpload]:
     """A definition, or a model as one. Store it within the block, whose deadline has grown with the upload's size."""
-    fingerprint = Fingerprint(context)
     with ExitStack() as in_progress:
         if (media_type := formats.body_type(context, *MODEL_TYPES)) in MODEL_TYPES:
             definition, digest = await _receive_model(context, media_type, signature, in_progress)
         else:
             importers.require_no_signature(signature)
             definition, digest = await _receive_definition(context, media_type)
-        fingerprint.add(digest.encode())
-        yield ProgramUpload(definition, digest, fingerprint.key())
+        yield ProgramUpload(definition, digest)
 
 
 async def _receive_definition(context: Context, media_type: str) -> tuple[Any, str]:
@@ -70,7 +65,7 @@ async def _receive_model(
 ) -> tuple[Any, str]:
     content, parts = await _stream_to_disk(context, media_type, in_progress)
     if len(content) >= _WORTH_COLLECTING:
-        _free_after_the_request(memoryview(content).obj)
+        _free_after_the_request(memoryview(content).obj, context.service.pacer)
     context.finished("read")
     context.restart_deadline(context.settings.deadline_for(len(content)))
     context.reserve(_COPIES * min(len(content), context.settings.max_text_bytes))
@@ -82,7 +77,7 @@ async def _receive_model(
 
     model = files.pop(_MODEL)
     load = partial(importers.definition_of, model, files, context.settings, stated, signature, reserve)
-    return await context.offload(load), _digest(parts, signature)
+    return await rollouts.offload(context, load), _digest(parts, signature)
 
 
 class _Part:
@@ -151,14 +146,14 @@ def _digest(parts: Mapping[str, _Part], signature: str | None) -> str:
     return hashlib.sha256("".join([*lines, signature or ""]).encode()).hexdigest()
 
 
-def _free_after_the_request(mapping: object) -> None:
+def _free_after_the_request(mapping: object, pacer: Pacer) -> None:
     """On a thread, since freeing a large file's pages would hold up the event loop."""
     held, is_alive = [mapping], weakref.ref(mapping)
 
     def free() -> None:
         held.clear()
         if is_alive() is not None:  # A refusal's traceback holds all that was parsed, in a cycle.
-            gc.collect()
+            pacer.collect_later()
 
     task = asyncio.current_task()
     assert task is not None

@@ -18,7 +18,6 @@ from support.watching import status
 from tensorops import errors
 from tensorops.client import Client
 from tensorops.schemas.limits import MIB
-from tensorops.service.pipeline import program_uploads
 
 ONNX = {"content-type": "application/x-onnx"}
 TABLE = np.arange(100_000, dtype=np.float32).reshape(-1, 100)
@@ -69,27 +68,22 @@ def test_a_model_over_a_limit_gets_advice_that_suits_a_model(limited):
         assert "with its Content-Type" in refusal(limited.put("/v1/programs/m", content=unlabelled), code)
 
 
-def test_the_digest_and_the_key_depend_on_the_files_alone(http, tmp_path, monkeypatch):
-    uploads, kind = [], program_uploads.ProgramUpload
-    monkeypatch.setattr(program_uploads, "ProgramUpload", lambda *parts: uploads.append(kind(*parts)) or uploads[-1])
-
-    def sent(key, headers=(), **body):
-        http.put("/v1/programs/digested", headers={"idempotency-key": key, **dict(headers)}, **body)
-        return uploads.pop()[1:]
+def test_the_digest_and_a_repeat_depend_on_the_files_alone(http, tmp_path):
+    def put(key, headers=(), **body):
+        return http.put("/v1/programs/digested", headers={"idempotency-key": key, **dict(headers)}, **body).json()
 
     content, files = lookup().SerializeToString(), with_external_data(tmp_path)
-    whole = sent("whole", ONNX, content=content)
-    assert whole[0] == sha256(content).hexdigest()
-    assert sent("whole", ONNX | {"content-encoding": "gzip"}, content=gzip.compress(content, 1)) == whole
-    assert sent("whole", files={"model": content}) == whole
+    whole = put("whole", ONNX, content=content)
+    assert whole["digest"] == f"sha256:{sha256(content).hexdigest()}"
+    assert put("whole", ONNX | {"content-encoding": "gzip"}, content=gzip.compress(content, 1)) == whole
+    assert put("whole", files={"model": content}) == whole
     listing = "".join(f"{sha256(files[name]).hexdigest()}  {name}\n" for name in ("data", "model"))
-    digest, key = sent("parts", files=files)
-    assert digest == sha256(listing.encode()).hexdigest()
-    assert sent("parts", files=dict(reversed(files.items()))) == (digest, key)
-    assert sent("parts", files=files | {"data": files["data"][::-1]})[1] != key
+    parts = put("parts", files=files)
+    assert parts["digest"] == f"sha256:{sha256(listing.encode()).hexdigest()}"
+    assert put("parts", files=dict(reversed(files.items()))) == parts
+    assert "code" in put("parts", files=files | {"data": files["data"][::-1]})
     model = {"headers": {"content-type": "application/x-tflite"}, "content": tflite_files.several_signatures("a", "b")}
-    assert sent("a", **model, params={"signature": "a"})[0] != sent("b", **model, params={"signature": "b"})[0]
-    assert sent("text", content=b'{"expr": "x"}')[0] == sha256(b'{"expr": "x"}').hexdigest()
+    assert len({put(key, **model, params={"signature": key})["digest"] for key in "ab"}) == 2
 
 
 def test_a_form_that_is_cut_or_repeats_a_part_is_refused(http, tmp_path):
