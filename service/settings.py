@@ -87,7 +87,9 @@ class Settings(EngineSettings):
 
     sync: bool = Field(True, description="Sync every change to disk before acknowledging it")
     max_resident_bytes: int = Field(64 * GIB, ge=0, description="The quota for all that is stored")
-    max_upload_bytes: int = Field(16 * GIB, gt=0, description="A .npy or safetensors file PUT as a resident tensor")
+    max_upload_bytes: int = Field(
+        16 * GIB, gt=0, description="A model, or a .npy or safetensors file PUT as a resident tensor"
+    )
     kept_versions: int = Field(3, ge=0, description="A program's newest versions that are kept besides the current one")
 
     allow_root: Annotated[list[Place], NoDecode, COMMA_SEPARATED] = Field(

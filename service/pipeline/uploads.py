@@ -86,7 +86,7 @@ async def _stream_to_disk(
 ) -> tuple[Upload, IdempotencyKey | None]:
     """`files` closes any file that this makes."""
     tensors, fingerprint = context.tensors, Fingerprint(context)
-    batches = _in_batches(context)
+    batches = in_batches(context)
     head = await anext(batches)
     layout = await asyncio.to_thread(_layout_in, head, media_type, context.settings)
     await context.try_on_loop(partial(tensors.require_room, name, layout.nbytes))
@@ -119,10 +119,10 @@ async def _stream_to_disk(
     return upload, fingerprint.key()
 
 
-async def _in_batches(context: Context) -> AsyncIterator[bytearray]:
+async def in_batches(context: Context, remedy: str = "") -> AsyncIterator[bytearray]:
     """The body. Two batches are in memory at a time, and they are reserved as the first of them arrives."""
     batch, is_first, arrived = bytearray(), True, reserving(context)
-    async for chunk in stream_body(context, "max_upload_bytes"):
+    async for chunk in stream_body(context, "max_upload_bytes", remedy):
         if is_first:
             arrived(2 * len(chunk))
         batch += chunk

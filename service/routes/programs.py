@@ -6,7 +6,6 @@ from typing import Annotated, Any
 
 from fastapi import APIRouter, Query, Request, Response
 
-from tensorops.ops import importers
 from tensorops.ops.diffing import files
 from tensorops.ops.diffing.diff import Diff
 from tensorops.ops.graphs.calls import Reader
@@ -25,6 +24,7 @@ from tensorops.service.pipeline import decoding, rollouts
 from tensorops.service.pipeline.calls import ParsedCall
 from tensorops.service.pipeline.context import Context
 from tensorops.service.pipeline.idempotency import repeatable
+from tensorops.service.pipeline.program_uploads import MODEL_TYPES, receive_program
 from tensorops.service.residents import refs
 from tensorops.service.residents.programs import CalledPrograms
 from tensorops.service.routes.common import After, CurrentContext, PageSize, Prefix, answer
@@ -43,7 +43,6 @@ Signature = Annotated[
     Query(description="The key of one of a TFLite model's signatures. By default `serving_default`, or the only one"),
 ]
 
-_MODEL_TYPES = (*importers.MEDIA_TYPES, multipart.MEDIA_TYPE)
 _VECTOR = {"dtype": "float32", "shape": [None]}
 _DEFINITIONS = {
     "A blend": {"inputs": {"x": _VECTOR, "y": _VECTOR, "alpha": 0.5}, "expr": "alpha * x + (1 - alpha) * y"}
@@ -63,7 +62,7 @@ async def list_programs(
 
 
 @router.put(
-    "/{name}", openapi_extra=takes(ProgramDefinition, _DEFINITIONS, *_MODEL_TYPES), responses=gives(ProgramEntry)
+    "/{name}", openapi_extra=takes(ProgramDefinition, _DEFINITIONS, *MODEL_TYPES), responses=gives(ProgramEntry)
 )
 async def put_program(
     context: CurrentContext, name: ProgramName, signature: Signature = None, activate: Activate = True
@@ -74,19 +73,12 @@ async def put_program(
     `If-Match` holds the current version to a number, and `Idempotency-Key` works.
     An ONNX model with external data is multipart: the part `model`, and one for each file, named as the model names it.
     """
-    body = await decoding.receive(context, *_MODEL_TYPES)
-    context.reserve(4 * len(body.data))
-    context.restart_deadline(context.settings.deadline_for(len(body.data)))
-    if formats.body_type(context, *_MODEL_TYPES) in _MODEL_TYPES:
-        definition = await rollouts.offload(context, partial(_imported, context, body.data, signature))
-    else:
-        importers.require_no_signature(signature)
-        definition = await decoding.decode(context, body)
-    check = partial(context.programs.check, split_version(name)[0], definition)
-    draft = await rollouts.offload(context, lambda: Draft.of(check(), definition))
-    context.restart_deadline(context.settings.deadline_for_rollout(draft.nbytes))
-    put = partial(rollouts.change_of(context, name, draft.digest).put, draft, activates=activate)
-    return _entry_reply(context, await rollouts.offload(context, put))
+    async with receive_program(context, signature) as (definition, digest):
+        check = partial(context.programs.check, split_version(name)[0], definition)
+        draft = await rollouts.offload(context, lambda: Draft.of(check(), definition, digest))
+        context.restart_deadline(context.settings.deadline_for_rollout(draft.nbytes))
+        put = partial(rollouts.change_of(context, name, digest).put, draft, activates=activate)
+        return _entry_reply(context, await rollouts.offload(context, put))
 
 
 @router.post("/{name}/activate", openapi_extra=takes(ActivateRequest, _ACTIVATIONS), responses=gives(ProgramEntry))
@@ -196,10 +188,3 @@ async def program_to_run(context: Context, name: str) -> tuple[Version, Callable
 
 def _entry_reply(context: Context, entry: ProgramEntry) -> Response:
     return answer(context, entry, headers={"etag": f'"{entry.version}"'} if entry.current else None)
-
-
-def _imported(context: Context, body: Buffer, signature: str | None) -> dict[str, Any]:
-    if (media_type := formats.body_type(context, *_MODEL_TYPES)) != multipart.MEDIA_TYPE:
-        return importers.definition_of(body, {}, context.settings, media_type, signature)
-    model, files = multipart.decode_model(context.header(b"content-type"), body, context.settings)
-    return importers.definition_of(model, files, context.settings, signature=signature)

@@ -22,7 +22,7 @@ def opened(path, **settings):
 
 
 def put_program(programs, settings, name, definition):
-    Change(programs, name, settings).put(Draft.of(programs.check(name, definition), definition))
+    Change(programs, name, settings).put(Draft.of(programs.check(name, definition), definition, digest=""))
 
 
 def sql(file, script, *values):

@@ -16,7 +16,6 @@ from tensorops.ops.cancellation import Abandoned, check_cancelled, within
 from tensorops.schemas.codecs import Buffer, msgpack
 from tensorops.schemas.errors import Conflict, StorageFull, TensorOpsError, Unavailable
 from tensorops.schemas.inputs import HIGHEST_VERSION, split_version
-from tensorops.schemas.limits import MIB
 from tensorops.schemas.messages import quote
 from tensorops.schemas.replies import ProgramEntry, ProgramPorts
 from tensorops.service.settings import Settings
@@ -31,7 +30,6 @@ from tensorops.service.store.storage import FREEABLE, OVERDRAFT, Storage, Write
 
 log = logging.getLogger("tensorops.programs")
 
-_HASHED_AT_ONCE = 4 * MIB
 _BRIEFLY = 1  # seconds for discarding a draft, which would otherwise expire
 NUMBERS = f"SELECT current_version, highest_version FROM tensorops_program_names WHERE {NAMED}"
 
@@ -45,18 +43,19 @@ class Draft(NamedTuple):
     digest: str
 
     @classmethod
-    def of(cls, ports: ProgramPorts, definition: Any) -> "Draft":
-        return cls.as_it_is(documents.stamp(definition), ports.model_dump_json())
+    def of(cls, ports: ProgramPorts, definition: Any, digest: str) -> "Draft":
+        """`digest` is the SHA-256 of what was uploaded."""
+        rest, pieces = weights.split(documents.stamp(definition))
+        return cls(ports.model_dump_json(), msgpack.encode_to_keep(rest), pieces, f"sha256:{digest}")
 
     @classmethod
-    def as_it_is(cls, definition: Any, ports: str = "") -> "Draft":
+    def as_it_is(cls, definition: Any) -> "Draft":
+        """From an earlier format. Its upload is gone, so the digest is of what is stored."""
         rest, pieces = weights.split(definition)
         digest = hashlib.sha256(body := msgpack.encode_to_keep(rest))
         for piece in pieces:
-            for start in range(0, len(piece), _HASHED_AT_ONCE):
-                check_cancelled()
-                digest.update(memoryview(piece)[start : start + _HASHED_AT_ONCE])
-        return cls(ports, body, pieces, f"sha256:{digest.hexdigest()}")
+            digest.update(piece)
+        return cls("", body, pieces, f"sha256:{digest.hexdigest()}")
 
     @property
     def nbytes(self) -> int:

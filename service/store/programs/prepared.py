@@ -2,7 +2,6 @@
 has been called with. All of it can be deleted, and is then made again."""
 
 import contextlib
-import mmap
 import os
 import threading
 import time
@@ -22,6 +21,7 @@ from tensorops.ops.graphs.graph import Call
 from tensorops.ops.graphs.program_ops import Finder, ProgramReader
 from tensorops.ops.ir.symbolic import hint
 from tensorops.ops.programs import Program
+from tensorops.schemas import mapped
 from tensorops.schemas.dtypes import DType
 from tensorops.schemas.errors import TensorOpsError
 from tensorops.schemas.inputs import read_input
@@ -51,7 +51,7 @@ class LoadedProgram:
         """`weights` is the file that the definition has views of."""
         self._weight_bytes, self.has_weights = len(weights or b""), bool(weights)
         self._noted = _Noted(folder if self._weight_bytes >= WORTH_SHARING else None)
-        prepared = Weights(folder / "weights", partial(_release, weights), has_room)
+        prepared = Weights(folder / "weights", partial(mapped.release, weights or b""), has_room)
         self.program = Program(definition, TRUSTED, prepared, self._noted.add)
         graph = self.program.graph
         self._noted.is_a_model = self.has_weights or len(graph.nodes) > _FEW_NODES or bool(graph.programs)
@@ -184,12 +184,6 @@ def lately_used(folder: Path) -> list[str]:
 def folders(parent: Path) -> list[Path]:
     """Each is named for a revision."""
     return list(parent.glob("[0-9a-f]" * 32))
-
-
-def _release(weights: memoryview | None) -> None:
-    """The pages leave this process's memory. Any that a kernel reads come back."""
-    if weights and isinstance(weights.obj, mmap.mmap):
-        weights.obj.madvise(mmap.MADV_DONTNEED)
 
 
 def _kind(example: Example) -> list[int]:
