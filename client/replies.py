@@ -18,6 +18,7 @@ from tensorops.schemas.replies import (
     Outcome,
     Place,
     Problem,
+    ProfileEntry,
     ResidentEntry,
     TensorDescription,
     TensorReply,
@@ -27,8 +28,8 @@ from tensorops.schemas.replies import (
 
 __all__ = [
     "AttrEntry", "CompareReply", "DeviceEntry", "DiffReply", "Difference", "GpuMemory", "Job", "KnownDeparture",
-    "Layer", "OpEntry", "OperandEntry", "Outcome", "Place", "Port", "Problem", "ProgramEntry", "Progress",
-    "ResidentEntry", "Result", "Results", "TensorDescription", "TensorReply", "TranslateReply", "Verdict",
+    "Layer", "OpEntry", "OperandEntry", "Outcome", "Place", "Port", "Problem", "ProfileEntry", "ProgramEntry",
+    "Progress", "ResidentEntry", "Result", "Results", "TensorDescription", "TensorReply", "TranslateReply", "Verdict",
 ]  # fmt: skip
 
 Result: TypeAlias = Array | Any

@@ -79,15 +79,17 @@ class Routes(Temporaries):
         outputs: Outputs = None,
         seed: int | None = None,
         dry_run: bool = False,
+        profile: bool = False,
         if_version: int | None = None,
         idempotency_key: str | None = None,
     ) -> Flow[Results]:
         """`call` with every option. By name, each output's array, or its description if it has no data.
 
-        The result's attribute `seed` has the seed that was given or drawn, if the op is random.
+        The result's attribute `seed` has the seed that was given or drawn, if the op is random. With `profile`, the
+        attribute of that name has the seconds of each step.
         """
         body = {"inputs": inputs, "attrs": attrs, "outputs": outputs, "seed": seed}
-        return (yield from self._compute(path("ops", op), body, dry_run, idempotency_key, if_version))
+        return (yield from self._compute(path("ops", op), body, dry_run, idempotency_key, if_version, profile=profile))
 
     @route
     def run(
@@ -99,12 +101,13 @@ class Routes(Temporaries):
         outputs: Outputs = None,
         seed: int | None = None,
         dry_run: bool = False,
+        profile: bool = False,
         if_version: int | None = None,
         idempotency_key: str | None = None,
     ) -> Flow[Results]:
         """Run an expression, or nodes with outputs. The result is as from `run_op`."""
         body = {"inputs": inputs, "expr": expr, "nodes": nodes, "outputs": outputs, "seed": seed}
-        return (yield from self._compute("/v1/run", body, dry_run, idempotency_key, if_version))
+        return (yield from self._compute("/v1/run", body, dry_run, idempotency_key, if_version, profile=profile))
 
     def _compute(
         self,
@@ -113,8 +116,7 @@ class Routes(Temporaries):
         dry_run: bool = False,
         key: str | None = None,
         if_version: int | None = None,
-        *,
-        all_tensors: bool = False,
+        **flags: bool,
     ) -> Flow[Results]:
         body = computation(request)
         inputs = body["inputs"].values() if isinstance(body["inputs"], dict) else body["inputs"]
@@ -122,8 +124,8 @@ class Routes(Temporaries):
         entries = (*inputs, *body.get("attrs", {}).values(), *body.get("outputs", ()))
         may_write = key or any(isinstance(entry, dict) and entry.keys() & {"ref", "store"} for entry in entries)
         headers = idempotent(key, if_version) if may_write else {}
-        flags = {"dry_run": dry_run or None, "all_tensors": all_tensors or None}
-        reply = yield from self._fetch("POST", target, body, headers, **flags)
+        query = {name: flag or None for name, flag in {"dry_run": dry_run, **flags}.items()}
+        reply = yield from self._fetch("POST", target, body, headers, **query)
         for output in reply["outputs"]:
             if "ref" in output:
                 self._note_write(output["ref"], output.get("version"))
@@ -322,6 +324,7 @@ class Routes(Temporaries):
         all_tensors: bool = False,
         seed: int | None = None,
         dry_run: bool = False,
+        profile: bool = False,
         idempotency_key: str | None = None,
     ) -> Flow[Results]:
         """Run a program's current version, or `name@3`. `outputs` may name inner tensors.
@@ -330,7 +333,8 @@ class Routes(Temporaries):
         """
         key = idempotency_key or idempotent()["idempotency-key"]  # The program itself may store its outputs.
         body = {"inputs": inputs, "outputs": outputs, "seed": seed}
-        return (yield from self._compute(path("programs", name, "run"), body, dry_run, key, all_tensors=all_tensors))
+        target = path("programs", name, "run")
+        return (yield from self._compute(target, body, dry_run, key, all_tensors=all_tensors, profile=profile))
 
     @route
     def diff(

@@ -95,7 +95,7 @@ def outputs(reply: Mapping[str, Any]) -> Results[Any]:
     """Maps each output's name to its array, or to its description if it was stored or this was a dry run."""
     named = ((each["name"], to_array(each) if each.keys() & {"data", "b64"} else each) for each in reply["outputs"])
     results = Results(named).with_seed(reply.get("seed"))
-    results.version = reply.get("version")
+    results.version, results.profile = reply.get("version"), reply.get("profile")
     return results
 
 

@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Callable, Collection, Hashable, Iterable, Mapping, Sequence
-from functools import cache
+from functools import cache, partial
 from itertools import count
 from operator import attrgetter
 from typing import Any, TypeAlias
@@ -10,11 +10,13 @@ from typing import Any, TypeAlias
 import numpy as np
 
 from tensorops.ops import importers
+from tensorops.ops.backends.cpu.tiers import waiting_for_kernels
 from tensorops.ops.engine import Engine, key_bytes
 from tensorops.ops.graphs.calls import op_call, run_call
 from tensorops.ops.graphs.graph import SEED, Call, Name, seed_array
 from tensorops.ops.graphs.program_ops import find_op
 from tensorops.ops.planning.plan_cache import PlanCache
+from tensorops.ops.profiling import Profile
 from tensorops.ops.programs import Program
 from tensorops.ops.settings import EngineSettings
 from tensorops.schemas.dtypes import Array, DType
@@ -82,11 +84,19 @@ class LoadedProgram:
         *,
         all_tensors: bool = False,
         seed: int | None = None,
+        profile: bool = False,
     ) -> Results[Array]:
         """Arrays by name: the program's outputs, or the tensors that `outputs` names, inner ones too.
 
-        `seed` fixes its random numbers. Without one, the result's `seed` has the one that was drawn.
+        `seed` fixes its random numbers. Without one, the result's `seed` has the one that was drawn. With `profile`, the
+        result's attribute of that name has the seconds of each step, and the call waits for its kernels.
         """
+        if profile:
+            steps, run = Profile(), partial(self.run, inputs, outputs, all_tensors=all_tensors, seed=seed)
+            with waiting_for_kernels():
+                results = steps.record(run)
+            results.profile = steps.entries()
+            return results
         seed = None if seed is None else _checked(seed)
         is_named, plans = isinstance(inputs, dict), self._plans
         given: Collection[Any] = inputs.values() if isinstance(inputs, dict) else inputs

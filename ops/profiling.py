@@ -17,10 +17,10 @@ class _Step(Protocol):
 
 
 class Profile:
-    """A step that runs again, as in a loop, has one entry. A step's time is without that of the steps within it."""
+    """A loop's body has one entry for each set of nodes, whatever its plans. The loop's own is for the rest."""
 
     def __init__(self) -> None:
-        self._seconds: dict[_Step, float] = defaultdict(float)
+        self._seconds: dict[tuple[_Step | None, tuple[str, ...]], float] = defaultdict(float)
         self._total, self._depth = 0.0, 0
 
     def record(self, run: Callable[..., Result], *arguments: object) -> Result:
@@ -35,7 +35,7 @@ class Profile:
     def add(self, timings: Iterable[tuple[_Step, float]]) -> None:
         for step, seconds in timings:
             if not self._depth or step.nodes:  # A back end's own plans count toward the step that they serve.
-                self._seconds[step] += seconds
+                self._seconds[None if self._depth else step, tuple(step.nodes)] += seconds
                 self._total += seconds
 
     def timed(self, step: _Step, run: Callable[..., Result], *arguments: object) -> Result:
@@ -51,7 +51,7 @@ class Profile:
 
     def entries(self) -> list[ProfileEntry]:
         """In the order of running."""
-        return [{"nodes": step.nodes, "seconds": round(seconds, 9)} for step, seconds in self._seconds.items()]
+        return [{"nodes": [*nodes], "seconds": round(seconds, 9)} for (_, nodes), seconds in self._seconds.items()]
 
 
 current: ContextVar[Profile | None] = ContextVar("profile", default=None)

@@ -124,7 +124,7 @@ def decode(header_length: int, own_parameters: Container[str], body: Buffer, lim
 
 
 def encode(
-    model: dict[str, str], request: Inference, results: Iterable[tuple[str, Tensor]], seed: int | None = None
+    model: dict[str, Any], request: Inference, results: Iterable[tuple[str, Tensor]], seed: int | None = None
 ) -> tuple[Encoded, int | None]:
     """The reply's body, and the length of its JSON header if binary tensors follow it."""
     by_name = dict(results)

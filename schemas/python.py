@@ -3,7 +3,7 @@
 import re
 import sys
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any, TypeVar
+from typing import TYPE_CHECKING, Any, TypeVar
 
 import numpy as np
 
@@ -13,6 +13,9 @@ from tensorops.schemas.tensors import Tensor, raw_bytes
 
 _PLAIN = (bool, int, float, str, bytes, memoryview, type(None))
 _COMMENT, _SEED_AS_INPUT = re.compile("#.*"), re.compile(r"\bseed\b(?!\s*=[^=])")
+
+if TYPE_CHECKING:
+    from tensorops.schemas.replies import ProfileEntry
 
 T = TypeVar("T")
 
@@ -24,6 +27,8 @@ class Results(dict[str, T]):
     """The seed that gives its random numbers, if it has random ops."""
     version: int | None = None
     """Of a stored program, the version that answered."""
+    profile: "list[ProfileEntry] | None" = None
+    """If one was asked for."""
 
     def with_seed(self, seed: int | None) -> "Results[T]":
         self.seed = seed

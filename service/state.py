@@ -57,10 +57,8 @@ class Service:
             self.require_keys()
         self.folder = folder = DataFolder(settings)
         folder.claim()
-        self.tensors, self.programs = (
-            Tensors(folder.store, settings.data_dir),
-            Programs(folder.store, settings.data_dir, self.engine),
-        )
+        self.tensors = Tensors(folder.store, settings.data_dir)
+        self.programs = Programs(self.tensors, settings.data_dir, self.engine)
         self._stores: WeakKeyDictionary[Caller, tuple[Tensors, Programs]] = WeakKeyDictionary()
         self.committer = Committer(self.admission)
         self.jobs = Supervisor(settings, self.engine, folder, self.tensors)

@@ -41,7 +41,7 @@ def with_programs(call: Call, read: Reader, limits: Limits, owner: Callee | None
 
 
 def inlined(call: Call, find: Finder, limits: Limits, owner: Callee | None) -> Inlined:
-    reached = _reached(call.graph, find)
+    reached = reached_from(call.graph, find)
     programs = [each for each in (owner, *reached.values()) if each and not isinstance(each, NotFound)]
     inputs = frozenset(
         (name, has_no_dtype(each)) for name, each in call.inputs.items() if not owner or has_no_dtype(each)
@@ -56,7 +56,7 @@ def inlined(call: Call, find: Finder, limits: Limits, owner: Callee | None) -> I
         return _entries.setdefault(key, _Entry(made, programs, 4 * len(repr(key)))).inlined or made
 
 
-def _reached(graph: Graph, find: Finder) -> dict[str, Callee | NotFound]:
+def reached_from(graph: Graph, find: Finder) -> dict[str, Callee | NotFound]:
     """Inlining reports one that is missing, with the path to its node."""
     reached: dict[str, Callee | NotFound] = {}
     names = list(graph.programs)

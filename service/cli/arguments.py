@@ -226,6 +226,12 @@ def _add_programs(commands: Any) -> None:
     run.add_argument("--all-tensors", action="store_true", help="give every node's result")
     _add_output(run)
     _add_seed(run)
+    profile = _command(actions, "profile", "profiling:profile", "print a program's costliest steps", _TENSORS)
+    profile.add_argument("name", help="a model's file, which runs in this process; or else NAME, or NAME@VERSION")
+    profile.add_argument("inputs", nargs="*", metavar="TENSOR", help=_OPERANDS)
+    profile.add_argument("--runs", type=_count, default=5, metavar="N", help="take the median of so many (default: 5)")
+    profile.add_argument("--top", type=_count, default=10, metavar="N", help="how many steps to print (default: 10)")
+    profile.add_argument("--signature", metavar="KEY", help="which of a TFLite file's signatures to run")
 
 
 def _add_versions(actions: Any) -> Any:

@@ -123,7 +123,7 @@ def _damage_in(path: Path, object_store: str | None) -> Iterator[str]:
         folder = stack.enter_context(closing(DataFolder(settings)))
         tensors = Tensors(folder.store, path)
         if is_old:
-            pins = Pins(tensors, Programs(folder.store, path, Engine(settings)))
+            pins = Pins(tensors, Programs(tensors, path, Engine(settings)))
             migration.convert(
                 folder.queue, pins, StoragePath.of(object_store or str(path / "jobs")), None, removes=False
             )

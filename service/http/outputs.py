@@ -10,23 +10,16 @@ from tensorops.schemas.messages import listing, quote
 from tensorops.service.http.reply import Reply
 
 FILE_TYPES = (npy.MEDIA_TYPE, safetensors.MEDIA_TYPE)
-_VERSION_HEADER = "x-tensorops-program-version"
+_HEADERS = {"seed": seeds.HEADER, "version": "x-tensorops-program-version"}
 
 
 def reply(
-    media_type: str,
-    tensors: Sequence[Mapping[str, Any]],
-    seed: int | None,
-    headers: Mapping[str, str],
-    version: int | None,
+    media_type: str, tensors: Sequence[Mapping[str, Any]], fields: Mapping[str, Any], headers: Mapping[str, str]
 ) -> Reply:
     """An `OutputsReply`. The seed and a program's version are also headers, since a bare file has no place for them."""
-    document: dict[str, Any] = {"outputs": tensors}
-    if seed is not None:
-        document["seed"], headers = seed, {**headers, seeds.HEADER: str(seed)}
-    if version is not None:
-        document["version"], headers = version, {**headers, _VERSION_HEADER: str(version)}
-    return Reply(*encode(media_type, document, tensors), headers=headers)
+    given = {name: value for name, value in fields.items() if value is not None}
+    headers = {**headers, **{header: str(given[name]) for name, header in _HEADERS.items() if name in given}}
+    return Reply(*encode(media_type, {"outputs": tensors, **given}, tensors), headers=headers)
 
 
 def encode(media_type: str, document: Any, tensors: Sequence[Mapping[str, Any]]) -> tuple[Encoded, str]:

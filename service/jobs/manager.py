@@ -58,11 +58,10 @@ class JobManager:
         """Under each job's id, it has the finished chunks of the items that stream."""
         self._folder = "shared" if settings.shared_store else folder.identity
         self._tag = owner_tag(settings, folder.identity)
-        self._in_store = self._for_workers = Pins(tensors, Programs(tensors.storage, settings.data_dir, engine))
+        self._in_store = self._for_workers = Pins(tensors, Programs(tensors, settings.data_dir, engine))
         if settings.database_url and settings.object_store and not settings.shared_store:  # They get a copy.
-            self._for_workers = Pins(
-                Tensors(self.queue, settings.data_dir), Programs(self.queue, settings.data_dir, engine)
-            )
+            copies = Tensors(self.queue, settings.data_dir)
+            self._for_workers = Pins(copies, Programs(copies, settings.data_dir, engine))
         self.are_pins_local = bool(settings.database_url and not settings.object_store)
         """Whether the queue has workers that cannot reach the pins."""
         migration.convert(self.queue, self._for_workers, self.work, self._folder if self.are_pins_local else None)

@@ -14,6 +14,7 @@ from tensorops.ops.engine import NamedTensor
 from tensorops.ops.graphs.calls import Reader, op_call
 from tensorops.ops.graphs.graph import Call
 from tensorops.ops.op import Op
+from tensorops.ops.profiling import Profile
 from tensorops.ops.programs import Program
 from tensorops.schemas import inference
 from tensorops.schemas.codecs import JSON, Encoded
@@ -29,6 +30,7 @@ from tensorops.service.pipeline.decoding import Body, Decoder
 from tensorops.service.residents import refs
 from tensorops.service.routes import operating
 from tensorops.service.routes.common import CurrentContext, answer
+from tensorops.service.routes.compute import Profiled
 from tensorops.service.routes.documenting import refusals, takes
 from tensorops.service.routes.models import model_named, version_of
 from tensorops.service.routes.programs import program_to_run
@@ -65,16 +67,16 @@ async def v2_ready(context: CurrentContext) -> Response:
 @router.post(
     "/models/{model}/infer", openapi_extra=takes(inference.InferRequest, _EXAMPLES, "application/octet-stream")
 )
-async def infer(request: Request, model: str) -> Response:
+async def infer(request: Request, model: str, profile: Profiled = False) -> Response:
     """Run an op or a stored program."""
-    return await infer_version(request, model, "")
+    return await infer_version(request, model, "", profile)
 
 
 @router.post("/models/{model}/versions/{version}/infer", openapi_extra=takes(inference.InferRequest, _EXAMPLES))
-async def infer_version(request: Request, model: str, version: str) -> Response:
+async def infer_version(request: Request, model: str, version: str, profile: Profiled = False) -> Response:
     """Run a version of a program, or of an op: version `1.1` of `tosa.select` is `tosa.select@1.1`."""
     context = Context.of(request)
-    context.op = "unknown"
+    context.op, context.profile = "unknown", Profile() if profile else None
     find, limits = partial(model_named, context.programs, model, version), context.settings
     target: Op | Program
     is_current: Callable[[], bool] | None
@@ -97,7 +99,7 @@ async def infer_version(request: Request, model: str, version: str) -> Response:
     def build(parsed: inference.Inference, read: Reader) -> ParsedCall:
         # Some clients list every encoding unasked. Only one that names a single encoding has asked for it.
         names, encoding = {"model_name": model, "model_version": version}, context.headers.get(b"accept-encoding", b"")
-        encode = partial(_reply, names, parsed._replace(inputs=[]), encoding)
+        encode = partial(_reply, names, parsed._replace(inputs=[]), encoding, context.profile)
         return ParsedCall(_call_of(target, parsed, limits, read), encode, may_repeat=parsed.id is None)
 
     decoder = Decoder(decode, lambda _: text_bytes, decode)
@@ -149,13 +151,15 @@ def _entries_for(program: Program, own: Sequence[str], names: Collection[str]) -
 
 
 def _reply(
-    model: dict[str, str],
+    fields: dict[str, Any],
     parsed: inference.Inference,
     encoding: bytes,
+    profile: Profile | None,
     results: Sequence[NamedTensor],
     seed: int | None = None,
 ) -> Reply:
-    content, length = inference.encode(model, parsed, [result[:2] for result in results], seed)
+    fields = fields | {"profile": profile.entries()} if profile else fields
+    content, length = inference.encode(fields, parsed, [result[:2] for result in results], seed)
     headers = {} if length is None else {inference.HEADER_LENGTH: str(length)}
     if encoding in _WINDOW_BITS:
         most_bytes = sum(result.tensor.nbytes for result in results) * (1 if length else _TEXT_PER_BYTE)

@@ -102,7 +102,9 @@ async def get_result(context: CurrentContext, job_id: str, index: int) -> Respon
 
     def reply(manager: JobManager) -> Response:
         entry, media_type = manager.result(job_id, index), formats.reply_type(context, *outputs.FILE_TYPES)
-        encoded = outputs.reply(media_type, entry["outputs"], entry.get("seed"), {}, entry.get("version"))
+        encoded = outputs.reply(
+            media_type, entry["outputs"], {name: entry.get(name) for name in ("seed", "version")}, {}
+        )
         return _Delivery(context, job_id, [{"index": index}], encoded)
 
     return await _briefly(context, reply)

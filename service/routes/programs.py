@@ -28,7 +28,7 @@ from tensorops.service.pipeline.program_uploads import MODEL_TYPES, receive_prog
 from tensorops.service.residents import refs
 from tensorops.service.residents.programs import CalledPrograms
 from tensorops.service.routes.common import After, CurrentContext, PageSize, Prefix, answer
-from tensorops.service.routes.compute import DryRun, run_v1, v1_encoder
+from tensorops.service.routes.compute import DryRun, Profiled, run_v1, v1_encoder
 from tensorops.service.routes.documenting import gives, takes
 from tensorops.service.store.programs.changes import Draft
 from tensorops.service.store.programs.stored import Version
@@ -127,7 +127,7 @@ async def delete_program(context: CurrentContext, name: ProgramName) -> Response
     responses=gives(OutputsReply, *outputs.FILE_TYPES),
 )
 async def run_program(
-    request: Request, name: str, dry_run: DryRun = False, all_tensors: AllTensors = False
+    request: Request, name: str, dry_run: DryRun = False, all_tensors: AllTensors = False, profile: Profiled = False
 ) -> Response:
     """Run a program's current version, or `name@3`. Bare values take the dtype that it declares."""
     context = Context.of(request)
@@ -141,7 +141,7 @@ async def run_program(
         call = repeatable(context, program.call(body, read, context.settings, all_tensors=all_tensors), body.seed)
         return ParsedCall(call, v1_encoder(context, body.encoding or program.encoding, version))
 
-    return await run_v1(context, build, dry_run=dry_run, is_current=is_current)
+    return await run_v1(context, build, dry_run=dry_run, profile=profile, is_current=is_current)
 
 
 @router.post("/{name}/diff", openapi_extra=takes(DiffRequest, _DIFFS, multipart.MEDIA_TYPE), responses=gives(DiffReply))

@@ -39,6 +39,6 @@ def test_each_file_has_a_seed_of_its_own(bench, padding):
 def test_a_streamed_item_gives_the_bits_of_a_call(bench):
     x, expr = np.ones((3, 70_001), "f4"), "normal(x), categorical(permute_dims(x))"
     item = {"expr": expr, "inputs": {"x": bench.saved("x.npy", x)}, "seed": 2}
-    assert any(stage.tasks > 1 for stage in bench.manager.checker.check(item, None).plan.stages)
+    assert any(stage.tasks > 1 for stage in bench.plan_of(item).stages)
     for output, expected in zip(bench.run(item), ops.evaluate(expr, x=x, seed=2), strict=True):
         assert_same_bits(output["data"], expected)

@@ -19,7 +19,7 @@ def check(bench, expr, x, chunks, kind):
     if chunks:
         zarr.create_array(bench.root / "x.zarr", data=x, chunks=chunks, compressors=None)
     request = {"expr": expr, "inputs": {"x": {"uri": "x.zarr"} if chunks else bench.saved("x.npy", x)}}
-    stages = bench.manager.checker.check(request, None).plan.stages
+    stages = bench.plan_of(request).stages
     assert any(
         type(stage).__name__ == kind and any(len(stage.spans[axis]) > 1 for axis in stage.reduced) for stage in stages
     )

@@ -13,7 +13,6 @@ from tensorops import errors, ops
 from tensorops.service.jobs import failures
 from tensorops.service.jobs.files import sources
 from tensorops.service.jobs.items.plans import StreamedPlan
-from tensorops.service.jobs.items.submission import Submission
 from tensorops.service.jobs.streaming import running
 
 RNG = np.random.default_rng(0)
@@ -54,7 +53,7 @@ def item(bench, expr, inputs=INPUTS, **more):
     ],
 )
 def test_exact_results(bench, expr):
-    assert isinstance(bench.manager.checker.check(item(bench, expr), None).plan, StreamedPlan)
+    assert isinstance(bench.plan_of(item(bench, expr)), StreamedPlan)
     expected = ops.evaluate(expr, **INPUTS)
     for output, wanted in zip(
         bench.run(item(bench, expr)), expected if isinstance(expected, tuple) else [expected], strict=True
@@ -68,7 +67,7 @@ def test_float_results(bench, expr):
 
 
 def stages_of(bench, request):
-    return [type(stage).__name__ for stage in bench.manager.checker.check(request, None).plan.stages]
+    return [type(stage).__name__ for stage in bench.plan_of(request).stages]
 
 
 TABLE = {
@@ -145,9 +144,7 @@ def test_a_model_goes_over_its_batch_axis_in_one_pass(bench):
     bench.put_program("model", {"expr": expr, "inputs": {"x": {"shape": [None, 3, 12, 12]}, **declared}})
     x = RNG.standard_normal((1500, 3, 12, 12), np.float32)
     request = {"program": "model", "inputs": [bench.saved("x.npy", x)]}
-    (stage,) = bench.manager.checker.check(
-        request, Submission([], bench.manager.checker, bench.manager.pins("job"), None)
-    ).plan.stages
+    (stage,) = bench.plan_of(request).stages
     assert stage.tasks > 1
     assert_same_bits(bench.run(request)[0]["data"], ops.evaluate(expr, x=x, **weights))
 

@@ -16,6 +16,7 @@ from tensorops.ops import cancellation
 from tensorops.ops.backends.cpu.parallel import batching
 from tensorops.schemas.errors import TensorOpsError
 
+THREADS = 3
 CALLER = SimpleNamespace(due=inf, waiting=nullcontext, note_batch=lambda size, waited: None)
 rng = np.random.default_rng(0)
 
@@ -23,7 +24,7 @@ rng = np.random.default_rng(0)
 @pytest.fixture(scope="module")
 def engine():
     with whatever_the_size():
-        yield compiling_engine()
+        yield compiling_engine(threads=THREADS)
 
 
 def floats(*shape):
@@ -49,7 +50,7 @@ def encoder(engine):
 
 def assert_as_alone(program, inputs):
     alone = [program(x=x)[0] for x in inputs]
-    futures, sizes = behind_the_first(program.engine, [partial(served, program, x) for x in inputs])
+    futures, sizes = behind_the_first(THREADS, [partial(served, program, x) for x in inputs])
     assert [each.result().tobytes() for each in futures] == [each.tobytes() for each in alone]
     assert sizes[:2] == [1, len(inputs) - 1]
 
@@ -74,7 +75,7 @@ def test_a_call_that_is_cancelled_leaves_the_others_alone(encoder):
     inputs, flag = [rng.integers(0, 50, 6) for _ in range(4)], cancellation.Event()
     alone = [encoder(x=x)[0].tobytes() for x in inputs]
     calls = [partial(served, encoder, x, flag if place == 1 else None) for place, x in enumerate(inputs)]
-    futures, _ = behind_the_first(encoder.engine, calls, flag.set)
+    futures, _ = behind_the_first(THREADS, calls, flag.set)
     assert isinstance(futures.pop(1).exception(), cancellation.Abandoned)
     assert [each.result().tobytes() for each in futures] == [alone[0], *alone[2:]]
 
@@ -84,7 +85,7 @@ def test_an_error_after_the_shared_product_is_its_callers_own(engine):
     program = ProgramRunner(engine, inputs=inputs, expr="take([5, 6], astype(x @ w, 'int64'))")
     program(x=np.zeros((2, 40), np.float32))
     calls = [partial(served, program, np.full((2, 40), index, np.float32)) for index in (0, 7, 1)]
-    (first, wrong, last), sizes = behind_the_first(engine, calls)
+    (first, wrong, last), sizes = behind_the_first(THREADS, calls)
     assert (sizes, first.result().min(), last.result().min()) == ([1, 2], 5, 6)
     assert isinstance(wrong.exception(), TensorOpsError)
 

@@ -25,9 +25,9 @@ def floats(*shape):
     return rng.random(shape, np.float32)
 
 
-def preparations_of(nodes, shape, weights):
+def preparations_of(nodes, shape, weights, owner=None):
     content = model_of(f"(float{list(shape)} x) => (y) {{ {nodes} }}", **weights).SerializeToString()
-    plan = ProgramRunner(ENGINE, **definition_of(content, {}, ENGINE.limits)).plan(x=floats(*shape))
+    plan = ProgramRunner(ENGINE, owner, **definition_of(content, {}, ENGINE.limits)).plan(x=floats(*shape))
     strides = [row_major(each.shape, each.dtype.itemsize) for each in plan.inputs]
     commands = Commands(plan, plan.memory, strides, host(), 1, packs=True).by_step.values()
     return [base for command in commands if command for base in command.bases if isinstance(base, Preparation)]
@@ -71,11 +71,12 @@ def test_the_size_of_the_pieces_changes_no_byte(monkeypatch, nodes, shape, weigh
 def test_preparing_takes_far_less_memory_than_the_weights(monkeypatch, tmp_path, nodes, shape, weights):
     monkeypatch.setattr(pieces, "_PIECE", 2**15)
     arrays = {name: np.ones(*each) for name, each in weights.items()}
-    preparations = preparations_of(nodes, shape, SCALES | arrays)
-    Weights(tmp_path / "first").prepare(preparations)  # which loads and caches what any first time does
+    first, second = Weights(tmp_path / "first"), Weights(tmp_path / "second")
+    first.prepare(preparations_of(nodes, shape, SCALES | arrays, first))  # It loads what any first time does.
+    preparations = preparations_of(nodes, shape, SCALES | arrays, second)
     tracemalloc.start()
     try:
-        prepared = Weights(tmp_path / "second").prepare(preparations)
+        prepared = second.prepare(preparations)
         peak = tracemalloc.get_traced_memory()[1]
     finally:
         tracemalloc.stop()

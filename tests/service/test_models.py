@@ -220,7 +220,7 @@ def test_weights_are_mapped_counted_and_removed(tmp_path):
     (file,) = (tmp_path / "data/files").iterdir()
     with closing((service := Service(Settings(**settings))).folder):
         service.tensors.storage.blobs.sweep()
-        weights = [each.params["array"] for each in service.programs.load("m")[0].graph.weights.values()]
+        weights = [each.params["array"] for each in service.programs.get("m").program.graph.weights.values()]
         assert [(each.ctypes.data % 64, each.flags.writeable) for each in weights] == [(0, False)] * 2
     with in_process(**settings) as http:
         assert values(run(http, "m", [[[1, 2]]]))["y"] == PRODUCT.tolist()

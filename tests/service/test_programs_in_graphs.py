@@ -393,3 +393,19 @@ def test_the_generation_example(client):
     assert client.run_program("sums.generate", [expected[:3], 8])["output"].tolist() == expected[3:]
     for name in ("sums", "sums.step", "sums.generate"):
         client.delete_program(name)
+
+
+def test_a_pipeline_is_warm_after_its_own_put_and_after_that_of_a_program_that_it_calls(http, monkeypatch):
+    pipeline = {"inputs": {"x": {"dtype": "float32", "shape": [None, 512]}, "table": {"ref": "warm-table"}}}
+    with Client(str(http.base_url)) as client:
+        client.put_tensor("warm-table", X[:5])
+        client.put_program("warm-inner", layer(W[0]))
+        for name, definition in (
+            ("warm-outer", pipeline | {"expr": "program.warm-inner(x)[:, :1] + sum(table)"}),
+            ("warm-inner", layer(W[1])),
+        ):
+            client.put_program(name, definition)
+            with monkeypatch.context() as patch:
+                planned = counting(patch, engine_module, "make_plan")
+                client.run_program("warm-outer", [X[:1]])
+            assert not planned

@@ -6,7 +6,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from support.servers import wait_for
-from tensorops.ops.backends.cpu.parallel import batching
+from tensorops.ops.backends.cpu.parallel import batching, team
 
 
 @contextlib.contextmanager
@@ -17,9 +17,12 @@ def whatever_the_size():
         yield
 
 
-def behind_the_first(engine, calls, meanwhile=lambda: None):
-    """The first is held up until all the others wait. Gives their futures, and the size of each batch."""
-    batcher, sizes = engine.backend._runtime.team._batcher, []
+def behind_the_first(threads, calls, meanwhile=lambda: None):
+    """The first is held up until all the others wait. Gives their futures, and the size of each batch.
+
+    `threads` is the number of kernel threads of the engine that runs them.
+    """
+    batcher, sizes = team._teams[threads]._batcher, []
 
     def run(batch, real=batcher._run):
         sizes.append(len(batch))

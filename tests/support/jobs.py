@@ -7,6 +7,7 @@ import numpy as np
 from support.folders import assert_accounted, put_program
 from support.servers import wait_for
 from tensorops import ops
+from tensorops.service.jobs.items.submission import Submission
 from tensorops.service.jobs.workers.worker import Worker
 from tensorops.service.settings import Settings
 
@@ -36,6 +37,10 @@ class Bench:
 
     def submit(self, *items):
         return submit(self.manager, *items)
+
+    def plan_of(self, item):
+        checker = self.manager.checker
+        return checker.check(item, Submission([], checker, self.manager.pins("job"), None)).plan
 
     def work(self):
         while lease := self.leases.take():

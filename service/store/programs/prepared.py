@@ -17,14 +17,14 @@ from tensorops.ops import cancellation
 from tensorops.ops.backends.cpu import tiers
 from tensorops.ops.backends.weights import WORTH_SHARING, Weights
 from tensorops.ops.engine import Engine
+from tensorops.ops.graphs.declared import is_deferred
 from tensorops.ops.graphs.graph import Call
-from tensorops.ops.graphs.program_ops import Finder, ProgramReader
+from tensorops.ops.graphs.program_ops import Reader
 from tensorops.ops.ir.symbolic import hint
 from tensorops.ops.programs import Program
 from tensorops.schemas import mapped
 from tensorops.schemas.dtypes import DType
 from tensorops.schemas.errors import TensorOpsError
-from tensorops.schemas.inputs import read_input
 from tensorops.schemas.limits import MIB, TRUSTED
 from tensorops.schemas.requests import ProgramRequest
 from tensorops.schemas.tensors import Tensor
@@ -50,40 +50,43 @@ class LoadedProgram:
     ) -> None:
         """`weights` is the file that the definition has views of."""
         self._weight_bytes, self.has_weights = len(weights or b""), bool(weights)
-        self._noted = _Noted(folder if self._weight_bytes >= WORTH_SHARING else None)
+        self._noted = _Noted()
         prepared = Weights(folder / "weights", partial(mapped.release, weights or b""), has_room)
         self.program = Program(definition, TRUSTED, prepared, self._noted.add)
         graph = self.program.graph
         self._noted.is_a_model = self.has_weights or len(graph.nodes) > _FEW_NODES or bool(graph.programs)
+        if self._weight_bytes >= WORTH_SHARING or graph.programs:
+            self._noted.keep_in(folder)
         self.is_warm, self.used = False, time.monotonic()
         self._warming, self._tried = cancellation.Mutex(), list[tuple[Example, bool]]()
 
     def examples(self) -> list[Example]:
         return self._noted.examples()
 
-    def warm_up(self, engine: Engine, others: Iterable[Example], find: Finder) -> bool:
+    def warm_up(self, engine: Engine, others: Iterable[Example], read: Reader, *, again: bool = False) -> bool:
         """Call it with zeros, so that it is planned and compiled, and its weights are prepared.
 
         The shapes are those that it has been called with and the `others`, or if none suits it, guesses. Tells whether
         that was worth anything. A refusal may be due to the zeros or the sizes, so it is passed over.
         """
         with self._warming, contextlib.suppress(TimeoutError):
+            self._tried = [] if again else self._tried
             for examples in ([*self.examples(), *others], *map(self._guesses, _GUESSES)):
-                if sum(self._run(engine, each, find) for each in examples if self._noted.is_worthwhile(each)):
+                if sum(self._run(engine, each, read) for each in examples if self._noted.is_worthwhile(each)):
                     break
         self.is_warm, self.used = True, time.monotonic()
         return self._noted.is_a_model or bool(self._tried)
 
-    def _run(self, engine: Engine, example: Example, find: Finder) -> bool:
+    def _run(self, engine: Engine, example: Example, read: Reader) -> bool:
         """Once for each example. Tells whether its shapes suit."""
         for tried, suits in self._tried:
             if tried == example:
                 return suits
-        suits = False
+        suits, defaults = False, self.program.defaults
+        given = {name: each for name, each in example.items() if not (name in defaults and is_deferred(defaults[name]))}
         with contextlib.suppress(TensorOpsError), tiers.waiting_for_kernels():
-            if _nbytes(example) <= _MOST_BYTES:
-                inputs = {name: np.zeros(shape, dtype.numpy) for name, (dtype, shape) in example.items()}
-                read = ProgramReader(partial(read_input, limits=engine.limits), find)
+            if _nbytes(given) <= _MOST_BYTES:
+                inputs = {name: np.zeros(shape, dtype.numpy) for name, (dtype, shape) in given.items()}
                 prepared = engine.prepare(call := self.program.call(ProgramRequest(inputs=inputs), read, engine.limits))
                 if not prepared or (prepared.plan.work <= _MOST_WORK and prepared.plan.most_bytes <= _MOST_BYTES):
                     with self._bounding_loops(call):
@@ -140,9 +143,13 @@ class _Noted:
 
     is_a_model = False
 
-    def __init__(self, folder: Path | None) -> None:
-        self._folder, self._own = folder, list[Example]()
-        for each in (folder.parent, folder) if folder else ():
+    def __init__(self) -> None:
+        self._folder: Path | None = None
+        self._own = list[Example]()
+
+    def keep_in(self, folder: Path) -> None:
+        self._folder = folder
+        for each in (folder.parent, folder):
             with contextlib.suppress(OSError):
                 each.mkdir(PRIVATE_FOLDER)
 

@@ -15,20 +15,23 @@ from cachetools import LRUCache
 
 from tensorops.ops.cancellation import Mutex
 from tensorops.ops.engine import Engine
+from tensorops.ops.graphs.pipelines import reached_from
+from tensorops.ops.graphs.program_ops import ProgramReader
 from tensorops.ops.programs import Program
 from tensorops.schemas.codecs import msgpack
 from tensorops.schemas.errors import NotFound, TensorOpsError, Unavailable
-from tensorops.schemas.inputs import split_version
+from tensorops.schemas.inputs import read_input, split_version
 from tensorops.schemas.limits import MIB, TRUSTED
 from tensorops.schemas.messages import listing, quote
 from tensorops.schemas.replies import ProgramEntry, ProgramPorts
+from tensorops.schemas.tensors import Input
 from tensorops.service.store.blobs.checksums import Damaged
 from tensorops.service.store.database.base import Row, row_errors
 from tensorops.service.store.migrations import documents
 from tensorops.service.store.programs import prepared, weights
 from tensorops.service.store.programs.prepared import LoadedProgram
 from tensorops.service.store.storage import Storage
-from tensorops.service.store.tensors.residents import PAGE_OF_NAMES
+from tensorops.service.store.tensors.residents import PAGE_OF_NAMES, Tensors
 
 NAMED = "owner = $1 AND name = $2"
 ENTRIES = """SELECT name, version, revision, digest, created, replaced, entry, weights,
@@ -71,7 +74,8 @@ def entry_of(row: Row) -> ProgramEntry:
 
 
 class Programs:
-    def __init__(self, storage: Storage, folder: Path, engine: Engine) -> None:
+    def __init__(self, tensors: Tensors, folder: Path, engine: Engine) -> None:
+        self._tensors, storage = tensors, tensors.storage
         self.storage, self._owner, self._engine = storage, storage.namespace, engine
         self._database, self._prepared = storage.database, folder / prepared.FOLDER
         self._loaded: LRUCache[str, tuple[LoadedProgram, int]] = LRUCache(_CACHE_BYTES, lambda entry: entry[1])
@@ -87,7 +91,7 @@ class Programs:
 
     def check(self, name: str, definition: Any) -> ProgramPorts:
         program = Program(definition, self._engine.limits)
-        outputs = program.outputs(self._engine, lambda called: program if called == name else self.load(called)[0])
+        outputs = program.outputs(self._engine, lambda called: program if called == name else self.get(called).program)
         return ProgramPorts(name=name, inputs=program.inputs(), outputs=outputs)
 
     def revision(self, name: str) -> str | None:
@@ -145,22 +149,13 @@ class Programs:
             return NotFound(f"the program {quote(name)} has no version {version}; it keeps {kept}")
         return NotFound(f"the program {quote(name)} has no current version; activate or name one of those kept: {kept}")
 
-    def loaded(self, name: str) -> tuple[Program, str] | None:
-        """The program and its revision, if this worker has already parsed it."""
-        found = self.find(name)
-        return (found.program, found.revision) if found else None
-
-    def load(self, name: str) -> tuple[Program, str]:
-        return self.get(name)[:2]
-
     def find(self, name: str) -> Version | None:
-        """As `loaded`, with its number."""
+        """If this worker has already parsed it."""
         revision, number = self.row(name, "revision, version")
         loaded = self._used(revision)
         return Version(loaded.program, revision, number) if loaded else None
 
     def get(self, name: str) -> Version:
-        """As `load`, with its number."""
         while True:  # If it is removed meanwhile, the name may stand for another.
             revision, number = self.row(name, "revision, version")
             if loaded := self._load(revision):
@@ -182,7 +177,8 @@ class Programs:
         return bool((loaded := self.peek(revision)) and loaded.is_warm)
 
     def warm_up(self, name: str, revision: str) -> bool:
-        """Blocks until this worker runs a version at full speed, also on the shapes of the current one's calls.
+        """Blocks until this worker runs a version at full speed, also on the shapes of the current one's calls, and
+        within the loaded programs that are about to call it.
 
         Tells whether there was anything to do. A small expression on small tensors is as quick without.
         """
@@ -190,8 +186,29 @@ class Programs:
         if current := self.revision(name):
             serving = self.peek(current)
             examples = serving.examples() if serving else prepared.examples_in(self._prepared / current)
-        loaded = self._load(revision)
-        return bool(loaded and loaded.warm_up(self._engine, examples, lambda called: self.load(called)[0]))
+        if not (loaded := self._load(revision)):
+            return False
+        read = ProgramReader(self._read_input, lambda each: (loaded if each == name else self.get(each)).program)
+        was_needed = loaded.warm_up(self._engine, examples, read)
+        callers = [] if revision == current else self._pipelines()
+        callers = [
+            each for each in callers if each is not loaded and name in reached_from(each.program.graph, read.find)
+        ]
+        for caller in callers:
+            caller.warm_up(self._engine, (), read, again=True)
+        return was_needed or bool(callers)
+
+    def _pipelines(self) -> list[LoadedProgram]:
+        """The current versions that call other programs, as far as they are loaded."""
+        with self._lock:
+            found = {revision: each for revision, (each, _) in self._loaded.items() if each.program.graph.programs}
+        rows = self.rows() if found else ()
+        return [found[row["revision"]] for row in rows if row["is_current"] and row["revision"] in found]
+
+    def _read_input(self, document: Any) -> Input:
+        if type(document) is dict and "ref" in document:
+            return self._tensors.within(self.storage.namespace).get(document["ref"]).tensor
+        return read_input(document, self._engine.limits)
 
     def warm_up_anywhere(self, revision: str) -> None:
         """In any namespace."""
