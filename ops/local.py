@@ -88,8 +88,8 @@ class LoadedProgram:
     ) -> Results[Array]:
         """Arrays by name: the program's outputs, or the tensors that `outputs` names, inner ones too.
 
-        `seed` fixes its random numbers. Without one, the result's `seed` has the one that was drawn. With `profile`, the
-        result's attribute of that name has the seconds of each step, and the call waits for its kernels.
+        `seed` fixes its random numbers. Without one, the result's `seed` has the one that was drawn. With
+        `profile`, the result's attribute of that name has the seconds of each step, and the call waits for its kernels.
         """
         if profile:
             steps, run = Profile(), partial(self.run, inputs, outputs, all_tensors=all_tensors, seed=seed)

@@ -140,7 +140,7 @@ class Op:
     def dialect(self) -> str:
         return self.name.partition(".")[0]
 
-    @property
+    @cached_property
     def unversioned_name(self) -> str:
         return self.name.partition("@")[0]
 

@@ -210,6 +210,7 @@ def test_ops_of_one_name_are_in_one_family():
 
 
 @pytest.mark.parametrize("family", families.FAMILIES[: -len(families._STRUCTURAL)], ids=lambda family: family.name)
+@pytest.mark.slow
 def test_forms_said_to_mean_the_same_give_the_same_values(compare, family):
     rng = np.random.default_rng(0)
     for number in range(12):

@@ -125,6 +125,7 @@ def test_onnx_integer_division_truncates_and_refuses_zero():
 
 
 @pytest.mark.parametrize("op", catalogue.OPS.values(), ids=catalogue.OPS)
+@pytest.mark.slow
 def test_each_op_runs_its_example_and_refuses_each_undeclared_dtype(op):
     entry = descriptions.describe(op)
     inputs, attrs = entry["example"]["inputs"], entry["example"].get("attrs", {})

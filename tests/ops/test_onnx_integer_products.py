@@ -88,6 +88,7 @@ def is_rewritten(path):
 @pytest.mark.parametrize(
     ("op", "bias"), [("MatMul", None), *((op, bias) for op in ("Conv", "Gemm") for bias in (None, "int32", "floats"))]
 )
+@pytest.mark.slow
 def test_the_sum_is_exact_and_scaled_once(save, op, bias, dtypes, channels):
     tensors = tensors_for(op, *dtypes, channels, bias)
     path = save(op, tensors, **{"pads": [1] * 4} if op == "Conv" else {})

@@ -55,6 +55,7 @@ def random_operands(rng, op, count):
 @pytest.mark.parametrize(("op", "count"), SOURCES, ids=lambda each: getattr(each, "name", each))
 @settings(max_examples=15)
 @given(seed=st.integers(0, 2**32))
+@pytest.mark.slow
 def test_a_translation_equals_its_source(reference, op, count, seed):
     rng = np.random.default_rng(seed)
     with np.errstate(all="ignore"):

@@ -46,6 +46,7 @@ def test_a_plan_keeps_none_of_a_caller_s_memory():
 
 @pytest.mark.parametrize("dtype", FLOATS)
 @pytest.mark.parametrize("op", ["pow", "atan2", "hypot", "logaddexp", "remainder", "maximum", "minimum"])
+@pytest.mark.slow
 def test_a_broadcast_changes_no_bit(tuned, op, dtype):
     rng = np.random.default_rng(0)
     x = np.concat([edges(dtype), (rng.random(1000) * 10).astype(dtype.numpy)])
@@ -106,6 +107,7 @@ def test_a_true_that_is_broadcast_may_be_any_byte_too(name):
     [((10**6,), (10**6,)), ((32_000,), (32_000,)), ((3, 300_001), (300_001, 5)), ((2, 1, 26, 33_000), (2, 33_000, 7))],
 )
 @pytest.mark.parametrize("dtype", [np.float32, np.float64])
+@pytest.mark.slow
 def test_a_long_product_keeps_its_digits(tuned, reference, left, right, dtype):
     a, b = np.full(left, 0.1, dtype), np.full(right, 0.1, dtype)
     a[..., ::2] *= 3

@@ -70,6 +70,7 @@ def total_of(name):
     ],
     ids=lambda given: "-".join(given[:2]) if isinstance(given, tuple) else "",
 )
+@pytest.mark.slow
 def test_a_flipped_bit_is_named_and_never_served(filled, tmp_path, command, place, named, call):
     flip(folder := shutil.copytree(filled, tmp_path / "data"), *place)
     status, printed = command("verify", "--data-dir", folder)

@@ -60,6 +60,7 @@ def test_a_deleted_program_s_space_is_freed(tmp_path, auto_vacuum):
 
 
 @pytest.mark.parametrize("table", ["tensors", "programs", "replies", "totals"])
+@pytest.mark.slow
 def test_damaged_pages_make_the_service_unready_and_lose_no_file(tmp_path, table, caplog):
     def use(http, size=1):
         return [

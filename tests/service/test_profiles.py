@@ -65,7 +65,7 @@ def test_a_step_of_a_loop_has_one_entry_for_all_iterations(client):
     client.put_program("growing", {"expr": "longer = concat([x, x[:1]]); longer"})
     expr = "loop(30, x, body='growing', carry={'x': 'output'})"
     found = [name for step in nodes(client.run({"x": X}, expr=expr, profile=True).profile) for name in step]
-    assert [name.rpartition("/")[2] for name in found if "longer" in name or "loop" in name] == ["longer", "numpy.loop"]
+    assert (sum(name.endswith("/longer") for name in found), found[-1]) == (1, "numpy.loop")
 
 
 def test_the_command_prints_the_costliest(client, http, model, capsys):

@@ -114,7 +114,7 @@ def chromium(folder):
     wanted = {"alwaysMatch": {"goog:chromeOptions": options, "goog:loggingPrefs": {"browser": "WARNING"}}}
     with (
         Process(["chromedriver", f"--port={port}"], folder / "chromedriver.log"),
-        httpx.Client(base_url=f"http://127.0.0.1:{port}", timeout=60) as http,
+        httpx.Client(base_url=f"http://127.0.0.1:{port}", verify=False, timeout=60) as http,
     ):
 
         def is_listening():

@@ -70,7 +70,7 @@ class QuietTeam:
             assert reply.is_success or (refusal(reply) and is_excused), f"{path} on {name}: {reply.text}"
             return reply.is_success and reply.json()
 
-        with httpx.Client(base_url=url, headers=self._headers, timeout=30) as http:
+        with httpx.Client(base_url=url, verify=False, headers=self._headers, timeout=30) as http:
             http.put(f"/v1/tensors/{name}", json=0).raise_for_status()
             for total in count(1):
                 add = {"inputs": [{"ref": name}, 1]}

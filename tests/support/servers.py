@@ -33,7 +33,7 @@ def in_process(**settings):
     thread.start()
     try:
         wait_for(lambda: server.started)
-        with httpx.Client(base_url=f"http://127.0.0.1:{port}", timeout=60) as client:
+        with httpx.Client(base_url=f"http://127.0.0.1:{port}", verify=False, timeout=60) as client:
             yield client
     finally:
         server.should_exit = True
@@ -159,7 +159,7 @@ class Server(Process):
 
     def start(self, until="/readyz"):
         super().start()
-        self.http = httpx.Client(base_url=self.url, timeout=60)
+        self.http = httpx.Client(base_url=self.url, verify=False, timeout=60)
         wait_for(lambda: self._answers(until))
         return self
 
