@@ -95,7 +95,7 @@ class LoadedProgram:
             steps, run = Profile(), partial(self.run, inputs, outputs, all_tensors=all_tensors, seed=seed)
             with waiting_for_kernels():
                 results = steps.record(run)
-            results.profile = steps.entries()
+            results.profile = [{**each, "nodes": [*each["nodes"]]} for each in steps.entries]  # not the plan's own
             return results
         seed = None if seed is None else _checked(seed)
         is_named, plans = isinstance(inputs, dict), self._plans

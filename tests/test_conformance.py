@@ -42,6 +42,7 @@ def test_cases(service, op, send):
 
 
 @pytest.mark.parametrize("op", OPS)
+@pytest.mark.slow
 def test_a_dry_run_foretells_each_case(http, op):
     for case in (case for case in CASES if case["op"] == op):
         inputs = [{field: value for field, value in given.items() if field != "b64"} for given in case["inputs"]]

@@ -25,7 +25,7 @@ _SEARCH = {"inputs": {"query": None, "table": {"ref": "table"}}, "expr": "top_k(
 
 
 def measure(run: Run) -> Iterator[Row]:
-    with launch.tensorops(run, max_body_bytes=2**30) as server, ExitStack() as stack:
+    with launch.tensorops(run) as server, ExitStack() as stack:
         clients = [stack.enter_context(Client(f"{LOOPBACK}:{server.port}")) for _ in range(CALLERS)]
         for file, target in (("bert.onnx", 1.5), ("minilm.onnx", None), ("bert-dynamic.onnx", None))[run.quick :]:
             if run.wants(case := f"{CALLERS} callers, {file}, 4 to 16 tokens"):
@@ -33,12 +33,14 @@ def measure(run: Run) -> Iterator[Row]:
         for rows in (200_000, 20_000):
             if run.wants(case := f"{CALLERS} callers, the top 10 of {rows:,} x 384"):
                 yield _searching(run, case, rows, clients).beats("one caller", by=4)
-        for call in (Call("minilm.onnx"), Call("resnet18.onnx")):
-            if run.wants(case := f"a profile of {call.file}"):
+        for call in (Call("minilm.onnx"), Call("minilm.onnx", 1, 128), Call("bert.onnx"), Call("resnet18.onnx")):
+            if run.wants(
+                case := f"a profile of {call.file}" + f", {call.tokens} tokens" * ("input_ids" in call.inputs())
+            ):
                 clients[0].put_program("profiled", fetched(call.file) / call.file)
                 plain = partial(clients[0].run_program, "profiled", call.inputs())
-                turns = {OURS: partial(turn, partial(plain, profile=True), 1), "without": partial(turn, plain, 1)}
-                yield interleave(Figures(case), turns, run.rounds).within("without", times=1.05)
+                turns = {OURS: partial(turn, partial(plain, profile=True), 0.1), "without": partial(turn, plain, 0.1)}
+                yield interleave(Figures(case), turns, 8 * run.rounds).within("without", times=1.05)
 
 
 def _encoding(run: Run, case: str, file: str, clients: Sequence[Client]) -> Figures:

@@ -2,6 +2,8 @@
 
 import struct
 from collections.abc import Iterator
+from contextlib import suppress
+from itertools import chain
 from typing import Any
 
 import msgpack
@@ -163,10 +165,8 @@ _encode_whole = msgspec.msgpack.Encoder(enc_hook=_small_bin).encode
 
 def encode(document: Any) -> bytes | list[bytes | memoryview]:
     """Arrays become bin. With a large one, the result is a list of parts that refer to the array's own memory."""
-    try:
+    with suppress(_Large):
         return _encode_whole(document)
-    except _Large:
-        pass
     parts: list[bytes | memoryview] = []
     pending = bytearray()
     for piece in _pieces(document, msgpack.Packer()):
@@ -188,19 +188,17 @@ def encode_to_keep(document: Any) -> bytes:
 
 
 def _pieces(document: Any, packer: msgpack.Packer) -> Iterator[bytes | memoryview]:
-    if isinstance(document, dict):
-        yield packer.pack_map_header(len(document))
-        for key, value in document.items():
-            yield _encode_whole(key)
-            yield from _pieces(value, packer)
-    elif isinstance(document, list | tuple):
-        yield packer.pack_array_header(len(document))
-        for item in document:
-            yield from _pieces(item, packer)
-    elif isinstance(document, np.ndarray) and document.nbytes > _CHEAP_TO_COPY:
+    """Of a large array, or of a map or a list with one in it."""
+    if isinstance(document, np.ndarray):
         if document.nbytes >= 2**32:
             raise LimitExceeded("msgpack cannot hold a tensor of 4 GiB or more; use application/x-npy")
         yield struct.pack(">BI", _BIN32, document.nbytes)
         yield raw_bytes(document)
-    else:
-        yield _encode_whole(document)
+        return
+    is_map = isinstance(document, dict)
+    yield (packer.pack_map_header if is_map else packer.pack_array_header)(len(document))
+    for part in chain.from_iterable(document.items()) if is_map else document:
+        try:
+            yield _encode_whole(part)
+        except _Large:
+            yield from _pieces(part, packer)

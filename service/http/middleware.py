@@ -1,6 +1,9 @@
 """The outermost middleware: authenticates a request, turns errors into replies, and reports to telemetry."""
 
 from collections.abc import Callable, Sequence
+from functools import partial
+from inspect import signature
+from typing import Any
 
 from fastapi import FastAPI
 from fastapi.routing import APIRoute
@@ -19,8 +22,8 @@ _CALLER_LEFT = 499  # as nginx counts it
 class RequestMiddleware:
     """An ASGI application around FastAPI.
 
-    A request with no query to one of the `direct` routes goes straight to its endpoint. FastAPI's middleware and
-    dependency solving would take longer than a small call does, and those routes need neither.
+    A request to one of the `direct` routes goes straight to its endpoint, if it asks at most for a profile. FastAPI's
+    middleware and dependency solving would take longer than a small call does, and those routes need neither.
     """
 
     def __init__(
@@ -32,7 +35,13 @@ class RequestMiddleware:
         new_context: Callable[[Scope, Receive, str], RequestContext],
     ) -> None:
         self.api, self._authentication, self._telemetry, self._new_context = api, authentication, telemetry, new_context
-        self._direct = [(route.methods or (), route.path_regex.match, route.endpoint) for route in direct]
+        plain = [(route.methods or (), route.path_regex.match, route.endpoint) for route in direct]
+        profiled = [
+            (*where, partial(endpoint, profile=True))
+            for *where, endpoint in plain
+            if "profile" in signature(endpoint).parameters
+        ]
+        self._direct: dict[bytes, Sequence[Any]] = {b"": plain, b"profile=true": profiled}
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         if scope["type"] != "http":
@@ -68,12 +77,11 @@ class RequestMiddleware:
             self._telemetry.report(context, status or _CALLER_LEFT, sent, getattr(scope.get("route"), "name", "other"))
 
     async def _dispatch(self, scope: Scope, receive: Receive, send: Send) -> None:
-        if not scope["query_string"]:
-            for methods, match, endpoint in self._direct:
-                if scope["method"] in methods and (found := match(scope["path"])):
-                    response = await endpoint(Request(scope, receive), **found.groupdict())
-                    await response(scope, receive, send)
-                    return
+        for methods, match, endpoint in self._direct.get(scope["query_string"], ()):
+            if scope["method"] in methods and (found := match(scope["path"])):
+                response = await endpoint(Request(scope, receive), **found.groupdict())
+                await response(scope, receive, send)
+                return
         await self.api(scope, receive, send)
 
 

@@ -110,5 +110,5 @@ def _reply(
         if isinstance(stored := tensor.origin, Resident):
             tensors[-1].update(ref=stored.name, version=stored.version)
             etags.append(stored.etag)
-    fields = {"seed": seed, "version": version, "profile": profile and profile.entries()}
+    fields = {"seed": seed, "version": version, "profile": profile and profile.entries}
     return outputs.reply(media_type, tensors, fields, {"etag": etags[0]} if len(etags) == 1 else {})

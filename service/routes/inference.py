@@ -158,7 +158,7 @@ def _reply(
     results: Sequence[NamedTensor],
     seed: int | None = None,
 ) -> Reply:
-    fields = fields | {"profile": profile.entries()} if profile else fields
+    fields = fields | {"profile": profile.entries} if profile else fields
     content, length = inference.encode(fields, parsed, [result[:2] for result in results], seed)
     headers = {} if length is None else {inference.HEADER_LENGTH: str(length)}
     if encoding in _WINDOW_BITS:

@@ -33,6 +33,7 @@ def files(bench):
 
 
 @pytest.mark.parametrize("seed", range(4))
+@pytest.mark.slow
 def test_among_patches_checkpoints_and_replacements(bench, seed):
     rng, expected, total = np.random.default_rng(seed), {}, 0
     put(bench)

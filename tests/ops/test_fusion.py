@@ -59,6 +59,7 @@ def test_random_graphs_agree_exactly_fused_unfused_and_in_the_reference(tuned, r
 
 
 @pytest.mark.parametrize("ending", ["{}", "sum({}, axis=0)"])
+@pytest.mark.slow
 def test_warming_up_changes_no_bit_of_an_inexact_graph(tuned, reference, ending):
     hot = compiling_engine()
     for request in drawn(graphs(INEXACT_FORMS, moderate), 20):
@@ -105,6 +106,7 @@ def test_a_chain_needs_no_full_size_intermediates(tuned, expr, is_compiled, monk
 
 @pytest.mark.parametrize("key", [":3", "7", "5:", "::-6", "4:6"])
 @pytest.mark.parametrize("part", ["y", "y * 2", "sort(y)", "cumulative_sum(y)", "concat(y[:2], x[:3])"])
+@pytest.mark.slow
 def test_a_slice_that_leaves_out_a_part_of_a_concatenation(reference, tuned, part, key):
     inputs = {"x": np.arange(5.0), "y": np.arange(9.0, 4, -1)}
     names = {**vars(np), **inputs, "concat": lambda *parts: np.concat(parts)}

@@ -76,6 +76,7 @@ def scales_of(rng, exponents, count):
 
 
 @pytest.mark.parametrize("rounding", ROUNDINGS)
+@pytest.mark.slow
 def test_a_layer_scales_any_sum(reference, compiling, rounding):
     rng, channels = np.random.default_rng(1), 35
     for number in range(96):
@@ -98,6 +99,7 @@ def test_a_layer_scales_any_sum(reference, compiling, rounding):
 
 @pytest.mark.parametrize("rounding", ROUNDINGS)
 @pytest.mark.parametrize("name", ["add", "sub", "mul"])
+@pytest.mark.slow
 def test_a_pair_is_combined_at_any_scales(reference, compiling, name, rounding):
     rng = np.random.default_rng(2)
     for number in range(45):

@@ -18,12 +18,12 @@ from tensorops.ops.backends.cpu import tiers
 from tensorops.ops.backends.weights import WORTH_SHARING, Weights
 from tensorops.ops.engine import Engine
 from tensorops.ops.graphs.declared import is_deferred
-from tensorops.ops.graphs.graph import Call
+from tensorops.ops.graphs.graph import Call, Graph
 from tensorops.ops.graphs.program_ops import Reader
 from tensorops.ops.ir.symbolic import hint
 from tensorops.ops.programs import Program
 from tensorops.schemas import mapped
-from tensorops.schemas.dtypes import DType
+from tensorops.schemas.dtypes import Array, DType
 from tensorops.schemas.errors import TensorOpsError
 from tensorops.schemas.limits import MIB, TRUSTED
 from tensorops.schemas.requests import ProgramRequest
@@ -40,7 +40,7 @@ _EXAMPLES = "shapes.json"
 _FIRST_EXAMPLES, _MOST_EXAMPLES = 4, 8
 _MOST_BYTES, _MOST_WORK = 256 * MIB, 2**36  # of a call that warms a model up, which takes about a second
 _GUESSES = (16, 1, 256)  # for the free sizes other than the batch, until one suits
-_FEW_NODES = 16
+_FEW_NODES, _ITERATIONS = 16, 3
 _LOOP_SECONDS, _LOOP_SECONDS_PER_MIB = 5, 0.1
 
 
@@ -86,7 +86,7 @@ class LoadedProgram:
         given = {name: each for name, each in example.items() if not (name in defaults and is_deferred(defaults[name]))}
         with contextlib.suppress(TensorOpsError), tiers.waiting_for_kernels():
             if _nbytes(given) <= _MOST_BYTES:
-                inputs = {name: np.zeros(shape, dtype.numpy) for name, (dtype, shape) in given.items()}
+                inputs = {name: self._stand_in(*each) for name, each in given.items()}
                 prepared = engine.prepare(call := self.program.call(ProgramRequest(inputs=inputs), read, engine.limits))
                 if not prepared or (prepared.plan.work <= _MOST_WORK and prepared.plan.most_bytes <= _MOST_BYTES):
                     with self._bounding_loops(call):
@@ -95,10 +95,15 @@ class LoadedProgram:
         self._tried.append((example, suits))
         return suits
 
+    def _stand_in(self, dtype: DType, shape: tuple[int, ...]) -> Array:
+        """An integer may be a loop's count, whose later iterations have other shapes than the first."""
+        may_count = dtype.is_integer and not shape and _has_a_loop(self.program.graph)
+        return np.array(_ITERATIONS, dtype.numpy) if may_count else np.zeros(shape, dtype.numpy)
+
     @contextlib.contextmanager
     def _bounding_loops(self, call: Call) -> Iterator[None]:
         """A loop may never end on zeros. This then raises `TimeoutError`."""
-        if not any(node.op.name.endswith(".loop") for node in call.graph.nodes):
+        if not _has_a_loop(call.graph):
             yield
             return
         flag = _AlsoSetBy(cancellation.abandoned.get())
@@ -191,6 +196,10 @@ def lately_used(folder: Path) -> list[str]:
 def folders(parent: Path) -> list[Path]:
     """Each is named for a revision."""
     return list(parent.glob("[0-9a-f]" * 32))
+
+
+def _has_a_loop(graph: Graph) -> bool:
+    return any(node.op.name.endswith(".loop") for node in graph.nodes)
 
 
 def _kind(example: Example) -> list[int]:
