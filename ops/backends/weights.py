@@ -32,7 +32,7 @@ from tensorops.schemas.errors import Unavailable
 from tensorops.schemas.limits import MIB
 from tensorops.schemas.tensors import raw_bytes
 
-_MOST_FILES = 4
+_MOST_FILES, _HUGE_PAGE = 4, 2 * MIB
 WORTH_SHARING = MIB
 
 
@@ -164,11 +164,13 @@ def _write(path: Path, content: Iterable[memoryview], nbytes: int) -> None:
     if 2 * nbytes > shutil.disk_usage(path.parent).free:
         return
     with tempfile.NamedTemporaryFile(dir=path.parent) as draft, contextlib.suppress(FileExistsError):
-        checksum = 0
+        checksum, pending = 0, bytearray()
         for piece in content:
-            draft.write(piece)
             checksum = zlib.crc32(piece, checksum)
-        draft.write(checksum.to_bytes(4))
+            pending += piece
+            # Linux caches such aligned writes in huge pages, which spare a product most of its TLB misses.
+            del pending[: draft.write(pending[: len(pending) // _HUGE_PAGE * _HUGE_PAGE])]
+        draft.write(pending + checksum.to_bytes(4))
         draft.flush()
         os.link(draft.name, path)
 
@@ -176,7 +178,9 @@ def _write(path: Path, content: Iterable[memoryview], nbytes: int) -> None:
 def _map(path: Path, nbytes: int) -> Array | None:
     with contextlib.suppress(FileNotFoundError), path.open("rb") as file:
         if os.fstat(file.fileno()).st_size == nbytes + 4:
-            content = np.frombuffer(mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ), np.uint8)
+            content = np.frombuffer(mapping := mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ), np.uint8)
+            with contextlib.suppress(AttributeError, OSError):
+                mapping.madvise(mmap.MADV_HUGEPAGE)
             if zlib.crc32(content[:nbytes].data).to_bytes(4) == content[nbytes:].tobytes():
                 return content
         path.unlink()
