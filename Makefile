@@ -32,7 +32,7 @@ digests: $(READY) ## Record the bits that `tensorops selftest` checks; CHANGELOG
 RUNS ?= 1000000
 fuzz: $(READY) ## Coverage-guided fuzzing of each parser, RUNS inputs in all
 	$(UV) pip install --quiet --python .venv atheris
-	$(BIN)/python tests/fuzz/fuzz.py $(RUNS)
+	PYTHONHASHSEED=0 $(BIN)/python tests/fuzz/fuzz.py $(RUNS)
 
 soak: $(READY) ## Ten minutes on one node whose workers are killed, and ten on replicas whose servers are paused and killed
 	PYTHONPATH=tests $(BIN)/python tests/load/soak.py $(ARGS)

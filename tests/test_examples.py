@@ -62,6 +62,7 @@ def test_python_examples(run, tmp_path, name, said):
     assert said in run("python", TOP / f"examples/{name}.py", tmp_path)
 
 
+@pytest.mark.slow
 def test_the_image_pipeline(run, tmp_path):
     """The classifier scores each channel's mean, and then its negative. tests/models runs a real one."""
     classifier = """<ir_version: 10, opset_import: ["": 20]> means (float[N, 3, 224, 224] x) => (float[N, 6] y) {

@@ -7,9 +7,9 @@ import atexit
 import contextlib
 import io
 import json
+import multiprocessing
 import os
 import signal
-import subprocess
 import sys
 import tempfile
 import warnings
@@ -190,19 +190,25 @@ def fuzz(name, arguments):
     atheris.Fuzz()
 
 
+def fuzz_into(log, name, arguments):
+    for stream in (1, 2):
+        os.dup2(log.fileno(), stream)
+    fuzz(name, arguments)
+
+
 def main(runs, names):
+    """libFuzzer ends its process. Each is forked from this one, since instrumenting the imports takes many seconds."""
     for name in names:
-        with tempfile.TemporaryDirectory() as corpus:
+        with tempfile.TemporaryDirectory() as corpus, tempfile.TemporaryFile("w+", errors="replace") as log:
             for number, seed in enumerate(seeds := list(TARGETS[name][1]())):
                 Path(corpus, str(number)).write_bytes(seed)
             longest = max(1024, *map(len, seeds))
             flags = [f"-atheris_runs={runs // len(names)}", "-seed=1", "-timeout=30", f"-max_len={longest}", corpus]
-            command = [sys.executable, __file__, "--target", name, *flags]
-            ended = subprocess.run(
-                command, capture_output=True, text=True, errors="replace", env={**os.environ, "PYTHONHASHSEED": "0"}
-            )
-        if ended.returncode:
-            sys.exit(f"{name} failed with status {ended.returncode}:\n{ended.stdout[-3000:]}\n{ended.stderr[-1500:]}")
+            (child := multiprocessing.get_context("fork").Process(target=fuzz_into, args=(log, name, flags))).start()
+            child.join()
+            if child.exitcode:
+                log.seek(0)
+                sys.exit(f"{name} failed with status {child.exitcode}:\n{log.read()[-4500:]}")
         print(f"{name}: {runs // len(names):,} inputs, no failure", flush=True)
 
 

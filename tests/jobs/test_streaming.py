@@ -151,6 +151,7 @@ def test_a_model_goes_over_its_batch_axis_in_one_pass(bench):
 
 @pytest.mark.parametrize("form", ["fortran", "big-endian", "zarr", "zarr 2", "files"])
 @pytest.mark.parametrize("target", ["out.npy", "deep/er/out.zarr"])
+@pytest.mark.slow
 def test_the_raster_job_from_and_to_every_format(bench, form, target):
     stack = RNG.integers(0, 65536, (9, 200, 300), np.uint16)
     request = item(

@@ -218,6 +218,7 @@ def test_convolutions(compiled, reference, dtype):
         ),
     ],
 )
+@pytest.mark.slow
 def test_quantised_convolutions_are_exact_with_any_zero_points(compiled, reference, left, right):
     rng, left, right = np.random.default_rng(0), DType(left), DType(right)
     for number, (channels, filters, group, stride) in enumerate(CONVOLUTIONS):

@@ -74,6 +74,7 @@ def test_litert_and_the_lowering_agree_at_every_node(net):
 
 
 @pytest.mark.parametrize(("net", "node"), NODES)
+@pytest.mark.slow
 def test_a_devices_fault_is_found_at_its_node_and_is_inherited_after_it(net, node):
     path, inputs, (name, right) = (
         MODELS / f"{net}.tflite",

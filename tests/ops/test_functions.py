@@ -74,6 +74,7 @@ def test_every_function_is_tested():
 
 @pytest.mark.parametrize("dtype", WIDE)
 @pytest.mark.parametrize("name", UNARY + BINARY)
+@pytest.mark.slow
 def test_within_2_ulp_of_mpmath(compiled, name, dtype):
     operands, limits, worst = operands_for(name, dtype, SAMPLES), np.finfo(dtype.numpy), 0
     actual, rough = run(compiled, name, *operands), in_numpy(name, *(each.astype(float) for each in operands))

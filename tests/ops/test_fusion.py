@@ -49,6 +49,7 @@ def drawn(strategy, count):
     return found
 
 
+@pytest.mark.slow
 def test_random_graphs_agree_exactly_fused_unfused_and_in_the_reference(tuned, reference):
     hot = compiling_engine()
     calls = [graph_of(hot, **request) for request in drawn(graphs(EXACT_FORMS, random_bits), 60)]
@@ -91,6 +92,7 @@ def test_many_more_graphs_agree_unfused(tuned, reference, request_):
 
 @pytest.mark.parametrize("expr", [CHAIN, "sum(exp(x - y) * z)", "mean(astype(x, float64) * y)"])
 @pytest.mark.parametrize("is_compiled", [False, True])
+@pytest.mark.slow
 def test_a_chain_needs_no_full_size_intermediates(tuned, expr, is_compiled, monkeypatch):
     engine, x = compiling_engine() if is_compiled else tuned, np.ones(2**24, np.float32)
     call = graph_of(engine, expr=expr, inputs={"x": x, "y": x, "z": x})

@@ -38,6 +38,7 @@ def runner(engine, model):
 
 
 @pytest.mark.parametrize("name", MODELS)
+@pytest.mark.slow
 def test_a_model_gives_what_python_s_loops_do(engine, name):
     text, calls, expected = MODELS[name]
     run = runner(engine, model_of(text))

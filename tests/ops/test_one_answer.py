@@ -82,6 +82,7 @@ BY_ROWS = [
 
 @pytest.mark.parametrize("dtype", ["f4", pytest.param("f8", marks=pytest.mark.slow)])
 @pytest.mark.parametrize("expr", BY_ROWS)
+@pytest.mark.slow
 def test_a_row_gives_what_it_gives_alone(compiled, tuned, reference, expr, dtype):
     x, w = normal(1, 37, 300, dtype=dtype), normal(2, 300, 21, dtype=dtype)
     (together,) = evaluate(reference, expr, x=x, w=w)

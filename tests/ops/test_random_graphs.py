@@ -104,10 +104,12 @@ def test_a_reversed_part_is_not_read_where_it_is_masked_off(dtype):
     assert (result == 2).all()
 
 
+@pytest.mark.slow
 def test_not_yet_compiled(tuned, reference):
     agree(tuned, reference, range(1000, 1200))
 
 
+@pytest.mark.slow
 def test_planning_changes_no_bit(reference):
     """The reference back end runs a plan too, so here that is held to the graph as it was built."""
     as_built = partial(definitions.function, limits=reference.limits)

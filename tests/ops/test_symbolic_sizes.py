@@ -26,6 +26,7 @@ OPERATORS = [operator.add, operator.sub, operator.mul, operator.floordiv, operat
 OPERATORS += [operator.lt, operator.ge, lambda a, b: abs(a), lambda a, b: largest([a, b]), lambda a, b: int(a)]
 
 
+@pytest.mark.slow
 def test_arithmetic_on_sizes_is_that_on_ints_wherever_the_guards_hold():
     def computed(seed, sizes):
         rng, terms = np.random.default_rng(seed), [*sizes, 1, -3, 4]
@@ -204,6 +205,7 @@ EXPRESSIONS = [
 
 
 @pytest.mark.parametrize("expr", EXPRESSIONS)
+@pytest.mark.slow
 def test_shapes_never_seen_are_not_planned_again(tuned, expr, plans_made):
     engine, shapes = compiling_engine(), [(30, 5), (41, 20), *((n, 3 + n * 7 % 31) for n in range(35, 60))]
     calls = [graph_of(engine, expr=expr, inputs={"x": floats(*shape)}) for shape in shapes]

@@ -68,6 +68,7 @@ def test_a_root_as_a_power_has_the_special_values_of_pow(dtype):
 
 
 @pytest.mark.parametrize("repeats", [1, pytest.param(1500, marks=pytest.mark.slow)])
+@pytest.mark.slow
 def test_any_byte_but_zero_is_the_same_true(tuned, repeats):
     """Each op's example, with bools for as many of its first operands as it takes."""
     dirty = np.tile(np.uint8([[2, 255, 1, 0], [0, 128, 3, 2]]), (1, repeats))

@@ -63,8 +63,11 @@ def test_onnx_s_own_node_tests(http):
     tests, failures = list(node_tests()), {}
     for test in tests:
         try:
-            assert (stored := put_onnx(http, "node", test.model.SerializeToString())).is_success, stored.text
-            response = post_msgpack(http, "/v1/programs/node/run", {"inputs": list(map(wire, test.inputs))})
+            content, headers = test.model.SerializeToString(), {"content-type": "application/x-onnx"}
+            stored = http.put("/v1/programs/node?activate=false", content=content, headers=headers)  # with no warm-up
+            assert stored.is_success, stored.text
+            target = f"/v1/programs/node@{stored.json()['version']}/run"
+            response = post_msgpack(http, target, {"inputs": list(map(wire, test.inputs))})
             assert response.is_success, response.text
             outputs = msgpack.unpackb(response.content)["outputs"]
             assert [output["name"] for output in outputs] == [value.name for value in test.model.graph.output]

@@ -56,6 +56,7 @@ def test_with_no_quota_at_all_nothing_is_stored(tmp_path):
         assert not list((tmp_path / "files").iterdir())
 
 
+@pytest.mark.slow
 def test_small_things_count_and_give_it_all_back(team, tmp_path):
     http, client = team
     for number in range(20):
