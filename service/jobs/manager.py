@@ -203,7 +203,7 @@ class JobManager:
         try:
             self.space.require_places(self._caller, len(items))
             self.space.make_room(nbytes + ROW_BYTES * len(items))
-            self.space.require_disk(nbytes + ROW_BYTES * len(items))
+            self.space.require_disk(nbytes + ROW_BYTES * len(items), self.queue.database.bytes_to_come())
             if key and self.tensors.storage.other:
                 self._reserve(key)
             if submission.has_pins and self._for_workers is not self._in_store:

@@ -214,3 +214,10 @@ def test_an_upload_is_one_request_or_else_few_and_equal_parts(monkeypatch, size,
     bodies = [each.kwargs.get("Body") for each in call.call_args_list]
     assert [None if body is None else len(body) for body in bodies] == sent
     assert b"".join(filter(None, bodies)) == content
+
+
+def test_rows_that_are_still_in_the_log_count_toward_the_disk(bench, tmp_path, small_disk):
+    for count in (50, 200):
+        ended = bench.finish(bench.submit(*[IN_A_ROW] * count))
+    assert "the disk is full" in ended.reason
+    assert used(tmp_path) < DISK

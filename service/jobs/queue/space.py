@@ -99,12 +99,13 @@ class ResultQuota:
 
     def __init__(self, space: Space) -> None:
         self._space, self._retained = space, cache(space.room_for_results)
+        self._earlier = cache(space.storage.database.bytes_to_come)
         self._added = self._in_rows = self._room = 0
 
     def is_used_up(self) -> bool:
         """Whether the disk has no room even for a small result."""
         try:
-            self._space.require_disk(self._in_rows + SMALL_RESULT)
+            self._space.require_disk(self._in_rows + SMALL_RESULT, self._earlier())
         except StorageFull:
             return True
         return False
@@ -121,7 +122,7 @@ class ResultQuota:
         if self._added + nbytes > self._room:
             self._room = self._space.make_room(self._added + nbytes)
         is_large = nbytes > LARGEST_IN_ROW
-        self._space.require_disk(self._in_rows + nbytes * (not is_large), nbytes * is_large)
+        self._space.require_disk(self._in_rows + nbytes * (not is_large), self._earlier() + nbytes * is_large)
 
     def add(self, nbytes: int) -> None:
         self._added += nbytes

@@ -85,6 +85,10 @@ class Database(ABC):
     @abstractmethod
     def require_intact(self) -> None: ...
 
+    def bytes_to_come(self) -> int:
+        """What its committed rows have yet to take of this host's disk."""
+        return 0
+
     @abstractmethod
     def reclaim(self) -> None:
         """Gives the space of deleted rows back to the disk."""

@@ -93,6 +93,12 @@ class SQLite(Database):
         if self._damage:
             raise Unavailable(self._damage)
 
+    def bytes_to_come(self) -> int:
+        """New pages are in the log alone, until a checkpoint copies them into the file."""
+        ((nbytes,),) = self.query("SELECT page_count * page_size FROM pragma_page_count, pragma_page_size")
+        with storage_errors():
+            return max(int(nbytes) - self._path.stat().st_size, 0)
+
     def reclaim(self) -> None:
         self._reserve.refill()
         self._checkpoint()
