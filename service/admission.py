@@ -188,14 +188,16 @@ class _Queue:
     def _start_some(self) -> None:
         while self._waiting:
             name = min(self._waiting, key=lambda name: self._running[name] / self._waiting[name][0].caller.fraction)
-            if self._running.total() >= self.threads * (1 if self._running[name] else 2):
+            has_backlog = len(self._waiting[name]) > 1 or self._aside[name] >= self.threads
+            pool = self._backlog_pool if has_backlog and self._waiting[name][0].caller.fraction < 1 else self._pool
+            # In the background each thread may lead a batch, so it takes one more for the next batches to form.
+            most = self.threads + (pool is not self._pool) if self._running[name] else 2 * self.threads
+            if self._running.total() >= most:
                 return
             waiting = self._waiting.pop(name)  # It goes to the back, so that equals take turns.
-            caller, work, future = waiting.popleft()
+            _, work, future = waiting.popleft()
             self._waiting.update({name: waiting} if waiting else {})
             self._running[name] += 1
-            has_backlog = waiting or self._aside[name] >= self.threads
-            pool = self._backlog_pool if has_backlog and caller.fraction < 1 else self._pool
             pool.submit(self._run, name, work, future)
 
     def _run(self, name: str, work: Callable[[], Any], future: "asyncio.Future[Any]") -> None:

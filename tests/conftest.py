@@ -24,10 +24,6 @@ hypothesis.settings.load_profile("seeded")
 providers._get_local_constants = lambda: providers._local_constants
 
 
-def pytest_collection_finish():
-    gc.freeze()  # Full collections then pass over the modules and the tests' parameters.
-
-
 @pytest.fixture(scope="session")
 def reference():
     return engine_with(backend="reference")

@@ -98,7 +98,7 @@ def test_a_part_of_the_memory_is_kept(admission):
         admission.reserve(QUIET, 1, 0)
 
 
-@pytest.mark.parametrize(("held", "started"), [(0, 12), (400, 2)])
+@pytest.mark.parametrize(("held", "started"), [(0, 12), (400, 3)])
 def test_calls_that_wait_for_a_batch_make_way_if_memory_allows(admission, held, started):
     async def main():
         gate, waiting = threading.Event(), []

@@ -157,8 +157,9 @@ def test_a_job_keeps_the_versions_of_its_submission(tmp_path):
         assert "no version 3" in refusal(http.post("/v1/jobs", json={"items": [{"program": "p@3"}]}), "not_found")
         job = http.post("/v1/jobs", json={"items": items}).json()["id"]
         http.delete("/v1/programs/p")
-    (bench := Bench(tmp_path)).work()
-    results = [bench.manager.result(job, index) for index in range(3)]
+    with contextlib.closing(Bench(tmp_path)) as bench:
+        bench.work()
+        results = [bench.manager.result(job, index) for index in range(3)]
     assert [(each["outputs"][0]["data"], each["version"]) for each in results] == [(20, 2), (10, 1), (20, 2)]
 
 
