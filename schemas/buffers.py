@@ -13,7 +13,7 @@ from tensorops.schemas.dtypes import Array
 from tensorops.schemas.limits import KIB, MIB
 
 _MIN_POOLED_BYTES = 512 * KIB
-_HUGE_PAGE = 2 * MIB
+HUGE_PAGE = 2 * MIB
 _MAX_IDLE_BYTES = 512 * MIB
 
 
@@ -51,7 +51,7 @@ def offset_in(whole: bytes | memoryview, part: Array) -> int:
 
 
 def _acquire(nbytes: int) -> mmap.mmap:
-    longest = nbytes + (_HUGE_PAGE if nbytes < 8 * _HUGE_PAGE else nbytes // 8)
+    longest = nbytes + (HUGE_PAGE if nbytes < 8 * HUGE_PAGE else nbytes // 8)
     for memory in _idle[::-1]:
         if nbytes <= len(memory) <= longest:
             try:
@@ -63,11 +63,16 @@ def _acquire(nbytes: int) -> mmap.mmap:
     # soon after it was evicted takes turns with them, as in a graph that is run again and again.
     if not any(nbytes <= length <= longest for length in list(_evicted)):
         _free(nbytes)
-    unit = _HUGE_PAGE if nbytes > _HUGE_PAGE else _MIN_POOLED_BYTES
+    unit = HUGE_PAGE if nbytes > HUGE_PAGE else _MIN_POOLED_BYTES
     try:
         memory = mmap.mmap(-1, -(-nbytes // unit) * unit, access=mmap.ACCESS_COPY)
     except OSError as error:
         raise MemoryError(f"cannot allocate {nbytes:,} bytes") from error
+    return with_huge_pages(memory)
+
+
+def with_huge_pages(memory: mmap.mmap) -> mmap.mmap:
+    """Where the system has them."""
     with contextlib.suppress(AttributeError, OSError):
         memory.madvise(mmap.MADV_HUGEPAGE)
     return memory

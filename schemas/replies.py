@@ -195,7 +195,7 @@ class ProgramEntry(ProgramPorts):
     """A version of a stored program, with its inputs and outputs."""
 
     version: int
-    digest: Annotated[str, Field(description="Of the definition and the weights as they are stored, not of a file")]
+    digest: Annotated[str, Field(description="The SHA-256 of the file or the definition that was sent")]
     current: Annotated[bool, Field(description="Whether it answers the calls that name no version")]
     created_at: Annotated[datetime | None, Field(description="Null if a release without versions stored it")]
     replaced_at: Annotated[datetime | None, Field(description="When it stopped being current, if it has")]

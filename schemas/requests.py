@@ -49,7 +49,8 @@ def _listed_or_named(entries: Any) -> Any:
 
 listed = AfterValidator(_listed)
 
-NodeName: TypeAlias = Annotated[str, Field(min_length=1, max_length=1024)]
+LONGEST_NAME = 1024
+NodeName: TypeAlias = Annotated[str, Field(min_length=1, max_length=LONGEST_NAME)]
 TimeToLive: TypeAlias = Annotated[float, Field(gt=0, le=10**9)]
 
 

@@ -27,12 +27,13 @@ from tensorops.ops.ir.primitives import Structural
 from tensorops.ops.ir.shapes import round_up
 from tensorops.ops.ir.value import Value, in_dependency_order
 from tensorops.ops.planning.memory import ALIGNMENT
+from tensorops.schemas.buffers import HUGE_PAGE, with_huge_pages
 from tensorops.schemas.dtypes import Array
 from tensorops.schemas.errors import Unavailable
 from tensorops.schemas.limits import MIB
 from tensorops.schemas.tensors import raw_bytes
 
-_MOST_FILES, _HUGE_PAGE = 4, 2 * MIB
+_MOST_FILES = 4
 WORTH_SHARING = MIB
 
 
@@ -169,7 +170,7 @@ def _write(path: Path, content: Iterable[memoryview], nbytes: int) -> None:
             checksum = zlib.crc32(piece, checksum)
             pending += piece
             # Linux caches such aligned writes in huge pages, which spare a product most of its TLB misses.
-            del pending[: draft.write(pending[: len(pending) // _HUGE_PAGE * _HUGE_PAGE])]
+            del pending[: draft.write(pending[: len(pending) // HUGE_PAGE * HUGE_PAGE])]
         draft.write(pending + checksum.to_bytes(4))
         draft.flush()
         os.link(draft.name, path)
@@ -178,9 +179,7 @@ def _write(path: Path, content: Iterable[memoryview], nbytes: int) -> None:
 def _map(path: Path, nbytes: int) -> Array | None:
     with contextlib.suppress(FileNotFoundError), path.open("rb") as file:
         if os.fstat(file.fileno()).st_size == nbytes + 4:
-            content = np.frombuffer(mapping := mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ), np.uint8)
-            with contextlib.suppress(AttributeError, OSError):
-                mapping.madvise(mmap.MADV_HUGEPAGE)
+            content = np.frombuffer(with_huge_pages(mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)), np.uint8)
             if zlib.crc32(content[:nbytes].data).to_bytes(4) == content[nbytes:].tobytes():
                 return content
         path.unlink()

@@ -13,7 +13,7 @@ from tensorops.ops.graphs.outputs import resolve_outputs
 from tensorops.ops.graphs.program_ops import position_of
 from tensorops.ops.ir.draws import Draw
 from tensorops.ops.ir.primitives import Elementwise, Structural
-from tensorops.ops.ir.value import Value, as_sizes, constant, in_dependency_order, place
+from tensorops.ops.ir.value import Value, as_sizes, constant, in_dependency_order, mark
 from tensorops.ops.op import Argument, LoopSpec, Op, Operand, Role
 from tensorops.ops.planning.folding import KNOWN, LARGEST_SHAPE
 from tensorops.ops.planning.simplifier import folded
@@ -141,8 +141,7 @@ class _Checker:
             placement = ANYWHERE
         else:
             values, placement = self._lower(op, [edge[:2] for edge in edges], slots, node.attrs)
-            place(values, placement.gpu, self.lowered, node.title)
-            self._adopt(values, node.context)
+            self._adopt(values, node, placement.gpu)
             if key and (constants := folded(values)):
                 values = self.foldings[key] = constants
         names = op.results or [f"output_{index}" for index in range(len(values))]
@@ -279,13 +278,14 @@ class _Checker:
                     given[argument.operand.name].append(self.oracle.values_of(value) if is_constant else value)
         return [operand for operands in given.values() for operand in operands or [None]]
 
-    def _adopt(self, values: Sequence[Value], context: about) -> None:
-        """Bound what a lowering made, and have its value checks name the node."""
-        for value in in_dependency_order(values, self.lowered):
+    def _adopt(self, values: Sequence[Value], node: Node, gpu: str | None) -> None:
+        """Mark and bound what a lowering made, and have its value checks name the node."""
+        mark(made := in_dependency_order(values, self.lowered), gpu, node.title)
+        for value in made:
             self.lowered.add(value)
             require_addressable(value.shape)
             if value.primitive is Structural.GUARD:
-                value.params["error"] = context.applied_to(value.params["error"])
+                value.params["error"] = node.context.applied_to(value.params["error"])
         for value in values:
             self.limits.enforce("max_rank", value.rank, "the result would have {} axes")
         if len(self.lowered) > self.most_primitives:

@@ -142,10 +142,8 @@ class _Body:
         constants: dict[Name, Value] = {**self._constants, **weights}
         # So a body that calls programs keeps its plans when the graph around it is planned again.
         captured = tuple((name, Preparation(each).owners, Preparation(each).key()) for name, each in weights.items())
-        graph, outer = (
-            self._graph._replace(key=(self._plans, captured), constants=constants, program=state),
-            self._outer,
-        )
+        graph = self._graph._replace(key=(self._plans, captured), constants=constants, program=state)
+        outer = self._outer
 
         def run(given: Mapping[str | int, Array]) -> list[Array]:
             inputs = {name: Tensor.of(given[position]) for position, name in enumerate(self.names)}

@@ -30,11 +30,19 @@ from tensorops.schemas.errors import InvalidGraph, InvalidRequest, LimitExceeded
 from tensorops.schemas.inputs import read_input
 from tensorops.schemas.limits import Limits
 from tensorops.schemas.messages import about, listing, quote, suggestion, validate
-from tensorops.schemas.requests import GraphSpec, LoopBody, NodeSpec, OpRequest, OutputSpec, ProgramRequest, RunRequest
+from tensorops.schemas.requests import (
+    LONGEST_NAME,
+    GraphSpec,
+    LoopBody,
+    NodeSpec,
+    OpRequest,
+    OutputSpec,
+    ProgramRequest,
+    RunRequest,
+)
 from tensorops.schemas.tensors import Input, Scalar
 
 _MOST_CACHED_PARTS, _LONGEST_CACHED_TEXT = 4096, 128
-_LONGEST_NAME = 1024
 _node_graphs = PlanCache()
 
 _THE_ONE_NODE = 0
@@ -242,7 +250,7 @@ class _NodeReader:
     def _resolve(self, reference: str) -> tuple[Name, str | None]:
         if reference in self.tensors:
             return self.tensors[reference][:2]
-        source = reference[: _LONGEST_NAME + 1]
+        source = reference[: LONGEST_NAME + 1]
         while source := source.rpartition(".")[0]:  # A program's results may have dots in their names too.
             if source in self.tensors:
                 return self.tensors[source].source, reference[len(source) + 1 :]

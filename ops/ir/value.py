@@ -200,8 +200,13 @@ def _of_one_dtype(terms: tuple[Term, ...]) -> tuple[Value, ...]:
 
 
 def place(results: Iterable[Value], gpu: str | None, given: Container[Value], node: str | None = None) -> None:
-    """Say of what has just been built upon the given values which GPU computes it, and for which node."""
-    for value in in_dependency_order(results, given) if gpu or node else ():
+    """Mark what has just been built upon the given values."""
+    mark(in_dependency_order(results, given) if gpu or node else (), gpu, node)
+
+
+def mark(values: Iterable[Value], gpu: str | None, node: str | None) -> None:
+    """Say which GPU computes them, and for which node."""
+    for value in values:
         if value.primitive not in LEAVES:
             object.__setattr__(value, "gpu", gpu or value.gpu)
             object.__setattr__(value, "node", value.node or node)

@@ -70,7 +70,7 @@ def test_the_size_of_the_pieces_changes_no_byte(monkeypatch, nodes, shape, weigh
 )
 def test_preparing_takes_far_less_memory_than_the_weights(monkeypatch, tmp_path, nodes, shape, weights):
     monkeypatch.setattr(pieces, "_PIECE", 2**15)
-    monkeypatch.setattr("tensorops.ops.backends.weights._HUGE_PAGE", 2**15)
+    monkeypatch.setattr("tensorops.ops.backends.weights.HUGE_PAGE", 2**15)
     arrays = {name: np.ones(*each) for name, each in weights.items()}
     first, second = Weights(tmp_path / "first"), Weights(tmp_path / "second")
     first.prepare(preparations_of(nodes, shape, SCALES | arrays, first))  # It loads what any first time does.

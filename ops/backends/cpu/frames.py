@@ -9,9 +9,8 @@ from tensorops.schemas.dtypes import Array
 from tensorops.schemas.limits import MIB
 
 SCRATCH_BYTES = 2 * MIB  # for each thread; only the pages that kernels touch take memory
-THREAD_BYTES = (
-    SCRATCH_BYTES + MIB
-)  # The rest is for a command's frame, or in a batch for the epilogues' scratch to shift.
+THREAD_BYTES = SCRATCH_BYTES + MIB
+"""The rest is for a command's frame, or in a batch for the epilogues' scratch memory to shift into."""
 
 STREAMED_BYTES = 20 * MIB
 """With this much memory traffic the result would not stay in the caches, so it is written past them."""

@@ -21,9 +21,9 @@ from tensorops.schemas.codecs import Buffer
 from tensorops.schemas.errors import InvalidGraph, InvalidTensor
 from tensorops.schemas.limits import Limits
 from tensorops.schemas.messages import clip, quote
+from tensorops.schemas.requests import LONGEST_NAME
 from tensorops.schemas.tensors import UNKNOWN, Shape
 
-_LONGEST_LABEL = 1024
 _DEEPEST = 64
 _KINDS = onnx.AttributeProto
 _PASSED_ON = {"Identity": ("sequence", "optional"), "Optional": ("sequence",), "OptionalGetElement": ("sequence",)}
@@ -105,7 +105,7 @@ class Flattener(ABC):
             self._limits.enforce_program_nodes(max(next(self._visited), len(self.nodes)))
             start = len(self.nodes)
             self._add(node, scope)
-            label = (node.name or next(filter(None, node.output), ""))[:_LONGEST_LABEL]
+            label = (node.name or next(filter(None, node.output), ""))[:LONGEST_NAME]
             for emitted in (each for each in self.nodes[start:] if label not in ("", each["name"])):
                 emitted.setdefault("label", label)
             if not scope.depth and (node.op_type in ("If", *LOOPS) or function_for(node, self._functions)):
