@@ -5,7 +5,7 @@ from functools import partial
 
 from benchmarks.harness.prepared import Prepared
 from benchmarks.workloads import Workload
-from tensorops.ops.backends.cuda import formulas
+from tensorops.ops.backends.cuda import fused
 from tensorops.ops.backends.cuda.arrays import DeviceArray
 from tensorops.ops.backends.cuda.gpus import find_gpus
 from tensorops.ops.backends.cuda.stream import open_stream
@@ -29,9 +29,10 @@ def kernel(workload: Workload) -> Prepared:
     stream = _open.enter_context(open_stream(gpu))
     _open.enter_context(stream.current())
     operands = [stream.upload(arrays[operand.params["name"]]) for operand in step.operands]
+    run = partial(fused.run, stream, *operands, kernel=step.kernel(), results=step.results)
 
     def call() -> DeviceArray:
-        result = formulas.evaluate(stream, *operands, formula=step.formula)
+        (result,) = run()
         stream.synchronize()
         return result
 
