@@ -4,7 +4,7 @@ UV := .tools/bin/uv
 BIN := .venv/bin
 READY := .venv/.synced
 # All but `cuda`, since most machines have no GPU.
-EXTRAS := dask otel postgres s3
+EXTRAS := dask formats otel postgres s3
 # Some images set this, and then each process that a test starts compiles its imports again.
 unexport PYTHONDONTWRITEBYTECODE
 
