@@ -24,7 +24,7 @@ RECIPES = {
     "dinov2.onnx": ("exporters", "transformers:encoder", "facebook/dinov2-small"),
     "whisper.onnx": ("exporters", "transformers:encoder", "openai/whisper-tiny"),
     "resnet18.onnx": ("models", "resnet:export", "timm/resnet18.a1_in1k"),
-    "resnet50.onnx": ("timm", "timm:export", "resnet50.a1_in1k"),
+    "resnet50.onnx": ("models", "resnet:export", "timm/resnet50.a1_in1k"),
     "mobilenetv2.onnx": ("timm", "timm:export", "mobilenetv2_100.ra_in1k"),
     "mobilenetv3.onnx": ("timm", "timm:export", "mobilenetv3_large_100.ra_in1k"),
     "efficientnet.onnx": ("timm", "timm:export", "efficientnet_b0.ra_in1k"),
