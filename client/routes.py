@@ -342,6 +342,7 @@ class Routes(Temporaries):
         name: str,
         inputs: Inputs = (),
         *,
+        samples: Iterable[Inputs] | None = None,
         against: str | None = None,
         observed: Mapping[str, Any] | None = None,
         tolerance: Mapping[str, float] | None = None,
@@ -349,6 +350,8 @@ class Routes(Temporaries):
     ) -> Flow[DiffReply]:
         """Hold a stored program, node by node, to another one or to a device's values for its tensors."""
         body = computation({"inputs": inputs, "against": against, "tolerance": tolerance, "seed": seed})
+        if samples is not None:
+            body["samples"] = [computation({"inputs": each})["inputs"] for each in samples]
         if observed is not None:
             body["observed"] = {tensor: serialization.operand(values) for tensor, values in observed.items()}
         return (yield from self._fetch_as(DiffReply, "POST", path("programs", name, "diff"), body))

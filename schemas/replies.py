@@ -332,6 +332,16 @@ class Place(TypedDict):
     index: list[int]
     value: Any
     other: Any
+    sample: NotRequired[int]
+
+
+class Distributions(TypedDict):
+    """Both sides' real values, in equal bins from `low` to `high`. Those outside are in the end bins."""
+
+    low: float
+    high: float
+    counts: list[int]
+    other: list[int]
 
 
 class Layer(TypedDict):
@@ -347,16 +357,37 @@ class Layer(TypedDict):
     count: Annotated[int | None, Field(description="How many elements differ")]
     own_count: Annotated[int | None, Field(description="How many differ when it is given the other side's inputs")]
     max_abs: int | float | None
+    sqnr_db: Annotated[float | None, Field(description="The ratio of signal to noise, with all that it inherits")]
+    cosine: float | None
+    own_sqnr_db: Annotated[float | None, Field(description="The ratio for this node alone")]
+    saturated: Annotated[float | None, Field(description="The share of its values that are outside `range`")]
+    range: Annotated[list[float] | None, Field(description="The least and greatest value, if a side quantises it")]
+    histogram: Distributions | None
+    gain_db: Annotated[float | None, Field(description="For the worst: what the outputs gain if it loses nothing")]
     rule: Annotated[str | None, Field(description="What explains the difference, if that is known")]
     places: Annotated[list[Place], Field(description="The first few elements that differ")]
     spread: Annotated[list[int], Field(description="How many differ in each of up to 256 equal runs of elements")]
 
 
+class OutputPair(TypedDict):
+    """One output of each side. If only one side has it, or their shapes differ, `rule` says so."""
+
+    name: str | None
+    matched: str | None
+    agree: bool
+    sqnr_db: float | None
+    cosine: float | None
+    rule: str | None
+
+
 class DiffReply(TypedDict):
-    """Each node in the file's order, and the first that differs."""
+    """Each node in the file's order, the first that differs, and those that lose most."""
 
     agree: bool
     first: Layer | None
+    worst: Annotated[list[int], Field(description="The nodes that lose anything themselves, worst first")]
+    outputs: list[OutputPair]
+    samples: int
     layers: list[Layer]
     seed: NotRequired[UsedSeed]
 

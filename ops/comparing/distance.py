@@ -31,6 +31,8 @@ def measure(actual: Array, expected: Array, tolerance: Tolerance | None = None) 
 
 def differing(actual: Array, expected: Array, tolerance: Tolerance | None = None) -> Array:
     """A flat mask of the elements that `measure` counts."""
+    if tolerance is None:
+        return np.asarray(_bits(actual) != _bits(expected)).reshape(-1)
     mask = np.zeros(actual.size, bool)
     for places, _, _ in _differences(actual, expected, tolerance):
         mask[places] = True
@@ -42,21 +44,30 @@ def largest_gap(actual: Array, expected: Array) -> int | float | None:
     """The largest absolute difference, or `None` if a NaN or an infinity stands against something else."""
     if not DType.of(actual.dtype).is_float:
         return max((int(ulps.max()) for _, ulps, _ in _differences(actual, expected, None)), default=0)
-    a, b, largest = actual.reshape(-1), expected.reshape(-1), 0.0
-    for places, _, _ in _differences(a, b, Tolerance()):
-        largest = float(np.maximum(largest, abs(a[places].astype(np.float64) - b[places].astype(np.float64)).max()))
+    largest = 0.0
+    for _, a, b in _blocks(actual, expected):
+        if not np.isfinite(gap := (gaps := abs(a.astype(np.float64) - b.astype(np.float64))).max()):
+            gap = gaps[(a != b) & ((a == a) | (b == b))].max(initial=0)
+        largest = float(np.maximum(largest, gap))
     return largest if np.isfinite(largest) else None
+
+
+def _blocks(actual: Array, expected: Array) -> Iterator[tuple[int, Array, Array]]:
+    a, b = actual.reshape(-1), expected.reshape(-1)
+    for start in range(0, a.size, _BLOCK):
+        check_cancelled()
+        yield start, a[start : start + _BLOCK], b[start : start + _BLOCK]
+
+
+def _bits(array: Array) -> Array:
+    return array if array.dtype == bool else array.view(f"u{array.itemsize}")
 
 
 def _differences(actual: Array, expected: Array, tolerance: Tolerance | None) -> Iterator[tuple[Array, Array, bool]]:
     """For each block with any: their flat indices, their sizes in ULPs, and whether one is a NaN against a number."""
     dtype = DType.of(actual.dtype)
-    flat = actual.reshape(-1), expected.reshape(-1)
-    for start in range(0, actual.size, _BLOCK):
-        check_cancelled()
-        a, b = (array[start : start + _BLOCK] for array in flat)
-        bits = dtype.numpy if dtype is DType.BOOL else f"u{dtype.itemsize}"
-        places = np.flatnonzero(a.view(bits) != b.view(bits))
+    for start, a, b in _blocks(actual, expected):
+        places = np.flatnonzero(_bits(a) != _bits(b))
         if not places.size:
             continue
         a, b = a[places], b[places]

@@ -1,136 +1,169 @@
-"""Runs a program beside another, or beside a device's values, and reports on each node."""
+"""Runs a program beside another, or beside a device's values, and reports on each node and each output."""
 
-import json
-from collections.abc import Mapping
-from typing import Any, TypeAlias
+from collections.abc import Iterator, Mapping
+from typing import Any
 
-import numpy as np
-
-from tensorops.ops.cancellation import check_cancelled
 from tensorops.ops.comparing import distance
 from tensorops.ops.diffing import rules
-from tensorops.ops.diffing.matching import Counterpart, Matcher, is_like
+from tensorops.ops.diffing.dumps import Dump
+from tensorops.ops.diffing.layers import Document, LayerTally
+from tensorops.ops.diffing.likeness import in_one_dtype
+from tensorops.ops.diffing.outputs import OutputTally
+from tensorops.ops.diffing.quantization import Values
 from tensorops.ops.diffing.run import Run
-from tensorops.ops.diffing.sides import Dump, call_of, call_with_same_inputs, paired_by_name
+from tensorops.ops.diffing.samples import Sample, Sampler
+from tensorops.ops.diffing.twins import Twins
 from tensorops.ops.engine import Engine
 from tensorops.ops.graphs.calls import Reader
 from tensorops.ops.programs import Program
-from tensorops.schemas.comparing import Tolerance
-from tensorops.schemas.diffing import DiffRequest
-from tensorops.schemas.dtypes import Array, DType
+from tensorops.schemas.diffing import MOST_DB, DiffRequest, DiffTolerance
+from tensorops.schemas.errors import InvalidRequest
 from tensorops.schemas.messages import about, validate
 from tensorops.schemas.replies import seed_field
 from tensorops.schemas.seeds import given_or_drawn
-from tensorops.schemas.tensors import show
 
-Document: TypeAlias = dict[str, Any]
-
-_PLACES = 16
-_RUNS = 256
-_COPIES = 4  # of the results: themselves, those computed again, and the scratch of comparing them
+_COPIES = 6  # of the results: themselves, the other side's in their form, and those computed again from either
 
 
 class Diff:
-    """One diff request. Call `prepare`, reserve the memory that it returns, and then call `run`."""
+    """For each of `samples`, reserve the memory that `bytes_for` gives, and `add` it. Then take the `reply`."""
 
     def __init__(
         self, engine: Engine, request: DiffRequest, program: Program, against: Program | None, read: Reader
     ) -> None:
         with about("tolerance", "tolerance"):
-            self._tolerance = None if request.tolerance is None else validate(Tolerance, request.tolerance)
+            self._tolerance = None if request.tolerance is None else validate(DiffTolerance, request.tolerance)
+        self._engine, self._request, self._program, self._against = engine, request, program, against
         self._dump = Dump(request.observed or {}, program, read, engine.limits)
-        call, names = call_of(program, request.inputs or self._dump.inputs, read, engine.limits)
-        seed = given_or_drawn(request.seed)
-        self._own, self._other = Run(engine, call.seeded(seed), names), None
-        self._seed = seed if call.graph.draws else None
-        if against:
-            with about("the other model", "against"):
-                other_call, self._inputs = call_with_same_inputs(
-                    against, call, names, program.input_aliases, read, engine.limits
-                )
-                self._other = Run(engine, other_call.seeded(seed), self._inputs.values())
-            self._seed = seed if other_call.graph.draws else self._seed
-            self._aliases = program.aliases, against.aliases
+        self._sampler, self._seed = Sampler(program, against, read, engine.limits), given_or_drawn(request.seed)
+        self._own: Run
+        self._twins: Twins | None = None
+        self._names: Mapping[str, str] | None = None
+        self._draws, self._is_alone, self._count = False, True, 0
+        self._layers: dict[str, LayerTally] = {}
+        self._outputs: list[OutputTally] = []
 
-    def prepare(self) -> int:
-        """Check and plan both sides. Returns the peak memory of the diff, in bytes."""
-        needed = _COPIES * self._own.prepare()
+    def samples(self) -> Iterator[Sample]:
+        """The request's."""
+        if self._request.samples is None:
+            yield from self.read(self._request.inputs or self._dump.inputs, is_alone=True)
+        for number, given in enumerate(self._request.samples or ()):
+            with about(f"sample {number}", "samples", number):
+                yield from self.read(given)
+
+    def read(self, given: Any, *, is_alone: bool = False) -> Iterator[Sample]:
+        """The samples in one set of inputs. Unless it is alone, that may be a batch for a model that takes rows."""
+        self._is_alone = is_alone
+        for own, other, names in self._sampler.samples(given, may_split=not is_alone):
+            if self._names is None:
+                self._names, self._draws = names, own.graph.draws or bool(other and other.graph.draws)
+                self._own = Run(self._engine, own, names, self._program)
+                if self._against and other:
+                    self._twins = Twins(self._own, Run(self._engine, other, names.values(), self._against), names)
+            if names != self._names:
+                raise InvalidRequest("it gives other inputs than the first sample does")
+            yield Sample(own.seeded(self._seed), other and other.seeded(self._seed), names)
+
+    def bytes_for(self, sample: Sample) -> int:
+        needed = _COPIES * self._own.bytes_for(sample.own)
         with about("the other model", "against"):
-            return needed + (self._other.prepare() if self._other else 0)
+            return needed + (2 * self._twins.other.bytes_for(sample.other) if self._twins and sample.other else 0)
 
-    def run(self) -> Document:
-        """A `DiffReply`."""
-        own = self._own
-        own.execute()
-        if self._other:
+    def add(self, sample: Sample) -> None:
+        own, twins = self._own, self._twins
+        own.execute(sample.own)
+        if twins and sample.other:
             with about("the other model", "against"):
-                self._other.execute()
-            outputs = paired_by_name(own.outputs, self._aliases[0], self._other.outputs, self._aliases[1])
-            outputs = outputs or dict(zip(own.outputs, self._other.outputs, strict=False))
-            found = Matcher(own, self._other, self._inputs, outputs).counterparts()
-        else:
-            found = self._dump.counterparts(own)
-        values = {name: (found[name].array if name in found else own.tensors[name].values) for name in own.inputs}
-        known = {*own.inputs, *own.constants}
-        entries: dict[int, Document] = {}
-        for name, step in own.steps.items():
-            check_cancelled()
-            is_fed_alike = known.issuperset(step.operands.values())
-            entry = self._entry(name, found.get(name), values, is_fed_alike=is_fed_alike)
-            if name in found and values[name] is found[name].array:
-                known.add(name)
-            entries[step.index_in_file] = max(entries.get(step.index_in_file, entry), entry, key=_weight)
-        layers = [entries[index] for index in sorted(entries)]
-        first = next((layer for layer in layers if layer["count"]), None)
-        return {"agree": first is None, "first": first, "layers": layers, **seed_field(self._seed)}
+                twins.execute(sample.other)
+        theirs = twins.tensors() if twins else self._dump.tensors(own)
+        if not self._count:
+            self._start(theirs)
+        number = None if self._is_alone else self._count
+        fitting = {
+            name: theirs[name]
+            for name, tally in self._layers.items()
+            if tally.add(own.tensors[name], theirs.get(name), number)
+        }
+        for output in self._outputs:
+            output.add(own.tensors, twins.other.tensors if twins else theirs)
+        self._count_own_differences(fitting | {name: theirs[name] for name in own.inputs if name in theirs})
+        if twins:
+            twins.add_own_losses({name: self._layers[name] for name in fitting})
+        self._count += 1
 
-    def _entry(self, name: str, found: Counterpart | None, values: dict[str, Array], *, is_fed_alike: bool) -> Document:
-        """Also adds the tensor to `values`: as the other side has it, or else as it follows from what that has."""
-        step, own = self._own.steps[name], self._own.tensors[name].values
-        entry = {"node": step.index_in_file, "op": step.op, "tensor": name, "dtype": DType.of(own.dtype).value}
-        entry |= {"shape": list(own.shape), "size": own.size, "matched": found and found.name}
-        entry |= {"count": None, "own_count": None, "max_abs": None, "rule": None, "places": [], "spread": []}
-        replayed = self._own.replay(name, values)
-        values[name] = own if replayed is None else replayed
-        if found is None:
-            return entry
-        if not is_like(other := found.array, own):
-            rule = f"The other side gives {_show(other)}, whereas this one gives {_show(own)}."
-            return entry | {"count": max(own.size, 1), "rule": rule}
-        entry |= _figures(own, other, self._tolerance)
-        if replayed is not None:
-            own_count = int(distance.differing(other, replayed, self._tolerance).sum())
-            entry["own_count"] = own_count if is_fed_alike else None
-            if own_count:
-                entry["rule"] = rules.explain(self._own, name, values, replayed, other, self._tolerance)
-            elif entry["count"]:
-                entry["rule"] = rules.INHERITED
-        values[name] = other
-        return entry
+    def reply(self) -> Document:
+        """A `DiffReply`."""
+        entries: dict[int, Document] = {}
+        for tally in self._layers.values():
+            entry = tally.entry(self._rule(tally), self._twins.gain(tally.name) if self._twins else None)
+            entries[entry["node"]] = max(entries.get(entry["node"], entry), entry, key=_weight)
+        layers = [entries[index] for index in sorted(entries)]
+        lossy = [each for each in layers if each["own_sqnr_db"] is not None and each["own_sqnr_db"] < MOST_DB]
+        worst = [each["node"] for each in sorted(lossy, key=lambda each: each["own_sqnr_db"])]
+        outputs = [output.entry() for output in self._outputs]
+        first = next((layer for layer in layers if layer["count"]), None)
+        failed = next((output for output in outputs if not output["agree"]), None)
+        agree = not (failed or (first and self._least_db is None))
+        if failed and layers and not first:
+            blamed = next((layer for layer in layers if layer["tensor"] == failed["name"]), layers[-1])
+            first = blamed | {"rule": failed["rule"]}
+        reply = {"agree": agree, "first": None if agree else first, "worst": worst, "outputs": outputs}
+        return reply | {"samples": self._count, "layers": layers, **seed_field(self._seed if self._draws else None)}
+
+    @property
+    def _least_db(self) -> float | None:
+        return self._tolerance.min_sqnr_db if self._tolerance else None
+
+    def _start(self, theirs: Mapping[str, Values]) -> None:
+        own, twins = self._own, self._twins
+        for name, step in own.steps.items():
+            matched = twins.matched(name) if twins else name if name in theirs else None
+            self._layers[name] = LayerTally(name, step, matched, self._tolerance)
+        pairs = twins.outputs if twins else [(name, name) for name in own.outputs if name in theirs]
+        if not pairs and self._least_db is not None:
+            raise InvalidRequest("min_sqnr_db judges the outputs, and observed has none of them", ("tolerance",))
+        may_move = bool(twins and twins.moves_channels)
+        self._outputs = [OutputTally(*pair, self._tolerance, may_move_channels=may_move) for pair in pairs]
+
+    def _count_own_differences(self, theirs: Mapping[str, Values]) -> None:
+        """Each node is given the other side's operands. A dump may lack some, which leaves its figures open."""
+        own, twins = self._own, self._twins
+        values = {name: each.array for name, each in own.tensors.items()}
+        values |= {name: each.stored_as(own.tensors[name]) for name, each in theirs.items()}
+        known = {*own.inputs, *own.constants, *theirs}
+        for name, step in own.steps.items():
+            replayed, tally = own.replay(name, values), self._layers[name]
+            if name not in theirs:
+                values[name] = values[name] if replayed is None else replayed
+                continue
+            if replayed is None or not (twins or known.issuperset(step.operands.values())):
+                tally.own_count = None
+            if replayed is None:
+                tally.own_loss, tally.is_replayed = None, False
+                continue
+            result = own.tensors[name]._replace(array=replayed)
+            count = int(distance.differing(*in_one_dtype(theirs[name], result), self._tolerance).sum())
+            tally.own_count = None if tally.own_count is None else tally.own_count + count
+            if count:
+                nodes = twins.nodes_behind(name) if twins else ()
+                is_alike = theirs[name].is_stored_as(result)
+                tally.rules.add(
+                    rules.explain(own, name, values, replayed, nodes, self._tolerance) if is_alike else None
+                )
+            if not twins and tally.own_loss:
+                tally.own_loss.add(result.real(), theirs[name].real())
+                tally.own_loss = None if tally.own_count is None else tally.own_loss
+
+    def _rule(self, tally: LayerTally) -> str | None:
+        if tally.accumulated.misfit or not tally.accumulated.count:
+            return tally.accumulated.misfit
+        if self._twins and (found := self._twins.causes(tally)):
+            return " ".join(found)
+        if not tally.rules:
+            return rules.INHERITED if tally.is_replayed else None
+        return next(iter(tally.rules)) if len(tally.rules) == 1 else None
 
 
 def _weight(entry: Mapping[str, Any]) -> tuple[bool, bool]:
     """A node with several results is shown by the first that differs, or else by the first that was matched."""
     return bool(entry["count"]), entry["matched"] is not None
-
-
-@np.errstate(all="ignore")
-def _figures(own: Array, other: Array, tolerance: Tolerance | None) -> Document:
-    differs = distance.differing(other, own, tolerance)
-    runs = min(own.size, _RUNS)
-    places = [np.unravel_index(place, own.shape) for place in np.flatnonzero(differs)[:_PLACES]]
-    return {
-        "count": int(differs.sum()),
-        "max_abs": distance.largest_gap(other, own),
-        "places": [{"index": [*map(int, at)], "value": _plain(own[at]), "other": _plain(other[at])} for at in places],
-        "spread": np.add.reduceat(differs, np.arange(runs) * own.size // runs, dtype=int).tolist() if places else [],
-    }
-
-
-def _plain(element: Any) -> Any:
-    """JSON has no number for NaN or an infinity, so they go by name, as in a tensor."""
-    return element.item() if np.isfinite(element) else json.dumps(float(element))
-
-
-def _show(array: Array) -> str:
-    return f"{DType.of(array.dtype)} {show(array.shape)}"

@@ -33,12 +33,16 @@ def filed_in(filename: str, content: Buffer, limits: Limits) -> list[Filed]:
 
 def as_fields(program: Program, inputs: Sequence[Filed], observed: Sequence[Filed]) -> dict[str, Any]:
     """A request's `inputs` and `observed`. Tensors without a known name are the inputs, or the outputs, in order."""
-    loose = [inputs[0]._replace(is_named=False)] if len(inputs) == 1 else inputs
     fields = {
-        "inputs": _named(loose, program.input_names, program.required, program.input_aliases, "inputs"),
+        "inputs": as_inputs(program, inputs),
         "observed": _named(observed, program.tensor_names, program.output_names, program.aliases, "outputs"),
     }
     return {field: tensors for field, tensors in fields.items() if tensors}
+
+
+def as_inputs(program: Program, filed: Sequence[Filed]) -> dict[str, Any]:
+    loose = [filed[0]._replace(is_named=False)] if len(filed) == 1 else filed
+    return _named(loose, program.input_names, program.required, program.input_aliases, "inputs")
 
 
 def _named(

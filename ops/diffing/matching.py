@@ -1,225 +1,248 @@
-"""Finds which tensors of two models correspond, when names are lost and one node has become many.
+"""Finds which tensors of two models correspond, when names may be lost, and nodes fused, split or quantised.
 
-A node is computed again from the counterparts of its operands, which leaves out any inherited difference. Its own
-counterpart is then the nearest in value among the other model's tensors that follow from those.
+The wiring comes first: a node's counterpart follows from those of its operands, through as many products. Then comes a
+name. Values decide the rest: the node is computed again from its operands' counterparts, which leaves out any inherited
+difference, and the nearest tensor wins if it is near enough.
 """
 
-from collections import ChainMap, defaultdict
-from collections.abc import Iterator, Mapping
-from functools import reduce
+import re
+from collections import ChainMap
+from collections.abc import Iterator, Mapping, Sequence
 from itertools import islice
-from operator import and_
-from typing import NamedTuple
+from typing import NamedTuple, TypeAlias
 
 import numpy as np
 
 from tensorops.ops.cancellation import check_cancelled
+from tensorops.ops.diffing import likeness
+from tensorops.ops.diffing.kinds import Kind
+from tensorops.ops.diffing.layouts import Counterpart, layouts
+from tensorops.ops.diffing.quantization import Values
 from tensorops.ops.diffing.run import Run
-from tensorops.schemas.dtypes import Array, DType
-from tensorops.schemas.tensors import Shape
+from tensorops.ops.diffing.wiring import Reach, Wiring, Work
 
 _NEAR = 0.25  # Unrelated tensors are about 1.4 apart.
-_SAMPLE = 2**14  # elements, from which a distance is estimated
+_RELATED = 0.5  # as a correlation
+_WORTH_OF_A_NAME = 4  # Another tensor must be this many times nearer.
+_BETTER, _NO_WORSE = 0.5, 1.25  # times the distance of a node, once what it follows from is matched anew
 _CANDIDATES = 64  # for each tensor, the first in the other model's order
-_SECOND_THOUGHTS = 8  # of those, how many are tried when a later node does not fit
-_LONGEST_FUSION = 4  # nodes after the first
-_CHANNEL_MOVES: dict[int, list[Shape]] = {3: [(0, 2, 1)], 4: [(0, 2, 3, 1), (0, 3, 1, 2)]}
+_SECOND_THOUGHTS = 6  # how many earlier tensors, and candidates for each, are tried when a node does not fit
+_QUANTIZERS_SUFFIX = re.compile(r"_(quantized|(Deq|Q)uantizeLinear_(In|Out)put)$")
 
 
-class Counterpart(NamedTuple):
+class _Match(NamedTuple):
+    counterpart: Counterpart | None
+    values: Values
+    """The counterpart's or, without one, what follows from the counterparts before it."""
+    reach: Reach
+
+
+_Matches: TypeAlias = ChainMap[str, _Match]
+
+
+class _Choice(NamedTuple):
+    counterpart: Counterpart | None = None
+    distance: float = np.inf
+    is_certain: bool = False
+
+
+class _Candidate(NamedTuple):
     name: str
-    array: Array
-    """In this side's shape and layout, if it has this side's dtype and size."""
-
-
-def layouts(array: Array, shape: Shape) -> list[Array]:
-    """The ways to read an array as one of this shape: as it lies, or with its channels moved."""
-    if array.size != np.prod(shape, dtype=np.int64):
-        return []
-    moved = [each for axes in _CHANNEL_MOVES.get(array.ndim, ()) if (each := array.transpose(axes)).shape == shape]
-    return [array, *moved] if array.shape == shape else [*moved, array.reshape(shape)]
+    own_work: Work
+    work: Work
+    """What leads to it from the counterparts before it, as `own_work` leads to the node."""
 
 
 class Matcher:
     def __init__(self, own: Run, other: Run, inputs: Mapping[str, str], outputs: Mapping[str, str]) -> None:
         """`inputs` and `outputs` have the other side's for each of this side's."""
-        self._own, self._other = own, other
-        self._found = {
-            name: Counterpart(inputs[name], own.tensors[name].values) for name in own.inputs if name in inputs
-        }
-        self._values = {name: own.tensors[name].values for name in own.inputs}
-        """The counterpart's values or, without one, what follows from the counterparts before it."""
-        self._outputs = outputs
+        self._own, self._other, self._ours, self._theirs = own, other, Wiring(own), Wiring(other)
         self._are_alike = _outline(own) == _outline(other)
-        self._certain: set[str] = set()
-        self._readers: dict[str, list[str]] = defaultdict(list)
-        for name, step in own.steps.items():
-            for operand in step.operands.values():
-                self._readers[operand].append(name)
-
-        # Sets of the other side's tensors are integers, with one bit for each.
-        self._names = [*other.inputs, *other.steps]
-        self._of_form: dict[tuple[DType, int], int] = defaultdict(int)
-        self._following = {name: 1 << place for place, name in enumerate(self._names)}
-        for name in reversed(self._names):
-            bit = self._following[name] & -self._following[name]
-            self._of_form[other.tensors[name].dtype, other.tensors[name].values.size] |= bit
-            for operand in other.steps[name].operands.values() if name in other.steps else ():
-                self._following[operand] |= self._following[name]
-        self._origins = _origins(other)
-        self._regions: dict[str, int] = {}
-        """For each of this side's tensors, those that follow from the counterparts of all that it follows from."""
+        self._outputs = {name: self._before_widening(name, theirs) for name, theirs in outputs.items()}
+        self._owners = {theirs: name for name, theirs in self._outputs.items()}
+        """This side's tensor that last took each of the other's."""
+        self._matches: _Matches = ChainMap()
+        for name in own.inputs:
+            self._matches[name] = _Match(None, own.tensors[name], self._reach_of(name, inputs[name]))
 
     def counterparts(self) -> dict[str, Counterpart]:
         for name in self._own.steps:
-            check_cancelled()
-            self._match(name)
-        return self._found
+            trial = self._matches.new_child()
+            if self._are_alike or name in self._own.constants:
+                self._settle(name, self._namesake(name), self._own.tensors[name], trial)
+            else:
+                choice = self._choose(name, expected := self._expected(name, trial), trial)
+                if better := self._reconsider(name, choice, expected):
+                    trial, choice, expected = better
+                self._settle(name, choice.counterpart if choice.is_certain else None, expected, trial)
+            self._matches.update(trial.maps[0])
+            self._owners |= {each.counterpart.name: own for own, each in trial.maps[0].items() if each.counterpart}
+        return {name: each.counterpart for name, each in self._matches.items() if each.counterpart}
 
-    def _match(self, name: str) -> None:
-        if (namesake := self._namesake(name)) or name in self._own.constants:
-            self._certain.add(name)
-            self._settle(name, namesake, self._own.tensors[name].values)
-            return
-        distance, best, expected = self._nearest(name, self._values, self._found)
-        if distance > _noise(expected) and self._reconsidered_operands(name, distance):
-            distance, best, expected = self._nearest(name, self._values, self._found)
-        if best and name not in self._outputs and distance > _noise(expected):
-            best = None if distance >= _NEAR or self._is_fused(name, expected, best, distance) else best
-        self._settle(name, best, expected)
-
-    def _settle(self, name: str, counterpart: Counterpart | None, expected: Array) -> None:
-        if counterpart is None and name in self._outputs:
-            counterpart = next(self._candidates(name, 0))
-        self._regions[name] = self._region(name, self._found)
-        self._values[name] = counterpart.array if counterpart and is_like(counterpart.array, expected) else expected
-        if counterpart:
-            self._found[name] = counterpart
+    def _before_widening(self, name: str, theirs: str) -> str:
+        """Later nodes may read an output from before it was dequantised."""
+        is_plain = self._are_alike or self._own.kind(name) is Kind.CONVERSION or not self._theirs.widens(theirs)
+        return theirs if is_plain else self._other.operands(theirs)[0]
 
     def _namesake(self, name: str) -> Counterpart | None:
-        """Converters number their tensors, so a name counts only if all the wiring, or this node's, is the same."""
-        step, own = self._other.steps.get(name), self._own.steps[name]
-        if step is None or self._outputs.get(name, name) != name:
-            return None
-        found = Counterpart(name, self._other.tensors[name].values)
-        if not is_like(found.array, self._own.tensors[name].values):
-            return None
-        if self._are_alike:
-            return found
-        if name in self._own.constants:
-            return None if _distance(found.array, self._own.tensors[name].values) else found
-        operands = [self._found.get(each) for each in own.operands.values() if each not in self._own.constants]
-        theirs = [each for each in step.operands.values() if each not in self._other.constants]
-        return found if step.op == own.op and [each and each.name for each in operands] == theirs else None
+        """For a constant, or where all the wiring is the same."""
+        if name in self._outputs or name in self._other.steps:
+            gap, found = self._laid_out(self._outputs.get(name, name), self._own.tensors[name])
+            if name in self._outputs or not gap or (self._are_alike and gap < np.inf):
+                return found
+        return None
 
-    def _region(self, name: str, found: Mapping[str, Counterpart]) -> int:
-        operands = [each for each in self._own.steps[name].operands.values() if each not in self._own.constants]
-        regions = [
-            self._following[self._origins[found[each].name]] if each in found else self._regions.get(each, -1)
-            for each in operands
-        ]
-        return reduce(and_, regions, -1)
+    def _expected(self, name: str, matches: _Matches) -> Values:
+        operands = {each: matches[each].values.array for each in self._own.steps[name].operands.values()}
+        replayed, own = self._own.replay(name, operands), self._own.tensors[name]
+        return own if replayed is None else own._replace(array=replayed)
 
-    def _candidates(self, name: str, region: int) -> Iterator[Counterpart]:
-        own = self._own.tensors[name]
-        if name in self._outputs:
-            array = self._other.tensors[self._outputs[name]].values
-            yield from (Counterpart(self._outputs[name], each) for each in layouts(array, own.shape) or [array])
-            return
-        remaining = region & self._of_form[own.dtype, own.values.size]
-        while remaining:
-            other = self._names[(remaining & -remaining).bit_length() - 1]
-            remaining &= remaining - 1
-            yield from (Counterpart(other, each) for each in layouts(self._other.tensors[other].values, own.shape))
-
-    def _nearest(
-        self, name: str, values: Mapping[str, Array], found: Mapping[str, Counterpart]
-    ) -> tuple[float, Counterpart | None, Array]:
-        """The distance, the candidate, and what this node gives. Of equals, the first new one of its shape wins."""
-        replayed, own = self._own.replay(name, values), self._own.tensors[name]
-        expected = own.values if replayed is None else replayed
-        taken = {self._origins[found[each].name] for each in self._own.steps[name].operands.values() if each in found}
-        best, least = None, (np.inf, True, True)
-        for each in islice(self._candidates(name, self._region(name, found)), _CANDIDATES):
-            check_cancelled()
-            rank = (
-                _distance(each.array, expected),
-                self._origins[each.name] in taken,
-                self._other.tensors[each.name].shape != own.shape,
+    def _settle(self, name: str, found: Counterpart | None, expected: Values, matches: _Matches) -> None:
+        if found and (theirs := self._pulled(found, expected)).array.shape == expected.array.shape:
+            expected = (
+                expected._replace(array=theirs.stored_as(expected)) if theirs.is_comparable(expected) else expected
             )
-            if best is None or rank < least:
-                best, least = each, rank
-            if not any(least):
-                break
-        return least[0], best, expected
+        matches[name] = _Match(
+            found, expected, self._reach_of(name, found.name) if found else self._reach(name, matches)
+        )
 
-    def _reconsidered_operands(self, name: str, distance: float) -> bool:
-        """A faulty tensor is far from its node's result. It shows itself by being what the next node was given."""
-        for operand in self._own.steps[name].operands.values():
-            if operand not in self._own.steps or operand in self._certain:
-                continue
-            for other in islice(self._candidates(operand, self._regions[operand]), _SECOND_THOUGHTS):
-                if not 0 < _distance(other.array, self._values[operand]) < np.inf:
-                    continue
-                values, found = ChainMap({operand: other.array}, self._values), ChainMap({operand: other}, self._found)
-                nearer, best, _ = self._nearest(name, values, found)
-                if best and best.name != other.name and nearer < min(distance, _NEAR) / 8:
-                    self._values[operand], self._found[operand] = other.array, other
-                    return True
-        return False
+    def _reach_of(self, name: str, theirs: str) -> Reach:
+        if name not in self._ours.bits or theirs not in self._theirs.bits:
+            return Reach()
+        origin = self._theirs.origins[theirs]
+        return Reach(self._ours.preceding[name], self._theirs.preceding[theirs], self._theirs.following[origin])
 
-    def _is_fused(self, name: str, expected: Array, candidate: Counterpart, distance: float) -> bool:
-        """Whether the candidate is rather the result of a later node, such as the ReLU after a convolution."""
-        values = ChainMap({name: expected}, self._values)
-        for _ in range(_LONGEST_FUSION):
-            name = next(iter(self._readers[name]), "")
-            if not name or self._own.tensors[name].values.size != expected.size:
-                return False
-            for operand in self._own.steps[name].operands.values():
-                values.setdefault(operand, self._own.tensors[operand].values)
-            if (later := self._own.replay(name, values)) is None:
-                return False
-            if _distance(candidate.array, later.reshape(expected.shape)) < distance / 2:
-                return True
-            values[name] = later
-        return False
+    def _reach(self, name: str, matches: _Matches) -> Reach:
+        return Reach.of_all(matches[operand].reach for operand in self._own.operands(name))
 
+    def _pulled(self, found: Counterpart, like: Values) -> Values:
+        return found.pulled(self._other.tensors[found.name], like)
 
-def is_like(a: Array, b: Array) -> bool:
-    return a.dtype == b.dtype and a.shape == b.shape
+    def _laid_out(self, theirs: str, expected: Values) -> tuple[float, Counterpart]:
+        """Its distance in the usual layout, unless another that has the same shape is clearly related."""
+        ways = layouts(self._other.tensors[theirs].array.shape, expected.array.shape)
+        found, *others = [Counterpart(theirs, axes) for axes in ways or [()]]
+        if others:
+            related = {each: likeness.correlation(self._pulled(each, expected), expected) for each in (found, *others)}
+            found = max(related, key=lambda each: max(abs(related[each]), _RELATED))
+        return likeness.distance(self._pulled(found, expected), expected), found
 
+    def _candidates(self, name: str, matches: _Matches) -> Iterator[_Candidate]:
+        """None is only the node's own input again. A quantised form is reached by way of what it rounds."""
+        reach, own, kind, theirs = (
+            self._reach(name, matches),
+            self._own.tensors[name],
+            self._own.kind(name),
+            self._theirs,
+        )
+        own_work = self._ours.work(self._ours.preceding[name] & ~reach.own)
+        for each in islice(theirs.names(reach.region & ~reach.other & theirs.of_size[own.array.size]), _CANDIDATES):
+            steps = theirs.preceding[each] & ~reach.other
+            if any(work := theirs.work(steps)) or work.products is None:
+                is_wanted = not (theirs.widens(each) or theirs.rounds(each))
+            elif kind is Kind.CLAMP:  # onnxruntime drops a ReLU before a quantisation whose range starts at 0.
+                is_wanted = steps == theirs.bits[each] and theirs.rounds(each) and not theirs.is_clamped(each)
+            else:
+                is_wanted = kind is self._other.kind(each)
+            if is_wanted and self._is_free(each, name, matches) and self._other.tensors[each].is_comparable(own):
+                yield _Candidate(each, own_work, work)
 
-def _origins(run: Run) -> dict[str, str]:
-    """For each tensor, the first that it is only a copy of, in another shape or layout. Later nodes may read either."""
-    origins = {name: name for name in run.tensors}
-    for name, step in run.steps.items():
+    def _is_free(self, theirs: str, name: str, matches: _Matches) -> bool:
+        if (owner := self._owners.get(theirs, name)) == name or owner in self._outputs:
+            return owner == name
+        return not (found := matches[owner].counterpart) or found.name != theirs
+
+    def _choose(self, name: str, expected: Values, matches: _Matches) -> _Choice:
+        if name in self._outputs:
+            gap, found = self._laid_out(self._outputs[name], expected)
+            return _Choice(found, gap, is_certain=True)
+        candidates = list(self._candidates(name, matches))
+        fitting = [each for each in candidates if each.own_work.fits(each.work)]
+        ranked = [self._weigh(name, expected, each) for each in fitting or candidates]
+        _, best = min(ranked, key=lambda pair: pair[0], default=((), _Choice()))
+        return best._replace(counterpart=best.counterpart and self._rounded(name, best.counterpart, matches))
+
+    def _weigh(self, name: str, expected: Values, candidate: _Candidate) -> tuple[tuple[float, ...], _Choice]:
+        """Its rank, of which the lowest wins. Converters number their tensors, so a name counts only with like work."""
         check_cancelled()
-        array, operands = run.tensors[name].values, set(step.operands.values()) - run.constants
-        for source in operands if len(operands) == 1 else ():
-            if any(not _distance(each, array) for each in layouts(run.tensors[source].values, array.shape)):
-                origins[name] = origins[source]
-    return origins
+        (theirs, own_work, work), kind = candidate, self._own.kind(name)
+        gap, found = self._laid_out(theirs, expected)
+        has_products = own_work.products != 0
+        is_alike = kind is not Kind.COPY and (own_work.fits(work) if has_products else own_work == work)
+        is_named = is_alike and _stem(theirs) == _stem(name)
+        is_certain = gap < _NEAR or is_named or (kind is Kind.CLAMP and (own_work, work) == (Work(0, 1), Work(0, 0)))
+        if not is_certain and is_alike and (kind is Kind.PRODUCT if has_products else kind is not Kind.CONVERSION):
+            is_certain = likeness.correlation(self._pulled(found, expected), expected) > _RELATED
+        is_reshaped = self._other.tensors[theirs].array.shape != expected.array.shape
+        rank = not is_certain, gap / _WORTH_OF_A_NAME if is_named else gap, not is_named, is_reshaped
+        return rank, _Choice(found, gap, is_certain)
+
+    def _rounded(self, name: str, found: Counterpart, matches: _Matches) -> Counterpart:
+        """A layer answers for the rounding of its result, unless that stands for this side's next node."""
+        rounding, reader = self._theirs.rounding_after(found.name), self._ours.sole_reader(name)
+        if not rounding or self._ours.rounding_after(name) or not self._is_free(rounding, name, matches):
+            return found
+        is_clamped = reader and self._own.kind(reader) is Kind.CLAMP and _stem(rounding) != name
+        return found if is_clamped and not self._theirs.is_clamped(rounding) else found._replace(name=rounding)
+
+    def _reconsider(self, name: str, choice: _Choice, expected: Values) -> tuple[_Matches, _Choice, Values] | None:
+        """A tensor shows what it stands for by being what the next node was given.
+
+        That finds one into which the other model has fused further nodes, and one with a gross fault.
+        """
+        if not choice.counterpart or (self._own.kind(name) is Kind.COPY and name not in self._outputs):
+            return None
+        between = self._own.segment(name, lambda each: bool(self._matches[each].counterpart))[1:]
+        ends = [each for step in (name, *between) for each in self._own.operands(step) if each not in between]
+        ends = [each for each in dict.fromkeys(ends) if each in self._own.steps and each not in self._outputs]
+        trials = [each for end in ends for each in self._fusions(end, between)]
+        if choice.distance > likeness.noise(self._pulled(choice.counterpart, expected), expected):
+            doubted = [*between, *ends][:_SECOND_THOUGHTS]
+            trials += [(trial, _BETTER) for each in doubted for trial in self._alternatives(each)]
+        for trial, most in trials:
+            for each in sorted(between, key=self._ours.bits.__getitem__):
+                if each not in trial.maps[0]:
+                    self._settle(each, None, self._expected(each, trial), trial)
+            after = self._choose(name, expected := self._expected(name, trial), trial)
+            if after.distance <= most * choice.distance and after.distance < _NEAR and (choice.distance or most > 1):
+                return trial, after, expected
+        return None
+
+    def _fusions(self, end: str, between: Sequence[str]) -> Iterator[tuple[_Matches, float]]:
+        """Each hands a tensor's counterpart on to a later one that is made from it alone, such as its ReLU."""
+        chain, found = [end], self._matches[end].counterpart
+        for each in sorted(between, key=self._ours.bits.__getitem__)[: 4 * _SECOND_THOUGHTS]:
+            if set(chain).issuperset(self._own.operands(each)) and self._own.kind(each) is not Kind.PRODUCT:
+                chain.append(each)
+        if not (found and chain[1:]):
+            return
+        unfused = self._matches.new_child()
+        for each in chain:
+            self._settle(each, None, self._expected(each, unfused), unfused)
+        before, _ = self._laid_out(found.name, unfused[end].values)
+        for last, name in reversed(list(enumerate(chain))[1:]):
+            is_private = all(reader in chain[: last + 1] for each in chain[:last] for reader in self._own.readers[each])
+            gap, moved = self._laid_out(found.name, values := unfused[name].values)
+            if is_private and gap not in (before, np.inf) and self._own.kind(name) is not Kind.COPY:
+                trial = self._matches.new_child({each: unfused[each] for each in chain[:last]})
+                self._settle(name, self._rounded(name, moved, trial), values, trial)
+                is_likely = gap < before or (before > _NEAR and self._own.kind(name) is Kind.CLAMP)
+                yield trial, _NO_WORSE if is_likely else _BETTER
+
+    def _alternatives(self, name: str) -> Iterator[_Matches]:
+        """Each gives a tensor another of its candidates."""
+        current = self._matches[name]
+        fitting = (each for each in self._candidates(name, self._matches) if each.own_work.fits(each.work))
+        for candidate in islice(fitting, _SECOND_THOUGHTS):
+            gap, found = self._laid_out(candidate.name, current.values)
+            if gap and (found := self._rounded(name, found, self._matches)) != current.counterpart:
+                self._settle(name, found, current.values, trial := self._matches.new_child())
+                yield trial
+
+
+def _stem(name: str) -> str:
+    return _QUANTIZERS_SUFFIX.sub("", name)
 
 
 def _outline(run: Run) -> list[tuple[str, list[str]]]:
     return [(name, [*step.operands.values()]) for name, step in run.steps.items()]
-
-
-def _noise(array: Array) -> float:
-    """The distance that another order of summing can cause."""
-    dtype = DType.of(array.dtype)
-    return 0 if not dtype.is_float else 1e-4 if dtype.itemsize > 2 else 1e-2
-
-
-@np.errstate(all="ignore")
-def _distance(actual: Array, expected: Array) -> float:
-    """The mean gap, as a share of how much the expected values vary. It is 0 only if they are equal."""
-    if not is_like(actual, expected):
-        return np.inf
-    if not ((actual != expected) & ((actual == actual) | (expected == expected))).any():
-        return 0.0
-    stride = actual.size // _SAMPLE | 1
-    a, b = (
-        np.clip(np.nan_to_num(each.flat[::stride].astype(np.float64)), -1e100, 1e100) for each in (actual, expected)
-    )
-    return max(float(abs(a - b).mean() / (abs(b - b.mean()).mean() or abs(b).mean() or 1)), 1e-30)

@@ -1,11 +1,12 @@
 """Known causes of a node's own difference. Each is named only if it accounts for every element."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 
 import numpy as np
 
 from tensorops.ops.comparing import distance
 from tensorops.ops.diffing.run import Run
+from tensorops.ops.graphs.graph import Node
 from tensorops.schemas.comparing import Tolerance
 from tensorops.schemas.dtypes import Array, DType
 
@@ -21,16 +22,21 @@ _SUMMING_ERROR = 64  # units in the last place of the largest element, in float3
 
 
 def explain(
-    run: Run, name: str, values: Mapping[str, Array], own: Array, other: Array, tolerance: Tolerance | None
+    run: Run, name: str, values: Mapping[str, Array], own: Array, theirs: Sequence[Node], tolerance: Tolerance | None
 ) -> str | None:
-    """`own` is what the node gives from `values`, the other side's operands."""
-    step = run.steps[name]
+    """`own` is what the node gives from `values`, the other side's tensors. `theirs` are its nodes, if known."""
+    nodes, other = run.steps[name].nodes, values[name]
+    stated = (meanings.get(node.attrs.get(attr, "")) for node in theirs for attr, meanings in _ROUNDINGS.items())
     for attr, meanings in _ROUNDINGS.items():
-        if (used := step.nodes[-1].attrs.get(attr) if step.nodes else None) in meanings:
+        if (used := nodes[-1].attrs.get(attr) if nodes else None) in meanings:
             for choice in [choice for choice in meanings if choice != used]:
                 replayed = run.replay(name, values, **{attr: choice})
                 if replayed is not None and not distance.measure(other, replayed, tolerance):
-                    return f"This node {meanings[used]}, whereas the other side {meanings[choice]}."
+                    is_twice = meanings[choice] == _TWICE  # Ways of rounding once seldom differ in their results.
+                    alike = (
+                        each for each in stated if each and each != meanings[used] and (each == _TWICE) == is_twice
+                    )
+                    return f"This node {meanings[used]}, whereas the other side {next(alike, meanings[choice])}."
     return _float_rounding(own, other) if DType.of(own.dtype).is_float else _offset(own, other)
 
 

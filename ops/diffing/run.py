@@ -1,15 +1,18 @@
-"""One call of a program with every node's result kept, any of which can be computed again from other operands."""
+"""Calls of a program with every node's result kept, any of which can be computed again from other operands."""
 
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping
 from functools import cached_property
 from typing import Any, NamedTuple, TypeAlias
 
 from tensorops.ops.cancellation import check_cancelled
-from tensorops.ops.engine import Engine, Prepared
+from tensorops.ops.diffing.kinds import Kind, kind_of
+from tensorops.ops.diffing.quantization import Values, find_quantization
+from tensorops.ops.engine import Engine
 from tensorops.ops.graphs.graph import SEED, Call, Graph, Layer, Name, Node, Output
+from tensorops.ops.programs import Program
 from tensorops.schemas.dtypes import Array
 from tensorops.schemas.errors import Unprocessable
-from tensorops.schemas.tensors import Tensor
+from tensorops.schemas.tensors import Placement, Tensor
 
 _Origin: TypeAlias = tuple[Name, str | None]
 
@@ -27,43 +30,51 @@ class Operation(NamedTuple):
 
 
 class Run:
-    """Call `prepare`, reserve the memory that it returns, and then call `execute`."""
+    """It holds the tensors of the latest call. All its calls have one graph, and give the same `inputs`."""
 
-    def __init__(self, engine: Engine, call: Call, inputs: Collection[str]) -> None:
-        self._engine, self._call = engine, call
+    def __init__(self, engine: Engine, call: Call, inputs: Collection[str], program: Program) -> None:
+        self._engine, self._call, self.program = engine, call, program
         self._nodes = {node.name: (place, node) for place, node in enumerate(call.graph.nodes)}
         self._wanted = list(self._layers_and_outputs(call.graph))
         numbered = [Output(*output[:2], str(number)) for number, (_, output) in enumerate(self._wanted)]
         numbered += [Output(*output[:2], f"out{number}") for number, output in enumerate(call.graph.outputs)]
-        graph = call.graph._replace(outputs=tuple(numbered), key=(call.graph.key, "every node"), selections=())
-        self._whole = Call(graph, call.inputs)
-        self._prepared: Prepared | None = None
-        given = {name: call.inputs[name] for name in inputs}
-        self.tensors = {name: each for name, each in given.items() if isinstance(each, Tensor)}
-        self.inputs = list(self.tensors)
+        self._whole = call.graph._replace(outputs=tuple(numbered), key=(call.graph.key, "every node"), selections=())
+        self.inputs = [name for name in inputs if isinstance(call.inputs[name], Tensor)]
+        self.tensors: dict[str, Values] = {}
         self.steps: dict[str, Operation] = {}
         """By the name of its tensor, and each after those that it reads."""
         self.outputs: list[str] = []
+        self._placements: dict[str, Placement] = {}
 
-    def prepare(self) -> int:
-        self._prepared = self._engine.prepare(self._whole)
-        return self._prepared.plan.most_bytes if self._prepared else self._engine.limits.max_result_bytes
+    def bytes_for(self, call: Call) -> int:
+        """Checks and plans a call, and returns the most memory that it takes."""
+        prepared = self._engine.prepare(Call(self._whole, call.inputs))
+        return prepared.plan.most_bytes if prepared else self._engine.limits.max_result_bytes
 
-    def execute(self) -> None:
+    def execute(self, call: Call) -> None:
+        self._call, self.tensors, self.outputs = call, {}, []
         names: dict[_Origin, str] = {(name, None): name for name in self.inputs}
+        tensors = {name: given for name in self.inputs if isinstance(given := call.inputs[name], Tensor)}
         made: dict[str, tuple[Layer, Output]] = {}
-        for label, tensor, _ in self._engine.execute(self._whole, self._prepared):
+        for label, tensor, _ in self._engine.run(Call(self._whole, call.inputs)):
             number, _, part = label.partition(".")
             if number.startswith("out"):
-                self.outputs.append(names[_source(self._call.graph.outputs[int(number[3:])], part)])
+                self.outputs.append(names[_source(call.graph.outputs[int(number[3:])], part)])
                 continue
             layer, output = self._wanted[int(number)]
             name = ".".join(filter(None, (output.name, part))) or "output"
-            if names.setdefault(source := _source(output, part), name) == name and name not in self.tensors:
-                self.tensors[name], made[name] = tensor, (layer, Output(*source, name))
-        for name in sorted(made, key=lambda name: self._nodes.get(made[name][1].source, (-1,))[0]):
+            if names.setdefault(source := _source(output, part), name) == name and name not in tensors:
+                tensors[name], made[name] = tensor, (layer, Output(*source, name))
+        for name in (
+            () if self.steps else sorted(made, key=lambda name: self._nodes.get(made[name][1].source, (-1,))[0])
+        ):
             layer, output = made[name]
             self.steps[name] = Operation(layer.index_in_file, layer.op, output, *self._behind(output.source, names))
+        scales = find_quantization(call, self.program.quantization)
+        for (origin, result), name in names.items():
+            if name in tensors:
+                self.tensors[name] = Values.of(tensors[name].values, None if result else scales.get(origin))
+                self._placements[name] = tensors[name].placement
 
     @cached_property
     def constants(self) -> set[str]:
@@ -74,12 +85,56 @@ class Run:
                 found.add(name)
         return found
 
+    @cached_property
+    def readers(self) -> dict[str, list[str]]:
+        found: dict[str, list[str]] = {name: [] for name in self.tensors}
+        for name in self.steps:
+            for operand in self.operands(name):
+                found[operand].append(name)
+        return found
+
+    def operands(self, name: str) -> list[str]:
+        """Those that an input reaches."""
+        named = dict.fromkeys(self.steps[name].operands.values() if name in self.steps else ())
+        return [each for each in named if each not in self.constants]
+
+    def kind(self, name: str) -> Kind | None:
+        """An input has none."""
+        return kind_of(self.steps[name].op) if name in self.steps else None
+
+    def segment(self, name: str, is_end: Callable[[str], bool]) -> list[str]:
+        """A step, and those that lead to it from the nearest ends, the nearest first."""
+        found, seen = [name], {name}
+        for each in found:
+            earlier = [it for it in self.operands(each) if it in self.steps and it not in seen and not is_end(it)]
+            found += earlier
+            seen.update(earlier)
+        return found
+
+    def weights(self, name: str) -> list[Array]:
+        """The constants that a step reads, and that those which are steps themselves are made from."""
+        step, constants = self.steps[name], self._call.graph.constants
+        steps = [step, *(self.steps[each] for each in step.operands.values() if each in self.constants)]
+        read = [each.output.source for each in steps]
+        read += [edge.source for each in steps for node in each.nodes for edge in node.edges]
+        return [constants[source].params["array"] for source in read if source in constants]
+
+    def sweep(self, passed_on: Callable[[str, Array], Array]) -> dict[str, Array]:
+        """Each step's result, if any, when the readers of each tensor get what `passed_on` makes of it."""
+        values, results = {name: passed_on(name, self.tensors[name].array) for name in self.inputs}, {}
+        for name in self.steps:
+            if (result := self.replay(name, values)) is not None:
+                results[name] = result
+            values[name] = passed_on(name, results.get(name, self.tensors[name].array))
+        return results
+
     def replay(self, name: str, values: Mapping[str, Array], **attrs: Any) -> Array | None:
         """A step's result from these operands, and with these attrs changed. `None` if it cannot take them."""
-        step, own = self.steps[name], self.tensors[name]
+        check_cancelled()
+        step, own = self.steps[name], self.tensors[name].array
         given = {operand: values[operand] for operand in step.operands.values()}
-        if not attrs and all(_same_bits(array, self.tensors[operand].values) for operand, array in given.items()):
-            return own.values
+        if not attrs and all(_same_bits(array, self.tensors[operand].array) for operand, array in given.items()):
+            return own
         labels = {source: -1 - number for number, source in enumerate(step.operands)}
         *feeding, last = (_reading(node, labels) for node in step.nodes)
         nodes = (*feeding, last._replace(attrs={**last.attrs, **attrs}))
@@ -87,7 +142,7 @@ class Run:
         constants = {source: self._call.graph.constants[source] for source in read & self._call.graph.constants.keys()}
         inputs = {source: self._call.inputs[source] for source in sorted(read & self._call.inputs.keys(), key=str)}
         for source, operand in step.operands.items():
-            inputs[labels[source]] = self.tensors[operand]._replace(array=given[operand], origin=None)
+            inputs[labels[source]] = Tensor.of(given[operand], self._placements[operand])
         graph = Graph(nodes, (step.output,), (self._call.graph.key, name, repr(attrs)), constants=constants)
         try:
             (result,) = self._engine.run(Call(graph, inputs))

@@ -1,7 +1,7 @@
 """The `tensorops` command.
 
 The exit code is 0 for success, 1 if the work was refused or failed, 2 for a wrong command line or setting, and 3 if
-the service cannot be reached or answers 503.
+the service cannot be reached or answers 503. `diff` keeps 1 for a difference, and fails with 2.
 """
 
 import json
@@ -28,4 +28,4 @@ def main(arguments: Sequence[str] | None = None) -> int:
         if getattr(options, "json", False):
             print(json.dumps(error.to_problem()))
         print(f"tensorops: {error.code}: {error.detail}", file=sys.stderr)
-        return 3 if error.status == 503 else 1
+        return int(getattr(options, "failure", 3 if error.status == 503 else 1))

@@ -16,7 +16,8 @@ _TENSORS = (
 _DESCRIPTIONS = "A dtype and a shape, such as 'float32[2,3]', stand for a tensor without data."
 _DIFF = (
     "A .npz or safetensors file gives tensors by name. A .npy file gives the tensor that it is named after, or that "
-    "NAME=FILE names, or else the next input or output. Exits with 0 if all agree, and else with 1."
+    "NAME=FILE names, or else the next input or output. Exits with 0 if the two agree, 1 if they differ, and 2 if "
+    "they cannot be compared."
 )
 _MAP = (
     "PATTERN and TEMPLATE are paths on the server, under an --allow-root; a relative one starts from the first root. "
@@ -152,13 +153,16 @@ def _add_comparing(commands: Any) -> None:
     compare.add_argument("--ops", metavar="A,B", help="only these ops or dialects, such as tflite.select,onnx")
     compare.add_argument("--observed", metavar="TENSOR", help="a device's result, to check against the op's")
 
-    summary = "name the first node where a model parts from another, or from a device's dump"
+    summary = "find the layers where a model parts from another, such as its int8 twin, or from a device's dump"
     diff = commands.add_parser("diff", help=summary, description=f"{summary.capitalize()}.", epilog=_DIFF)
-    diff.set_defaults(handler="diffing:diff")
+    diff.set_defaults(handler="diffing:diff", failure=2)
     diff.add_argument("model", type=Path, metavar="MODEL", help="a .tflite, .tosa or .onnx file, or a JSON definition")
-    diff.add_argument("other", type=Path, nargs="?", metavar="OTHER", help="another model, such as its lowering")
+    diff.add_argument("other", type=Path, nargs="?", metavar="OTHER", help="another model, such as its int8 twin")
     for flag, meaning in (("--input", "the inputs"), ("--observed", "a device's values for any of MODEL's tensors")):
         diff.add_argument(flag, nargs="+", action="extend", default=[], metavar="FILE", help=meaning)
+    meaning = "in place of --input: files that each hold a sample, or a batch of them"
+    diff.add_argument("--samples", nargs="+", action="extend", default=[], metavar="GLOB", help=meaning)
+    diff.add_argument("--min-sqnr", type=float, metavar="DB", help="agree if each output has this ratio or more")
     diff.add_argument("--signature", metavar="KEY", help="which signature to run, of each TFLite model")
     diff.add_argument("--other-signature", metavar="KEY", help="OTHER's, if that is another")
     diff.add_argument("--all", action="store_true", help="also list the nodes that have no counterpart")

@@ -51,21 +51,24 @@ def decode(content_type: str, body: bytes | memoryview, limits: Limits) -> dict[
     }
 
 
-def decode_diff(content_type: str, body: bytes | memoryview, limits: Limits) -> tuple[Any, dict[str, list[Filed]]]:
-    """The part `spec`, and the tensors in the files of the parts `input` and `observed`."""
+def decode_diff(
+    content_type: str, body: bytes | memoryview, limits: Limits
+) -> tuple[Any, dict[str, list[list[Filed]]]]:
+    """The part `spec`, and the tensors in each file of the parts `input`, `sample` and `observed`."""
     spec: Any = {}
-    filed: dict[str, list[Filed]] = {"input": [], "observed": []}
+    filed: dict[str, list[list[Filed]]] = {"input": [], "sample": [], "observed": []}
+    nbytes = 0
     for name, content, filename in _parts(body, content_type, limits.enforce_program_nodes):
         with about(f"the file {quote(filename)}" if filename else f"part {quote(name)}"):
             if name in filed:
-                filed[name] += filed_in(filename, content, limits)
-                nbytes = sum(each.tensor.nbytes for side in filed.values() for each in side)
+                filed[name].append(filed_in(filename, content, limits))
+                nbytes += sum(each.tensor.nbytes for each in filed[name][-1])
                 limits.enforce("max_body_bytes", nbytes, "the files unpack to {} bytes")
             elif name == "spec" and not spec:
                 limits.enforce("max_text_bytes", len(content), "it has {} bytes")
                 spec = JSON.decode(memoryview(content), limits)
             else:
-                raise InvalidRequest("send files as parts named input or observed, and the rest as one part named spec")
+                raise InvalidRequest("send files as parts named input, sample or observed, and the rest as one, spec")
     return spec, filed
 
 

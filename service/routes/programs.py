@@ -2,12 +2,14 @@
 
 from collections.abc import Callable
 from functools import partial
+from itertools import chain
 from typing import Annotated, Any
 
 from fastapi import APIRouter, Query, Request, Response
 
 from tensorops.ops.diffing import files
 from tensorops.ops.diffing.diff import Diff
+from tensorops.ops.diffing.samples import Sample
 from tensorops.ops.graphs.calls import Reader
 from tensorops.ops.programs import Program
 from tensorops.schemas.codecs import Buffer
@@ -15,7 +17,7 @@ from tensorops.schemas.diffing import DiffRequest
 from tensorops.schemas.errors import InvalidRequest
 from tensorops.schemas.inputs import ProgramName, split_version
 from tensorops.schemas.limits import Limits
-from tensorops.schemas.messages import validate
+from tensorops.schemas.messages import about, quote, validate
 from tensorops.schemas.replies import DiffReply, OutputsReply, ProgramEntry, ProgramPage, ProgramVersions
 from tensorops.schemas.requests import ActivateRequest, ProgramDefinition, ProgramRequest
 from tensorops.service.admission import SMALL_BYTES
@@ -146,9 +148,9 @@ async def run_program(
 
 @router.post("/{name}/diff", openapi_extra=takes(DiffRequest, _DIFFS, multipart.MEDIA_TYPE), responses=gives(DiffReply))
 async def diff_program(context: CurrentContext, name: str) -> Response:
-    """Hold each node's result to another stored program's, or to a device's, and name the first that differs.
+    """Hold each node's result to another stored program's, or to a device's, and rank the layers by what they lose.
 
-    As multipart, the parts `input` and `observed` are .npy, .npz or safetensors files, and `spec` has the rest as JSON.
+    As multipart, the parts `input`, `sample` and `observed` are files of tensors, and `spec` has the rest as JSON.
     """
     context.op = "diff"
     program = (await program_named(context, name)).program
@@ -157,20 +159,29 @@ async def diff_program(context: CurrentContext, name: str) -> Response:
         body = body._replace(decoder=decoding.Decoder(partial(_diff_form, context.header(b"content-type"), program)))
     request = await decoding.decode(context, body, partial(validate, DiffRequest))
     against = None if request.against is None else (await program_named(context, request.against)).program
-    make = CalledPrograms(context.programs).reading_with(
-        partial(Diff, context.service.engine, request, program, against)
-    )
-    diff = await context.offload(lambda: refs.with_inputs(context.tensors, context.settings, make).value)
-    if (needed := await context.offload(diff.prepare)) > SMALL_BYTES:
-        context.reserve(needed)
-    return await context.offload(lambda: answer(context, diff.run()))
+
+    def read_all(read: Reader) -> tuple[Diff, list[Sample]]:
+        return (diff := Diff(context.service.engine, request, program, against, read)), list(diff.samples())
+
+    def run() -> Response:
+        for sample in samples:
+            diff.add(sample)
+        return answer(context, diff.reply())
+
+    make = CalledPrograms(context.programs).reading_with(read_all)
+    with about(f"cannot compare {quote(name)} with {quote(request.against)}" if against else ""):
+        diff, samples = await context.offload(lambda: refs.with_inputs(context.tensors, context.settings, make).value)
+        if (needed := await context.offload(lambda: max(map(diff.bytes_for, samples)))) > SMALL_BYTES:
+            context.reserve(needed)
+        return await context.offload(run)
 
 
 def _diff_form(content_type: str, program: Program, body: Buffer, limits: Limits) -> Any:
     spec, filed = multipart.decode_diff(content_type, body, limits)
-    tensors = files.as_fields(program, filed["input"], filed["observed"])
+    tensors = files.as_fields(program, [*chain(*filed["input"])], [*chain(*filed["observed"])])
+    tensors |= {"samples": [files.as_inputs(program, each) for each in filed["sample"]]} if filed["sample"] else {}
     if type(spec) is not dict or any(spec.get(field) for field in tensors):
-        raise InvalidRequest("spec is a JSON map, and holds inputs or observed only if no part does")
+        raise InvalidRequest("spec is a JSON map, and holds inputs, samples or observed only if no part does")
     return spec | tensors
 
 

@@ -36,6 +36,7 @@ def diff_of(model, inputs, against=None, **fields):
     ]
     request = DiffRequest(inputs=inputs, against=against and "other", **fields)
     diff = Diff(engine(), request, *programs, partial(read_input, limits=limits))
-    diff.prepare()
-    _REPLY.validate_python(reply := diff.run())
+    for sample in diff.samples():
+        diff.add(sample)
+    _REPLY.validate_python(reply := diff.reply())
     return reply
