@@ -96,10 +96,10 @@ class Twins:
         self._add_gains(errors)
 
     def gain(self, name: str) -> float | None:
-        """Over the samples after which it was among the worst, in the output that is worst."""
+        """In the worst output, over the samples after which it was among the worst. Errors may cancel by chance."""
         if name not in self._worst or not (ratios := self._gains[name].values()):
             return None
-        return min(without.db for _, without in ratios) - min(with_it.db for with_it, _ in ratios)
+        return max(min(without.db for _, without in ratios) - min(with_it.db for with_it, _ in ratios), 0.0)
 
     def causes(self, tally: LayerTally) -> list[str]:
         if not ((loss := tally.own_loss) and loss.db < MOST_DB):
