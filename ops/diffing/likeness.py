@@ -6,17 +6,22 @@ from tensorops.ops.diffing.quantization import Values
 from tensorops.schemas.dtypes import Array, DType
 
 _SAMPLE = 2**12  # elements
-_QUANTIZATION_NOISE = 0.05
 
 
 @np.errstate(all="ignore")
-def distance(actual: Values, expected: Values) -> float:
-    """The mean gap, as a share of how much the expected values vary. It is 0 only if they are equal."""
+def distance(actual: Values, expected: Values, *, clips: bool = False) -> float:
+    """The mean gap, as a share of how much the expected values vary. It is 0 only if they are equal.
+
+    With `clips`, the expected values are first held to the range of the actual ones' quantisation.
+    """
     if actual.array.shape != expected.array.shape or not actual.is_comparable(expected):
         return np.inf
     a, b = _samples(actual, expected)
     if (a == b).all() and np.array_equal(*in_one_dtype(actual, expected), equal_nan=actual.is_real):
         return 0.0
+    if clips and actual.quantization and not actual.is_stored_as(expected):
+        least, greatest, _ = actual.grid()
+        b = b.clip(least.min(), greatest.max())
     return max(float(abs(a - b).mean() / (abs(b - b.mean()).mean() or abs(b).mean() or 1)), 1e-30)
 
 
@@ -27,10 +32,8 @@ def correlation(actual: Values, expected: Values) -> float:
     return float(np.nan_to_num((a * b).sum() / np.sqrt((a * a).sum()) / np.sqrt((b * b).sum())))
 
 
-def noise(actual: Values, expected: Values) -> float:
-    """The distance that rounding, or another order of summing, can cause."""
-    if not actual.is_stored_as(expected):
-        return _QUANTIZATION_NOISE
+def noise(expected: Values) -> float:
+    """The distance that another order of summing can cause."""
     dtype = DType.of(expected.array.dtype)
     return 0 if not dtype.is_float else 1e-4 if dtype.itemsize > 2 else 1e-2
 

@@ -27,6 +27,7 @@ _WORTH_OF_A_NAME = 4  # Another tensor must be this many times nearer.
 _BETTER, _NO_WORSE = 0.5, 1.25  # times the distance of a node, once what it follows from is matched anew
 _CANDIDATES = 64  # for each tensor, the first in the other model's order
 _SECOND_THOUGHTS = 6  # how many earlier tensors, and candidates for each, are tried when a node does not fit
+_FUSED = "fused_activation_function"
 _QUANTIZERS_SUFFIX = re.compile(r"_(quantized|(Deq|Q)uantizeLinear_(In|Out)put)$")
 
 
@@ -70,7 +71,7 @@ class Matcher:
             trial = self._matches.new_child()
             if self._are_alike or name in self._own.constants:
                 self._settle(name, self._namesake(name), self._own.tensors[name], trial)
-            else:
+            elif not self._take_over(name, trial):
                 choice = self._choose(name, expected := self._expected(name, trial), trial)
                 if better := self._reconsider(name, choice, expected):
                     trial, choice, expected = better
@@ -185,6 +186,20 @@ class Matcher:
         is_clamped = reader and self._own.kind(reader) is Kind.CLAMP and _stem(rounding) != name
         return found if is_clamped and not self._theirs.is_clamped(rounding) else found._replace(name=rounding)
 
+    def _take_over(self, name: str, matches: _Matches) -> bool:
+        """The same, where only this side rounds: it takes its operand's counterpart, or the ReLU after that."""
+        (source, *_), theirs = self._own.operands(name), self._theirs
+        found = matches[source].counterpart if self._ours.rounding_after(source) == name else None
+        if not found or name in self._outputs or theirs.rounding_after(found.name):
+            return False
+        expected, reader = self._expected(name, matches), theirs.sole_reader(found.name)
+        if reader and self._other.kind(reader) is Kind.CLAMP and not self._ours.is_clamped(name):
+            found = found._replace(name=reader)
+        else:
+            self._settle(source, None, self._expected(source, matches), matches)
+        self._settle(name, found if self._is_free(found.name, name, matches) else None, expected, matches)
+        return True
+
     def _reconsider(self, name: str, choice: _Choice, expected: Values) -> tuple[_Matches, _Choice, Values] | None:
         """A tensor shows what it stands for by being what the next node was given.
 
@@ -196,20 +211,31 @@ class Matcher:
         ends = [each for step in (name, *between) for each in self._own.operands(step) if each not in between]
         ends = [each for each in dict.fromkeys(ends) if each in self._own.steps and each not in self._outputs]
         trials = [each for end in ends for each in self._fusions(end, between)]
-        if choice.distance > likeness.noise(self._pulled(choice.counterpart, expected), expected):
+        if choice.distance > likeness.noise(expected):
             doubted = [*between, *ends][:_SECOND_THOUGHTS]
-            trials += [(trial, _BETTER) for each in doubted for trial in self._alternatives(each)]
-        for trial, most in trials:
+            trials += [(trial, False) for each in doubted for trial in self._alternatives(each)]
+        before = self._misfit(choice, expected) if trials else 0
+        for trial, is_likely in trials:
             for each in sorted(between, key=self._ours.bits.__getitem__):
                 if each not in trial.maps[0]:
                     self._settle(each, None, self._expected(each, trial), trial)
-            after = self._choose(name, expected := self._expected(name, trial), trial)
-            if after.distance <= most * choice.distance and after.distance < _NEAR and (choice.distance or most > 1):
-                return trial, after, expected
+            choice = self._choose(name, expected := self._expected(name, trial), trial)
+            after = self._misfit(choice, expected)
+            if after <= _NO_WORSE * before if is_likely else after < min(_BETTER * before, _NEAR):
+                return trial, choice, expected
         return None
 
-    def _fusions(self, end: str, between: Sequence[str]) -> Iterator[tuple[_Matches, float]]:
-        """Each hands a tensor's counterpart on to a later one that is made from it alone, such as its ReLU."""
+    def _misfit(self, choice: _Choice, expected: Values) -> float:
+        """The distance, but for clipping. After a fault, values may be far from any that a range was chosen for."""
+        if not choice.counterpart or choice.distance == np.inf:
+            return np.inf
+        return min(choice.distance, likeness.distance(self._pulled(choice.counterpart, expected), expected, clips=True))
+
+    def _fusions(self, end: str, between: Sequence[str]) -> Iterator[tuple[_Matches, bool]]:
+        """Each hands a tensor's counterpart on to a later one that is made from it alone, such as its ReLU.
+
+        With each comes whether that tensor's own values speak for it.
+        """
         chain, found = [end], self._matches[end].counterpart
         for each in sorted(between, key=self._ours.bits.__getitem__)[: 4 * _SECOND_THOUGHTS]:
             if set(chain).issuperset(self._own.operands(each)) and self._own.kind(each) is not Kind.PRODUCT:
@@ -223,11 +249,18 @@ class Matcher:
         for last, name in reversed(list(enumerate(chain))[1:]):
             is_private = all(reader in chain[: last + 1] for each in chain[:last] for reader in self._own.readers[each])
             gap, moved = self._laid_out(found.name, values := unfused[name].values)
-            if is_private and gap not in (before, np.inf) and self._own.kind(name) is not Kind.COPY:
+            is_its_input = before < min(gap, _NEAR) and not (
+                _stem(found.name) != end and self._is_whole_layer(found.name)
+            )
+            if is_private and gap not in (before, np.inf) and self._ours.origins[name] == name and not is_its_input:
                 trial = self._matches.new_child({each: unfused[each] for each in chain[:last]})
                 self._settle(name, self._rounded(name, moved, trial), values, trial)
-                is_likely = gap < before or (before > _NEAR and self._own.kind(name) is Kind.CLAMP)
-                yield trial, _NO_WORSE if is_likely else _BETTER
+                yield trial, gap < before or (before > _NEAR and self._own.kind(name) is Kind.CLAMP)
+
+    def _is_whole_layer(self, theirs: str) -> bool:
+        """Whether it is a tensor that comes after a bias and an activation, even if those have been lost."""
+        nodes = self._other.steps[theirs].nodes if theirs in self._other.steps else ()
+        return bool(self._other.tensors[theirs].quantization) or any(_FUSED in node.attrs for node in nodes)
 
     def _alternatives(self, name: str) -> Iterator[_Matches]:
         """Each gives a tensor another of its candidates."""

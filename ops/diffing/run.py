@@ -195,4 +195,4 @@ def _reading(node: Node, labels: Mapping[_Origin, Name]) -> Node:
 
 
 def _same_bits(a: Array, b: Array) -> bool:
-    return a is b or a.tobytes() == b.tobytes()
+    return a is b or (a.flat[:64].tobytes() == b.flat[:64].tobytes() and a.tobytes() == b.tobytes())

@@ -43,7 +43,9 @@ for kind in kinds:
         ratios = {name: float(each["xmodel_err"]) for name, each in errors.items()}
         path.with_name("ratios.json").write_text(json.dumps(ratios))
     elif kind == "qoperator":
-        quantize_static(source, path, Reader(), QuantFormat.QOperator, per_channel=True, activation_type=QuantType.QUInt8)
+        quantize_static(
+            source, path, Reader(), QuantFormat.QOperator, per_channel=True, activation_type=QuantType.QUInt8
+        )
     elif kind == "dynamic":
         quantize_dynamic(source, path, weight_type=QuantType.QUInt8)
     elif kind == "half":

@@ -3,11 +3,14 @@
 import asyncio
 import io
 import json
+import re
 import zipfile
 
 import numpy as np
+import onnx
 import pytest
 
+from support import twins
 from support.diffs import MODELS, arrays_in
 from support.servers import in_process, refusal
 from tensorops import errors
@@ -113,4 +116,62 @@ def test_the_command(tmp_path, capsys):
     np.save(lone, FAULTY["tanh_4"])
     assert json.loads(diff("--input", INPUTS, "--observed", f"tanh_4={lone}", "--json")[1])["first"]["node"] == 4
     assert "a second model" in diff("--input", INPUTS)[1]
-    assert "absent.npy" in diff(LOWERING, "--input", tmp_path / "absent.npy")[1]
+
+
+@pytest.fixture(scope="module")
+def pair(tmp_path_factory):
+    """A float model, its int8 twin in which relu2 clips, and a file for each of three samples."""
+    folder, samples = tmp_path_factory.mktemp("twins"), twins.images(3)
+    onnx.save(model := twins.convnet(), folder / "float.onnx")
+    onnx.save(twins.quantised(model, samples, {"relu2": 0.25}), folder / "int8.onnx")
+    for number, sample in enumerate(samples):
+        np.save(folder / f"sample{number}.npy", sample)
+    return folder / "float.onnx", folder / "int8.onnx", samples
+
+
+def test_samples_give_one_reply_by_every_route(pair, http, client, capsys):
+    model, other, samples = pair
+    assert main(["diff", str(model), str(other), "--samples", str(model.with_name("sample*.npy")), "--json"]) == 1
+    printed = json.loads(capsys.readouterr().out)
+    assert (printed["samples"], printed["worst"][0]) == (3, 4)
+    for path in (model, other):
+        client.put_program(path.stem, path, activate=False)
+        http.put(f"/v1/programs/{path.stem}", content=path.read_bytes(), headers={"content-type": "application/x-onnx"})
+    assert client.diff("float@1", samples=([each] for each in samples), against="int8@1") == printed
+    files = [("sample", ("a.npy", joined(npy.encode(each)))) for each in samples]
+    assert http.post("/v1/programs/float/diff", files=files, data={"spec": '{"against": "int8"}'}).json() == printed
+    body = {"against": "int8", "samples": [[samples[0].tolist()], [[1.0]]]}
+    detail = refusal(http.post("/v1/programs/float/diff", json=body), "rank_mismatch")
+    assert detail.startswith("cannot compare 'float' with 'int8': sample 1: ")
+    for more in ({"samples": []}, {"inputs": [1]}, {"against": None, "observed": {"y": 1}}):
+        refusal(http.post("/v1/programs/float/diff", json=body | more), "invalid_request")
+
+
+def test_the_command_as_a_gate(pair, capsys):
+    model, other, _ = pair
+    words = ["diff", str(model), str(other), "--input", str(model.with_name("sample0.npy")), "--min-sqnr"]
+    assert main([*words, "1"]) == 0
+    assert main([*words, "40"]) == 1
+    printed = capsys.readouterr().out
+    assert re.search(r"node 4, onnx.Relu: .* would gain .*\n +Its result's range, 0 to .*, clips", printed)
+    assert printed.endswith("The outputs do not reach 40 dB.\n")
+
+
+@pytest.mark.parametrize(
+    ("other", "words", "reason"),
+    [
+        ("sample0.npy", ["--input", "sample0.npy"], "sample0.npy: "),
+        ("absent.onnx", ["--input", "sample0.npy"], "absent.onnx"),
+        (MODEL, ["--input", "sample0.npy"], "the program takes shape [8, 16]"),
+        ("int8.onnx", ["--input", "absent.npy"], "absent.npy: No such file"),
+        ("int8.onnx", ["--samples", "absent*.npy"], "no file matches absent*.npy"),
+        ("int8.onnx", ["--samples", "sample0.npy", INPUTS], "inputs.npz: "),
+        ("int8.onnx", [], "needs 'x'"),
+    ],
+)
+def test_what_cannot_be_compared_exits_with_2_and_one_sentence(pair, monkeypatch, capsys, other, words, reason):
+    monkeypatch.chdir(pair[0].parent)
+    assert main(["diff", "float.onnx", str(other), *map(str, words)]) == 2
+    (line,) = capsys.readouterr().err.splitlines()
+    assert f"cannot compare float.onnx with {other}: " in line
+    assert reason in line

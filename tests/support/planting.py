@@ -26,7 +26,11 @@ def _changed(fault, array, rng):
         )
     if fault == "weight":
         return np.where(rng.random(array.shape) < rng.uniform(0.1, 1), rng.permuted(array), array)
-    return (array + rng.standard_normal(array.shape) * rng.uniform(1, 8) * np.abs(array).max()).astype(array.dtype)
+    return _within(array + rng.standard_normal(array.shape) * rng.uniform(1, 8) * np.abs(array).mean(), array.dtype)
+
+
+def _within(values, dtype):
+    return (values.clip(-(2**30), 2**30) if dtype == np.int32 else values).astype(dtype)
 
 
 def in_tflite(definition, fault, rng):
@@ -61,7 +65,7 @@ def _restate(nodes, name, part, old, value):
         if part == "scale" and is_product(reader["op"]):  # A bias is in steps of the input's scale.
             (given,) = (bias := named[reader["inputs"][2]])["inputs"]
             bias["inputs"] = [
-                given | {"data": np.int32(np.frombuffer(given["data"], np.int32) * old / value).tobytes()}
+                given | {"data": _within(np.frombuffer(given["data"], np.int32) * old / value, np.int32).tobytes()}
             ]
         if not roles:  # It works on the stored integers.
             attrs |= dict.fromkeys(attrs.keys() & {f"output_{part}"}, value)
