@@ -314,6 +314,10 @@ class CompareReply(TypedDict):
     agree: bool
     baseline: str | None
     results: dict[str, Outcome]
+    lacking: Annotated[
+        dict[str, list[str]],
+        Field(description="Each dialect that was left out, with the expression's ops that it lacks"),
+    ]
     differences: list[Difference]
     departures: list[KnownDeparture]
     observed: NotRequired[Verdict]

@@ -11,7 +11,7 @@ from tensorops.ops.dialects import DIALECTS
 from tensorops.ops.graphs import expression
 from tensorops.ops.graphs.calls import Reader, op_call, read_inputs
 from tensorops.ops.graphs.graph import Call, Edge, Name, Node, split_arguments
-from tensorops.ops.op import Role
+from tensorops.ops.op import Op, Role
 from tensorops.schemas.comparing import CompareRequest
 from tensorops.schemas.errors import ArityMismatch, InvalidRequest, TensorOpsError, Unprocessable
 from tensorops.schemas.limits import Limits
@@ -54,8 +54,13 @@ def for_op(request: CompareRequest, read: Reader, limits: Limits) -> tuple[dict[
     return {form.op.name: candidate(form) for form in _selected_forms(family, asked, request.ops)}, asked.op.name
 
 
-def for_expr(request: CompareRequest, read: Reader, limits: Limits) -> dict[str, Candidate]:
-    """By dialect, the expression with each NumPy op replaced by that dialect's form. Any other op stays as it is."""
+def for_expr(
+    request: CompareRequest, read: Reader, limits: Limits
+) -> tuple[dict[str, Candidate], dict[str, list[str]]]:
+    """By dialect, the expression with each NumPy op replaced by that dialect's form; or else the ops that it lacks.
+
+    An op that is written with another dialect's name stays as it is.
+    """
     if request.attrs or not (isinstance(request.inputs, dict) or not request.inputs):
         raise InvalidRequest("an expr takes its inputs as a map by name, and its attrs as keywords")
     inputs = read_inputs(request.inputs if isinstance(request.inputs, dict) else {}, read, limits)
@@ -69,12 +74,39 @@ def for_expr(request: CompareRequest, read: Reader, limits: Limits) -> dict[str,
                 f"with an expr, ops names dialects: {listing(known, 'or')}; got {quote(name)}", ("ops",)
             )
     call = Call(graph, {**inputs, **literals})
-    rewritten = {dialect: _in_dialect(call, dialect, read) for dialect in request.ops or known}
-    return {
-        dialect: each
-        for dialect, each in rewritten.items()
-        if request.ops or dialect == "numpy" or any(form.op.dialect == dialect for _, form in each.forms.values())
-    }
+    plain = _plain_nodes(call)
+    dialects = request.ops or ([name for name in known if name in families.DIALECTS] if plain else ["numpy"])
+    lacking = {dialect: ops for dialect in dialects if (ops := _lacked_by(dialect, plain))}
+    able = {dialect: _in_dialect(call, plain, dialect, read) for dialect in dialects if dialect not in lacking}
+    if len(able) + (request.observed is not None) < 2 and (lacking or not request.ops):
+        reasons = [f"{dialect} has no form of {listing(ops, 'or')}" for dialect, ops in lacking.items()]
+        raise InvalidRequest(
+            f"there is nothing to compare: {'; '.join(reasons) or 'the expr has no plain op'}. "
+            "See GET /v1/compare for the ops that can be compared",
+            ("expr",),
+        )
+    return able, lacking
+
+
+def _plain_nodes(call: Call) -> dict[Name, Op]:
+    """The op of each node that a dialect must have a form of. Arithmetic on bare scalars, as in `-2`, is Python's."""
+    scalars, plain = {name for name, given in call.inputs.items() if isinstance(given, Scalar)}, {}
+    for node in call.graph.nodes:
+        if node.on_scalars and scalars.issuperset(edge.source for edge in node.edges):
+            scalars.add(node.name)
+        elif node.op.dialect == "numpy":
+            plain[node.name] = node.op
+    return plain
+
+
+def _counterpart(op: Op, dialect: str) -> tuple[Family, Form] | None:
+    found = ((family, form) for family in families.families_of(op) for form in family.forms)
+    return next((pair for pair in found if pair[1].op.dialect == dialect), None)
+
+
+def _lacked_by(dialect: str, plain: Mapping[Name, Op]) -> list[str]:
+    ops = {op.name: op for op in plain.values()}
+    return [name for name, op in ops.items() if op.dialect != dialect and not _counterpart(op, dialect)]
 
 
 def _selected_forms(family: Family, asked: Form, wanted: Sequence[str] | None) -> list[Form]:
@@ -155,17 +187,15 @@ def _as_attr(value: Any) -> Any:
     return value.array.tolist()
 
 
-def _in_dialect(call: Call, dialect: str, read: Reader) -> Candidate:
+def _in_dialect(call: Call, plain: Mapping[Name, Op], dialect: str, read: Reader) -> Candidate:
     inputs, nodes = dict(call.inputs), []
     forms: dict[Name, tuple[Family, Form]] = {}
     try:
         for node in call.graph.nodes:
-            for family in families.families_of(node.op) if node.op.dialect == "numpy" else ():
-                plain = family.form_of(node.op)
-                target = next((form for form in family.forms if form.op.dialect == dialect), None)
-                if plain and target:
-                    forms[node.name] = (family, target)
-                    node = node if dialect == "numpy" else _with_op(node, plain, target, inputs, read)
+            if node.name in plain and (found := _counterpart(node.op, dialect)):
+                family, target = forms[node.name] = found
+                if dialect != "numpy" and (source := family.form_of(node.op)):
+                    node = _with_op(node, source, target, inputs, read)
             nodes.append(node)
     except Unprocessable as error:
         return Candidate(error, forms)

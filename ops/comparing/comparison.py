@@ -50,8 +50,9 @@ class Comparison:
                 self._largest = max(self._largest, 0 if given.array is None else given.array.size)
             return given
 
+        self._asked, self._lacking = "numpy", dict[str, list[str]]()
         if request.op is None:
-            self._candidates, self._asked = candidates.for_expr(request, read_and_measure, engine.limits), "numpy"
+            self._candidates, self._lacking = candidates.for_expr(request, read_and_measure, engine.limits)
         else:
             self._candidates, self._asked = candidates.for_op(request, read_and_measure, engine.limits)
         if any(isinstance(call, Call) and call.graph.draws for call, _ in self._candidates.values()):
@@ -100,6 +101,7 @@ class Comparison:
             "agree": not differences,
             "baseline": baseline and baseline.name,
             "results": {result.name: self._outcome(result) for result in results},
+            "lacking": self._lacking,
             "differences": differences,
             "departures": [found for result in results for found in _departures(result)],
         }
@@ -199,10 +201,8 @@ def _mismatch(actual: Tensor, expected: Tensor, tolerance: Tolerance | None) -> 
 def _differing_meanings(result: _Result, baseline: _Result) -> str | None:
     """A sentence on the first node whose semantics differ between the two results, if any does."""
     for node in (node for node in result.traced if node in baseline.traced):
-        found = [each.candidate.forms.get(node) for each in (result, baseline)]
-        if family := next((pair[0] for pair in found if pair), None):
-            # Where a dialect has no form of its own, the expression keeps the NumPy op.
-            own, other = (pair[1] if pair else family.forms[0] for pair in found)
+        if node in result.candidate.forms:
+            (family, own), (_, other) = result.candidate.forms[node], baseline.candidate.forms[node]
             text = family.meaning(own, result.traced[node]), family.meaning(other, baseline.traced[node])
             if text[0] != text[1]:
                 return f"{own.op.name} {text[0]}, whereas {other.op.name} {text[1]}."

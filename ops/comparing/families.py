@@ -254,6 +254,7 @@ _STRUCTURAL = [
 ]
 
 FAMILIES = [SELECT, COORDINATES, ADD, *_ARITHMETIC, *map(_family, _SAME_MEANING), *_STRUCTURAL]
+DIALECTS = {each.op.dialect for family in FAMILIES for each in family.forms}
 
 
 def families_of(op: Op) -> list[Family]:

@@ -69,6 +69,7 @@ def _print_comparison(reply: Mapping[str, Any]) -> None:
         agreeing = "baseline" if name == reply["baseline"] else "same"
         verdict = _describe_difference(differences[name]) if name in differences else agreeing
         rows.append((name, "; ".join(map(_describe_tensor, result["outputs"])), verdict))
+    rows += [(name, f"has no form of {', '.join(ops)}", "not compared") for name, ops in reply["lacking"].items()]
     print_table(["OP", "RESULT", "VERDICT"], rows)
 
     lines = [difference["rule"] for difference in reply["differences"]]
@@ -79,7 +80,9 @@ def _print_comparison(reply: Mapping[str, Any]) -> None:
         failed = [each for each in observed["differences"] if each["against"] == reply["baseline"]]
         lines += [f"observed fails: {_describe_difference(each)}. {each['rule']}" for each in failed]
         lines.append(f"observed matches {', '.join(observed['matches']) or 'no dialect'}")
-    print("", *map(printable, lines or ["All agree."]), sep="\n")
+    print(
+        "", *map(printable, lines or ["All that were compared agree." if reply["lacking"] else "All agree."]), sep="\n"
+    )
 
 
 def _describe_tensor(tensor: Mapping[str, Any]) -> str:

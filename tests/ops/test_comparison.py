@@ -153,7 +153,29 @@ def test_an_expression_is_rewritten_in_each_dialect(compare):
     assert "picks whole rows" in by_op(reply["differences"])["tflite"]["rule"]
     assert "(tosa.select)" in reply["results"]["tosa"]["error"]["detail"]
     reply = compare(expr="sum(clip(reshape(x, shape=[4]), 2, 3), axis=0)", inputs={"x": ROWS.astype("f4")})
-    assert (reply["agree"], data(reply, "tosa"), reply["results"]["onnx"]["ops"][-1]) == (True, 10, "onnx.ReduceSum")
+    assert (reply["agree"], data(reply, "onnx"), reply["results"]["onnx"]["ops"][-1]) == (True, 10, "onnx.ReduceSum")
+
+
+def test_a_dialect_that_lacks_an_op_says_so_and_does_not_count(compare):
+    reply = compare(expr="x // -2", inputs={"x": ROWS}, observed=ROWS // -2)
+    assert list(reply["results"]) == reply["observed"]["matches"] == ["numpy", "tflite"]
+    assert reply["lacking"] == {dialect: ["numpy.floor_divide"] for dialect in ("onnx", "tosa", "nd4j", "popxl")}
+    assert compare(expr="x + -(2 * 3)", inputs={"x": ROWS})["lacking"] == {}
+    assert compare(expr="median(x)", inputs={"x": f32(1, 2, 3)}, observed=2)["observed"]["matches"] == ["numpy"]
+
+
+@pytest.mark.parametrize(
+    ("expr", "ops", "reason"),
+    [
+        ("median(x) + 1", None, "onnx has no form of numpy.median"),
+        ("x // 2", ["numpy", "tosa"], "tosa has no form of numpy.floor_divide"),
+        ("x // 2", ["onnx"], "onnx has no form of numpy.floor_divide"),
+        ("onnx.Neg(x)", None, "no plain op"),
+    ],
+)
+def test_one_dialect_alone_is_not_said_to_agree(compare, expr, ops, reason):
+    with pytest.raises(errors.InvalidRequest, match=reason):
+        compare(expr=expr, inputs={"x": ROWS}, ops=ops)
 
 
 @pytest.mark.parametrize(

@@ -94,6 +94,7 @@ def command(request, http, capsys):
         ("compare where [true,false] [[1,2],[3,4]] 0 --ops onnx,tflite.select_v2", 0, "All agree."),
         ("compare where bool[2] float32[2,2] float32[2,2]", 1, "another meaning"),
         ("compare x+y x=f32[2] y=f32[2]", 0, "tflite.add, for some values: LiteRT"),
+        ("compare x//-2 x=i32[2]", 1, "has no form of numpy.floor_divide"),
         ("compare tosa.add [1,2] [1,2] --observed [2,5]", 1, "observed fails: 1 differing, first at [1]"),
         ("compare tosa.add [1,2] [1,2] --observed [2,5] --ulps 1", 0, "observed matches numpy.add"),
         ("translate tflite.select bool[2] f32[2,2] f32[2,2] --to tosa", 0, "tosa.reshape(condition, shape=[2, 1])"),
