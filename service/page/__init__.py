@@ -12,7 +12,7 @@ SWAGGER_FILES = ("swagger-ui-bundle.js", "swagger-ui.css", "favicon.png")
 _SCRIPTS = (
     *("common", "api"),
     *("ops", "question", "results", "dialects"),
-    *("seeded", "files", "layers", "models"),
+    *("seeded", "headers", "files", "layers", "details", "plot", "outcome", "models"),
     "address",
 )
 """Joined in this order into one script, so they share one scope. The last starts the page."""

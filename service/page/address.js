@@ -41,6 +41,7 @@ function followAddress() {
   byId("damaged").hidden = true;
   setQuestion(questionIn(fields));
   if (view === "dialects") compareDialects();
+  else compareIfChanged(); // The key may have been typed in the other view.
 }
 
 function goTo(name) {
@@ -51,8 +52,7 @@ function goTo(name) {
 }
 
 for (const name of VIEWS) byId(`to-${name}`).addEventListener("click", () => goTo(name));
-byId("key").addEventListener("input", () => view === "dialects" && compareAfterTyping());
-byId("key").addEventListener("change", () => view === "models" && compareModels());
+byId("key").addEventListener("input", () => (view === "dialects" ? compareAfterTyping() : retryAfterTyping()));
+byId("key").addEventListener("change", () => view === "models" && compareIfChanged());
 addEventListener("popstate", followAddress);
 followAddress();
-compareModels();

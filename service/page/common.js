@@ -1,11 +1,20 @@
 // What every part of the page uses: making elements, and writing numbers and sentences.
 
+const TYPING_PAUSE_MS = 200;
+
 const byId = (id) => document.getElementById(id);
 
 // Text only ever reaches the document as a text node.
 function element(tag, className, ...children) {
   const made = document.createElement(tag);
   if (className) made.className = className;
+  made.append(...children);
+  return made;
+}
+
+function svgElement(tag, attributes, ...children) {
+  const made = document.createElementNS(byId("curves").namespaceURI, tag);
+  for (const [name, value] of Object.entries(attributes)) made.setAttribute(name, value);
   made.append(...children);
   return made;
 }
@@ -18,7 +27,9 @@ function say(id, text, mood = "") {
 const grouped = (count) => count.toLocaleString("en");
 const counted = (count, noun) => `${grouped(count)} ${noun}${count === 1 ? "" : "s"}`;
 const verb = (count, plural) => (count === 1 ? `${plural}s` : plural);
+const sentences = (...texts) => texts.filter(Boolean).map((text) => text.replace(/\.?$/, ".")).join(" ");
 const listed = (words) => new Intl.ListFormat("en-GB").format(words);
+const roughly = (value) => String(Number(value.toPrecision(3)));
 const bracketed = (numbers) => `[${numbers.join(", ")}]`;
 const sizeOf = (shape) => shape.reduce((size, length) => size * length, 1);
 const isFloat = (dtype) => dtype.includes("float");

@@ -1,7 +1,5 @@
 // The view that compares dialects: asks the service whenever the question changes.
 
-const TYPING_PAUSE_MS = 200;
-
 let latestQuestion = 0; // A slow reply must not replace that to a later question.
 let typingTimer;
 let fittedOp; // The op for which the tensors were last named
@@ -9,7 +7,8 @@ let fittedOp; // The op for which the tensors were last named
 const shellQuoted = (text) => `'${text.replaceAll("'", "'\\''")}'`;
 
 function showCommand(body) {
-  const key = apiKey() ? ' -H "Authorization: Bearer $TENSOROPS_API_KEY"' : "";
+  const key = apiKey() ? ' -H "Authorization: Bearer ${TENSOROPS_API_KEY:?set it to your API key}"' : "";
+  byId("variable").hidden = !key || !body;
   byId("curl").textContent = body ? `curl -g ${shellQuoted(routeUrl("v1/compare"))}${key} -d ${shellQuoted(body)}` : "";
   byId("copy").textContent = "Copy";
   byId("copy").disabled = !body;
@@ -97,5 +96,8 @@ byId("example").addEventListener("click", () => {
   if (entry) setQuestion({ ...readQuestion(), ...exampleOf(entry) });
   compareDialects();
 });
-byId("retry").addEventListener("click", compareDialects);
+byId("retry").addEventListener("click", () => {
+  byId("summary").focus(); // The button is about to be hidden.
+  compareDialects();
+});
 byId("copy").addEventListener("click", copyCommand);

@@ -1,14 +1,15 @@
-// Draws a diff: a strip with a cell for each layer, and the chosen layer's details.
+// The words for a layer, and the strip with a cell for each.
 
 const STATES = {
   agrees: { sign: "✓", words: "agrees" },
   own: { sign: "✕", words: "differs by its own fault" },
   inherited: { sign: "→", words: "inherits a difference" },
-  unknown: { sign: "?", words: "differs, cause unknown" },
+  unknown: { sign: "?", words: "differs, and could not be run alone" },
   unmatched: { sign: "–", words: "has no match, so is not compared" },
 };
 
-let shownDiff; // The reply, with `sides`, the names of the two sides, and `chosen`, a place in the strip
+const NO_LOSS_DB = 200;
+const LONGEST_SHORT_NAME = 48;
 
 function stateOf(layer) {
   if (layer.matched == null) return "unmatched";
@@ -19,22 +20,12 @@ function stateOf(layer) {
 
 const isDifferent = (layer) => !["agrees", "unmatched"].includes(stateOf(layer));
 const layerName = (layer) => `${layer.tensor} (${layer.op}, node ${layer.node})`;
+const shortName = (layer) => layerName({ ...layer, tensor: shortened(layer.tensor) });
+const shortened = (name) => (name.length > LONGEST_SHORT_NAME ? `…${name.slice(1 - LONGEST_SHORT_NAME)}` : name);
+const loses = (ratio) => ratio != null && ratio < NO_LOSS_DB;
+const decibels = (ratio) => `${ratio.toFixed(1)} dB`;
+const lossText = (ratio) => (ratio == null ? "not known" : loses(ratio) ? `signal to noise ${decibels(ratio)}` : "none");
 const howMany = (layer) => `${grouped(layer.count)} of ${counted(layer.size, "element")} ${verb(layer.count, "differ")}`;
-
-function diffVerdict({ first, layers }, tolerant) {
-  const matched = layers.filter((layer) => layer.matched != null).length;
-  const left = layers.length - matched;
-  const rest = left ? ` ${counted(left, "layer")} ${left === 1 ? "has no match, and was" : "have no match, and were"} not compared.` : "";
-  if (!matched) return ["No layer has a match on the other side, so nothing was compared.", "bad"];
-  if (!first) {
-    const subject = matched === 1 ? "The one layer that was compared agrees" : `All ${grouped(matched)} layers that were compared agree`;
-    return [`${subject}, ${tolerant ? "within the tolerance" : "bit for bit"}.${rest}`, "good"];
-  }
-  const differing = layers.filter(isDifferent).length;
-  const rule = first.rule ? ` ${first.rule.replace(/\.?$/, ".")}` : "";
-  const all = `In all, ${grouped(differing)} of ${counted(matched, "compared layer")} ${verb(differing, "differ")}.`;
-  return [`The first difference is in ${layerName(first)}${first.count ? `: ${howMany(first)}` : ""}.${rule} ${all}${rest}`, "bad"];
-}
 
 function layerCell(layer, isFirst) {
   const state = stateOf(layer);
@@ -50,53 +41,6 @@ function legendItems(layers) {
   });
 }
 
-// A bar for each run of elements, as tall as the share of them that differs.
-function spreadMap({ spread, size, shape }) {
-  const startOf = (run) => Math.floor((run * size) / spread.length);
-  const at = (place) => bracketed(indexAt(place, shape));
-  const most = Math.max(...spread);
-  const bars = spread.map((count, run) => {
-    const bar = element("span", count ? "some" : "");
-    bar.style.setProperty("--share", count / most);
-    bar.title = `${at(startOf(run))} to ${at(startOf(run + 1) - 1)}: ${grouped(count)} ${verb(count, "differ")}`;
-    return bar;
-  });
-  const [from, to] = [startOf(spread.findIndex(Boolean)), startOf(spread.findLastIndex(Boolean) + 1) - 1];
-  const where = from === to ? `The difference is at ${at(from)}.` : `All differences lie between ${at(from)} and ${at(to)}.`;
-  const run = size === spread.length ? "one element" : `${size % spread.length ? "about " : ""}${counted(Math.round(size / spread.length), "element")}`;
-  return element("figure", "",
-    Object.assign(element("div", "spread", ...bars), { role: "img", ariaLabel: `A map of the differences. ${where}` }),
-    element("div", "ends", element("span", "", at(0)), element("span", "", at(size - 1))),
-    element("figcaption", "", `${where} Each bar stands for ${run}, in row-major order; the tallest has ${grouped(most)} that ${verb(most, "differ")}.`));
-}
-
-function placesTable({ places, count, dtype }, sides) {
-  const row = (tag, texts) => element("tr", "", ...texts.map((text) => element(tag, "", text)));
-  const caption = places.length < count ? `The first ${places.length} of ${grouped(count)} that differ` : "Every element that differs";
-  const rows = places.map(({ index, value, other }) => row("td", [bracketed(index), numberText(value, dtype), numberText(other, dtype)]));
-  return element("table", "places", element("caption", "", caption),
-    element("thead", "", row("th", ["Index", ...sides])), element("tbody", "", ...rows));
-}
-
-function layerDetails(layer, sides) {
-  const own = layer.own_count === 0 ? "no element differs" : layer.own_count && howMany({ ...layer, count: layer.own_count });
-  const facts = [
-    ["Tensor", `${layer.dtype}, shape ${bracketed(layer.shape)}`],
-    ["Compared with", layer.matched != null && `${layer.matched} in ${sides[1]}`],
-    ["Result", layer.count > 0 && howMany(layer)],
-    ["Largest difference", layer.count > 0 && layer.max_abs != null && numberText(layer.max_abs, layer.dtype)],
-    ["Given the other side's inputs", (isDifferent(layer) || layer.own_count > 0) && own],
-    ["Why", layer.rule],
-  ].filter(([, text]) => text);
-  return [
-    element("div", "",
-      element("h2", "", `${layerName(layer)} ${STATES[stateOf(layer)].words}`),
-      element("dl", "", ...facts.flatMap(([term, text]) => [element("dt", "", term), element("dd", "", text)])),
-      ...(layer.spread?.some(Boolean) ? [spreadMap(layer)] : [])),
-    ...(layer.places?.length ? [placesTable(layer, sides)] : []),
-  ];
-}
-
 // The nearest layer that differs and is not known to have inherited that.
 function faultBeside(step) {
   const isFault = (layer) => ["own", "unknown"].includes(stateOf(layer));
@@ -106,30 +50,18 @@ function faultBeside(step) {
 }
 
 // The strip is one stop for Tab, however long it is. The arrow keys move within it.
-function chooseLayer(place) {
+function markInStrip(former, place) {
   const cells = byId("strip").children;
-  Object.assign(cells[shownDiff.chosen], { tabIndex: -1, ariaPressed: "false" });
+  Object.assign(cells[former], { tabIndex: -1, ariaPressed: "false" });
   Object.assign(cells[place], { tabIndex: 0, ariaPressed: "true" });
-  shownDiff.chosen = place;
-  byId("details").replaceChildren(...layerDetails(shownDiff.layers[place], shownDiff.sides));
-  byId("earlier").disabled = faultBeside(-1) < 0;
-  byId("later").disabled = faultBeside(1) < 0;
+  // A button that is truly disabled would lose the focus.
+  byId("earlier").ariaDisabled = faultBeside(-1) < 0;
+  byId("later").ariaDisabled = faultBeside(1) < 0;
   reveal(cells[place], byId("strip"));
 }
 
-function showDiff(reply, sides, tolerant) {
-  const { layers, first } = reply;
-  const firstPlace = layers.findIndex((layer) => layer.node === first?.node && layer.tensor === first.tensor);
-  shownDiff = { layers, sides, chosen: 0 };
-  byId("strip").replaceChildren(...layers.map((layer, place) => layerCell(layer, place === firstPlace)));
-  byId("legend").replaceChildren(...legendItems(layers));
-  byId("diff").hidden = !layers.length;
-  say("verdict", ...diffVerdict(reply, tolerant));
-  if (layers.length) chooseLayer(Math.max(firstPlace, 0));
-}
-
 byId("strip").addEventListener("click", ({ target }) => {
-  if (target.matches("button")) chooseLayer([...byId("strip").children].indexOf(target));
+  if (target.matches("button")) showLayer([...byId("strip").children].indexOf(target));
 });
 byId("strip").addEventListener("keydown", (event) => {
   const cells = [...byId("strip").children];
@@ -140,5 +72,6 @@ byId("strip").addEventListener("keydown", (event) => {
   chooseLayer(clamp(shownDiff.chosen + steps[event.key], 0, cells.length - 1));
   cells[shownDiff.chosen].focus();
 });
-byId("earlier").addEventListener("click", () => chooseLayer(faultBeside(-1)));
-byId("later").addEventListener("click", () => chooseLayer(faultBeside(1)));
+for (const [id, step] of [["earlier", -1], ["later", 1]]) {
+  byId(id).addEventListener("click", () => faultBeside(step) >= 0 && chooseLayer(faultBeside(step)));
+}

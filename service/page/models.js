@@ -1,6 +1,11 @@
 // The view that compares models: stores them for the length of one diff, and deletes them again.
 
+const TOLERANCES = ["ulps", "atol", "rtol", "min_sqnr_db"];
+
 let latestDiff = 0;
+let comparedWith; // The key and the tolerance, as they were typed for the latest diff
+let hasFailed = false;
+let retryTimer;
 const storedNames = new Set(); // Programs that this page may have stored, and has not deleted
 
 function temporaryName() {
@@ -47,10 +52,11 @@ async function deleteModels(names) {
 }
 
 function readTolerance() {
-  const given = ["ulps", "atol", "rtol"].map((name) => [name, byId(name).value.trim()]).filter(([, text]) => text);
+  const given = TOLERANCES.map((name) => [name, byId(name).value.trim()]).filter(([, text]) => text);
   for (const [name, text] of given) {
     if (name === "ulps" && !(/^\d+$/.test(text) && Number.isSafeInteger(Number(text)))) throw new Error("The tolerance ulps must be a whole number, such as 2.");
-    if (!(Number.isFinite(Number(text)) && Number(text) >= 0)) throw new Error(`The tolerance ${name} must be a number of 0 or more, such as 1e-5.`);
+    if (name === "min_sqnr_db" && !Number.isFinite(Number(text))) throw new Error("The tolerance min_sqnr_db must be a number of decibels, such as 30.");
+    if (name !== "min_sqnr_db" && !(Number.isFinite(Number(text)) && Number(text) >= 0)) throw new Error(`The tolerance ${name} must be a number of 0 or more, such as 1e-5.`);
   }
   return given.length ? Object.fromEntries(given.map(([name, text]) => [name, Number(text)])) : undefined;
 }
@@ -64,17 +70,17 @@ async function checkReadable(file) {
   }
 }
 
-async function askForDiff({ model, other, inputs }, stored, notes) {
-  const spec = { tolerance: readTolerance() };
-  await Promise.all([...model, ...other, ...inputs].map(checkReadable));
+async function askForDiff(program, { other, inputs }, tolerance, stored, notes) {
+  const spec = { tolerance };
   const body = new FormData();
-  const program = await storeModel(model, stored);
-  if (isModel(other[0])) spec.against = versionOf(await storeModel(other, stored));
+  if (hasModel(other)) spec.against = versionOf(await storeModel(other, stored));
   else for (const file of other) body.append("observed", file);
-  for (const file of inputs) body.append("input", file);
-  const ask = async (more) => {
+  const part = areSamples(inputs, program.inputs) ? "sample" : "input";
+  for (const file of inputs) body.append(part, file);
+  if (part === "sample") notes.push(`The figures are over ${counted(inputs.length, "sample")}, one from each file.`);
+  const ask = (more) => {
     body.set("spec", JSON.stringify({ ...spec, ...more }));
-    return [await call("POST", `v1/programs/${versionOf(program)}/diff`, { body }), Boolean(spec.tolerance)];
+    return call("POST", `v1/programs/${versionOf(program)}/diff`, { body });
   };
   if (inputs.length || program.inputs.every((port) => port.optional)) return ask();
   if (!spec.against) {
@@ -89,7 +95,9 @@ async function askForDiff({ model, other, inputs }, stored, notes) {
   const made = seededInputs(program.inputs);
   notes.push(made.note);
   if (!spec.against) notes.push("Unless the dump came from those, its differences mean nothing: add the inputs that it came from.");
-  return ask({ inputs: made.inputs });
+  const reply = await ask({ inputs: made.inputs });
+  if (spec.against && isTwin(reply)) notes.push("A model is quantised for its real inputs, so add some before you trust these losses.");
+  return reply;
 }
 
 function clearDiff(text, mood) {
@@ -100,44 +108,82 @@ function clearDiff(text, mood) {
   return ++latestDiff;
 }
 
-async function compareModels() {
+// Asks for what is missing, if anything is.
+function askForFiles() {
   const { model, other } = slots;
-  byId("run").disabled = !model.length || !other.length;
-  if (!model.length) return clearDiff("Add a model, and a second model or a dump of its tensors.");
-  if (!other.length) return clearDiff(`Add a second model, or a dump, to compare ${model[0].name} with.`);
-  const sides = [model[0].name, isModel(other[0]) || other.length === 1 ? other[0].name : "the dump"];
+  byId("run").disabled = !model.length || !(other.length || unsorted.length);
+  if (!model.length) say("verdict", "Add a model, and a second model or a dump of its tensors.");
+  else if (byId("run").disabled) say("verdict", `Add a second model, or a dump, to compare ${model[0].name} with.`);
+  return byId("run").disabled;
+}
+
+// The model is stored first, since its inputs and outputs say what the unsorted files are.
+async function sortAndCompare(isLatest, stored, notes) {
+  const tolerance = readTolerance();
+  await Promise.all(Object.values(slots).flat().map(checkReadable));
+  if (!isLatest()) return;
+  const program = await storeModel(slots.model, stored);
+  const evidence = await Promise.all(unsorted.map((file) => evidenceOn(file, program)));
+  if (!isLatest()) return;
+  sortTensors(evidence);
+  if (askForFiles()) return;
+  const { model, other } = slots;
+  const sides = [model[0].name, hasModel(other) || other.length === 1 ? other[0].name : "the dump"];
   if (sides[0] === sides[1]) sides[1] = `the second ${sides[1]}`;
-  const turn = clearDiff(`Comparing ${sides[0]} with ${sides[1]}…`);
-  const [stored, notes] = [new Map(), []];
+  say("verdict", `Comparing ${sides[0]} with ${sides[1]}…`);
+  const reply = await askForDiff(program, { ...slots }, tolerance, stored, notes);
+  if (isLatest()) showDiff(reply, sides, Boolean(tolerance));
+}
+
+const typedSettings = () => JSON.stringify(["key", ...TOLERANCES].map((id) => byId(id).value));
+
+async function compareModels() {
+  const turn = clearDiff("Reading the files…");
+  const [isLatest, stored, notes] = [() => turn === latestDiff, new Map(), []];
+  let refusal;
+  comparedWith = typedSettings();
   byId("outcome").ariaBusy = "true";
   try {
-    const [reply, tolerant] = await askForDiff({ ...slots }, stored, notes);
-    if (turn === latestDiff) showDiff(reply, sides, tolerant);
+    if (!askForFiles()) await sortAndCompare(isLatest, stored, notes);
   } catch (error) {
-    const message = [...stored].reduce((text, [name, file]) => text.replaceAll(new RegExp(`${name}(@1)?`, "g"), () => file), error.message);
-    if (turn === latestDiff) say("verdict", message, "bad");
+    refusal = [...stored].reduce((text, [name, file]) => text.replaceAll(new RegExp(`${name}(@1)?`, "g"), () => file), error.message);
+    if (isLatest()) say("verdict", refusal, "bad");
   }
   const left = await deleteModels([...stored.keys()]);
-  if (turn !== latestDiff) return;
+  if (!isLatest()) return;
   if (left.length) notes.push(`The service may still hold ${listed(left)}, which this page stored and could not delete.`);
-  byId("notes").textContent = notes.join(" ");
+  if (unsorted.length) notes.push(`Kept until a model shows what they are: ${namesOf(unsorted)}.`);
+  hasFailed = Boolean(refusal);
+  byId("notes").textContent = [...fileNotes, ...notes].join(" ");
   byId("outcome").ariaBusy = "false";
+}
+
+function compareIfChanged() {
+  if (typedSettings() !== comparedWith) compareModels();
+}
+
+// A diff may take long, so typing starts one only to replace a refusal.
+function retryAfterTyping() {
+  clearTimeout(retryTimer);
+  if (hasFailed) retryTimer = setTimeout(compareIfChanged, TYPING_PAUSE_MS);
 }
 
 function receiveFiles(files, slot) {
   try {
     takeFiles(files, slot);
+    compareModels();
   } catch (error) {
-    return clearDiff(error.message, "bad");
+    clearDiff(error.message, "bad");
   }
-  compareModels();
+  const { top, bottom } = byId("verdict").getBoundingClientRect();
+  if (top < 0 || bottom > innerHeight) byId("verdict").scrollIntoView({ block: "nearest" });
 }
 
 const slotAt = (target) => target.closest?.("[data-slot]")?.dataset.slot;
 const hasFiles = (event) => event.dataTransfer.types.includes("Files");
 
 byId("files").addEventListener("change", ({ target }) => {
-  if (target.type !== "file") return compareModels();
+  if (target.type !== "file") return compareIfChanged();
   const files = [...target.files];
   target.value = ""; // So that choosing the same file again counts as a change
   if (files.length) receiveFiles(files, slotAt(target));
@@ -147,6 +193,7 @@ byId("files").addEventListener("click", ({ target }) => {
   target.parentElement.querySelector("input").focus();
   receiveFiles([], slotAt(target));
 });
+byId("tolerance").addEventListener("input", retryAfterTyping);
 byId("run").addEventListener("click", compareModels);
 document.addEventListener("dragover", (event) => {
   if (hasFiles(event)) event.preventDefault();

@@ -72,10 +72,11 @@ function grid(tensor, focus, largest) {
 function statusOf(name, result, difference, baseline) {
   if (result.error) return `Refuses these inputs (${result.error.code})`;
   if (!difference) return name === baseline ? "The baseline for the others" : "Same as the baseline";
-  if (difference.kind !== "values") return `Gives another ${difference.kind}`;
+  const where = result.outputs.length > 1 ? ` in ${difference.output}` : "";
+  if (difference.kind !== "values") return `Gives another ${difference.kind}${where}`;
   const { count, first_index: index } = difference;
-  if (!index.length) return "The value differs";
-  return `${counted(count, "element")} ${verb(count, "differ")}, ${count === 1 ? "" : "the first "}at index ${bracketed(index)}`;
+  if (!index.length) return `The value differs${where}`;
+  return `${counted(count, "element")} ${verb(count, "differ")}${where}, ${count === 1 ? "" : "the first "}at index ${bracketed(index)}`;
 }
 
 function resultCard({ name, result, difference }, grids, reply) {
@@ -89,9 +90,14 @@ function resultCard({ name, result, difference }, grids, reply) {
   return made;
 }
 
+function lackingCard([name, ops]) {
+  return element("article", "lacking", element("h2", "", name), element("p", "status", `Not compared: it has no form of ${listed(ops)}`));
+}
+
 function verdictOf(reply, results) {
-  if (reply.agree) return `All ${results.length} agree, bit for bit.`;
-  if (!reply.baseline) return `All ${results.length} refuse these inputs.`;
+  const all = `All ${results.length}${Object.keys(reply.lacking).length ? " that were compared" : ""}`;
+  if (reply.agree) return `${all} agree, bit for bit.`;
+  if (!reply.baseline) return `${all} refuse these inputs.`;
   const refusing = results.filter(({ result }) => result.error).length;
   const differing = reply.differences.length - refusing;
   const agreeing = results.length - 1 - differing - refusing;
@@ -116,10 +122,13 @@ function showResults(reply) {
   const focusOf = (tensor) =>
     tensor.first ?? all.find((each) => each.marks.size && each.name === tensor.name && String(each.shape) === String(tensor.shape))?.first;
   const box = byId("results");
-  box.replaceChildren(...results.map((each) =>
-    resultCard(each, each.tensors.flatMap((tensor) => grid(tensor, focusOf(tensor), largest)), reply)));
+  const gridsOf = ({ tensors }) => tensors.flatMap((tensor) =>
+    [...(tensors.length > 1 ? [element("h3", "", tensor.name)] : []), ...grid(tensor, focusOf(tensor), largest)]);
+  box.replaceChildren(...results.map((each) => resultCard(each, gridsOf(each), reply)), ...Object.entries(reply.lacking).map(lackingCard));
   const widest = Math.max(0, ...[...box.querySelectorAll("table")].map((table) => table.offsetWidth));
   box.style.setProperty("--widest", `${widest + CARD_EDGES_PX}px`);
   for (const each of box.querySelectorAll(".grid:has(.marked)")) reveal(each.querySelector(".marked"), each);
-  say("summary", verdictOf(reply, results), reply.agree ? "good" : "bad");
+  const lacking = Object.keys(reply.lacking);
+  const left = lacking.length ? ` Left out for lack of an op: ${listed(lacking)}.` : "";
+  say("summary", verdictOf(reply, results) + left, reply.agree ? "good" : "bad");
 }

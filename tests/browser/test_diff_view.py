@@ -1,5 +1,6 @@
 """Comparing models on the page. With DIFF_SCREENSHOT set to a path, the first test also saves its picture."""
 
+import json
 import os
 import threading
 from pathlib import Path
@@ -10,10 +11,10 @@ import onnx.parser
 import pytest
 from onnx import numpy_helper
 
-from support.browser import END, LEFT, TAB
+from support.browser import END, ENTER, LEFT, TAB
 from support.runtimes import PYTHON, needs_runtimes
 from support.servers import in_process, wait_for
-from tensorops.schemas.replies import DiffReply, Layer
+from tensorops.schemas.replies import Layer
 
 pytestmark = needs_runtimes
 
@@ -103,7 +104,7 @@ def test_two_dropped_models_give_a_strip_with_the_first_difference_marked(page, 
     assert page.texts(".places tbody tr:first-child td") == ["[0, 5, 10]", "45.375", "45.875"]
     bars = page.evaluate("[...document.querySelectorAll('.spread span')].map(each => each.className)")
     assert [run for run, name in enumerate(bars) if name] == [(5 * 64 + column) // 2 for column in range(10, 40, 3)]
-    assert "between [0, 5, 10] and [0, 5, 37]" in page.texts("figcaption")[0]
+    assert "between [0, 5, 10] and [0, 5, 37]" in page.texts("#details figcaption")[-1]
     assert temporary_programs(http) == []
     assert page.complaints() == []
 
@@ -126,7 +127,7 @@ def test_a_tolerance_excuses_small_differences(page, good, faulty, x):
     verdict(page, "The first difference")
     page.type("#atol", f"a little{TAB}")
     verdict(page, "atol must be a number")
-    page.type("#atol", f"0.75{TAB}")
+    page.type("#atol", "0.75")
     assert verdict(page, "agree") == "All 12 layers that were compared agree, within the tolerance."
 
 
@@ -151,10 +152,51 @@ def test_with_no_input_files_a_dump_gives_its_own_or_is_warned_of(page, tmp_path
     np.savez(tmp_path / "whole.npz", x=X, sum0=X + 1)
     page.drop("h1", good, tmp_path / "whole.npz")
     verdict(page, "The one layer that was compared agrees")
-    assert page.texts("#notes") == ["The inputs are those in the dump."]
+    assert page.texts("#notes") == ["Taken as the dump: whole.npz. The inputs are those in the dump."]
     page.pick("#other", saved(tmp_path / "sum0.npy", X + 1))
     verdict(page, "The first difference is in sum0")
     assert "its differences mean nothing" in page.texts("#notes")[0]
+
+
+def test_dropped_tensors_are_sorted_by_what_fits_the_model_and_none_goes_unsaid(page, http, tmp_path, good, faulty):
+    page.drop("h1", saved(tmp_path / "photo.npy", X))
+    verdict(page, "Add a model")
+    assert page.texts("#notes") == ["Kept until a model shows what they are: photo.npy."]
+    page.drop("h1", good)
+    verdict(page, "Add a second model")
+    assert page.texts(".chosen") == ["good.onnx", "", "photo.npy"]
+    page.drop("h1", saved(tmp_path / "device.npy", X + BLOCKS))
+    verdict(page, "The one layer that was compared agrees")
+    page.drop("h1", faulty)
+    verdict(page, "The first difference is in sum2")
+    assert page.texts(".chosen") == ["good.onnx", "faulty.onnx", "photo.npy"]
+    assert page.texts("#notes") == ["No longer used: device.npy."]
+    page.drop("h1", saved(tmp_path / "board_output.npy", X))
+    wait_for(lambda: "not used beside a second model: board_output.npy" in page.texts("#notes")[0], 40)
+    assert page.texts(".chosen")[2] == "photo.npy"
+    assert temporary_programs(http) == []
+
+
+def test_a_file_that_holds_only_inputs_is_no_dump(page, tmp_path, good):
+    np.savez(tmp_path / "a.npz", x=X)
+    header = json.dumps({"x": {"dtype": "F32", "shape": X.shape, "data_offsets": [0, X.nbytes]}}).encode()
+    (tmp_path / "b.safetensors").write_bytes(len(header).to_bytes(8, "little") + header + X.tobytes())
+    page.drop("h1", good, tmp_path / "a.npz", tmp_path / "b.safetensors")
+    verdict(page, "Add a second model")
+    assert page.texts(".chosen") == ["good.onnx", "", "a.npz and b.safetensors"]
+
+
+def test_on_a_phone_the_refusal_or_the_result_is_in_view(page, tmp_path, good, faulty):
+    (tmp_path / "notes.txt").write_text("not a model")
+    with page.as_phone():
+        for box, file, words in (
+            ("#model", tmp_path / "notes.txt", "is not a model"),
+            ("#model", good, "Add a second"),
+            ("#other", faulty, "The first difference"),
+        ):
+            page.pick(box, file)
+            verdict(page, words)
+            assert page.is_on_screen("#verdict")
 
 
 def test_a_tflite_model_agrees_with_its_lowering_to_tosa(page):
@@ -189,7 +231,9 @@ def test_a_thousand_layers_on_a_phone_and_by_keyboard(page, tmp_path):
             assert page.evaluate("document.activeElement.ariaLabel").startswith(heading)
             assert page.texts("#details h2")[0].startswith(heading)
         page.click("#earlier")
+        page.press(ENTER)
         assert page.texts("#details h2")[0].startswith("t901 ")
+        assert page.evaluate("[document.activeElement.id, document.activeElement.ariaDisabled]") == ["earlier", "true"]
 
 
 def test_on_a_phone_each_control_has_its_own_label_and_room_to_tap(page, good, faulty, x):
@@ -202,21 +246,61 @@ def test_on_a_phone_each_control_has_its_own_label_and_room_to_tap(page, good, f
     assert min(sides) >= 44
 
 
+def layer(node, **fields):
+    described = {"node": node, "op": "Add", "tensor": f"t{node}", "dtype": "int8", "shape": [4], "size": 4}
+    return dict.fromkeys(Layer.__annotations__) | described | {"places": [], "spread": []} | fields
+
+
+def show(page, layers, other="b", **fields):
+    """Draws a reply that would be hard to get from real models."""
+    reply = {"agree": False, "first": layers[0], "layers": layers, "worst": [], "outputs": [], "samples": 1} | fields
+    page.evaluate("showDiff(arguments[0], ['a', arguments[1]])", reply, other)
+    return page.texts("#verdict")[0]
+
+
 def test_each_state_has_its_own_sign_and_names_stay_text(page):
     name = "<img id=made src=x>"
     counts = [(0, 0), (2, 1), (2, 0), (2, None)]
-    common = {"op": "Add", "tensor": name, "dtype": "int8", "shape": [4], "size": 4, "places": [], "spread": []}
-    common = dict.fromkeys(Layer.__annotations__) | common
-    layers = [Layer(common, node=n, matched=name, count=count, own_count=own) for n, (count, own) in enumerate(counts)]
-    layers[1]["rule"] = "One rounds up."
-    reply = DiffReply(agree=False, first=layers[1], layers=[*layers, Layer(common, node=4)])
-    page.evaluate("showDiff(arguments[0], ['a', arguments[1]])", reply, name)
-    assert strip(page) == "✓✕→?\N{EN DASH}"
-    assert page.texts("#verdict") == [
+    layers = [layer(n, tensor=name, matched=name, count=count, own_count=own) for n, (count, own) in enumerate(counts)]
+    histogram = {"low": 0, "high": 1, "counts": [1] * 32, "other": [1] * 32}
+    layers[1] |= {"rule": "One rounds up.", "sqnr_db": 20, "own_sqnr_db": 20, "histogram": histogram}
+    layers[3]["rule"] = "One rounds down."
+    outputs = [{"name": name, "matched": name, "agree": False, "sqnr_db": 20, "cosine": 1, "rule": name}] * 2
+    assert show(page, [*layers, layer(4)], name, first=layers[1], worst=[1], outputs=outputs) == (
         f"The first difference is in {name} (Add, node 1): 2 of 4 elements differ. One rounds up. "
+        "The outputs differ, with a signal-to-noise ratio of 20.0 dB at worst. "
         "In all, 3 of 4 compared layers differ. 1 layer has no match, and was not compared."
-    ]
+    )
+    assert strip(page) == "✓✕→?\N{EN DASH}"
     assert page.evaluate("document.getElementById('made')") is None
+    page.click("#later")
+    assert "One rounds down." in page.texts("#details")[0]
+    assert "unknown" not in page.texts("#details")[0]
+
+
+def test_five_hundred_layers_in_the_plot_on_a_phone_and_by_keyboard(page):
+    lossy = {"matched": "q", "count": 4, "own_count": 4, "cosine": 0.9}
+    layers = [layer(n, **lossy, own_sqnr_db=12 if n == 300 else 40, sqnr_db=11 if n >= 300 else 30) for n in range(500)]
+    layers[499] = layer(499)
+    with page.as_phone():
+        show(page, layers, worst=[300, *range(300)])
+        assert page.evaluate("document.documentElement.scrollWidth") == 360
+        page.click("#worst li:last-child button")
+        page.press(TAB)
+        for keys, spoken in (
+            (LEFT, "t2 (Add, node 2). Own loss: signal to noise 40.0 dB. Accumulated loss: signal to noise 30.0 dB"),
+            (END, "t499 (Add, node 499) has no match, so is not compared"),
+        ):
+            page.press(keys)
+            assert page.evaluate("document.activeElement.ariaValueText") == spoken
+            assert page.texts("#details h2")[0].startswith(spoken[:12])
+        page.click_across("#curves", 308 / 500)  # A finger misses a bar that is half a pixel wide.
+        assert page.texts("#details h2")[0].startswith("t300 ")
+        assert page.is_on_screen("#details h2")
+        labels, sides = zip(*page.controls(), strict=True)
+    assert all(labels)
+    assert min(sides) >= 44
+    assert page.complaints() == []
 
 
 def test_bad_files_give_a_sentence_and_leave_no_program_behind(page, http, tmp_path, good, faulty):
@@ -258,5 +342,5 @@ def test_it_works_with_a_key(browser, tmp_path, good, faulty):
         browser.open(str(http.base_url))
         browser.drop("h1", good, faulty)
         verdict(browser, "needs an API key")
-        browser.type("#key", f"open-sesame-0123456789{TAB}")
+        browser.type("#key", "open-sesame-0123456789")
         assert "sum2" in verdict(browser, "The first difference")

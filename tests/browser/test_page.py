@@ -111,6 +111,16 @@ def test_an_expression_runs_in_each_dialect(page):
     assert shown(page, "tflite", "2 4! 0! 0")["onnx"]["cells"] == "2 0 4 0"
 
 
+def test_a_dialect_that_lacks_an_op_is_left_out_and_several_outputs_have_names(browser, http):
+    with browser.as_phone():
+        browser.open(link(http, "add", ("x", "int32", [7, -7]), expr="x // -2, x + 1"))
+        cards = shown(browser, "tflite", "-4 3 8 -6")
+        assert browser.is_on_screen("#summary")
+    assert cards["onnx"]["text"] == "onnxNot compared: it has no form of numpy.floor_divide"
+    assert browser.texts("#summary")[0].startswith("All 2 that were compared agree, bit for bit. Left out for lack")
+    assert browser.texts("article:first-child h3") == ["output_0", "output_1"]
+
+
 def test_typed_text_stays_text_on_the_page_and_in_the_shell(page):
     page.type("#expr", "x + 1")
     name = "<b id=made>it's</b> $(echo a) `echo b`"
@@ -135,6 +145,10 @@ def test_it_works_with_a_key_and_never_shows_it(browser, tmp_path):
         shown(browser, "tflite.select", "1 2! 0! 0")
         assert "sesame" not in browser.texts("body")[0] + browser.send("url")
         assert run_curl(browser, TENSOROPS_API_KEY="open-sesame-0123456789")["agree"] is False
+        assert browser.is_shown("#variable")
+        with pytest.raises(subprocess.CalledProcessError) as unset:
+            run_curl(browser, TENSOROPS_API_KEY="")
+        assert b"TENSOROPS_API_KEY: set it to your API key" in unset.value.stderr
 
 
 def test_the_address_holds_the_comparison_through_a_reload_a_link_and_back(page):
@@ -264,6 +278,7 @@ def test_a_failed_call_gives_a_sentence_and_can_be_tried_again(browser, proxy, t
     proxy.trouble = lambda *_: None
     browser.click("#retry")
     shown(browser, "onnx.Where", "1 7 3 7")
+    assert browser.evaluate("document.activeElement.id") == "summary"
 
 
 @pytest.mark.parametrize(

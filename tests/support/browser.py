@@ -17,13 +17,17 @@ FLAGS = [
     *(["--no-sandbox"] if os.geteuid() == 0 else []),  # Chromium will not start as root with its sandbox.
 ]
 SELECT_ALL = "\ue009a\ue000"  # Control and A, and then every key up
-TAB, END, LEFT = "\ue004", "\ue010", "\ue012"
+TAB, ENTER, END, LEFT = "\ue004", "\ue007", "\ue010", "\ue012"
 
 _CENTRE = "(b => [b.x + b.width / 2, b.y + b.height / 2])(document.querySelector(arguments[0]).getBoundingClientRect())"
 _IS_SHOWN = "document.querySelector(arguments[0]).checkVisibility({visibilityProperty: true})"
 _IS_IN_VIEW = """(inner => {
     const [a, b] = [inner, inner.closest(".grid, #strip")].map(each => each.getBoundingClientRect());
     return a.left >= b.left && a.right <= b.right && a.top >= b.top && a.bottom <= b.bottom;
+})(document.querySelector(arguments[0]))"""
+_IS_ON_SCREEN = """(inner => {
+    const {left, top, height} = inner.getBoundingClientRect();
+    return [top + 2, top + height - 2].every(y => inner.contains(document.elementFromPoint(left + 4, y)));
 })(document.querySelector(arguments[0]))"""
 _CONTROLS = """[...document.querySelectorAll("input, select, textarea, button, a")]
     .filter(each => each.checkVisibility())
@@ -64,6 +68,14 @@ class Browser:
     def click(self, selector):
         self.send(f"{self._find('css selector', selector)}/click", {})
 
+    def click_across(self, selector, share):
+        """Clicks at this share of the element's width."""
+        self.evaluate("document.querySelector(arguments[0]).scrollIntoView({block: 'center'})", selector)
+        box = self.evaluate("document.querySelector(arguments[0]).getBoundingClientRect()", selector)
+        at = {"x": box["x"] + share * box["width"], "y": box["y"] + box["height"] / 2}
+        for kind in ("mousePressed", "mouseReleased"):
+            self.devtools("Input.dispatchMouseEvent", type=kind, button="left", clickCount=1, **at)
+
     def choose(self, selector, option):
         self.send(f"{self._find('css selector', selector)}/value", {"text": option})
 
@@ -89,6 +101,10 @@ class Browser:
     def is_in_view(self, selector):
         """Whether the first match shows within whatever scrolls around it, wherever the page itself is scrolled."""
         return self.evaluate(_IS_IN_VIEW, selector)
+
+    def is_on_screen(self, selector):
+        """Whether the first match shows from top to bottom, as the page is scrolled now, with nothing over it."""
+        return self.evaluate(_IS_ON_SCREEN, selector)
 
     def controls(self):
         """What a screen reader calls each control that is shown, and the shorter side of what can be tapped."""
