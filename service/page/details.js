@@ -1,7 +1,8 @@
 // Draws the chosen layer: its figures, its two distributions, and where its elements differ.
 
 // A bar for each run of elements, as tall as the share of them that differs.
-function spreadMap({ spread, size, shape }) {
+function spreadMap({ spread, shape }) {
+  const size = sizeOf(shape); // Of one sample
   const startOf = (run) => Math.floor((run * size) / spread.length);
   const at = (place) => bracketed(indexAt(place, shape));
   const most = Math.max(...spread);
@@ -52,11 +53,12 @@ function distributions({ histogram: { low, high, counts, other }, range }, sides
       range ? element("span", "key limits", `Clipping range, ${rangeText(range)}`) : "", " How often each value occurs, on a logarithmic scale."));
 }
 
-function layerDetails(layer, sides) {
+// In a twin, some loss of its own is no fault in a layer.
+function layerDetails(layer, { sides, isOfTwin }) {
+  const state = isOfTwin && stateOf(layer) === "own" ? "adds a loss of its own" : STATES[stateOf(layer)].words;
   const own = layer.own_count === 0 ? "no element differs" : layer.own_count && howMany({ ...layer, count: layer.own_count });
   const hasLoss = loses(layer.sqnr_db) || loses(layer.own_sqnr_db);
   const facts = [
-    ["Why", layer.rule],
     ["Own loss", hasLoss && lossText(layer.own_sqnr_db)],
     ["Accumulated loss", hasLoss && lossText(layer.sqnr_db)],
     ["Without its own loss", layer.gain_db != null && `the outputs would ${layer.gain_db < 0 ? "lose" : "gain"} ${decibels(Math.abs(layer.gain_db))}`],
@@ -69,10 +71,10 @@ function layerDetails(layer, sides) {
     ["Given the other side's inputs", (isDifferent(layer) || layer.own_count > 0) && own],
   ].filter(([, text]) => text);
   return [
-    element("div", "",
-      element("h2", "", `${layerName(layer)} ${STATES[stateOf(layer)].words}`),
-      layer.histogram ? distributions(layer, sides) : "",
-      element("dl", "", ...facts.flatMap(([term, text]) => [element("dt", "", term), element("dd", "", text)]))),
-    layer.places?.length ? element("div", "", layer.spread?.some(Boolean) ? spreadMap(layer) : "", placesTable(layer, sides)) : "",
-  ];
+    element("div", "title", element("h2", "", `${layerName(layer)} ${state}`), layer.rule ? element("p", "cause", layer.rule) : ""),
+    layer.histogram && distributions(layer, sides),
+    element("dl", "", ...facts.flatMap(([term, text]) => [element("dt", "", term), element("dd", "", text)])),
+    layer.count < layer.size && layer.spread.some(Boolean) && spreadMap(layer),
+    layer.places.length && placesTable(layer, sides),
+  ].filter(Boolean);
 }

@@ -75,9 +75,10 @@ async function askForDiff(program, { other, inputs }, tolerance, stored, notes) 
   const body = new FormData();
   if (hasModel(other)) spec.against = versionOf(await storeModel(other, stored));
   else for (const file of other) body.append("observed", file);
-  const part = areSamples(inputs, program.inputs) ? "sample" : "input";
+  // A lone file may hold a batch, which the service takes row by row only as a sample.
+  const part = areSamples(inputs, program.inputs) || (spec.against && inputs.length === 1) ? "sample" : "input";
   for (const file of inputs) body.append(part, file);
-  if (part === "sample") notes.push(`The figures are over ${counted(inputs.length, "sample")}, one from each file.`);
+  if (part === "sample" && !spec.against) throw new Error(`A dump comes from one sample, but the inputs hold ${inputs.length}. Keep the one that it came from.`);
   const ask = (more) => {
     body.set("spec", JSON.stringify({ ...spec, ...more }));
     return call("POST", `v1/programs/${versionOf(program)}/diff`, { body });
@@ -132,6 +133,7 @@ async function sortAndCompare(isLatest, stored, notes) {
   if (sides[0] === sides[1]) sides[1] = `the second ${sides[1]}`;
   say("verdict", `Comparing ${sides[0]} with ${sides[1]}…`);
   const reply = await askForDiff(program, { ...slots }, tolerance, stored, notes);
+  if (reply.samples > 1) notes.push(`The figures are over ${counted(reply.samples, "sample")}.`);
   if (isLatest()) showDiff(reply, sides, Boolean(tolerance));
 }
 

@@ -7,7 +7,7 @@ const REACH_PX = 8; // Where bars are too thin to hit, a click takes the tallest
 // Round ratios from the top of the axis, which is the worst, to its foot, which is better than any that loses.
 function axisTicks(ratios) {
   const top = Math.floor(Math.min(...ratios) / 5) * 5;
-  const step = Math.ceil((Math.max(...ratios) + 5 - top) / AXIS_STEPS / 5) * 5;
+  const step = Math.ceil((Math.max(...ratios) + 2 - top) / AXIS_STEPS / 5) * 5;
   return Array.from({ length: AXIS_STEPS + 1 }, (_, tick) => top + tick * step);
 }
 
@@ -19,9 +19,9 @@ function drawCurves(layers, ticks) {
   byId("curves").setAttribute("viewBox", `0 0 ${layers.length} 1`);
   byId("curves").replaceChildren(
     svgElement("path", { class: "rules", d: ticks.map((tick) => `M0,${down(tick)}H${layers.length}`).join("") }),
+    svgElement("path", { id: "cursor" }),
     svgElement("path", { class: "bars", d: bars.join("") }),
-    svgElement("path", { class: "line", d: `M${points[0]}L${points.join(" ")}` }),
-    svgElement("path", { id: "cursor" }));
+    svgElement("path", { class: "line", d: `M${points[0]}L${points.join(" ")}` }));
 }
 
 function rankedItem(layer, place) {

@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import threading
 from pathlib import Path
 
@@ -41,6 +42,20 @@ def network(path, fault=0.0, **options):
     )
     text = f"net (float[N, 8, 64] x) => (float[N, 8, 64] relu{BLOCKS - 1}) {{ {nodes} }}"
     return save(path, text, **options, **weights)
+
+
+def convolutions(path, scales=()):
+    """With a scale for each result, it is quantised."""
+    rng, nodes, weights = np.random.default_rng(0), [], {"zero": np.int8(0)}
+    for n in range(8):
+        weights[f"w{n}"] = rng.normal(0, 1 / 6, (4, 4, 3, 3)).astype(np.float32)
+        conv = f"Conv<pads=[1, 1, 1, 1]>({f'conv{n - 1}' if n else 'x'}, w{n})"
+        if scales:
+            weights[f"s{n}"] = np.float32(scales[n])
+            nodes += [f"f{n} = {conv}", f"q{n} = QuantizeLinear(f{n}, s{n}, zero)"]
+        nodes.append(f"conv{n} = " + (f"DequantizeLinear(q{n}, s{n}, zero)" if scales else conv))
+    text = f"net (float[1, 4, 16, 16] x) => (float[1, 4, 16, 16] conv7) {{ {' '.join(nodes)} }}"
+    return save(path, text, **weights)
 
 
 def saved(path, array):
@@ -89,6 +104,38 @@ def temporary_programs(http):
     return [each["name"] for each in http.get("/v1/programs").json()["programs"] if each["name"].startswith("page-")]
 
 
+def test_a_quantised_twin_opens_on_its_worst_layer_with_the_range_that_clips(page, tmp_path):
+    images = np.random.default_rng(1).normal(size=(3, 1, 4, 16, 16)).astype(np.float32)
+    twin = convolutions(tmp_path / "int8.onnx", [1 / 128 if n == 4 else 1 / 32 for n in range(8)])
+    samples = [saved(tmp_path / f"photo{n}.npy", image) for n, image in enumerate(images)]
+    page.drop("h1", convolutions(tmp_path / "float.onnx"), twin, *samples)
+    said = verdict(page, "The outputs differ")
+    assert re.search(r"ratio of \d+\.\d dB\. The worst layer is conv4 \(onnx.Conv, node 4\), at \d+\.\d dB", said)
+    assert "over 3 samples" in page.texts("#notes")[0]
+    assert page.texts("#worst [aria-pressed=true]") == page.texts("#worst button")[:1]
+    assert "clip" in page.texts(".cause")[0]
+    assert page.texts(".key.limits") == ["Clipping range, -1 to 0.992"]
+    assert len(page.texts(".histogram path")) == 4
+    assert "the outputs would gain" in page.texts("#details dl")[0]
+    if path := os.environ.get("DIFF_SCREENSHOT"):
+        Path(path).write_bytes(page.screenshot())
+    page.click_across("#curves", 1.5 / 8)
+    page.press(LEFT)
+    assert page.texts("#details h2")[0].startswith("conv0 ")
+    assert page.texts(".key.limits") == ["Clipping range, -4 to 3.97"]
+    page.type("#min_sqnr_db", f"3{TAB}")
+    assert "The worst layer is conv4" in verdict(page, "The outputs agree within the tolerance")
+    assert page.complaints() == []
+
+
+def test_layers_that_agree_do_not_hide_a_missing_output(page, tmp_path):
+    nodes = "{ y = Relu(x) z = Neg(y) }"
+    both = save(tmp_path / "both.onnx", f"net (float[4] x) => (float[4] y, float[4] z) {nodes}")
+    page.drop("h1", both, save(tmp_path / "one.onnx", f"net (float[4] x) => (float[4] y) {nodes}"))
+    assert "agree" not in verdict(page, "The outputs differ")
+    assert [text[:15] for text in page.texts("#outputs li")] == ["Output y agrees", "Output z differ"]
+
+
 def test_two_dropped_models_give_a_strip_with_the_first_difference_marked(page, http, good, faulty, x):
     page.drop("h1", good, faulty, x)
     assert "sum2 (onnx.Add, node 4): 10 of 512 elements differ." in verdict(page, "The first difference")
@@ -96,8 +143,6 @@ def test_two_dropped_models_give_a_strip_with_the_first_difference_marked(page, 
     assert page.evaluate("[...document.querySelectorAll('.first')].map(each => each.ariaLabel)") == [
         "sum2 (onnx.Add, node 4) differs by its own fault; the first difference"
     ]
-    if path := os.environ.get("DIFF_SCREENSHOT"):
-        Path(path).write_bytes(page.screenshot())
     page.click("#strip button:nth-child(7)")
     assert page.texts("#details h2") == ["sum3 (onnx.Add, node 6) inherits a difference"]
     assert page.texts(".places th") == ["Index", "good.onnx", "faulty.onnx"]
