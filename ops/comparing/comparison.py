@@ -132,7 +132,8 @@ class Comparison:
             else {"outputs": [tensor_document(name, out, self._request.encoding) for name, out, _ in result.outputs]}
         )
         if self._request.expr is not None and isinstance(call, Call):
-            outcome["ops"] = list(dict.fromkeys(node.op.name for node in call.graph.nodes))
+            ran = [node for node in call.graph.nodes if node.op.dialect != "numpy" or result.name == "numpy"]
+            outcome["ops"] = list(dict.fromkeys(node.op.name for node in ran))  # The rest is arithmetic on numbers.
         return outcome
 
     def _difference(self, result: _Result, baseline: _Result | None) -> Document | None:

@@ -74,11 +74,16 @@ function takeFiles(files, slot) {
   fillSlots(filled);
 }
 
+// A file may hold a batch of any size.
+function suits(shape, { shape: declared }) {
+  const isFree = (axis) => declared[axis] === null || (axis === 0 && declared.length > 1);
+  return !declared || (shape?.length === declared.length && shape.every((size, axis) => isFree(axis) || size === declared[axis]));
+}
+
 // Whether a file's names say that it holds inputs or a dump, and whether its shapes would suit either.
 async function evidenceOn(file, program) {
   const tensors = await tensorsIn(file);
   const names = (ports) => tensors.map(({ name }) => ports.some((port) => isNamed(port, name)));
-  const suits = (shape, port) => !port.shape || (shape?.length === port.shape.length && port.shape.every((size, axis) => [null, shape[axis]].includes(size)));
   const fits = (ports) => tensors.length > 0 && tensors.every(({ shape }) => ports.some((port) => suits(shape, port)));
   const asInputs = names(program.inputs);
   let role = null;

@@ -9,7 +9,7 @@ const STATES = {
 };
 
 const NO_LOSS_DB = 200;
-const LONGEST_SHORT_NAME = 48;
+const LONGEST_SHORT_NAME = 40;
 
 function stateOf(layer) {
   if (layer.matched == null) return "unmatched";
@@ -21,7 +21,8 @@ function stateOf(layer) {
 const isDifferent = (layer) => !["agrees", "unmatched"].includes(stateOf(layer));
 const layerName = (layer) => `${layer.tensor} (${layer.op}, node ${layer.node})`;
 const shortName = (layer) => layerName({ ...layer, tensor: shortened(layer.tensor) });
-const shortened = (name) => (name.length > LONGEST_SHORT_NAME ? `…${name.slice(1 - LONGEST_SHORT_NAME)}` : name);
+// The joiner keeps the dots on the name's line.
+const shortened = (name) => (name.length > LONGEST_SHORT_NAME ? `…\u2060${name.slice(1 - LONGEST_SHORT_NAME)}` : name);
 const loses = (ratio) => ratio != null && ratio < NO_LOSS_DB;
 const decibels = (ratio) => `${ratio.toFixed(1)} dB`;
 const lossText = (ratio) => (ratio == null ? "not known" : loses(ratio) ? `signal to noise ${decibels(ratio)}` : "none");

@@ -107,7 +107,7 @@ def temporary_programs(http):
 def test_a_quantised_twin_opens_on_its_worst_layer_with_the_range_that_clips(page, tmp_path):
     images = np.random.default_rng(1).normal(size=(3, 1, 4, 16, 16)).astype(np.float32)
     twin = convolutions(tmp_path / "int8.onnx", [1 / 128 if n == 4 else 1 / 32 for n in range(8)])
-    samples = [saved(tmp_path / f"photo{n}.npy", image) for n, image in enumerate(images)]
+    samples = [saved(tmp_path / "photo.npy", images[0]), saved(tmp_path / "batch.npy", images[1:, 0])]
     page.drop("h1", convolutions(tmp_path / "float.onnx"), twin, *samples)
     said = verdict(page, "The outputs differ")
     assert re.search(r"ratio of \d+\.\d dB\. The worst layer is conv4 \(onnx.Conv, node 4\), at \d+\.\d dB", said)

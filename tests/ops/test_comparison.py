@@ -160,6 +160,7 @@ def test_a_dialect_that_lacks_an_op_says_so_and_does_not_count(compare):
     reply = compare(expr="x // -2", inputs={"x": ROWS}, observed=ROWS // -2)
     assert list(reply["results"]) == reply["observed"]["matches"] == ["numpy", "tflite"]
     assert reply["lacking"] == {dialect: ["numpy.floor_divide"] for dialect in ("onnx", "tosa", "nd4j", "popxl")}
+    assert reply["results"]["tflite"]["ops"] == ["tflite.floor_div"]
     assert compare(expr="x + -(2 * 3)", inputs={"x": ROWS})["lacking"] == {}
     assert compare(expr="median(x)", inputs={"x": f32(1, 2, 3)}, observed=2)["observed"]["matches"] == ["numpy"]
 
