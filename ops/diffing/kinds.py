@@ -6,19 +6,22 @@ from functools import lru_cache
 
 
 class Kind(Enum):
-    """Each value is a pattern for an op's name, in lower case and without its dialect or underscores."""
+    """Each value is a pattern for an op's `plain_name`."""
 
     PRODUCT = r".*(conv|matmul|gemm|fullyconnected|einsum).*"
     PRODUCTS = r".*(attention|lstm|gru|rnn)"
     """One op for what another model may write out as several products."""
     CONVERSION = r"(de|dynamic)?quantize(linear)?|cast|astype|rescale"
     COPY = r"identity|dropout|reshape|flatten|(un)?squeeze|expanddims|transpose|permutedims"
-    CLAMP = r"(quantized)?relu(6|n1to1|0to1)?|clip|clamp"
+    CLAMP = r"relu(6|n1to1|0to1)?|clip|clamp"
     SELECTION = r"pad|maxpool(2d)?|concat(enation)?"
     OTHER = r".*"
 
 
+def plain_name(op: str) -> str:
+    return re.sub(r"^.*?\.|@.*|qlinear|quantized|_", "", op.lower())
+
+
 @lru_cache(1024)
 def kind_of(op: str) -> Kind:
-    name = re.sub(r"^.*?\.|@.*|_", "", op.lower())
-    return next(kind for kind in Kind if re.fullmatch(kind.value, name, re.DOTALL))
+    return next(kind for kind in Kind if re.fullmatch(kind.value, plain_name(op), re.DOTALL))

@@ -15,7 +15,7 @@ import numpy as np
 
 from tensorops.ops.cancellation import check_cancelled
 from tensorops.ops.diffing import likeness
-from tensorops.ops.diffing.kinds import Kind
+from tensorops.ops.diffing.kinds import Kind, plain_name
 from tensorops.ops.diffing.layouts import Counterpart, layouts
 from tensorops.ops.diffing.quantization import Values
 from tensorops.ops.diffing.run import Run
@@ -172,7 +172,12 @@ class Matcher:
         is_alike = kind is not Kind.COPY and (own_work.fits(work) if has_products else own_work == work)
         is_named = is_alike and _stem(theirs) == _stem(name)
         is_certain = gap < _NEAR or is_named or (kind is Kind.CLAMP and (own_work, work) == (Work(0, 1), Work(0, 0)))
-        if not is_certain and is_alike and (kind is Kind.PRODUCT if has_products else kind is not Kind.CONVERSION):
+        is_same_op = plain_name(self._own.steps[name].op) == plain_name(self._other.steps[theirs].op)
+        if (
+            not is_certain
+            and is_alike
+            and ((own_work.products == work.products and kind is Kind.PRODUCT) or is_same_op)
+        ):
             is_certain = likeness.correlation(self._pulled(found, expected), expected) > _RELATED
         is_reshaped = self._other.tensors[theirs].array.shape != expected.array.shape
         rank = not is_certain, gap / _WORTH_OF_A_NAME if is_named else gap, not is_named, is_reshaped

@@ -3,6 +3,7 @@
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
 from functools import reduce
+from operator import or_
 from typing import NamedTuple
 
 from tensorops.ops.diffing.kinds import Kind
@@ -15,9 +16,11 @@ class Work(NamedTuple):
     products: int | None
     """`None` if one op stands for several."""
     others: int
+    """A further input counts too."""
 
     def fits(self, other: "Work") -> bool:
-        return self.products == other.products or None in (self.products, other.products)
+        counts = self.products, other.products
+        return self.products == other.products or (None in counts and 0 not in counts)
 
 
 class Reach(NamedTuple):
@@ -65,7 +68,7 @@ class Wiring:
 
     def work(self, tensors: int) -> Work:
         products = None if tensors & self.of_kind[Kind.PRODUCTS] else (tensors & self.of_kind[Kind.PRODUCT]).bit_count()
-        others = self.of_kind[Kind.OTHER] | self.of_kind[Kind.CLAMP] | self.of_kind[Kind.SELECTION]
+        others = reduce(or_, (self.of_kind[kind] for kind in (Kind.OTHER, Kind.CLAMP, Kind.SELECTION, None)))
         return Work(products, (tensors & others).bit_count())
 
     def rounds(self, name: str) -> bool:

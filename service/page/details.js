@@ -61,7 +61,7 @@ function layerDetails(layer, { sides, isOfTwin }) {
   const facts = [
     ["Own loss", hasLoss && lossText(layer.own_sqnr_db)],
     ["Accumulated loss", hasLoss && lossText(layer.sqnr_db)],
-    ["Without its own loss", layer.gain_db != null && `the outputs would ${layer.gain_db < 0 ? "lose" : "gain"} ${decibels(Math.abs(layer.gain_db))}`],
+    ["Without its own loss", layer.gain_db != null && `the outputs would gain ${decibels(layer.gain_db)}`],
     ["Cosine similarity", hasLoss && layer.cosine?.toFixed(6)],
     ["Quantised range", layer.range && `${rangeText(layer.range)}${layer.saturated == null ? "" : `, which clips ${roughly(100 * layer.saturated)}% of the values`}`],
     ["Tensor", `${layer.dtype}, shape ${bracketed(layer.shape)}`],

@@ -217,17 +217,16 @@ def test_a_sample_is_let_go_once_the_next_has_run():
     assert [each() is None for each in kept] == [True, True, False]
 
 
-def test_a_node_with_nothing_like_it_is_unmatched():
+def test_a_node_is_not_paired_with_its_own_input():
     def model(middle):
         net = twins.Builder()
         x = middle(net, net.add("Exp", "first", "x"))
         return twins.definition(net.model([1, 3, 12, 12], net.add("ReduceSum", "y", x)))
 
     tiny = model(lambda net, x: net.add("Add", "nudged", x, np.float32(1e-3)))
-    for other in (model(lambda net, x: net.add("Identity", "same", x)), model(lambda net, x: net.add("Sin", "a", x))):
+    for other in (model(lambda net, x: net.add("Identity", "same", x)), model(lambda net, x: x)):
         nudged = diff_of(tiny, [X], other)["layers"][1]
-        assert nudged["matched"] not in ("first", "same", "a")
-        assert [nudged[field] for field in ("sqnr_db", "cosine", "own_sqnr_db", "saturated")] == [None] * 4
+        assert [nudged[field] for field in ("matched", "sqnr_db", "cosine", "own_sqnr_db", "saturated")] == [None] * 5
 
 
 def test_one_cause_whichever_model_comes_first():
