@@ -8,7 +8,7 @@ EXTRAS := dask formats otel postgres s3
 # Some images set this, and then each process that a test starts compiles its imports again.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: run test test-slow test-differential test-tflite test-array-api test-gpu test-functions digests fuzz soak overload bench lint format docs install lock
+.PHONY: run test test-slow test-differential test-tflite test-diff test-array-api test-gpu test-functions digests fuzz soak overload bench lint format docs install lock
 
 run: $(READY) ## Start the service; pass flags as ARGS="--port 9000"
 	$(BIN)/tensorops serve $(ARGS)
@@ -51,6 +51,12 @@ test-differential: ## 20,000 random calls against LiteRT, the TOSA reference mod
 test-tflite: ## Each .tflite file under MODELS=folder against LiteRT's reference kernels, at every node, with timings
 	TFLITE_MODELS="$(or $(MODELS),$(error name a folder, as in make test-tflite MODELS=models))" \
 		.ci/check-runtimes tests/differential/test_tflite_models.py -s -k folder
+
+TRIALS ?= 20
+test-diff: $(READY) ## Plant TRIALS faults in each twin of some real models, and see which layer diff ranks first
+	DIFF_TRIALS=$(TRIALS) DIFF_MODELS=$$($(BIN)/python -c "from benchmarks.suites.models import fetched; \
+		print(fetched('tiny', 'resnet18.onnx', 'minilm.onnx'))") \
+		.ci/check-runtimes tests/differential/test_planted_faults.py -s $(ARGS)
 
 EXAMPLES ?= 100
 test-array-api: $(READY) ## The array API standard's tests; SUITE=folder is a checkout of data-apis/array-api-tests
