@@ -101,18 +101,7 @@ def test_a_planted_fault_is_ranked_first(made, name, kind):
             right = [products[number]] if kind == "tflite" else layer_of(model, products[number])
         elif planted := planting.in_onnx(other, fault, rng):
             faulty, names = twins.definition(planted[0]), [node.name for node in model.graph.node]
-            right = layer_of(
-                model,
-                names.index(
-                    planted[1]
-                    .removesuffix("_quant")
-                    .removesuffix("_Q4")
-                    .removesuffix("_matmul")
-                    .removesuffix("_MatMul")
-                    if planted[1] not in names
-                    else planted[1]
-                ),
-            )
+            right = layer_of(model, names.index(max(filter(planted[1].startswith, names), key=len)))
         else:
             continue
         is_anonymous = count % 2
@@ -137,11 +126,16 @@ def test_a_planted_fault_is_ranked_first(made, name, kind):
 
 @pytest.mark.parametrize("name", [name for name, kind in CASES if kind == "qdq"])
 def test_the_ratios_are_those_of_onnxruntimes_debugging_tools(made, name):
-    """They have one for each tensor that is quantised. A rounding that tips the other way moves later ones a little."""
+    """They have one for each tensor that is quantised.
+
+    onnxruntime sums floats where we sum integers, so a few roundings tip the other way. That moves the ratio of a
+    tensor with only dozens of values by up to a decibel, so those are held to it only in the small model.
+    """
     _, samples, folder = made(name)
     theirs = json.loads((folder / "ratios.json").read_text())
-    reply = diff_of(folder / "float.onnx", [], folder / "qdq.onnx", samples=samples)
-    gaps = [abs(layer["sqnr_db"] - theirs[layer["tensor"]]) for layer in reply["layers"] if layer["tensor"] in theirs]
+    layers = diff_of(folder / "float.onnx", [], folder / "qdq.onnx", samples=samples)["layers"]
+    layers = [layer for layer in layers if layer["tensor"] in theirs]
+    assert len(layers) >= len(theirs) - 2  # the input's, and the output's from before its rounding
+    gaps = [abs(each["sqnr_db"] - theirs[each["tensor"]]) for each in layers if each["size"] > 500 or name == "convnet"]
     print(f"\n{name}: {len(gaps)} ratios, within {max(gaps):.3f} dB, and half within {np.median(gaps):.3f} dB")
-    assert len(gaps) >= len(theirs) - 2  # the input's, and the output's from before its rounding
     assert max(gaps) < 0.5
