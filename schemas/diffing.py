@@ -9,6 +9,7 @@ from tensorops.schemas.inputs import ProgramName
 from tensorops.schemas.requests import NamedInputs, Operands
 from tensorops.schemas.seeds import Seeded
 
+MOST_SAMPLES = 2**14
 MOST_DB = 200.0
 """The ratio that stands for no noise at all. Its negative stands for nothing but noise."""
 

@@ -6,12 +6,13 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from tensorops.ops.diffing.kinds import Kind, kind_of
-from tensorops.ops.graphs.graph import Call, Name
+from tensorops.ops.graphs.graph import Call, Origin, origin_of
 from tensorops.schemas.dtypes import Array, DType
 from tensorops.schemas.requests import Quantization
 from tensorops.schemas.tensors import Scalar
 
-_RESULT_ROLES = ("output", "y", "c", "z")  # as in output_scale, and the y_scale of ONNX
+_RESULTS = ("output", "y", "c", "z")  # as in output_scale, and the y_scale of ONNX
+_LARGEST_SCALE = 1e28  # with which float32 still holds every value
 
 
 class Values(NamedTuple):
@@ -20,7 +21,11 @@ class Values(NamedTuple):
 
     @classmethod
     def of(cls, array: Array, quantization: Quantization | None) -> "Values":
-        return cls(array, quantization if array.dtype.kind in "iu" else None)
+        """A quantisation counts only for integers, and only if it fits their shape."""
+        axis, fits = quantization.axis if quantization else None, array.dtype.kind in "iu"
+        if quantization and axis is not None:
+            fits = fits and -array.ndim <= axis < array.ndim and array.shape[axis] == np.size(quantization.scale)
+        return cls(array, quantization if fits else None)
 
     @property
     def is_real(self) -> bool:
@@ -66,7 +71,7 @@ class Values(NamedTuple):
     def _parameters(self) -> tuple[Array, Array]:
         assert self.quantization
         axis, dtype = self.quantization.axis, np.result_type(self.array.dtype, np.float32)
-        shape = () if axis is None else (-1, *[1] * (self.array.ndim - 1 - axis % max(self.array.ndim, 1)))
+        shape = () if axis is None else (-1, *[1] * (self.array.ndim - 1 - axis % self.array.ndim))
         scale, zero_point = (np.array(each, dtype) for each in (self.quantization.scale, self.quantization.zero_point))
         return scale.reshape(shape), zero_point.reshape(shape)
 
@@ -77,54 +82,48 @@ def reals(a: Values, b: Values) -> tuple[Array, Array]:
     return a.real(), b.real()
 
 
-def find_quantization(call: Call, stated: Mapping[str, Quantization]) -> dict[Name, Quantization]:
-    """Of the inputs and of each node's first result. `stated` is what a program says of its inputs and outputs.
+def find_quantization(call: Call, stated: Mapping[str, Quantization]) -> dict[Origin, Quantization]:
+    """Of the inputs and the nodes' results. `stated` is what a program says of its inputs and outputs, by name.
 
     An op that reads or gives a quantised tensor has its scale and zero point, as attrs or as constant operands.
     """
     constants = {name: each.params["array"] for name, each in call.graph.constants.items()}
     constants |= {name: each.value for name, each in call.inputs.items() if isinstance(each, Scalar)} | call.arrays
-    given: dict[Name, Quantization] = {}
-    read: dict[Name, Quantization] = {}
-    dequantized: dict[Name, Quantization] = {}
-    passing: list[tuple[Name, Name]] = []
+    given, read, dequantized = (dict[Origin, Quantization]() for _ in range(3))
+    passing: list[tuple[Origin, Origin]] = []
     for node in call.graph.nodes:
-        kind, sources = kind_of(node.op.name), {edge.operand.name.lower(): edge.source for edge in node.edges}
+        kind, result = kind_of(node.op.name), (node.name, None)
+        sources = {edge.operand.name.lower(): origin_of(edge[2:]) for edge in node.edges}
         facts = {name: each for name, each in node.attrs.items() if each is not None}
-        facts |= {role: constants.get(source, np.nan) for role, source in sources.items()}
-        for role in (*sources, *(role for role in _RESULT_ROLES if role not in sources)):
-            if found := _quantization_of(role, facts, kind):
+        facts |= {role: constants.get(source, np.nan) for role, (source, _) in sources.items()}
+        axis = facts.get("axis", facts.get("quantized_dimension")) if kind is Kind.CONVERSION else None
+        for role in () if facts.get("block_size") else (*sources, *(each for each in _RESULTS if each not in sources)):
+            if found := _normalized(facts.get(f"{role}_scale", 0), facts.get(f"{role}_zero_point", 0), axis):
                 readers = dequantized if kind is Kind.CONVERSION else read
-                (readers if role in sources else given).setdefault(sources.get(role, node.name), found)
+                (readers if role in sources else given).setdefault(sources.get(role, result), found)
         if kind in (Kind.COPY, Kind.SELECTION) and node.edges:
-            passing.append((source := node.edges[0].source, node.name))
-            if kind is Kind.COPY and source in constants:
-                constants[node.name] = constants[source]
+            passing.append((source := origin_of(node.edges[0][2:]), result))
+            if kind is Kind.COPY and source[0] in constants:
+                constants[node.name] = constants[source[0]]
     known = read | given | dequantized
-    known |= {
-        call.graph.tensors[name].source: _normalized(**dict(stated[name]))
-        for name in stated.keys() & call.graph.tensors
-    }
+    for name, each in stated.items():
+        if name in call.graph.tensors and (found := _normalized(each.scale, each.zero_point, each.axis)):
+            known[origin_of(call.graph.tensors[name][:2])] = found
     for one, other in (*passing, *(pair[::-1] for pair in reversed(passing))):
         if one in known:
             known.setdefault(other, known[one])
     return known
 
 
-def _quantization_of(role: str, facts: Mapping[str, Any], kind: Kind) -> Quantization | None:
-    """There is none that is computed at each call, that goes by blocks, or that the op is going to refuse."""
-    scale, zero_point = (np.ravel(facts.get(f"{role}_{part}", 0)).astype(float) for part in ("scale", "zero_point"))
-    is_usable = (
-        scale.size and (scale > 0).all() and zero_point.size in (1, scale.size) and np.isfinite(zero_point).all()
-    )
-    if not is_usable or facts.get("block_size") or (scale.size > 1 and kind is not Kind.CONVERSION):
+@np.errstate(all="ignore")
+def _normalized(scale: Any, zero_point: Any, axis: int | None) -> Quantization | None:
+    """In one form for one meaning. There is none that is computed at each call, or that makes no sense."""
+    scales, zero_points = np.ravel(scale).astype(np.float32), np.ravel(zero_point).astype(float)
+    if not (scales.size and zero_points.size in (1, scales.size)):
         return None
-    return _normalized(scale, zero_point, facts.get("axis", facts.get("quantized_dimension")))
-
-
-def _normalized(scale: Any, zero_point: Any, axis: int | None) -> Quantization:
-    """In one form for one meaning."""
-    scales, zero_points = np.broadcast_arrays(np.ravel(scale).astype(np.float32), np.ravel(zero_point).astype(int))
+    if not (((scales > 0) & (scales < _LARGEST_SCALE)).all() and (abs(zero_points) < 2**32).all()):
+        return None
     if scales.size == 1:
-        return Quantization(scale=scales.item(), zero_point=zero_points.item())
-    return Quantization(scale=scales.tolist(), zero_point=zero_points.tolist(), axis=axis or 0)
+        return Quantization(scale=scales.item(), zero_point=int(zero_points.item()))
+    whole = np.broadcast_to(zero_points, scales.shape).astype(int)
+    return None if axis is None else Quantization(scale=scales.tolist(), zero_point=whole.tolist(), axis=axis)

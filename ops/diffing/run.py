@@ -2,19 +2,17 @@
 
 from collections.abc import Callable, Collection, Iterator, Mapping
 from functools import cached_property
-from typing import Any, NamedTuple, TypeAlias
+from typing import Any, NamedTuple
 
 from tensorops.ops.cancellation import check_cancelled
 from tensorops.ops.diffing.kinds import Kind, kind_of
 from tensorops.ops.diffing.quantization import Values, find_quantization
 from tensorops.ops.engine import Engine
-from tensorops.ops.graphs.graph import SEED, Call, Graph, Layer, Name, Node, Output
+from tensorops.ops.graphs.graph import SEED, Call, Graph, Layer, Name, Node, Origin, Output, origin_of
 from tensorops.ops.programs import Program
 from tensorops.schemas.dtypes import Array
 from tensorops.schemas.errors import Unprocessable
 from tensorops.schemas.tensors import Placement, Tensor
-
-_Origin: TypeAlias = tuple[Name, str | None]
 
 
 class Operation(NamedTuple):
@@ -25,7 +23,7 @@ class Operation(NamedTuple):
     output: Output
     nodes: tuple[Node, ...]
     """Its own node, after the hidden ones that feed it."""
-    operands: Mapping[_Origin, str]
+    operands: Mapping[Origin, str]
     """The inputs and the earlier steps that those nodes read."""
 
 
@@ -53,17 +51,17 @@ class Run:
 
     def execute(self, call: Call) -> None:
         self._call, self.tensors, self.outputs = call, {}, []
-        names: dict[_Origin, str] = {(name, None): name for name in self.inputs}
+        names: dict[Origin, str] = {(name, None): name for name in self.inputs}
         tensors = {name: given for name in self.inputs if isinstance(given := call.inputs[name], Tensor)}
         made: dict[str, tuple[Layer, Output]] = {}
         for label, tensor, _ in self._engine.run(Call(self._whole, call.inputs)):
             number, _, part = label.partition(".")
             if number.startswith("out"):
-                self.outputs.append(names[_source(call.graph.outputs[int(number[3:])], part)])
+                self.outputs.append(names[origin_of(call.graph.outputs[int(number[3:])][:2], part)])
                 continue
             layer, output = self._wanted[int(number)]
             name = ".".join(filter(None, (output.name, part))) or "output"
-            if names.setdefault(source := _source(output, part), name) == name and name not in tensors:
+            if names.setdefault(source := origin_of(output[:2], part), name) == name and name not in tensors:
                 tensors[name], made[name] = tensor, (layer, Output(*source, name))
         for name in (
             () if self.steps else sorted(made, key=lambda name: self._nodes.get(made[name][1].source, (-1,))[0])
@@ -71,9 +69,9 @@ class Run:
             layer, output = made[name]
             self.steps[name] = Operation(layer.index_in_file, layer.op, output, *self._behind(output.source, names))
         scales = find_quantization(call, self.program.quantization)
-        for (origin, result), name in names.items():
+        for origin, name in names.items():
             if name in tensors:
-                self.tensors[name] = Values.of(tensors[name].values, None if result else scales.get(origin))
+                self.tensors[name] = Values.of(tensors[name].values, scales.get(origin))
                 self._placements[name] = tensors[name].placement
 
     @cached_property
@@ -161,9 +159,9 @@ class Run:
                 op = self._nodes[output.source][1].op.name if output.source in self._nodes else "constant"
                 yield Layer(index, op, ()), output
 
-    def _behind(self, source: Name, names: Mapping[_Origin, str]) -> tuple[tuple[Node, ...], dict[_Origin, str]]:
+    def _behind(self, source: Name, names: Mapping[Origin, str]) -> tuple[tuple[Node, ...], dict[Origin, str]]:
         found: dict[int, Node] = {}
-        operands: dict[_Origin, str] = {}
+        operands: dict[Origin, str] = {}
         pending = [source]
         while pending:
             check_cancelled()
@@ -175,20 +173,15 @@ class Run:
         return tuple(found[place] for place in sorted(found)), operands
 
 
-def _source(output: Output | _Origin, part: str = "") -> _Origin:
-    result = part or output[1]
-    return output[0], None if result == "output" else result
+def _sources_of(node: Node) -> list[Origin]:
+    return [origin_of(each) for each in (*(edge[2:] for edge in node.edges), *filter(None, [node.when]))]
 
 
-def _sources_of(node: Node) -> list[_Origin]:
-    return [_source(each) for each in (*(edge[2:] for edge in node.edges), *filter(None, [node.when]))]
-
-
-def _reading(node: Node, labels: Mapping[_Origin, Name]) -> Node:
+def _reading(node: Node, labels: Mapping[Origin, Name]) -> Node:
     """The node, with these sources replaced by inputs."""
 
-    def relabelled(source: _Origin) -> _Origin:
-        return (labels[_source(source)], None) if _source(source) in labels else source
+    def relabelled(source: Origin) -> Origin:
+        return (labels[origin_of(source)], None) if origin_of(source) in labels else source
 
     edges = tuple(type(edge)(*edge[:2], *relabelled(edge[2:])) for edge in node.edges)
     return node._replace(edges=edges, when=node.when and relabelled(node.when))

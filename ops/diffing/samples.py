@@ -5,6 +5,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from tensorops.ops.cancellation import check_cancelled
 from tensorops.ops.diffing.layouts import CHANNEL_MOVES
 from tensorops.ops.diffing.quantization import Values, find_quantization
 from tensorops.ops.graphs.aliases import Aliases
@@ -44,6 +45,7 @@ class Sampler:
             with about(f"input {quote(name)}", "inputs", name):
                 inputs[name] = self._own.read(name, named[name], self._read)
         for row in self._rows(inputs, names) if may_split else [inputs]:
+            check_cancelled()
             yield self._sample(row, names)
 
     def _paired(self, names: Sequence[str]) -> dict[str, str]:
@@ -100,7 +102,7 @@ class _Inputs:
     def port(self, name: str) -> Values | None:
         """An empty tensor in the form of this input, if it has a declared dtype."""
         dtype = self.program.declared[name].dtype
-        return Values.of(np.empty(0, dtype.numpy), self._scales.get(name)) if dtype else None
+        return Values.of(np.empty(0, dtype.numpy), self._scales.get((name, None))) if dtype else None
 
     def read(self, name: str, document: Any, read: Reader) -> Input:
         """Bare values take the declared dtype, but for floats that are yet to be quantised."""

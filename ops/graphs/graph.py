@@ -20,6 +20,9 @@ from tensorops.schemas.tensors import Input, Tensor
 Name: TypeAlias = str | int
 """An input or a node. What the caller did not name has a number, which no name of theirs can collide with."""
 
+Origin: TypeAlias = tuple[Name, str | None]
+"""An input or a node, and which of its results."""
+
 SEED: Name = -(2**40)
 """The hidden input of a graph that draws random numbers, a uint64 scalar."""
 FIRST_DRAW: Name = -(2**40) - 1
@@ -184,6 +187,12 @@ class Call(NamedTuple):
         weights = {name: Tensor.of(each.params["array"]) for name, each in self.graph.weights.items()}
         others = {name: each for name, each in self.graph.constants.items() if name not in weights}
         return Call(self.graph._replace(constants=others), {**weights, **self.inputs})
+
+
+def origin_of(source: Origin, part: str = "") -> Origin:
+    """In one spelling: a result that is called `output` is the node itself."""
+    result = part or source[1]
+    return source[0], None if result == "output" else result
 
 
 def seed_array(seed: int | None) -> Array:

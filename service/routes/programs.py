@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from functools import partial
-from itertools import chain
+from itertools import chain, islice
 from typing import Annotated, Any
 
 from fastapi import APIRouter, Query, Request, Response
@@ -13,8 +13,8 @@ from tensorops.ops.diffing.samples import Sample
 from tensorops.ops.graphs.calls import Reader
 from tensorops.ops.programs import Program
 from tensorops.schemas.codecs import Buffer
-from tensorops.schemas.diffing import DiffRequest
-from tensorops.schemas.errors import InvalidRequest
+from tensorops.schemas.diffing import MOST_SAMPLES, DiffRequest
+from tensorops.schemas.errors import InvalidRequest, LimitExceeded
 from tensorops.schemas.inputs import ProgramName, split_version
 from tensorops.schemas.limits import Limits
 from tensorops.schemas.messages import about, quote, validate
@@ -161,7 +161,12 @@ async def diff_program(context: CurrentContext, name: str) -> Response:
     against = None if request.against is None else (await program_named(context, request.against)).program
 
     def read_all(read: Reader) -> tuple[Diff, list[Sample]]:
-        return (diff := Diff(context.service.engine, request, program, against, read)), list(diff.samples())
+        diff = Diff(context.service.engine, request, program, against, read)
+        if len(samples := list(islice(diff.samples(), MOST_SAMPLES + 1))) > MOST_SAMPLES:
+            raise LimitExceeded(
+                f"a request may have {MOST_SAMPLES:,} samples; the command takes any number", ("samples",)
+            )
+        return diff, samples
 
     def run() -> Response:
         for sample in samples:

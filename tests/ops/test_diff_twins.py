@@ -143,9 +143,22 @@ def test_half_precision_that_overflows():
     assert (reply["worst"][0], reply["layers"][1]["sqnr_db"], reply["layers"][0]["sqnr_db"] > 60) == (1, -200, True)
 
 
-def scaled(scale, dtype="int8"):
-    stated = {"y": {"scale": scale, "zero_point": 0}}
-    return {"expr": f"y = astype(x * 4, {dtype}); y", "outputs": ["y"], "quantization": stated}
+def scaled(scale):
+    return {"expr": "y = astype(x * 4, int8); y", "outputs": ["y"], "quantization": {"y": {"scale": scale, "axis": 1}}}
+
+
+def second_result_scaled(scale):
+    nodes = [{"name": "steps", "op": "astype", "inputs": ["x"], "attrs": {"dtype": "int8"}}]
+    nodes += [
+        {
+            "name": "a",
+            "op": "onnx.Split",
+            "inputs": ["steps"],
+            "attrs": {"axis": 2, "num_outputs": 2},
+            "outputs": ["a", "y"],
+        }
+    ]
+    return {"inputs": ["x"], "nodes": nodes, "outputs": ["y"], "quantization": {"y": {"scale": scale}}}
 
 
 @pytest.mark.parametrize("tolerance", [None, {"min_sqnr_db": 20}, {"atol": 0.2}])
@@ -160,6 +173,8 @@ def scaled(scale, dtype="int8"):
         ("x", "x * 2", ""),
         ("x + 1", "where(x == max(x), nan, x + 1)", ""),
         (scaled(1), scaled(2), ""),
+        (scaled([1, 1, 1]), scaled([1, 2, 1]), ""),
+        (*(second_result_scaled(scale) for scale in (1, 2)), ""),
     ],
 )
 def test_models_whose_outputs_differ_never_agree(own, other, words, tolerance):
@@ -252,3 +267,8 @@ def test_one_cause_whichever_model_comes_first():
         f"This node {a}, whereas the other side {b}." for a, b in ((once, double), (double, once))
     ]
     assert firsts[0]["own_count"] == firsts[1]["own_count"] > 0
+
+
+@pytest.mark.parametrize("scale", [0, -1, 1e39, [], [1, 2]])
+def test_a_stated_scale_that_makes_no_sense_is_left_out(scale):
+    assert diff_of(scaled(scale), [X], scaled(scale))["layers"][0]["range"] is None

@@ -143,6 +143,9 @@ def test_samples_give_one_reply_by_every_route(pair, http, client, capsys):
     body = {"against": "int8", "samples": [[samples[0].tolist()], [[1.0]]]}
     detail = refusal(http.post("/v1/programs/float/diff", json=body), "rank_mismatch")
     assert detail.startswith("cannot compare 'float' with 'int8': sample 1: ")
+    http.put("/v1/programs/row", json={"inputs": {"x": {"shape": [1]}}, "expr": "x + 1"})
+    rows = http.post("/v1/programs/row/diff", json={"against": "row", "samples": [[[0] * (2**14 + 1)]]})
+    assert "16,384 samples" in refusal(rows, "limit_exceeded")
     for more in ({"samples": []}, {"inputs": [1]}, {"against": None, "observed": {"y": 1}}):
         refusal(http.post("/v1/programs/float/diff", json=body | more), "invalid_request")
 
