@@ -254,9 +254,7 @@ class Matcher:
         for last, name in reversed(list(enumerate(chain))[1:]):
             is_private = all(reader in chain[: last + 1] for each in chain[:last] for reader in self._own.readers[each])
             gap, moved = self._laid_out(found.name, values := unfused[name].values)
-            is_its_input = before < min(gap, _NEAR) and not (
-                _stem(found.name) != end and self._is_whole_layer(found.name)
-            )
+            is_its_input = before < min(gap, _NEAR) and not (found.name != end and self._is_whole_layer(found.name))
             if is_private and gap not in (before, np.inf) and self._ours.origins[name] == name and not is_its_input:
                 trial = self._matches.new_child({each: unfused[each] for each in chain[:last]})
                 self._settle(name, self._rounded(name, moved, trial), values, trial)
