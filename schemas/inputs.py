@@ -79,6 +79,8 @@ TileSet: TypeAlias = Literal["compute", "io"]
 StoredName: TypeAlias = Annotated[str, AfterValidator(_stored_name)]
 ProgramName: TypeAlias = Annotated[str, AfterValidator(_program_name)]
 """It may have a version, as in `name@3`."""
+ArrayName: TypeAlias = Annotated[str, Field(min_length=1)]
+ImageMode: TypeAlias = Literal["L", "RGB", "RGBA"]
 Size: TypeAlias = Annotated[int, Field(ge=0, strict=True), BeforeValidator(_whole)]
 Ints: TypeAlias = int | Annotated[list[int], Field(max_length=32, fail_fast=True)]
 Int64: TypeAlias = Annotated[int, Field(ge=-(2**63), lt=2**63)]
@@ -129,9 +131,15 @@ class Location(Model):
 
     uri: str
     array: Annotated[
-        str | None, Field(min_length=1, description="Which array of a .npz or safetensors file, or of a Zarr group")
+        ArrayName | Annotated[list[ArrayName], Field(min_length=1, fail_fast=True)] | None,
+        Field(description="Which array, variable or column of a file or a Zarr group. A list stacks a table's columns"),
     ] = None
-    decode: Annotated[bool, Field(description="Whether to unpack and mask a Zarr array as xarray does")] = True
+    mode: Annotated[ImageMode | None, Field(description="What an image's colours are converted to")] = None
+    stack: Annotated[
+        bool,
+        Field(description="Whether `uri` is a pattern, whose files are joined in sorted order on a new first axis"),
+    ] = False
+    decode: Annotated[bool, Field(description="Whether to unpack and mask it as xarray does")] = True
     dims: Annotated[None, Field(description="`null` drops the names and coordinates of its dimensions")] = None
     units: Annotated[
         str | None,

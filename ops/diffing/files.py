@@ -23,7 +23,7 @@ class Filed(NamedTuple):
 
 
 def filed_in(filename: str, content: Buffer, limits: Limits) -> list[Filed]:
-    form = tensor_files.require_format(content)
+    form = tensor_files.require_format(content, tensor_files.PLAIN_FORMATS)
     limits.enforce_program_nodes(len(names := form.names(content)) // 2)
     return [
         Filed(name or PurePath(filename).stem, array, not re.fullmatch(r"|arr_\d+", name))

@@ -1,6 +1,6 @@
 """An array in a file that a library decodes, and the options that pick it."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from contextlib import AbstractContextManager
 from types import MappingProxyType
 from typing import Any, BinaryIO, NamedTuple, TypeAlias
@@ -8,15 +8,43 @@ from typing import Any, BinaryIO, NamedTuple, TypeAlias
 import numpy as np
 
 from tensorops.schemas.dtypes import Array
+from tensorops.schemas.errors import InvalidRequest, InvalidTensor, NotFound
 from tensorops.schemas.limits import Limits
+from tensorops.schemas.messages import listing, quote
 from tensorops.schemas.tensors import Shape
 
 
 class Selection(NamedTuple):
-    choose: Callable[[Sequence[str]], Sequence[str]]
-    """Given the names that a file holds, those that are wanted. Only a table's columns can be several."""
+    array: str | list[str] | None = None
+    """Only a table's columns can be a list."""
     mode: str | None = None
     """What an image's colours are converted to."""
+    remedy: str = 'name one array inside it with "array"'
+    """How this caller picks an array."""
+
+    def require_among(self, options: Collection[str], title: str) -> None:
+        """Refuses what a format with these `options` has no use for."""
+        if self.mode is not None and "mode" not in options:
+            raise InvalidRequest(f"mode converts an image's colours, and this is a {title} file", ("mode",))
+        if self.array is not None and "array" not in options:
+            raise InvalidRequest(f"it holds one array, which has no name; drop {quote(self.array)}", ("array",))
+        if isinstance(self.array, list) and "columns" not in options:
+            raise InvalidRequest(f"a list names a table's columns, and this is a {title} file", ("array",))
+
+    def choose(self, names: Sequence[str]) -> Sequence[str]:
+        """Given the names that a file holds, those that are wanted. A file with only one needs none."""
+        if self.array is None:
+            if len(names) != 1:
+                raise InvalidTensor(f"it holds {listing(map(quote, names))}; {self.remedy}" if names else "it is empty")
+            return names
+        wanted, held = [self.array] if isinstance(self.array, str) else self.array, set(names)
+        for name in wanted:
+            if name not in held:
+                raise NotFound(f"it has no array {quote(name)}; it holds {listing(map(quote, names))}", ("array",))
+        return wanted
+
+    def choose_one(self, names: Sequence[str]) -> str:
+        return self.choose(names)[0]
 
 
 class Stored(NamedTuple):
@@ -30,6 +58,7 @@ class Stored(NamedTuple):
     attributes: Mapping[str, Any] = MappingProxyType({})
     """As the CF conventions name them, such as `_FillValue` and `scale_factor`."""
     dimensions: Sequence[str | None] = ()
+    """Their names. Where groups have dimensions of their own, their paths."""
     coordinate: Callable[[str], "Stored | None"] = lambda dimension: None
     georeferencing: tuple[Any, ...] = ()
     """GeoTIFF's tags."""

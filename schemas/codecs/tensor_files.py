@@ -1,10 +1,13 @@
 """The formats of files that hold tensors. A file's content tells which it is, and never its name."""
 
-from collections.abc import Callable, Sequence
-from typing import NamedTuple
+import re
+from collections.abc import Callable, Collection, Sequence
+from typing import NamedTuple, TypeVar, cast
 
 from tensorops.schemas.codecs import Buffer, npy, npz, safetensors
 from tensorops.schemas.codecs.layout import Layout
+from tensorops.schemas.codecs.libraries import import_with_extra
+from tensorops.schemas.codecs.stored import Opener
 from tensorops.schemas.dtypes import Array
 from tensorops.schemas.errors import MalformedBody
 from tensorops.schemas.limits import Limits
@@ -15,6 +18,8 @@ UNNAMED = ""
 
 
 class Format(NamedTuple):
+    """One that needs no extra."""
+
     title: str
     is_file: Callable[[Buffer], bool]
     names: Callable[[Buffer], list[str]]
@@ -24,6 +29,28 @@ class Format(NamedTuple):
     """Where an array's plain bytes lie, if they do. It is held to the file's size, where that is known."""
     longest_header: int = 0
     """If there is a `layout_of`, it and `names` need only so much of the file."""
+    options: Collection[str] = ("array",)
+
+
+class LibraryFormat(NamedTuple):
+    """One that a library of the extra `formats` decodes."""
+
+    title: str
+    signature: bytes
+    """A regular expression for how its files start."""
+    module: str
+    """Of this package. Its `open_array` is the `Opener`, and it is imported only when such a file is met."""
+    media_types: Sequence[str]
+    options: Collection[str] = ()
+    """Which it takes of `array`, `mode`, and `columns`, which is a list for `array`."""
+    is_fragile: bool = False
+    """Whether damaged files are known to crash or hang its library. Then even a job's worker keeps away from it."""
+
+    def is_file(self, head: Buffer) -> bool:
+        return re.match(self.signature, head, re.DOTALL) is not None
+
+    def opener(self) -> Opener:
+        return cast(Opener, import_with_extra(f"{__package__}.{self.module}", self.title).open_array)
 
 
 NPY = Format(
@@ -33,6 +60,7 @@ NPY = Format(
     lambda content, limits, names: {UNNAMED: npy.decode(content, limits)},
     lambda head, name, size, limits: npy.read_layout(head, limits, size),
     npy.LONGEST_HEADER,
+    options=(),
 )
 NPZ = Format(".npz", lambda head: head[:4] == npz.MAGIC, npz.names, npz.decode)
 SAFETENSORS = Format(
@@ -43,16 +71,20 @@ SAFETENSORS = Format(
     safetensors.layout_of,
     safetensors.LONGEST_HEADER,
 )
-FORMATS = (NPY, NPZ, SAFETENSORS)
+PLAIN_FORMATS = (NPY, NPZ, SAFETENSORS)
+FORMATS: Sequence[Format | LibraryFormat] = (*PLAIN_FORMATS,)
 BY_MEDIA_TYPE = {npy.MEDIA_TYPE: NPY, safetensors.MEDIA_TYPE: SAFETENSORS}
 """Those that can be streamed to disk."""
 
 
-def find_format(head: Buffer) -> Format | None:
-    return next((each for each in FORMATS if each.is_file(head)), None)
+Kind = TypeVar("Kind", bound=Format | LibraryFormat)
 
 
-def require_format(head: Buffer) -> Format:
-    if found := find_format(head):
+def find_format(head: Buffer, among: Sequence[Kind]) -> Kind | None:
+    return next((each for each in among if each.is_file(head)), None)
+
+
+def require_format(head: Buffer, among: Sequence[Kind]) -> Kind:
+    if found := find_format(head, among):
         return found
-    raise MalformedBody(f"this is not a {listing([each.title for each in FORMATS], 'or')} file")
+    raise MalformedBody(f"this is not a {listing([each.title for each in among], 'or')} file")

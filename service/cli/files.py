@@ -3,19 +3,21 @@
 import argparse
 import os
 import re
+import sys
 import zipfile
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from pathlib import Path
-from typing import Any, BinaryIO
+from typing import Any, BinaryIO, get_args
 
 import numpy as np
 
 from tensorops.ops.files import read_or_map, replacing
 from tensorops.schemas.codecs import JSON, npy, safetensors, tensor_files
 from tensorops.schemas.codecs import text as text_codec
+from tensorops.schemas.codecs.stored import Selection
 from tensorops.schemas.dtypes import Array, DType
 from tensorops.schemas.errors import InvalidRequest, InvalidTensor, NotFound
-from tensorops.schemas.inputs import read_input
+from tensorops.schemas.inputs import ImageMode, read_input
 from tensorops.schemas.limits import TRUSTED
 from tensorops.schemas.messages import about, listing, quote
 from tensorops.schemas.tensors import Scalar
@@ -23,6 +25,7 @@ from tensorops.service.cli import spreadsheets
 from tensorops.service.cli.display import as_reply, print_outputs, print_seed, printable
 
 _LITERAL = re.compile(r"\s*([\[{]|[-+]?\.?[0-9][-+.0-9eE]*$|(true|false|-?inf|-?infinity|nan)$)", re.IGNORECASE)
+_ANY_SIZE = TRUSTED.model_copy(update={"max_body_bytes": sys.maxsize})
 _is_file = os.path.exists  # `Path.exists` raises for a literal that is too long for a file's name.
 
 
@@ -47,7 +50,7 @@ def read_attrs(arguments: Sequence[str]) -> dict[str, Any]:
 
 
 def read_tensor(argument: str, options: argparse.Namespace) -> Any:
-    """A file, `file.npz:key`, `file.csv:dtype`, `ref:name`, or a literal such as `0.5` or `[1, 2]`."""
+    """A file, `file.npz:key`, `photo.jpg:RGB`, `file.csv:dtype`, `ref:name`, or a literal such as `0.5` or `[1, 2]`."""
     if not _is_file(argument):
         if _LITERAL.match(argument):
             with about(quote(argument)):
@@ -75,9 +78,11 @@ def _read_file(path: Path, suffix: str, csv_format: spreadsheets.Format) -> Any:
     if not path.exists():
         raise NotFound("there is no such file")
     content = read_or_map(path) if path.is_file() else path.read_bytes()  # a pipe cannot be mapped
-    if form := tensor_files.NPY if path.suffix.lower() == ".npy" else tensor_files.find_format(content):
-        name = _chosen(form.names(content), suffix)
-        return form.decode(content, TRUSTED, [name])[name]
+    form = tensor_files.find_format(content, tensor_files.FORMATS)
+    if form := form or (tensor_files.NPY if path.suffix.lower() == ".npy" else None):
+        from tensorops.service.jobs.files.library_arrays import read_content
+
+        return read_content(form, content, _selection(suffix, form.options), _ANY_SIZE, is_isolated=False)
     if path.suffix.lower() == ".json" or text_codec.decode(bytes(content[:256])).lstrip().startswith(("[", "{")):
         return _from_document(JSON.decode(content, TRUSTED), suffix)
     return _from_document(spreadsheets.read(bytes(content), csv_format, may_round=bool(suffix)), suffix)
@@ -86,7 +91,7 @@ def _read_file(path: Path, suffix: str, csv_format: spreadsheets.Format) -> Any:
 def _from_document(document: Any, suffix: str) -> Any:
     if type(document) is dict and type(document.get("outputs")) is list:  # a reply, or the output of --json
         by_name = {str(output.get("name")): output for output in document["outputs"] if type(output) is dict}
-        document = by_name[_chosen(list(by_name), suffix)]
+        document = by_name[_selection(suffix).choose_one(list(by_name))]
     elif suffix and (type(document) is dict or DType._missing_(suffix) is None):
         raise InvalidRequest(f"{quote(suffix)} is not a dtype, or the file states its own")
     elif suffix:
@@ -104,12 +109,12 @@ def _from_document(document: Any, suffix: str) -> Any:
     )
 
 
-def _chosen(names: Sequence[str], wanted: str) -> str:
-    if wanted in names or (not wanted and len(names) == 1):
-        return wanted or names[0]
-    if names == [tensor_files.UNNAMED]:
-        raise InvalidRequest(f"the file has one array and its own dtype, so it takes no {quote(':' + wanted)}")
-    raise InvalidRequest(f"the file holds {listing(map(quote, names))}; pick one by adding :NAME after the file's name")
+def _selection(suffix: str, options: Collection[str] = ()) -> Selection:
+    """What follows a file's name is an image's mode, a table's columns with commas between, or an array's name."""
+    if "mode" in options and suffix in get_args(ImageMode):
+        return Selection(mode=suffix)
+    array = suffix.split(",") if "columns" in options and "," in suffix else suffix or None
+    return Selection(array, remedy="pick one by adding :NAME after the file's name")
 
 
 def deliver(outputs: Mapping[str, Any], options: argparse.Namespace) -> None:

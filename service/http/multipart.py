@@ -37,7 +37,7 @@ def decode(content_type: str, body: bytes | memoryview, limits: Limits) -> dict[
     by_name: dict[str, list[Any]] = {}
     for name, content, _ in parts:
         with about(f"part {quote(name)}"):
-            read = npy.decode if tensor_files.find_format(content) else JSON.decode
+            read = npy.decode if tensor_files.find_format(content, tensor_files.FORMATS) else JSON.decode
             by_name.setdefault(name, []).append(read(memoryview(content), limits))
     document, *more = by_name.pop("spec", [{}])
     if more or type(document) is not dict or type(inputs := document.get("inputs", {})) is not dict:

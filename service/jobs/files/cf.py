@@ -23,7 +23,7 @@ from tensorops.service.jobs.files.sources import InMemory, Source, pieces_of
 DIMENSIONS = "_ARRAY_DIMENSIONS"
 """The attribute that has an array's dimension names in Zarr format 2."""
 
-HAS_NO_CLOCK = "units converts the times or durations of a Zarr array that is decoded, and this has none"
+HAS_NO_CLOCK = "units converts the times or durations of an array that is decoded, and this has none"
 
 _MISSING = ("_FillValue", "missing_value")
 _PACKING = ("scale_factor", "add_offset")

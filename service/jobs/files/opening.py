@@ -2,7 +2,6 @@
 
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
-from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -10,14 +9,16 @@ import numpy as np
 from tensorops.ops.labels.axes import Grid
 from tensorops.ops.labels.times import Clock
 from tensorops.schemas.codecs import tensor_files
-from tensorops.schemas.dtypes import DType
-from tensorops.schemas.errors import InvalidRequest, InvalidTensor, MalformedBody, NotFound, TensorOpsError
+from tensorops.schemas.codecs.stored import Selection
+from tensorops.schemas.errors import InvalidRequest, InvalidTensor, MalformedBody, TensorOpsError
 from tensorops.schemas.inputs import Location
 from tensorops.schemas.limits import KIB, Limits
-from tensorops.schemas.messages import about, clip, listing, quote
+from tensorops.schemas.messages import about, listing, quote
 from tensorops.service.jobs.failures import InputChanged, is_transient
 from tensorops.service.jobs.files import cf, zarr_arrays
 from tensorops.service.jobs.files.archives import open_npz
+from tensorops.service.jobs.files.decoders import read_header, real_dtype
+from tensorops.service.jobs.files.library_arrays import LibraryArray, LibraryFile, decoder_of
 from tensorops.service.jobs.files.roots import Roots, users_storage
 from tensorops.service.jobs.files.sources import ZARR_METADATA, InMemory, RawFile, Source, digest_of, fingerprint_of
 from tensorops.service.jobs.files.zarr_groups import arrays_in, is_group
@@ -38,6 +39,8 @@ class Opened(NamedTuple):
     """If it holds times or durations."""
     nominal_clock: Clock | None = None
     """If it holds plain numbers whose units are those of a duration."""
+    georeferencing: tuple[Any, ...] = ()
+    """GeoTIFF's tags."""
 
     def require_unchanged(self) -> None:
         with users_storage(self.uri):
@@ -59,8 +62,13 @@ def unchanged(files: Iterable[Opened]) -> Iterator[None]:
         file.require_unchanged()
 
 
-def open_source(location: Location, roots: Roots, limits: Limits, *, reads_times: bool = True) -> Opened:
-    """Without `reads_times`, times and durations are decoded as any other numbers are."""
+def open_source(
+    location: Location, roots: Roots, limits: Limits, *, reads_times: bool = True, is_isolated: bool = False
+) -> Opened:
+    """Without `reads_times`, a Zarr array's times and durations are decoded as any other numbers are.
+
+    With `is_isolated`, no format's library runs in this process.
+    """
     uri = location.uri
     path = roots.resolve(uri)
     with users_storage(uri), about(quote(uri)):
@@ -69,18 +77,36 @@ def open_source(location: Location, roots: Roots, limits: Limits, *, reads_times
             return _open_zarr(path, location, roots, limits, reads_times)
         if info["type"] != "file":
             raise InvalidTensor("this is not an ordinary file")
-        if location.units is not None:
-            raise InvalidRequest(cf.HAS_NO_CLOCK, ("units",))
         try:
-            return Opened(_open_file(path, info, location, limits), location, uri, path)
+            return _open_file(path, info, location, limits, is_isolated)
         except MalformedBody as error:
             raise InvalidTensor(error.detail) from None
 
 
-def _open_file(path: StoragePath, info: dict[str, Any], location: Location, limits: Limits) -> Source:
-    size, fingerprint, choose = info["size"], fingerprint_of(info), partial(_chosen, location.array)
+def _open_file(
+    path: StoragePath, info: dict[str, Any], location: Location, limits: Limits, is_isolated: bool
+) -> Opened:
+    uri, size, selection = location.uri, info["size"], Selection(location.array, location.mode)
     head = path.read(0, min(_HEAD_BYTES, size)) if size else b""
-    form = tensor_files.require_format(head)
+    form = tensor_files.require_format(head, tensor_files.FORMATS)
+    selection.require_among(form.options, form.title)
+    if isinstance(form, tensor_files.Format):
+        if location.units is not None:
+            raise InvalidRequest(cf.HAS_NO_CLOCK, ("units",))
+        return Opened(_open_plain(form, path, info, head, location, limits), location, uri, path)
+    file = LibraryFile(decoder_of(form, selection, limits), path, size, is_isolated, uri)
+    raw = LibraryArray(file, header := file.run(read_header), fingerprint_of(info))
+    attributes = header.attributes if location.decode else {}
+    source, clock = cf.decoded(raw, attributes, location.units)
+    dimensions = [each if location.keeps_dims else None for each in raw.dimensions()]
+    nominal_clock = cf.nominal_clock_of(attributes)
+    return Opened(source, location, uri, path, False, dimensions, clock, nominal_clock, header.georeferencing)
+
+
+def _open_plain(
+    form: tensor_files.Format, path: StoragePath, info: dict[str, Any], head: bytes, location: Location, limits: Limits
+) -> Source:
+    size, fingerprint, choose = info["size"], fingerprint_of(info), Selection(location.array).choose_one
     if form.layout_of is None:
         return open_npz(path, location.uri, fingerprint, choose, limits)
     if len(head) < (longest := min(form.longest_header, size)):
@@ -91,24 +117,15 @@ def _open_file(path: StoragePath, info: dict[str, Any], location: Location, limi
     return RawFile(path, layout, fingerprint, location.uri)
 
 
-def _chosen(wanted: str | None, names: Sequence[str]) -> str:
-    if wanted in names or (wanted is None and len(names) == 1):
-        return names[0] if wanted is None else wanted
-    if names == [tensor_files.UNNAMED]:
-        raise InvalidRequest("it holds one array, which has no name; drop array", ("array",))
-    if wanted is None:
-        raise InvalidTensor(f'it holds {listing(map(quote, names))}; name one array inside it with "array"')
-    raise NotFound(f"it has no array {quote(wanted)}; it holds {listing(map(quote, names))}", ("array",))
-
-
 def _open_zarr(path: StoragePath, location: Location, roots: Roots, limits: Limits, reads_times: bool) -> Opened:
-    uri, name = location.uri, location.array
-    if name is not None:
+    uri, name, selection = location.uri, location.array, Selection(location.array, location.mode)
+    selection.require_among(("array",), "Zarr")
+    if isinstance(name, str):
         if not is_group(path, roots):
             raise InvalidTensor("this folder is not a Zarr group, so it takes no array", ("array",))
         group, path = path, roots.resolve((path / name).url)
         if not path.exists():
-            _chosen(name, arrays_in(group, roots))
+            selection.choose(arrays_in(group, roots))
         uri = f"{uri.rstrip('/')}/{name}"
     if is_group(path, roots):
         held = listing(map(quote, arrays_in(path, roots)))
@@ -116,9 +133,7 @@ def _open_zarr(path: StoragePath, location: Location, roots: Roots, limits: Limi
     if not any((path / each).exists() for each in ZARR_METADATA):
         raise InvalidTensor("this folder is not a Zarr array; for a group, name one array inside it")
     raw = zarr_arrays.open_array(path, uri, roots, limits)
-    if (dtype := np.dtype(raw.array.dtype)).kind not in "biuf":
-        raise InvalidTensor(f"its elements are {clip(dtype)}, and not real numbers or bools")
-    DType.of(dtype)
+    real_dtype(np.dtype(raw.array.dtype))
     attributes = cf.attributes_of(raw.array) if location.decode else {}
     if not reads_times:
         attributes.pop("units", None)

@@ -104,7 +104,7 @@ class RawFile:
                 part = self._fetch(box[::-1], layout.shape[::-1]).T
             else:
                 part = self._fetch(box or (range(1),), layout.shape or (1,)).reshape(shape_of(box))
-        return _native(part)
+        return native(part)
 
     def _fetch(self, box: Box, shape: Shape) -> Array:
         """One request for each position on the leading axes, covering the box on one axis and all of the later ones."""
@@ -157,7 +157,7 @@ class Zarr:
         if 0 in shape_of(box):
             return np.empty(shape_of(box), self.dtype.numpy)
         with users_storage(self.uri), decoding(f"a chunk of the Zarr array {quote(self.uri)} is damaged"):
-            return _native(np.asarray(self.array[index_of(box)]))
+            return native(np.asarray(self.array[index_of(box)]))
 
 
 def pieces_of(source: Source) -> Iterator[Box]:
@@ -212,5 +212,5 @@ def zarr_store(path: StoragePath, *, read_only: bool = False) -> Any:
     return FsspecStore.from_url(path.url, read_only=read_only)
 
 
-def _native(array: Array) -> Array:
+def native(array: Array) -> Array:
     return clean_bools(Tensor.of(array).values)

@@ -98,7 +98,8 @@ class ItemChecker:
         view.roots = self._roots(tuple(allowed), start=start)
         return view
 
-    def check(self, document: Any, saved: Saved, *, is_old: bool = False) -> Item:
+    def check(self, document: Any, saved: Saved, *, is_old: bool = False, is_isolated: bool = False) -> Item:
+        """`is_isolated` has files decoded in another process, for a caller that serves others too."""
         limits, sources, opened, versions = self.settings, {}, {}, {}
 
         def read(given: Any) -> Input:
@@ -111,7 +112,9 @@ class ItemChecker:
                 versions[ref.ref] = found.version
             else:
                 location = validate(Location, given)
-                opened[id(location)] = open_source(location, self.roots, limits, reads_times=not is_old)
+                opened[id(location)] = open_source(
+                    location, self.roots, limits, reads_times=not is_old, is_isolated=is_isolated
+                )
                 source, placement = opened[id(location)].source, placement_of(location.device, location.tile_set)
                 tensor = Tensor(source.dtype, source.shape, placement, None, location)
                 refs.require_as_described("it", tensor, location)

@@ -80,10 +80,13 @@ class Submission:
             inputs = [file.path for file in item.opened.values()]
             return [Checked(is_small, payload, _usable(item.destinations), item.stores, None, inputs)]
 
+    def _check_item(self, document: Any) -> Item:
+        return self._checker.check(document, self, is_isolated=True)
+
     def _check(self, document: Any) -> Item | None:
         """`None` for an item that is to be skipped, and whose input files are no longer there to be read."""
         try:
-            return self._checker.check(document, self)
+            return self._check_item(document)
         except (NotFound, InvalidTensor):
             if not may_skip(document) or not all(
                 found.require_usable() for found in self._destinations(document) if found.spec.skip_existing
@@ -122,7 +125,7 @@ class Submission:
             # A file of another size may be another kind of work.
             if match.size and tried.size and (match.size > 2 * tried.size if is_small else 2 * match.size < tried.size):
                 with suppress(TensorOpsError):
-                    is_small = checker.check(item, self).is_small
+                    is_small = self._check_item(item).is_small
             payload, stem = (whole, match.stem) if is_shared else (msgpack.encode_to_keep(stamp(item)), None)
             destinations = _usable([*self._destinations(item), *of_the_program])
             return Checked(is_small, payload, destinations, sample.stores, match.uri, inputs, stem)
@@ -134,7 +137,7 @@ class Submission:
         errors = []
         for match in found[:: -(-len(found) // _MOST_TRIED)]:
             try:
-                return match, self._checker.check(template.item(match.uri, match.stem), self)
+                return match, self._check_item(template.item(match.uri, match.stem))
             except (Forbidden, Unavailable):
                 raise
             except TensorOpsError as error:
@@ -154,7 +157,7 @@ def _seeded(document: dict[str, Any]) -> dict[str, Any]:
 def _input_paths(item: dict[str, Any], roots: Roots, besides: str | None) -> list[StoragePath]:
     files = (given for given in item["inputs"].values() if type(given) is dict and type(given.get("uri")) is str)
     paths = [(roots.resolve(given["uri"]), given.get("array")) for given in files if given["uri"] != besides]
-    return [*(path for path, _ in paths), *(path / array for path, array in paths if array)]
+    return [*(path for path, _ in paths), *(path / array for path, array in paths if type(array) is str)]
 
 
 def _usable(destinations: Sequence[Destination]) -> Sequence[Destination]:

@@ -1,0 +1,75 @@
+"""What is asked of a format's library. All of it can be pickled, to be done in another process."""
+
+import math
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, NamedTuple, TypeVar
+
+import numpy as np
+
+from tensorops.schemas.codecs.libraries import library_errors
+from tensorops.schemas.codecs.stored import Selection, Stored
+from tensorops.schemas.codecs.tensor_files import LibraryFormat
+from tensorops.schemas.dtypes import Array, DType
+from tensorops.schemas.errors import InvalidTensor
+from tensorops.schemas.inputs import check_shape
+from tensorops.schemas.limits import Limits
+from tensorops.schemas.messages import about, clip, quote
+from tensorops.schemas.tensors import Shape
+from tensorops.service.jobs.files.seekable import File, open_seekable
+
+Answer = TypeVar("Answer")
+
+
+class Decoder(NamedTuple):
+    form: LibraryFormat
+    selection: Selection
+    limits: Limits
+
+    def run(self, task: Callable[[Stored, Limits], Answer], file: File) -> Answer:
+        """The file is open for this task alone, so any number of them take no more descriptors than one."""
+        open_array = self.form.opener()
+        with (
+            open_seekable(file) as opened,
+            library_errors(self.form.title),
+            open_array(opened, self.selection, self.limits) as stored,
+        ):
+            return task(stored, self.limits)
+
+
+class Header(NamedTuple):
+    """A `Stored`, once its file is closed."""
+
+    dtype: DType
+    shape: Shape
+    block_shape: Shape
+    attributes: Mapping[str, Any]
+    dimensions: Sequence[str | None]
+    georeferencing: tuple[Any, ...]
+
+
+def read_header(stored: Stored, limits: Limits) -> Header:
+    shape, blocks = tuple(map(int, stored.shape)), tuple(max(int(size), 1) for size in stored.block_shape)
+    check_shape(shape, limits)
+    limits.enforce("max_result_bytes", math.prod(blocks) * stored.dtype.itemsize, "one chunk of it takes {} bytes")
+    dimensions = tuple(stored.dimensions) or (None,) * len(shape)
+    return Header(real_dtype(stored.dtype), shape, blocks, dict(stored.attributes), dimensions, stored.georeferencing)
+
+
+def read_part(index: tuple[slice, ...], stored: Stored, limits: Limits) -> Array:
+    return np.asarray(stored.read(index))
+
+
+def read_coordinate(dimension: str, stored: Stored, limits: Limits) -> tuple[Array, dict[str, Any]] | None:
+    """Its stored values and its attributes."""
+    with about(f"the coordinate {quote(dimension.rpartition('/')[2])}"):
+        if (found := stored.coordinate(dimension)) is None:
+            return None
+        nbytes = math.prod(found.shape) * found.dtype.itemsize
+        limits.enforce("max_result_bytes", nbytes, "it takes {} bytes", 'give the input "dims": null')
+        return np.asarray(found.read((slice(0, found.shape[0]),))), dict(found.attributes)
+
+
+def real_dtype(dtype: np.dtype[Any]) -> DType:
+    if dtype.kind not in "biuf":
+        raise InvalidTensor(f"its elements are {clip(dtype)}, and not real numbers or bools")
+    return DType.of(dtype)

@@ -1,0 +1,118 @@
+"""An array that a library decodes, as a source: in a local file, in S3, or in memory."""
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import partial
+from typing import NamedTuple
+
+import numpy as np
+
+from tensorops.ops.cancellation import check_cancelled
+from tensorops.ops.labels.axes import Coordinates, Grid
+from tensorops.ops.planning.regions import Box, index_of, shape_of, whole
+from tensorops.schemas.codecs import Buffer
+from tensorops.schemas.codecs.stored import Selection, Stored
+from tensorops.schemas.codecs.tensor_files import Format, LibraryFormat
+from tensorops.schemas.dtypes import Array, DType
+from tensorops.schemas.errors import InvalidTensor
+from tensorops.schemas.limits import Limits
+from tensorops.schemas.messages import about, quote
+from tensorops.schemas.tensors import Shape
+from tensorops.service.jobs.files import cf
+from tensorops.service.jobs.files.decoders import Answer, Decoder, Header, read_coordinate, read_header, read_part
+from tensorops.service.jobs.files.isolation import run_isolated
+from tensorops.service.jobs.files.roots import users_storage
+from tensorops.service.jobs.files.seekable import Ranges
+from tensorops.service.jobs.files.sources import InMemory, native
+from tensorops.service.store.files.paths import StoragePath
+
+_BYTES_PER_COORDINATE = 64  # a generous guess, for the time that reading them may take
+
+
+class LibraryFile(NamedTuple):
+    decoder: Decoder
+    content: StoragePath | Buffer
+    size: int
+    is_isolated: bool
+    """Whether it is decoded in another process, as a fragile format always is."""
+    uri: str = ""
+
+    def run(self, task: Callable[[Stored, Limits], Answer], nbytes: int = 0) -> Answer:
+        check_cancelled()
+        content = self.content
+        file = content.url if isinstance(content, StoragePath) and content.is_local else Ranges(self.size, self._fetch)
+        with users_storage(self.uri):
+            if self.is_isolated or self.decoder.form.is_fragile:
+                return run_isolated(self.decoder, task, file, nbytes)
+            return self.decoder.run(task, file)
+
+    def _fetch(self, start: int, stop: int) -> Buffer:
+        content = self.content
+        return content.read(start, stop) if isinstance(content, StoragePath) else memoryview(content)[start:stop]
+
+
+@dataclass(frozen=True)
+class LibraryArray:
+    file: LibraryFile
+    header: Header
+    fingerprint: str = ""
+
+    @property
+    def dtype(self) -> DType:
+        return self.header.dtype
+
+    @property
+    def shape(self) -> Shape:
+        return self.header.shape
+
+    @property
+    def block_shape(self) -> Shape:
+        return self.header.block_shape
+
+    def read(self, box: Box) -> Array:
+        with about(quote(self.file.uri)):
+            return self.decode(box)
+
+    def decode(self, box: Box) -> Array:
+        if 0 in shape_of(box):
+            return np.empty(shape_of(box), self.dtype.numpy)
+        decoded = math.prod(-(-len(span) // block) * block for span, block in zip(box, self.block_shape, strict=True))
+        part = native(self.file.run(partial(read_part, index_of(box)), decoded * self.dtype.itemsize))
+        if (part.dtype, part.shape) != (self.dtype.numpy, shape_of(box)):
+            raise InvalidTensor("its data does not have the dtype and shape that its header gave")
+        return part
+
+    def dimensions(self) -> list[tuple[str, Grid] | None]:
+        return [
+            (path.rpartition("/")[2], self._grid(path, size)) if path else None
+            for path, size in zip(self.header.dimensions, self.shape, strict=True)
+        ]
+
+    def _grid(self, dimension: str, size: int) -> Grid:
+        def read() -> Coordinates | None:
+            with about(quote(self.file.uri)):
+                found = self.file.run(partial(read_coordinate, dimension), size * _BYTES_PER_COORDINATE)
+                return found and cf.coordinates_of(*found)
+
+        return Grid((self.file.content, dimension, size), size, read)
+
+
+def decoder_of(form: LibraryFormat, selection: Selection, limits: Limits) -> Decoder:
+    """The limits may be all the settings, of which no more than this goes to other processes."""
+    return Decoder(form, selection, Limits(**{name: getattr(limits, name) for name in Limits.model_fields}))
+
+
+def read_content(
+    form: Format | LibraryFormat, content: Buffer, selection: Selection, limits: Limits, *, is_isolated: bool = True
+) -> Array:
+    """One array of a file that is in memory, decoded as a job's would be."""
+    selection.require_among(form.options, form.title)
+    if isinstance(form, Format):
+        name = selection.choose_one(form.names(content))
+        return form.decode(content, limits, [name])[name]
+    file = LibraryFile(decoder_of(form, selection, limits), content, len(content), is_isolated)
+    raw = LibraryArray(file, file.run(read_header))
+    source, _ = cf.decoded(raw, raw.header.attributes)
+    limits.enforce("max_body_bytes", math.prod(raw.shape) * source.dtype.itemsize, "it decodes to {} bytes")
+    return cf.decoded(InMemory(raw.decode(whole(raw.shape))), raw.header.attributes)[0].read(whole(raw.shape))
