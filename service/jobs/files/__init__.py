@@ -2,5 +2,5 @@
 
 `opening` turns a `uri` into one of the `sources`, which read boxes of tensors; `archives` has .npz, `zarr_arrays` has
 Zarr with its coordinates, and `cf` decodes. `publishing` writes results to their `destinations`, which may be in
-`zarr_groups`.
+`zarr_groups`, or files that one of the `writers` fills.
 """

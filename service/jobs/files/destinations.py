@@ -1,4 +1,4 @@
-"""Where an output goes: a Zarr array, alone or in a group, or else a .npy file; and whether it may go there."""
+"""Where an output goes: a Zarr array, alone or in a group, or else one file; and whether it may go there."""
 
 import json
 import math
@@ -7,27 +7,25 @@ import re
 from contextlib import suppress
 from typing import NamedTuple
 
-from tensorops.schemas.codecs import npy
 from tensorops.schemas.dtypes import DType
 from tensorops.schemas.errors import (
     Conflict,
     DTypeUnsupported,
     Forbidden,
     InvalidRequest,
-    InvalidTensor,
     LimitExceeded,
-    NotFound,
     OutputMismatch,
 )
 from tensorops.schemas.inputs import Location
 from tensorops.schemas.limits import MIB, TRUSTED
-from tensorops.schemas.messages import quote
+from tensorops.schemas.messages import about, listing, quote
 from tensorops.schemas.requests import OutputSpec
-from tensorops.schemas.tensors import UNKNOWN, Shape, raw_bytes, show
+from tensorops.schemas.tensors import UNKNOWN, Shape, show
 from tensorops.service.jobs.files import cf
 from tensorops.service.jobs.files.opening import open_source
 from tensorops.service.jobs.files.roots import Roots, users_storage
-from tensorops.service.jobs.files.sources import ZARR_CHUNK_KEY, ZARR_METADATA, Source, pieces_of
+from tensorops.service.jobs.files.sources import ZARR_CHUNK_KEY, ZARR_METADATA, Source
+from tensorops.service.jobs.files.writers import BY_ENDING, NPY, WRITERS, Metadata, Writer
 from tensorops.service.jobs.files.zarr_groups import Member, is_group
 from tensorops.service.store.files.paths import StoragePath
 
@@ -37,7 +35,7 @@ _ARRAY_DATA = re.compile(rf"{ZARR_CHUNK_KEY.pattern}|\.zattrs|.*\.partial|(.*/)?
 _IN_A_GROUP = re.compile(r"(.*?\.zarr)/+([^/].*)", re.IGNORECASE)
 _FILE_FORMATS = re.compile(
     r"\.(np[yz]|safetensors|csv|tsv|txt|jsonl?|xlsx?|parquet|arrow|feather|nc4?|h5|hdf5?|grib2?|tiff?|png|jpe?g|pth?|pkl"
-    r"|pickle|mat|msgpack|onnx|bin|raw|zip|gz|zst)"
+    r"|webp|pickle|mat|msgpack|onnx|bin|raw|zip|gz|zst)"
 )
 _LARGEST_CHUNK = 256 * MIB
 _MOST_CHUNKS = 2**20
@@ -51,29 +49,41 @@ class Destination(NamedTuple):
     is_zarr: bool
     member: Member | None
     """Its place in a Zarr group, if it has one."""
+    writer: Writer
+    """Unless it is Zarr."""
+    metadata: Metadata
 
     @classmethod
-    def of(cls, spec: OutputSpec, roots: Roots, *, may_get_dims: bool = True) -> "Destination":
-        """`may_get_dims` says that the entry may yet get the names of the inputs' dimensions."""
+    def of(cls, spec: OutputSpec, roots: Roots, *, may_get_dims: bool = True, is_old: bool = False) -> "Destination":
+        """`may_get_dims` says that the entry may yet get the names of the inputs' dimensions.
+
+        `is_old` says that an earlier release accepted it, for a .npy file whatever its ending.
+        """
         uri, member = str(spec.uri), None
-        path, is_zarr = roots.resolve(uri), uri.rstrip("/").lower().endswith(".zarr")
-        may_be_member = spec.has_zarr_options or (may_get_dims and not _FILE_FORMATS.fullmatch(_ending(uri)))
+        path, is_zarr, ending = roots.resolve(uri), uri.rstrip("/").lower().endswith(".zarr"), _ending(uri)
+        writer = NPY if is_old else BY_ENDING.get(ending, NPY)
+        may_be_member = spec.has_zarr_options or (may_get_dims and not is_old and not _FILE_FORMATS.fullmatch(ending))
         if may_be_member and (group := _group_in(uri, roots)) is not None:
             member = Member.of(group, path, roots)
-        elif spec.has_zarr_options and not is_zarr:
+        elif spec.has_zarr_options and not (is_zarr or writer.takes_dims):
+            names = [*(f"name{each.endings[0]}" for each in WRITERS if each.takes_dims), "name.zarr", "group.zarr/name"]
             raise InvalidRequest(
-                f"dims, chunks and attrs need a uri such as name.zarr or group.zarr/name, got {quote(uri)}",
-                ("outputs",),
+                f"dims, chunks and attrs need a uri such as {listing(names, 'or')}, got {quote(uri)}", ("outputs",)
             )
-        return cls(uri, path, spec, roots, is_zarr or member is not None, member)
+        return cls(uri, path, spec, roots, is_zarr or member is not None, member, writer, {})
+
+    @property
+    def takes_dims(self) -> bool:
+        return self.is_zarr or self.writer.takes_dims
 
     def require_as_named(self) -> None:
         """Refuses an ending that promises another format, and attributes that promise other values."""
         ending = _ending(self.uri)
         if (self.member or _IN_A_GROUP.fullmatch(self.uri)) and _FILE_FORMATS.fullmatch(ending):
             problem = f"is in a Zarr group, which holds only Zarr arrays; drop {ending}, or put it outside"
-        elif not self.is_zarr and ending not in ("", ".npy"):
-            problem = f"ends in {quote(ending)}, a format that jobs cannot write; end it in .npy or .zarr"
+        elif not self.is_zarr and ending not in ("", *BY_ENDING):
+            endings = listing([*(each.endings[0] for each in WRITERS), ".zarr"], "or")
+            problem = f"ends in {quote(ending)}, a format that jobs cannot write; end it in {endings}"
         else:
             return cf.require_inert(self.spec.attrs or {})
         raise InvalidRequest(f"the output {quote(self.uri)} {problem}", ("outputs",))
@@ -90,8 +100,11 @@ class Destination(NamedTuple):
         """Whether a result of this kind can be written as the entry asks."""
         spec, uri = self.spec, quote(self.uri)
         if dtype is DType.BFLOAT16:
-            raise DTypeUnsupported(f"neither .npy nor Zarr has bfloat16; cast what goes to {uri}")
+            raise DTypeUnsupported(f"no format that jobs write has bfloat16; cast what goes to {uri}")
         if not self.is_zarr:
+            with about(f"the output {uri}", "outputs"):
+                self.writer.require_suits(dtype, shape, spec)
+        if not self.takes_dims:
             return
         for field, given in (("dims", spec.dims), ("chunks", spec.chunks)):
             if given is not None and len(given) != len(shape):
@@ -123,9 +136,9 @@ class Destination(NamedTuple):
             if not self.path.exists():
                 return False
             is_unfinished = self.is_unfinished_zarr()
-            is_array = is_unfinished or (self._is_zarr_array() if self.is_zarr else self._is_npy_file())
+            is_array = is_unfinished or (self._is_zarr_array() if self.is_zarr else self._is_replaceable_file())
         if not is_array:
-            kind = "single Zarr array" if self.is_zarr else ".npy file"
+            kind = "single Zarr array" if self.is_zarr else f"{self.writer.title} file"
             raise Conflict(f"{quote(self.uri)} exists and is not a {kind}, so it is never replaced")
         if not (self.spec.overwrite or (is_begun if is_unfinished else self.spec.skip_existing)):
             to_keep = "" if is_unfinished else ', or to keep it, "skip_existing": true'
@@ -135,29 +148,16 @@ class Destination(NamedTuple):
     def open(self) -> Source:
         return open_source(Location(uri=self.uri, decode=False), self.roots, TRUSTED).source
 
-    def holds(self, source: Source) -> bool:
-        """Whether exactly this result is there already."""
-        try:
-            found = self.open()
-            return (found.dtype, found.shape) == (source.dtype, source.shape) and all(
-                bytes(raw_bytes(found.read(box))) == bytes(raw_bytes(source.read(box))) for box in pieces_of(source)
-            )
-        except (NotFound, InvalidTensor):
-            return False
-
     def register(self) -> None:
         """Brings its group's consolidated metadata up to date with it."""
         if self.member:
             with users_storage(self.uri):
                 self.member.consolidate()
 
-    def _is_npy_file(self) -> bool:
-        """By its name or its first bytes. An empty file counts too, since replacing it loses nothing."""
+    def _is_replaceable_file(self) -> bool:
+        """An empty file is, since replacing it loses nothing."""
         info = self.path.info()
-        is_named = self.uri.lower().endswith(".npy")
-        return info["type"] == "file" and (
-            is_named or not info["size"] or self.path.read(0, len(npy.MAGIC)) == npy.MAGIC
-        )
+        return info["type"] == "file" and (not info["size"] or self.writer.is_replaceable(self.path, self.uri))
 
     def _is_zarr_array(self) -> bool:
         """Not a group, which in format 3 has a zarr.json as well, and with nothing inside but its own files."""

@@ -12,18 +12,19 @@ from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from itertools import chain, product
 from pathlib import Path
-from typing import Any, NamedTuple
+from tempfile import TemporaryFile
+from typing import Any, BinaryIO, NamedTuple, TypeAlias
 
 from tensorops.ops.backends.cpu.parallel.threads import Threads
 from tensorops.ops.cancellation import check_cancelled
 from tensorops.ops.files import sync
 from tensorops.ops.ir.tiling import Tiling
 from tensorops.ops.planning.regions import Box, index_of, shape_of
-from tensorops.schemas.codecs import Buffer, npy
+from tensorops.schemas.codecs import Buffer
 from tensorops.schemas.dtypes import DType
-from tensorops.schemas.errors import TensorOpsError
-from tensorops.schemas.limits import KIB, MIB
-from tensorops.schemas.tensors import Shape
+from tensorops.schemas.errors import InvalidTensor, NotFound, TensorOpsError
+from tensorops.schemas.limits import MIB
+from tensorops.schemas.tensors import Shape, raw_bytes
 from tensorops.service.jobs.files import cf
 from tensorops.service.jobs.files.destinations import Destination
 from tensorops.service.jobs.files.roots import users_storage
@@ -32,29 +33,29 @@ from tensorops.service.jobs.files.sources import (
     InMemory,
     Source,
     pieces_of,
-    raw_pieces_of,
     zarr_store,
 )
 from tensorops.service.store.files import s3
-from tensorops.service.store.files.disk import make_folder, require_headroom, write_leaving_room
+from tensorops.service.store.files.disk import make_folder, open_leaving_room, require_headroom
 from tensorops.service.store.files.errors import storage_errors
 from tensorops.service.store.files.locks import sole_writer
 from tensorops.service.store.files.paths import StoragePath
 
 _NODE_METADATA = (*ZARR_METADATA, ".zgroup")
 _HAS_NO_LINKS = (errno.EPERM, errno.EACCES, errno.ENOTSUP, errno.ENOSYS)  # as SMB, FAT and FUSE say it
-_CHEAP_TO_COPY = 64 * KIB
 _PIECE_BYTES = 16 * MIB
 _MOST_CHUNKS_AT_ONCE = 256
 _SYNCS = Threads(16)  # A disk commits syncs that wait together in one go.
 
+Write: TypeAlias = Callable[[BinaryIO], None]
+"""Fills an empty file."""
+
 
 class Staged(NamedTuple):
     destination: Destination
-    dtype: DType
-    shape: Shape
     partial: str
     """The file; or for Zarr, a folder that has the array as `new`."""
+    zarr_array: tuple[DType, Shape] | None = None
 
 
 def remove_leftovers(destination: Destination, owner: str, attempt: int) -> None:
@@ -66,23 +67,34 @@ def stage(destination: Destination, source: Source, owner: str, attempt: int) ->
     """`owner` names the output among all jobs' outputs."""
     if destination.is_zarr or not isinstance(source, InMemory):  # Moving it checks too, but only after much writing.
         destination.require_usable()
-    staged = Staged(destination, source.dtype, source.shape, partial := _partial(destination, owner, attempt))
+    if not destination.is_zarr:
+        return stage_file(destination, _write_of(destination, source), owner, attempt)
+    with users_storage(destination.uri):
+        zarr_format = destination.member.make_groups() if destination.member else 3
+    with _staging(destination, owner, attempt) as partial:
+        Path(partial).mkdir()
+        store = zarr_store(StoragePath(partial) / "new")
+        _write_zarr(destination, source, store, zarr_format, lambda nbytes: require_headroom(partial, nbytes))
+    return Staged(destination, partial, (source.dtype, source.shape))
+
+
+def stage_file(destination: Destination, write: Write, owner: str, attempt: int) -> Staged:
+    with _staging(destination, owner, attempt) as partial, open_leaving_room(partial) as file:
+        write(file)
+    return Staged(destination, partial)
+
+
+@contextmanager
+def _staging(destination: Destination, owner: str, attempt: int) -> Iterator[str]:
+    partial = _partial(destination, owner, attempt)
     try:
         with users_storage(destination.uri):
-            zarr_format = destination.member.make_groups() if destination.member else 3
             if not os.path.isdir(folder := os.path.dirname(partial)):  # noqa: PTH112, PTH120
                 make_folder(Path(folder), 0o777)
-            if destination.is_zarr:
-                Path(partial).mkdir()
-                store = zarr_store(StoragePath(partial) / "new")
-                _write_zarr(destination, source, store, zarr_format, lambda nbytes: require_headroom(folder, nbytes))
-            else:
-                with open(partial, "xb") as file:  # noqa: PTH123
-                    write_leaving_room(file, _npy_pieces(source))
+            yield partial
     except BaseException:
-        discard([staged])
+        _remove(partial)
         raise
-    return staged
 
 
 def commit(by_item: Mapping[int, Sequence[Staged]], claim: Callable[[], None]) -> dict[int, TensorOpsError]:
@@ -124,20 +136,58 @@ def discard(files: Iterable[Staged]) -> None:
         _remove(staged.partial)
 
 
-def upload(destination: Destination, source: Source, marker: StoragePath, claim: Callable[[], None]) -> None:
+def holds(destination: Destination, source: Source, scratch: Path) -> bool:
+    """Whether exactly this result is there already."""
+    try:
+        if destination.is_zarr:
+            found = destination.open()
+            return (found.dtype, found.shape) == (source.dtype, source.shape) and all(
+                bytes(raw_bytes(found.read(box))) == bytes(raw_bytes(source.read(box))) for box in pieces_of(source)
+            )
+        with users_storage(destination.uri):
+            if (info := destination.path.info())["type"] != "file":
+                return False
+            with _encoded(destination, source, scratch) as (pieces, _):
+                end = 0
+                for piece in pieces:
+                    start, end = end, end + len(piece)
+                    if end > info["size"] or destination.path.read(start, end) != bytes(piece):
+                        return False
+            return bool(end == info["size"])
+    except (NotFound, InvalidTensor):
+        return False
+
+
+@contextmanager
+def spooled(write: Write, scratch: Path) -> Iterator[tuple[Iterator[Buffer], int]]:
+    """What `write` makes, and its size, by way of a file in the folder `scratch` that has no name."""
+    with storage_errors(), TemporaryFile(dir=scratch) as unnamed, open_leaving_room(unnamed.fileno()) as file:
+        write(file)
+        size = file.seek(0, os.SEEK_END)
+        file.seek(0)
+        yield iter(lambda: file.read(_PIECE_BYTES), b""), size
+
+
+def upload_file(destination: Destination, pieces: Iterable[Buffer], size: int, claim: Callable[[], None]) -> None:
+    def claimed() -> Iterator[Buffer]:
+        yield from pieces
+        claim()
+
+    with _publishing(destination):
+        s3.upload(destination.path.url, claimed(), size, replace=destination.spec.overwrite)
+
+
+def upload(
+    destination: Destination, source: Source, marker: StoragePath, scratch: Path, claim: Callable[[], None]
+) -> None:
     """Writes to S3. The marker tells a later attempt that a Zarr array's chunks, without metadata, are its own."""
     path, overwrite = destination.path, destination.spec.overwrite
     with storage_errors():
         is_begun = destination.is_zarr and marker.exists()
     destination.require_usable(is_begun=is_begun)
-
-    def pieces() -> Iterator[Buffer]:
-        yield from _npy_pieces(source)
-        claim()
-
     if not destination.is_zarr:
-        with _publishing(destination):
-            s3.upload(path.url, pieces(), math.prod(source.shape) * source.dtype.itemsize, replace=overwrite)
+        with _encoded(destination, source, scratch) as (pieces, size):
+            upload_file(destination, pieces, size, claim)
         return
     claim()
     with storage_errors():
@@ -197,16 +247,16 @@ def _sync(staged: Staged) -> None:
 
 
 def _move(staged: Staged) -> None:
-    destination, dtype, shape, partial = staged
+    destination, partial, zarr_array = staged
     target, overwrite = destination.path.url, destination.spec.overwrite
     if not (destination.is_zarr or overwrite):
         _move_unless_taken(Path(partial), Path(target))
         return
     is_there = destination.require_usable()
-    if not destination.is_zarr:
+    if not zarr_array:
         Path(partial).replace(target)
         return
-    destination.require_suits(dtype, shape)  # Its group may have gained an array since.
+    destination.require_suits(*zarr_array)  # Its group may have gained an array since.
     if is_there and overwrite:
         Path(target).rename(Path(partial, "old"))
     Path(partial, "new").replace(target)  # A folder never replaces one that has anything in it.
@@ -235,13 +285,18 @@ def _remove(partial: str) -> None:
             shutil.rmtree(partial)
 
 
-def _npy_pieces(source: Source) -> Iterator[Buffer]:
-    header = npy.header(source.dtype, source.shape)
-    if isinstance(source, InMemory) and source.array.nbytes <= _CHEAP_TO_COPY:
-        yield header + source.array.tobytes()
+def _write_of(destination: Destination, source: Source) -> Write:
+    return lambda file: destination.writer.write(file, source, destination.spec, destination.metadata)
+
+
+@contextmanager
+def _encoded(destination: Destination, source: Source, scratch: Path) -> Iterator[tuple[Iterator[Buffer], int]]:
+    """A file's bytes, and about how many they are."""
+    if stream := destination.writer.stream:
+        yield stream(source), math.prod(source.shape) * source.dtype.itemsize
     else:
-        yield header
-        yield from raw_pieces_of(source)
+        with spooled(_write_of(destination, source), scratch) as content:
+            yield content
 
 
 def _write_zarr(

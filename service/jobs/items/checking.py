@@ -143,11 +143,15 @@ class ItemChecker:
         for number, spec in enumerate(entries):
             if spec and spec.uri is not None:
                 if item.is_old:
-                    destinations.append(Destination.of(item.restored(spec), self.roots, may_get_dims=False))
+                    destinations.append(Destination.of(item.restored(spec), self.roots, is_old=True))
                 else:
                     labelled = item.labelled[number] if item.labelled else None
                     is_scalar = is_planned and not results[number].value.shape
-                    destinations.append(self._destination(item, spec, labelled, is_scalar=is_scalar))
+                    destination = self._destination(item, spec, labelled, is_scalar=is_scalar)
+                    name = results[number].name if results else spec.label or "output"
+                    dims = labelled.dims if labelled and (is_planned or compute) else ()
+                    metadata = destination.writer.describe(name, dims, item.opened.values())
+                    destinations.append(destination._replace(metadata=metadata))
                 if is_planned:
                     destinations[-1].require_suits(results[number].value.dtype, results[number].value.shape)
                 if item.labelled and (is_planned or compute):
@@ -170,7 +174,7 @@ class ItemChecker:
 
     def _destination(self, item: Item, spec: OutputSpec, labelled: Labelled | None, *, is_scalar: bool) -> Destination:
         destination = Destination.of(item.restored(spec), self.roots)
-        if labelled and destination.is_zarr:
+        if labelled and destination.takes_dims:
             destination = destination._replace(spec=labelled.described(destination.spec))
         if is_scalar and destination.member and destination.spec.dims is None:
             destination = destination._replace(spec=destination.spec.model_copy(update={"dims": []}))

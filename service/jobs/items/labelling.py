@@ -36,7 +36,7 @@ class Labelled(NamedTuple):
     measure: Measure | None
 
     def described(self, spec: OutputSpec) -> OutputSpec:
-        """The entry for a Zarr array, with the names and units that reached it. Refuses one that says otherwise."""
+        """The entry with the names and units that reached the result. Refuses one that says otherwise."""
         with about(f"the output {quote(spec.uri)}", "outputs"):
             attrs = self._with_units(spec.attrs or {}) or spec.attrs
             return spec.model_copy(update={"dims": self._names(spec.dims), "attrs": attrs})

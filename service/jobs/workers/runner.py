@@ -22,6 +22,7 @@ from tensorops.service.jobs.files.destinations import Destination
 from tensorops.service.jobs.files.opening import unchanged
 from tensorops.service.jobs.files.publishing import Staged
 from tensorops.service.jobs.files.sources import InMemory, RawFile, Source, raw_pieces_of, read_whole
+from tensorops.service.jobs.files.writers import Metadata
 from tensorops.service.jobs.items.checking import Item, ItemChecker, Saved, may_skip
 from tensorops.service.jobs.items.plans import Deferred, StreamedPlan, require_returnable
 from tensorops.service.jobs.streaming.running import Executor, run_stages
@@ -67,6 +68,8 @@ class Computed(NamedTuple):
     sources: list[Source]
     encoding: str | None
     versions_read: Mapping[str, int]
+    metadata: Mapping[str, Metadata]
+    """Of each file, by its `uri`."""
 
     @property
     def stored(self) -> frozenset[str]:
@@ -106,19 +109,21 @@ class Runner(NamedTuple):
         if (existing := self._skipped(document, is_resumed, is_old)) is not None:
             return ItemResult(existing, has_work=is_resumed)
         if is_resumed and (computed := _saved_results(attempt.work)):
-            return self._write(computed, self._destinations(computed), attempt)._replace(seed=document.get("seed"))
+            ran = self._write(computed, self._destinations(computed, is_old), attempt)
+            return ran._replace(seed=document.get("seed"))
         item = self.checker.check(document, saved, is_old=is_old)
         has_work = is_resumed or item.replaces_an_input or not isinstance(item.plan, Prepared)
         item, computed = self._compute(item, attempt)
-        ran = self._write(computed, item.destinations if item.plan else self._destinations(computed), attempt)
+        ran = self._write(computed, item.destinations if item.plan else self._destinations(computed, is_old), attempt)
         for output, labelled in zip(ran.outputs, item.labelled, strict=False):
             if labelled.measure and labelled.measure.units:
                 output["units"] = labelled.measure.units
         return ran._replace(has_work=has_work or ran.has_work, seed=item.call.seed)
 
-    def _destinations(self, computed: Computed) -> list[Destination]:
+    def _destinations(self, computed: Computed, is_old: bool) -> list[Destination]:
         specs = (spec for _, _, spec in computed.outputs if spec and spec.uri is not None)
-        return [Destination.of(spec, self.checker.roots, may_get_dims=False) for spec in specs]
+        found = (Destination.of(spec, self.checker.roots, may_get_dims=False, is_old=is_old) for spec in specs)
+        return [each._replace(metadata=computed.metadata.get(each.uri, {})) for each in found]
 
     def _skipped(self, document: Any, is_resumed: bool, is_old: bool) -> list[dict[str, Any]] | None:
         """The outputs that have `skip_existing`, if all of them are there."""
@@ -127,7 +132,7 @@ class Runner(NamedTuple):
         specs, outputs = output_specs(document["outputs"], self.checker.settings), []
         for number, spec in enumerate(specs):
             if spec.skip_existing:
-                destination = Destination.of(spec, self.checker.roots, may_get_dims=not is_old)
+                destination = Destination.of(spec, self.checker.roots, is_old=is_old)
                 if not destination.require_usable():
                     return None
                 if is_resumed:
@@ -138,7 +143,7 @@ class Runner(NamedTuple):
         return outputs
 
     def _write(self, computed: Computed, destinations: Sequence[Destination], attempt: Attempt) -> ItemResult:
-        outputs, sources, encoding, _ = computed
+        outputs, sources, encoding, *_ = computed
         returned = [_without_kept_data(output) for output in outputs]
         documents = [tensor_document(name, tensor, encoding) for name, tensor, _ in returned]
         # What can be known to fail does so before anything is written.
@@ -199,7 +204,8 @@ class Runner(NamedTuple):
                 if spec.attrs and not item.is_old:
                     with about(f"the output {quote(spec.uri)}", "outputs"):
                         cf.require_none_masked(sources[number], spec.attrs)
-        computed = Computed(outputs, sources, item.encoding, item.versions_read)
+        metadata = {destination.uri: destination.metadata for destination in item.destinations}
+        computed = Computed(outputs, sources, item.encoding, item.versions_read, metadata)
         if item.replaces_an_input:
             _save_results(computed, attempt.work)
         return item, computed
@@ -228,7 +234,7 @@ class Runner(NamedTuple):
             for number, destination in sorted(files, key=lambda file: file[1].spec.skip_existing):
                 owner = f"{attempt.owner}-{number}"
                 publishing.remove_leftovers(destination, owner, attempt.token)
-                if not _is_there(destination, sources[number], attempt):
+                if not self._is_there(destination, sources[number], attempt):
                     staged.append(publishing.stage(destination, sources[number], owner, attempt.token))
         except BaseException:
             publishing.discard(staged)
@@ -241,9 +247,20 @@ class Runner(NamedTuple):
                 staged = self._stage([(number, destination)], sources, attempt)
                 for error in publishing.commit({number: staged}, attempt.require_lease).values():
                     raise error
-            elif not _is_there(destination, sources[number], attempt):
-                marker = attempt.work / f"publishing-{number}"
-                publishing.upload(destination, sources[number], marker, attempt.require_lease)
+            elif not self._is_there(destination, sources[number], attempt):
+                marker, scratch = attempt.work / f"publishing-{number}", self.checker.settings.data_dir
+                publishing.upload(destination, sources[number], marker, scratch, attempt.require_lease)
+
+    def _is_there(self, destination: Destination, source: Source, attempt: Attempt) -> bool:
+        """Whether an output needs no writing: it may be skipped, or an earlier attempt has published it."""
+        spec, is_resumed, scratch = destination.spec, attempt.token > 1, self.checker.settings.data_dir
+        if spec.skip_existing:
+            is_there = destination.require_usable()
+        else:
+            is_there = is_resumed and not spec.overwrite and publishing.holds(destination, source, scratch)
+        if is_there and is_resumed:
+            destination.register()
+        return is_there
 
     def _store(self, computed: Computed, attempt: Attempt) -> list[dict[str, Any]]:
         def apply(transaction: Transaction) -> Answer:
@@ -258,18 +275,6 @@ class Runner(NamedTuple):
         return list(msgpack.decode(joined(outcome.content), TRUSTED))
 
 
-def _is_there(destination: Destination, source: Source, attempt: Attempt) -> bool:
-    """Whether an output needs no writing: it may be skipped, or an earlier attempt has published it."""
-    spec, is_resumed = destination.spec, attempt.token > 1
-    if spec.skip_existing:
-        is_there = destination.require_usable()
-    else:
-        is_there = is_resumed and not spec.overwrite and destination.holds(source)
-    if is_there and is_resumed:
-        destination.register()
-    return is_there
-
-
 def is_needed_for_a_retry(work: StoragePath) -> bool:
     """Whether a failed item's work folder tells what it has already done to its outputs."""
     return any(name.startswith(("aside", "publishing")) for name in work.listing())
@@ -281,7 +286,7 @@ def _save_results(computed: Computed, work: StoragePath) -> None:
     with storage_errors():
         for number, source in enumerate(computed.sources):
             (work / f"aside-{number}").write(raw_pieces_of(source), computed.outputs[number].tensor.nbytes)
-        (work / "aside").write([msgpack.encode_to_keep([entries, computed.encoding, computed.versions_read])])
+        (work / "aside").write([msgpack.encode_to_keep([entries, *computed[2:]])])
 
 
 def _saved_results(work: StoragePath) -> Computed | None:
@@ -289,8 +294,8 @@ def _saved_results(work: StoragePath) -> Computed | None:
     with storage_errors():
         if "aside" not in work.listing():
             return None
-        entries, encoding, *versions = msgpack.decode((work / "aside").read(), TRUSTED)
-    computed = Computed([], [], encoding, dict(*versions))  # Release 0.1.0 saved no versions.
+        entries, encoding, versions, metadata = [*msgpack.decode((work / "aside").read(), TRUSTED), {}, {}][:4]
+    computed = Computed([], [], encoding, versions, metadata)  # Earlier releases saved less.
     for number, (name, dtype, shape, placement, spec) in enumerate(entries):
         source = RawFile(work / f"aside-{number}", Layout(DType(dtype).numpy, tuple(shape), 0))
         array = None if spec and spec["uri"] is not None else source.read(whole(source.shape))

@@ -6,9 +6,9 @@ import stat
 from collections.abc import Callable, Iterable
 from contextlib import suppress
 from functools import partial
-from io import FileIO
+from io import BufferedRandom, FileIO
 from pathlib import Path
-from typing import BinaryIO
+from typing import Any, BinaryIO
 
 from tensorops.ops.files import sync
 from tensorops.schemas.codecs import Buffer
@@ -36,6 +36,17 @@ def write_leaving_room(file: BinaryIO, pieces: Iterable[Buffer]) -> None:
     for piece in pieces:
         require_headroom(file.name, len(piece))
         file.write(piece)
+
+
+def open_leaving_room(file: str | int) -> BinaryIO:
+    """Opens a new file, or a descriptor, for a library to write and read. Each write requires headroom."""
+    return BufferedRandom(_LeavingRoom(file, "x+", closefd=isinstance(file, str)))
+
+
+class _LeavingRoom(FileIO):
+    def write(self, piece: Any) -> int:
+        require_headroom(self.name, len(piece))
+        return super().write(piece)
 
 
 def require_headroom(path: Path | str, nbytes: int) -> None:
