@@ -294,8 +294,8 @@ def _saved_results(work: StoragePath) -> Computed | None:
     with storage_errors():
         if "aside" not in work.listing():
             return None
-        entries, encoding, versions, metadata = [*msgpack.decode((work / "aside").read(), TRUSTED), {}, {}][:4]
-    computed = Computed([], [], encoding, versions, metadata)  # Earlier releases saved less.
+        entries, encoding, *rest = msgpack.decode((work / "aside").read(), TRUSTED)
+    computed = Computed([], [], encoding, *[*rest, {}, {}][:2])  # Earlier releases saved less.
     for number, (name, dtype, shape, placement, spec) in enumerate(entries):
         source = RawFile(work / f"aside-{number}", Layout(DType(dtype).numpy, tuple(shape), 0))
         array = None if spec and spec["uri"] is not None else source.read(whole(source.shape))
