@@ -80,7 +80,7 @@ StoredName: TypeAlias = Annotated[str, AfterValidator(_stored_name)]
 ProgramName: TypeAlias = Annotated[str, AfterValidator(_program_name)]
 """It may have a version, as in `name@3`."""
 ArrayName: TypeAlias = Annotated[str, Field(min_length=1)]
-ImageMode: TypeAlias = Literal["L", "RGB", "RGBA"]
+ImageMode: TypeAlias = Literal["L", "LA", "RGB", "RGBA"]
 Size: TypeAlias = Annotated[int, Field(ge=0, strict=True), BeforeValidator(_whole)]
 Ints: TypeAlias = int | Annotated[list[int], Field(max_length=32, fail_fast=True)]
 Int64: TypeAlias = Annotated[int, Field(ge=-(2**63), lt=2**63)]

@@ -20,10 +20,13 @@ _LONGEST_LISTED = 2**22  # Past this, positions that are no range are not kept.
 class Coordinates(NamedTuple):
     values: Array
     units: str | None = None
+    crs: str | None = None
+    """A name for the coordinate reference system of a raster."""
 
     def is_comparable(self, other: "Coordinates") -> bool:
         kinds = {"number" if each.values.dtype.kind in "biuf" else each.values.dtype.kind for each in (self, other)}
-        return len(kinds) == 1 and len({self.units, other.units} - {None}) <= 1
+        stated = ({self.units, other.units}, {self.crs, other.crs})
+        return len(kinds) == 1 and all(len(each - {None}) <= 1 for each in stated)
 
 
 @dataclass(frozen=True)
@@ -99,6 +102,34 @@ class Axis:
             return None
         positions = (low[:, None] + np.arange(length)[:: -1 if self._descends else 1]).ravel()
         return replace(self, span=(positions, positions))
+
+    def lies_on(self, name: str, grid: Grid) -> bool:
+        return self.name == name and self.grid is not None and self.grid.equals(grid)
+
+    def spacing(self) -> tuple[float, float] | None:
+        """The stored position of the first element and the step to the next, if they are evenly spaced.
+
+        One that is made from several lies at their middle, unless padding has cut it short or wrapped it round.
+        """
+        if not (self.grid and self.span and len(self.span[0])):
+            return None
+        low, high = map(_listed, self.span)
+        places, is_stored = np.arange(len(low)), low != _PADDING
+        if not is_stored.any():
+            return None
+        widths = (high - low)[is_stored]
+        usual = places[is_stored & (high - low == np.sort(widths)[len(widths) // 2])]
+        first, last = usual[0], usual[-1]
+        step = (low[last] - low[first]) / (last - first) if last > first else high[first] - low[first] + 1
+        lines = [((low[first] + high[first]) / 2 - first * step, step)]
+        if len(low) == self.grid.size and step == 1:  # as after `x - roll(x, 1)`, which is meant to stay in place
+            lines.insert(0, (0, 1))
+        for start, step in lines:
+            at = start + step * places
+            is_beyond = (at < 0) | (at > self.grid.size - 1)
+            if step and (~is_stored | is_beyond | ((low <= at) & (at <= high))).all():
+                return float(start), float(step)
+        return None
 
     def lines_up(self, other: "Axis") -> bool:
         """Whether each element is known to lie where the other's does. One made from several lies among them."""
@@ -178,7 +209,7 @@ def _end_to_end(grids: Sequence[Grid]) -> Coordinates | None:
     found = [grid.coordinates for grid in grids if grid.coordinates]
     if len(found) < len(grids) or not all(map(found[0].is_comparable, found)):
         return None
-    return Coordinates(np.concatenate(_in_one_precision([each.values for each in found])), found[0].units)
+    return found[0]._replace(values=np.concatenate(_in_one_precision([each.values for each in found])))
 
 
 def _blended(axes: Sequence[Axis], *, is_paired: bool = False) -> Axis:

@@ -100,7 +100,7 @@ def _other_coordinates(a: Axis, b: Axis, first: Dims, second: Dims, *, is_single
         flips = (f"{clip(name)}[{':, ' * own.index(b.name)}::-1]" for name, own in b.inputs)
         problem, remedy = "runs in opposite directions", f"flip one of them, as in {listing(sorted(flips))}"
     elif a.grid and b.grid and a.grid.coordinates and b.grid.coordinates:
-        units = [grid.coordinates.units for grid in (a.grid, b.grid) if grid.coordinates and grid.coordinates.units]
+        units = [*filter(None, (each.crs or each.units for each in (a.grid.coordinates, b.grid.coordinates)))]
         problem += f", in {listing(map(quote, units))}," if len(set(units)) > 1 else ""
     names = " or ".join(map(quote, dict.fromkeys((a.name, b.name))))
     return ShapeMismatch(

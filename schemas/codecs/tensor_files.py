@@ -72,7 +72,13 @@ SAFETENSORS = Format(
     safetensors.LONGEST_HEADER,
 )
 PLAIN_FORMATS = (NPY, NPZ, SAFETENSORS)
-FORMATS: Sequence[Format | LibraryFormat] = (*PLAIN_FORMATS,)
+FORMATS: Sequence[Format | LibraryFormat] = (
+    *PLAIN_FORMATS,
+    LibraryFormat("PNG", rb"\x89PNG\r\n\x1a\n", "png", ["image/png"], ["mode"]),
+    LibraryFormat("JPEG", rb"\xff\xd8\xff", "jpeg", ["image/jpeg"], ["mode"]),
+    LibraryFormat("WebP", rb"RIFF....WEBP", "webp", ["image/webp"], ["mode"]),
+    LibraryFormat("TIFF", rb"II[*+]\x00|MM\x00[*+]", "tiff", ["image/tiff"], ["array", "mode"]),
+)
 BY_MEDIA_TYPE = {npy.MEDIA_TYPE: NPY, safetensors.MEDIA_TYPE: SAFETENSORS}
 """Those that can be streamed to disk."""
 

@@ -1,6 +1,5 @@
 """One array of a .npz file, read without the others."""
 
-import hashlib
 import struct
 import zipfile
 from collections import deque
@@ -54,12 +53,10 @@ class Zipped:
             content += piece
         return self.layout.array(content)[index_of(box) or ...]
 
-    def unpacked(self, work: StoragePath) -> Source:
+    def unpacked(self, file: StoragePath) -> Source:
         if self.start is not None:
             deque(self._pieces(), maxlen=0)
             return RawFile(self.path, self.layout._replace(offset=self.start), self.fingerprint, self.uri)
-        name = hashlib.sha256(repr((self.path, self.member, self.fingerprint)).encode()).hexdigest()[:16]
-        file = work / f"unpacked-{name}"
         with storage_errors():
             if not file.exists():
                 file.write(self._pieces(), self.layout.nbytes)

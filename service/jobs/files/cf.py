@@ -13,6 +13,7 @@ import numpy as np
 from tensorops.ops.labels.axes import Coordinates
 from tensorops.ops.labels.times import NANOSECONDS, Clock
 from tensorops.ops.planning.regions import Box, whole
+from tensorops.schemas.codecs.geotiff import CRS
 from tensorops.schemas.dtypes import Array, DType
 from tensorops.schemas.errors import InvalidRequest, InvalidTensor, OutputMismatch
 from tensorops.schemas.messages import quote
@@ -171,7 +172,9 @@ def decoded(raw: Source, attributes: Mapping[str, Any], units: str | None = None
     seen_as = np.dtype(f"{kind}{stored.itemsize}")
     scale, offset, fills, others = (_numbers(attributes, name) for name in (*_PACKING, *_MISSING))
     if scale.size > 1 or offset.size > 1:
-        raise InvalidTensor("its scale_factor and add_offset must each be one number")
+        raise InvalidTensor(
+            'its scale_factor and add_offset must each be one number; to use the stored values, say "decode": false'
+        )
     if seen_as != stored:
         fills = fills.astype(stored).view(seen_as)
     missing = tuple(number for number in (*fills, *others) if not np.isnan(number))
@@ -236,7 +239,7 @@ def coordinates_of(values: Array, attributes: dict[str, Any]) -> Coordinates:
             return Coordinates(clock.elapsed(values), f"{clock.timeline} dates" if clock.timeline else "durations")
     units = str(attributes.get("units", "")).strip()
     spellings = (name for name, forms in _SPELLINGS.items() if forms.fullmatch(units.lower()))
-    return Coordinates(values, next(spellings, units if " since " in units else None))
+    return Coordinates(values, next(spellings, units if " since " in units else None), attributes.get(CRS))
 
 
 @np.errstate(invalid="ignore")

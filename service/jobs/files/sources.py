@@ -160,6 +160,11 @@ class Zarr:
             return native(np.asarray(self.array[index_of(box)]))
 
 
+def is_one_block(source: Source) -> bool:
+    """Whether reading any of it decodes all of it, as with a photograph."""
+    return source.block_shape == source.shape
+
+
 def pieces_of(source: Source) -> Iterator[Box]:
     """Boxes that cover the source in row-major order."""
     if not source.shape:

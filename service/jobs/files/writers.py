@@ -9,6 +9,7 @@ from tensorops.schemas.dtypes import DType
 from tensorops.schemas.limits import KIB
 from tensorops.schemas.requests import OutputSpec
 from tensorops.schemas.tensors import Shape
+from tensorops.service.jobs.files import pictures
 from tensorops.service.jobs.files.opening import Opened
 from tensorops.service.jobs.files.sources import InMemory, Source, raw_pieces_of
 from tensorops.service.store.files.paths import StoragePath
@@ -52,5 +53,9 @@ NPY = Writer(
     is_replaceable=lambda path, uri: uri.lower().endswith(".npy") or path.read(0, len(npy.MAGIC)) == npy.MAGIC,
     stream=_npy_pieces,
 )
-WRITERS = (NPY,)
+WRITERS = (
+    NPY,
+    Writer("TIFF", (".tif", ".tiff"), pictures.write_tiff, pictures.require_suits_tiff, pictures.describe_tiff),
+    Writer("PNG", (".png",), pictures.write_png, pictures.require_suits_png),
+)
 BY_ENDING = {ending: writer for writer in WRITERS for ending in writer.endings}

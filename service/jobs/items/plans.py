@@ -15,7 +15,7 @@ from tensorops.schemas.errors import LimitExceeded
 from tensorops.schemas.limits import MIB
 from tensorops.schemas.requests import OutputSpec
 from tensorops.schemas.tensors import Tensor
-from tensorops.service.jobs.files.sources import InMemory, Source
+from tensorops.service.jobs.files.sources import InMemory, Source, is_one_block
 from tensorops.service.jobs.streaming.division import CannotStream, divide, with_sums_by_axis
 from tensorops.service.jobs.streaming.stages import Stage
 from tensorops.service.settings import Settings
@@ -48,14 +48,16 @@ class Planner:
     ) -> ItemPlan:
         """Stream what is large and can. Anything else must fit in memory."""
         engine = self._engine
-        unread = sum(
-            given.nbytes for given in call.inputs.values() if isinstance(given, Tensor) and given.array is None
-        )
+        tensors = [given for given in call.inputs.values() if isinstance(given, Tensor) and given.array is None]
+        unread = sum(given.nbytes for given in tensors)
         if not unread and all(spec.uri is None for spec in specs):
             return engine.prepare(call)
-        if unread <= self._not_worth_streaming:
+        # What is decoded in one piece gains nothing by streaming, unless what is made from it needs the room.
+        undivided = sum(given.nbytes for given in tensors if is_one_block(sources[id(given.origin)]))
+        if unread - undivided <= self._not_worth_streaming:
+            room = self._settings.job_memory_bytes // 2 - unread if undivided else 4 * self._not_worth_streaming
             with suppress(LimitExceeded, NeedsData):
-                if (prepared := engine.prepare(call)) and prepared.plan.most_bytes <= 4 * self._not_worth_streaming:
+                if (prepared := engine.prepare(call)) and prepared.plan.most_bytes <= room:
                     return prepared
         try:
             return self._streamed(call, sources, compute) or self._in_one_piece(call)
@@ -120,7 +122,7 @@ class _Streaming(StaticOracle):
 
     def plan_for(self, values: Sequence[Value]) -> StreamedPlan:
         inputs = {leaf: self._source(leaf) for leaf in _inputs_of(values)}
-        blocks = {leaf: source.block_shape for leaf, source in inputs.items()}
+        blocks = {leaf: None if is_one_block(source) else source.block_shape for leaf, source in inputs.items()}
         values = with_sums_by_axis(values)
         return StreamedPlan((), inputs, divide(values, blocks, self._memory), values)
 

@@ -22,11 +22,12 @@ from tensorops.ops.ir.value import Value, in_dependency_order
 from tensorops.ops.op import Op
 from tensorops.ops.planning.regions import cut_each
 from tensorops.ops.settings import EngineSettings
+from tensorops.schemas.codecs.layout import Layout
 from tensorops.schemas.dtypes import Array, DType
 from tensorops.schemas.messages import about
 from tensorops.schemas.tensors import Tensor, raw_bytes
 from tensorops.service.jobs.files.archives import Zipped
-from tensorops.service.jobs.files.sources import InMemory, Source
+from tensorops.service.jobs.files.sources import InMemory, RawFile, Source, is_one_block, read_whole
 from tensorops.service.jobs.streaming.stages import Build, Needs, Stage
 from tensorops.service.store.files.errors import storage_errors
 from tensorops.service.store.files.paths import StoragePath
@@ -99,6 +100,19 @@ class LocalExecutor:
         self._threads.map(do, numbers, at_once=tasks.stage.at_once)
 
 
+def _unpacked(source: Source, place: StoragePath) -> Source:
+    """What can only be decoded whole is decoded once, into a file that tasks can read parts of."""
+    if isinstance(source, Zipped):
+        return source.unpacked(place)
+    if not is_one_block(source):
+        return source
+    layout = Layout(source.dtype.numpy, source.shape, 0)
+    with storage_errors():
+        if not place.exists():
+            place.write([raw_bytes(read_whole(source))], layout.nbytes)
+    return RawFile(place, layout)
+
+
 def run_stages(
     stages: Sequence[Stage],
     inputs: Mapping[Value, Source],
@@ -109,7 +123,6 @@ def run_stages(
     between_tasks: Callable[[], None],
 ) -> list[Source]:
     """Do every task that no earlier attempt has finished, and give the results to be read."""
-    sources = {leaf: each.unpacked(work) if isinstance(each, Zipped) else each for leaf, each in inputs.items()}
     order = in_dependency_order(results)
     # Chunks from another version, another division or other contents must not be taken for ours.
     division = [
@@ -118,6 +131,7 @@ def run_stages(
     ]
     identity = (tensorops.__version__, division, [source.fingerprint for source in inputs.values()])
     work /= hashlib.sha256(repr(identity).encode()).hexdigest()[:16]
+    sources = {leaf: _unpacked(each, work / f"input-{number}") for number, (leaf, each) in enumerate(inputs.items())}
     total, completed, lock = sum(math.prod(stage.domain) for stage in stages), 0.0, threading.Lock()
 
     def advance(elements: float) -> None:
