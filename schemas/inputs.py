@@ -126,15 +126,20 @@ class ResidentRef(Model):
     version: int | None = None
 
 
-class Location(Model):
-    """In a job, an array in a file or a Zarr store under an allowed root. A stated dtype or shape is checked."""
+class FileOptions(Model):
+    """What to read of a file."""
 
-    uri: str
     array: Annotated[
         ArrayName | Annotated[list[ArrayName], Field(min_length=1, fail_fast=True)] | None,
         Field(description="Which array, variable or column of a file or a Zarr group. A list stacks a table's columns"),
     ] = None
     mode: Annotated[ImageMode | None, Field(description="What an image's colours are converted to")] = None
+
+
+class Location(FileOptions):
+    """In a job, an array in a file or a Zarr store under an allowed root. A stated dtype or shape is checked."""
+
+    uri: str
     stack: Annotated[
         bool,
         Field(description="Whether `uri` is a pattern, whose files are joined in sorted order on a new first axis"),

@@ -26,6 +26,11 @@ def quote(text: object) -> str:
     return f"'{clip(text)}'"
 
 
+def quote_path(path: str) -> str:
+    """A long one keeps its end, which tells it from the others of its folder."""
+    return quote(path if len(path) <= _LONGEST_QUOTE else f"...{path[3 - _LONGEST_QUOTE :]}")
+
+
 def listing(items: Iterable[object], conjunction: str = "and") -> str:
     """`a`, `a and b`, `a, b and c`. A very long list is cut."""
     words = [str(item) for item in items]

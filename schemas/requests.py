@@ -70,13 +70,13 @@ class OutputSpec(Model):
     skip_existing: Annotated[bool, Field(description="If `uri` is there, the item succeeds without running")] = False
     dims: Annotated[
         Annotated[list[NodeName], Field(max_length=32, fail_fast=True)] | None,
-        Field(description="A Zarr array's dimension names. By default, those that reach it from the inputs"),
+        Field(description="Its dimension names in Zarr or NetCDF. By default, those that reach it from the inputs"),
     ] = None
     chunks: Annotated[
         Annotated[list[Annotated[Size, Field(gt=0, lt=2**63)]], Field(max_length=32, fail_fast=True)] | None,
-        Field(description="The shape of a Zarr array's chunks"),
+        Field(description="The shape of its chunks in Zarr or NetCDF"),
     ] = None
-    attrs: Annotated[dict[str, JsonValue] | None, Field(description="A Zarr array's attributes")] = None
+    attrs: Annotated[dict[str, JsonValue] | None, Field(description="Its attributes in Zarr or NetCDF")] = None
 
     def __repr__(self) -> str:
         """It is a part of each call's key in the plan cache, and pydantic's own takes several times as long."""

@@ -1,9 +1,10 @@
 """A named axis, the stored positions that it was cut from, and whether two of them line up."""
 
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 from itertools import accumulate
+from types import MappingProxyType
 from typing import NamedTuple, TypeAlias
 
 import numpy as np
@@ -22,6 +23,8 @@ class Coordinates(NamedTuple):
     units: str | None = None
     crs: str | None = None
     """A name for the coordinate reference system of a raster."""
+    attributes: Mapping[str, str] = MappingProxyType({})
+    """What is kept when they are written, such as `long_name`."""
 
     def is_comparable(self, other: "Coordinates") -> bool:
         kinds = {"number" if each.values.dtype.kind in "biuf" else each.values.dtype.kind for each in (self, other)}
@@ -75,6 +78,13 @@ class Axis:
     @property
     def has_coordinates(self) -> bool:
         return self.grid is not None and self.grid.coordinates is not None
+
+    def coordinates(self) -> Coordinates | None:
+        """Those of its elements, if each lies at one stored position."""
+        if not (self.grid and self.span and _same(*self.span) and (stored := self.grid.coordinates)):
+            return None
+        positions = _listed(self.span[0])
+        return None if (positions == _PADDING).any() else stored._replace(values=stored.values[positions])
 
     def without_coordinates(self) -> "Axis":
         return Axis(self.name, self.inputs)
@@ -191,7 +201,7 @@ def concatenated(parts: Sequence[tuple[Axis | None, int]]) -> Axis:
     grids = list({axis.grid.key: axis.grid for axis in axes if axis.grid}.values())
     *starts, total = accumulate((grid.size for grid in grids), initial=0)
     keys = tuple(grid.key for grid in grids)
-    joined = replace(joined, grid=Grid(keys, total, lambda: _end_to_end(grids)) if grids[1:] else grids[0])
+    joined = replace(joined, grid=Grid(keys, total, lambda: end_to_end(grids)) if grids[1:] else grids[0])
     if not all(axis.span for axis in axes) or sum(size for _, size in parts) > _LONGEST_LISTED:
         return joined
 
@@ -205,7 +215,7 @@ def concatenated(parts: Sequence[tuple[Axis | None, int]]) -> Axis:
     return replace(joined, span=(low, high))
 
 
-def _end_to_end(grids: Sequence[Grid]) -> Coordinates | None:
+def end_to_end(grids: Sequence[Grid]) -> Coordinates | None:
     found = [grid.coordinates for grid in grids if grid.coordinates]
     if len(found) < len(grids) or not all(map(found[0].is_comparable, found)):
         return None

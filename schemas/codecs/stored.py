@@ -35,16 +35,22 @@ class Selection(NamedTuple):
         """Given the names that a file holds, those that are wanted. A file with only one needs none."""
         if self.array is None:
             if len(names) != 1:
-                raise InvalidTensor(f"it holds {listing(map(quote, names))}; {self.remedy}" if names else "it is empty")
+                raise InvalidTensor(
+                    f"it holds {listing(map(quote, names))}; {self.remedy}" if names else "it has no array"
+                )
             return names
         wanted, held = [self.array] if isinstance(self.array, str) else self.array, set(names)
         for name in wanted:
             if name not in held:
-                raise NotFound(f"it has no array {quote(name)}; it holds {listing(map(quote, names))}", ("array",))
+                raise self.not_among(names, name)
         return wanted
 
     def choose_one(self, names: Sequence[str]) -> str:
         return self.choose(names)[0]
+
+    @staticmethod
+    def not_among(names: Sequence[str], name: str) -> NotFound:
+        return NotFound(f"it has no array {quote(name)}; it holds {listing(map(quote, names))}", ("array",))
 
 
 class Stored(NamedTuple):

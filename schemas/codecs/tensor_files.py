@@ -16,6 +16,8 @@ from tensorops.schemas.messages import listing
 UNNAMED = ""
 """The name of the one array of a format that has no names."""
 
+_HDF5_SIGNATURE = b"\x89HDF\r\n\x1a\n"
+
 
 class Format(NamedTuple):
     """One that needs no extra."""
@@ -71,9 +73,17 @@ SAFETENSORS = Format(
     safetensors.layout_of,
     safetensors.LONGEST_HEADER,
 )
+HDF5 = LibraryFormat(
+    "HDF5", _HDF5_SIGNATURE, "hdf5", ["application/x-hdf5", "application/x-hdf"], ["array"], is_fragile=True
+)
+NETCDF_3 = LibraryFormat(
+    "NetCDF", rb"CDF[\1\2\5]", "netcdf3", ["application/x-netcdf", "application/netcdf"], ["array"]
+)
 PLAIN_FORMATS = (NPY, NPZ, SAFETENSORS)
 FORMATS: Sequence[Format | LibraryFormat] = (
     *PLAIN_FORMATS,
+    NETCDF_3,
+    HDF5,
     LibraryFormat("PNG", rb"\x89PNG\r\n\x1a\n", "png", ["image/png"], ["mode"]),
     LibraryFormat("JPEG", rb"\xff\xd8\xff", "jpeg", ["image/jpeg"], ["mode"]),
     LibraryFormat("WebP", rb"RIFF....WEBP", "webp", ["image/webp"], ["mode"]),
@@ -88,6 +98,18 @@ Kind = TypeVar("Kind", bound=Format | LibraryFormat)
 
 def find_format(head: Buffer, among: Sequence[Kind]) -> Kind | None:
     return next((each for each in among if each.is_file(head)), None)
+
+
+def format_of(content: Buffer) -> Format | LibraryFormat | None:
+    """Of a whole file."""
+    found = find_format(content, FORMATS)
+    return found or (HDF5 if has_user_block(len(content), lambda start, stop: content[start:stop]) else None)
+
+
+def has_user_block(size: int, read: Callable[[int, int], Buffer]) -> bool:
+    """Whether it is HDF5 after 512 bytes of anything, or after twice that, and so on. MATLAB's files are."""
+    starts = (1 << power for power in range(9, (size - 1).bit_length()))
+    return any(read(start, start + len(_HDF5_SIGNATURE)) == _HDF5_SIGNATURE for start in starts)
 
 
 def require_format(head: Buffer, among: Sequence[Kind]) -> Kind:

@@ -78,11 +78,11 @@ def _read_file(path: Path, suffix: str, csv_format: spreadsheets.Format) -> Any:
     if not path.exists():
         raise NotFound("there is no such file")
     content = read_or_map(path) if path.is_file() else path.read_bytes()  # a pipe cannot be mapped
-    form = tensor_files.find_format(content, tensor_files.FORMATS)
+    form = tensor_files.format_of(content)
     if form := form or (tensor_files.NPY if path.suffix.lower() == ".npy" else None):
         from tensorops.service.jobs.files.library_arrays import read_content
 
-        return read_content(form, content, _selection(suffix, form.options), _ANY_SIZE, is_isolated=False)
+        return read_content(form, content, _selection(suffix, form.options), _ANY_SIZE)
     if path.suffix.lower() == ".json" or text_codec.decode(bytes(content[:256])).lstrip().startswith(("[", "{")):
         return _from_document(JSON.decode(content, TRUSTED), suffix)
     return _from_document(spreadsheets.read(bytes(content), csv_format, may_round=bool(suffix)), suffix)

@@ -4,46 +4,62 @@ import contextlib
 import io
 import logging
 from collections.abc import Callable, Iterator
-from typing import Any, NamedTuple, Protocol
+from typing import Any, NamedTuple, Protocol, TypeAlias
 
 from python_multipart.decoders import Base64Decoder, QuotedPrintableDecoder
 from python_multipart.multipart import MultipartParser, parse_options_header
 
 from tensorops.ops.diffing.files import Filed, filed_in
-from tensorops.schemas.codecs import JSON, npy, tensor_files
+from tensorops.schemas.codecs import JSON, Buffer
+from tensorops.schemas.codecs.stored import Selection
+from tensorops.schemas.codecs.tensor_files import Format, LibraryFormat, format_of
+from tensorops.schemas.dtypes import Array
 from tensorops.schemas.errors import InvalidRequest, MalformedBody
+from tensorops.schemas.inputs import FileOptions
 from tensorops.schemas.limits import MIB, Limits
-from tensorops.schemas.messages import about, quote
+from tensorops.schemas.messages import about, quote, validate
 
 MEDIA_TYPE = "multipart/form-data"
 
 _DAMAGED = "the multipart body is damaged or cut short, a part has no name, or the Content-Type names no boundary"
+_REMEDY = 'name one in the part spec, as in {"inputs": {"x": {"array": NAME}}}'
 _ENCODING = b"content-transfer-encoding"
 _DECODERS: dict[bytes, Any] = {b"base64": Base64Decoder, b"quoted-printable": QuotedPrintableDecoder}
 
 logging.getLogger("python_multipart").setLevel(logging.CRITICAL)  # Its warnings quote the body; our error says enough.
 
 
-def decode(content_type: str, body: bytes | memoryview, limits: Limits) -> dict[str, Any]:
-    """The same document as a JSON body would give. A part is a .npy file, or else JSON, such as a bare scalar.
+ReadFile: TypeAlias = Callable[[Format | LibraryFormat, Buffer, Selection, Limits], Array]
 
-    Each input's part is named after it, and `spec` has the rest of the request.
+
+def decode(content_type: str, read_file: ReadFile, body: bytes | memoryview, limits: Limits) -> dict[str, Any]:
+    """The same document as a JSON body would give. A part is a file of arrays, or else JSON, such as a bare scalar.
+
+    Each input's part is named after it, and `spec` has the rest of the request, with any options for those files.
     """
     parts = _parts(
         body, content_type, lambda count: limits.enforce("max_nodes", count, "the body has at least {} parts")
     )
-    text_bytes = sum(len(content) for _, content, _ in parts if not tensor_files.NPY.is_file(content))
-    limits.enforce("max_text_bytes", text_bytes, "the parts that are not .npy files have {} bytes")
-    by_name: dict[str, list[Any]] = {}
-    for name, content, _ in parts:
-        with about(f"part {quote(name)}"):
-            read = npy.decode if tensor_files.find_format(content, tensor_files.FORMATS) else JSON.decode
-            by_name.setdefault(name, []).append(read(memoryview(content), limits))
-    document, *more = by_name.pop("spec", [{}])
+    forms = [format_of(part.content) for part in parts]
+    text_bytes = sum(len(part.content) for part, form in zip(parts, forms, strict=True) if not form)
+    limits.enforce("max_text_bytes", text_bytes, "the parts that are not files of arrays have {} bytes")
+    with about("part 'spec'"):
+        document, *more = [JSON.decode(part.content, limits) for part in parts if part.name == "spec"] or [{}]
     if more or type(document) is not dict or type(inputs := document.get("inputs", {})) is not dict:
         raise InvalidRequest("there may be one part named spec: a JSON map, in which any inputs go by name")
-    if repeated := inputs.keys() & by_name.keys():
-        raise InvalidRequest(f"the input {quote(min(repeated))} is both a part and in spec")
+    by_name, nbytes = dict[str, list[Any]](), 0
+    for (name, content, _), form in (
+        (part, form) for part, form in zip(parts, forms, strict=True) if part.name != "spec"
+    ):
+        given = inputs.get(name, {})
+        if name in inputs and not (form and type(given) is dict and given.keys() <= FileOptions.model_fields.keys()):
+            raise InvalidRequest(f"the input {quote(name)} is both a part and in spec")
+        with about(f"part {quote(name)}"):
+            if form:
+                options = validate(FileOptions, given)
+                read = read_file(form, memoryview(content), Selection(options.array, options.mode, _REMEDY), limits)
+                limits.enforce("max_body_bytes", nbytes := nbytes + read.nbytes, "the files unpack to {} bytes")
+            by_name.setdefault(name, []).append(read if form else JSON.decode(memoryview(content), limits))
     # Parts that share a name make up a variadic operand.
     return {
         **document,

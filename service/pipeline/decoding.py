@@ -11,6 +11,7 @@ from tensorops.schemas.limits import KIB, MIB, Limits
 from tensorops.service.http import formats, multipart
 from tensorops.service.http.body import read_body
 from tensorops.service.http.context import RequestContext
+from tensorops.service.jobs.files.library_arrays import read_content
 
 Parsed = TypeVar("Parsed")
 
@@ -45,7 +46,8 @@ async def receive(context: RequestContext, *other_types: str, is_call: bool = Fa
     if codec:
         return Body(data, _CALL_DECODERS[codec] if is_call else Decoder(codec.decode, codec.text_bytes))
     context.reserve(len(data))
-    return Body(data, Decoder(partial(multipart.decode, context.header(b"content-type"))))
+    read_file = partial(read_content, reserve=context.reserve)
+    return Body(data, Decoder(partial(multipart.decode, context.header(b"content-type"), read_file)))
 
 
 async def decode(context: RequestContext, body: Body, parse: Callable[[Any], Parsed] = lambda it: it) -> Parsed:

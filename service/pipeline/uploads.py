@@ -1,4 +1,4 @@
-"""Receiving the one tensor in the body of a PUT or a swap. A file is streamed to disk, whatever its size."""
+"""Receiving the one tensor in the body of a PUT or a swap. A .npy or safetensors file is streamed to disk."""
 
 import asyncio
 from collections.abc import AsyncIterator, Callable, Iterator
@@ -10,16 +10,19 @@ import numpy as np
 
 from tensorops.ops.files import read_or_map
 from tensorops.ops.ir.tiling import Tiling
-from tensorops.schemas.codecs import tensor_files
+from tensorops.schemas.codecs import BY_MEDIA_TYPE, MSGPACK, Buffer, tensor_files
 from tensorops.schemas.codecs.layout import Layout
+from tensorops.schemas.codecs.stored import Selection
 from tensorops.schemas.dtypes import Array
-from tensorops.schemas.errors import InvalidTensor
+from tensorops.schemas.errors import InvalidRequest, InvalidTensor
+from tensorops.schemas.inputs import FileOptions
 from tensorops.schemas.limits import MIB, Limits
 from tensorops.schemas.tensors import Input, Scalar, Tensor, clean_bools, raw_bytes
 from tensorops.schemas.values import infer_dtype, scalar_to_array
 from tensorops.service.http import formats, outputs
 from tensorops.service.http.body import reserving, stream_body
 from tensorops.service.http.reply import Reply
+from tensorops.service.jobs.files.library_arrays import read_content
 from tensorops.service.pipeline import decoding, writing
 from tensorops.service.pipeline.context import Context
 from tensorops.service.pipeline.idempotency import Fingerprint, idempotency_key
@@ -28,6 +31,18 @@ from tensorops.service.store.blobs.local import NewBlob
 from tensorops.service.store.replies import Answer, IdempotencyKey
 from tensorops.service.store.tensors.snapshots import SnapshotResult
 from tensorops.service.store.tensors.transactions import Transaction
+
+FILE_TYPES = (
+    *outputs.FILE_TYPES,
+    *(
+        name
+        for form in tensor_files.FORMATS
+        if isinstance(form, tensor_files.LibraryFormat)
+        for name in form.media_types
+    ),
+    "application/octet-stream",
+)
+"""But for those that are streamed, the content tells the format."""
 
 _BATCH = 4 * MIB
 
@@ -39,10 +54,16 @@ class Upload(NamedTuple):
 
 
 async def write_upload(
-    context: Context, name: str, apply: Callable[[Transaction, Upload], Answer], *, keeps_dtype: bool = False
+    context: Context,
+    name: str,
+    apply: Callable[[Transaction, Upload], Answer],
+    options: FileOptions,
+    *,
+    keeps_dtype: bool = False,
 ) -> Reply:
     """Receive a tensor, and change `name` with it. With `keeps_dtype`, bare lists take the dtype that `name` has."""
-    media_type = formats.body_type(context, *outputs.FILE_TYPES)
+    media_type = formats.body_type(context, *FILE_TYPES)
+    selection = Selection(options.array, options.mode, "name one with ?array=")
 
     def upload_in(document: Any, read: InputReader) -> Upload:
         if type(document) is list:
@@ -55,10 +76,10 @@ async def write_upload(
 
     with ExitStack() as files:
         if media_type in outputs.FILE_TYPES:
-            streamed, key = await _stream_to_disk(context, name, media_type, files)
+            streamed, key = await _stream_to_disk(context, name, media_type, selection, files)
             upload = SnapshotResult(streamed)
         else:
-            body = await decoding.receive(context)
+            body = await _receive(context, media_type, selection)
             key = await idempotency_key(context, body.data)
             if earlier := await writing.earlier_reply(context, key):
                 return earlier
@@ -81,14 +102,30 @@ def filled_like(model: Tensor | None, given: Input) -> Tensor:
     return Tensor.of(np.full(model.shape if model else (), value, value.dtype))
 
 
+async def _receive(context: Context, media_type: str, selection: Selection) -> decoding.Body:
+    """A document or a whole file. curl sends a file with the type that we take for JSON, unless it is told another."""
+    body = await decoding.receive(context, *FILE_TYPES)
+    form = None if BY_MEDIA_TYPE.get(media_type) is MSGPACK else tensor_files.format_of(body.data)
+    if form is None and media_type in BY_MEDIA_TYPE:
+        if selection.array is not None or selection.mode is not None:
+            raise InvalidRequest("array and mode go only with a body that is a file")
+        return body
+    found = form or tensor_files.require_format(body.data, tensor_files.FORMATS)
+
+    def read(data: Buffer, limits: Limits) -> Array:
+        return read_content(found, data, selection, limits, context.reserve)
+
+    return body._replace(decoder=decoding.Decoder(read, text_bytes=lambda _: 0))
+
+
 async def _stream_to_disk(
-    context: Context, name: str, media_type: str, files: ExitStack
+    context: Context, name: str, media_type: str, selection: Selection, files: ExitStack
 ) -> tuple[Upload, IdempotencyKey | None]:
     """`files` closes any file that this makes."""
     tensors, fingerprint = context.tensors, Fingerprint(context)
     batches = in_batches(context)
     head = await anext(batches)
-    layout = await asyncio.to_thread(_layout_in, head, media_type, context.settings)
+    layout = await asyncio.to_thread(_layout_in, head, media_type, selection, context.settings)
     await context.try_on_loop(partial(tensors.require_room, name, layout.nbytes))
     files.enter_context(context.admission.uploading(context.caller, layout.nbytes))
     written = await asyncio.to_thread(files.enter_context, tensors.storage.blobs.create(layout.nbytes))
@@ -132,13 +169,15 @@ async def in_batches(context: Context, remedy: str = "") -> AsyncIterator[bytear
     yield batch
 
 
-def _layout_in(head: bytearray, media_type: str, limits: Limits) -> Layout:
+def _layout_in(head: bytearray, media_type: str, selection: Selection, limits: Limits) -> Layout:
     form, view = tensor_files.BY_MEDIA_TYPE[media_type], memoryview(head)
+    selection.require_among(form.options, form.title)
     if len(names := form.names(view)) != 1:
-        raise InvalidTensor(f"the {form.title} file holds {len(names)} tensors; send one at a time")
+        remedy = "send one at a time, or name one with ?array= and send it as application/octet-stream"
+        raise InvalidTensor(f"the {form.title} file holds {len(names)} tensors; {remedy}")
     assert form.layout_of
     file_size = len(head) if len(head) < _BATCH else None  # A short first batch is the whole file.
-    layout = form.layout_of(view, names[0], file_size, limits)
+    layout = form.layout_of(view, selection.choose_one(names), file_size, limits)
     limits.enforce("max_upload_bytes", layout.nbytes, "the header describes {} bytes")
     return layout
 

@@ -7,7 +7,16 @@ from typing import Annotated, Any, Literal
 from fastapi import APIRouter, Query, Request, Response
 
 from tensorops.schemas.errors import InvalidTensor
-from tensorops.schemas.inputs import Device, InlineTensor, StoredName, TileSet, placement_of
+from tensorops.schemas.inputs import (
+    ArrayName,
+    Device,
+    FileOptions,
+    ImageMode,
+    InlineTensor,
+    StoredName,
+    TileSet,
+    placement_of,
+)
 from tensorops.schemas.replies import ResidentEntries, ResidentEntry, ResidentPage, TensorReply, tensor_document
 from tensorops.schemas.requests import PatchesRequest, PatchRequest, TimeToLive
 from tensorops.schemas.tensors import Placement, Scalar, Tensor
@@ -18,7 +27,7 @@ from tensorops.service.pipeline import patches
 from tensorops.service.pipeline.conditions import Conditions
 from tensorops.service.pipeline.context import Context
 from tensorops.service.pipeline.idempotency import idempotency_key
-from tensorops.service.pipeline.uploads import Upload, filled_like, write_upload
+from tensorops.service.pipeline.uploads import FILE_TYPES, Upload, filled_like, write_upload
 from tensorops.service.pipeline.writing import reply_of, write
 from tensorops.service.residents.refs import expiry
 from tensorops.service.residents.subscripts import sliced
@@ -30,7 +39,7 @@ from tensorops.service.store.tensors.transactions import Transaction
 
 router = APIRouter(prefix="/v1/tensors", tags=["Resident tensors"])
 
-_BODY = takes(InlineTensor, {"A vector": {"dtype": "float32", "data": [0, 0, 0]}}, *outputs.FILE_TYPES)
+_BODY = takes(InlineTensor, {"A vector": {"dtype": "float32", "data": [0, 0, 0]}}, *FILE_TYPES)
 _PATCHES = {
     "Setting": {"set": [1, 2], "rows": [0, 2]},
     "Adding": {"add": 1, "slice": "1:"},
@@ -40,6 +49,10 @@ _SEVERAL = {"A vector and its tag": {"vectors": {"append": [[0.6, 0.8]]}, "tags"
 _ONE_TENSOR = gives(TensorReply, *outputs.FILE_TYPES)
 
 Encoding = Annotated[Literal["b64"] | None, Query(description="`b64` puts the data in base64")]
+Arrays = Annotated[
+    list[ArrayName] | None, Query(description="Which array, variable or column of a file. Repeated, several columns")
+]
+Mode = Annotated[ImageMode | None, Query(description="What an image's colours are converted to")]
 
 
 @router.get("", responses=gives(ResidentPage))
@@ -59,8 +72,10 @@ async def put_tensor(
     ttl: Annotated[TimeToLive | None, Query(description="Seconds for which it is kept")] = None,
     device: Annotated[Device | None, Query(description="For a body that cannot state one")] = None,
     tile_set: TileSet | None = None,
+    array: Arrays = None,
+    mode: Mode = None,
 ) -> Response:
-    """Keep a tensor under a name. A .npy or safetensors body is streamed to disk."""
+    """Keep a tensor under a name. The body may be a file. A .npy or safetensors file is streamed to disk."""
     codec = formats.reply_codec(context)
 
     def apply(transaction: Transaction, upload: Upload) -> Answer:
@@ -68,7 +83,7 @@ async def put_tensor(
         kept = transaction.put(name, tensor, expiry(ttl), upload.file)
         return Answer(200, {"content-type": codec.media_type, "etag": kept.etag}, codec.encode(kept.entry()))
 
-    return await write_upload(context, name, apply)
+    return await write_upload(context, name, apply, _file_options(array, mode))
 
 
 @router.patch("/{name}", openapi_extra=takes(PatchRequest, _PATCHES), responses=gives(ResidentEntry))
@@ -120,7 +135,9 @@ async def delete_tensor(context: CurrentContext, name: StoredName) -> Response:
 
 
 @router.post("/{name}/swap", openapi_extra=_BODY, responses=_ONE_TENSOR)
-async def swap_tensor(context: CurrentContext, name: StoredName, encoding: Encoding = None) -> Response:
+async def swap_tensor(
+    context: CurrentContext, name: StoredName, encoding: Encoding = None, array: Arrays = None, mode: Mode = None
+) -> Response:
     """Replace the value and return the old one, in one step. A scalar fills the tensor. The ETag is the new version."""
     media_type = formats.reply_type(context, *outputs.FILE_TYPES)
 
@@ -132,7 +149,11 @@ async def swap_tensor(context: CurrentContext, name: StoredName, encoding: Encod
         tensor = _placed(context, tensor, Placement() if any(tensor.placement) else old.tensor.placement)
         return _tensor_answer(old, transaction.put(name, tensor, old.expires, upload.file).etag, media_type, encoding)
 
-    return await write_upload(context, name, apply, keeps_dtype=True)
+    return await write_upload(context, name, apply, _file_options(array, mode), keeps_dtype=True)
+
+
+def _file_options(arrays: list[str] | None, mode: ImageMode | None) -> FileOptions:
+    return FileOptions(array=arrays[0] if arrays and len(arrays) == 1 else arrays, mode=mode)
 
 
 def _placed(context: Context, tensor: Tensor, fallback: Placement) -> Tensor:

@@ -1,4 +1,4 @@
-"""The CF conventions for packed values, missing ones and times (8.1, 2.5.1 and 4.4), as xarray applies them to Zarr."""
+"""The CF conventions for packed values, missing ones and times (8.1, 2.5.1 and 4.4), as xarray applies them."""
 
 import base64
 import re
@@ -14,6 +14,7 @@ from tensorops.ops.labels.axes import Coordinates
 from tensorops.ops.labels.times import NANOSECONDS, Clock
 from tensorops.ops.planning.regions import Box, whole
 from tensorops.schemas.codecs.geotiff import CRS
+from tensorops.schemas.codecs.variables import DESCRIPTIVE
 from tensorops.schemas.dtypes import Array, DType
 from tensorops.schemas.errors import InvalidRequest, InvalidTensor, OutputMismatch
 from tensorops.schemas.messages import quote
@@ -28,6 +29,7 @@ HAS_NO_CLOCK = "units converts the times or durations of an array that is decode
 
 _MISSING = ("_FillValue", "missing_value")
 _PACKING = ("scale_factor", "add_offset")
+_KEPT = (*DESCRIPTIVE, "units", "calendar", "dtype")
 _NOT_A_TIME = np.iinfo(np.int64).min
 _SPELLINGS = {  # Other units are not compared, since two spellings of one cannot be told from two units.
     "degrees": re.compile(r"deg(ree)?s?[_ ]?(n|north|e|east)?"),
@@ -138,7 +140,7 @@ class Decoded:
         raw = self.raw.read(box).view(self.seen_as)
         values = raw.astype(self.dtype.numpy)
         for missing in self.missing:
-            np.copyto(values, np.nan, where=(raw if self.clock else values) == missing)
+            np.copyto(values, np.nan, where=raw == missing)
         if self.scale is not None:
             values *= self.scale
         if self.offset is not None:
@@ -186,7 +188,10 @@ def decoded(raw: Source, attributes: Mapping[str, Any], units: str | None = None
         dtype = raw.dtype
     elif scale.size or offset.size:
         stays_whole = kind != "f" and scale.dtype.kind == "i" and not (offset.size or missing)
-        dtype = DType.INT64 if stays_whole else DType.FLOAT64
+        is_float32 = scale.dtype == np.float32 and (
+            not offset.size or (offset.dtype == np.float32 and (kind == "f" or stored.itemsize != 4))
+        )
+        dtype = DType.INT64 if stays_whole else DType.FLOAT32 if is_float32 else DType.FLOAT64
     elif missing and kind != "f":
         dtype = DType.FLOAT32 if stored.itemsize <= 2 else DType.FLOAT64
     else:
@@ -225,13 +230,39 @@ def _wanted(units: str | None, clock: Clock | None) -> Clock | None:
 
 
 def coordinates_of(values: Array, attributes: dict[str, Any]) -> Coordinates:
+    kept = {name: text for name in _KEPT if isinstance(text := attributes.get(name), str)}
+    return _comparable(values, attributes)._replace(attributes=kept)
+
+
+def encoded(coordinates: Coordinates) -> tuple[Array, dict[str, str]]:
+    """The values and attributes that `coordinates_of` reads as these. Times are counted in the longest exact unit."""
+    values, attributes = coordinates.values, dict(coordinates.attributes)
+    if values.dtype.kind != "m":
+        return values, attributes
+    step, code = (1, "m8[ns]") if values.dtype == "m8[ns]" else (1000, "m8[us]")
+    steps = values.astype(code).view(np.int64)
+    if coordinates.units == "durations":
+        if clock := nominal_clock_of(attributes):  # xarray may take them for plain numbers, so the unit must stay.
+            whole, rest = np.divmod(steps, ratio := clock.tick // step)
+            return steps / ratio if rest.any() else whole, attributes
+        since, attributes["dtype"] = "", "timedelta64[ns]"
+    else:
+        since, calendar = " since 1970-01-01", attributes.setdefault("calendar", "proleptic_gregorian")
+        steps = steps - (Clock.of(f"days{since}", calendar).epoch or 0) // step
+    unit, ratio = next((unit, tick // step) for unit, tick in NANOSECONDS.items() if not (steps % (tick // step)).any())
+    return steps // ratio, {**attributes, "units": unit + since}
+
+
+def _comparable(values: Array, attributes: dict[str, Any]) -> Coordinates:
     """In a form that does not depend on how they were stored. None of them may be missing (CF, section 5)."""
     if values.dtype.kind == "M":
         return Coordinates(values - np.datetime64(0, "D"), "real dates")
     if values.dtype.kind == "m":
         return Coordinates(values, "durations")
     if values.dtype.kind not in "biuf":
-        return Coordinates(np.array([each.decode() if type(each) is bytes else str(each) for each in values.tolist()]))
+        return Coordinates(
+            np.array([each.decode(errors="replace") if type(each) is bytes else str(each) for each in values.tolist()])
+        )
     packing = {name: attributes[name] for name in (*_PACKING, "_Unsigned") if name in attributes}
     values = decoded(InMemory(values.astype(values.dtype.newbyteorder("="))), packing)[0].read(whole(values.shape))
     with suppress(InvalidTensor, OverflowError):

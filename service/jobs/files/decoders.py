@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple, TypeAlias, TypeVar
 
 import numpy as np
 
@@ -18,6 +18,10 @@ from tensorops.schemas.tensors import Shape
 from tensorops.service.jobs.files.seekable import File, open_seekable
 
 Answer = TypeVar("Answer")
+StoredCoordinate: TypeAlias = tuple[Array, dict[str, Any]]
+"""Its values and its attributes."""
+
+_SHORT = 2**14
 
 
 class Decoder(NamedTuple):
@@ -55,14 +59,23 @@ def read_header(stored: Stored, limits: Limits) -> Header:
     return Header(real_dtype(stored.dtype), shape, blocks, dict(stored.attributes), dimensions, stored.georeferencing)
 
 
+def read_header_and_coordinates(
+    has_dims: bool, stored: Stored, limits: Limits
+) -> tuple[Header, dict[str, StoredCoordinate | None]]:
+    """Short coordinates take less time to read now than the file takes to open again."""
+    header = read_header(stored, limits)
+    sizes = zip(header.dimensions, header.shape, strict=True) if has_dims else ()
+    return header, {name: read_coordinate(name, stored, limits) for name, size in sizes if name and size <= _SHORT}
+
+
 def read_part(index: tuple[slice, ...], stored: Stored, limits: Limits) -> Array:
     return np.asarray(stored.read(index))
 
 
-def read_coordinate(dimension: str, stored: Stored, limits: Limits) -> tuple[Array, dict[str, Any]] | None:
-    """Its stored values and its attributes."""
+def read_coordinate(dimension: str, stored: Stored, limits: Limits) -> StoredCoordinate | None:
     with about(f"the coordinate {quote(dimension.rpartition('/')[2])}"):
-        if (found := stored.coordinate(dimension)) is None:
+        found = stored.coordinate(dimension)
+        if found is None or found.shape != (stored.shape[stored.dimensions.index(dimension)],):
             return None
         nbytes = math.prod(found.shape) * found.dtype.itemsize
         limits.enforce("max_result_bytes", nbytes, "it takes {} bytes", 'give the input "dims": null')

@@ -1,14 +1,14 @@
 """An array that a library decodes, as a source: in a local file, in S3, or in memory."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from functools import partial
 from typing import NamedTuple
 
 import numpy as np
 
-from tensorops.ops.cancellation import check_cancelled
+from tensorops.ops.cancellation import check_cancelled, require_no_deadline
 from tensorops.ops.labels.axes import Coordinates, Grid
 from tensorops.ops.planning.regions import Box, index_of, shape_of, whole
 from tensorops.schemas.codecs import Buffer
@@ -17,17 +17,25 @@ from tensorops.schemas.codecs.tensor_files import Format, LibraryFormat
 from tensorops.schemas.dtypes import Array, DType
 from tensorops.schemas.errors import InvalidTensor
 from tensorops.schemas.limits import Limits
-from tensorops.schemas.messages import about, quote
+from tensorops.schemas.messages import about, quote_path
 from tensorops.schemas.tensors import Shape
 from tensorops.service.jobs.files import cf
-from tensorops.service.jobs.files.decoders import Answer, Decoder, Header, read_coordinate, read_header, read_part
+from tensorops.service.jobs.files.decoders import (
+    Answer,
+    Decoder,
+    Header,
+    StoredCoordinate,
+    read_coordinate,
+    read_header,
+    read_part,
+)
 from tensorops.service.jobs.files.isolation import run_isolated
 from tensorops.service.jobs.files.roots import users_storage
 from tensorops.service.jobs.files.seekable import Ranges
 from tensorops.service.jobs.files.sources import InMemory, native
 from tensorops.service.store.files.paths import StoragePath
 
-_BYTES_PER_COORDINATE = 64  # a generous guess, for the time that reading them may take
+_BYTES_PER_BLOCK = 256  # Finding a block may take as long as decoding so many.
 
 
 class LibraryFile(NamedTuple):
@@ -71,31 +79,36 @@ class LibraryArray:
         return self.header.block_shape
 
     def read(self, box: Box) -> Array:
-        with about(quote(self.file.uri)):
+        with about(quote_path(self.file.uri)):
             return self.decode(box)
 
     def decode(self, box: Box) -> Array:
         if 0 in shape_of(box):
             return np.empty(shape_of(box), self.dtype.numpy)
-        decoded = math.prod(-(-len(span) // block) * block for span, block in zip(box, self.block_shape, strict=True))
-        part = native(self.file.run(partial(read_part, index_of(box)), decoded * self.dtype.itemsize))
+        blocks = math.prod(-(-len(span) // block) for span, block in zip(box, self.block_shape, strict=True))
+        nbytes = blocks * (math.prod(self.block_shape) * self.dtype.itemsize + _BYTES_PER_BLOCK)
+        part = native(self.file.run(partial(read_part, index_of(box)), nbytes))
         if (part.dtype, part.shape) != (self.dtype.numpy, shape_of(box)):
             raise InvalidTensor("its data does not have the dtype and shape that its header gave")
         return part
 
-    def dimensions(self) -> list[tuple[str, Grid] | None]:
-        return [
-            (path.rpartition("/")[2], self._grid(path, size)) if path else None
-            for path, size in zip(self.header.dimensions, self.shape, strict=True)
-        ]
+    def dimensions(self, known: Mapping[str, StoredCoordinate | None]) -> list[tuple[str, Grid] | None]:
+        """Coordinates that are not `known` are read when they are needed."""
 
-    def _grid(self, dimension: str, size: int) -> Grid:
-        def read() -> Coordinates | None:
-            with about(quote(self.file.uri)):
-                found = self.file.run(partial(read_coordinate, dimension), size * _BYTES_PER_COORDINATE)
+        def coordinates(path: str, size: int) -> Coordinates | None:
+            with about(quote_path(self.file.uri)):
+                task = partial(read_coordinate, path)
+                found = known[path] if path in known else self.file.run(task, size * _BYTES_PER_BLOCK)
                 return found and cf.coordinates_of(*found)
 
-        return Grid((self.file.content, dimension, size), size, read)
+        def named(path: str, size: int) -> tuple[str, Grid]:
+            return path.rpartition("/")[2], Grid(
+                (self.file.content, path, size), size, partial(coordinates, path, size)
+            )
+
+        return [
+            named(path, size) if path else None for path, size in zip(self.header.dimensions, self.shape, strict=True)
+        ]
 
 
 def decoder_of(form: LibraryFormat, selection: Selection, limits: Limits) -> Decoder:
@@ -104,15 +117,26 @@ def decoder_of(form: LibraryFormat, selection: Selection, limits: Limits) -> Dec
 
 
 def read_content(
-    form: Format | LibraryFormat, content: Buffer, selection: Selection, limits: Limits, *, is_isolated: bool = True
+    form: Format | LibraryFormat,
+    content: Buffer,
+    selection: Selection,
+    limits: Limits,
+    reserve: Callable[[int], None] | None = None,
 ) -> Array:
-    """One array of a file that is in memory, decoded as a job's would be."""
+    """One array of a file that is in memory, decoded as a job's would be.
+
+    A server gives `reserve`, which is told what memory a library is about to fill. It then runs in another process.
+    """
     selection.require_among(form.options, form.title)
+    if not (isinstance(form, Format) and form.layout_of):
+        require_no_deadline()
     if isinstance(form, Format):
         name = selection.choose_one(form.names(content))
         return form.decode(content, limits, [name])[name]
-    file = LibraryFile(decoder_of(form, selection, limits), content, len(content), is_isolated)
+    file = LibraryFile(decoder_of(form, selection, limits), content, len(content), reserve is not None)
     raw = LibraryArray(file, file.run(read_header))
     source, _ = cf.decoded(raw, raw.header.attributes)
-    limits.enforce("max_body_bytes", math.prod(raw.shape) * source.dtype.itemsize, "it decodes to {} bytes")
+    limits.enforce("max_body_bytes", nbytes := math.prod(raw.shape) * source.dtype.itemsize, "it decodes to {} bytes")
+    if reserve:
+        reserve(2 * nbytes)
     return cf.decoded(InMemory(raw.decode(whole(raw.shape))), raw.header.attributes)[0].read(whole(raw.shape))

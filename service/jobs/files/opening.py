@@ -1,11 +1,13 @@
 """Opens what a caller's `uri` names, by its content and not its ending, and tells whether it changes afterwards."""
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
 
+from tensorops.ops.backends.cpu.parallel.threads import Threads
 from tensorops.ops.labels.axes import Grid
 from tensorops.ops.labels.times import Clock
 from tensorops.schemas.codecs import tensor_files
@@ -13,11 +15,11 @@ from tensorops.schemas.codecs.stored import Selection
 from tensorops.schemas.errors import InvalidRequest, InvalidTensor, MalformedBody, TensorOpsError
 from tensorops.schemas.inputs import Location
 from tensorops.schemas.limits import KIB, Limits
-from tensorops.schemas.messages import about, listing, quote
+from tensorops.schemas.messages import about, listing, quote, quote_path
 from tensorops.service.jobs.failures import InputChanged, is_transient
 from tensorops.service.jobs.files import cf, zarr_arrays
 from tensorops.service.jobs.files.archives import open_npz
-from tensorops.service.jobs.files.decoders import read_header, real_dtype
+from tensorops.service.jobs.files.decoders import read_header_and_coordinates, real_dtype
 from tensorops.service.jobs.files.library_arrays import LibraryArray, LibraryFile, decoder_of
 from tensorops.service.jobs.files.roots import Roots, users_storage
 from tensorops.service.jobs.files.sources import ZARR_METADATA, InMemory, RawFile, Source, digest_of, fingerprint_of
@@ -41,25 +43,25 @@ class Opened(NamedTuple):
     """If it holds plain numbers whose units are those of a duration."""
     georeferencing: tuple[Any, ...] = ()
     """GeoTIFF's tags."""
+    stacked: Sequence["Opened"] = ()
+    """If it is a stack, its files."""
 
     def require_unchanged(self) -> None:
         with users_storage(self.uri):
             now = digest_of(self.path.files()) if self.is_zarr else fingerprint_of(self.path.info())
         if now != self.source.fingerprint:
-            raise InputChanged(f"{quote(self.uri)} changed while it was being read")
+            raise InputChanged(f"{quote_path(self.uri)} changed while it was being read")
 
 
 @contextmanager
-def unchanged(files: Iterable[Opened]) -> Iterator[None]:
+def unchanged(files: Sequence[Opened], threads: Threads) -> Iterator[None]:
     """Raise `InputChanged` at the end if a caller's file is not as it was opened. That explains any other error too."""
     try:
         yield
     except TensorOpsError as error:
-        for file in () if is_transient(error) else files:
-            file.require_unchanged()
+        threads.map(Opened.require_unchanged, () if is_transient(error) else files)
         raise
-    for file in files:
-        file.require_unchanged()
+    threads.map(Opened.require_unchanged, files)
 
 
 def open_source(
@@ -71,7 +73,7 @@ def open_source(
     """
     uri = location.uri
     path = roots.resolve(uri)
-    with users_storage(uri), about(quote(uri)):
+    with users_storage(uri), about(quote_path(uri)):
         info = path.info()
         if info["type"] == "directory":
             return _open_zarr(path, location, roots, limits, reads_times)
@@ -88,19 +90,29 @@ def _open_file(
 ) -> Opened:
     uri, size, selection = location.uri, info["size"], Selection(location.array, location.mode)
     head = path.read(0, min(_HEAD_BYTES, size)) if size else b""
-    form = tensor_files.require_format(head, tensor_files.FORMATS)
+    form = _format_of(path, size, head)
     selection.require_among(form.options, form.title)
     if isinstance(form, tensor_files.Format):
         if location.units is not None:
             raise InvalidRequest(cf.HAS_NO_CLOCK, ("units",))
         return Opened(_open_plain(form, path, info, head, location, limits), location, uri, path)
     file = LibraryFile(decoder_of(form, selection, limits), path, size, is_isolated, uri)
-    raw = LibraryArray(file, header := file.run(read_header), fingerprint_of(info))
+    header, coordinates = file.run(partial(read_header_and_coordinates, location.keeps_dims))
+    raw = LibraryArray(file, header, fingerprint_of(info))
     attributes = header.attributes if location.decode else {}
     source, clock = cf.decoded(raw, attributes, location.units)
-    dimensions = [each if location.keeps_dims else None for each in raw.dimensions()]
+    dimensions = [each if location.keeps_dims else None for each in raw.dimensions(coordinates)]
     nominal_clock = cf.nominal_clock_of(attributes)
     return Opened(source, location, uri, path, False, dimensions, clock, nominal_clock, header.georeferencing)
+
+
+def _format_of(path: StoragePath, size: int, head: bytes) -> tensor_files.Format | tensor_files.LibraryFormat:
+    def read(start: int, stop: int) -> bytes:
+        return head[start:stop] if stop <= len(head) else path.read(start, stop)
+
+    if not tensor_files.find_format(head, tensor_files.FORMATS) and tensor_files.has_user_block(size, read):
+        return tensor_files.HDF5
+    return tensor_files.require_format(head, tensor_files.FORMATS)
 
 
 def _open_plain(
@@ -112,7 +124,7 @@ def _open_plain(
     if len(head) < (longest := min(form.longest_header, size)):
         head = path.read(0, longest)
     layout = form.layout_of(head, choose(form.names(head)), size, limits)
-    if (end := layout.offset + layout.nbytes) <= len(head):
+    if (end := layout.offset + layout.nbytes) <= len(head) and not location.stack:  # Thousands would add up.
         return InMemory(layout.array(memoryview(head)[layout.offset : end]), fingerprint)
     return RawFile(path, layout, fingerprint, location.uri)
 

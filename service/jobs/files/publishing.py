@@ -10,7 +10,7 @@ import os
 import shutil
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
-from itertools import chain, product
+from itertools import chain
 from pathlib import Path
 from tempfile import TemporaryFile
 from typing import Any, BinaryIO, NamedTuple, TypeAlias
@@ -18,8 +18,7 @@ from typing import Any, BinaryIO, NamedTuple, TypeAlias
 from tensorops.ops.backends.cpu.parallel.threads import Threads
 from tensorops.ops.cancellation import check_cancelled
 from tensorops.ops.files import sync
-from tensorops.ops.ir.tiling import Tiling
-from tensorops.ops.planning.regions import Box, index_of, shape_of
+from tensorops.ops.planning.regions import index_of, shape_of
 from tensorops.schemas.codecs import Buffer
 from tensorops.schemas.dtypes import DType
 from tensorops.schemas.errors import InvalidTensor, NotFound, TensorOpsError
@@ -33,6 +32,7 @@ from tensorops.service.jobs.files.sources import (
     InMemory,
     Source,
     pieces_of,
+    runs_of_chunks,
     zarr_store,
 )
 from tensorops.service.store.files import s3
@@ -44,7 +44,6 @@ from tensorops.service.store.files.paths import StoragePath
 _NODE_METADATA = (*ZARR_METADATA, ".zgroup")
 _HAS_NO_LINKS = (errno.EPERM, errno.EACCES, errno.ENOTSUP, errno.ENOSYS)  # as SMB, FAT and FUSE say it
 _PIECE_BYTES = 16 * MIB
-_MOST_CHUNKS_AT_ONCE = 256
 _SYNCS = Threads(16)  # A disk commits syncs that wait together in one go.
 
 Write: TypeAlias = Callable[[BinaryIO], None]
@@ -322,23 +321,8 @@ def _write_zarr(
         zarr_format=zarr_format,
         config={"write_empty_chunks": True},  # A chunk that equals the fill value would be left out, and -0.0 equals 0.
     )
-    for box in _runs_of_chunks(shape, chunks, source.dtype.itemsize):
+    for box in runs_of_chunks(shape, chunks, source.dtype.itemsize):
         check_cancelled()
         part = source.read(box)
         before_each(part.nbytes)
         array[index_of(box)] = part
-
-
-def _runs_of_chunks(shape: Shape, chunks: Shape, itemsize: int) -> Iterator[Box]:
-    """Boxes of whole chunks that cover the shape."""
-    if 0 in shape:
-        return iter(())
-    counts = tuple(-(-size // chunk) for size, chunk in zip(shape, chunks, strict=True))
-    most = min(max(_PIECE_BYTES // (math.prod(chunks) * itemsize), 1), _MOST_CHUNKS_AT_ONCE)
-    run = Tiling.of(counts, most).tile_shape if shape else ()
-    steps = [count * chunk for count, chunk in zip((1,) * (len(shape) - len(run)) + run, chunks, strict=True)]
-    spans = (
-        [range(at, min(at + step, size)) for at in range(0, size, step)]
-        for size, step in zip(shape, steps, strict=True)
-    )
-    return product(*spans)

@@ -28,6 +28,7 @@ from tensorops.service.store.files.errors import is_storage_error, storage_error
 from tensorops.service.store.files.paths import StoragePath
 
 _PIECE_BYTES = 16 * MIB
+_MOST_CHUNKS_AT_ONCE = 256
 _SHORTEST_REQUEST = 64 * KIB  # Below this, a remote read spends its time on the round trip.
 _LONGEST_DETOUR = 16 * MIB
 _REQUESTS_AT_ONCE = 32 * MIB
@@ -174,6 +175,21 @@ def pieces_of(source: Source) -> Iterator[Box]:
         for tile in map(tiling.tile, range(tiling.total)):
             check_cancelled()
             yield (*(range(part.start, part.stop) for part in tile), *whole(source.shape[len(tile) :]))
+
+
+def runs_of_chunks(shape: Shape, chunks: Shape, itemsize: int) -> Iterator[Box]:
+    """Boxes of whole chunks that cover the shape."""
+    if 0 in shape:
+        return iter(())
+    counts = tuple(-(-size // chunk) for size, chunk in zip(shape, chunks, strict=True))
+    most = min(max(_PIECE_BYTES // (math.prod(chunks) * itemsize), 1), _MOST_CHUNKS_AT_ONCE)
+    run = Tiling.of(counts, most).tile_shape if shape else ()
+    steps = [count * chunk for count, chunk in zip((1,) * (len(shape) - len(run)) + run, chunks, strict=True)]
+    spans = (
+        [range(at, min(at + step, size)) for at in range(0, size, step)]
+        for size, step in zip(shape, steps, strict=True)
+    )
+    return itertools.product(*spans)
 
 
 def read_whole(source: Source) -> Array:

@@ -9,7 +9,7 @@ from tensorops.schemas.dtypes import DType
 from tensorops.schemas.limits import KIB
 from tensorops.schemas.requests import OutputSpec
 from tensorops.schemas.tensors import Shape
-from tensorops.service.jobs.files import pictures
+from tensorops.service.jobs.files import netcdf, pictures
 from tensorops.service.jobs.files.opening import Opened
 from tensorops.service.jobs.files.sources import InMemory, Source, raw_pieces_of
 from tensorops.service.store.files.paths import StoragePath
@@ -55,6 +55,7 @@ NPY = Writer(
 )
 WRITERS = (
     NPY,
+    Writer("NetCDF", (".nc", ".nc4"), netcdf.write, netcdf.require_suits, netcdf.describe, takes_dims=True),
     Writer("TIFF", (".tif", ".tiff"), pictures.write_tiff, pictures.require_suits_tiff, pictures.describe_tiff),
     Writer("PNG", (".png",), pictures.write_png, pictures.require_suits_png),
 )

@@ -19,6 +19,7 @@ from tensorops.service.jobs.files.destinations import Destination
 from tensorops.service.jobs.files.opening import Opened, open_source
 from tensorops.service.jobs.files.roots import Roots
 from tensorops.service.jobs.files.sources import Source, read_whole
+from tensorops.service.jobs.files.stacks import open_stack, require_not_stacked
 from tensorops.service.jobs.items.labelling import Labelled, Labeller, require_no_time_units
 from tensorops.service.jobs.items.plans import Compute, ItemPlan, Planner, StreamedPlan
 from tensorops.service.residents import refs
@@ -61,8 +62,13 @@ class Item(NamedTuple):
     stores: bool = False
 
     @property
+    def files(self) -> list[Opened]:
+        """All that it reads, with those of its stacks."""
+        return [file for given in self.opened.values() for file in given.stacked or [given]]
+
+    @property
     def replaces_an_input(self) -> bool:
-        return any(output.path == file.path for output in self.destinations for file in self.opened.values())
+        return any(output.path == file.path for output in self.destinations for file in self.files)
 
     @property
     def has_names(self) -> bool:
@@ -101,6 +107,9 @@ class ItemChecker:
     def check(self, document: Any, saved: Saved, *, is_old: bool = False, is_isolated: bool = False) -> Item:
         """`is_isolated` has files decoded in another process, for a caller that serves others too."""
         limits, sources, opened, versions = self.settings, {}, {}, {}
+        open_file = partial(
+            open_source, roots=self.roots, limits=limits, reads_times=not is_old, is_isolated=is_isolated
+        )
 
         def read(given: Any) -> Input:
             if type(given) is not dict or not given.keys() & {"ref", "uri"}:
@@ -112,8 +121,8 @@ class ItemChecker:
                 versions[ref.ref] = found.version
             else:
                 location = validate(Location, given)
-                opened[id(location)] = open_source(
-                    location, self.roots, limits, reads_times=not is_old, is_isolated=is_isolated
+                opened[id(location)] = (
+                    open_stack(location, self.roots, limits, open_file) if location.stack else open_file(location)
                 )
                 source, placement = opened[id(location)].source, placement_of(location.device, location.tile_set)
                 tensor = Tensor(source.dtype, source.shape, placement, None, location)
@@ -177,6 +186,8 @@ class ItemChecker:
 
     def _destination(self, item: Item, spec: OutputSpec, labelled: Labelled | None, *, is_scalar: bool) -> Destination:
         destination = Destination.of(item.restored(spec), self.roots)
+        for given in item.opened.values():
+            require_not_stacked(destination.uri, destination.path, given.location, self.roots)
         if labelled and destination.takes_dims:
             destination = destination._replace(spec=labelled.described(destination.spec))
         if is_scalar and destination.member and destination.spec.dims is None:

@@ -14,6 +14,7 @@ from tensorops.schemas.limits import KIB, MIB, TRUSTED
 from tensorops.schemas.messages import about, quote
 from tensorops.schemas.seeds import given_or_drawn
 from tensorops.service.jobs.files.destinations import Destination
+from tensorops.service.jobs.files.patterns import Match, matches
 from tensorops.service.jobs.files.roots import Roots
 from tensorops.service.jobs.files.sources import InMemory, Source
 from tensorops.service.jobs.items import each
@@ -77,7 +78,7 @@ class Submission:
             if item is None:
                 return [Checked(True, payload, _usable(self._destinations(document)))]
             is_small = item.is_small and len(payload) <= MIB
-            inputs = [file.path for file in item.opened.values()]
+            inputs = [file.path for file in item.files]
             return [Checked(is_small, payload, _usable(item.destinations), item.stores, None, inputs)]
 
     def _check_item(self, document: Any) -> Item:
@@ -99,7 +100,8 @@ class Submission:
     def _expanded(self, document: dict[str, Any]) -> list[Checked]:
         """The item is checked with one file. What is wrong with another fails only the item for that file."""
         template, checker = each.Template(document), self._checker
-        found = each.matches(template.pattern, checker.roots)
+        with about("", "each"):
+            found = matches(template.pattern, checker.roots)
         with self._lock:
             self._count += len(found) - 1
             checker.settings.enforce("max_job_items", self._count, "the job has {} items", "split it")
@@ -119,7 +121,7 @@ class Submission:
         overwrites = any(own.spec.overwrite for own in sample.destinations)
         is_shared = len(whole := msgpack.encode_to_keep(stamp(document))) > _LARGEST_COPIED
 
-        def checked(match: each.Match) -> Checked:
+        def checked(match: Match) -> Checked:
             item, is_small = template.item(match.uri, match.stem), sample.is_small
             inputs = _input_paths(item, checker.roots, besides=None if overwrites else match.uri)
             # A file of another size may be another kind of work.
@@ -132,7 +134,7 @@ class Submission:
 
         return checker.roots.threads.map(checked, found)
 
-    def _sample(self, template: each.Template, found: Sequence[each.Match]) -> tuple[each.Match, Item]:
+    def _sample(self, template: each.Template, found: Sequence[Match]) -> tuple[Match, Item]:
         """A file that passes the item's checks. If none of a few from all over the list does, the item is at fault."""
         errors = []
         for match in found[:: -(-len(found) // _MOST_TRIED)]:
@@ -156,7 +158,8 @@ def _seeded(document: dict[str, Any]) -> dict[str, Any]:
 
 def _input_paths(item: dict[str, Any], roots: Roots, besides: str | None) -> list[StoragePath]:
     files = (given for given in item["inputs"].values() if type(given) is dict and type(given.get("uri")) is str)
-    paths = [(roots.resolve(given["uri"]), given.get("array")) for given in files if given["uri"] != besides]
+    single = (given for given in files if given["uri"] != besides and not given.get("stack"))
+    paths = [(roots.resolve(given["uri"]), given.get("array")) for given in single]
     return [*(path for path, _ in paths), *(path / array for path, array in paths if type(array) is str)]
 
 

@@ -185,7 +185,7 @@ class Runner(NamedTuple):
             )
 
         try:
-            with unchanged(item.opened.values()):
+            with unchanged(item.files, self.checker.roots.threads):
                 if isinstance(item.plan, Deferred) or (item.plan is None and item.has_labels):
                     item = self.checker.planned(item, values_of)
                 if isinstance(item.plan, StreamedPlan):
