@@ -75,6 +75,19 @@ def test_the_image_pipeline(run, tmp_path):
 
 
 @pytest.mark.slow
+def test_the_monthly_mean(run, tmp_path):
+    import xarray as xr
+
+    days, values = xr.date_range("2024-02-01", "2024-03-02"), np.random.default_rng(0).normal(280, 9, (31, 20, 30))
+    t = xr.DataArray(values, {"time": days, "lat": np.arange(20.0), "lon": np.arange(30.0)}, name="t")
+    t = t.where(t < 290)
+    for day in days:
+        t.sel(time=[day]).to_netcdf(tmp_path / f"{day:%F}.nc", engine="scipy")
+    written = run("python", TOP / "examples/monthly_mean.py", tmp_path, "2024-02").strip()
+    xr.testing.assert_allclose(xr.load_dataset(written).t, t.sel(time="2024-02").mean("time"), rtol=1e-14)
+
+
+@pytest.mark.slow
 def test_the_curl_example(run):
     assert '"data":[0,0,0,0,1,2]' in run(TOP / "examples/curl.sh")
 

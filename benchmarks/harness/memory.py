@@ -16,6 +16,10 @@ def resident_bytes(pid: int) -> int:
     return _status(pid)["VmRSS"]
 
 
+def peak_resident_bytes(pid: int) -> int:
+    return _status(pid)["VmHWM"]
+
+
 def peak_private_bytes(pid: int, action: Callable[[], object]) -> int:
     """The most that the process held while `action` ran.
 

@@ -14,7 +14,7 @@ from typing import Any
 import msgpack
 import numpy as np
 
-from benchmarks.harness.memory import peak_private_bytes, private_bytes
+from benchmarks.harness.memory import peak_private_bytes, peak_resident_bytes, private_bytes
 from benchmarks.harness.rows import OURS, Figures, Missing, Row
 from benchmarks.harness.run import Run
 from benchmarks.harness.timing import interleave
@@ -67,11 +67,7 @@ class _Jobs:
     def __init__(self, client: Client, server: int) -> None:
         self.client, self._server = client, server
         self.seconds({"op": "abs", "inputs": [1]})
-        tasks = Path(f"/proc/{server}/task").glob("*/children")
-        children = [pid for task in tasks for pid in task.read_text().split()]
-        (self._worker,) = (
-            int(pid) for pid in children if b"workers.worker" in Path(f"/proc/{pid}/cmdline").read_bytes()
-        )
+        (self._worker,) = _children(server, b"workers.worker")
 
     def seconds(self, item: dict[str, Any]) -> float:
         """From submitting to the end."""
@@ -84,7 +80,8 @@ class _Jobs:
     def with_memory(self, item: dict[str, Any], memory: Figures) -> float:
         times: list[float] = []
         peak = peak_private_bytes(self._worker, lambda: times.append(self.seconds(item)))
-        memory.add(OURS, peak + private_bytes(self._server))
+        decoders = (pid for parent in (self._server, self._worker) for pid in _children(parent, b"decoder_process"))
+        memory.add(OURS, peak + private_bytes(self._server) + sum(map(peak_resident_bytes, decoders)))
         memory.add("limit", KI * MI)
         return times[0]
 
@@ -97,8 +94,13 @@ class _Jobs:
             return future.result()
 
 
+def _children(parent: int, command: bytes) -> list[int]:
+    children = [pid for task in Path(f"/proc/{parent}/task").glob("*/children") for pid in task.read_text().split()]
+    return [int(pid) for pid in children if command in Path(f"/proc/{pid}/cmdline").read_bytes()]
+
+
 @contextmanager
-def _jobs(run: Run, root: Path) -> Iterator[_Jobs]:
+def started_jobs(run: Run, root: Path) -> Iterator[_Jobs]:
     with launch.tensorops(run, "--allow-root", root) as server, Client(f"{LOOPBACK}:{server.port}") as client:
         yield _Jobs(client, server.pid)
 
@@ -122,7 +124,7 @@ def _small_files(run: Run) -> Iterator[Row]:
                 os.fsync(file.fileno())
         return perf_counter() - start
 
-    with _jobs(run, folder) as jobs:
+    with started_jobs(run, folder) as jobs:
         jobs.client.put_program("scale", {"expr": "x * 2 + 1"})
 
         def ours() -> float:
@@ -151,7 +153,7 @@ def _median(run: Run) -> Iterator[Row]:
         if not (folder / "stack.npy").exists():
             _write_stack(folder / "stack.npy", days, shape)
         memory = Figures(f"{case}, private memory of server and worker", "B")
-        with _jobs(run, folder) as jobs:
+        with started_jobs(run, folder) as jobs:
             turns = {
                 OURS: partial(jobs.with_memory, _over_the_stack(expr), memory),
                 "xarray": partial(jobs.keep_awake, partial(_with_xarray, folder, is_masked=is_masked)),
@@ -199,7 +201,7 @@ def _search(run: Run) -> Iterator[Row]:
         return perf_counter() - start
 
     item = {"expr": "top_k(table @ query, k=10)", "inputs": {"table": {"uri": "table.npy"}, "query": query}}
-    with _jobs(run, folder) as jobs:
+    with started_jobs(run, folder) as jobs:
         figures = interleave(Figures(case), {OURS: partial(jobs.seconds, item), "reading": read}, run.rounds)
         found = jobs.client.get_job_result(jobs.last["id"], 0)["indices"]
     if not np.array_equal(found, np.argsort(-np.outer(scales, block @ query), axis=None, stable=True)[:10]):
@@ -223,7 +225,7 @@ def _raster(run: Run) -> Iterator[Row]:
     folder = run.folder()
     _write_stack(folder / "stack.npy", days)
     memory = Figures(f"{case}, private memory of server and worker", "B")
-    with _jobs(run, folder) as jobs:
+    with started_jobs(run, folder) as jobs:
         ours = partial(jobs.with_memory, _over_the_stack(f"nanmean({_MASKED}, axis=0)"), memory)
         turns = {OURS: ours, **{name: partial(_with_dask, folder, chunks) for name, chunks in _DASK_CHUNKS.items()}}
         figures = interleave(Figures(case), turns, 1 if run.quick else 2)

@@ -23,16 +23,16 @@ def reduce(x: Array, *, how: str, axes: tuple[int, ...], totals: int = LANES) ->
     if dtype.is_float and how == "add" and totals > 1:
         for axis in axes[::-1]:
             x = _sum(_in_lines(x, (axis,))).reshape(replaced(x.shape, axis, 1))
-        return _with_one_nan(np.asarray(np.add(x, 0, dtype=np.float64)))
+        return with_one_nan(np.asarray(np.add(x, 0, dtype=np.float64)))
     if dtype.is_float and how in ("add", "multiply"):
         lines = _in_turn(getattr(np, how), _in_lines(x, axes), np.float64 if how == "add" else None)
-        return _with_one_nan(lines).reshape([1 if axis in axes else size for axis, size in enumerate(x.shape)])
+        return with_one_nan(lines).reshape([1 if axis in axes else size for axis, size in enumerate(x.shape)])
     result = np.asarray(getattr(np, how).reduce(x, axes, x.dtype, keepdims=True, initial=identity(how, dtype)))
     if dtype.is_float and not result.all():  # -0.0 is less than 0.0
         winner = np.array(0.0 if how == "maximum" else -0.0, x.dtype)
         is_there = (x.view(f"u{x.itemsize}") == winner.view(f"u{x.itemsize}")).any(axes, keepdims=True)
         np.copyto(result, np.where(is_there, winner, -winner), where=result == 0)
-    return _with_one_nan(result)
+    return with_one_nan(result)
 
 
 def _in_lines(x: Array, axes: tuple[int, ...]) -> Array:
@@ -68,10 +68,10 @@ def _in_turn(ufunc: np.ufunc, lines: Array, dtype: Any) -> Array:
 
 def scan(x: Array, *, how: str, axis: int) -> Array:
     running: Array = getattr(np, how).accumulate(x, axis, x.dtype)
-    return _with_one_nan(running) if np.isnan(running.take(-1, axis)).any() else running  # A NaN lasts to the end.
+    return with_one_nan(running) if np.isnan(running.take(-1, axis)).any() else running  # A NaN lasts to the end.
 
 
-def _with_one_nan(result: Array) -> Array:
+def with_one_nan(result: Array) -> Array:
     if result.dtype.kind == "f":
         np.copyto(result, np.nan, where=np.isnan(result))
     return result

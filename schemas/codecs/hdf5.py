@@ -33,7 +33,10 @@ def open_array(file: BinaryIO, selection: Selection, limits: Limits) -> Iterator
         path = selection.array if isinstance(selection.array, str) else selection.choose_one(_data_variables(root))
         if (dataset := _variable_at(root, path)) is None:
             raise selection.not_among(list(_variables(root)), path)
-        yield with_units_if_bounds(_stored(root, limits, dataset), posixpath.basename(path))
+        stored = _stored(dataset, limits)
+        if selection.is_labelled:
+            stored = with_units_if_bounds(_labelled(stored, root, dataset, limits), posixpath.basename(path))
+        yield stored
 
 
 def _variables(root: Any) -> dict[str, Any]:
@@ -80,20 +83,29 @@ def _find(root: Any, path: str) -> Any:
     return node
 
 
-def _stored(root: Any, limits: Limits, dataset: Any, *, with_dimensions: bool = True) -> Stored:
+def _stored(dataset: Any, limits: Limits) -> Stored:
     _require_readable(dataset)
     blocks = dataset.chunks or (1,) * dataset.ndim
     limits.enforce("max_result_bytes", math.prod(blocks) * dataset.dtype.itemsize, "one chunk of it takes {} bytes")
+    return Stored(dataset.dtype, dataset.shape, blocks, partial(_read, dataset))
+
+
+def _labelled(stored: Stored, root: Any, dataset: Any, limits: Limits) -> Stored:
     scales = _scales(root, dataset)
     shape = tuple(_length(root, scale, size) for scale, size in zip(scales, dataset.shape, strict=True))
-    dimensions = [_dimension(dataset, scale) for scale in scales] if with_dimensions else []
+    dimensions = [_dimension(dataset, scale) for scale in scales]
 
     def coordinate(dimension: str) -> Stored | None:
-        found = _find(root, dimension)
-        return as_coordinate(_stored(root, limits, found, with_dimensions=False)) if _is_variable(found) else None
+        axis = dimensions.index(dimension)
+        found = scales[axis] if scales[axis].name == dimension else _find(root, dimension)
+        if not _is_variable(found):
+            return None
+        own = _stored(found, limits)._replace(attributes=used_attributes(found.attrs))
+        is_unlimited = found.maxshape[:1] == (None,)
+        return as_coordinate(own._replace(shape=(shape[axis], *own.shape[1:])) if is_unlimited else own)
 
-    read = partial(_read, dataset)
-    return Stored(dataset.dtype, shape, blocks, read, used_attributes(dataset.attrs), dimensions, coordinate)
+    attributes = used_attributes(dataset.attrs)
+    return stored._replace(shape=shape, attributes=attributes, dimensions=dimensions, coordinate=coordinate)
 
 
 def _require_readable(dataset: Any) -> None:
@@ -118,7 +130,12 @@ def _scales(root: Any, dataset: Any) -> list[Any]:
     attached = dataset.attrs.get("DIMENSION_LIST")
     if attached is None or len(attached) != dataset.ndim:
         return [dataset if axis == 0 and dataset.is_scale else None for axis in range(dataset.ndim)]
-    return [root[references[-1]] if len(references) else None for references in attached]
+    return [_referred_to(root, references[-1]) if len(references) else None for references in attached]
+
+
+def _referred_to(root: Any, reference: Any) -> Any:
+    """As `root[reference]`, in a third of the time."""
+    return h5py.Dataset(h5py.h5r.dereference(reference, root.id), readonly=True)
 
 
 def _dimension(dataset: Any, scale: Any) -> str | None:
@@ -134,7 +151,7 @@ def _length(root: Any, scale: Any, size: int) -> int:
     """An unlimited dimension is as long as the longest variable on it."""
     if scale is None or scale.is_virtual or scale.maxshape[:1] != (None,):
         return size
-    users = [(scale, 0), *((root[reference], axis) for reference, axis in scale.attrs.get("REFERENCE_LIST", ()))]
+    users = [(scale, 0), *((_referred_to(root, reference), axis) for reference, axis in scale.attrs.get("REFERENCE_LIST", ()))]
     return int(max(size, *(user.shape[axis] for user, axis in users if not user.is_virtual)))
 
 

@@ -21,6 +21,8 @@ class Selection(NamedTuple):
     """What an image's colours are converted to."""
     remedy: str = 'name one array inside it with "array"'
     """How this caller picks an array."""
+    is_labelled: bool = True
+    """If not, only `read` is wanted, and an opener may save the time of finding attributes and dimensions."""
 
     def require_among(self, options: Collection[str], title: str) -> None:
         """Refuses what a format with these `options` has no use for."""

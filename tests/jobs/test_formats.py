@@ -181,6 +181,13 @@ def test_the_same_in_s3_with_dask(tmp_path, xr):
         many = xr.open_zarr(f"{root}/many.zarr", consolidated=True).load()
         assert {name: array.item() for name, array in many.items()} == {f"{n:02}": n for n in range(6)}
 
+        days = xr.DataArray(RNG.random((2, 200, 300)), {"time": xr.date_range("2024", periods=2)}, ["time", "y", "x"])
+        for day, engine in enumerate(["scipy", "h5netcdf"]):
+            fs.pipe(f"{root}/day{day}.nc", bytes(days[[day]].to_dataset(name="t").to_netcdf(engine=engine)))
+        stacked = {"uri": "day*.nc", "array": "t", "stack": True}
+        bench.run({"expr": "t[:, 0]", "inputs": {"t": stacked}, "outputs": [{"uri": "all.nc"}]})
+        xr.testing.assert_equal(xr.load_dataarray(fs.cat(f"{root}/all.nc")), days)
+
         table = RNG.integers(0, 9, (40_000, 8))
         with fs.open(f"{root}/table.npz", "wb") as file:
             np.savez_compressed(file, table=table)

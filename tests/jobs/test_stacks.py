@@ -37,7 +37,8 @@ def test_any_format_streams_in_sorted_order(bench, ending):
                 file["x"] = layer
         else:
             {"npy": np.save, "npz": np.savez_compressed, "zarr": zarr.save_array}[ending](str(path), layer)
-    assert isinstance(bench.plan_of(item := over(f"*.{ending}", "x[1:, 3:5]")), StreamedPlan)
+    item = over(f"*.{ending}", "x[1:, 3:5]")
+    assert isinstance(bench.plan_of(item), StreamedPlan)
     assert_same_bits(bench.run(item)[0]["data"], layers[1:, 3:5])
 
 

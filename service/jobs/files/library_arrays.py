@@ -55,6 +55,10 @@ class LibraryFile(NamedTuple):
                 return run_isolated(self.decoder, task, file, nbytes)
             return self.decoder.run(task, file)
 
+    def without_labels(self) -> "LibraryFile":
+        selection = self.decoder.selection._replace(is_labelled=False)
+        return self._replace(decoder=self.decoder._replace(selection=selection))
+
     def _fetch(self, start: int, stop: int) -> Buffer:
         content = self.content
         return content.read(start, stop) if isinstance(content, StoragePath) else memoryview(content)[start:stop]
@@ -87,7 +91,7 @@ class LibraryArray:
             return np.empty(shape_of(box), self.dtype.numpy)
         blocks = math.prod(-(-len(span) // block) for span, block in zip(box, self.block_shape, strict=True))
         nbytes = blocks * (math.prod(self.block_shape) * self.dtype.itemsize + _BYTES_PER_BLOCK)
-        part = native(self.file.run(partial(read_part, index_of(box)), nbytes))
+        part = native(self.file.without_labels().run(partial(read_part, index_of(box)), nbytes))
         if (part.dtype, part.shape) != (self.dtype.numpy, shape_of(box)):
             raise InvalidTensor("its data does not have the dtype and shape that its header gave")
         return part

@@ -12,6 +12,7 @@ from tensorops.ops.backends.cpu.parallel.threads import Threads
 from tensorops.ops.labels.axes import Grid, end_to_end
 from tensorops.ops.labels.dims import BY_POSITION
 from tensorops.ops.labels.times import Clock
+from tensorops.ops.machine import usable_cores
 from tensorops.ops.planning.regions import Box, shape_of
 from tensorops.schemas.dtypes import Array, DType
 from tensorops.schemas.errors import DTypeMismatch, InvalidRequest, InvalidTensor, ShapeMismatch
@@ -26,8 +27,8 @@ from tensorops.service.jobs.files.roots import Roots
 from tensorops.service.jobs.files.sources import Source
 from tensorops.service.store.files.paths import StoragePath
 
-_WORTH_OPENING = 4 * MIB  # Each read opens a file anew, so it should take this much of it.
-_ONE_BY_ONE, _SEVERAL_AT_ONCE = Threads(1), Threads(8)
+_WORTH_OPENING = MIB  # Each read opens a file anew, so it should take this much of it.
+_THREADS = Threads(8)  # They mostly wait, for S3 or for a decoder's process.
 
 
 @dataclass(frozen=True)
@@ -55,12 +56,14 @@ class Stack:
         return (1, *block)
 
     def read(self, box: Box) -> Array:
+        if len(box[0]) == 1:
+            return self.layers[box[0].start].read(box[1:])[None]
         out = np.empty(shape_of(box), self.dtype.numpy)
 
         def fill(number: int) -> None:
             out[number - box[0].start] = self.layers[number].read(box[1:])
 
-        (_ONE_BY_ONE if self.is_local else _SEVERAL_AT_ONCE).map(fill, box[0])
+        _THREADS.map(fill, box[0], 1 if self.is_local else None)
         return out
 
 
@@ -75,7 +78,7 @@ def open_stack(location: Location, roots: Roots, limits: Limits, open_file: Call
         pairs = zip(file.dimensions, first.dimensions, strict=False)
         return file._replace(dimensions=[own and model and _shared(own, model) for own, model in pairs])
 
-    files = [first, *roots.threads.map(open_alike, uris[1:])]
+    files = [first, *_THREADS.map(open_alike, uris[1:], usable_cores() if first.path.is_local else None)]
     identity = repr([(file.path.url, file.source.fingerprint) for file in files])
     digest = hashlib.sha256(identity.encode()).hexdigest()
     source = Stack([file.source for file in files], digest, first.path.is_local)

@@ -20,6 +20,7 @@ from tensorops.schemas.tensors import Shape
 from tensorops.service.jobs.streaming.stages import Evaluate, Needs, Reduction, Scatter, Stage
 
 _FEW_LANES = 4
+_FEWEST_TERMS = 8  # of each line in a task, or writing its totals would take longer than adding them
 _SHORTEST_ROW = 2**14  # elements; down to this, whole columns are quicker than lanes that go from tile to tile
 
 
@@ -45,6 +46,10 @@ class Sum(Reduction):
             return super().leaves
         blocks, rest = divmod(self._length, SUM_BLOCK)
         return -(-(blocks * LANES + min(rest, LANES)) // self._lanes)
+
+    @cached_property
+    def leaves_per_task(self) -> int:
+        return max(super().leaves_per_task, _power_of_two_in(max(_FEWEST_TERMS * self.leaves // self._length, 1)))
 
     def leaf(self, number: int) -> Iterator[Box]:
         if not self._lanes:
@@ -74,7 +79,10 @@ class Sum(Reduction):
 
     def leaf_total(self, boxes: Iterator[Box], evaluate: Evaluate) -> list[Array]:
         pairs = zip(self.results, super().leaf_total(boxes, evaluate), strict=True)
-        return [reductions.reduce(total, **result.params) if self._lanes else total for result, total in pairs]
+        return [
+            reductions.reduce(total, **result.params) if self._lanes and is_float_sum(result) else total
+            for result, total in pairs
+        ]
 
     def held_bytes(self, tile: Sequence[int]) -> int:
         return super().held_bytes(tile) + 8 * self.cell_size(tile) * self._lanes * sum(map(is_float_sum, self.results))

@@ -221,6 +221,8 @@ class Reduction(Stage):
 
 
 def _reduce_both(how: str, earlier: Array, later: Array) -> Array:
+    if how == "add":  # The same bits, since no partial sum is -0.0, and in a fraction of the time.
+        return reductions.with_one_nan(np.asarray(earlier + later))
     return reductions.reduce(np.stack([earlier, later]), how=how, axes=(0,))[0, ...]
 
 
