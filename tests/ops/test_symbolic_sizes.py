@@ -171,6 +171,18 @@ def test_an_exporter_s_expand_and_upsampling_leave_sizes_free(plans_made):
     assert len(plans_made) == 1
 
 
+def test_one_plan_shrinks_images_of_any_size(reference, plans_made):
+    attrs = {"mode": "linear", "antialias": True, "axes": [0, 1], "keep_aspect_ratio_policy": "not_smaller"}
+    nodes = [{**node("y", "Resize", "x", None, None, ints(8, 8)), "attrs": attrs}]
+    program = {"inputs": {"x": {"shape": [None, None, 3]}, "_": floats(2000)}, "nodes": nodes, "outputs": ["y"]}
+    generic, exact = (ProgramRunner(engine, **program) for engine in (compiling_engine(), reference))
+    images = [floats(*size, 3) for size in ((30, 41), (9, 50), (16, 24), (75, 76))]
+    results = [generic(x=image) for image in images]
+    assert len(plans_made) == 1
+    for image, actual in zip(images, results, strict=True):
+        assert_same_bits(*actual, *exact(x=image))
+
+
 def test_a_size_that_does_not_fit_gets_the_error_of_an_exact_plan(reference):
     generic, exact = (ProgramRunner(engine, **ATTENTION) for engine in (compiling_engine(), reference))
     generic(x=floats(1, 5, 32), past=floats(4, 3, 8))

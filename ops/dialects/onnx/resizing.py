@@ -3,6 +3,7 @@
 import math
 from dataclasses import dataclass
 from fractions import Fraction
+from functools import reduce
 from itertools import count
 from typing import Any, Literal, NamedTuple, TypeAlias
 
@@ -32,8 +33,7 @@ Transformation: TypeAlias = Literal[
     "tf_crop_and_resize",
 ]
 
-
-HALF = Fraction(1, 2)
+_EXACT = 2**53  # Below this an integer is a float64, so a fraction's bits are those of its lowest terms.
 
 
 class _Sources(NamedTuple):
@@ -53,42 +53,64 @@ class _Sources(NamedTuple):
         return self.whole + (self.rest > most_that_stays[rounding]).to(DType.INT64)
 
 
+class _Scale(NamedTuple):
+    """A fraction. Unlike Python's it takes symbolic sizes, so that one plan serves images of any size."""
+
+    up: int
+    down: int
+
+    def exceeds(self, other: "_Scale") -> bool:
+        return self.up * other.down > other.up * self.down
+
+    def of(self, size: int) -> int:
+        """Rounded to the nearest, with halves up."""
+        product = self.up * size
+        return product // self.down if divides(self.down, product) else (2 * product + self.down) // (2 * self.down)
+
+
+_ONE = _Scale(1, 1)
+
+
 class _Axis(NamedTuple):
     axis: int
     old: int
     new: int
-    scale: Fraction
+    scale: _Scale
     start: Fraction = Fraction(0)
     end: Fraction = Fraction(1)
 
     @property
     def turn(self) -> tuple[bool, int]:
         """Gathering along the last axis is slowest, so that is done when the tensor is smallest."""
-        return (True, -self.axis) if self.scale > 1 else (False, self.axis)
+        return (True, -self.axis) if self.scale.exceeds(_ONE) else (False, self.axis)
 
-    def source(self, at: int, transformation: Transformation) -> Fraction:
+    @property
+    def is_unchanged(self) -> bool:
+        return self.scale.up == self.scale.down and (self.new, self.start, self.end) == (self.old, 0, 1)
+
+    def line(self, transformation: Transformation) -> tuple[int, int, int]:
+        """Where the first new element lies among the old, the step to the next, and the denominator of both."""
+        (up, down), last = self.scale, self.old - 1
         match transformation:
             case "asymmetric":
-                return at / self.scale
+                return 0, down, up
             case "tf_half_pixel_for_nn":
-                return (at + HALF) / self.scale
+                return down, 2 * down, 2 * up
             case "align_corners" | "pytorch_half_pixel" if self.new == 1:
-                return Fraction(0)
+                return 0, 0, 1
             case "align_corners" | "tf_crop_and_resize":
-                share = Fraction(at, int(self.new) - 1) if self.new > 1 else HALF
-                return (self.start + share * (self.end - self.start)) * (int(self.old) - 1)
+                unit, gaps = math.lcm(self.start.denominator, self.end.denominator), self.new - 1
+                start, end = int(self.start * unit) * last, int(self.end * unit) * last
+                return (start * gaps, end - start, unit * gaps) if gaps else (start + end, 0, 2 * unit)
             case "half_pixel_symmetric":
-                return (at + HALF - HALF * int(self.new)) / self.scale + HALF * (int(self.old) - 1)
-        return (at + HALF) / self.scale - HALF
+                return (1 - self.new) * down + last * up, 2 * down, 2 * up
+        return down - up, 2 * down, 2 * up
 
     def sources(self, transformation: Transformation) -> _Sources:
-        first = self.source(0, transformation)
-        step = self.source(int(self.new > 1), transformation) - first
-        if math.ceil(abs(first)) + math.ceil(abs(step)) * self.new >= 2**62:
-            raise InvalidValue("roi lies too far outside the input")
-        # The cap keeps the sums within int64. Only an axis of billions, or a roi next to 0, is rounded by it.
-        denominator = int(min(math.lcm(first.denominator, step.denominator), max(2**62 // self.new, 1)))
-        (start, offset), (stride, gain) = (divmod(round(each * denominator), denominator) for each in (first, step))
+        first, step, denominator = self.line(transformation)
+        if denominator * self.new > _EXACT or not all(-_EXACT < end < _EXACT for end in (first, step * self.new)):
+            first, step, denominator = _within_int64(int(first), int(step), int(denominator), int(self.new))
+        (start, offset), (stride, gain) = divmod(first, denominator), divmod(step, denominator)
         at = prim.iota(self.new)
         rest = at * gain + offset
         return _Sources(at * stride + start + rest // denominator, rest % denominator, denominator)
@@ -99,6 +121,15 @@ class _Axis(NamedTuple):
 
     def spread(self, x: Value, rank: int) -> Value:
         return prim.reshape(x, [*x.shape, *[1] * (rank - self.axis - 1)])
+
+
+def _within_int64(first: int, step: int, denominator: int, count: int) -> tuple[int, int, int]:
+    """A line in lowest terms. Only that of an axis of billions, or of a roi next to 0, has to be rounded."""
+    start, stride = Fraction(first, denominator), Fraction(step * (count > 1), denominator)
+    if math.ceil(abs(start)) + math.ceil(abs(stride)) * count >= 2**62:
+        raise InvalidValue("roi lies too far outside the input")
+    denominator = min(math.lcm(start.denominator, stride.denominator), max(2**62 // count, 1))
+    return round(start * denominator), round(stride * denominator), denominator
 
 
 @dataclass(frozen=True)
@@ -112,12 +143,13 @@ class _Filter:
     def applied(self, x: Value, along: _Axis, sources: _Sources) -> Value:
         if self.mode == "nearest":
             return along.gathered(x, sources.nearest(self.rounding))
-        squeeze = min(along.scale, Fraction(1)) if self.antialias else Fraction(1)
-        reach = math.ceil((1 if self.mode == "linear" else 2) / squeeze)
+        up, down = along.scale if self.antialias and _ONE.exceeds(along.scale) else _ONE
+        squeeze = constant(up, DType.FLOAT64) / down
+        reach = ((1 if self.mode == "linear" else 2) * down - 1) // up + 1
         offsets = prim.iota(2 * reach) + (1 - reach)
         taps = prim.reshape(sources.whole, [along.new, 1]) + offsets
         fractions = prim.reshape(sources.rest, [along.new, 1]).to(DType.FLOAT64) / sources.denominator
-        weights = self._weights(abs(offsets.to(DType.FLOAT64) - fractions) * float(squeeze))
+        weights = self._weights(abs(offsets.to(DType.FLOAT64) - fractions) * squeeze)
         if self.excludes_outside:
             weights = select((taps >= 0) & (taps < along.old), weights, 0)
         weights = weights / prim.reduce("add", weights, 1, keepdims=True)
@@ -147,7 +179,7 @@ def _resized(
             raise ShapeMismatch(f"axis {along.axis} is empty, so it cannot be resized to {along.new}")
         if along.new == 0:
             x = prim.slice_axis(x, along.axis, slice(0))
-        elif along != _Axis(along.axis, along.old, along.old, Fraction(1)):
+        elif not along.is_unchanged:
             sources = along.sources(transformation)
             x = own.applied(x, along, sources)
             is_outside = is_outside | along.spread((sources.whole < 0) | (sources.nearest("ceil") >= along.old), x.rank)
@@ -166,7 +198,7 @@ def _by_scales(x: Value, axes: tuple[int, ...], scales: Array) -> list[_Axis]:
         require_addressable((new,))
         if isinstance(new, float):
             new = int(np.float32(new)) if new < 2**24 else int(new)  # so that 10 * 0.7 is 7
-        found.append(_Axis(axis, x.shape[axis], new, _fraction_for(scale)))
+        found.append(_Axis(axis, x.shape[axis], new, _Scale(*_fraction_for(scale).as_integer_ratio())))
     return found
 
 
@@ -189,12 +221,12 @@ def _by_sizes(x: Value, axes: tuple[int, ...], sizes: Array, policy: str) -> lis
     if len(wanted := sizes_of(ints(sizes))) != len(axes):
         raise ShapeMismatch(f"sizes needs shape [{len(axes)}], got {show(sizes.shape)}")
     scales = [
-        Fraction(int(new // old)) if divides(old := max(x.shape[axis], 1), new) else Fraction(int(new), int(old))
+        _Scale(new // old, 1) if divides(old := max(x.shape[axis], 1), new) else _Scale(new, old)
         for axis, new in zip(axes, wanted, strict=True)
     ]
     if policy != "stretch":
-        scales = [(min if policy == "not_larger" else max)(scales)] * len(axes)
-        wanted = tuple(int(scales[0] * int(x.shape[axis]) + HALF) for axis in axes)
+        common = reduce(lambda a, b: a if a.exceeds(b) == (policy == "not_smaller") else b, scales)
+        scales, wanted = [common] * len(axes), tuple(common.of(x.shape[axis]) for axis in axes)
     return [_Axis(axis, x.shape[axis], wanted[n], scales[n]) for n, axis in enumerate(axes)]
 
 
@@ -245,7 +277,8 @@ def resize(
 
 def _scale(x: Value, scales: Array, *, mode: Literal["nearest", "linear"] = "nearest") -> Value:
     along = _by_scales(x, tuple(range(x.rank)), scales)
-    return _resized(x, along, "asymmetric", [_Filter(mode, "ceil" if each.scale < 1 else "floor") for each in along])
+    filters = [_Filter(mode, "ceil" if _ONE.exceeds(each.scale) else "floor") for each in along]
+    return _resized(x, along, "asymmetric", filters)
 
 
 for _name, _summary in {
