@@ -1,6 +1,6 @@
 """An array in a file that a library decodes, and the options that pick it."""
 
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager
 from types import MappingProxyType
 from typing import Any, BinaryIO, NamedTuple, TypeAlias
@@ -62,6 +62,8 @@ class Stored(NamedTuple):
     coordinate: Callable[[str], "Stored | None"] = lambda dimension: None
     georeferencing: tuple[Any, ...] = ()
     """GeoTIFF's tags."""
+    pieces: Callable[[], Iterator[Array]] | None = None
+    """All of it in row-major order, if a block can be decoded a little at a time."""
 
 
 Opener: TypeAlias = Callable[[BinaryIO, Selection, Limits], AbstractContextManager[Stored]]

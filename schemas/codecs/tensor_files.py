@@ -71,8 +71,9 @@ SAFETENSORS = Format(
     safetensors.layout_of,
     safetensors.LONGEST_HEADER,
 )
+PARQUET = LibraryFormat("Parquet", b"PAR1", "parquet", ("application/vnd.apache.parquet",), ("array", "columns"))
 PLAIN_FORMATS = (NPY, NPZ, SAFETENSORS)
-FORMATS: Sequence[Format | LibraryFormat] = (*PLAIN_FORMATS,)
+FORMATS: Sequence[Format | LibraryFormat] = (*PLAIN_FORMATS, PARQUET)
 BY_MEDIA_TYPE = {npy.MEDIA_TYPE: NPY, safetensors.MEDIA_TYPE: SAFETENSORS}
 """Those that can be streamed to disk."""
 

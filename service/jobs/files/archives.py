@@ -1,6 +1,5 @@
 """One array of a .npz file, read without the others."""
 
-import hashlib
 import struct
 import zipfile
 from collections import deque
@@ -19,7 +18,7 @@ from tensorops.schemas.messages import quote
 from tensorops.schemas.tensors import Shape
 from tensorops.service.jobs.files.roots import users_storage
 from tensorops.service.jobs.files.sources import RawFile, Source, decoding
-from tensorops.service.store.files.errors import storage_errors
+from tensorops.service.jobs.files.unpacking import Packed, unpack
 from tensorops.service.store.files.paths import StoragePath
 
 _PIECE_BYTES = 16 * MIB
@@ -28,7 +27,7 @@ _LOCAL_HEADER = struct.Struct("<26xHH")  # the lengths of the name and the extra
 
 
 @dataclass(frozen=True)
-class Zipped:
+class Zipped(Packed):
     """Its checksum is of all of it, so it is read from its start, and an item that streams has it `unpacked` first."""
 
     path: StoragePath
@@ -58,12 +57,7 @@ class Zipped:
         if self.start is not None:
             deque(self._pieces(), maxlen=0)
             return RawFile(self.path, self.layout._replace(offset=self.start), self.fingerprint, self.uri)
-        name = hashlib.sha256(repr((self.path, self.member, self.fingerprint)).encode()).hexdigest()[:16]
-        file = work / f"unpacked-{name}"
-        with storage_errors():
-            if not file.exists():
-                file.write(self._pieces(), self.layout.nbytes)
-        return RawFile(file, self.layout._replace(offset=0))
+        return unpack((self.path, self.member, self.fingerprint), self._pieces(), self.layout, work)
 
     def _pieces(self) -> Iterator[bytes]:
         with _opened(self.path, self.uri) as archive, archive.open(self.member) as member:

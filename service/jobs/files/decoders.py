@@ -1,7 +1,8 @@
 """What is asked of a format's library. All of it can be pickled, to be done in another process."""
 
 import math
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
@@ -27,13 +28,18 @@ class Decoder(NamedTuple):
 
     def run(self, task: Callable[[Stored, Limits], Answer], file: File) -> Answer:
         """The file is open for this task alone, so any number of them take no more descriptors than one."""
+        with self.open(file) as stored:
+            return task(stored, self.limits)
+
+    @contextmanager
+    def open(self, file: File) -> Iterator[Stored]:
         open_array = self.form.opener()
         with (
             open_seekable(file) as opened,
             library_errors(self.form.title),
             open_array(opened, self.selection, self.limits) as stored,
         ):
-            return task(stored, self.limits)
+            yield stored
 
 
 class Header(NamedTuple):
@@ -45,6 +51,7 @@ class Header(NamedTuple):
     attributes: Mapping[str, Any]
     dimensions: Sequence[str | None]
     georeferencing: tuple[Any, ...]
+    has_pieces: bool
 
 
 def read_header(stored: Stored, limits: Limits) -> Header:
@@ -52,7 +59,8 @@ def read_header(stored: Stored, limits: Limits) -> Header:
     check_shape(shape, limits)
     limits.enforce("max_result_bytes", math.prod(blocks) * stored.dtype.itemsize, "one chunk of it takes {} bytes")
     dimensions = tuple(stored.dimensions) or (None,) * len(shape)
-    return Header(real_dtype(stored.dtype), shape, blocks, dict(stored.attributes), dimensions, stored.georeferencing)
+    dtype, attributes = real_dtype(stored.dtype), dict(stored.attributes)
+    return Header(dtype, shape, blocks, attributes, dimensions, stored.georeferencing, stored.pieces is not None)
 
 
 def read_part(index: tuple[slice, ...], stored: Stored, limits: Limits) -> Array:

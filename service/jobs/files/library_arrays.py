@@ -1,7 +1,7 @@
 """An array that a library decodes, as a source: in a local file, in S3, or in memory."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Generator
 from dataclasses import dataclass
 from functools import partial
 from typing import NamedTuple
@@ -23,7 +23,7 @@ from tensorops.service.jobs.files import cf
 from tensorops.service.jobs.files.decoders import Answer, Decoder, Header, read_coordinate, read_header, read_part
 from tensorops.service.jobs.files.isolation import run_isolated
 from tensorops.service.jobs.files.roots import users_storage
-from tensorops.service.jobs.files.seekable import Ranges
+from tensorops.service.jobs.files.seekable import File, Ranges
 from tensorops.service.jobs.files.sources import InMemory, native
 from tensorops.service.store.files.paths import StoragePath
 
@@ -40,12 +40,21 @@ class LibraryFile(NamedTuple):
 
     def run(self, task: Callable[[Stored, Limits], Answer], nbytes: int = 0) -> Answer:
         check_cancelled()
-        content = self.content
-        file = content.url if isinstance(content, StoragePath) and content.is_local else Ranges(self.size, self._fetch)
         with users_storage(self.uri):
             if self.is_isolated or self.decoder.form.is_fragile:
-                return run_isolated(self.decoder, task, file, nbytes)
-            return self.decoder.run(task, file)
+                return run_isolated(self.decoder, task, self._file, nbytes)
+            return self.decoder.run(task, self._file)
+
+    def pieces(self) -> Generator[Array, None, None]:
+        """Those of a `Stored` that has them, decoded in this process."""
+        with users_storage(self.uri), about(quote(self.uri)), self.decoder.open(self._file) as stored:
+            assert stored.pieces
+            yield from stored.pieces()
+
+    @property
+    def _file(self) -> File:
+        content = self.content
+        return content.url if isinstance(content, StoragePath) and content.is_local else Ranges(self.size, self._fetch)
 
     def _fetch(self, start: int, stop: int) -> Buffer:
         content = self.content

@@ -16,6 +16,7 @@ from tensorops.schemas.limits import MIB
 from tensorops.schemas.requests import OutputSpec
 from tensorops.schemas.tensors import Tensor
 from tensorops.service.jobs.files.sources import InMemory, Source
+from tensorops.service.jobs.files.unpacking import in_smaller_blocks
 from tensorops.service.jobs.streaming.division import CannotStream, divide, with_sums_by_axis
 from tensorops.service.jobs.streaming.stages import Stage
 from tensorops.service.settings import Settings
@@ -125,7 +126,7 @@ class _Streaming(StaticOracle):
         return StreamedPlan((), inputs, divide(values, blocks, self._memory), values)
 
     def _source(self, leaf: Value) -> Source:
-        source = self._sources[name := leaf.params["name"]]
+        source = in_smaller_blocks(self._sources[name := leaf.params["name"]], self._memory // 8)
         return InMemory(self.arrays[name], source.fingerprint) if name in self.arrays else source
 
 

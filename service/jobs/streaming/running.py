@@ -25,8 +25,8 @@ from tensorops.ops.settings import EngineSettings
 from tensorops.schemas.dtypes import Array, DType
 from tensorops.schemas.messages import about
 from tensorops.schemas.tensors import Tensor, raw_bytes
-from tensorops.service.jobs.files.archives import Zipped
 from tensorops.service.jobs.files.sources import InMemory, Source
+from tensorops.service.jobs.files.unpacking import Packed
 from tensorops.service.jobs.streaming.stages import Build, Needs, Stage
 from tensorops.service.store.files.errors import storage_errors
 from tensorops.service.store.files.paths import StoragePath
@@ -109,7 +109,7 @@ def run_stages(
     between_tasks: Callable[[], None],
 ) -> list[Source]:
     """Do every task that no earlier attempt has finished, and give the results to be read."""
-    sources = {leaf: each.unpacked(work) if isinstance(each, Zipped) else each for leaf, each in inputs.items()}
+    sources = {leaf: each.unpacked(work) if isinstance(each, Packed) else each for leaf, each in inputs.items()}
     order = in_dependency_order(results)
     # Chunks from another version, another division or other contents must not be taken for ours.
     division = [
