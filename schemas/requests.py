@@ -230,7 +230,8 @@ class JobItem(Seeded):
         Annotated[dict[str, str | Location], Field(min_length=1, max_length=1)] | None,
         Field(
             description="An input's name and a pattern, such as `scenes/*.npy`: one item for each matching file, in "
-            "sorted order. `{stem}` in any `uri` of the item is the file's name without its ending"
+            "sorted order. `{stem}` in any `uri` of the item is the file's name without its ending. An output "
+            "whose `uri` ends in `.parquet`, and has no `{stem}`, is one table with a row for each file"
         ),
     ] = None
 

@@ -281,15 +281,17 @@ def _add_map(actions: Any) -> Any:
     parser.add_argument("program", metavar="PROGRAM")
     parser.add_argument("pattern", metavar="PATTERN", help="in quotes, such as 'scenes/*.npy'")
     parser.add_argument("inputs", nargs="*", metavar="NAME=TENSOR", help="the program's other inputs")
-    meaning = "where each result goes, such as 'out/{stem}.npy'; repeat it for further outputs"
+    meaning = "where each result goes, such as 'out/{stem}.npy', or one table for all.parquet; repeat it for more"
     parser.add_argument("-o", "--output", action="append", default=[], metavar="TEMPLATE", help=meaning)
     parser.add_argument("--input", metavar="NAME", help="the input that takes the files (default: the one left over)")
-    parser.add_argument("--array", metavar="NAME", help="which array of each .npz, safetensors file or Zarr group")
-    meaning = "whether to unpack and mask Zarr inputs as xarray does (default: yes)"
+    meaning = "which array, variable or column of each file or Zarr group; repeat it to stack a table's columns"
+    parser.add_argument("--array", action="append", default=[], metavar="NAME", help=meaning)
+    parser.add_argument("--mode", choices=["L", "RGB", "RGBA"], help="what to convert each image's colours to")
+    meaning = "whether to unpack and mask the inputs as xarray does (default: yes)"
     parser.add_argument("--decode", action=argparse.BooleanOptionalAction, default=True, help=meaning)
     parser.add_argument("--drop-dims", action="store_true", help="ignore the inputs' dimension names and coordinates")
     parser.add_argument("--units", help="what to convert the files' times to, such as 'days since 2000-01-01'")
-    parser.add_argument("--dims", metavar="A,B", help="the dimension names of Zarr outputs (default: the inputs')")
+    parser.add_argument("--dims", metavar="A,B", help="the dimension names of the outputs (default: the inputs')")
     existing = parser.add_mutually_exclusive_group()
     existing.add_argument("--skip-existing", action="store_true", help="skip the files whose outputs are there")
     existing.add_argument("--overwrite", action="store_true", help="replace outputs that are there")

@@ -40,7 +40,8 @@ def map_program(options: argparse.Namespace) -> int:
     name = options.input or _left_over(
         with_client(options.url, lambda client: client.get_program(options.program)), inputs
     )
-    each = {**_location(options.pattern, options), "array": options.array}
+    array = options.array if options.array[1:] else next(iter(options.array), None)
+    each = {**_location(options.pattern, options), "array": array, "mode": options.mode}
     each |= {"units": options.units} if options.units else {}
     dims = None if options.dims is None else [part.strip() for part in options.dims.split(",") if part.strip()]
     flags = {"dims": dims, "skip_existing": options.skip_existing, "overwrite": options.overwrite}

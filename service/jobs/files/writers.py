@@ -1,10 +1,12 @@
 """The formats in which a result is written as one file. Its `uri`'s ending tells which."""
 
 from collections.abc import Callable, Collection, Iterator, Mapping
+from types import ModuleType
 from typing import Any, BinaryIO, NamedTuple, TypeAlias
 
 from tensorops.ops.labels.dims import Dims
 from tensorops.schemas.codecs import Buffer, npy
+from tensorops.schemas.codecs.libraries import import_with_extra
 from tensorops.schemas.dtypes import DType
 from tensorops.schemas.limits import KIB
 from tensorops.schemas.requests import OutputSpec
@@ -36,6 +38,10 @@ class Writer(NamedTuple):
     """The same bytes in order, if they can be made so. They then go to S3 without a local copy."""
 
 
+def import_tables() -> ModuleType:
+    return import_with_extra(f"{__package__}.tables", "Parquet")
+
+
 def _npy_pieces(source: Source) -> Iterator[Buffer]:
     header = npy.header(source.dtype, source.shape)
     if isinstance(source, InMemory) and source.array.nbytes <= _CHEAP_TO_COPY:
@@ -52,5 +58,12 @@ NPY = Writer(
     is_replaceable=lambda path, uri: uri.lower().endswith(".npy") or path.read(0, len(npy.MAGIC)) == npy.MAGIC,
     stream=_npy_pieces,
 )
-WRITERS = (NPY,)
+PARQUET = Writer(
+    "Parquet",
+    (".parquet",),
+    lambda *arguments: import_tables().write(*arguments),
+    lambda dtype, shape, spec: import_tables().require_suits(shape),
+    lambda name, dims, inputs: {"name": name},
+)
+WRITERS = (NPY, PARQUET)
 BY_ENDING = {ending: writer for writer in WRITERS for ending in writer.endings}

@@ -18,6 +18,7 @@ from tensorops.service.jobs.files.roots import Roots
 from tensorops.service.jobs.files.sources import InMemory, Source
 from tensorops.service.jobs.items import each
 from tensorops.service.jobs.items.checking import Item, ItemChecker, may_skip
+from tensorops.service.jobs.items.gathering import IN_TABLE, Table, check_table, split_off_table
 from tensorops.service.store.files.paths import StoragePath
 from tensorops.service.store.migrations.documents import stamp
 from tensorops.service.store.pins import Pins
@@ -37,6 +38,8 @@ class Checked(NamedTuple):
     inputs: Sequence[StoragePath] = ()
     stem: str | None = None
     """The file's, if the payload is a template that it shares with the others of an `each`."""
+    is_table: bool = False
+    """Whether it stands for the table that gathers the others of its `each`. It then comes after them."""
 
 
 class Submission:
@@ -48,7 +51,13 @@ class Submission:
             lambda index: self._items_of(index, documents[index]), range(len(documents))
         )
         _require_independent(by_index)
-        self.items = [item for items in by_index for item in items]
+        self.items, self.tables = list[Checked](), list[Checked]()
+        for items in by_index:
+            start = len(self.items)
+            self.items += [item for item in items if not item.is_table]
+            if (last := items[-1]).is_table:
+                table = Table(last.destinations[0].spec, start, len(self.items))
+                self.tables.append(last._replace(payload=table.encode()))
 
     @property
     def has_pins(self) -> bool:
@@ -98,7 +107,8 @@ class Submission:
 
     def _expanded(self, document: dict[str, Any]) -> list[Checked]:
         """The item is checked with one file. What is wrong with another fails only the item for that file."""
-        template, checker = each.Template(document), self._checker
+        document, table = split_off_table(document, (checker := self._checker).settings)
+        template, tables = each.Template(document), []
         found = each.matches(template.pattern, checker.roots)
         with self._lock:
             self._count += len(found) - 1
@@ -114,6 +124,10 @@ class Submission:
                     f"{quote(file.uri)} is in {quote(file.clock.units)}, and other files may count otherwise; "
                     f'to convert them all, give that input "units": "{file.clock.units}"'
                 )
+        if table:
+            skipped = check_table(destination := Destination.of(table, checker.roots), sample, checker.engine)
+            tables += [Checked(False, b"", [destination], is_table=True)] if skipped is None else []
+            document = {**document, IN_TABLE: skipped or []}
         listed = {own.path for own in self._destinations(template.item(tried.uri, tried.stem))}
         of_the_program = [own for own in sample.destinations if own.path not in listed]
         overwrites = any(own.spec.overwrite for own in sample.destinations)
@@ -126,11 +140,12 @@ class Submission:
             if match.size and tried.size and (match.size > 2 * tried.size if is_small else 2 * match.size < tried.size):
                 with suppress(TensorOpsError):
                     is_small = self._check_item(item).is_small
+            item |= {IN_TABLE: document[IN_TABLE]} if table else {}
             payload, stem = (whole, match.stem) if is_shared else (msgpack.encode_to_keep(stamp(item)), None)
             destinations = _usable([*self._destinations(item), *of_the_program])
             return Checked(is_small, payload, destinations, sample.stores, match.uri, inputs, stem)
 
-        return checker.roots.threads.map(checked, found)
+        return [*checker.roots.threads.map(checked, found), *tables]
 
     def _sample(self, template: each.Template, found: Sequence[each.Match]) -> tuple[each.Match, Item]:
         """A file that passes the item's checks. If none of a few from all over the list does, the item is at fault."""

@@ -13,7 +13,7 @@ from tensorops.ops.cancellation import check_cancelled
 from tensorops.schemas.errors import Conflict, NotFound, StorageFull
 from tensorops.schemas.messages import quote
 from tensorops.schemas.replies import Job
-from tensorops.service.jobs.items.submission import Checked
+from tensorops.service.jobs.items.submission import Checked, Submission
 from tensorops.service.jobs.queue.descriptions import JOBS, described
 from tensorops.service.store import replies
 from tensorops.service.store.blobs.remote import Expired
@@ -25,6 +25,9 @@ log = logging.getLogger("tensorops.jobs")
 
 BATCH = 256
 """Items in a transaction. So none holds up the others for long, and the database's log needs little room."""
+
+TABLES = "job = $1 AND position < 0"
+"""The items that gather the others' results. They are `waiting` until all of those have ended."""
 
 _FEW = 2  # so many rows that the reserve has room to change them
 _IN_BATCH = "job = $1 AND position BETWEEN $2 AND $3"
@@ -53,9 +56,10 @@ class Jobs(NamedTuple):
     storage: Storage
     runs_jobs: bool
 
-    def add(self, job: str, items: Sequence[Checked], columns: Mapping[str, Any], key: IdempotencyKey | None) -> Job:
+    def add(self, job: str, submission: Submission, columns: Mapping[str, Any], key: IdempotencyKey | None) -> Job:
         """The job's row goes in with the last of its items. Until then nothing sees the others."""
         storage, templates = self.storage, dict[bytes, dict[str, Any]]()
+        items, first = [*submission.tables, *submission.items], -len(submission.tables)
 
         def row_of(position: int, item: Checked) -> dict[str, Any]:
             if item.stem is None:
@@ -63,7 +67,8 @@ class Jobs(NamedTuple):
             elif not (body := templates.get(item.payload, {})):
                 body = templates[item.payload] = storage.blobs.new_body([item.payload], blobs, largest=0)
             own = {"job": job, "position": position, "namespace": storage.namespace, "is_small": item.is_small}
-            return {**own, "file": item.file, "stem": item.stem, **body}
+            state = "waiting" if item.is_table else "queued"
+            return {**own, "state": state, "file": item.file, "stem": item.stem, **body}
 
         def insert(write: Write) -> Job | None:
             write.insert("items", *rows)
@@ -71,7 +76,7 @@ class Jobs(NamedTuple):
                 return None
             if start and write.query("SELECT count(*) FROM tensorops_items WHERE job = $1", job)[0][0] < len(items):
                 raise Expired("the submission took so long that its first items were deleted")
-            own = {"id": job, "namespace": storage.namespace, "total": len(items), "created": time.time()}
+            own = {"id": job, "namespace": storage.namespace, "total": len(submission.items), "created": time.time()}
             write.insert("jobs", {**own, **columns})
             added = described(write.query(f"{JOBS} WHERE id = $1", job)[0], runs_jobs=self.runs_jobs)
             if key:
@@ -83,7 +88,7 @@ class Jobs(NamedTuple):
         for start in range(0, len(items), BATCH):
             check_cancelled()
             with ExitStack() as blobs:
-                rows = [row_of(*each) for each in enumerate(items[start : start + BATCH], start)]
+                rows = [row_of(*each) for each in enumerate(items[start : start + BATCH], first + start)]
                 storage.blobs.persist(row["blob"] for row in rows)
                 added = storage.write(insert, overdraft=OVERDRAFT, is_durable=start + BATCH >= len(items))
         assert added
@@ -113,6 +118,10 @@ class Jobs(NamedTuple):
         columns = "position, state, file, error, blob, checksum, CASE state WHEN 'succeeded' THEN body END AS body"
         return self._query(f"SELECT {columns} {some}", job, start, state or "", count), len(sizes) > count
 
+    def count_failed(self, job: str, start: int, stop: int) -> int:
+        sql = f"SELECT count(*) FROM tensorops_items WHERE state = 'failed' AND {_IN_BATCH}"
+        return int(self._query(sql, job, start, stop - 1)[0][0])
+
     def record_fetched(self, job: str, positions: Sequence[int], state: str) -> None:
         """Takes the state that the items were read in, since a failed one may have run again."""
         unread = f"""job = $1 AND state = $2 AND position IN ({marks(len(positions), 2)})
@@ -136,14 +145,14 @@ class Jobs(NamedTuple):
             self.storage.write(mark, is_durable=False)
 
     def retry(self, job: str) -> None:
-        """Queues the failed items again, each with all its tries."""
+        """Queues the failed items again, each with all its tries. Its tables are then written anew."""
 
         def requeue(write: Write) -> bool:
             if not (row := lock_job(write, self.storage, job)) or row["state"] == "succeeded":
                 return False
             if row["input_bytes"] is None and (row["failed"] or row["finished"]):
                 raise Conflict("the job was cancelled, or its items are no longer kept; submit it again")
-            if not row["failed"]:
+            if not (row["failed"] or row["state"] == "failed"):
                 return False
             failed = "FROM tensorops_items WHERE job = $1 AND state = 'failed'"
             write.query(
@@ -158,6 +167,8 @@ class Jobs(NamedTuple):
                 result_bytes = 0, lease_end = NULL, is_fetched = FALSE WHERE job = $1 AND state = 'failed'""",
                 job,
             )
+            reset = "UPDATE tensorops_items SET state = $2, attempts = 0, error = NULL, lease_end = NULL"
+            write.query(f"{reset} WHERE {TABLES}", job, "waiting" if row["failed"] else "queued")
             return bool(row["finished"])
 
         if self.storage.write(requeue):

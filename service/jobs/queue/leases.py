@@ -12,7 +12,7 @@ from collections.abc import Sequence
 from itertools import takewhile
 from typing import Any, NamedTuple
 
-from tensorops.service.jobs.queue.jobs import BATCH, lock_job, log_state
+from tensorops.service.jobs.queue.jobs import BATCH, TABLES, lock_job, log_state
 from tensorops.service.keys import Allowance, Caller
 from tensorops.service.store.database.base import Row, Transaction
 from tensorops.service.store.storage import Storage, Write
@@ -187,13 +187,15 @@ class Leases:
                     if not it.result
                 ],
             )
-            done, failed = job["done"] + len(results), job["failed"] + sum(each.state == "failed" for each in counted)
+            states = [each.state for each in counted if each.position >= 0]
+            done, failed = job["done"] + states.count("succeeded"), job["failed"] + states.count("failed")
             changes: dict[str, Any] = {"done": done, "failed": failed, "served": (now := time.time())}
             changes["result_bytes"] = job["result_bytes"] + sum(each.result_bytes for each in counted)
             if done + failed > job["done"] + job["failed"]:
                 changes["progressed"] = now
-            if done + failed == job["total"]:
-                changes |= {"state": "failed"} if failed else {"state": "succeeded", "input_bytes": None}
+            if done + failed == job["total"] and (tables := _queue_tables(write, lease.job)) <= {"succeeded", "failed"}:
+                has_failed = failed or "failed" in tables
+                changes |= {"state": "failed"} if has_failed else {"state": "succeeded", "input_bytes": None}
                 changes["finished"], ended[:] = now, [changes["state"]]
             columns = ", ".join(f"{column} = ${number}" for number, column in enumerate(changes, 2))
             write.query(f"UPDATE tensorops_jobs SET {columns} WHERE id = $1", lease.job, *changes.values())
@@ -203,3 +205,9 @@ class Leases:
         for state in ended:
             log_state(lease.job, storage.namespace, state)
         return positions
+
+
+def _queue_tables(write: Write, job: str) -> set[str]:
+    """Queues those of a job that are waiting. Gives the states of all."""
+    write.query(f"UPDATE tensorops_items SET state = 'queued' WHERE {TABLES} AND state = 'waiting'", job)
+    return {state for (state,) in write.query(f"SELECT state FROM tensorops_items WHERE {TABLES}", job)}

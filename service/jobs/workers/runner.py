@@ -24,6 +24,7 @@ from tensorops.service.jobs.files.publishing import Staged
 from tensorops.service.jobs.files.sources import InMemory, RawFile, Source, raw_pieces_of, read_whole
 from tensorops.service.jobs.files.writers import Metadata
 from tensorops.service.jobs.items.checking import Item, ItemChecker, Saved, may_skip
+from tensorops.service.jobs.items.gathering import IN_TABLE
 from tensorops.service.jobs.items.plans import Deferred, StreamedPlan, require_returnable
 from tensorops.service.jobs.streaming.running import Executor, run_stages
 from tensorops.service.residents import refs
@@ -106,7 +107,7 @@ class Runner(NamedTuple):
     def run(self, document: Any, saved: Saved, attempt: Attempt) -> ItemResult:
         is_resumed, is_old = attempt.token > 1, not is_stamped(document)
         document = upgrade_item(document, saved.program)
-        if (existing := self._skipped(document, is_resumed, is_old)) is not None:
+        if (existing := self._skipped(document, document.pop(IN_TABLE, None), is_resumed, is_old)) is not None:
             return ItemResult(existing, has_work=is_resumed)
         if is_resumed and (computed := _saved_results(attempt.work)):
             ran = self._write(computed, self._destinations(computed, is_old), attempt)
@@ -125,11 +126,13 @@ class Runner(NamedTuple):
         found = (Destination.of(spec, self.checker.roots, may_get_dims=False, is_old=is_old) for spec in specs)
         return [each._replace(metadata=computed.metadata.get(each.uri, {})) for each in found]
 
-    def _skipped(self, document: Any, is_resumed: bool, is_old: bool) -> list[dict[str, Any]] | None:
-        """The outputs that have `skip_existing`, if all of them are there."""
-        if not may_skip(document):
+    def _skipped(
+        self, document: Any, in_table: list[dict[str, Any]] | None, is_resumed: bool, is_old: bool
+    ) -> list[dict[str, Any]] | None:
+        """The outputs that have `skip_existing`, if all of them are there, and no table needs the item's row."""
+        if not (may_skip(document) if in_table is None else in_table):
             return None
-        specs, outputs = output_specs(document["outputs"], self.checker.settings), []
+        specs, outputs = output_specs(document["outputs"], self.checker.settings), [*(in_table or ())]
         for number, spec in enumerate(specs):
             if spec.skip_existing:
                 destination = Destination.of(spec, self.checker.roots, is_old=is_old)

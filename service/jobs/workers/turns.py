@@ -22,9 +22,11 @@ from tensorops.service.jobs import failures
 from tensorops.service.jobs.files import publishing
 from tensorops.service.jobs.files.sources import InMemory, RawFile, Source
 from tensorops.service.jobs.items import each
+from tensorops.service.jobs.items.gathering import Table
 from tensorops.service.jobs.manager import JobManager
 from tensorops.service.jobs.queue.leases import Lease, Outcome
 from tensorops.service.jobs.queue.space import ResultQuota
+from tensorops.service.jobs.workers.gathering import write_table
 from tensorops.service.jobs.workers.heartbeat import Heartbeat
 from tensorops.service.jobs.workers.runner import Attempt, ItemResult, Runner, is_needed_for_a_retry
 from tensorops.service.store.blobs.checksums import Damaged
@@ -157,12 +159,13 @@ class Turn:
         try:
             if quota.is_used_up():
                 return Outcome(position, 0, error=failures.NO_ROOM)
+            if position < 0:
+                return self._gather(leased)
             ran = self._run(leased)
             self._staged[position] = ran.staged
             encoded = msgpack.encode({"outputs": ran.outputs, **seed_field(ran.seed), **version_field(ran.version)})
             parts: list[Buffer] = [encoded] if isinstance(encoded, bytes) else encoded
-            result = self._blobs.new_body(parts, self.new_blobs)
-            self._blobs.persist([result["blob"]])
+            result = self._keep(parts)
             quota.add(size := sum(map(len, parts)))
             if not ran.has_work:
                 self._without_work.add(position)
@@ -201,13 +204,31 @@ class Turn:
         self._quota.add(outcome.result_bytes)
         return outcome
 
+    def _keep(self, parts: Sequence[Buffer]) -> dict[str, Any]:
+        result = self._blobs.new_body(parts, self.new_blobs)
+        self._blobs.persist([result["blob"]])
+        return result
+
+    def _gather(self, leased: Row) -> Outcome:
+        """A table's result is its own description again, since a retry of the job needs that."""
+        attempt, table = self._attempt(leased), Table.decode(self._blobs.body(leased))
+        self._staged[leased["position"]] = write_table(table, self._lease.job, self._manager, attempt)
+        return Outcome(leased["position"], 0, self._keep([table.encode()]))
+
     def _run(self, leased: Row) -> ItemResult:
+        attempt = self._attempt(leased)
+        ran = self._runner.run(document := self._document(leased), self, attempt)
+        if (name := document.get("program")) and name not in self._versions:
+            self._versions[name] = self._pinned(lambda name: self._pins.programs.row(name, "version")[0], name)
+        return ran._replace(version=self._versions.get(name))
+
+    def _attempt(self, leased: Row) -> Attempt:
         check_cancelled()
         position, heartbeat = leased["position"], self._heartbeat
         self._settings.enforce(
             "job_attempts", leased["attempts"], "the item's worker stopped each time, and this would be try {}"
         )
-        attempt = Attempt(
+        return Attempt(
             f"{self._lease.job}-{position}",
             leased["token"],
             self._work(position),
@@ -218,10 +239,6 @@ class Turn:
             self._space.require_scratch,
             self._between_chunks,
         )
-        ran = self._runner.run(document := self._document(leased), self, attempt)
-        if (name := document.get("program")) and name not in self._versions:
-            self._versions[name] = self._pinned(lambda name: self._pins.programs.row(name, "version")[0], name)
-        return ran._replace(version=self._versions.get(name))
 
     def _document(self, leased: Row) -> Any:
         def load() -> Any:

@@ -122,7 +122,7 @@ CREATE INDEX tensorops_jobs_served ON tensorops_jobs (namespace, served);
 CREATE INDEX tensorops_jobs_unfetched ON tensorops_jobs (namespace) WHERE fetched_bytes < result_bytes;
 CREATE TABLE tensorops_items (
     job text{bytewise},
-    position integer,
+    position integer,                -- negative for a table, which gathers the results of others
     namespace text NOT NULL,
     state text NOT NULL DEFAULT 'queued',
     is_small boolean NOT NULL,
