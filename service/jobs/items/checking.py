@@ -81,6 +81,14 @@ class Item(NamedTuple):
         returned = sum(each.value.nbytes for each in self.plan.results if not (each.spec and each.spec.uri))
         return max(read, self.plan.plan.most_bytes) <= _SMALL_INPUT and returned <= _SMALL_RESULT
 
+    @property
+    def peak_bytes(self) -> int | None:
+        """Roughly its memory, if it runs in one piece on the CPU. Decoding an input may take a second copy."""
+        if not isinstance(self.plan, Prepared) or self.plan.plan.uses_a_gpu:
+            return None
+        unread = (given for given in self.call.inputs.values() if isinstance(given, Tensor) and given.array is None)
+        return 2 * sum(given.nbytes for given in unread) + self.plan.plan.most_bytes
+
     def restored(self, spec: OutputSpec) -> OutputSpec:
         """An entry of the call's `outputs`, with its real `uri`."""
         return spec.model_copy(update={"uri": self.uris[str(spec.uri)]}) if spec.uri in self.uris else spec

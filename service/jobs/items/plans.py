@@ -49,12 +49,13 @@ class Planner:
     ) -> ItemPlan:
         """Stream what is large and can. Anything else must fit in memory."""
         engine = self._engine
-        unread = sum(
-            given.nbytes for given in call.inputs.values() if isinstance(given, Tensor) and given.array is None
-        )
+        tensors = [given for given in call.inputs.values() if isinstance(given, Tensor) and given.array is None]
+        unread = sum(given.nbytes for given in tensors)
         if not unread and all(spec.uri is None for spec in specs):
             return engine.prepare(call)
-        if unread <= self._not_worth_streaming:
+        # What is one block, as an image is, would be decoded whole for each tile.
+        in_one_block = sum(it.nbytes for it in tensors if sources[id(it.origin)].block_shape == it.shape)
+        if unread - in_one_block <= self._not_worth_streaming and unread <= self._settings.job_memory_bytes // 4:
             with suppress(LimitExceeded, NeedsData):
                 if (prepared := engine.prepare(call)) and prepared.plan.most_bytes <= 4 * self._not_worth_streaming:
                     return prepared

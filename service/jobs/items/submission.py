@@ -132,6 +132,7 @@ class Submission:
         of_the_program = [own for own in sample.destinations if own.path not in listed]
         overwrites = any(own.spec.overwrite for own in sample.destinations)
         is_shared = len(whole := msgpack.encode_to_keep(stamp(document))) > _LARGEST_COPIED
+        is_small_by_size: dict[int, bool] = {}
 
         def checked(match: each.Match) -> Checked:
             item, is_small = template.item(match.uri, match.stem), sample.is_small
@@ -139,7 +140,9 @@ class Submission:
             # A file of another size may be another kind of work.
             if match.size and tried.size and (match.size > 2 * tried.size if is_small else 2 * match.size < tried.size):
                 with suppress(TensorOpsError):
-                    is_small = self._check_item(item).is_small
+                    if (bits := match.size.bit_length()) not in is_small_by_size:
+                        is_small_by_size[bits] = self._check_item(item).is_small
+                    is_small = is_small_by_size[bits]
             item |= {IN_TABLE: document[IN_TABLE]} if table else {}
             payload, stem = (whole, match.stem) if is_shared else (msgpack.encode_to_keep(stamp(item)), None)
             destinations = _usable([*self._destinations(item), *of_the_program])

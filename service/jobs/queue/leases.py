@@ -12,6 +12,8 @@ from collections.abc import Sequence
 from itertools import takewhile
 from typing import Any, NamedTuple
 
+from cachetools import LRUCache
+
 from tensorops.service.jobs.queue.jobs import BATCH, TABLES, lock_job, log_state
 from tensorops.service.keys import Allowance, Caller
 from tensorops.service.store.database.base import Row, Transaction
@@ -82,6 +84,8 @@ class Leases:
     def __init__(self, storage: Storage, worker: str, folder: str, seconds: float) -> None:
         self._storage, self._database, self.seconds = storage, storage.database, seconds
         self._worker, self._folder, self._folder_due = worker, folder, 0.0
+        self.paces = LRUCache[str, int](256)
+        """For a job whose large items have been quick, how many of them to take at once."""
 
     def renew_folder(self) -> None:
         """It may be called often, and writes only when that is due."""
@@ -109,7 +113,7 @@ class Leases:
             self._database.execute(f"{requeue} WHERE (job, position) IN ({lost} {self._database.skip_locked})", *values)
 
     def take(self, beside: str | None = None) -> Lease | None:
-        """The next items of the job whose turn it is: a run of small ones, or a single other.
+        """The next items of the job whose turn it is: a run of small ones, or as many others as its pace.
 
         Namespaces take turns, and so do the jobs of each.
         `beside` is a job that the worker is busy with. Then it takes only small items, of other jobs.
@@ -125,7 +129,10 @@ class Leases:
             if not (job and due):
                 return None, []
             # An item whose worker died goes alone from then on, so that only the one at fault uses up its attempts.
-            batch = [*takewhile(lambda item: item["is_small"] and not item["attempts"], due)] or due[:1]
+            is_small = due[0]["is_small"]
+            alike = [*takewhile(lambda item: item["is_small"] == is_small and not item["attempts"], due)]
+            most = BATCH if is_small else self.paces.get(job["id"], 0) * (due[0]["position"] >= 0)
+            batch = alike[:most] or due[:1]
             transaction.query(_SERVE, now, job["id"])
             return job, transaction.query(_LEASE, now, job["id"], batch[0][0], batch[-1][0], mark, now + self.seconds)
 

@@ -1,6 +1,7 @@
 """Runs a checked item. Its writes are idempotent, so they take effect once however often it is retried."""
 
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import AbstractContextManager
 from itertools import count
 from typing import Any, NamedTuple, TypeAlias
 
@@ -56,6 +57,8 @@ class Attempt(NamedTuple):
     """Likewise for a streaming item's chunks."""
     between_chunks: Callable[[], None]
     """Raises if it is another item's turn."""
+    admit: Callable[[int | None], AbstractContextManager[None]]
+    """Takes an item's `peak_bytes`, and waits until it may run beside the others of its lease."""
 
     @property
     def key(self) -> IdempotencyKey:
@@ -114,8 +117,10 @@ class Runner(NamedTuple):
             return ran._replace(seed=document.get("seed"))
         item = self.checker.check(document, saved, is_old=is_old)
         has_work = is_resumed or item.replaces_an_input or not isinstance(item.plan, Prepared)
-        item, computed = self._compute(item, attempt)
-        ran = self._write(computed, item.destinations if item.plan else self._destinations(computed, is_old), attempt)
+        with attempt.admit(item.peak_bytes):
+            item, computed = self._compute(item, attempt)
+            destinations = item.destinations if item.plan else self._destinations(computed, is_old)
+            ran = self._write(computed, destinations, attempt)
         for output, labelled in zip(ran.outputs, item.labelled, strict=False):
             if labelled.measure and labelled.measure.units:
                 output["units"] = labelled.measure.units

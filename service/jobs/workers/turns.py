@@ -4,11 +4,12 @@ import logging
 import threading
 import time
 from collections.abc import Callable, Container, Sequence
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from typing import Any, TypeVar
 
 from cachetools import LRUCache
 
+from tensorops.ops.backends.cpu.parallel.threads import Threads
 from tensorops.ops.cancellation import Abandoned, check_cancelled
 from tensorops.ops.programs import Program
 from tensorops.schemas.codecs import Buffer, msgpack
@@ -26,6 +27,7 @@ from tensorops.service.jobs.items.gathering import Table
 from tensorops.service.jobs.manager import JobManager
 from tensorops.service.jobs.queue.leases import Lease, Outcome
 from tensorops.service.jobs.queue.space import ResultQuota
+from tensorops.service.jobs.workers.admission import Admission, RunsAlone
 from tensorops.service.jobs.workers.gathering import write_table
 from tensorops.service.jobs.workers.heartbeat import Heartbeat
 from tensorops.service.jobs.workers.runner import Attempt, ItemResult, Runner, is_needed_for_a_retry
@@ -75,22 +77,22 @@ class Turn:
         self._without_work: set[int] = set()
         self._residents: dict[str, tuple[Resident, Source]] = {}
         self._versions: dict[str, int] = {}
+        self._admission = Admission(lease, self._settings.job_memory_bytes)
         self._began, self._ends = time.monotonic(), 0.0
         self.new_blobs = ExitStack()
         """Closes the blobs of the results, once those have been recorded."""
 
-    def run(self) -> list[Outcome]:
+    def run(self, threads: Threads) -> list[Outcome]:
         """The outcomes of as many items as there was time for. Their local files are synced together, at the end."""
 
         def in_time(item: Row) -> Outcome | None:
-            return (
-                self._outcome(item)
-                if item is self._lease.items[0] or time.monotonic() < self._began + _LONGEST
-                else None
-            )
+            is_late = time.monotonic() > self._began + _LONGEST or not self._admission.is_open
+            with suppress(RunsAlone):
+                return self._outcome(item) if item is self._lease.items[0] or not is_late else None
+            return None
 
         try:
-            outcomes = list(filter(None, self._runner.checker.roots.threads.map(in_time, self._lease.items)))
+            outcomes = list(filter(None, threads.map(in_time, self._lease.items)))
         except BaseException:
             for staged in self._staged.values():
                 publishing.discard(staged)
@@ -98,6 +100,10 @@ class Turn:
         errors = publishing.commit(self._staged, self._heartbeat.require_lease)
         failed = {position: self._failed(position, error) for position, error in errors.items()}
         return [failed.get(outcome.position, outcome) for outcome in outcomes]
+
+    def pace(self, count: int) -> int:
+        """How many large items the job's next lease should have, now that so many have ended in this one."""
+        return int(count * _LONGEST / 2 / (time.monotonic() - self._began)) if self._admission.is_open else 0
 
     def tidy(self, outcomes: Sequence[Outcome], counted: Container[int]) -> None:
         """Removes the work of the items that have ended."""
@@ -172,7 +178,7 @@ class Turn:
             # A result that only says where the outputs went need never be fetched, so it is not retained for that.
             has_data = any(output.keys() & {"data", "b64"} for output in ran.outputs)
             return Outcome(position, size if has_data else 0, result)
-        except Abandoned:
+        except (Abandoned, RunsAlone):
             raise
         except TensorOpsError as raised:
             error = raised
@@ -238,6 +244,7 @@ class Turn:
             self._quota.require,
             self._space.require_scratch,
             self._between_chunks,
+            self._admission.admit,
         )
 
     def _document(self, leased: Row) -> Any:

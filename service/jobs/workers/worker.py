@@ -13,6 +13,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, nullcontext
 from functools import partial
 
+from tensorops.ops.backends.cpu.parallel.threads import Threads
 from tensorops.ops.cancellation import Abandoned
 from tensorops.ops.engine import Engine
 from tensorops.schemas.errors import StorageFull, TensorOpsError, Unavailable
@@ -50,6 +51,7 @@ class Worker:
             folder.close()
             raise
         self._leases, self._loads = self._manager.leases(name), Loads()
+        self._cores = Threads(settings.kernel_threads)
         self._executor = DaskExecutor(settings.dask_scheduler) if settings.dask_scheduler else LocalExecutor(settings)
 
     def run(self, longest_idle: float) -> None:
@@ -102,12 +104,16 @@ class Worker:
         manager = self._manager.within(lease.submitter, lease.first_root)
         heartbeat = Heartbeat(self._leases, lease, self._stopping, manager.renew_folder)
         turn = Turn(manager, Runner(manager.checker, self._executor, manager.tensors), self._loads, lease, heartbeat)
+        for_files = manager.checker.roots.threads  # Small items are mostly Python's work, or waiting.
+        threads = for_files if lease.is_small or for_files.count > self._cores.count else self._cores
         try:
             with heartbeat.beating(), turn.new_blobs:
-                outcomes = turn.run()
+                outcomes = turn.run(threads)
                 counted = self._record(lease, outcomes, heartbeat)
         except (Abandoned, Expired):
             outcomes, counted = [], set()
+        if not lease.is_small:
+            self._leases.paces[lease.job] = turn.pace(len(outcomes))
         if len(outcomes) < len(lease.items):
             retrying(partial(self._leases.release, lease), self._stopping)
         turn.tidy(outcomes, counted)
