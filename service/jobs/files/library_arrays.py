@@ -2,7 +2,8 @@
 
 import math
 from collections.abc import Callable, Generator
-from dataclasses import dataclass
+from contextlib import closing
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import NamedTuple
 
@@ -24,7 +25,7 @@ from tensorops.service.jobs.files.decoders import Answer, Decoder, Header, read_
 from tensorops.service.jobs.files.isolation import run_isolated
 from tensorops.service.jobs.files.roots import users_storage
 from tensorops.service.jobs.files.seekable import File, Ranges
-from tensorops.service.jobs.files.sources import InMemory, native
+from tensorops.service.jobs.files.sources import InMemory, Source, native, read_whole
 from tensorops.service.store.files.paths import StoragePath
 
 _BYTES_PER_COORDINATE = 64  # a generous guess, for the time that reading them may take
@@ -105,6 +106,25 @@ class LibraryArray:
                 return found and cf.coordinates_of(*found)
 
         return Grid((self.file.content, dimension, size), size, read)
+
+
+def as_one_block_if_over(source: Source, most_bytes: int) -> Source:
+    """One that has pieces is better unpacked once, than have a large block decoded from its start by each task."""
+    if not (isinstance(source, LibraryArray) and source.header.has_pieces):
+        return source
+    is_over = math.prod(source.block_shape) * source.dtype.itemsize > most_bytes
+    return replace(source, header=source.header._replace(block_shape=source.shape)) if is_over else source
+
+
+def decoded_pieces(source: Source) -> Generator[Array, None, None]:
+    """All of it in row-major order, with each block decoded once."""
+    if not (isinstance(source, LibraryArray) and source.header.has_pieces):
+        yield read_whole(source)
+        return
+    with closing(source.file.pieces()) as pieces:
+        for piece in pieces:
+            check_cancelled()
+            yield piece
 
 
 def decoder_of(form: LibraryFormat, selection: Selection, limits: Limits) -> Decoder:

@@ -11,6 +11,7 @@ from tensorops.schemas.dtypes import DType
 from tensorops.schemas.limits import KIB
 from tensorops.schemas.requests import OutputSpec
 from tensorops.schemas.tensors import Shape
+from tensorops.service.jobs.files import pictures
 from tensorops.service.jobs.files.opening import Opened
 from tensorops.service.jobs.files.sources import InMemory, Source, raw_pieces_of
 from tensorops.service.store.files.paths import StoragePath
@@ -65,5 +66,10 @@ PARQUET = Writer(
     lambda dtype, shape, spec: import_tables().require_suits(shape),
     lambda name, dims, inputs: {"name": name},
 )
-WRITERS = (NPY, PARQUET)
+WRITERS = (
+    NPY,
+    Writer("TIFF", (".tif", ".tiff"), pictures.write_tiff, pictures.require_suits_tiff, pictures.describe_tiff),
+    Writer("PNG", (".png",), pictures.write_png, pictures.require_suits_png),
+    PARQUET,
+)
 BY_ENDING = {ending: writer for writer in WRITERS for ending in writer.endings}

@@ -15,8 +15,8 @@ from tensorops.schemas.errors import LimitExceeded
 from tensorops.schemas.limits import MIB
 from tensorops.schemas.requests import OutputSpec
 from tensorops.schemas.tensors import Tensor
-from tensorops.service.jobs.files.sources import InMemory, Source
-from tensorops.service.jobs.files.unpacking import in_smaller_blocks
+from tensorops.service.jobs.files.library_arrays import as_one_block_if_over
+from tensorops.service.jobs.files.sources import InMemory, Source, is_one_block
 from tensorops.service.jobs.streaming.division import CannotStream, divide, with_sums_by_axis
 from tensorops.service.jobs.streaming.stages import Stage
 from tensorops.service.settings import Settings
@@ -53,11 +53,12 @@ class Planner:
         unread = sum(given.nbytes for given in tensors)
         if not unread and all(spec.uri is None for spec in specs):
             return engine.prepare(call)
-        # What is one block, as an image is, would be decoded whole for each tile.
-        in_one_block = sum(it.nbytes for it in tensors if sources[id(it.origin)].block_shape == it.shape)
-        if unread - in_one_block <= self._not_worth_streaming and unread <= self._settings.job_memory_bytes // 4:
+        # What is decoded in one piece gains nothing by streaming, unless what is made from it needs the room.
+        undivided = sum(given.nbytes for given in tensors if is_one_block(sources[id(given.origin)]))
+        if unread - undivided <= self._not_worth_streaming:
+            room = self._settings.job_memory_bytes // 2 - unread if undivided else 4 * self._not_worth_streaming
             with suppress(LimitExceeded, NeedsData):
-                if (prepared := engine.prepare(call)) and prepared.plan.most_bytes <= 4 * self._not_worth_streaming:
+                if (prepared := engine.prepare(call)) and prepared.plan.most_bytes <= room:
                     return prepared
         try:
             return self._streamed(call, sources, compute) or self._in_one_piece(call)
@@ -122,12 +123,12 @@ class _Streaming(StaticOracle):
 
     def plan_for(self, values: Sequence[Value]) -> StreamedPlan:
         inputs = {leaf: self._source(leaf) for leaf in _inputs_of(values)}
-        blocks = {leaf: source.block_shape for leaf, source in inputs.items()}
+        blocks = {leaf: None if is_one_block(source) else source.block_shape for leaf, source in inputs.items()}
         values = with_sums_by_axis(values)
         return StreamedPlan((), inputs, divide(values, blocks, self._memory), values)
 
     def _source(self, leaf: Value) -> Source:
-        source = in_smaller_blocks(self._sources[name := leaf.params["name"]], self._memory // 8)
+        source = as_one_block_if_over(self._sources[name := leaf.params["name"]], self._memory // 8)
         return InMemory(self.arrays[name], source.fingerprint) if name in self.arrays else source
 
 
