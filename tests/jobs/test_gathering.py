@@ -36,7 +36,7 @@ def serve_once(bench):
 
 def test_a_row_for_each_file_and_a_column_for_each_output(bench):
     fill(bench, b=np.int16([[3, 0], [0, 0]]), a=np.uint8([[1, 2], [0, 4]]))
-    item = gathering("total = sum(x > 0); pair = x[0]; kept = x[x > 0]", "pair", "x", "kept", name="total")
+    item = gathering("total = sum(x > 0); pair = x[0]; kept = x[x > 0]; total", "pair", "x", "kept", name="total")
     other = gathering(uri="u.parquet", **{"as": "n"}) | {"encoding": "b64"}
     job = bench.finish(bench.submit({"op": "abs", "inputs": [1]}, item, other))
     assert (job.state, job.progress.done, job.progress.total) == ("succeeded", 5, 5)

@@ -1,0 +1,32 @@
+"""Classifying photographs in a loop, with Pillow and ONNX Runtime."""
+
+import os
+from pathlib import Path
+
+import numpy as np
+import onnxruntime
+from PIL import Image, ImageOps
+
+from benchmarks.harness.prepared import Prepared
+
+_MEAN, _DEVIATION = np.float32([123.675, 116.28, 103.53]), np.float32([58.395, 57.12, 57.375])
+
+
+def loop(model: Path, photos: list[Path]) -> Prepared:
+    """Gives each photograph's probabilities. Opening the model is not timed."""
+    options = onnxruntime.SessionOptions()
+    options.intra_op_num_threads = int(os.environ["OMP_NUM_THREADS"])
+    session = onnxruntime.InferenceSession(model, options, ["CPUExecutionProvider"])
+    name = session.get_inputs()[0].name
+
+    def classify(path: Path) -> np.ndarray:
+        with Image.open(path) as image:
+            ImageOps.exif_transpose(image, in_place=True)
+            width, height = (int(size * 256 / min(image.size) + 0.5) for size in image.size)
+            small = (image if image.mode == "RGB" else image.convert("RGB")).resize((width, height), Image.BILINEAR)
+        left, top = (width - 224) // 2, (height - 224) // 2
+        x = (np.asarray(small.crop((left, top, left + 224, top + 224)), np.float32) - _MEAN) / _DEVIATION
+        scores = session.run(None, {name: x.transpose(2, 0, 1)[None]})[0][0]
+        return (shares := np.exp(scores - scores.max())) / shares.sum()
+
+    return Prepared(lambda: [*map(classify, photos)])
