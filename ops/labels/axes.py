@@ -14,6 +14,7 @@ from tensorops.schemas.dtypes import Array
 Positions: TypeAlias = range | Array
 Span: TypeAlias = tuple[Positions, Positions]
 _PADDING = -1  # the position of an element that comes from no stored one
+_SAME_PIXEL = 1e-3  # of a pixel: how far apart two rasters may lie
 _LONGEST_LISTED = 2**22  # Past this, positions that are no range are not kept.
 
 
@@ -244,6 +245,9 @@ def _agree(first: Grid, on_first: Span, second: Grid, on_second: Span) -> bool:
     stored = (_listed(on_first[0]) != _PADDING) & (_listed(on_second[0]) != _PADDING)
     ends = [each.values[_listed(at)[stored]] for each, span in ((ours, on_first), (theirs, on_second)) for at in span]
     a, b, c, d = _in_one_precision(ends)
+    if ours.crs and theirs.crs and first.size > 1:  # Each file has rounded its own origin and pixel size.
+        slack = abs(ours.values[1] - ours.values[0]) * _SAME_PIXEL
+        a, b = np.minimum(a, b) - slack, np.maximum(a, b) + slack
     touch = ((a <= c) | (a <= d) | (b <= c) | (b <= d)) & ((c <= a) | (c <= b) | (d <= a) | (d <= b))
     return bool((touch | ((a != a) & (c != c))).all())
 

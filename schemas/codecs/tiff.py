@@ -7,6 +7,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from typing import Any, BinaryIO, TypeVar
 
+import imagecodecs
 import numpy as np
 from tifffile import TiffFile
 
@@ -26,7 +27,8 @@ _MOST_PAGES = 2**20
 _PLAIN_STRIP_BYTES = 256 * KIB
 _REQUEST_BYTES = 4 * MIB
 _LAST_BASELINE_TAG = 532
-_MIN_IS_WHITE, _PALETTE, _YCBCR, _JPEG = 0, 3, 6, 7
+_MIN_IS_WHITE, _PALETTE, _YCBCR = 0, 3, 6
+_JPEG, _LERC = 7, 34887
 _COLOURS = {_MIN_IS_WHITE: "L", 1: "L", 2: "RGB", _PALETTE: "P", 5: "CMYK", _YCBCR: "RGB"}  # by photometric
 _ALPHA = {(1,): "a", (2,): "A"}  # by the first extra sample, as Pillow spells premultiplied and straight
 
@@ -146,7 +148,10 @@ class _Samples:
         page, by_index = self.series[number], {_flat(cell, self.counts): cell for cell in cells}
         offsets, lengths = ([listed[index] for index in by_index] for listed in (page.dataoffsets, page.databytecounts))
         for content, index in handle.read_segments(offsets, lengths, indices=[*by_index], buffersize=_REQUEST_BYTES):
-            yield by_index[index], key.decode(content, index, jpegtables=page.jpegtables, jpegheader=key.jpegheader)[0]
+            segment = key.decode(content, index, jpegtables=page.jpegtables, jpegheader=key.jpegheader)[0]
+            if content and key.compression == _LERC and self.dtype.kind == "f":
+                segment = _with_lerc_nans(segment, content)
+            yield by_index[index], segment
 
     def _require_in_file(self, count: int) -> None:
         """tifffile would read what is missing as zeros."""
@@ -160,6 +165,16 @@ class _Samples:
             ends.append(max(map(sum, zip(page.dataoffsets, page.databytecounts, strict=False))))
         if (end := max(ends)) > (size := self.series.parent.filehandle.size):
             raise InvalidTensor(f"the TIFF file is cut short: it has {size:,} of {end:,} bytes")
+
+
+def _with_lerc_nans(segment: Array, content: bytes) -> Array:
+    """LERC keeps NaN in masks, which tifffile passes over. If each band has its own, the bands come first."""
+    values, masks = imagecodecs.lerc_decode(content, masks=True)
+    if masks is None:
+        return segment
+    if masks.ndim == 3:
+        segment = np.moveaxis(values, 0, -1)[None]
+    return np.where(np.moveaxis(masks.reshape(-1, *segment.shape[:-1]), 0, -1), segment, np.nan)
 
 
 def _picture(samples: _Samples, mode: str, limits: Limits) -> Stored:

@@ -76,38 +76,38 @@ def describe_tiff(name: str, dims: Dims, inputs: Collection[Opened]) -> dict[str
 def write_tiff(file: BinaryIO, source: Source, spec: OutputSpec, metadata: Any) -> None:
     import tifffile
 
-    shape, dtype = source.shape, source.dtype
+    shape, tags = source.shape, metadata.get("tags", ())
     is_planar = len(shape) == 3 and metadata.get("is_planar", shape[2] > 4 and shape[2] >= min(shape[:2]))
     bands, height, width = shape if is_planar else (math.prod(shape[2:]), *shape[:2])
     if bands > _MOST_BANDS:
         raise OutputMismatch(f"TIFF holds at most {_MOST_BANDS:,} bands, got {bands:,}")
+    dtype = DType.UINT8 if source.dtype is DType.BOOL and bands > 1 else source.dtype  # GDAL would misread the bits.
     pixel_bytes = dtype.itemsize * (1 if is_planar else bands)
     side = next((side for side in _TILE_SIDES if side * side * pixel_bytes <= _TILE_BYTES), _TILE_SIDES[-1])
     tile = (min(side, -(-height // 16) * 16), min(side, -(-width // 16) * 16))
-    padded_bytes = (height + tile[0]) * (width + tile[1]) * bands * dtype.itemsize
-    tags = [
-        (code, geotiff.TYPES[code], len(value), bytes(value) if code == geotiff.TEXT else value, True)
-        for code, value in metadata.get("tags", ())
+    tiles = _tiles(source, tile, max(_PIECE_BYTES // (math.prod(tile) * pixel_bytes), 1), is_planar)
+    is_big = (height + tile[0]) * (width + tile[1]) * bands * dtype.itemsize > _LARGEST_CLASSIC_TIFF
+    is_rgb = source.dtype in (DType.UINT8, DType.UINT16) and bands in (3, 4)
+    extra_tags = [
+        (code, geotiff.TYPES[code], len(value), bytes(value) if code == geotiff.TEXT else value) for code, value in tags
     ]
-    # A raster's fourth band is more often infrared than alpha.
-    is_rgb = dtype is DType.UINT8 and (bands == 3 or (bands == 4 and not tags))
-    with tifffile.TiffWriter(
-        tifffile.FileHandle(file, name="tiff"), bigtiff=padded_bytes > _LARGEST_CLASSIC_TIFF
-    ) as tiff:
+    with tifffile.TiffWriter(tifffile.FileHandle(file, name="tiff"), bigtiff=is_big) as tiff:
         tiff.write(
-            _tiles(source, tile, max(_PIECE_BYTES // (math.prod(tile) * pixel_bytes), 1), is_planar),
+            (each.view(dtype.numpy) for each in tiles),
             shape=shape if bands > 1 else (height, width),
             dtype=dtype.numpy,
             photometric="rgb" if is_rgb else "minisblack",
             planarconfig=None if bands == 1 else "separate" if is_planar else "contig",
+            # A raster's fourth band is more often infrared than alpha.
+            extrasamples=["unspecified" if tags else "unassalpha"] if is_rgb and bands == 4 else None,
             tile=tile,
             compression="zlib",
             compressionargs={"level": 1},
-            # By this, tifffile gives one band its axis back.
+            # By this, tifffile gives a single band its axis back.
             description=json.dumps({"shape": shape}) if bands == 1 and len(shape) == 3 else None,
             metadata=None,
             software=False,
-            extratags=[*tags, *[(geotiff.GDAL_NODATA, "s", 0, "nan", True)] * dtype.is_float],
+            extratags=[*extra_tags, (geotiff.GDAL_NODATA, "s", 0, "nan")] if dtype.is_float else extra_tags,
             maxworkers=1,
         )
 
