@@ -4,6 +4,7 @@
     python examples/classify_photos.py FOLDER resnet18.onnx
 
 It reads FOLDER/photos/*.jpg, and writes FOLDER/labels.parquet. The model is any ImageNet classifier.
+The resize is Pillow's bilinear one, without its rounding to bytes.
 """
 
 import os
@@ -15,10 +16,9 @@ from tensorops.client import Client
 CLASSIFY = {
     "inputs": {"photo": {"dtype": "uint8", "shape": [None, None, 3]}},
     "expr": """
-        small = onnx.Resize(astype(photo, float32), sizes=[256, 256], axes=[0, 1], mode="linear",
-                            antialias=True, exclude_outside=True, keep_aspect_ratio_policy="not_smaller")
-        crop = onnx.CenterCropPad(small, [224, 224], axes=[0, 1])
-        x = (crop - astype([123.675, 116.28, 103.53], float32)) / astype([58.395, 57.12, 57.375], float32)
+        x = astype(photo, float32)
+        x = onnx.Resize(x, sizes=[224, 224, 3], mode="linear", antialias=True, exclude_outside=True)
+        x = (x - astype([123.675, 116.28, 103.53], float32)) / astype([58.395, 57.12, 57.375], float32)
         shares = softmax(program.model(permute_dims(x, axes=[2, 0, 1])[None])[0])
         argmax(shares), max(shares)""",
     "outputs": [{"as": "label"}, {"as": "probability"}],

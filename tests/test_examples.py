@@ -75,6 +75,32 @@ def test_the_image_pipeline(run, tmp_path):
 
 
 @pytest.mark.slow
+def test_classifying_photos(run, tmp_path):
+    """The classifier weighs every pixel. Pillow resizes floats here, as it would round bytes."""
+    import pyarrow.parquet as pq
+    from PIL import Image
+
+    rng, expected = np.random.default_rng(0), []
+    weights = rng.standard_normal((3 * 224 * 224, 7), np.float32) / 300
+    model = onnx.parser.parse_model("""<ir_version: 10, opset_import: ["": 20]>
+        linear (float[N, 3, 224, 224] x) => (float[N, 7] y) { flat = Flatten(x) y = MatMul(flat, weights) }""")
+    model.graph.initializer.append(onnx.numpy_helper.from_array(weights, "weights"))
+    onnx.save(model, tmp_path / "m.onnx")
+    (tmp_path / "photos").mkdir()
+    for number, (mode, size) in enumerate([("RGB", (451, 300)), ("L", (240, 700)), ("CMYK", (333, 500))]):
+        scene = Image.fromarray(rng.integers(0, 256, (40, 40, 3), np.uint8))
+        scene.resize(size).convert(mode).save(path := tmp_path / f"photos/{number}.jpg")
+        with Image.open(path) as photo:
+            bands = [band.convert("F").resize((224, 224), Image.BILINEAR) for band in photo.convert("RGB").split()]
+        x = (np.stack(bands, -1) - [123.675, 116.28, 103.53]) / [58.395, 57.12, 57.375]
+        shares = np.exp(x.transpose(2, 0, 1).ravel() @ weights)
+        best = pytest.approx(shares.max() / shares.sum(), rel=1e-5)
+        expected.append({"file": str(path), "label": shares.argmax(), "probability": best})
+    assert "succeeded: 3 rows" in run("python", TOP / "examples/classify_photos.py", tmp_path, "m.onnx")
+    assert pq.read_table(tmp_path / "labels.parquet").to_pylist() == expected
+
+
+@pytest.mark.slow
 def test_the_curl_example(run):
     assert '"data":[0,0,0,0,1,2]' in run(TOP / "examples/curl.sh")
 

@@ -22,10 +22,8 @@ def loop(model: Path, photos: list[Path]) -> Prepared:
     def classify(path: Path) -> np.ndarray:
         with Image.open(path) as image:
             ImageOps.exif_transpose(image, in_place=True)
-            width, height = (int(size * 256 / min(image.size) + 0.5) for size in image.size)
-            small = (image if image.mode == "RGB" else image.convert("RGB")).resize((width, height), Image.BILINEAR)
-        left, top = (width - 224) // 2, (height - 224) // 2
-        x = (np.asarray(small.crop((left, top, left + 224, top + 224)), np.float32) - _MEAN) / _DEVIATION
+            small = (image if image.mode == "RGB" else image.convert("RGB")).resize((224, 224), Image.BILINEAR)
+        x = (np.asarray(small, np.float32) - _MEAN) / _DEVIATION
         scores = session.run(None, {name: x.transpose(2, 0, 1)[None]})[0][0]
         return (shares := np.exp(scores - scores.max())) / shares.sum()
 

@@ -1,6 +1,7 @@
 """Columns of a Parquet file, which pyarrow decodes a batch of rows at a time."""
 
 import math
+import os
 from bisect import bisect_right
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
@@ -20,12 +21,20 @@ from tensorops.schemas.tensors import Shape, show
 
 _BATCH_BYTES = MIB
 _BUFFER_BYTES = 64 * KIB  # Without a buffer, all of a row group's column is read at once.
+_SIGNATURE_BYTES = 28  # a nonce and a tag, after a footer in plain text
+_ENCRYPTED = "the Parquet file is encrypted; write it without encryption"
 _LISTS = (pa.ListType, pa.LargeListType, pa.FixedSizeListType, pa.ListViewType, pa.LargeListViewType)
 
 
 @contextmanager
 def open_array(file: BinaryIO, selection: Selection, limits: Limits) -> Iterator[Stored]:
+    if file.read(4) == b"PARE":
+        raise InvalidTensor(_ENCRYPTED)
     with pq.ParquetFile(file, buffer_size=_BUFFER_BYTES, pre_buffer=False, page_checksum_verification=True) as opened:
+        file.seek(-8, os.SEEK_END)
+        # Only a signature tells that some columns are encrypted, and pyarrow aborts when asked about one.
+        if int.from_bytes(file.read(4), "little") == opened.metadata.serialized_size + _SIGNATURE_BYTES:
+            raise InvalidTensor(_ENCRYPTED)
         table = _Table(opened, selection, limits)
         yield Stored(table.dtype, table.shape, table.block_shape, table.read, pieces=table.pieces)
 

@@ -78,7 +78,7 @@ FORMATS: Sequence[Format | LibraryFormat] = (
     LibraryFormat("JPEG", rb"\xff\xd8\xff", "jpeg", ["image/jpeg"], ["mode"]),
     LibraryFormat("WebP", rb"RIFF....WEBP", "webp", ["image/webp"], ["mode"]),
     LibraryFormat("TIFF", rb"II[*+]\x00|MM\x00[*+]", "tiff", ["image/tiff"], ["array", "mode"]),
-    LibraryFormat("Parquet", rb"PAR1", "parquet", ["application/vnd.apache.parquet"], ["array", "columns"]),
+    LibraryFormat("Parquet", rb"PAR[1E]", "parquet", ["application/vnd.apache.parquet"], ["array", "columns"]),
 )
 BY_MEDIA_TYPE = {npy.MEDIA_TYPE: NPY, safetensors.MEDIA_TYPE: SAFETENSORS}
 """Those that can be streamed to disk."""

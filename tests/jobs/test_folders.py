@@ -215,3 +215,12 @@ def test_the_map_command(tmp_path, capsys):
             assert read_array(tmp_path / "out.zarr/s")[1].tolist() == values
         assert run("map", "add", "s*.zarr/t", "w=0", "-o", "out.zarr/t", "--units", "days since 2000-01-01")[0] == 0
         assert read_array(tmp_path / "out.zarr/t")[:2] == ("y", 1)
+
+        import pyarrow as pa
+        import pyarrow.parquet as pq
+
+        pq.write_table(pa.table({"a": [1], "b": [2]}), tmp_path / "in/t.parquet")
+        line = ["map", "add", "in/*.parquet", "w=10", "--array", "b", "--array", "a", "-o", "all.parquet"]
+        assert "mode converts an image's colours" in run(*line, "--mode", "RGB")[2]
+        assert run(*line)[0] == 0
+        assert pq.read_table(tmp_path / "all.parquet").to_pylist() == [{"file": "in/t.parquet", "output": [[12, 11]]}]

@@ -36,13 +36,15 @@ def serve_once(bench):
 
 def test_a_row_for_each_file_and_a_column_for_each_output(bench):
     fill(bench, b=np.int16([[3, 0], [0, 0]]), a=np.uint8([[1, 2], [0, 4]]))
-    item = gathering("total = sum(x > 0); pair = x[0]; kept = x[x > 0]; total", "pair", "x", "kept", name="total")
+    item = gathering(
+        "total = sum(x > 0); pair = x[0]; kept = x[x > 0]; all = x; total", "pair", "all", "kept", name="total"
+    )
     other = gathering(uri="u.parquet", **{"as": "n"}) | {"encoding": "b64"}
     job = bench.finish(bench.submit({"op": "abs", "inputs": [1]}, item, other))
     assert (job.state, job.progress.done, job.progress.total) == ("succeeded", 5, 5)
     assert table(bench).to_pylist() == [
-        {"file": "a.npy", "total": 3, "pair": [1, 2], "x": [[1, 2], [0, 4]], "kept": [1, 2, 4]},
-        {"file": "b.npy", "total": 1, "pair": [3, 0], "x": [[3, 0], [0, 0]], "kept": [3]},
+        {"file": "a.npy", "total": 3, "pair": [1, 2], "all": [[1, 2], [0, 4]], "kept": [1, 2, 4]},
+        {"file": "b.npy", "total": 1, "pair": [3, 0], "all": [[3, 0], [0, 0]], "kept": [3]},
     ]
     pair = pa.list_(pa.int16(), 2)
     assert table(bench).schema.types == [pa.string(), pa.int64(), pair, pa.list_(pair, 2), pa.list_(pa.int16())]

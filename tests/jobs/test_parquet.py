@@ -1,23 +1,35 @@
 """Parquet's columns as inputs, and a result as one column."""
 
 import decimal
-from contextlib import closing
+import io
+import struct
 
 import numpy as np
 import pytest
 
-from support.jobs import Bench
 from support.tensors import assert_same_bits
 from tensorops import errors
-from tensorops.service.jobs.files.library_arrays import LibraryArray
+from tensorops.schemas.codecs.stored import Selection
+from tensorops.schemas.codecs.tensor_files import FORMATS, require_format
+from tensorops.schemas.limits import Limits
+from tensorops.service.jobs.files.library_arrays import LibraryArray, read_content
 
 pa, pq = pytest.importorskip("pyarrow"), pytest.importorskip("pyarrow.parquet")
 NAN = np.nan
 
 
-def read(bench, columns, array=None, **options):
-    pq.write_table(pa.table(columns), bench.root / "t.parquet", **{"row_group_size": 2, **options})
-    return bench.run({"expr": "x", "inputs": {"x": {"uri": "t.parquet", "array": array}}})[0]["data"]
+def encoded(columns, **options):
+    pq.write_table(pa.table(columns), file := io.BytesIO(), **{"row_group_size": 2, **options})
+    return file.getvalue()
+
+
+def decoded(content, array=None):
+    limits = Limits(max_result_bytes=2**16)
+    return read_content(require_format(content, FORMATS), content, Selection(array), limits, is_isolated=False)
+
+
+def read(columns, array=None):
+    return decoded(encoded(columns), array)
 
 
 @pytest.mark.parametrize(
@@ -35,8 +47,8 @@ def read(bench, columns, array=None, **options):
         (pa.FixedShapeTensorArray.from_numpy_ndarray(cube := np.arange(18.0).reshape(3, 2, 3)), cube),
     ],
 )
-def test_a_column(bench, column, expected):
-    assert_same_bits(read(bench, {"a": column}), expected)
+def test_a_column(column, expected):
+    assert_same_bits(read({"a": column}), expected)
 
 
 @pytest.mark.parametrize(
@@ -50,28 +62,28 @@ def test_a_column(bench, column, expected):
         (pa.array([1], pa.timestamp("ms")), "'a' holds timestamp"),
     ],
 )
-def test_a_column_that_is_no_tensor(bench, column, reason):
+def test_a_column_that_is_no_tensor(column, reason):
     with pytest.raises(errors.InvalidTensor, match=reason):
-        read(bench, {"a": column})
+        read({"a": column})
 
 
-def test_choosing_and_stacking_columns(bench):
+def test_choosing_and_stacking_columns():
     columns = {
         "a": pa.array([1, None, 3], pa.int8()),
         "b": np.float32([4, 5, 6]),
         "id": [0, 1, 2**53 + 1],
         "s": [*"xyz"],
     }
-    assert_same_bits(read(bench, columns, ["b", "a", "b"]), np.float32([[4, 1, 4], [5, NAN, 5], [6, 3, 6]]))
-    assert read(bench, columns, ["b"]).shape == (3, 1)
+    assert_same_bits(read(columns, ["b", "a", "b"]), np.float32([[4, 1, 4], [5, NAN, 5], [6, 3, 6]]))
+    assert read(columns, ["b"]).shape == (3, 1)
     with pytest.raises(errors.InvalidTensor, match="row 2 of the column 'id' has an integer that the stack's float64"):
-        read(bench, columns, ["b", "id"])
+        read(columns, ["b", "id"])
     with pytest.raises(errors.InvalidTensor, match="it holds 'a', 'b', 'id' and 's'"):
-        read(bench, columns)
+        read(columns)
     with pytest.raises(errors.InvalidTensor, match=r"'a' has \[\], and 'b' \[2\]"):
-        read(bench, {"a": [1], "b": [[1, 2]]}, ["a", "b"])
+        read({"a": [1], "b": [[1, 2]]}, ["a", "b"])
     indexed = pa.table({"a": [1.5], "day": [9]}, metadata={"pandas": '{"index_columns": ["day"]}'})
-    assert (read(bench, indexed).tolist(), read(bench, indexed, "day").tolist()) == ([1.5], [9])
+    assert (read(indexed).tolist(), read(indexed, "day").tolist()) == ([1.5], [9])
 
 
 @pytest.mark.parametrize("rows", [1000, 40_000])
@@ -89,25 +101,24 @@ def test_streaming_decodes_a_large_row_group_once(bench, rows, monkeypatch):
     assert written["y"].to_pylist() == x[1:, 2:].tolist()
 
 
-def test_what_is_never_decoded(tmp_path):
-    with closing(Bench(tmp_path, max_result_bytes=2**16)) as bench:
-        with pytest.raises(errors.LimitExceeded, match="one row group of it takes 80,000 bytes"):
-            read(bench, {"a": [[0.0] * 10_000]})
-        collected = []
-        read(bench, {"a": [1]}, metadata_collector=collected)
-        collected[0].set_file_path("t.parquet")
-        collected[0].write_metadata_file(bench.root / "_metadata")
-        with pytest.raises(errors.InvalidTensor, match="its column 'a' lies in another file"):
-            bench.run({"expr": "x", "inputs": {"x": {"uri": "_metadata"}}})
+def test_what_is_never_decoded():
+    with pytest.raises(errors.LimitExceeded, match="one row group of it takes 80,000 bytes"):
+        read({"a": [[0.0] * 10_000]})
+    encoded({"a": [1]}, metadata_collector=(collected := []))
+    collected[0].set_file_path("part-0.parquet")
+    collected[0].write_metadata_file(summary := io.BytesIO())
+    with pytest.raises(errors.InvalidTensor, match="its column 'a' lies in another file"):
+        decoded(summary.getvalue())
 
 
-def test_damage(bench):
-    read(bench, {"a": [0x0123456789]}, write_page_checksum=True, compression="none")
-    whole, item = (bench.root / "t.parquet").read_bytes(), {"expr": "x", "inputs": {"x": {"uri": "t.parquet"}}}
+def test_damage_and_encryption():
+    whole = encoded({"a": [0x0123456789]}, write_page_checksum=True, compression="none")
+    (footer_bytes,) = struct.unpack("<I", whole[-8:-4])
     for content, reason in (
         (whole.replace(b"\x89\x67\x45", b"\x88\x67\x45", 1), "checksum"),
         (whole[:-9], "cut short"),
+        (b"PARE" + whole[4:], "encrypted"),
+        (whole[:-8] + bytes(28) + struct.pack("<I4s", footer_bytes + 28, b"PAR1"), "encrypted"),
     ):
-        (bench.root / "t.parquet").write_bytes(content)
         with pytest.raises(errors.InvalidTensor, match=reason):
-            bench.run(item)
+            decoded(content)

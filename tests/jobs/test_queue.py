@@ -1,5 +1,6 @@
 """Leases, fencing, retries and retention."""
 
+import time
 from contextlib import closing
 
 import numpy as np
@@ -8,8 +9,12 @@ import pytest
 from support.jobs import Bench
 from support.servers import wait_for
 from tensorops import errors
+from tensorops.ops.backends.cpu.parallel.threads import Threads
 from tensorops.service import extras
+from tensorops.service.jobs.items import checking
 from tensorops.service.jobs.queue.leases import Outcome
+from tensorops.service.jobs.workers import turns
+from tensorops.service.jobs.workers.admission import Admission
 from tensorops.service.settings import Settings
 
 ADD = {"op": "add", "inputs": [[1], 2]}
@@ -80,6 +85,33 @@ def test_a_failed_job_of_the_first_release_cannot_be_retried(bench):
 def test_jobs_take_turns(bench):
     first, second = bench.submit(*[ADD] * 600), bench.submit(ADD)
     assert [bench.leases.take().job for _ in range(3)] == [first, second, first]
+
+
+def test_quick_large_items_share_a_lease_and_one_that_streams_gets_its_own(bench, monkeypatch):
+    monkeypatch.setattr(checking, "_SMALL_WORK", 0)
+    monkeypatch.setattr(turns, "_LONGEST", 1e6)
+    monkeypatch.setattr(bench.worker, "_cores", Threads(1))  # so that they begin in order
+    inputs = [bench.saved(f"{n}.npy", np.full(size, n)) for n, size in enumerate([9, 9, 9, 300_000])]
+    job, leased = bench.submit(*({"expr": "sum(x)", "inputs": {"x": x}} for x in inputs)), []
+    while lease := bench.leases.take():
+        leased.append([item["position"] for item in lease.items])
+        bench.worker._serve(lease)
+    assert leased == [[0], [1, 2, 3], [3]]
+    assert [bench.manager.result(job, n)["outputs"][0]["data"] for n in range(4)] == [0, 9, 18, 900_000]
+
+
+def test_items_side_by_side_keep_to_one_item_s_memory():
+    admission, running, most = Admission(None, 10), [], []
+
+    def run(nbytes):
+        with admission.admit(nbytes):
+            running.append(nbytes)
+            time.sleep(0.001)
+            most.append(list(running))
+            running.remove(nbytes)
+
+    Threads(4).map(run, [6, 4, 6, 99] * 4)
+    assert all(sum(sizes) <= 10 or sizes == [99] for sizes in most)
 
 
 def test_a_job_that_stores_waits_for_a_worker_of_its_own_folder(tmp_path):

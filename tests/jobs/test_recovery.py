@@ -4,13 +4,13 @@ import io
 import json
 import os
 import signal
-from contextlib import ExitStack
+from contextlib import ExitStack, closing
 
 import numpy as np
 import pytest
 
 from support import backing
-from support.jobs import RASTER, slow_input, slow_item, wait_until_under_way
+from support.jobs import RASTER, Bench, slow_input, slow_item, wait_until_under_way
 from support.servers import Process, Server, tensorops_command, variables, wait_for
 from support.tensors import assert_same_bits, npy_bytes
 from tensorops import errors, ops
@@ -173,6 +173,34 @@ def test_npy_and_zarr_in_s3(tmp_path, s3):
                 run("stack", outside)
         with pytest.raises(errors.NotFound):
             run("stack", "nothing.npy")
+
+
+@pytest.mark.servers
+def test_replicas_gather_parquet_files_in_s3(tmp_path, s3):
+    import pyarrow as pa
+    import pyarrow.parquet as pq
+
+    def put(name, rows):
+        with s3.open(f"bucket/tables/in/{name}.parquet", "wb") as file:
+            pq.write_table(pa.table({"a": np.arange(rows), "b": np.ones(rows, np.int8)}), file)
+
+    def gathered():
+        return pq.read_table(pa.BufferReader(s3.cat("bucket/tables/all.parquet")))["output"].to_pylist()
+
+    put("large", 200_000)
+    s3.pipe("bucket/tables/in/small.parquet", b"PAR1 and no more")
+    each = {"x": {"uri": "in/*.parquet", "array": ["b", "a"]}}
+    with backing.Postgres(tmp_path / "postgres.log") as postgres:
+        shared = {"database_url": postgres.url, "object_store": "s3://bucket/own", "allow_root": ["s3://bucket/tables"]}
+        with (
+            closing(Bench(tmp_path, "here", **shared)) as here,
+            closing(Bench(tmp_path, "there", data_dir=tmp_path / "there", **shared)) as there,
+        ):
+            job = here.submit({"expr": "max(x, axis=0)", "each": each, "outputs": [{"uri": "all.parquet"}]})
+            assert (there.finish(job).state, gathered()) == ("failed", [[1, 199_999]])
+            put("small", 3)
+            there.manager.retry(job)
+            assert (here.finish(job).state, gathered()) == ("succeeded", [[1, 199_999], [1, 2]])
 
 
 @pytest.mark.servers

@@ -86,7 +86,7 @@ class _Axis(NamedTuple):
 
     @property
     def is_unchanged(self) -> bool:
-        return self.scale.up == self.scale.down and (self.new, self.start, self.end) == (self.old, 0, 1)
+        return self.scale.up == self.scale.down and self.new == self.old and self.start == 0 and self.end == 1
 
     def line(self, transformation: Transformation) -> tuple[int, int, int]:
         """Where the first new element lies among the old, the step to the next, and the denominator of both."""

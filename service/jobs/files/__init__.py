@@ -5,5 +5,5 @@ Zarr with its coordinates, and `cf` decodes. `library_arrays` has the formats th
 a `seekable` file, and may run in `isolation`. `stacks` join the files that `patterns` match.
 
 `publishing` writes results to their `destinations`, which may be in `zarr_groups`, or files that one of the `writers`
-fills.
+fills. `tables` writes Parquet.
 """
