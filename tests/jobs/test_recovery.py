@@ -187,7 +187,7 @@ def test_replicas_gather_parquet_files_in_s3(tmp_path, s3):
     def gathered():
         return pq.read_table(pa.BufferReader(s3.cat("bucket/tables/all.parquet")))["output"].to_pylist()
 
-    put("large", 200_000)
+    put("large", 20_000)
     s3.pipe("bucket/tables/in/small.parquet", b"PAR1 and no more")
     each = {"x": {"uri": "in/*.parquet", "array": ["b", "a"]}}
     with backing.Postgres(tmp_path / "postgres.log") as postgres:
@@ -197,10 +197,10 @@ def test_replicas_gather_parquet_files_in_s3(tmp_path, s3):
             closing(Bench(tmp_path, "there", data_dir=tmp_path / "there", **shared)) as there,
         ):
             job = here.submit({"expr": "max(x, axis=0)", "each": each, "outputs": [{"uri": "all.parquet"}]})
-            assert (there.finish(job).state, gathered()) == ("failed", [[1, 199_999]])
+            assert (there.finish(job).state, gathered()) == ("failed", [[1, 19_999]])
             put("small", 3)
             there.manager.retry(job)
-            assert (here.finish(job).state, gathered()) == ("succeeded", [[1, 199_999], [1, 2]])
+            assert (here.finish(job).state, gathered()) == ("succeeded", [[1, 19_999], [1, 2]])
 
 
 @pytest.mark.servers
