@@ -65,7 +65,9 @@ class OutputSpec(Model):
     shape: Annotated[list[Size | None], Field(max_length=32, fail_fast=True)] | None = None
     store: Annotated[StoredName | None, Field(description="Keep the result resident under this name")] = None
     ttl: Annotated[TimeToLive | None, Field(description="Seconds for which a stored result is kept")] = None
-    uri: Annotated[str | None, Field(description="In a job, where to write it: `a.npy`, `a.zarr` or `g.zarr/a`")] = None
+    uri: Annotated[
+        str | None, Field(description="In a job, where to write it, in the format that its ending names")
+    ] = None
     overwrite: Annotated[bool, Field(description="Whether the result may replace what is at `uri`")] = False
     skip_existing: Annotated[bool, Field(description="If `uri` is there, the item succeeds without running")] = False
     dims: Annotated[

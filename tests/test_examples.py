@@ -15,8 +15,10 @@ from pathlib import Path
 import numpy as np
 import onnx
 import pytest
+import tifffile
 
 from support.backing import program
+from support.rasters import geotiff_tags
 from support.servers import Server
 from tensorops.service.settings import Settings
 
@@ -72,6 +74,18 @@ def test_the_image_pipeline(run, tmp_path):
     np.save(tmp_path / "photo.npy", np.full((300, 451, 3), [10, 255, 120], np.uint8))
     printed = run("python", TOP / "examples/image_pipeline.py", "m.onnx", "photo.npy")
     assert re.findall(r"class (\d)", printed) == ["1", "3", "2", "5", "0"]
+
+
+@pytest.mark.slow
+def test_the_vegetation_index(run, tmp_path):
+    bands = np.random.default_rng(0).integers(0, 50, (2, 300, 400), np.uint16)
+    for name, band in zip(("red.tif", "nir.tif"), bands, strict=True):
+        tifffile.imwrite(tmp_path / name, band, tile=(128, 128), compression="zlib", extratags=geotiff_tags(nodata=0))
+    assert "succeeded" in run("python", TOP / "examples/vegetation_index.py", "red.tif", "nir.tif", "ndvi.tif")
+    red, nir = np.where(bands, bands, np.float32("nan"))
+    with tifffile.TiffFile(tmp_path / "ndvi.tif") as ndvi, tifffile.TiffFile(tmp_path / "red.tif") as band:
+        np.testing.assert_array_equal(ndvi.asarray(), (nir - red) / (nir + red), strict=True)
+        assert ndvi.geotiff_metadata == band.geotiff_metadata
 
 
 @pytest.mark.slow

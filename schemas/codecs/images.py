@@ -68,7 +68,7 @@ def turn_upright(image: Stored, orientation: object) -> Stored:
         )
         part = np.ascontiguousarray(image.read(tuple(stored)))
         pixels = part.view(f"V{part.shape[2] * part.itemsize}")  # NumPy moves whole pixels several times faster.
-        turned = np.flip(pixels, [axis for axis, flip in enumerate(flips) if flip]).transpose(order)
+        turned = np.flip(pixels, tuple(axis for axis, flip in enumerate(flips) if flip)).transpose(order)
         return turned.copy().view(part.dtype)
 
     shape, block_shape = (tuple(sizes[axis] for axis in order) for sizes in (image.shape, image.block_shape))

@@ -10,6 +10,7 @@ from typing import Any, BinaryIO, TypeVar
 import imagecodecs
 import numpy as np
 from tifffile import TiffFile
+from tifffile.tifffile import jpeg_shape
 
 from tensorops.schemas.codecs import geotiff
 from tensorops.schemas.codecs.images import ORIENTATION, convert_colours, turn_upright
@@ -147,7 +148,11 @@ class _Samples:
             return
         page, by_index = self.series[number], {_flat(cell, self.counts): cell for cell in cells}
         offsets, lengths = ([listed[index] for index in by_index] for listed in (page.dataoffsets, page.databytecounts))
+        most_pixels = max(math.prod(self.segment[2:4]), MIB)  # Some writers pad a small one.
         for content, index in handle.read_segments(offsets, lengths, indices=[*by_index], buffersize=_REQUEST_BYTES):
+            # A JPEG stream is decoded at the size that it states itself.
+            if content and key.compression == _JPEG and math.prod(jpeg_shape(content)[1:3]) > most_pixels:
+                raise InvalidTensor("the TIFF file is damaged: a JPEG stream in it is larger than its tile or strip")
             segment = key.decode(content, index, jpegtables=page.jpegtables, jpegheader=key.jpegheader)[0]
             if content and key.compression == _LERC and self.dtype.kind == "f":
                 segment = _with_lerc_nans(segment, content)

@@ -20,7 +20,7 @@ from tensorops.schemas.tensors import Tensor
 from tensorops.service.jobs import failures
 from tensorops.service.jobs.files.sources import zarr_store
 from tensorops.service.jobs.streaming import running
-from tensorops.service.jobs.workers import heartbeat
+from tensorops.service.jobs.workers import heartbeat, runner
 from tensorops.service.store.files import locks
 from tensorops.service.store.files import s3 as requests
 from tensorops.service.store.files.paths import StoragePath
@@ -146,6 +146,26 @@ def test_a_later_attempt_takes_only_its_own_result_for_its_own(rooted, monkeypat
     bench.leases.recover(own=True)
     assert bench.finish(job).state == ("failed" if is_replaced else "succeeded")
     assert load(root / name).tolist() == [8 if is_replaced else 7]
+
+
+@pytest.mark.parametrize("uri", ["o.tif", "o.png"])
+def test_a_retry_knows_the_file_that_it_has_published(rooted, monkeypatch, uri):
+    def fail_once(*arguments):
+        assert (root / uri).exists()
+        monkeypatch.setattr(runner, "commit", commit)
+        raise errors.Unavailable("not now")
+
+    bench, root = rooted
+    save(root / "x.npy", pixels := np.arange(60, dtype=np.uint8).reshape(4, 5, 3))
+    item = {"expr": "x, 1", "inputs": {"x": {"uri": "x.npy"}}, "outputs": [{"uri": uri}, {"store": "t"}]}
+    job = bench.submit(item)
+    monkeypatch.setattr(runner, "commit", fail_once)  # A tensor is stored after the files are in place.
+    monkeypatch.setattr(failures, "pause_after", lambda *_: 0)
+    assert bench.finish(job).state == "succeeded"
+    bench.run({"expr": "x", "inputs": {"x": {"uri": uri}}, "outputs": [{"uri": "back.npy"}]})
+    assert (load(root / "back.npy") == pixels).all()
+    with pytest.raises(errors.Conflict, match="exists"):
+        bench.submit(item)
 
 
 @pytest.mark.parametrize("kind", ["group 3", "group 2", "group without metadata", "array in an array"])

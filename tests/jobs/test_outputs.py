@@ -16,7 +16,7 @@ def write(values, uri, **options):
     return {"expr": "x", "inputs": {"x": values}, "outputs": [{"uri": uri, **options}]}
 
 
-@pytest.mark.parametrize("uri", ["o.nc", "o.csv", "o.npz", "o.safetensors", "o.TIF", "o.v2", "o.npy.gz"])
+@pytest.mark.parametrize("uri", ["o.nc", "o.csv", "o.npz", "o.safetensors", "o.JPG", "o.v2", "o.npy.gz"])
 def test_an_ending_that_cannot_be_written(bench, uri):
     with pytest.raises(errors.InvalidRequest, match=r"end it in \.npy.* or \.zarr"):
         bench.submit(write([1], uri))
