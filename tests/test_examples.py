@@ -15,8 +15,10 @@ from pathlib import Path
 import numpy as np
 import onnx
 import pytest
+import tifffile
 
 from support.backing import program
+from support.rasters import geotiff_tags
 from support.servers import Server
 from tensorops.service.settings import Settings
 
@@ -98,6 +100,18 @@ def test_classifying_photos(run, tmp_path):
         expected.append({"file": str(path), "label": shares.argmax(), "probability": best})
     assert "succeeded: 3 rows" in run("python", TOP / "examples/classify_photos.py", tmp_path, "m.onnx")
     assert pq.read_table(tmp_path / "labels.parquet").to_pylist() == expected
+
+
+@pytest.mark.slow
+def test_the_vegetation_index(run, tmp_path):
+    bands = np.random.default_rng(0).integers(0, 50, (2, 300, 400), np.uint16)
+    for name, band in zip(("red.tif", "nir.tif"), bands, strict=True):
+        tifffile.imwrite(tmp_path / name, band, tile=(128, 128), compression="zlib", extratags=geotiff_tags(nodata=0))
+    assert "succeeded" in run("python", TOP / "examples/vegetation_index.py", "red.tif", "nir.tif", "ndvi.tif")
+    red, nir = np.where(bands, bands, np.float32("nan"))
+    with tifffile.TiffFile(tmp_path / "ndvi.tif") as ndvi, tifffile.TiffFile(tmp_path / "red.tif") as band:
+        np.testing.assert_array_equal(ndvi.asarray(), (nir - red) / (nir + red), strict=True)
+        assert ndvi.geotiff_metadata == band.geotiff_metadata
 
 
 @pytest.mark.slow
