@@ -20,6 +20,8 @@ from tensorops.client import Client
 from tensorops.ops.machine import usable_cores
 
 _PEER, _MODEL = "Pillow and onnxruntime", "resnet18.onnx"
+_LOOP = "benchmarks.libraries.photographs:loop"
+_CHECKED = 20
 _FOLDERS = {"300 to 1,200": (400, 300, 1200), "2,000 to 4,000": (80, 2000, 4000)}
 
 
@@ -42,12 +44,12 @@ def _classifying(run: Run, figures: Figures, photos: list[Path]) -> Figures:
     ):
         client.put_program("model", model)
         client.put_program("classify", runpy.run_path(str(ROOT / "examples/classify_photos.py"))["CLASSIFY"])
-        peer.load("loop", "benchmarks.libraries.photographs:loop", model, photos)
+        peer.load("loop", _LOOP, model, photos)
+        peer.load("unrounded", _LOOP, model, photos[:_CHECKED], True)
         _job_seconds(client)  # The worker starts, and kernels are compiled.
-        expected, table = peer.result("loop"), pq.read_table(folder / "labels.parquet")
-        # Pillow rounds its pixels to bytes after each axis, which may swap two classes that are nearly tied.
-        of_our_label = expected[np.arange(len(photos)), table["label"].to_numpy()]
-        if not np.allclose([of_our_label, expected.max(1)], table["probability"].to_numpy(), rtol=0.15):
+        expected, table = peer.result("unrounded"), pq.read_table(folder / "labels.parquet")[:_CHECKED].to_pydict()
+        has_our_labels = table["label"] == expected.argmax(1).tolist()
+        if not (has_our_labels and np.allclose(table["probability"], expected.max(1), rtol=1e-3)):
             raise Missing("the labels differ from the loop's")
         turns = {OURS: partial(_job_seconds, client), _PEER: lambda: peer.once("loop")[0]}
         return interleave(figures, turns, run.rounds)

@@ -15,7 +15,7 @@ from tensorops.schemas.codecs.parquet import first_inexact
 from tensorops.schemas.dtypes import Array, DType
 from tensorops.schemas.errors import DTypeUnsupported, InvalidTensor, OutputMismatch
 from tensorops.schemas.limits import MIB
-from tensorops.schemas.messages import quote
+from tensorops.schemas.messages import quote, quote_path
 from tensorops.schemas.requests import OutputSpec
 from tensorops.schemas.tensors import UNKNOWN, Shape, show
 from tensorops.service.jobs.files.seekable import Ranges, open_seekable
@@ -103,9 +103,8 @@ def columns_of(rows: Iterable[Row]) -> dict[str, Column]:
                 require_column(name, DType.of(array.dtype))
                 columns[name] = Column(array.dtype, array.shape, row.units.get(name))
         if _layout(row) != _layout(first):
-            raise OutputMismatch(
-                f"{quote(first.file)} and {quote(row.file)} give outputs that differ in their names, ranks or units"
-            )
+            files = f"{quote_path(first.file)} and {quote_path(row.file)}"
+            raise OutputMismatch(f"{files} give outputs that differ in their names, ranks or units")
         for name, array in row.arrays.items():
             if (column := columns[name])[:2] != (array.dtype, array.shape):
                 require_column(name, DType.of(array.dtype))
@@ -151,7 +150,6 @@ def _cells(page: Sequence[Row], name: str, column: Column) -> Iterator[Array]:
     for row in page:
         cell = row.arrays[name].astype(column.dtype, copy=False)
         if first_inexact(row.arrays[name], cell) is not None:
-            raise OutputMismatch(
-                f"{quote(row.file)} gives {quote(name)} as integers, which the {column.dtype} of others would round"
-            )
+            problem = f"gives {quote(name)} as integers, which the {column.dtype} of others would round"
+            raise OutputMismatch(f"{quote_path(row.file)} {problem}")
         yield cell[None]

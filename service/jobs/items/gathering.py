@@ -12,7 +12,7 @@ from tensorops.ops.graphs.calls import output_specs
 from tensorops.schemas.codecs import msgpack
 from tensorops.schemas.errors import Conflict, InvalidRequest, TensorOpsError
 from tensorops.schemas.limits import TRUSTED, Limits
-from tensorops.schemas.messages import about, quote
+from tensorops.schemas.messages import about, quote, quote_path
 from tensorops.schemas.replies import tensor_document
 from tensorops.schemas.requests import OutputSpec
 from tensorops.schemas.tensors import Tensor
@@ -65,7 +65,7 @@ def check_table(table: Destination, sample: Item, engine: Engine) -> list[dict[s
     tables = import_tables()
     columns = [each for each in _outputs(sample, engine) if not (each.spec and (each.spec.uri or each.spec.store))]
     table.require_as_named()
-    with about(f"the output {quote(table.uri)}", "outputs"):
+    with about(f"the output {quote_path(table.uri)}", "outputs"):
         for name, tensor, _ in columns:
             tables.require_column(name, tensor.dtype)
             tables.require_suits((1, *tensor.shape))
@@ -75,7 +75,7 @@ def check_table(table: Destination, sample: Item, engine: Engine) -> list[dict[s
         origin = tables.origin_of(table.path)
     if origin and origin.missing_rows:
         raise Conflict(
-            f"{quote(table.uri)} exists, but lacks the rows of {origin.missing_rows:,} failed files; "
+            f"{quote_path(table.uri)} exists, but lacks the rows of {origin.missing_rows:,} failed files; "
             f'retry the job {quote(origin.job)}, or give it "overwrite": true'
         )
     return [{**tensor_document(name, tensor), "uri": table.uri, "skipped": True} for name, tensor, _ in columns]

@@ -9,7 +9,7 @@ import numpy as np
 
 from tensorops.ops.cancellation import check_cancelled
 from tensorops.schemas.dtypes import Array, DType
-from tensorops.schemas.messages import about, quote
+from tensorops.schemas.messages import about, quote_path
 from tensorops.service.jobs.files import publishing
 from tensorops.service.jobs.files.destinations import Destination
 from tensorops.service.jobs.files.roots import users_storage
@@ -37,7 +37,7 @@ def write_table(table: Table, job: str, manager: JobManager, attempt: Attempt) -
             yield [tables.Row(entry["file"], *_arrays_and_units(entry)) for entry in entries]
 
     def write(file: BinaryIO) -> None:
-        with about(f"the table {quote(destination.uri)}", "outputs"):
+        with about(f"the table {quote_path(destination.uri)}", "outputs"):
             origin = tables.Origin(job, manager.jobs.count_failed(job, table.start, table.stop))
             tables.write_rows(file, tables.columns_of(chain.from_iterable(pages())), pages(), origin)
 
