@@ -1,8 +1,9 @@
 """An array that a library decodes, as a source: in a local file, in S3, or in memory."""
 
 import math
-from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from collections.abc import Callable, Generator, Mapping
+from contextlib import closing
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import NamedTuple
 
@@ -31,8 +32,8 @@ from tensorops.service.jobs.files.decoders import (
 )
 from tensorops.service.jobs.files.isolation import run_isolated
 from tensorops.service.jobs.files.roots import users_storage
-from tensorops.service.jobs.files.seekable import Ranges
-from tensorops.service.jobs.files.sources import InMemory, native
+from tensorops.service.jobs.files.seekable import File, Ranges
+from tensorops.service.jobs.files.sources import InMemory, Source, native, read_whole
 from tensorops.service.store.files.paths import StoragePath
 
 _BYTES_PER_BLOCK = 256  # Finding a block may take as long as decoding so many.
@@ -48,12 +49,21 @@ class LibraryFile(NamedTuple):
 
     def run(self, task: Callable[[Stored, Limits], Answer], nbytes: int = 0) -> Answer:
         check_cancelled()
-        content = self.content
-        file = content.url if isinstance(content, StoragePath) and content.is_local else Ranges(self.size, self._fetch)
         with users_storage(self.uri):
             if self.is_isolated or self.decoder.form.is_fragile:
-                return run_isolated(self.decoder, task, file, nbytes)
-            return self.decoder.run(task, file)
+                return run_isolated(self.decoder, task, self._file, nbytes)
+            return self.decoder.run(task, self._file)
+
+    def pieces(self) -> Generator[Array, None, None]:
+        """Those of a `Stored` that has them, decoded in this process."""
+        with users_storage(self.uri), about(quote_path(self.uri)), self.decoder.open(self._file) as stored:
+            assert stored.pieces
+            yield from stored.pieces()
+
+    @property
+    def _file(self) -> File:
+        content = self.content
+        return content.url if isinstance(content, StoragePath) and content.is_local else Ranges(self.size, self._fetch)
 
     def without_labels(self) -> "LibraryFile":
         selection = self.decoder.selection._replace(is_labelled=False)
@@ -113,6 +123,25 @@ class LibraryArray:
         return [
             named(path, size) if path else None for path, size in zip(self.header.dimensions, self.shape, strict=True)
         ]
+
+
+def as_one_block_if_over(source: Source, most_bytes: int) -> Source:
+    """One that has pieces is better unpacked once, than have a large block decoded from its start by each task."""
+    if not (isinstance(source, LibraryArray) and source.header.has_pieces):
+        return source
+    is_over = math.prod(source.block_shape) * source.dtype.itemsize > most_bytes
+    return replace(source, header=source.header._replace(block_shape=source.shape)) if is_over else source
+
+
+def decoded_pieces(source: Source) -> Generator[Array, None, None]:
+    """All of it in row-major order, with each block decoded once."""
+    if not (isinstance(source, LibraryArray) and source.header.has_pieces):
+        yield read_whole(source)
+        return
+    with closing(source.file.pieces()) as pieces:
+        for piece in pieces:
+            check_cancelled()
+            yield piece
 
 
 def decoder_of(form: LibraryFormat, selection: Selection, limits: Limits) -> Decoder:

@@ -15,6 +15,7 @@ from tensorops.schemas.errors import LimitExceeded
 from tensorops.schemas.limits import MIB
 from tensorops.schemas.requests import OutputSpec
 from tensorops.schemas.tensors import Tensor
+from tensorops.service.jobs.files.library_arrays import as_one_block_if_over
 from tensorops.service.jobs.files.sources import InMemory, Source, is_one_block
 from tensorops.service.jobs.streaming.division import CannotStream, divide, with_sums_by_axis
 from tensorops.service.jobs.streaming.stages import Stage
@@ -127,7 +128,7 @@ class _Streaming(StaticOracle):
         return StreamedPlan((), inputs, divide(values, blocks, self._memory), values)
 
     def _source(self, leaf: Value) -> Source:
-        source = self._sources[name := leaf.params["name"]]
+        source = as_one_block_if_over(self._sources[name := leaf.params["name"]], self._memory // 8)
         return InMemory(self.arrays[name], source.fingerprint) if name in self.arrays else source
 
 
