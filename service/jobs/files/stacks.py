@@ -109,8 +109,6 @@ def _require_alike(file: Opened, first: Opened) -> None:
     if _scale(clock := file.clock or file.nominal_clock) != _scale(other := first.clock or first.nominal_clock):
         units = [f"{quote(each.units)} ({each.calendar or 'durations'})" if each else "none" for each in (clock, other)]
         raise InvalidTensor(f'{differs(f"the time units {units[0]}", units[1])}; "units" on the input converts them')
-    if file.location.keeps_dims and file.georeferencing != first.georeferencing:
-        raise ShapeMismatch(f"{quote_path(file.uri)} is not georeferenced as {quote_path(first.uri)} is; {BY_POSITION}")
 
 
 def _names(file: Opened) -> list[str]:
