@@ -21,6 +21,8 @@ class Selection(NamedTuple):
     """What an image's colours are converted to."""
     remedy: str = 'name one array inside it with "array"'
     """How this caller picks an array."""
+    directory: Any = None
+    """That of an earlier `Stored` of the same file."""
 
     def require_among(self, options: Collection[str], title: str) -> None:
         """Refuses what a format with these `options` has no use for."""
@@ -68,6 +70,8 @@ class Stored(NamedTuple):
     coordinate: Callable[[str], "Stored | None"] = lambda dimension: None
     georeferencing: tuple[Any, ...] = ()
     """GeoTIFF's tags."""
+    directory: Any = None
+    """Where its parts lie, if that takes a search which each read should not repeat. It can be pickled."""
 
 
 Opener: TypeAlias = Callable[[BinaryIO, Selection, Limits], AbstractContextManager[Stored]]

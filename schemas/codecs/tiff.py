@@ -2,19 +2,19 @@
 
 import itertools
 import math
-import struct
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from typing import Any, BinaryIO, TypeVar
 
 import imagecodecs
 import numpy as np
-from tifffile import TiffFile
+from tifffile import TiffFile, TiffPage
 from tifffile.tifffile import jpeg_shape
 
 from tensorops.schemas.codecs import geotiff
 from tensorops.schemas.codecs.images import ORIENTATION, convert_colours, turn_upright
 from tensorops.schemas.codecs.stored import Selection, Stored
+from tensorops.schemas.codecs.tiff_pages import Page, Series, find_series
 from tensorops.schemas.dtypes import Array
 from tensorops.schemas.errors import InvalidTensor
 from tensorops.schemas.inputs import check_shape
@@ -24,10 +24,8 @@ from tensorops.schemas.tensors import Shape
 _T = TypeVar("_T")
 # With these, tifffile would look for a data set's other files, or guess where pages lie.
 _THIS_FILE_ALONE: dict[str, Any] = dict.fromkeys(("_multifile", "is_mmstack", "is_ndtiff", "is_scanimage"), False)
-_MOST_PAGES = 2**20
 _PLAIN_STRIP_BYTES = 256 * KIB
 _REQUEST_BYTES = 4 * MIB
-_LAST_BASELINE_TAG = 532
 _MIN_IS_WHITE, _PALETTE, _YCBCR = 0, 3, 6
 _JPEG, _LERC = 7, 34887
 _COLOURS = {_MIN_IS_WHITE: "L", 1: "L", 2: "RGB", _PALETTE: "P", 5: "CMYK", _YCBCR: "RGB"}  # by photometric
@@ -37,83 +35,45 @@ _ALPHA = {(1,): "a", (2,): "A"}  # by the first extra sample, as Pillow spells p
 @contextmanager
 def open_array(file: BinaryIO, selection: Selection, limits: Limits) -> Iterator[Stored]:
     with TiffFile(file, name="tiff", offset=0, **_THIS_FILE_ALONE) as tiff:
-        _require_whole_directory(tiff)
-        series = _chosen_series(tiff, selection)
-        samples, page = _Samples(series, limits), series.keyframe
+        series = selection.directory or find_series(tiff, selection)
+        check_shape(series.shape, limits)
+        tiff.filehandle.seek(series.key_offset)
+        page = tiff.pages.first if series.key_offset == tiff.pages.first.offset else TiffPage(tiff, 1)
+        samples = _Samples(series, page, limits)
         if selection.mode is None:
-            yield _georeferenced(samples.as_stored(), series.axes if samples.shape == series.shape else "", page)
+            stored = _georeferenced(samples.as_stored(), series.axes, page)
         else:
-            picture = _picture(samples, selection.mode, limits)
-            yield turn_upright(_georeferenced(picture, "YXS", page), page.tags.valueof(ORIENTATION))
-
-
-def _require_whole_directory(tiff: Any) -> None:
-    """tifffile passes over pages and tags that it cannot reach, and would follow a circle of pages for hours."""
-    form, handle, pages = tiff.tiff, tiff.filehandle, tiff.pages
-    if not pages:
-        raise InvalidTensor("the TIFF file is cut short or damaged: it has no page")
-    with suppress(IndexError):
-        pages[min(handle.size // form.tagsize, _MOST_PAGES)]
-        raise InvalidTensor(f"its pages form a circle, or are more than {_MOST_PAGES:,}")
-    handle.seek(pages.next_page_offset)
-    if handle.read(form.offsetsize) != bytes(form.offsetsize):
-        raise InvalidTensor(f"the TIFF file is cut short or damaged after page {len(pages)}")
-    handle.seek(pages.first.offset)
-    (count,) = struct.unpack(form.tagnoformat, handle.read(form.tagnosize))
-    for code, *_ in struct.iter_unpack(form.tagheaderformat, handle.read(count * form.tagsize)):
-        matters = code <= _LAST_BASELINE_TAG or code in (*geotiff.TYPES, geotiff.GDAL_METADATA, geotiff.GDAL_NODATA)
-        if matters and code not in pages.first.tags:
-            raise InvalidTensor(f"the TIFF file is cut short or damaged: its tag {code} cannot be read")
-
-
-def _chosen_series(tiff: Any, selection: Selection) -> Any:
-    """Pages that are alike make one array, which has a number. Overviews are passed over, and a mask has a name."""
-    every = [level for series in tiff.series for level in series.levels]
-    full_size = [each for each in every if not each.keyframe.is_reduced] or every
-    images = [each for each in full_size if not each.keyframe.is_mask] or full_size
-    by_name = {str(number): each for number, each in enumerate(images)}
-    if selection.array and (masks := [each for each in full_size if each.keyframe.is_mask]):
-        by_name["mask"] = masks[0]
-    return by_name[selection.choose_one([*by_name])]
+            picture = _georeferenced(_picture(samples, selection.mode, limits), "YXS", page)
+            stored = turn_upright(picture, page.tags.valueof(ORIENTATION))
+        yield stored._replace(directory=series)
 
 
 class _Samples:
-    """A series of pages. Its full shape is the axes that count pages, then plane, depth, row, column and sample."""
+    """Its full shape is the axes that count pages, and then plane, depth, row, column and sample."""
 
-    def __init__(self, series: Any, limits: Limits) -> None:
-        self.series, self.page = series, series.keyframe
-        page = self.page
-        if page.dtype is None or page.dtype.kind not in "biuf" or not page.size:
-            raise InvalidTensor("it has no samples that are real numbers of a known type")
+    def __init__(self, series: Series, page: Any, limits: Limits) -> None:
+        self.page, self.shape, self._pages = page, series.shape, series.pages
         self.dtype: np.dtype[Any] = page.dtype
-        self.shape: Shape = tuple(series.shape)
-        sizes, own = ([size for size in shape if size != 1] for shape in (self.shape, page.shape))
-        leading = sizes[: len(sizes) - len(own)]
-        if sizes != [*leading, *own]:
-            raise InvalidTensor("the shape that its description gives is not that of its pages")
-        check_shape(self.shape, limits)
-        self.full_shape: Shape = (*leading, *page.shaped)
+        self.full_shape: Shape = (*series.counts, *page.shaped)
         *_, width, samples = page.shaped
         if page.is_final:  # Plain rows can be read in strips of any length.
             segment = (1, max(_PLAIN_STRIP_BYTES // (width * samples * self.dtype.itemsize), 1), width)
+        elif page.is_tiled:
+            segment = (page.tiledepth, page.tilelength, page.tilewidth)
         else:
-            segment = (
-                (page.tiledepth, page.tilelength, page.tilewidth) if page.is_tiled else (1, page.rowsperstrip, width)
-            )
+            segment = (1, page.rowsperstrip, width)
         self.segment: Shape = (1, *segment, samples)
         what = f"one {'tile' if page.is_tiled else 'strip'} of it takes {{}} bytes"
         limits.enforce("max_result_bytes", math.prod(self.segment) * self.dtype.itemsize, what)
-        self.counts = [-(-size // step) for size, step in zip(page.shaped, self.segment, strict=True)]
-        self.nodata = geotiff.nodata_of(page.tags.valueof(geotiff.GDAL_NODATA), self.dtype)
-        self._start = series.dataoffset if page.is_final else None
-        self._require_in_file(math.prod(leading))
+        self._grid = [-(-size // step) for size, step in zip(page.shaped, self.segment, strict=True)]
+        self._nodata = geotiff.nodata_of(page.tags.valueof(geotiff.GDAL_NODATA), self.dtype)
 
     def as_stored(self) -> Stored:
         def read(index: tuple[slice, ...]) -> Array:
             box = [range(size)[part] for size, part in zip(self.shape, index, strict=True)]
             return self.read(_respread(box, self.shape, self.full_shape, range(1))).reshape([*map(len, box)])
 
-        attributes: dict[str, Any] = {} if self.nodata is None else {"_FillValue": self.nodata}
+        attributes: dict[str, Any] = {} if self._nodata is None else {"_FillValue": self._nodata}
         attributes |= geotiff.packing_of(self.page.tags.valueof(geotiff.GDAL_METADATA), self.page.samplesperpixel)
         block = [*[1] * len(self.full_shape[:-5]), *map(min, self.segment, self.page.shaped)]
         return Stored(self.dtype, self.shape, _respread(block, self.full_shape, self.shape, 1), read, attributes)
@@ -123,53 +83,42 @@ class _Samples:
         out, within = np.empty([*map(len, box)], self.dtype), box[-5:]
         steps = zip(within, self.segment, strict=True)
         cells = [*itertools.product(*(range(span.start // step, -(-span.stop // step)) for span, step in steps))]
+        read_segments = self._plain_strips if self.page.is_final else self._decoded_segments
         for place in np.ndindex(out.shape[:-5]) if out.size else ():
-            page = _flat([span[at] for span, at in zip(box, place, strict=False)], self.full_shape[:-5])
-            for cell, segment in self._segments(page, cells):
+            number = _flat([span[at] for span, at in zip(box, place, strict=False)], self.full_shape[:-5])
+            for cell, segment in read_segments(self._pages[number], cells):
                 target, source = [], []
                 for span, at, step in zip(within, cell, self.segment, strict=True):
                     start, stop = max(span.start, at * step), min(span.stop, (at + 1) * step)
                     target.append(slice(start - span.start, stop - span.start))
                     source.append(slice(start - at * step, stop - at * step))
-                out[(*place, *target)] = (self.nodata or 0) if segment is None else segment[None][tuple(source)]
+                out[(*place, *target)] = (self._nodata or 0) if segment is None else segment[None][tuple(source)]
         return out
 
-    def _segments(self, number: int, cells: Sequence[Shape]) -> Iterator[tuple[Shape, Array | None]]:
-        """Some tiles or strips of a page. One that a sparse file leaves out is `None`."""
-        key, handle = self.page, self.series.parent.filehandle
-        if key.is_final:
-            start = self.series[number].dataoffsets[0] if self._start is None else self._start + number * key.nbytes
-            (*_, height, width, samples), rows = key.shaped, self.segment[2]
-            for cell in cells:
-                row, shape = cell[2] * rows, (1, min(rows, height - cell[2] * rows), width, samples)
-                handle.seek(start + _flat((*cell[:2], row, 0, 0), key.shaped) * self.dtype.itemsize)
-                content = handle.read(math.prod(shape) * self.dtype.itemsize)
-                yield cell, np.frombuffer(content, self.dtype.newbyteorder(key.parent.byteorder)).reshape(shape)
-            return
-        page, by_index = self.series[number], {_flat(cell, self.counts): cell for cell in cells}
-        offsets, lengths = ([listed[index] for index in by_index] for listed in (page.dataoffsets, page.databytecounts))
+    def _plain_strips(self, page: Page, cells: Sequence[Shape]) -> Iterator[tuple[Shape, Array | None]]:
+        tiff, rows, (*_, height, width, samples) = self.page.parent, self.segment[2], self.page.shaped
+        for plane, depth, strip, *rest in cells:
+            start = _flat((plane, depth, strip * rows, 0, 0), self.page.shaped)
+            shape = (1, min(rows, height - strip * rows), width, samples)
+            tiff.filehandle.seek(page.offsets[0] + start * self.dtype.itemsize)
+            content = tiff.filehandle.read(math.prod(shape) * self.dtype.itemsize)
+            values = np.frombuffer(content, self.dtype.newbyteorder(tiff.byteorder))
+            yield (plane, depth, strip, *rest), values.reshape(shape)
+
+    def _decoded_segments(self, page: Page, cells: Sequence[Shape]) -> Iterator[tuple[Shape, Array | None]]:
+        """A tile or strip that a sparse file leaves out is `None`."""
+        key, by_index = self.page, {_flat(cell, self._grid): cell for cell in cells}
+        offsets, lengths = ([listed[index] for index in by_index] for listed in (page.offsets, page.lengths))
         most_pixels = max(math.prod(self.segment[2:4]), MIB)  # Some writers pad a small one.
-        for content, index in handle.read_segments(offsets, lengths, indices=[*by_index], buffersize=_REQUEST_BYTES):
+        found = key.parent.filehandle.read_segments(offsets, lengths, indices=[*by_index], buffersize=_REQUEST_BYTES)
+        for content, index in found:
             # A JPEG stream is decoded at the size that it states itself.
             if content and key.compression == _JPEG and math.prod(jpeg_shape(content)[1:3]) > most_pixels:
                 raise InvalidTensor("the TIFF file is damaged: a JPEG stream in it is larger than its tile or strip")
-            segment = key.decode(content, index, jpegtables=page.jpegtables, jpegheader=key.jpegheader)[0]
+            segment = key.decode(content, index, jpegtables=page.jpeg_tables, jpegheader=key.jpegheader)[0]
             if content and key.compression == _LERC and self.dtype.kind == "f":
                 segment = _with_lerc_nans(segment, content)
             yield by_index[index], segment
-
-    def _require_in_file(self, count: int) -> None:
-        """tifffile would read what is missing as zeros."""
-        ends, segments = [], 1 if self.page.is_final else math.prod(self.counts)
-        if self._start is not None:
-            ends.append(self._start + count * self.page.nbytes)
-        for number in range(count) if self._start is None else ():
-            page = self.series[number] if number < len(self.series) else None
-            if page is None or min(len(page.dataoffsets), len(page.databytecounts)) < segments:
-                raise InvalidTensor(f"the TIFF file is damaged: page {number + 1} is missing, or some of its parts")
-            ends.append(max(map(sum, zip(page.dataoffsets, page.databytecounts, strict=False))))
-        if (end := max(ends)) > (size := self.series.parent.filehandle.size):
-            raise InvalidTensor(f"the TIFF file is cut short: it has {size:,} of {end:,} bytes")
 
 
 def _with_lerc_nans(segment: Array, content: bytes) -> Array:

@@ -24,7 +24,7 @@ PHOTO = Image.fromarray(RNG.integers(0, 256, (24, 37, 4), np.uint8))
 
 def read(content, mode=None):
     form = tensor_files.require_format(content, tensor_files.FORMATS)
-    return read_content(form, content, Selection(mode=mode), Limits(), is_isolated=False)
+    return read_content(form, content, Selection(mode=mode), Limits())
 
 
 def encoded(image, form, **options):

@@ -62,6 +62,13 @@ def test_samples_are_what_tifffile_reads(file, shape, dtype, options):
         assert_same_bits(source.read(box), expected[np.ix_(*box)])
 
 
+def test_pages_are_not_searched_for_each_read(file, monkeypatch):
+    tifffile.imwrite(file, pages := np.stack([RASTER, -RASTER]), compression="zlib", metadata=None)
+    source = opened(file)
+    monkeypatch.delattr(tifffile.TiffFile, "series")
+    assert_same_bits(read_whole(source), pages)
+
+
 def test_overviews_masks_and_pages_that_differ(file):
     with tifffile.TiffWriter(file) as tiff:
         for array, kind in ((RASTER, 0), (RASTER > 0.5, 4), (RASTER[::2, ::2], 1), (RASTER[::2, ::2] > 0.5, 5)):
@@ -205,6 +212,15 @@ def test_rasters_that_do_not_line_up(bench):
     assert transform_of(bench.root / "o.tif") == (10, 0, 0, 0, -10, 0)
     bench.run(item("x[:, 1:] + y[:, :-1]", x=x, y=raster(bench, "b.tif", left=500_010.000001)))
     assert transform_of(bench.root / "o.tif") == (10, 0, 10, 0, -10, 0)
+
+
+def test_a_stack_of_rasters(bench):
+    for name, left in (("d1.tif", 500_000.0), ("d2.tif", 500_000.000001), ("e.tif", 500_010.0)):
+        raster(bench, name, left=left)
+    bench.run(item("max(x, axis=0)", x={"uri": "d*.tif", "stack": True}))
+    assert transform_of(bench.root / "o.tif") == (10, 0, 0, 0, -10, 0)
+    with pytest.raises(errors.ShapeMismatch, match=r"'e\.tif' has other coordinates"):
+        bench.submit(item("max(x, axis=0)", x={"uri": "[de]*.tif", "stack": True}))
 
 
 def test_an_input_that_is_replaced_keeps_its_georeferencing_through_a_retry(bench, monkeypatch):

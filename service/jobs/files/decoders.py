@@ -49,6 +49,7 @@ class Header(NamedTuple):
     attributes: Mapping[str, Any]
     dimensions: Sequence[str | None]
     georeferencing: tuple[Any, ...]
+    directory: Any
 
 
 def read_header(stored: Stored, limits: Limits) -> Header:
@@ -56,7 +57,8 @@ def read_header(stored: Stored, limits: Limits) -> Header:
     check_shape(shape, limits)
     limits.enforce("max_result_bytes", math.prod(blocks) * stored.dtype.itemsize, "one chunk of it takes {} bytes")
     dimensions = tuple(stored.dimensions) or (None,) * len(shape)
-    return Header(real_dtype(stored.dtype), shape, blocks, dict(stored.attributes), dimensions, stored.georeferencing)
+    dtype, attributes = real_dtype(stored.dtype), dict(stored.attributes)
+    return Header(dtype, shape, blocks, attributes, dimensions, stored.georeferencing, stored.directory)
 
 
 def read_header_and_coordinates(

@@ -98,6 +98,7 @@ def _open_file(
         return Opened(_open_plain(form, path, info, head, location, limits), location, uri, path)
     file = LibraryFile(decoder_of(form, selection, limits), path, size, is_isolated, uri)
     header, coordinates = file.run(partial(read_header_and_coordinates, location.keeps_dims))
+    file = file._replace(decoder=file.decoder._replace(selection=selection._replace(directory=header.directory)))
     raw = LibraryArray(file, header, fingerprint_of(info))
     attributes = header.attributes if location.decode else {}
     source, clock = cf.decoded(raw, attributes, location.units)
