@@ -6,6 +6,7 @@ import pickle
 import sys
 import threading
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import closing
 from dataclasses import dataclass
 from functools import partial
 from typing import Protocol
@@ -27,7 +28,8 @@ from tensorops.schemas.dtypes import Array, DType
 from tensorops.schemas.messages import about
 from tensorops.schemas.tensors import Tensor, raw_bytes
 from tensorops.service.jobs.files.archives import Zipped
-from tensorops.service.jobs.files.sources import InMemory, RawFile, Source, is_one_block, read_whole
+from tensorops.service.jobs.files.library_arrays import decoded_pieces
+from tensorops.service.jobs.files.sources import InMemory, RawFile, Source, is_one_block
 from tensorops.service.jobs.streaming.stages import Build, Needs, Stage
 from tensorops.service.store.files.errors import storage_errors
 from tensorops.service.store.files.paths import StoragePath
@@ -107,9 +109,9 @@ def _unpacked(source: Source, place: StoragePath) -> Source:
     if not is_one_block(source):
         return source
     layout = Layout(source.dtype.numpy, source.shape, 0)
-    with storage_errors():
+    with storage_errors(), closing(decoded_pieces(source)) as pieces:
         if not place.exists():
-            place.write([raw_bytes(read_whole(source))], layout.nbytes)
+            place.write(map(raw_bytes, pieces), layout.nbytes)
     return RawFile(place, layout)
 
 

@@ -4,11 +4,12 @@ import logging
 import threading
 import time
 from collections.abc import Callable, Container, Sequence
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from typing import Any, TypeVar
 
 from cachetools import LRUCache
 
+from tensorops.ops.backends.cpu.parallel.threads import Threads
 from tensorops.ops.cancellation import Abandoned, check_cancelled
 from tensorops.ops.programs import Program
 from tensorops.schemas.codecs import Buffer, msgpack
@@ -22,9 +23,12 @@ from tensorops.service.jobs import failures
 from tensorops.service.jobs.files import publishing
 from tensorops.service.jobs.files.sources import InMemory, RawFile, Source
 from tensorops.service.jobs.items import each
+from tensorops.service.jobs.items.gathering import Table
 from tensorops.service.jobs.manager import JobManager
 from tensorops.service.jobs.queue.leases import Lease, Outcome
 from tensorops.service.jobs.queue.space import ResultQuota
+from tensorops.service.jobs.workers.admission import Admission, RunsAlone
+from tensorops.service.jobs.workers.gathering import write_table
 from tensorops.service.jobs.workers.heartbeat import Heartbeat
 from tensorops.service.jobs.workers.runner import Attempt, ItemResult, Runner, is_needed_for_a_retry
 from tensorops.service.store.blobs.checksums import Damaged
@@ -73,22 +77,22 @@ class Turn:
         self._without_work: set[int] = set()
         self._residents: dict[str, tuple[Resident, Source]] = {}
         self._versions: dict[str, int] = {}
+        self._admission = Admission(lease, self._settings.job_memory_bytes)
         self._began, self._ends = time.monotonic(), 0.0
         self.new_blobs = ExitStack()
         """Closes the blobs of the results, once those have been recorded."""
 
-    def run(self) -> list[Outcome]:
+    def run(self, threads: Threads) -> list[Outcome]:
         """The outcomes of as many items as there was time for. Their local files are synced together, at the end."""
 
         def in_time(item: Row) -> Outcome | None:
-            return (
-                self._outcome(item)
-                if item is self._lease.items[0] or time.monotonic() < self._began + _LONGEST
-                else None
-            )
+            is_late = time.monotonic() > self._began + _LONGEST or not self._admission.is_open
+            with suppress(RunsAlone):
+                return self._outcome(item) if item is self._lease.items[0] or not is_late else None
+            return None
 
         try:
-            outcomes = list(filter(None, self._runner.checker.roots.threads.map(in_time, self._lease.items)))
+            outcomes = list(filter(None, threads.map(in_time, self._lease.items)))
         except BaseException:
             for staged in self._staged.values():
                 publishing.discard(staged)
@@ -96,6 +100,10 @@ class Turn:
         errors = publishing.commit(self._staged, self._heartbeat.require_lease)
         failed = {position: self._failed(position, error) for position, error in errors.items()}
         return [failed.get(outcome.position, outcome) for outcome in outcomes]
+
+    def pace(self, count: int) -> int:
+        """How many large items the job's next lease should have, now that so many have ended in this one."""
+        return int(count * _LONGEST / 2 / (time.monotonic() - self._began)) if self._admission.is_open else 0
 
     def tidy(self, outcomes: Sequence[Outcome], counted: Container[int]) -> None:
         """Removes the work of the items that have ended."""
@@ -157,19 +165,20 @@ class Turn:
         try:
             if quota.is_used_up():
                 return Outcome(position, 0, error=failures.NO_ROOM)
+            if position < 0:
+                return self._gather(leased)
             ran = self._run(leased)
             self._staged[position] = ran.staged
             encoded = msgpack.encode({"outputs": ran.outputs, **seed_field(ran.seed), **version_field(ran.version)})
             parts: list[Buffer] = [encoded] if isinstance(encoded, bytes) else encoded
-            result = self._blobs.new_body(parts, self.new_blobs)
-            self._blobs.persist([result["blob"]])
+            result = self._keep(parts)
             quota.add(size := sum(map(len, parts)))
             if not ran.has_work:
                 self._without_work.add(position)
             # A result that only says where the outputs went need never be fetched, so it is not retained for that.
             has_data = any(output.keys() & {"data", "b64"} for output in ran.outputs)
             return Outcome(position, size if has_data else 0, result)
-        except Abandoned:
+        except (Abandoned, RunsAlone):
             raise
         except TensorOpsError as raised:
             error = raised
@@ -201,13 +210,31 @@ class Turn:
         self._quota.add(outcome.result_bytes)
         return outcome
 
+    def _keep(self, parts: Sequence[Buffer]) -> dict[str, Any]:
+        result = self._blobs.new_body(parts, self.new_blobs)
+        self._blobs.persist([result["blob"]])
+        return result
+
+    def _gather(self, leased: Row) -> Outcome:
+        """A table's result is its own description again, since a retry of the job needs that."""
+        attempt, table = self._attempt(leased), Table.decode(self._blobs.body(leased))
+        self._staged[leased["position"]] = write_table(table, self._lease.job, self._manager, attempt)
+        return Outcome(leased["position"], 0, self._keep([table.encode()]))
+
     def _run(self, leased: Row) -> ItemResult:
+        attempt = self._attempt(leased)
+        ran = self._runner.run(document := self._document(leased), self, attempt)
+        if (name := document.get("program")) and name not in self._versions:
+            self._versions[name] = self._pinned(lambda name: self._pins.programs.row(name, "version")[0], name)
+        return ran._replace(version=self._versions.get(name))
+
+    def _attempt(self, leased: Row) -> Attempt:
         check_cancelled()
         position, heartbeat = leased["position"], self._heartbeat
         self._settings.enforce(
             "job_attempts", leased["attempts"], "the item's worker stopped each time, and this would be try {}"
         )
-        attempt = Attempt(
+        return Attempt(
             f"{self._lease.job}-{position}",
             leased["token"],
             self._work(position),
@@ -217,11 +244,8 @@ class Turn:
             self._quota.require,
             self._space.require_scratch,
             self._between_chunks,
+            self._admission.admit,
         )
-        ran = self._runner.run(document := self._document(leased), self, attempt)
-        if (name := document.get("program")) and name not in self._versions:
-            self._versions[name] = self._pinned(lambda name: self._pins.programs.row(name, "version")[0], name)
-        return ran._replace(version=self._versions.get(name))
 
     def _document(self, leased: Row) -> Any:
         def load() -> Any:
