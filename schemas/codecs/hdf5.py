@@ -151,7 +151,10 @@ def _length(root: Any, scale: Any, size: int) -> int:
     """An unlimited dimension is as long as the longest variable on it."""
     if scale is None or scale.is_virtual or scale.maxshape[:1] != (None,):
         return size
-    users = [(scale, 0), *((_referred_to(root, reference), axis) for reference, axis in scale.attrs.get("REFERENCE_LIST", ()))]
+    users = [
+        (scale, 0),
+        *((_referred_to(root, reference), axis) for reference, axis in scale.attrs.get("REFERENCE_LIST", ())),
+    ]
     return int(max(size, *(user.shape[axis] for user, axis in users if not user.is_virtual)))
 
 

@@ -23,6 +23,8 @@ class Selection(NamedTuple):
     """How this caller picks an array."""
     is_labelled: bool = True
     """If not, only `read` is wanted, and an opener may save the time of finding attributes and dimensions."""
+    directory: Any = None
+    """That of an earlier `Stored` of the same file."""
 
     def require_among(self, options: Collection[str], title: str) -> None:
         """Refuses what a format with these `options` has no use for."""
@@ -70,6 +72,8 @@ class Stored(NamedTuple):
     coordinate: Callable[[str], "Stored | None"] = lambda dimension: None
     georeferencing: tuple[Any, ...] = ()
     """GeoTIFF's tags."""
+    directory: Any = None
+    """Where its parts lie, if that takes a search which each read should not repeat. It can be pickled."""
     pieces: Callable[[], Iterator[Array]] | None = None
     """All of it in row-major order, if a block can be decoded a little at a time."""
 
