@@ -116,13 +116,11 @@ class LibraryArray:
                 return found and cf.coordinates_of(*found)
 
         def named(path: str, size: int) -> tuple[str, Grid]:
-            return path.rpartition("/")[2], Grid(
-                (self.file.content, path, size), size, partial(coordinates, path, size)
-            )
+            grid = Grid((self.file.content, path, size), size, partial(coordinates, path, size))
+            return path.rpartition("/")[2], grid
 
-        return [
-            named(path, size) if path else None for path, size in zip(self.header.dimensions, self.shape, strict=True)
-        ]
+        axes = zip(self.header.dimensions, self.shape, strict=True)
+        return [named(path, size) if path else None for path, size in axes]
 
 
 def as_one_block_if_over(source: Source, most_bytes: int) -> Source:

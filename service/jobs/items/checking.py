@@ -29,6 +29,7 @@ from tensorops.service.store.tensors.residents import Resident
 _READ_AT_ONCE = 64 * KIB  # so that a small tensor can decide a shape
 _SMALL_WORK = 2**26
 _SMALL_RESULT = 2 * MIB
+_FEW_FILES = 256
 _SMALL_INPUT = 16 * MIB
 
 
@@ -81,7 +82,7 @@ class Item(NamedTuple):
     @property
     def is_small(self) -> bool:
         """Whether it is quick and takes little memory, so that it can go in a batch, and beside a large item."""
-        if not isinstance(self.plan, Prepared) or self.plan.plan.work > _SMALL_WORK:
+        if not isinstance(self.plan, Prepared) or self.plan.plan.work > _SMALL_WORK or len(self.files) > _FEW_FILES:
             return False
         read = sum(given.nbytes for given in self.call.inputs.values() if isinstance(given, Tensor) and given.origin)
         returned = sum(each.value.nbytes for each in self.plan.results if not (each.spec and each.spec.uri))
