@@ -143,15 +143,19 @@ def test_what_an_output_holds(bench, xr):
         xr.testing.assert_equal(xr.load_dataset(bench.root / "o.nc").seen, wanted)
 
 
-def test_a_calendar_is_kept(bench):
+@pytest.mark.parametrize(
+    ("times", "written", "units"),
+    [([0.5, 365], [8772, 17520], "hours since 1970-01-01"), ([0.5, 1e37], [0.5, 1e37], "days since 1971-01-01")],
+)
+def test_a_calendar_is_kept(bench, times, written, units):
     with h5py.File(bench.root / "a.nc", "w") as file:
-        file["x"], file["time"] = [1, 2], [0.5, 365]
+        file["x"], file["time"] = [1, 2], times
         file["time"].attrs.update(units="days since 1971-01-01", calendar="noleap")
         file["x"].dims[0].attach_scale(file["time"])
     bench.run(same("a.nc") | {"outputs": [{"uri": "o.nc", "as": "time"}]})
     with h5py.File(bench.root / "o.nc") as file:
-        assert (file["time"][:] / 24).tolist() == [365.5, 730]
-        assert [file["time"].attrs[key] for key in ("units", "calendar")] == ["hours since 1970-01-01", "noleap"]
+        assert file["time"][:].tolist() == written
+        assert [file["time"].attrs[key] for key in ("units", "calendar")] == [units, "noleap"]
         assert file["time_1"][:].tolist() == [1, 2]
 
 

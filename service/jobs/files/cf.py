@@ -266,7 +266,9 @@ def _comparable(values: Array, attributes: dict[str, Any]) -> Coordinates:
     packing = {name: attributes[name] for name in (*_PACKING, "_Unsigned") if name in attributes}
     values = decoded(InMemory(values.astype(values.dtype.newbyteorder("="))), packing)[0].read(whole(values.shape))
     with suppress(InvalidTensor, OverflowError):
-        if clock := _clock_of(attributes) or nominal_clock_of(attributes):
+        clock = _clock_of(attributes) or nominal_clock_of(attributes)
+        # A time that was never written is NaN, or NetCDF's default fill value.
+        if clock and (values.dtype.kind != "f" or (abs(values) < np.float64(2**63)).all()):
             return Coordinates(clock.elapsed(values), f"{clock.timeline} dates" if clock.timeline else "durations")
     units = str(attributes.get("units", "")).strip()
     spellings = (name for name, forms in _SPELLINGS.items() if forms.fullmatch(units.lower()))
