@@ -212,7 +212,7 @@ class JobManager:
                 pins.release()
             self.renew_folder()
             columns |= {"input_bytes": nbytes, "allowance": self._caller.allowance.model_dump_json()}
-            return self.jobs.add(job, submission, columns, key)
+            return self.jobs.add(job, [*submission.tables, *items], columns, key)
         except Exception as error:
             if not isinstance(error, UnansweredCommit):
                 for undo in (partial(self.jobs.remove, job), pins.release, self.pins(job).release):

@@ -40,7 +40,7 @@ class Checked(NamedTuple):
     stem: str | None = None
     """The file's, if the payload is a template that it shares with the others of an `each`."""
     is_table: bool = False
-    """Whether it stands for the table that gathers the others of its `each`. It then comes after them."""
+    """Whether it stands for the table that gathers the others of its `each`."""
 
 
 class Submission:

@@ -13,7 +13,7 @@ from tensorops.ops.cancellation import check_cancelled
 from tensorops.schemas.errors import Conflict, NotFound, StorageFull
 from tensorops.schemas.messages import quote
 from tensorops.schemas.replies import Job
-from tensorops.service.jobs.items.submission import Checked, Submission
+from tensorops.service.jobs.items.submission import Checked
 from tensorops.service.jobs.queue.descriptions import JOBS, described
 from tensorops.service.store import replies
 from tensorops.service.store.blobs.remote import Expired
@@ -56,10 +56,10 @@ class Jobs(NamedTuple):
     storage: Storage
     runs_jobs: bool
 
-    def add(self, job: str, submission: Submission, columns: Mapping[str, Any], key: IdempotencyKey | None) -> Job:
-        """The job's row goes in with the last of its items. Until then nothing sees the others."""
+    def add(self, job: str, items: Sequence[Checked], columns: Mapping[str, Any], key: IdempotencyKey | None) -> Job:
+        """The job's row goes in with the last of its items. Until then nothing sees the others. Tables come first."""
         storage, templates = self.storage, dict[bytes, dict[str, Any]]()
-        items, first = [*submission.tables, *submission.items], -len(submission.tables)
+        tables = sum(item.is_table for item in items)
 
         def row_of(position: int, item: Checked) -> dict[str, Any]:
             if item.stem is None:
@@ -76,7 +76,7 @@ class Jobs(NamedTuple):
                 return None
             if start and write.query("SELECT count(*) FROM tensorops_items WHERE job = $1", job)[0][0] < len(items):
                 raise Expired("the submission took so long that its first items were deleted")
-            own = {"id": job, "namespace": storage.namespace, "total": len(submission.items), "created": time.time()}
+            own = {"id": job, "namespace": storage.namespace, "total": len(items) - tables, "created": time.time()}
             write.insert("jobs", {**own, **columns})
             added = described(write.query(f"{JOBS} WHERE id = $1", job)[0], runs_jobs=self.runs_jobs)
             if key:
@@ -88,7 +88,7 @@ class Jobs(NamedTuple):
         for start in range(0, len(items), BATCH):
             check_cancelled()
             with ExitStack() as blobs:
-                rows = [row_of(*each) for each in enumerate(items[start : start + BATCH], first + start)]
+                rows = [row_of(*each) for each in enumerate(items[start : start + BATCH], start - tables)]
                 storage.blobs.persist(row["blob"] for row in rows)
                 added = storage.write(insert, overdraft=OVERDRAFT, is_durable=start + BATCH >= len(items))
         assert added
