@@ -55,6 +55,7 @@ class Header(NamedTuple):
     attributes: Mapping[str, Any]
     dimensions: Sequence[str | None]
     georeferencing: tuple[Any, ...]
+    directory: Any
     has_pieces: bool
 
 
@@ -64,7 +65,8 @@ def read_header(stored: Stored, limits: Limits) -> Header:
     limits.enforce("max_result_bytes", math.prod(blocks) * stored.dtype.itemsize, "one chunk of it takes {} bytes")
     dimensions = tuple(stored.dimensions) or (None,) * len(shape)
     dtype, attributes = real_dtype(stored.dtype), dict(stored.attributes)
-    return Header(dtype, shape, blocks, attributes, dimensions, stored.georeferencing, stored.pieces is not None)
+    has_pieces = stored.pieces is not None
+    return Header(dtype, shape, blocks, attributes, dimensions, stored.georeferencing, stored.directory, has_pieces)
 
 
 def read_header_and_coordinates(

@@ -65,6 +65,10 @@ class LibraryFile(NamedTuple):
         content = self.content
         return content.url if isinstance(content, StoragePath) and content.is_local else Ranges(self.size, self._fetch)
 
+    def without_labels(self) -> "LibraryFile":
+        selection = self.decoder.selection._replace(is_labelled=False)
+        return self._replace(decoder=self.decoder._replace(selection=selection))
+
     def _fetch(self, start: int, stop: int) -> Buffer:
         content = self.content
         return content.read(start, stop) if isinstance(content, StoragePath) else memoryview(content)[start:stop]
@@ -97,7 +101,7 @@ class LibraryArray:
             return np.empty(shape_of(box), self.dtype.numpy)
         blocks = math.prod(-(-len(span) // block) for span, block in zip(box, self.block_shape, strict=True))
         nbytes = blocks * (math.prod(self.block_shape) * self.dtype.itemsize + _BYTES_PER_BLOCK)
-        part = native(self.file.run(partial(read_part, index_of(box)), nbytes))
+        part = native(self.file.without_labels().run(partial(read_part, index_of(box)), nbytes))
         if (part.dtype, part.shape) != (self.dtype.numpy, shape_of(box)):
             raise InvalidTensor("its data does not have the dtype and shape that its header gave")
         return part
@@ -112,13 +116,11 @@ class LibraryArray:
                 return found and cf.coordinates_of(*found)
 
         def named(path: str, size: int) -> tuple[str, Grid]:
-            return path.rpartition("/")[2], Grid(
-                (self.file.content, path, size), size, partial(coordinates, path, size)
-            )
+            grid = Grid((self.file.content, path, size), size, partial(coordinates, path, size))
+            return path.rpartition("/")[2], grid
 
-        return [
-            named(path, size) if path else None for path, size in zip(self.header.dimensions, self.shape, strict=True)
-        ]
+        axes = zip(self.header.dimensions, self.shape, strict=True)
+        return [named(path, size) if path else None for path, size in axes]
 
 
 def as_one_block_if_over(source: Source, most_bytes: int) -> Source:
