@@ -2,6 +2,7 @@
 
 import io
 import struct
+import sys
 import zlib
 
 import imagecodecs
@@ -144,3 +145,10 @@ def test_what_a_png_output_holds(bench):
     for shape in [(4,), (3, 8, 8), (0, 2), (1, 2, 2, 3)]:
         with pytest.raises(errors.OutputMismatch, match="PNG holds height x width"):
             bench.submit(write(np.ones(shape, np.uint8)))
+
+
+@pytest.mark.parametrize(("uri", "library"), [("o.png", "imagecodecs"), ("o.tif", "tifffile")])
+def test_an_output_without_the_extra(bench, monkeypatch, uri, library):
+    monkeypatch.setitem(sys.modules, library, None)
+    with pytest.raises(errors.InvalidRequest, match=r'pip install ".\[formats\]"'):
+        bench.submit({"expr": "x", "inputs": {"x": [[True]]}, "outputs": [{"uri": uri}]})
