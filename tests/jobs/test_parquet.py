@@ -25,7 +25,7 @@ def encoded(columns, **options):
 
 def decoded(content, array=None):
     limits = Limits(max_result_bytes=2**16)
-    return read_content(require_format(content, FORMATS), content, Selection(array), limits, is_isolated=False)
+    return read_content(require_format(content, FORMATS), content, Selection(array), limits)
 
 
 def read(columns, array=None):
