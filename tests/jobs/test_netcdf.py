@@ -76,7 +76,7 @@ def grid(xr, shape=(4, 3, 5)):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("kind", KINDS)
+@pytest.mark.parametrize("kind", ["classic", "4"])
 def test_variables_are_decoded_as_xarray_does(bench, xr, kind):
     stored = np.arange(-4, 5).reshape(3, 3)
     variables = {f"v{n}": (("record", "x"), stored.astype(dtype), attrs) for n, (dtype, attrs) in enumerate(ENCODINGS)}

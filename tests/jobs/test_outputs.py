@@ -16,16 +16,16 @@ def write(values, uri, **options):
     return {"expr": "x", "inputs": {"x": values}, "outputs": [{"uri": uri, **options}]}
 
 
-@pytest.mark.parametrize("uri", ["o.nc", "o.csv", "o.npz", "o.safetensors", "o.JPG", "o.v2", "o.npy.gz"])
+@pytest.mark.parametrize("uri", ["o.h5", "o.csv", "o.npz", "o.safetensors", "o.JPG", "o.v2", "o.npy.gz"])
 def test_an_ending_that_cannot_be_written(bench, uri):
     with pytest.raises(errors.InvalidRequest, match=r"end it in \.npy.* or \.zarr"):
         bench.submit(write([1], uri))
 
 
 def test_an_ending_that_only_one_file_s_stem_gives(bench):
-    for name in ("a.npy", "b.nc.npy"):
+    for name in ("a.npy", "b.h5.npy"):
         bench.saved(name, [1])
-    with pytest.raises(errors.InvalidRequest, match=r"'out/b\.nc' ends in"):
+    with pytest.raises(errors.InvalidRequest, match=r"'out/b\.h5' ends in"):
         bench.submit({"expr": "x", "each": {"x": "*.npy"}, "outputs": [{"uri": "out/{stem}"}]})
 
 
