@@ -42,6 +42,7 @@ with (
     from tensorops.schemas.requests import OpItem, OpRequest, RunRequest
     from tensorops.service.cli import spreadsheets
     from tensorops.service.http import multipart
+    from tensorops.service.jobs.files.library_arrays import read_content
 
 LIMITS = EngineSettings(backend="reference", max_result_bytes=2**20)
 ENGINE = Engine(LIMITS)
@@ -169,7 +170,7 @@ TARGETS = {
     ),
     "v2": (in_v2, lambda: [v2_example()]),
     "multipart": (
-        lambda data: answer(multipart.decode("multipart/form-data; boundary=b", data, LIMITS)),
+        lambda data: answer(multipart.decode("multipart/form-data; boundary=b", read_content, data, LIMITS)),
         lambda: [FORM],
     ),
     "csv": (
