@@ -65,18 +65,20 @@ class OutputSpec(Model):
     shape: Annotated[list[Size | None], Field(max_length=32, fail_fast=True)] | None = None
     store: Annotated[StoredName | None, Field(description="Keep the result resident under this name")] = None
     ttl: Annotated[TimeToLive | None, Field(description="Seconds for which a stored result is kept")] = None
-    uri: Annotated[str | None, Field(description="In a job, where to write it: `a.npy`, `a.zarr` or `g.zarr/a`")] = None
+    uri: Annotated[
+        str | None, Field(description="In a job, where to write it, in the format that its ending names")
+    ] = None
     overwrite: Annotated[bool, Field(description="Whether the result may replace what is at `uri`")] = False
     skip_existing: Annotated[bool, Field(description="If `uri` is there, the item succeeds without running")] = False
     dims: Annotated[
         Annotated[list[NodeName], Field(max_length=32, fail_fast=True)] | None,
-        Field(description="A Zarr array's dimension names. By default, those that reach it from the inputs"),
+        Field(description="Its dimension names in Zarr or NetCDF. By default, those that reach it from the inputs"),
     ] = None
     chunks: Annotated[
         Annotated[list[Annotated[Size, Field(gt=0, lt=2**63)]], Field(max_length=32, fail_fast=True)] | None,
-        Field(description="The shape of a Zarr array's chunks"),
+        Field(description="The shape of its chunks in Zarr or NetCDF"),
     ] = None
-    attrs: Annotated[dict[str, JsonValue] | None, Field(description="A Zarr array's attributes")] = None
+    attrs: Annotated[dict[str, JsonValue] | None, Field(description="Its attributes in Zarr or NetCDF")] = None
 
     def __repr__(self) -> str:
         """It is a part of each call's key in the plan cache, and pydantic's own takes several times as long."""
@@ -230,7 +232,8 @@ class JobItem(Seeded):
         Annotated[dict[str, str | Location], Field(min_length=1, max_length=1)] | None,
         Field(
             description="An input's name and a pattern, such as `scenes/*.npy`: one item for each matching file, in "
-            "sorted order. `{stem}` in any `uri` of the item is the file's name without its ending"
+            "sorted order. `{stem}` in any `uri` of the item is the file's name without its ending. An output "
+            "whose `uri` ends in `.parquet`, and has no `{stem}`, is one table with a row for each file"
         ),
     ] = None
 

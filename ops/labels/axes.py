@@ -1,9 +1,10 @@
 """A named axis, the stored positions that it was cut from, and whether two of them line up."""
 
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 from itertools import accumulate
+from types import MappingProxyType
 from typing import NamedTuple, TypeAlias
 
 import numpy as np
@@ -14,16 +15,22 @@ from tensorops.schemas.dtypes import Array
 Positions: TypeAlias = range | Array
 Span: TypeAlias = tuple[Positions, Positions]
 _PADDING = -1  # the position of an element that comes from no stored one
+_SAME_PIXEL = 1e-3  # of a pixel: how far apart two rasters may lie
 _LONGEST_LISTED = 2**22  # Past this, positions that are no range are not kept.
 
 
 class Coordinates(NamedTuple):
     values: Array
     units: str | None = None
+    crs: str | None = None
+    """A name for the coordinate reference system of a raster."""
+    attributes: Mapping[str, str] = MappingProxyType({})
+    """What is kept when they are written, such as `long_name`."""
 
     def is_comparable(self, other: "Coordinates") -> bool:
         kinds = {"number" if each.values.dtype.kind in "biuf" else each.values.dtype.kind for each in (self, other)}
-        return len(kinds) == 1 and len({self.units, other.units} - {None}) <= 1
+        stated = ({self.units, other.units}, {self.crs, other.crs})
+        return len(kinds) == 1 and all(len(each - {None}) <= 1 for each in stated)
 
 
 @dataclass(frozen=True)
@@ -73,6 +80,13 @@ class Axis:
     def has_coordinates(self) -> bool:
         return self.grid is not None and self.grid.coordinates is not None
 
+    def coordinates(self) -> Coordinates | None:
+        """Those of its elements, if each lies at one stored position."""
+        if not (self.grid and self.span and _same(*self.span) and (stored := self.grid.coordinates)):
+            return None
+        positions = _listed(self.span[0])
+        return None if (positions == _PADDING).any() else stored._replace(values=stored.values[positions])
+
     def without_coordinates(self) -> "Axis":
         return Axis(self.name, self.inputs)
 
@@ -99,6 +113,34 @@ class Axis:
             return None
         positions = (low[:, None] + np.arange(length)[:: -1 if self._descends else 1]).ravel()
         return replace(self, span=(positions, positions))
+
+    def lies_on(self, name: str, grid: Grid) -> bool:
+        return self.name == name and self.grid is not None and self.grid.equals(grid)
+
+    def spacing(self) -> tuple[float, float] | None:
+        """The stored position of the first element and the step to the next, if they are evenly spaced.
+
+        One that is made from several lies at their middle, unless padding has cut it short or wrapped it round.
+        """
+        if not (self.grid and self.span and len(self.span[0])):
+            return None
+        low, high = map(_listed, self.span)
+        places, is_stored = np.arange(len(low)), low != _PADDING
+        if not is_stored.any():
+            return None
+        widths = (high - low)[is_stored]
+        usual = places[is_stored & (high - low == np.sort(widths)[len(widths) // 2])]
+        first, last = usual[0], usual[-1]
+        step = (low[last] - low[first]) / (last - first) if last > first else high[first] - low[first] + 1
+        lines = [((low[first] + high[first]) / 2 - first * step, step)]
+        if len(low) == self.grid.size and step == 1:  # as after `x - roll(x, 1)`, which is meant to stay in place
+            lines.insert(0, (0, 1))
+        for start, step in lines:
+            at = start + step * places
+            is_beyond = (at < 0) | (at > self.grid.size - 1)
+            if step and (~is_stored | is_beyond | ((low <= at) & (at <= high))).all():
+                return float(start), float(step)
+        return None
 
     def lines_up(self, other: "Axis") -> bool:
         """Whether each element is known to lie where the other's does. One made from several lies among them."""
@@ -160,7 +202,7 @@ def concatenated(parts: Sequence[tuple[Axis | None, int]]) -> Axis:
     grids = list({axis.grid.key: axis.grid for axis in axes if axis.grid}.values())
     *starts, total = accumulate((grid.size for grid in grids), initial=0)
     keys = tuple(grid.key for grid in grids)
-    joined = replace(joined, grid=Grid(keys, total, lambda: _end_to_end(grids)) if grids[1:] else grids[0])
+    joined = replace(joined, grid=Grid(keys, total, lambda: end_to_end(grids)) if grids[1:] else grids[0])
     if not all(axis.span for axis in axes) or sum(size for _, size in parts) > _LONGEST_LISTED:
         return joined
 
@@ -174,11 +216,11 @@ def concatenated(parts: Sequence[tuple[Axis | None, int]]) -> Axis:
     return replace(joined, span=(low, high))
 
 
-def _end_to_end(grids: Sequence[Grid]) -> Coordinates | None:
+def end_to_end(grids: Sequence[Grid]) -> Coordinates | None:
     found = [grid.coordinates for grid in grids if grid.coordinates]
     if len(found) < len(grids) or not all(map(found[0].is_comparable, found)):
         return None
-    return Coordinates(np.concatenate(_in_one_precision([each.values for each in found])), found[0].units)
+    return found[0]._replace(values=np.concatenate(_in_one_precision([each.values for each in found])))
 
 
 def _blended(axes: Sequence[Axis], *, is_paired: bool = False) -> Axis:
@@ -213,6 +255,9 @@ def _agree(first: Grid, on_first: Span, second: Grid, on_second: Span) -> bool:
     stored = (_listed(on_first[0]) != _PADDING) & (_listed(on_second[0]) != _PADDING)
     ends = [each.values[_listed(at)[stored]] for each, span in ((ours, on_first), (theirs, on_second)) for at in span]
     a, b, c, d = _in_one_precision(ends)
+    if ours.crs and theirs.crs and first.size > 1:  # Each file has rounded its own origin and pixel size.
+        slack = abs(ours.values[1] - ours.values[0]) * _SAME_PIXEL
+        a, b = np.minimum(a, b) - slack, np.maximum(a, b) + slack
     touch = ((a <= c) | (a <= d) | (b <= c) | (b <= d)) & ((c <= a) | (c <= b) | (d <= a) | (d <= b))
     return bool((touch | ((a != a) & (c != c))).all())
 

@@ -1,4 +1,4 @@
-"""The CF conventions for packed values, missing ones and times (8.1, 2.5.1 and 4.4), as xarray applies them to Zarr."""
+"""The CF conventions for packed values, missing ones and times (8.1, 2.5.1 and 4.4), as xarray applies them."""
 
 import base64
 import re
@@ -13,6 +13,8 @@ import numpy as np
 from tensorops.ops.labels.axes import Coordinates
 from tensorops.ops.labels.times import NANOSECONDS, Clock
 from tensorops.ops.planning.regions import Box, whole
+from tensorops.schemas.codecs.geotiff import CRS
+from tensorops.schemas.codecs.variables import DESCRIPTIVE
 from tensorops.schemas.dtypes import Array, DType
 from tensorops.schemas.errors import InvalidRequest, InvalidTensor, OutputMismatch
 from tensorops.schemas.messages import quote
@@ -23,10 +25,11 @@ from tensorops.service.jobs.files.sources import InMemory, Source, pieces_of
 DIMENSIONS = "_ARRAY_DIMENSIONS"
 """The attribute that has an array's dimension names in Zarr format 2."""
 
-HAS_NO_CLOCK = "units converts the times or durations of a Zarr array that is decoded, and this has none"
+HAS_NO_CLOCK = "units converts the times or durations of an array that is decoded, and this has none"
 
 _MISSING = ("_FillValue", "missing_value")
 _PACKING = ("scale_factor", "add_offset")
+_KEPT = (*DESCRIPTIVE, "units", "calendar", "dtype")
 _NOT_A_TIME = np.iinfo(np.int64).min
 _SPELLINGS = {  # Other units are not compared, since two spellings of one cannot be told from two units.
     "degrees": re.compile(r"deg(ree)?s?[_ ]?(n|north|e|east)?"),
@@ -137,7 +140,7 @@ class Decoded:
         raw = self.raw.read(box).view(self.seen_as)
         values = raw.astype(self.dtype.numpy)
         for missing in self.missing:
-            np.copyto(values, np.nan, where=(raw if self.clock else values) == missing)
+            np.copyto(values, np.nan, where=raw == missing)
         if self.scale is not None:
             values *= self.scale
         if self.offset is not None:
@@ -171,7 +174,9 @@ def decoded(raw: Source, attributes: Mapping[str, Any], units: str | None = None
     seen_as = np.dtype(f"{kind}{stored.itemsize}")
     scale, offset, fills, others = (_numbers(attributes, name) for name in (*_PACKING, *_MISSING))
     if scale.size > 1 or offset.size > 1:
-        raise InvalidTensor("its scale_factor and add_offset must each be one number")
+        raise InvalidTensor(
+            'its scale_factor and add_offset must each be one number; to use the stored values, say "decode": false'
+        )
     if seen_as != stored:
         fills = fills.astype(stored).view(seen_as)
     missing = tuple(number for number in (*fills, *others) if not np.isnan(number))
@@ -183,7 +188,10 @@ def decoded(raw: Source, attributes: Mapping[str, Any], units: str | None = None
         dtype = raw.dtype
     elif scale.size or offset.size:
         stays_whole = kind != "f" and scale.dtype.kind == "i" and not (offset.size or missing)
-        dtype = DType.INT64 if stays_whole else DType.FLOAT64
+        is_float32 = scale.dtype == np.float32 and (
+            not offset.size or (offset.dtype == np.float32 and (kind == "f" or stored.itemsize != 4))
+        )
+        dtype = DType.INT64 if stays_whole else DType.FLOAT32 if is_float32 else DType.FLOAT64
     elif missing and kind != "f":
         dtype = DType.FLOAT32 if stored.itemsize <= 2 else DType.FLOAT64
     else:
@@ -222,21 +230,49 @@ def _wanted(units: str | None, clock: Clock | None) -> Clock | None:
 
 
 def coordinates_of(values: Array, attributes: dict[str, Any]) -> Coordinates:
+    kept = {name: text for name in _KEPT if isinstance(text := attributes.get(name), str)}
+    return _comparable(values, attributes)._replace(attributes=kept)
+
+
+def encoded(coordinates: Coordinates) -> tuple[Array, dict[str, str]]:
+    """The values and attributes that `coordinates_of` reads as these. Times are counted in the longest exact unit."""
+    values, attributes = coordinates.values, dict(coordinates.attributes)
+    if values.dtype.kind != "m":
+        return values, attributes
+    step, code = (1, "m8[ns]") if values.dtype == "m8[ns]" else (1000, "m8[us]")
+    steps = values.astype(code).view(np.int64)
+    if coordinates.units == "durations":
+        if clock := nominal_clock_of(attributes):  # xarray may take them for plain numbers, so the unit must stay.
+            whole, rest = np.divmod(steps, ratio := clock.tick // step)
+            return steps / ratio if rest.any() else whole, attributes
+        since, attributes["dtype"] = "", "timedelta64[ns]"
+    else:
+        since, calendar = " since 1970-01-01", attributes.setdefault("calendar", "proleptic_gregorian")
+        steps = steps - (Clock.of(f"days{since}", calendar).epoch or 0) // step
+    unit, ratio = next((unit, tick // step) for unit, tick in NANOSECONDS.items() if not (steps % (tick // step)).any())
+    return steps // ratio, {**attributes, "units": unit + since}
+
+
+def _comparable(values: Array, attributes: dict[str, Any]) -> Coordinates:
     """In a form that does not depend on how they were stored. None of them may be missing (CF, section 5)."""
     if values.dtype.kind == "M":
         return Coordinates(values - np.datetime64(0, "D"), "real dates")
     if values.dtype.kind == "m":
         return Coordinates(values, "durations")
     if values.dtype.kind not in "biuf":
-        return Coordinates(np.array([each.decode() if type(each) is bytes else str(each) for each in values.tolist()]))
+        return Coordinates(
+            np.array([each.decode(errors="replace") if type(each) is bytes else str(each) for each in values.tolist()])
+        )
     packing = {name: attributes[name] for name in (*_PACKING, "_Unsigned") if name in attributes}
     values = decoded(InMemory(values.astype(values.dtype.newbyteorder("="))), packing)[0].read(whole(values.shape))
     with suppress(InvalidTensor, OverflowError):
-        if clock := _clock_of(attributes) or nominal_clock_of(attributes):
+        clock = _clock_of(attributes) or nominal_clock_of(attributes)
+        # A time that was never written is NaN, or NetCDF's default fill value.
+        if clock and (values.dtype.kind != "f" or (abs(values) < np.float64(2**63)).all()):
             return Coordinates(clock.elapsed(values), f"{clock.timeline} dates" if clock.timeline else "durations")
     units = str(attributes.get("units", "")).strip()
     spellings = (name for name, forms in _SPELLINGS.items() if forms.fullmatch(units.lower()))
-    return Coordinates(values, next(spellings, units if " since " in units else None))
+    return Coordinates(values, next(spellings, units if " since " in units else None), attributes.get(CRS))
 
 
 @np.errstate(invalid="ignore")

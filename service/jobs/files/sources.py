@@ -28,6 +28,7 @@ from tensorops.service.store.files.errors import is_storage_error, storage_error
 from tensorops.service.store.files.paths import StoragePath
 
 _PIECE_BYTES = 16 * MIB
+_MOST_CHUNKS_AT_ONCE = 256
 _SHORTEST_REQUEST = 64 * KIB  # Below this, a remote read spends its time on the round trip.
 _LONGEST_DETOUR = 16 * MIB
 _REQUESTS_AT_ONCE = 32 * MIB
@@ -104,7 +105,7 @@ class RawFile:
                 part = self._fetch(box[::-1], layout.shape[::-1]).T
             else:
                 part = self._fetch(box or (range(1),), layout.shape or (1,)).reshape(shape_of(box))
-        return _native(part)
+        return native(part)
 
     def _fetch(self, box: Box, shape: Shape) -> Array:
         """One request for each position on the leading axes, covering the box on one axis and all of the later ones."""
@@ -157,7 +158,12 @@ class Zarr:
         if 0 in shape_of(box):
             return np.empty(shape_of(box), self.dtype.numpy)
         with users_storage(self.uri), decoding(f"a chunk of the Zarr array {quote(self.uri)} is damaged"):
-            return _native(np.asarray(self.array[index_of(box)]))
+            return native(np.asarray(self.array[index_of(box)]))
+
+
+def is_one_block(source: Source) -> bool:
+    """Whether reading any of it decodes all of it, as with a photograph."""
+    return source.block_shape == source.shape
 
 
 def pieces_of(source: Source) -> Iterator[Box]:
@@ -169,6 +175,21 @@ def pieces_of(source: Source) -> Iterator[Box]:
         for tile in map(tiling.tile, range(tiling.total)):
             check_cancelled()
             yield (*(range(part.start, part.stop) for part in tile), *whole(source.shape[len(tile) :]))
+
+
+def runs_of_chunks(shape: Shape, chunks: Shape, itemsize: int) -> Iterator[Box]:
+    """Boxes of whole chunks that cover the shape."""
+    if 0 in shape:
+        return iter(())
+    counts = tuple(-(-size // chunk) for size, chunk in zip(shape, chunks, strict=True))
+    most = min(max(_PIECE_BYTES // (math.prod(chunks) * itemsize), 1), _MOST_CHUNKS_AT_ONCE)
+    run = Tiling.of(counts, most).tile_shape if shape else ()
+    steps = [count * chunk for count, chunk in zip((1,) * (len(shape) - len(run)) + run, chunks, strict=True)]
+    spans = (
+        [range(at, min(at + step, size)) for at in range(0, size, step)]
+        for size, step in zip(shape, steps, strict=True)
+    )
+    return itertools.product(*spans)
 
 
 def read_whole(source: Source) -> Array:
@@ -212,5 +233,5 @@ def zarr_store(path: StoragePath, *, read_only: bool = False) -> Any:
     return FsspecStore.from_url(path.url, read_only=read_only)
 
 
-def _native(array: Array) -> Array:
+def native(array: Array) -> Array:
     return clean_bools(Tensor.of(array).values)

@@ -19,6 +19,7 @@ from tensorops.service.jobs.files.destinations import Destination
 from tensorops.service.jobs.files.opening import Opened, open_source
 from tensorops.service.jobs.files.roots import Roots
 from tensorops.service.jobs.files.sources import Source, read_whole
+from tensorops.service.jobs.files.stacks import open_stack, require_not_stacked
 from tensorops.service.jobs.items.labelling import Labelled, Labeller, require_no_time_units
 from tensorops.service.jobs.items.plans import Compute, ItemPlan, Planner, StreamedPlan
 from tensorops.service.residents import refs
@@ -28,6 +29,7 @@ from tensorops.service.store.tensors.residents import Resident
 _READ_AT_ONCE = 64 * KIB  # so that a small tensor can decide a shape
 _SMALL_WORK = 2**26
 _SMALL_RESULT = 2 * MIB
+_FEW_FILES = 256
 _SMALL_INPUT = 16 * MIB
 
 
@@ -61,8 +63,13 @@ class Item(NamedTuple):
     stores: bool = False
 
     @property
+    def files(self) -> list[Opened]:
+        """All that it reads, with those of its stacks."""
+        return [file for given in self.opened.values() for file in given.stacked or [given]]
+
+    @property
     def replaces_an_input(self) -> bool:
-        return any(output.path == file.path for output in self.destinations for file in self.opened.values())
+        return any(output.path == file.path for output in self.destinations for file in self.files)
 
     @property
     def has_names(self) -> bool:
@@ -75,11 +82,19 @@ class Item(NamedTuple):
     @property
     def is_small(self) -> bool:
         """Whether it is quick and takes little memory, so that it can go in a batch, and beside a large item."""
-        if not isinstance(self.plan, Prepared) or self.plan.plan.work > _SMALL_WORK:
+        if not isinstance(self.plan, Prepared) or self.plan.plan.work > _SMALL_WORK or len(self.files) > _FEW_FILES:
             return False
         read = sum(given.nbytes for given in self.call.inputs.values() if isinstance(given, Tensor) and given.origin)
         returned = sum(each.value.nbytes for each in self.plan.results if not (each.spec and each.spec.uri))
         return max(read, self.plan.plan.most_bytes) <= _SMALL_INPUT and returned <= _SMALL_RESULT
+
+    @property
+    def peak_bytes(self) -> int | None:
+        """Roughly its memory, if it runs in one piece on the CPU. Decoding an input may take a second copy."""
+        if not isinstance(self.plan, Prepared) or self.plan.plan.uses_a_gpu:
+            return None
+        unread = (given for given in self.call.inputs.values() if isinstance(given, Tensor) and given.array is None)
+        return 2 * sum(given.nbytes for given in unread) + self.plan.plan.most_bytes
 
     def restored(self, spec: OutputSpec) -> OutputSpec:
         """An entry of the call's `outputs`, with its real `uri`."""
@@ -98,8 +113,12 @@ class ItemChecker:
         view.roots = self._roots(tuple(allowed), start=start)
         return view
 
-    def check(self, document: Any, saved: Saved, *, is_old: bool = False) -> Item:
+    def check(self, document: Any, saved: Saved, *, is_old: bool = False, is_isolated: bool = False) -> Item:
+        """`is_isolated` has files decoded in another process, for a caller that serves others too."""
         limits, sources, opened, versions = self.settings, {}, {}, {}
+        open_file = partial(
+            open_source, roots=self.roots, limits=limits, reads_times=not is_old, is_isolated=is_isolated
+        )
 
         def read(given: Any) -> Input:
             if type(given) is not dict or not given.keys() & {"ref", "uri"}:
@@ -111,7 +130,9 @@ class ItemChecker:
                 versions[ref.ref] = found.version
             else:
                 location = validate(Location, given)
-                opened[id(location)] = open_source(location, self.roots, limits, reads_times=not is_old)
+                opened[id(location)] = (
+                    open_stack(location, self.roots, limits, open_file) if location.stack else open_file(location)
+                )
                 source, placement = opened[id(location)].source, placement_of(location.device, location.tile_set)
                 tensor = Tensor(source.dtype, source.shape, placement, None, location)
                 refs.require_as_described("it", tensor, location)
@@ -143,11 +164,15 @@ class ItemChecker:
         for number, spec in enumerate(entries):
             if spec and spec.uri is not None:
                 if item.is_old:
-                    destinations.append(Destination.of(item.restored(spec), self.roots, may_get_dims=False))
+                    destinations.append(Destination.of(item.restored(spec), self.roots, is_old=True))
                 else:
                     labelled = item.labelled[number] if item.labelled else None
                     is_scalar = is_planned and not results[number].value.shape
-                    destinations.append(self._destination(item, spec, labelled, is_scalar=is_scalar))
+                    destination = self._destination(item, spec, labelled, is_scalar=is_scalar)
+                    name = results[number].name if results else spec.label or "output"
+                    dims = labelled.dims if labelled and (is_planned or compute) else ()
+                    metadata = destination.writer.describe(name, dims, item.opened.values())
+                    destinations.append(destination._replace(metadata=metadata))
                 if is_planned:
                     destinations[-1].require_suits(results[number].value.dtype, results[number].value.shape)
                 if item.labelled and (is_planned or compute):
@@ -170,7 +195,9 @@ class ItemChecker:
 
     def _destination(self, item: Item, spec: OutputSpec, labelled: Labelled | None, *, is_scalar: bool) -> Destination:
         destination = Destination.of(item.restored(spec), self.roots)
-        if labelled and destination.is_zarr:
+        for given in item.opened.values():
+            require_not_stacked(destination.uri, destination.path, given.location, self.roots)
+        if labelled and destination.takes_dims:
             destination = destination._replace(spec=labelled.described(destination.spec))
         if is_scalar and destination.member and destination.spec.dims is None:
             destination = destination._replace(spec=destination.spec.model_copy(update={"dims": []}))

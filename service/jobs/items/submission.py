@@ -14,10 +14,12 @@ from tensorops.schemas.limits import KIB, MIB, TRUSTED
 from tensorops.schemas.messages import about, quote
 from tensorops.schemas.seeds import given_or_drawn
 from tensorops.service.jobs.files.destinations import Destination
+from tensorops.service.jobs.files.patterns import Match, matches
 from tensorops.service.jobs.files.roots import Roots
 from tensorops.service.jobs.files.sources import InMemory, Source
 from tensorops.service.jobs.items import each
 from tensorops.service.jobs.items.checking import Item, ItemChecker, may_skip
+from tensorops.service.jobs.items.gathering import IN_TABLE, Table, check_table, split_off_table
 from tensorops.service.store.files.paths import StoragePath
 from tensorops.service.store.migrations.documents import stamp
 from tensorops.service.store.pins import Pins
@@ -37,6 +39,8 @@ class Checked(NamedTuple):
     inputs: Sequence[StoragePath] = ()
     stem: str | None = None
     """The file's, if the payload is a template that it shares with the others of an `each`."""
+    is_table: bool = False
+    """Whether it stands for the table that gathers the others of its `each`."""
 
 
 class Submission:
@@ -48,7 +52,13 @@ class Submission:
             lambda index: self._items_of(index, documents[index]), range(len(documents))
         )
         _require_independent(by_index)
-        self.items = [item for items in by_index for item in items]
+        self.items, self.tables = list[Checked](), list[Checked]()
+        for items in by_index:
+            start = len(self.items)
+            self.items += [item for item in items if not item.is_table]
+            if (last := items[-1]).is_table:
+                table = Table(last.destinations[0].spec, start, len(self.items))
+                self.tables.append(last._replace(payload=table.encode()))
 
     @property
     def has_pins(self) -> bool:
@@ -77,13 +87,16 @@ class Submission:
             if item is None:
                 return [Checked(True, payload, _usable(self._destinations(document)))]
             is_small = item.is_small and len(payload) <= MIB
-            inputs = [file.path for file in item.opened.values()]
+            inputs = [file.path for file in item.files]
             return [Checked(is_small, payload, _usable(item.destinations), item.stores, None, inputs)]
+
+    def _check_item(self, document: Any) -> Item:
+        return self._checker.check(document, self, is_isolated=True)
 
     def _check(self, document: Any) -> Item | None:
         """`None` for an item that is to be skipped, and whose input files are no longer there to be read."""
         try:
-            return self._checker.check(document, self)
+            return self._check_item(document)
         except (NotFound, InvalidTensor):
             if not may_skip(document) or not all(
                 found.require_usable() for found in self._destinations(document) if found.spec.skip_existing
@@ -95,8 +108,10 @@ class Submission:
 
     def _expanded(self, document: dict[str, Any]) -> list[Checked]:
         """The item is checked with one file. What is wrong with another fails only the item for that file."""
-        template, checker = each.Template(document), self._checker
-        found = each.matches(template.pattern, checker.roots)
+        document, table = split_off_table(document, (checker := self._checker).settings)
+        template, tables = each.Template(document), []
+        with about("", "each"):
+            found = matches(template.pattern, checker.roots)
         with self._lock:
             self._count += len(found) - 1
             checker.settings.enforce("max_job_items", self._count, "the job has {} items", "split it")
@@ -111,30 +126,38 @@ class Submission:
                     f"{quote(file.uri)} is in {quote(file.clock.units)}, and other files may count otherwise; "
                     f'to convert them all, give that input "units": "{file.clock.units}"'
                 )
+        if table:
+            skipped = check_table(destination := Destination.of(table, checker.roots), sample, checker.engine)
+            tables += [Checked(False, b"", [destination], is_table=True)] if skipped is None else []
+            document = {**document, IN_TABLE: skipped or []}
         listed = {own.path for own in self._destinations(template.item(tried.uri, tried.stem))}
         of_the_program = [own for own in sample.destinations if own.path not in listed]
         overwrites = any(own.spec.overwrite for own in sample.destinations)
         is_shared = len(whole := msgpack.encode_to_keep(stamp(document))) > _LARGEST_COPIED
+        is_small_by_size: dict[int, bool] = {}
 
-        def checked(match: each.Match) -> Checked:
+        def checked(match: Match) -> Checked:
             item, is_small = template.item(match.uri, match.stem), sample.is_small
             inputs = _input_paths(item, checker.roots, besides=None if overwrites else match.uri)
             # A file of another size may be another kind of work.
             if match.size and tried.size and (match.size > 2 * tried.size if is_small else 2 * match.size < tried.size):
                 with suppress(TensorOpsError):
-                    is_small = checker.check(item, self).is_small
+                    if (bits := match.size.bit_length()) not in is_small_by_size:
+                        is_small_by_size[bits] = self._check_item(item).is_small
+                    is_small = is_small_by_size[bits]
+            item |= {IN_TABLE: document[IN_TABLE]} if table else {}
             payload, stem = (whole, match.stem) if is_shared else (msgpack.encode_to_keep(stamp(item)), None)
             destinations = _usable([*self._destinations(item), *of_the_program])
             return Checked(is_small, payload, destinations, sample.stores, match.uri, inputs, stem)
 
-        return checker.roots.threads.map(checked, found)
+        return [*checker.roots.threads.map(checked, found), *tables]
 
-    def _sample(self, template: each.Template, found: Sequence[each.Match]) -> tuple[each.Match, Item]:
+    def _sample(self, template: each.Template, found: Sequence[Match]) -> tuple[Match, Item]:
         """A file that passes the item's checks. If none of a few from all over the list does, the item is at fault."""
         errors = []
         for match in found[:: -(-len(found) // _MOST_TRIED)]:
             try:
-                return match, self._checker.check(template.item(match.uri, match.stem), self)
+                return match, self._check_item(template.item(match.uri, match.stem))
             except (Forbidden, Unavailable):
                 raise
             except TensorOpsError as error:
@@ -153,8 +176,9 @@ def _seeded(document: dict[str, Any]) -> dict[str, Any]:
 
 def _input_paths(item: dict[str, Any], roots: Roots, besides: str | None) -> list[StoragePath]:
     files = (given for given in item["inputs"].values() if type(given) is dict and type(given.get("uri")) is str)
-    paths = [(roots.resolve(given["uri"]), given.get("array")) for given in files if given["uri"] != besides]
-    return [*(path for path, _ in paths), *(path / array for path, array in paths if array)]
+    single = (given for given in files if given["uri"] != besides and not given.get("stack"))
+    paths = [(roots.resolve(given["uri"]), given.get("array")) for given in single]
+    return [*(path for path, _ in paths), *(path / array for path, array in paths if type(array) is str)]
 
 
 def _usable(destinations: Sequence[Destination]) -> Sequence[Destination]:
