@@ -176,7 +176,7 @@ def test_npy_and_zarr_in_s3(tmp_path, s3):
 
 
 @pytest.mark.servers
-def test_replicas_gather_parquet_files_in_s3(tmp_path, s3):
+def test_gathering_parquet_files_in_s3(tmp_path, s3):
     import pyarrow as pa
     import pyarrow.parquet as pq
 
@@ -190,17 +190,12 @@ def test_replicas_gather_parquet_files_in_s3(tmp_path, s3):
     put("large", 20_000)
     s3.pipe("bucket/tables/in/small.parquet", b"PAR1 and no more")
     each = {"x": {"uri": "in/*.parquet", "array": ["b", "a"]}}
-    with backing.Postgres(tmp_path / "postgres.log") as postgres:
-        shared = {"database_url": postgres.url, "object_store": "s3://bucket/own", "allow_root": ["s3://bucket/tables"]}
-        with (
-            closing(Bench(tmp_path, "here", **shared)) as here,
-            closing(Bench(tmp_path, "there", data_dir=tmp_path / "there", **shared)) as there,
-        ):
-            job = here.submit({"expr": "max(x, axis=0)", "each": each, "outputs": [{"uri": "all.parquet"}]})
-            assert (there.finish(job).state, gathered()) == ("failed", [[1, 19_999]])
-            put("small", 3)
-            there.manager.retry(job)
-            assert (here.finish(job).state, gathered()) == ("succeeded", [[1, 19_999], [1, 2]])
+    with closing(Bench(tmp_path, allow_root=["s3://bucket/tables"])) as bench:
+        job = bench.submit({"expr": "max(x, axis=0)", "each": each, "outputs": [{"uri": "all.parquet"}]})
+        assert (bench.finish(job).state, gathered()) == ("failed", [[1, 19_999]])
+        put("small", 3)
+        bench.manager.retry(job)
+        assert (bench.finish(job).state, gathered()) == ("succeeded", [[1, 19_999], [1, 2]])
 
 
 @pytest.mark.servers

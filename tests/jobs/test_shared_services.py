@@ -80,6 +80,26 @@ def test_a_version_is_copied_once_for_the_workers_of_other_folders(tmp_path, pos
         assert not here.manager._in_store.jobs()
 
 
+def test_one_replica_gathers_the_rows_that_another_computed(tmp_path, postgres):
+    import pyarrow.parquet as pq
+
+    postgres.query("CREATE DATABASE gathered")
+    url = backing.with_database(postgres.url, "gathered")
+    with (
+        closing(Bench(tmp_path, "here", database_url=url)) as here,
+        closing(Bench(tmp_path, "there", database_url=url, data_dir=tmp_path / "there")) as there,
+    ):
+        here.saved("a.npy", 1)
+        (here.root / "b.npy").write_bytes(b"junk")
+        job = here.submit({"expr": "-x", "each": {"x": "*.npy"}, "outputs": [{"uri": "all.parquet"}]})
+        here.worker._serve(here.leases.take())
+        assert there.finish(job).state == "failed"
+        here.saved("b.npy", 2)
+        there.manager.retry(job)
+        assert here.finish(job).state == "succeeded"
+        assert pq.read_table(here.root / "all.parquet")["output"].to_pylist() == [-1, -2]
+
+
 def test_a_url_with_two_hosts(tmp_path, postgres):
     url = f"postgresql://test@127.0.0.1:{free_port()},127.0.0.1:{postgres.port}/postgres"
     with closing(Bench(tmp_path, database_url=url)) as bench:
