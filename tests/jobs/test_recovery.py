@@ -181,8 +181,8 @@ def test_gathering_parquet_files_in_s3(tmp_path, s3):
     import pyarrow.parquet as pq
 
     def put(name, rows):
-        with s3.open(f"bucket/tables/in/{name}.parquet", "wb") as file:
-            pq.write_table(pa.table({"a": np.arange(rows), "b": np.ones(rows, np.int8)}), file)
+        pq.write_table(pa.table({"a": np.arange(rows), "b": np.ones(rows, np.int8)}), file := io.BytesIO())
+        s3.pipe(f"bucket/tables/in/{name}.parquet", file.getvalue())
 
     def gathered():
         return pq.read_table(pa.BufferReader(s3.cat("bucket/tables/all.parquet")))["output"].to_pylist()
