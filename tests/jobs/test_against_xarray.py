@@ -41,6 +41,8 @@ def dataset(xr, rng, coordinates, dims, time_name):
     variables = {"v": (dims, values), "mask": (dims, rng.random(shape) < 0.5), time_name: (dims, stamps)}
     made = xr.Dataset(variables, {name: coordinates[name] for name in dims})
     made.v.encoding = dict(ENCODINGS[rng.integers(len(ENCODINGS))])
+    for name in variables:
+        made[name].encoding["chunks"] = (shape[0] // 2, *shape[1:])  # A single chunk would not be streamed.
     if "time" in dims and rng.random() < 0.5:
         made.time.encoding = {"units": "hours since 1900-01-01"}
     return made
