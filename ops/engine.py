@@ -89,11 +89,9 @@ class _Stage(NamedTuple):
 
 class Engine:
     def __init__(self, settings: EngineSettings, on_compiled: Callable[[str], None] = lambda outcome: None) -> None:
-        self.limits = settings
+        self.limits, self.threads = settings, Threads(settings.kernel_threads)
         self.backend: HostBackend = (
-            CpuBackend(
-                Threads(settings.kernel_threads), KernelCache(settings.cache_dir, settings.max_kernels, on_compiled)
-            )
+            CpuBackend(self.threads, KernelCache(settings.cache_dir, settings.max_kernels, on_compiled))
             if settings.backend == "cpu"
             else ReferenceBackend()
         )

@@ -1,11 +1,9 @@
-"""A mean over daily NetCDF files of 721 x 1,440 cells, against xarray's open_mfdataset on Dask's threads."""
+"""A mean over daily NetCDF files of 721 x 1,440 cells, against xarray's open_mfdataset on Dask, in each engine."""
 
 import os
-import warnings
 from collections.abc import Iterator
 from functools import partial
 from pathlib import Path
-from time import perf_counter
 from typing import Any
 
 import numpy as np
@@ -13,6 +11,7 @@ import numpy as np
 from benchmarks.harness.rows import OURS, Figures, Missing, Row
 from benchmarks.harness.run import Run
 from benchmarks.harness.timing import interleave
+from benchmarks.harness.workers import Worker
 from benchmarks.suites.jobs import started_jobs
 
 _DAYS = 31
@@ -42,8 +41,11 @@ def _mean(run: Run, case: str, options: dict[str, Any]) -> Iterator[Row]:
         "outputs": [{"uri": "ours.nc", "overwrite": True}],
     }
     memory = Figures(f"{case}, ten times as many, private memory of server, worker and decoders", "B")
-    with started_jobs(run, folder) as jobs:
-        turns = {OURS: partial(jobs.seconds, item), "xarray": partial(_with_xarray, folder, options["engine"])}
+    with started_jobs(run, folder) as jobs, Worker("xarray", {}) as peer:
+        turns = {OURS: partial(jobs.seconds, item)}
+        for engine in ("netcdf4", options["engine"]):
+            peer.load(name := f"xarray/{engine}", "benchmarks.libraries.xarray:mean_of_days", folder, engine)
+            turns[name] = partial(lambda name: peer.once(name)[0], name)
         for turn in turns.values():
             turn()
         figures = interleave(Figures(case), turns, run.rounds)
@@ -72,12 +74,3 @@ def _write_days(folder: Path, days: range, options: dict[str, Any]) -> None:
         data = xr.Dataset({"t": (list(coordinates), np.roll(field, 7 * day, axis=1)[None])}, coordinates)
         data.to_netcdf(folder / f"day{day:03}.nc", **options)
     os.sync()
-
-
-def _with_xarray(folder: Path, engine: str) -> float:
-    import xarray as xr
-
-    start = perf_counter()
-    with warnings.catch_warnings(action="ignore"), xr.open_mfdataset(f"{folder}/day*.nc", engine=engine) as days:
-        days.t.mean("time").compute().to_netcdf(folder / "xarray.nc", engine="h5netcdf")
-    return perf_counter() - start

@@ -1,6 +1,7 @@
 """Runs a program beside another, or beside a device's values, and reports on each node and each output."""
 
 from collections.abc import Iterator, Mapping
+from itertools import compress
 from typing import Any
 
 from tensorops.ops.comparing import distance
@@ -22,7 +23,7 @@ from tensorops.schemas.messages import about, validate
 from tensorops.schemas.replies import seed_field
 from tensorops.schemas.seeds import given_or_drawn
 
-_COPIES = 6  # of the results: themselves, the other side's in their form, and those computed again from either
+_COPIES = 8  # of the results: themselves, the other side's in their form, and those computed again from either
 
 
 class Diff:
@@ -71,19 +72,16 @@ class Diff:
 
     def add(self, sample: Sample) -> None:
         own, twins = self._own, self._twins
-        own.execute(sample.own)
         if twins and sample.other:
-            with about("the other model", "against"):
-                twins.execute(sample.other)
+            twins.execute(sample.own, sample.other)
+        else:
+            own.execute(sample.own)
         theirs = twins.tensors() if twins else self._dump.tensors(own)
         if not self._count:
             self._start(theirs)
-        number = None if self._is_alone else self._count
-        fitting = {
-            name: theirs[name]
-            for name, tally in self._layers.items()
-            if tally.add(own.tensors[name], theirs.get(name), number)
-        }
+        names, number = list(self._layers), None if self._is_alone else self._count
+        fits = own.threads.map(lambda name: self._layers[name].add(own.tensors[name], theirs.get(name), number), names)
+        fitting = {name: theirs[name] for name in compress(names, fits)}
         for output in self._outputs:
             output.add(own.tensors, twins.other.tensors if twins else theirs)
         self._count_own_differences(fitting | {name: theirs[name] for name in own.inputs if name in theirs})

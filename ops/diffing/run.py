@@ -31,7 +31,7 @@ class Run:
     """It holds the tensors of the latest call. All its calls have one graph, and give the same `inputs`."""
 
     def __init__(self, engine: Engine, call: Call, inputs: Collection[str], program: Program) -> None:
-        self._engine, self._call, self.program = engine, call, program
+        self._engine, self._call, self.program, self.threads = engine, call, program, engine.threads
         self._nodes = {node.name: (place, node) for place, node in enumerate(call.graph.nodes)}
         self._wanted = list(self._layers_and_outputs(call.graph))
         numbered = [Output(*output[:2], str(number)) for number, (_, output) in enumerate(self._wanted)]
@@ -117,11 +117,14 @@ class Run:
         read += [edge.source for each in steps for node in each.nodes for edge in node.edges]
         return [constants[source].params["array"] for source in read if source in constants]
 
-    def sweep(self, passed_on: Callable[[str, Array], Array]) -> dict[str, Array]:
-        """Each step's result, if any, when the readers of each tensor get what `passed_on` makes of it."""
+    def sweep(self, passed_on: Callable[[str, Array], Array], known: Mapping[str, Array] = {}) -> dict[str, Array]:
+        """Each step's result, if any, when the readers of each tensor get what `passed_on` makes of it.
+
+        The `known` results are not computed again.
+        """
         values, results = {name: passed_on(name, self.tensors[name].array) for name in self.inputs}, {}
         for name in self.steps:
-            if (result := self.replay(name, values)) is not None:
+            if (result := known[name] if name in known else self.replay(name, values)) is not None:
                 results[name] = result
             values[name] = passed_on(name, results.get(name, self.tensors[name].array))
         return results

@@ -2,7 +2,9 @@
 
 from collections import defaultdict
 from collections.abc import Mapping
+from contextlib import nullcontext
 from functools import partial
+from itertools import takewhile
 
 import numpy as np
 
@@ -18,6 +20,7 @@ from tensorops.ops.diffing.run import Run
 from tensorops.ops.graphs.graph import Call, Node
 from tensorops.schemas.diffing import MOST_DB
 from tensorops.schemas.dtypes import Array
+from tensorops.schemas.messages import about
 
 _WITH_A_GAIN = 3  # of the worst layers; each costs one more run of the model
 
@@ -35,9 +38,14 @@ class Twins:
         self._gains: dict[str, dict[str, tuple[Ratio, Ratio]]] = defaultdict(dict)
         """For a layer and an output, its ratio with that layer's own loss and without."""
 
-    def execute(self, call: Call) -> None:
-        """The first model has run already."""
-        self.other.execute(call)
+    def execute(self, own: Call, other: Call) -> None:
+        """Side by side, so that one is planned while the other waits for the compiler."""
+
+        def execute(run: Run) -> None:
+            with about("the other model", "against") if run is self.other else nullcontext():
+                run.execute(other if run is self.other else own)
+
+        self.own.threads.map(execute, [self.own, self.other])
         if not self.outputs:
             self.outputs = paired_outputs(self.own, self.other)
             outputs = {name: theirs for name, theirs in self.outputs if name is not None and theirs is not None}
@@ -143,14 +151,18 @@ class Twins:
             values = self.own.tensors[name]._replace(array=result)
             return Values(values.real() + errors[name]).stored_as(values)
 
-        def outputs_without(spared: str | None) -> dict[str, Values]:
-            results = self.own.sweep(change := partial(with_error, spared))
+        def outputs_of(results: Mapping[str, Array], spared: str | None) -> dict[str, Array]:
             real = (name for name in self.own.outputs if name in results and self.own.tensors[name].is_real)
-            return {name: self.own.tensors[name]._replace(array=change(name, results[name])) for name in real}
+            return {
+                name: self.own.tensors[name]._replace(array=with_error(spared, name, results[name])).real()
+                for name in real
+            }
 
-        with_all = outputs_without(None) if self._worst else {}
+        results = self.own.sweep(partial(with_error, None)) if self._worst else {}
+        with_all = outputs_of(results, None)
         for layer in self._worst:
-            for name, without in outputs_without(layer).items():
+            unchanged = {name: results[name] for name in takewhile(layer.__ne__, results)}
+            for name, without in outputs_of(self.own.sweep(partial(with_error, layer), unchanged), layer).items():
                 ratios = self._gains[layer].setdefault(name, (Ratio(), Ratio()))
                 for ratio, values in zip(ratios, (with_all.get(name, without), without), strict=True):
-                    ratio.add(self.own.tensors[name].real(), values.real())
+                    ratio.add(self.own.tensors[name].real(), values)

@@ -14,6 +14,7 @@ from tensorops.ops.engine import Engine
 from tensorops.ops.files import read_or_map
 from tensorops.ops.programs import Program
 from tensorops.ops.settings import EngineSettings
+from tensorops.schemas.codecs import tensor_files
 from tensorops.schemas.diffing import MOST_DB, DiffRequest
 from tensorops.schemas.errors import InvalidRequest, NotFound
 from tensorops.schemas.inputs import read_input
@@ -22,6 +23,7 @@ from tensorops.schemas.messages import about, listing, validate
 from tensorops.schemas.program_files import TFLITE, read
 from tensorops.service.cli.comparing import tolerance_of
 from tensorops.service.cli.display import print_json, print_seed, print_table, printable, progress_bar
+from tensorops.service.cli.files import read_array
 
 _LONGEST_NAME = 40
 _MOST_NAMED = 3  # of the worst layers
@@ -100,9 +102,11 @@ def _filed(arguments: Sequence[str]) -> list[files.Filed]:
     for argument in arguments:
         name, _, path = ("", "", argument) if Path(argument).exists() else argument.rpartition("=")
         with about(printable(path)):
-            filed = files.filed_in(
-                path, read_or_map(Path(path)) if Path(path).is_file() else Path(path).read_bytes(), TRUSTED
-            )
+            content = read_or_map(Path(path)) if Path(path).is_file() else Path(path).read_bytes()
+            if isinstance(form := tensor_files.format_of(content), tensor_files.LibraryFormat):
+                filed = [files.Filed(Path(path).stem, read_array(form, content), is_named=False)]
+            else:
+                filed = files.filed_in(path, content, TRUSTED)
         found += [each._replace(name=name, is_named=True) for each in filed] if name else filed
     return found
 

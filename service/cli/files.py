@@ -12,7 +12,7 @@ from typing import Any, BinaryIO, get_args
 import numpy as np
 
 from tensorops.ops.files import read_or_map, replacing
-from tensorops.schemas.codecs import JSON, npy, safetensors, tensor_files
+from tensorops.schemas.codecs import JSON, Buffer, npy, safetensors, tensor_files
 from tensorops.schemas.codecs import text as text_codec
 from tensorops.schemas.codecs.stored import Selection
 from tensorops.schemas.dtypes import Array, DType
@@ -80,12 +80,16 @@ def _read_file(path: Path, suffix: str, csv_format: spreadsheets.Format) -> Any:
     content = read_or_map(path) if path.is_file() else path.read_bytes()  # a pipe cannot be mapped
     form = tensor_files.format_of(content)
     if form := form or (tensor_files.NPY if path.suffix.lower() == ".npy" else None):
-        from tensorops.service.jobs.files.library_arrays import read_content
-
-        return read_content(form, content, _selection(suffix, form.options), _ANY_SIZE)
+        return read_array(form, content, suffix)
     if path.suffix.lower() == ".json" or text_codec.decode(bytes(content[:256])).lstrip().startswith(("[", "{")):
         return _from_document(JSON.decode(content, TRUSTED), suffix)
     return _from_document(spreadsheets.read(bytes(content), csv_format, may_round=bool(suffix)), suffix)
+
+
+def read_array(form: tensor_files.Format | tensor_files.LibraryFormat, content: Buffer, suffix: str = "") -> Array:
+    from tensorops.service.jobs.files.library_arrays import read_content
+
+    return read_content(form, content, _selection(suffix, form.options), _ANY_SIZE)
 
 
 def _from_document(document: Any, suffix: str) -> Any:

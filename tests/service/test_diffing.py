@@ -150,6 +150,17 @@ def test_samples_give_one_reply_by_every_route(pair, http, client, capsys):
         refusal(http.post("/v1/programs/float/diff", json=body | more), "invalid_request")
 
 
+def test_the_command_takes_images_as_samples(tmp_path, capsys):
+    from PIL import Image
+
+    for shade in (10, 200):
+        Image.new("RGB", (3, 2), (shade, 0, 0)).save(tmp_path / f"{shade}.png")
+    for name, expr in (("a", "x + 0"), ("b", "minimum(x, 100)")):
+        (tmp_path / f"{name}.json").write_text(json.dumps({"expr": expr}))
+    assert main(["diff", *map(str, sorted(tmp_path.glob("*.json"))), "--samples", f"{tmp_path}/*.png", "--json"]) == 1
+    assert json.loads(capsys.readouterr().out)["first"]["count"] == 6
+
+
 def test_the_command_as_a_gate(pair, capsys):
     model, other, _ = pair
     words = ["diff", str(model), str(other), "--input", str(model.with_name("sample0.npy")), "--min-sqnr"]
