@@ -72,8 +72,8 @@ def scan(x: Array, *, how: str, axis: int) -> Array:
 
 
 def with_one_nan(result: Array) -> Array:
-    if result.dtype.kind == "f":
-        np.copyto(result, np.nan, where=np.isnan(result))
+    if result.dtype.kind == "f" and (is_nan := np.isnan(result)).any():
+        np.copyto(result, np.nan, where=is_nan)
     return result
 
 

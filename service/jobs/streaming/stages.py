@@ -17,6 +17,7 @@ from tensorops.ops.ir.shapes import replaced
 from tensorops.ops.ir.value import Value, constant, place
 from tensorops.ops.planning.regions import Box, index_of, shape_of, whole
 from tensorops.ops.reference import elementwise, reductions, sorting
+from tensorops.schemas import buffers
 from tensorops.schemas.dtypes import Array, DType
 from tensorops.schemas.limits import KIB, MIB
 from tensorops.schemas.tensors import Shape
@@ -222,7 +223,7 @@ class Reduction(Stage):
 
 def _reduce_both(how: str, earlier: Array, later: Array) -> Array:
     if how == "add":  # The same bits, since no partial sum is -0.0, and in a fraction of the time.
-        return reductions.with_one_nan(np.asarray(earlier + later))
+        return reductions.with_one_nan(np.add(earlier, later, out=buffers.empty(later.shape, later.dtype)))
     return reductions.reduce(np.stack([earlier, later]), how=how, axes=(0,))[0, ...]
 
 
