@@ -1,5 +1,5 @@
 # From the top of the repository: docker build -f deploy/Dockerfile -t tensorops:0.1.0 .
-# For a GPU, add --build-arg EXTRAS=cuda,postgres,s3,dask,otel and tag it tensorops-gpu:0.1.0.
+# For a GPU, add --build-arg EXTRAS=cuda,formats,postgres,s3,dask,otel and tag it tensorops-gpu:0.1.0.
 # Run that with --gpus all. The host's container toolkit brings the driver, and the rest of CUDA comes in wheels.
 # It runs with a read-only root, and writes only to /data and /tmp.
 FROM python:3.11-slim AS build

@@ -13,5 +13,5 @@ python3 -m venv "$tools"
 "$tools/bin/pip" install --quiet uv
 "$tools/bin/uv" venv --quiet --python "$tools/bin/python" "$target"
 "$tools/bin/uv" pip install --quiet --compile-bytecode --link-mode copy --python "$target" \
-  --constraints "$source/requirements.lock" "$source[${2:-postgres,s3,dask,otel}]"
+  --constraints "$source/requirements.lock" "$source[${2:-formats,postgres,s3,dask,otel}]"
 TENSOROPS_CACHE_DIR="$target/kernels" "$target/bin/tensorops" warm

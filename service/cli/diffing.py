@@ -142,7 +142,7 @@ def _losses(reply: Mapping[str, Any]) -> Iterator[str]:
             "" if layer["gain_db"] is None else f" Without its loss the outputs would gain {layer['gain_db']:.1f} dB."
         )
         yield "  node {node}, {op}: {own_sqnr_db:.1f} dB.".format_map(layer) + gain
-        if layer["rule"] and layer["node"] != (reply["first"] or {}).get("node"):
+        if layer["rule"] and layer["own_count"] != 0 and layer["node"] != (reply["first"] or {}).get("node"):
             yield f"    {layer['rule']}"
     samples = f" over {reply['samples']:,} samples" * (reply["samples"] > 1)
     for output in reply["outputs"]:
