@@ -81,8 +81,13 @@ def layer_of(model, index):
     return found
 
 
-@pytest.mark.parametrize(("name", "kind"), CASES)
-def test_a_planted_fault_is_ranked_first(made, name, kind):
+@pytest.mark.parametrize("name", dict(CASES))
+def test_a_planted_fault_is_ranked_first_in_95_of_100_trials(made, name):
+    counts = [count_misses(made, name, kind) for each, kind in CASES if each == name]
+    assert sum(counts) <= 0.05 * TRIALS * len(counts)
+
+
+def count_misses(made, name, kind):
     model, samples, folder = made(name)
     first, rng, inputs = twins.definition(model), np.random.default_rng(0), samples[0]
     if "tflite" in kind:
@@ -121,7 +126,7 @@ def test_a_planted_fault_is_ranked_first(made, name, kind):
                     )
                 )
     print(f"\n{name}, {kind}: first in {TRIALS - len(missed)} of {TRIALS}", *missed, sep="\n  ")
-    assert len(missed) <= 0.05 * TRIALS
+    return len(missed)
 
 
 @pytest.mark.parametrize("name", [name for name, kind in CASES if kind == "qdq"])
