@@ -133,3 +133,16 @@ def test_refusals(bench):
         with pytest.raises(errors.InvalidRequest, match="matches the stacked pattern"):
             bench.submit(over(pattern) | {"outputs": [{"uri": uri}]})
     bench.submit(over("*.npy") | {"outputs": [{"uri": "c/b.npy"}]})
+
+
+def test_no_item_writes_what_another_would_stack(bench):
+    for name in ("a.npy", "b.npy", "a-1.npy", "b-1.npy"):
+        bench.saved(name, 1)
+    own = over("{stem}-*.npy", "x + y") | {"each": {"y": "?.npy"}}
+    for items in (
+        [{"expr": "1", "outputs": [{"uri": "c.npy"}]}, over("[a-c].npy")],
+        [own | {"outputs": [{"uri": "b-{stem}.npy"}]}],
+    ):
+        with pytest.raises(errors.InvalidRequest, match="matches the stacked pattern"):
+            bench.submit(*items)
+    bench.submit(own | {"outputs": [{"uri": "c-{stem}.npy"}]})

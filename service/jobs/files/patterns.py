@@ -3,7 +3,7 @@
 import fnmatch
 import os
 import re
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from pathlib import PurePosixPath
 from typing import NamedTuple
 from urllib.parse import unquote
@@ -41,12 +41,28 @@ def matches(pattern: str, roots: Roots) -> list[Match]:
     return [Match(uri, PurePosixPath(uri.split("/")[named]).stem, found[uri]) for uri in sorted(found)]
 
 
-def could_match(pattern: str, path: StoragePath, roots: Roots) -> bool:
-    """Whether the pattern would match something that is written there."""
-    prefix, rest = _split(pattern)
-    if not path.url.startswith(folder := (roots.resolve(prefix, to_search=True) / "").url):
-        return False
-    names, depths = path.url[len(folder) :].split("/"), [0]  # at which the parts so far can end
+class Patterns:
+    """Many of them, looked up by the plain text at their two ends, since each file of an `each` may have its own."""
+
+    def __init__(self, patterns: Iterable[str], roots: Roots) -> None:
+        self._by_ends: dict[tuple[str, str], list[tuple[str, str, list[str]]]] = {}
+        for pattern in patterns:
+            prefix, rest = _split(pattern)
+            folder, plain = (roots.resolve(prefix, to_search=True) / "").url, re.split(r"[][*?/]", "/".join(rest))
+            self._by_ends.setdefault((folder + plain[0], plain[-1]), []).append((pattern, folder, rest))
+        self._lengths = {(len(start), len(end)) for start, end in self._by_ends}
+
+    def matching(self, path: StoragePath) -> Iterator[str]:
+        """Those that would match something that is written there."""
+        for start, end in self._lengths:
+            for pattern, folder, rest in self._by_ends.get((path.url[:start], path.url[len(path.url) - end :]), ()):
+                check_cancelled()
+                if _would_match(rest, path.url[len(folder) :].split("/")):
+                    yield pattern
+
+
+def _would_match(rest: Sequence[str], names: Sequence[str]) -> bool:
+    depths = [0]  # at which the parts so far can end
     for part in [*rest, "*"] if rest[-1:] == ["**"] else rest:
         if part == "**":
             depths = [*range(min(depths, default=len(names)), len(names))]

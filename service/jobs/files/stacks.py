@@ -15,7 +15,7 @@ from tensorops.ops.labels.times import Clock
 from tensorops.ops.machine import usable_cores
 from tensorops.ops.planning.regions import Box, shape_of
 from tensorops.schemas.dtypes import Array, DType
-from tensorops.schemas.errors import DTypeMismatch, InvalidRequest, InvalidTensor, ShapeMismatch
+from tensorops.schemas.errors import DTypeMismatch, InvalidTensor, ShapeMismatch
 from tensorops.schemas.inputs import Location, check_shape
 from tensorops.schemas.limits import MIB, Limits
 from tensorops.schemas.messages import listing, quote, quote_path
@@ -25,7 +25,6 @@ from tensorops.service.jobs.files.archives import Zipped
 from tensorops.service.jobs.files.opening import Opened
 from tensorops.service.jobs.files.roots import Roots
 from tensorops.service.jobs.files.sources import Source
-from tensorops.service.store.files.paths import StoragePath
 
 _WORTH_OPENING = MIB  # Each read opens a file anew, so it should take this much of it.
 _THREADS = Threads(8)  # They mostly wait, for S3 or for a decoder's process.
@@ -88,15 +87,6 @@ def open_stack(location: Location, roots: Roots, limits: Limits, open_file: Call
         limits.enforce("max_result_bytes", nbytes, "a stacked .npz array is read whole, and takes {} bytes")
     dimensions = _dimensions(files) if any(first.dimensions) else ()
     return first._replace(source=source, location=location, uri=location.uri, dimensions=dimensions, stacked=files)
-
-
-def require_not_stacked(uri: str, output: StoragePath, location: Location, roots: Roots) -> None:
-    if location.stack and patterns.could_match(location.uri, output, roots):
-        raise InvalidRequest(
-            f"the output {quote(uri)} matches the stacked pattern {quote(location.uri)}, so another try or the next "
-            "job would read it; write it elsewhere",
-            ("outputs",),
-        )
 
 
 def _require_alike(file: Opened, first: Opened) -> None:

@@ -19,7 +19,7 @@ from tensorops.service.jobs.files.destinations import Destination
 from tensorops.service.jobs.files.opening import Opened, open_source
 from tensorops.service.jobs.files.roots import Roots
 from tensorops.service.jobs.files.sources import Source, read_whole
-from tensorops.service.jobs.files.stacks import open_stack, require_not_stacked
+from tensorops.service.jobs.files.stacks import open_stack
 from tensorops.service.jobs.items.labelling import Labelled, Labeller, require_no_time_units
 from tensorops.service.jobs.items.plans import Compute, ItemPlan, Planner, StreamedPlan
 from tensorops.service.residents import refs
@@ -195,8 +195,6 @@ class ItemChecker:
 
     def _destination(self, item: Item, spec: OutputSpec, labelled: Labelled | None, *, is_scalar: bool) -> Destination:
         destination = Destination.of(item.restored(spec), self.roots)
-        for given in item.opened.values():
-            require_not_stacked(destination.uri, destination.path, given.location, self.roots)
         if labelled and destination.takes_dims:
             destination = destination._replace(spec=labelled.described(destination.spec))
         if is_scalar and destination.member and destination.spec.dims is None:

@@ -14,7 +14,7 @@ from tensorops.schemas.limits import KIB, MIB, TRUSTED
 from tensorops.schemas.messages import about, quote
 from tensorops.schemas.seeds import given_or_drawn
 from tensorops.service.jobs.files.destinations import Destination
-from tensorops.service.jobs.files.patterns import Match, matches
+from tensorops.service.jobs.files.patterns import Match, Patterns, matches
 from tensorops.service.jobs.files.roots import Roots
 from tensorops.service.jobs.files.sources import InMemory, Source
 from tensorops.service.jobs.items import each
@@ -47,11 +47,12 @@ class Submission:
     def __init__(self, documents: Sequence[Any], checker: ItemChecker, pins: Pins, snapshot: Snapshot) -> None:
         self._checker, self._pins, self._snapshot, self._lock = checker, pins, snapshot, threading.Lock()
         self._loaded: dict[str, Program] = {}
+        self._stacked: set[str] = set()
         self._count = len(documents)
         by_index = checker.roots.threads.map(
             lambda index: self._items_of(index, documents[index]), range(len(documents))
         )
-        _require_independent(by_index)
+        _require_independent(by_index, Patterns(sorted(self._stacked), checker.roots))
         self.items, self.tables = list[Checked](), list[Checked]()
         for items in by_index:
             start = len(self.items)
@@ -91,7 +92,9 @@ class Submission:
             return [Checked(is_small, payload, _usable(item.destinations), item.stores, None, inputs)]
 
     def _check_item(self, document: Any) -> Item:
-        return self._checker.check(document, self, is_isolated=True)
+        item = self._checker.check(document, self, is_isolated=True)
+        self._stacked.update([file.uri for file in item.opened.values() if file.stacked])
+        return item
 
     def _check(self, document: Any) -> Item | None:
         """`None` for an item that is to be skipped, and whose input files are no longer there to be read."""
@@ -132,13 +135,17 @@ class Submission:
             document = {**document, IN_TABLE: skipped or []}
         listed = {own.path for own in self._destinations(template.item(tried.uri, tried.stem))}
         of_the_program = [own for own in sample.destinations if own.path not in listed]
-        overwrites = any(own.spec.overwrite for own in sample.destinations)
+        overwrites = any(own.spec.overwrite for own in sample.destinations) or (table and table.overwrite)
         is_shared = len(whole := msgpack.encode_to_keep(stamp(document))) > _LARGEST_COPIED
         is_small_by_size: dict[int, bool] = {}
 
         def checked(match: Match) -> Checked:
             item, is_small = template.item(match.uri, match.stem), sample.is_small
-            inputs = _input_paths(item, checker.roots, besides=None if overwrites else match.uri)
+            files = [
+                given for given in item["inputs"].values() if type(given) is dict and type(given.get("uri")) is str
+            ]
+            self._stacked.update([given["uri"] for given in files if given.get("stack")])
+            inputs = _input_paths(files, checker.roots, besides=None if overwrites else match.uri)
             # A file of another size may be another kind of work.
             if match.size and tried.size and (match.size > 2 * tried.size if is_small else 2 * match.size < tried.size):
                 with suppress(TensorOpsError):
@@ -174,8 +181,7 @@ def _seeded(document: dict[str, Any]) -> dict[str, Any]:
     return {**document, "seed": given_or_drawn(document.get("seed"))}
 
 
-def _input_paths(item: dict[str, Any], roots: Roots, besides: str | None) -> list[StoragePath]:
-    files = (given for given in item["inputs"].values() if type(given) is dict and type(given.get("uri")) is str)
+def _input_paths(files: Sequence[dict[str, Any]], roots: Roots, besides: str | None) -> list[StoragePath]:
     single = (given for given in files if given["uri"] != besides and not given.get("stack"))
     paths = [(roots.resolve(given["uri"]), given.get("array")) for given in single]
     return [*(path for path, _ in paths), *(path / array for path, array in paths if type(array) is str)]
@@ -188,7 +194,7 @@ def _usable(destinations: Sequence[Destination]) -> Sequence[Destination]:
     return destinations
 
 
-def _require_independent(by_index: Sequence[Sequence[Checked]]) -> None:
+def _require_independent(by_index: Sequence[Sequence[Checked]], stacked: Patterns) -> None:
     """Items run in any order, so none may write what another writes or reads."""
     writers: dict[StoragePath, Checked] = {}
     readers = Counter(path for items in by_index for item in items for path in set(item.inputs))
@@ -201,8 +207,14 @@ def _require_independent(by_index: Sequence[Sequence[Checked]]) -> None:
                 problem = f"the outputs for {files} both go to {uri}; each needs its own {{stem}}"
             elif earlier:
                 problem = f"another output also goes to {uri}"
+            elif pattern := next(stacked.matching(destination.path), None):
+                problem = (
+                    f"the output {uri} matches the stacked pattern {quote(pattern)}, so another item, another try or "
+                    "the next job would read it; write it elsewhere"
+                )
             elif destination.spec.overwrite and readers[destination.path] > (destination.path in item.inputs):
-                problem = f"another item reads {uri}, and may run before or after it is replaced; use two jobs"
+                remedy = "write it elsewhere" if item.is_table else "use two jobs"
+                problem = f"another item reads {uri}, and may run before or after it is replaced; {remedy}"
             else:
                 continue
             raise about(f"items[{index}]", "items", index).applied_to(InvalidRequest(problem, ("outputs",)))
