@@ -8,6 +8,7 @@ from decimal import Decimal
 from itertools import dropwhile
 from typing import Any, NamedTuple
 
+from tensorops.schemas.codecs.tensor_files import FORMATS
 from tensorops.schemas.errors import InvalidTensor
 from tensorops.schemas.messages import about, quote
 from tensorops.schemas.tensors import Number
@@ -33,7 +34,7 @@ _GROUPED = {
     for mark, other in (".,", ",.")
 }
 _MAY_BE_AN_INDEX = "lacks a heading, so a column may be an index or row names, which you should remove"
-_FORMATS = "the formats read are .npy, .npz, safetensors, JSON and CSV"
+_FORMATS = f"the formats read are {', '.join(each.title for each in FORMATS)}, JSON and CSV"
 _ONE_COLUMN = "\x1f"  # as a delimiter
 
 

@@ -160,3 +160,25 @@ def test_refusals(bench, items, reason):
     fill(bench)
     with pytest.raises(errors.TensorOpsError, match=reason):
         bench.submit(*items)
+
+
+def test_a_table_is_none_of_its_own_inputs(bench):
+    fill(bench)
+    pq.write_table(pa.table({"v": [1]}), bench.root / "a.parquet")
+    with pytest.raises(errors.InvalidRequest, match=r"another item reads 'a\.parquet'"):
+        bench.submit(gathering(uri="a.parquet", overwrite=True) | {"each": {"x": "*.parquet"}})
+    with pytest.raises(errors.InvalidRequest, match="matches the stacked pattern"):
+        bench.submit(gathering("x + y", uri="b.parquet") | {"inputs": {"y": {"uri": "*.parquet", "stack": True}}})
+
+
+def test_names_with_other_spaces_and_joiners(bench):
+    names = ["1.02\u202fPM", "a\u3000b", "b\u200cc"]  # The first is how macOS names a screenshot.
+    fill(bench, **dict.fromkeys(names, 1))
+    bench.finish(bench.submit(gathering() | {"each": {"x": "*.npy"}}))
+    assert table(bench)["file"].to_pylist() == [f"{name}.npy" for name in names]
+
+
+def test_a_file_of_several_arrays_is_not_skipped(bench):
+    pq.write_table(pa.table({"v": [1], "w": [2]}), bench.root / "t.parquet")
+    with pytest.raises(errors.InvalidTensor, match="not one sound array, so it is not skipped"):
+        bench.run({"expr": "1", "outputs": [{"uri": "t.parquet", "skip_existing": True}]})

@@ -18,6 +18,7 @@ from tensorops.schemas.codecs import tensor_files
 from tensorops.schemas.codecs.stored import Selection
 from tensorops.schemas.limits import TRUSTED
 from tensorops.schemas.requests import OutputSpec
+from tensorops.service.cli.files import read_array
 from tensorops.service.jobs.files import isolation, netcdf
 from tensorops.service.jobs.files.decoders import Decoder
 from tensorops.service.jobs.files.sources import InMemory
@@ -296,6 +297,14 @@ class Signalled:
 def test_a_decoder_that_dies_takes_nothing_with_it(number, error, said):
     with pytest.raises(error, match=said):
         isolation.run_isolated(Decoder(tensor_files.HDF5, Selection(), TRUSTED), Signalled(number), os.devnull, 0)
+
+
+def test_the_command_line_refuses_what_memory_cannot_hold(monkeypatch):
+    monkeypatch.setattr("tensorops.service.jobs.files.library_arrays.usable_memory", lambda: 7000)
+    with h5py.File(content := io.BytesIO(), "w") as file:
+        file.create_dataset("t", (1000,), "f4", chunks=(10,))
+    with pytest.raises(errors.LimitExceeded, match="4,000 bytes, over half of this machine's memory"):
+        read_array(tensor_files.HDF5, content.getvalue())
 
 
 def test_without_the_extra(tmp_path, monkeypatch):

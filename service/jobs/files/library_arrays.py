@@ -11,12 +11,13 @@ import numpy as np
 
 from tensorops.ops.cancellation import check_cancelled, require_no_deadline
 from tensorops.ops.labels.axes import Coordinates, Grid
+from tensorops.ops.machine import usable_memory
 from tensorops.ops.planning.regions import Box, index_of, shape_of, whole
 from tensorops.schemas.codecs import Buffer
 from tensorops.schemas.codecs.stored import Selection, Stored
 from tensorops.schemas.codecs.tensor_files import Format, LibraryFormat
 from tensorops.schemas.dtypes import Array, DType
-from tensorops.schemas.errors import InvalidTensor
+from tensorops.schemas.errors import InvalidTensor, LimitExceeded
 from tensorops.schemas.limits import Limits
 from tensorops.schemas.messages import about, quote_path
 from tensorops.schemas.tensors import Shape
@@ -170,4 +171,6 @@ def read_content(
     limits.enforce("max_body_bytes", nbytes := math.prod(raw.shape) * source.dtype.itemsize, "it decodes to {} bytes")
     if reserve:
         reserve(2 * nbytes)
+    elif 2 * nbytes > usable_memory():
+        raise LimitExceeded(f"it decodes to {nbytes:,} bytes, over half of this machine's memory; a job can stream it")
     return cf.decoded(InMemory(raw.decode(whole(raw.shape))), raw.header.attributes)[0].read(whole(raw.shape))

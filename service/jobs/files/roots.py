@@ -2,6 +2,7 @@
 
 import errno
 import os
+import re
 from collections.abc import Sequence
 from pathlib import Path
 
@@ -13,6 +14,7 @@ from tensorops.service.store.files.errors import storage_errors
 from tensorops.service.store.files.paths import StoragePath
 
 _REQUESTS_AT_ONCE = 8
+_NOT_TEXT = re.compile(r"[\x00-\x1f\x7f-\x9f\ud800-\udfff]|%00")  # Surrogates stand for bytes that are not UTF-8.
 _PERMANENT = (errno.EEXIST, errno.EINVAL, errno.ELOOP, errno.ENAMETOOLONG, errno.ENOTEMPTY, errno.ENOTSUP, errno.EROFS)
 
 
@@ -77,8 +79,9 @@ class Roots:
                 "gives it one, and the service's own --allow-root is for the namespace `default`"
             )
         is_path = "://" not in uri or uri.startswith("file://")
-        is_plain = uri.isprintable() and len(uri) <= 1024 and all(len(part.encode()) <= 200 for part in uri.split("/"))
-        if not is_plain or "%00" in uri or not (is_path or uri.startswith(s3.SCHEME)):
+        is_text = len(uri) <= 1024 and not _NOT_TEXT.search(uri)
+        is_plain = is_text and all(len(part.encode()) <= 200 for part in uri.split("/"))
+        if not is_plain or not (is_path or uri.startswith(s3.SCHEME)):
             raise self._refusal(uri)
         text = uri if "://" in uri or uri.startswith("/") else f"{self.start}{uri}"
         if self._needs_no_resolving(text):

@@ -11,7 +11,7 @@ from tensorops.ops.planning.regions import whole
 from tensorops.schemas.codecs import joined, msgpack
 from tensorops.schemas.codecs.layout import Layout
 from tensorops.schemas.dtypes import Array, DType
-from tensorops.schemas.errors import VersionMismatch
+from tensorops.schemas.errors import InvalidTensor, VersionMismatch
 from tensorops.schemas.limits import TRUSTED
 from tensorops.schemas.messages import about, quote
 from tensorops.schemas.replies import tensor_document
@@ -145,7 +145,14 @@ class Runner(NamedTuple):
                     return None
                 if is_resumed:
                     destination.register()
-                found, name = destination.open(), spec.label or (f"output_{number}" if specs[1:] else "output")
+                try:
+                    found = destination.open()
+                except InvalidTensor as error:
+                    raise InvalidTensor(
+                        f"the output {quote(spec.uri)} exists, but is not one sound array, so it is not skipped; "
+                        f"move it away, or overwrite it. As an input it would be refused with: {error.detail}"
+                    ) from None
+                name = spec.label or (f"output_{number}" if specs[1:] else "output")
                 described = tensor_document(name, Tensor(found.dtype, found.shape))
                 outputs.append({**described, "uri": spec.uri, "skipped": True})
         return outputs
