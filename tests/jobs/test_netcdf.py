@@ -165,6 +165,7 @@ def test_a_calendar_is_kept(bench, times, written, units):
     [
         ("astype(x, float16)", {}, "no float16"),
         ("x", {"dims": ["a/b"]}, "not a name"),
+        ("x", {"as": "a/b"}, "not a name"),
         ("x", {"attrs": {"a": {"b": 1}}}, "must be text"),
         ("x", {"attrs": {"CLASS": "a"}}, "for itself"),
         ("x", {"attrs": {"scale_factor": 2}}, "drop it"),

@@ -33,7 +33,7 @@ def require_suits(dtype: DType, shape: Shape, spec: OutputSpec) -> None:
     import_with_extra("h5netcdf", "NetCDF")
     if dtype is DType.FLOAT16:
         raise DTypeUnsupported("NetCDF has no float16; cast it to float32")
-    for name in (*(spec.dims or ()), *(spec.attrs or ())):
+    for name in (*filter(None, [spec.rename]), *(spec.dims or ()), *(spec.attrs or ())):
         if not _is_name(name):
             raise InvalidRequest(f"{quote(name)} is not a name in NetCDF; start with a letter or digit, and have no /")
     for name, given in (spec.attrs or {}).items():

@@ -135,7 +135,7 @@ def _open_zarr(path: StoragePath, location: Location, roots: Roots, limits: Limi
     selection.require_among(("array",), "Zarr")
     if isinstance(name, str):
         if not is_group(path, roots):
-            raise InvalidTensor("this folder is not a Zarr group, so it takes no array", ("array",))
+            raise InvalidTensor("this folder is not a Zarr group; for its files, use each or stack", ("array",))
         group, path = path, roots.resolve((path / name).url)
         if not path.exists():
             selection.choose(arrays_in(group, roots))
