@@ -24,7 +24,7 @@ def of_range(use: RangeUse, loss: Ratio, whose: str) -> Iterator[str]:
             f"Its {whose}'s range, {span}, clips {100 * use.clipped / use.size:.3g}% of values that run from {values}; "
             "calibrate on data like this, or widen the range."
         )
-    elif use.size and (is_input or 2 * use.rounding >= loss.noise):
+    elif use.low <= use.high and (is_input or 2 * use.rounding >= loss.noise):
         used = (use.high - use.low) / (use.range[1] - use.range[0])
         has_channels = use.peaks is not None and use.size >= _FEWEST_IN_A_CHANNEL * use.peaks.size
         if used <= _MOST_USED_IF_WASTEFUL and loss.db < _POOR_DB:

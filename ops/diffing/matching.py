@@ -60,7 +60,15 @@ class Matcher:
         self._own, self._other, self._ours, self._theirs = own, other, Wiring(own), Wiring(other)
         self._are_alike = _outline(own) == _outline(other)
         self._outputs = {name: self._before_widening(name, theirs) for name, theirs in outputs.items()}
-        self._owners = {theirs: name for name, theirs in self._outputs.items()}
+        self._reserved = {
+            each for name, theirs in self._outputs.items() for each in self._ours.fused_into(name, other.kind(theirs))
+        }
+        """This side's tensors whose counterpart could only be an output's."""
+        self._owners = {
+            each: name
+            for name, theirs in self._outputs.items()
+            for each in self._theirs.fused_into(theirs, own.kind(name))
+        } | {theirs: name for name, theirs in self._outputs.items()}
         """This side's tensor that last took each of the other's."""
         self._matches: _Matches = ChainMap()
         for name in own.inputs:
@@ -149,8 +157,8 @@ class Matcher:
                 yield _Candidate(each, own_work, work)
 
     def _is_free(self, theirs: str, name: str, matches: _Matches) -> bool:
-        if (owner := self._owners.get(theirs, name)) == name or owner in self._outputs:
-            return owner == name
+        if (owner := self._owners.get(theirs, name)) == name or owner in self._outputs or name in self._reserved:
+            return owner == name and name not in self._reserved
         return not (found := matches[owner].counterpart) or found.name != theirs
 
     def _choose(self, name: str, expected: Values, matches: _Matches) -> _Choice:
@@ -172,7 +180,7 @@ class Matcher:
         is_alike = kind is not Kind.COPY and (own_work.fits(work) if has_products else own_work == work)
         is_named = is_alike and _stem(theirs) == _stem(name)
         is_certain = gap < _NEAR or is_named or (kind is Kind.CLAMP and (own_work, work) == (Work(0, 1), Work(0, 0)))
-        is_same_op = plain_name(self._own.steps[name].op) == plain_name(self._other.steps[theirs].op)
+        is_same_op = _signature(self._own, name) == _signature(self._other, theirs)
         if (
             not is_certain
             and is_alike
@@ -210,13 +218,13 @@ class Matcher:
 
         That finds one into which the other model has fused further nodes, and one with a gross fault.
         """
-        if not choice.counterpart or (self._own.kind(name) is Kind.COPY and name not in self._outputs):
+        if not choice.counterpart:
             return None
         between = self._own.segment(name, lambda each: bool(self._matches[each].counterpart))[1:]
         ends = [each for step in (name, *between) for each in self._own.operands(step) if each not in between]
         ends = [each for each in dict.fromkeys(ends) if each in self._own.steps and each not in self._outputs]
         trials = [each for end in ends for each in self._fusions(end, between)]
-        if choice.distance > likeness.noise(expected):
+        if self._casts_doubt(name, choice, expected):
             doubted = [*between, *ends][:_SECOND_THOUGHTS]
             trials += [(trial, False) for each in doubted for trial in self._alternatives(each)]
         before = self._misfit(choice, expected) if trials else 0
@@ -229,6 +237,13 @@ class Matcher:
             if after <= _NO_WORSE * before if is_likely else after < min(_BETTER * before, _NEAR):
                 return trial, choice, expected
         return None
+
+    def _casts_doubt(self, name: str, choice: _Choice, expected: Values) -> bool:
+        """On the matches before it. A copy would bear out any other, and a ReLU any that is already clamped."""
+        kind, is_inner = self._own.kind(name), name not in self._outputs
+        if is_inner and (kind is Kind.COPY or self._ours.widens(name) or self._ours.rounds(name)):
+            return False
+        return choice.distance > (_NEAR if is_inner and kind is Kind.CLAMP else likeness.noise(expected))
 
     def _misfit(self, choice: _Choice, expected: Values) -> float:
         """The distance, but for clipping. After a fault, values may be far from any that a range was chosen for."""
@@ -278,6 +293,11 @@ class Matcher:
 
 def _stem(name: str) -> str:
     return _QUANTIZERS_SUFFIX.sub("", name)
+
+
+def _signature(run: Run, name: str) -> tuple[str, int]:
+    """The sum with a bias is not that of two branches."""
+    return plain_name(run.steps[name].op), len(run.operands(name))
 
 
 def _outline(run: Run) -> list[tuple[str, list[str]]]:

@@ -53,7 +53,7 @@ class Values(NamedTuple):
         if not other.quantization:
             return self.real().astype(other.array.dtype, copy=False)
         scale, zero_point = other._parameters()
-        steps = np.nan_to_num(np.rint(self.real() / scale), copy=False) + zero_point
+        steps = np.nan_to_num(np.asarray(np.rint(self.real() / scale)), copy=False) + zero_point
         return np.asarray(steps.clip(*DType.of(other.array.dtype).bounds)).astype(other.array.dtype)
 
     def grid(self) -> tuple[Array, Array, Array]:

@@ -85,6 +85,16 @@ class Wiring:
     def rounding_after(self, name: str) -> str | None:
         return reader if (reader := self.sole_reader(name)) and self.rounds(reader) else None
 
+    def fused_into(self, output: str, kind: Kind | None) -> Iterator[str]:
+        """The tensors that an output only copies or rounds, if the other side's output is of a kind that does more.
+
+        They include that work, unless the rounding stands for a ReLU.
+        """
+        while kind not in (Kind.COPY, Kind.CONVERSION) and (
+            self.origins.get(output, output) != output or (kind is not Kind.CLAMP and self.rounds(output))
+        ):
+            yield (output := self._run.operands(output)[0])
+
     def is_clamped(self, name: str) -> bool:
         """Whether it goes, as it is or widened, into an activation such as ReLU."""
         readers = self._run.readers[name]

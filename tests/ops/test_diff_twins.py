@@ -244,6 +244,42 @@ def test_a_node_is_not_paired_with_its_own_input():
         assert [nudged[field] for field in ("matched", "sqnr_db", "cosine", "own_sqnr_db", "saturated")] == [None] * 5
 
 
+def dense(ending, is_fused):
+    """A layer on a sequence. Fused, it is a Gemm between reshapes, as onnxruntime's optimiser leaves it."""
+    net, (weights, bias) = twins.Builder(), np.split(twins.images(1, (13, 12))[0], [12])
+    if is_fused:
+        product = net.add("Gemm", "gemm", net.add("Reshape", "rows", "x", np.int64([-1, 12])), weights, bias)
+        x = net.add("Reshape", "back", product, np.int64(X.shape))
+    else:
+        x = net.add("Add", "biased", net.add("MatMul", "product", "x", weights), bias)
+    for op, *others in ending:
+        x = net.add(op, op, x, *others)
+    return twins.definition(net.model(X.shape, x))
+
+
+@pytest.mark.parametrize("ending", [[], [("Transpose",), ("Tanh",)], [("Add", "x"), ("Tanh",)]])
+def test_a_fused_bias_is_no_difference(ending):
+    for is_fused in (False, True):
+        assert diff_of(dense(ending, is_fused), [X], dense(ending, not is_fused), tolerance={"atol": 1e-4})["agree"]
+
+
+def test_a_product_does_not_take_a_copy_of_its_rounded_relu():
+    net, weights = twins.Builder(), twins.images(1, (4, 3, 3, 3))[0]
+    x = net.add("Flatten", "flat", net.add("Relu", "relu", net.add("Conv", "conv", "x", weights)))
+    model = net.model(X.shape, net.add("Tanh", "y", x))
+    reply = diff_of(twins.definition(model), [X], twins.definition(twins.quantised(model, [X])))
+    assert column(reply, "matched") == ["conv.exact", "relu.steps", "flat.steps", "y.real"]
+
+
+@pytest.mark.parametrize("x", [np.array(2, np.float32), np.full(3, np.nan, np.float32)])
+def test_a_quantised_scalar_or_nothing_but_nan(x):
+    net = twins.Builder()
+    model = net.model(x.shape, net.add("Exp", "y", net.add("Neg", "negated", "x")))
+    twin = twins.quantised(model, [np.full_like(x, 3)])
+    reply = diff_of(twins.definition(model), [x], twins.definition(twin))
+    assert (reply["agree"], any("inf" in (rule or "") for rule in column(reply, "rule"))) == (False, False)
+
+
 def test_one_cause_whichever_model_comes_first():
     inputs, (tflite, tosa) = (
         [*arrays_in("dense_int8.inputs.npz").values()],
