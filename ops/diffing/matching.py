@@ -273,7 +273,8 @@ class Matcher:
             if is_private and gap not in (before, np.inf) and self._ours.origins[name] == name and not is_its_input:
                 trial = self._matches.new_child({each: unfused[each] for each in chain[:last]})
                 self._settle(name, self._rounded(name, moved, trial), values, trial)
-                yield trial, gap < before or (before > _NEAR and self._own.kind(name) is Kind.CLAMP)
+                may_lack_it = before > _NEAR or self._is_whole_layer(found.name)
+                yield trial, gap < before or (may_lack_it and self._own.kind(name) is Kind.CLAMP)
 
     def _is_whole_layer(self, theirs: str) -> bool:
         """Whether it is a tensor that comes after a bias and an activation, even if those have been lost."""
