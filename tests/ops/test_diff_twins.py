@@ -308,3 +308,16 @@ def test_one_cause_whichever_model_comes_first():
 @pytest.mark.parametrize("scale", [0, -1, 1e39, [], [1, 2]])
 def test_a_stated_scale_that_makes_no_sense_is_left_out(scale):
     assert diff_of(scaled(scale), [X], scaled(scale))["layers"][0]["range"] is None
+
+
+def test_a_lost_relu_is_blamed_after_a_folded_normalisation():
+    own, other, step = twins.Builder(), twins.Builder(), np.float32(1 / 16)
+    x, steps = "x", other.add("QuantizeLinear", "steps", "x", *(given := (step, np.int8(0))))
+    for n, weights in enumerate(np.random.default_rng(0).integers(-9, 9, (2, 3, 3, 1, 1), np.int8)):
+        x = own.add("Mul", f"norm{n}", own.add("Conv", f"conv{n}", x, weights * step * 4), np.float32(0.25))
+        x, grid = own.add("Relu", f"relu{n}", x), (step, np.int8(-128 * n))
+        steps = other.add("QLinearConv", f"layer{n}", steps, *given, weights, *given, *grid)
+    ends = own.add("Tanh", "y", x), other.add("Tanh", "y", other.add("DequantizeLinear", "real", steps, *grid))
+    first, second = (twins.definition(net.model(X.shape, end)) for net, end in zip((own, other), ends, strict=True))
+    reply = diff_of(first, [X], second)
+    assert reply["layers"][reply["worst"][0]]["tensor"] == "relu0"
