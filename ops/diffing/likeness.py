@@ -39,12 +39,12 @@ def noise(expected: Values) -> float:
 
 
 def in_one_dtype(a: Values, b: Values) -> tuple[Array, Array]:
-    """As they are if they are stored alike, and else as real values."""
+    """As they are if they are stored alike, and else as real values, among which -0.0 is 0."""
     if a.is_stored_as(b):
         return a.array, b.array
     first, second = a.real(), b.real()
     dtype = np.promote_types(*(np.float32 if DType.of(x.dtype).is_half else x.dtype for x in (first, second)))
-    return first.astype(dtype, copy=False), second.astype(dtype, copy=False)
+    return np.asarray(np.add(first, 0, dtype=dtype)), np.asarray(np.add(second, 0, dtype=dtype))
 
 
 def _samples(a: Values, b: Values) -> list[Array]:

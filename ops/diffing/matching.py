@@ -282,10 +282,12 @@ class Matcher:
         return bool(self._other.tensors[theirs].quantization) or any(_FUSED in node.attrs for node in nodes)
 
     def _alternatives(self, name: str) -> Iterator[_Matches]:
-        """Each gives a tensor another of its candidates."""
-        current = self._matches[name]
+        """Each gives a tensor another of its candidates. One that has a counterpart stays on that one's branch."""
+        current, theirs, branch = self._matches[name], self._theirs, -1
+        if found := current.counterpart:
+            branch = theirs.preceding.get(found.name, 0) | theirs.following.get(found.name, 0)
         fitting = (each for each in self._candidates(name, self._matches) if each.own_work.fits(each.work))
-        for candidate in islice(fitting, _SECOND_THOUGHTS):
+        for candidate in islice((each for each in fitting if theirs.bits[each.name] & branch), _SECOND_THOUGHTS):
             gap, found = self._laid_out(candidate.name, current.values)
             if gap and (found := self._rounded(name, found, self._matches)) != current.counterpart:
                 self._settle(name, found, current.values, trial := self._matches.new_child())

@@ -186,7 +186,7 @@ def test_models_whose_outputs_differ_never_agree(own, other, words, tolerance):
 
 
 def test_outputs_agree_by_real_value_in_any_dtype():
-    assert diff_of(scaled(0.5), [X], {"expr": "trunc(x * 4) / 2 + 0"})["agree"]
+    assert diff_of(scaled(0.5), [X], {"expr": "trunc(x * 4) / 2"})["agree"]
     assert diff_of({"expr": "argmax(x)"}, [X], {"expr": "astype(argmax(x), int32)"})["agree"]
     assert not diff_of({"expr": "x + 0"}, [np.int64([2**60 + 1])], {"expr": "astype(x, float64)"})["agree"]
     for size in (1e-200, 1e200):
