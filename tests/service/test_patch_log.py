@@ -7,18 +7,13 @@ from contextlib import ExitStack
 import numpy as np
 import pytest
 
+from support.changes import apply, change, patching, putting
 from support.folders import assert_accounted, opened
 from support.tensors import assert_same_bits, moderate
 from tensorops.schemas.dtypes import DType
 from tensorops.schemas.errors import StorageFull, Unavailable
-from tensorops.schemas.inputs import read_input
-from tensorops.schemas.limits import TRUSTED
-from tensorops.schemas.tensors import Tensor
-from tensorops.service.residents.patching import Patching
 from tensorops.service.store.folder import verification
-from tensorops.service.store.replies import Answer
 from tensorops.service.store.tensors import checkpoints
-from tensorops.service.store.tensors.changes import Change, commit
 from tensorops.service.store.tensors.checkpoints import checkpoint_all
 
 TABLE = np.arange(2000 * 100, dtype=np.int32).reshape(2000, 100)
@@ -31,28 +26,6 @@ def worker(tmp_path):
         yield lambda quota=2**40: stack.enter_context(opened(tmp_path, max_resident_bytes=quota))
     with opened(tmp_path) as tensors:
         assert_accounted(tensors.storage.database.query)
-
-
-def change(act):
-    return Change(frozenset(["t"]), lambda transaction: act(transaction) and Answer(200, {}, b""))
-
-
-def putting(array):
-    return change(lambda transaction: transaction.put("t", Tensor.of(array.copy()), None))
-
-
-def patching(**document):
-    def act(transaction):
-        current, parsed = transaction.describe("t"), Patching.of(document, lambda given: read_input(given, TRUSTED))
-        return transaction.edit(current, parsed.edit_of(current.tensor, TRUSTED))
-
-    return change(act)
-
-
-def apply(tensors, *changes):
-    for outcome in commit(tensors, changes):
-        if isinstance(outcome, Exception):
-            raise outcome
 
 
 def stored(tensors):

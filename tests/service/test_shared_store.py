@@ -12,6 +12,7 @@ import numpy as np
 import pytest
 
 from support import backing, chaos
+from support.changes import apply, patching, putting
 from support.folders import opened
 from support.histories import Scalars, Tables
 from support.servers import Server, in_process, refusal, wait_for
@@ -208,6 +209,20 @@ def test_a_damaged_object_is_never_served(services, shared, replica):
     replica("one")[1].put_tensor("table", LARGE)
     services[1].pipe_file(*objects(services, shared), (LARGE + 1).tobytes())
     assert "damaged" in refusal(replica("two")[0].get("/v1/tensors/table"), "unavailable")
+
+
+def test_a_new_tensor_that_grows_within_its_commit_is_stored_at_its_own_size(services, shared, tmp_path):
+    """The commit is also the database's first use, so its tables are made while a name is claimed."""
+    with opened(tmp_path / "one", **shared) as one, opened(tmp_path / "two", **shared) as two:
+        apply(one, putting(LARGE), patching(append=[7] * 64), patching(add=1, rows=[len(LARGE)]))
+        assert np.array_equal(two.get("t").tensor.values, [*LARGE, [8] * 64])
+    assert [*map(services[1].size, objects(services, shared))] == [LARGE.nbytes]
+
+
+def test_an_object_with_zeros_after_its_end_is_read_whole(services, shared, replica):
+    replica("one")[1].put_tensor("table", LARGE)
+    services[1].pipe_file(*objects(services, shared), LARGE.tobytes() + bytes(2**17))
+    assert np.array_equal(replica("two")[1].get_tensor("table"), LARGE)
 
 
 def test_a_job_that_stores_runs_on_another_folders_worker(replica):

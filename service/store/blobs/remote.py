@@ -163,10 +163,9 @@ class RemoteBlobs(Blobs):
         location = self.location(name) if size >= WORTH_MAPPING else None
         for number, start in enumerate(range(0, size, _PART)):
             part = "SELECT content FROM tensorops_parts WHERE blob = $1 AND number = $2"
+            stop = min(start + _PART, size)
             try:
-                yield (
-                    location.read(start, start + _PART) if location else self._database.query(part, name, number)[0][0]
-                )
+                yield location.read(start, stop) if location else self._database.query(part, name, number)[0][0]
             except (FileNotFoundError, IndexError):
                 raise Missing from None
 
@@ -187,7 +186,8 @@ class RemoteBlobs(Blobs):
 
 
 def _parts_of(blob: NewBlob) -> Iterator[bytes]:
+    """Its file may be longer by now, since mapping a tensor makes room for the rows that were appended."""
     with storage_errors(), blob.path.open("rb") as file:
-        while part := file.read(_PART):
+        for start in range(0, blob.size, _PART):
             check_cancelled()
-            yield part
+            yield file.read(min(_PART, blob.size - start))

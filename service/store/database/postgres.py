@@ -130,7 +130,7 @@ class PostgreSQL(Database):
             return _Transaction(connection).script(f"{_BEGIN}; {sql}; COMMIT", *values)
 
     def _transact(self, change: Callable[[Transaction], Any], is_durable: bool, frees: bool, turn: str) -> Any:
-        claim = self._claims.get(threading.get_ident()) if is_durable else None
+        claim = self._claims.get(threading.get_ident()) if is_durable and not self._is_migrating else None
         syncing = [] if is_durable and self._sync else ["SET LOCAL synchronous_commit = off"]
         with self._borrowed() as connection:
             transaction, connection.is_patient = _Transaction(connection), self._is_migrating
