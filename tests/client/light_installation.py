@@ -9,11 +9,14 @@ import pkgutil
 import re
 import subprocess
 import sys
+from contextlib import suppress
 from pathlib import Path
 
 import numpy as np
 
 from tensorops import client, errors, schemas
+from tensorops.schemas import codecs
+from tensorops.schemas.codecs.libraries import import_with_extra
 
 ADVICE = "needs the full package tensorops.*pip install"
 
@@ -31,7 +34,11 @@ assert not any(map(importlib.util.find_spec, ["fastapi", "llvmlite", "onnx", "uv
 assert sum(path.stat().st_size for path in Path(sys.prefix, "lib").rglob("*") if path.is_file()) < 100e6
 for package in (client, schemas):
     for module in pkgutil.walk_packages(package.__path__, f"{package.__name__}."):
-        importlib.import_module(module.name)
+        if module.name.rpartition(".")[0] == codecs.__name__:
+            with suppress(errors.InvalidRequest):  # It is for a format of the extra, which only a service reads.
+                import_with_extra(module.name, "These")
+        else:
+            importlib.import_module(module.name)
 
 with client.Client(url, retries=40) as service:  # It may still be starting.
     assert service.evaluate("x + 1", x=np.arange(3)).tolist() == [1, 2, 3]
