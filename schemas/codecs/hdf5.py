@@ -10,6 +10,7 @@ from typing import Any, BinaryIO
 import h5py
 import numpy as np
 
+from tensorops.schemas.codecs.layout import Layout
 from tensorops.schemas.codecs.stored import Selection, Stored
 from tensorops.schemas.codecs.variables import as_coordinate, data_variables, used_attributes, with_units_if_bounds
 from tensorops.schemas.dtypes import Array
@@ -104,8 +105,19 @@ def _labelled(stored: Stored, root: Any, dataset: Any, limits: Limits) -> Stored
         is_unlimited = found.maxshape[:1] == (None,)
         return as_coordinate(own._replace(shape=(shape[axis], *own.shape[1:])) if is_unlimited else own)
 
-    attributes = used_attributes(dataset.attrs)
-    return stored._replace(shape=shape, attributes=attributes, dimensions=dimensions, coordinate=coordinate)
+    attributes, layout = used_attributes(dataset.attrs), _layout(dataset) if shape == stored.shape else None
+    return stored._replace(
+        shape=shape, attributes=attributes, dimensions=dimensions, coordinate=coordinate, layout=layout
+    )
+
+
+def _layout(dataset: Any) -> Layout | None:
+    """Of one that is contiguous and has been written. HDF5 also has numbers with padding, or with other exponents."""
+    if dataset.dtype.kind not in "iuf" or (offset := dataset.id.get_offset()) is None:
+        return None
+    is_plain = dataset.id.get_type() == h5py.h5t.py_create(dataset.dtype)
+    is_written = dataset.id.get_storage_size() == dataset.nbytes > 0
+    return Layout(dataset.dtype, dataset.shape, offset) if is_plain and is_written else None
 
 
 def _require_readable(dataset: Any) -> None:

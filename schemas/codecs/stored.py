@@ -7,6 +7,7 @@ from typing import Any, BinaryIO, NamedTuple, TypeAlias
 
 import numpy as np
 
+from tensorops.schemas.codecs.layout import Layout
 from tensorops.schemas.dtypes import Array
 from tensorops.schemas.errors import InvalidRequest, InvalidTensor, NotFound
 from tensorops.schemas.limits import Limits
@@ -76,6 +77,8 @@ class Stored(NamedTuple):
     """Where its parts lie, if that takes a search which each read should not repeat. It can be pickled."""
     pieces: Callable[[], Iterator[Array]] | None = None
     """All of it in row-major order, if a block can be decoded a little at a time."""
+    layout: Layout | None = None
+    """If it lies in the file as a plain array, which can be read without the library."""
 
 
 Opener: TypeAlias = Callable[[BinaryIO, Selection, Limits], AbstractContextManager[Stored]]

@@ -207,6 +207,21 @@ def test_plain_hdf5(bench, user_block):
             bench.submit(same("a.mat", array))
 
 
+@pytest.mark.parametrize("user_block", [0, 512])
+def test_contiguous_datasets_with_and_without_the_library(bench, user_block):
+    x = RNG.integers(-2000, 2000, (300, 400))
+    (padded := h5py.h5t.STD_I16LE.copy()).set_precision(12)
+    padded.set_offset(2)
+    with h5py.File(bench.root / "a.h5", "w", userblock_size=user_block) as file:
+        file["little"], file["big"], file["bools"] = x.astype("<i2"), x.astype(">f8"), x > 0
+        file.create_dataset("unwritten", x.shape, "i4", fillvalue=7)
+        h5py.Dataset(h5py.h5d.create(file.id, b"padded", padded, h5py.h5s.create_simple(x.shape)))[:] = x
+        expected = {name: dataset[:] for name, dataset in file.items()}
+    for name, values in expected.items():
+        assert_same_bits(read(bench, "a.h5", name), values.astype(values.dtype.newbyteorder("=")))
+    assert np.array_equal(expected["padded"], x)
+
+
 def test_groups_and_a_variable_that_is_shorter_than_its_dimension(bench):
     import h5netcdf
 

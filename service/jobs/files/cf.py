@@ -13,6 +13,7 @@ import numpy as np
 from tensorops.ops.labels.axes import Coordinates
 from tensorops.ops.labels.times import NANOSECONDS, Clock
 from tensorops.ops.planning.regions import Box, whole
+from tensorops.schemas import buffers
 from tensorops.schemas.codecs.geotiff import CRS
 from tensorops.schemas.codecs.variables import DESCRIPTIVE
 from tensorops.schemas.dtypes import Array, DType
@@ -138,7 +139,7 @@ class Decoded:
     @np.errstate(all="ignore")
     def read(self, box: Box) -> Array:
         raw = self.raw.read(box).view(self.seen_as)
-        values = raw.astype(self.dtype.numpy)
+        np.copyto(values := buffers.empty(raw.shape, self.dtype.numpy), raw, "unsafe")
         for missing in self.missing:
             np.copyto(values, np.nan, where=raw == missing)
         if self.scale is not None:

@@ -11,6 +11,7 @@ from typing import Any
 
 import numpy as np
 
+from tensorops.schemas import buffers
 from tensorops.service.jobs.files.seekable import Ranges
 
 LONGEST_IDLE = 60
@@ -30,10 +31,10 @@ class Channel:
         self.connection, self._waiting = connection, waiting
 
     def send(self, message: object) -> None:
-        buffers: list[pickle.PickleBuffer] = []
-        body = pickle.dumps(message, 5, buffer_callback=buffers.append)
-        head = pickle.dumps((body, [buffer.raw().nbytes for buffer in buffers]))
-        for part in (memoryview(_SIZE.pack(len(head)) + head), *(buffer.raw() for buffer in buffers)):
+        arrays: list[pickle.PickleBuffer] = []
+        body = pickle.dumps(message, 5, buffer_callback=arrays.append)
+        head = pickle.dumps((body, [array.raw().nbytes for array in arrays]))
+        for part in (memoryview(_SIZE.pack(len(head)) + head), *(array.raw() for array in arrays)):
             self._transfer(self.connection.send, part)
 
     def receive(self) -> Any:
@@ -41,7 +42,7 @@ class Channel:
         return pickle.loads(body, buffers=[self._read(size) for size in sizes])
 
     def _read(self, size: int) -> memoryview:
-        self._transfer(self.connection.recv_into, view := np.empty(size, np.uint8).data)
+        self._transfer(self.connection.recv_into, view := buffers.empty((size,), np.dtype(np.uint8)).data)
         return view
 
     def _transfer(self, move: Callable[[memoryview], int], view: memoryview) -> None:

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple, TypeAlias, TypeVar
 
 import numpy as np
 
+from tensorops.schemas.codecs.layout import Layout
 from tensorops.schemas.codecs.libraries import library_errors
 from tensorops.schemas.codecs.stored import Selection, Stored
 from tensorops.schemas.codecs.tensor_files import LibraryFormat
@@ -57,6 +58,7 @@ class Header(NamedTuple):
     georeferencing: tuple[Any, ...]
     directory: Any
     has_pieces: bool
+    layout: Layout | None
 
 
 def read_header(stored: Stored, limits: Limits) -> Header:
@@ -65,8 +67,8 @@ def read_header(stored: Stored, limits: Limits) -> Header:
     limits.enforce("max_result_bytes", math.prod(blocks) * stored.dtype.itemsize, "one chunk of it takes {} bytes")
     dimensions = tuple(stored.dimensions) or (None,) * len(shape)
     dtype, attributes = real_dtype(stored.dtype), dict(stored.attributes)
-    has_pieces = stored.pieces is not None
-    return Header(dtype, shape, blocks, attributes, dimensions, stored.georeferencing, stored.directory, has_pieces)
+    rest = stored.georeferencing, stored.directory, stored.pieces is not None, stored.layout
+    return Header(dtype, shape, blocks, attributes, dimensions, *rest)
 
 
 def read_header_and_coordinates(

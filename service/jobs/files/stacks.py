@@ -6,14 +6,13 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import cached_property, partial
 
-import numpy as np
-
 from tensorops.ops.backends.cpu.parallel.threads import Threads
 from tensorops.ops.labels.axes import Grid, end_to_end
 from tensorops.ops.labels.dims import BY_POSITION
 from tensorops.ops.labels.times import Clock
 from tensorops.ops.machine import usable_cores
 from tensorops.ops.planning.regions import Box, shape_of
+from tensorops.schemas import buffers
 from tensorops.schemas.dtypes import Array, DType
 from tensorops.schemas.errors import DTypeMismatch, InvalidTensor, ShapeMismatch
 from tensorops.schemas.inputs import Location, check_shape
@@ -57,7 +56,7 @@ class Stack:
     def read(self, box: Box) -> Array:
         if len(box[0]) == 1:
             return self.layers[box[0].start].read(box[1:])[None]
-        out = np.empty(shape_of(box), self.dtype.numpy)
+        out = buffers.empty(shape_of(box), self.dtype.numpy)
 
         def fill(number: int) -> None:
             out[number - box[0].start] = self.layers[number].read(box[1:])

@@ -80,7 +80,7 @@ class Sum(Reduction):
     def leaf_total(self, boxes: Iterator[Box], evaluate: Evaluate) -> list[Array]:
         pairs = zip(self.results, super().leaf_total(boxes, evaluate), strict=True)
         return [
-            reductions.reduce(total, **result.params) if self._lanes and is_float_sum(result) else total
+            reductions.reduce(total, **result.params) if self._lanes > 1 and is_float_sum(result) else total
             for result, total in pairs
         ]
 
