@@ -45,6 +45,8 @@ class _Choice(NamedTuple):
     counterpart: Counterpart | None = None
     distance: float = np.inf
     is_certain: bool = False
+    is_same_op: bool = False
+    """And at the same place in the wiring."""
 
 
 class _Candidate(NamedTuple):
@@ -189,7 +191,7 @@ class Matcher:
             is_certain = likeness.correlation(self._pulled(found, expected), expected) > _RELATED
         is_reshaped = self._other.tensors[theirs].array.shape != expected.array.shape
         rank = not is_certain, gap / _WORTH_OF_A_NAME if is_named else gap, not is_named, is_reshaped
-        return rank, _Choice(found, gap, is_certain)
+        return rank, _Choice(found, gap, is_certain, is_alike and is_same_op)
 
     def _rounded(self, name: str, found: Counterpart, matches: _Matches) -> Counterpart:
         """A layer answers for the rounding of its result, unless that stands for this side's next node."""
@@ -216,7 +218,8 @@ class Matcher:
     def _reconsider(self, name: str, choice: _Choice, expected: Values) -> tuple[_Matches, _Choice, Values] | None:
         """A tensor shows what it stands for by being what the next node was given.
 
-        That finds one into which the other model has fused further nodes, and one with a gross fault.
+        That finds one into which the other model has fused further nodes, and one with a gross fault. But a node that
+        changes little, as a small bias does, seems to give any tensor that is like its input, so it keeps to its own op.
         """
         if not choice.counterpart:
             return None
@@ -232,10 +235,10 @@ class Matcher:
             for each in sorted(between, key=self._ours.bits.__getitem__):
                 if each not in trial.maps[0]:
                     self._settle(each, None, self._expected(each, trial), trial)
-            choice = self._choose(name, expected := self._expected(name, trial), trial)
-            after = self._misfit(choice, expected)
-            if after <= _NO_WORSE * before if is_likely else after < min(_BETTER * before, _NEAR):
-                return trial, choice, expected
+            second = self._choose(name, expected := self._expected(name, trial), trial)
+            after, keeps_its_op = self._misfit(second, expected), second.is_same_op or not choice.is_same_op
+            if after <= _NO_WORSE * before if is_likely else keeps_its_op and after < min(_BETTER * before, _NEAR):
+                return trial, second, expected
         return None
 
     def _casts_doubt(self, name: str, choice: _Choice, expected: Values) -> bool:

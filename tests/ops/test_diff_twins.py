@@ -321,3 +321,17 @@ def test_a_lost_relu_is_blamed_after_a_folded_normalisation():
     first, second = (twins.definition(net.model(X.shape, end)) for net, end in zip((own, other), ends, strict=True))
     reply = diff_of(first, [X], second)
     assert reply["layers"][reply["worst"][0]]["tensor"] == "relu0"
+
+
+def test_a_wrong_bias_is_blamed_though_the_right_one_changes_little():
+    def model(bias, has_copy=False):
+        net, weights = twins.Builder(), np.random.default_rng(0).standard_normal((16, 16), np.float32)
+        x = net.add("Identity", "copy", "x") if has_copy else "x"
+        layer = net.add("Add", "layer", net.add("MatMul", "product", x, weights), bias)
+        y = net.add("Tanh", "y", net.add("Sub", "centred", layer, np.float32(0.1)))
+        return twins.definition(net.model((4, 16), y))
+
+    x, bias = np.random.default_rng(1).standard_normal((4, 16), np.float32), np.linspace(-1, 1, 16, dtype=np.float32)
+    reply = diff_of(model(bias / 100), [x], model(bias * 2, has_copy=True))
+    assert [layer["matched"] for layer in reply["layers"]][:2] == ["product", "layer"]
+    assert [reply["layers"][node]["tensor"] for node in reply["worst"]] == ["layer"]
