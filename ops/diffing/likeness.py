@@ -22,7 +22,7 @@ def distance(actual: Values, expected: Values, *, clips: bool = False) -> float:
     if clips and actual.quantization and not actual.is_stored_as(expected):
         least, greatest, _ = actual.grid()
         b = b.clip(least.min(), greatest.max())
-    return max(float(abs(a - b).mean() / (abs(b - b.mean()).mean() or abs(b).mean() or 1)), 1e-30)
+    return max(float(abs(a - b).mean() / (abs(b - b.mean()).mean() or abs(b).mean() or abs(a).mean() or 1)), 1e-30)
 
 
 @np.errstate(all="ignore")

@@ -8,7 +8,8 @@ difference, and the nearest tensor wins if it is near enough.
 import re
 from collections import ChainMap
 from collections.abc import Iterator, Mapping, Sequence
-from itertools import islice
+from enum import Enum, auto
+from itertools import filterfalse, islice
 from typing import NamedTuple, TypeAlias
 
 import numpy as np
@@ -23,7 +24,7 @@ from tensorops.ops.diffing.wiring import Reach, Wiring, Work
 
 _NEAR = 0.25  # Unrelated tensors are about 1.4 apart.
 _RELATED = 0.5  # as a correlation
-_WORTH_OF_A_NAME = 4  # Another tensor must be this many times nearer.
+_WORTH_OF_A_NAME, _WORTH_OF_A_PLACE = 4, 1.25  # Another tensor must be this many times nearer.
 _BETTER, _NO_WORSE = 0.5, 1.25  # times the distance of a node, once what it follows from is matched anew
 _CANDIDATES = 64  # for each tensor, the first in the other model's order
 _SECOND_THOUGHTS = 6  # how many earlier tensors, and candidates for each, are tried when a node does not fit
@@ -36,6 +37,7 @@ class _Match(NamedTuple):
     values: Values
     """The counterpart's or, without one, what follows from the counterparts before it."""
     reach: Reach
+    is_near: bool = False
 
 
 _Matches: TypeAlias = ChainMap[str, _Match]
@@ -47,6 +49,16 @@ class _Choice(NamedTuple):
     is_certain: bool = False
     is_same_op: bool = False
     """And at the same place in the wiring."""
+
+
+class _Proof(Enum):
+    """How well a node must fit, for an earlier tensor to be matched anew."""
+
+    NO_WORSE = auto()
+    """That tensor's own values speak for it."""
+    BETTER = auto()
+    EXACT = auto()
+    """They speak against it, and a later op of the node's kind might fit somewhat better by chance."""
 
 
 class _Candidate(NamedTuple):
@@ -109,13 +121,10 @@ class Matcher:
         return own if replayed is None else own._replace(array=replayed)
 
     def _settle(self, name: str, found: Counterpart | None, expected: Values, matches: _Matches) -> None:
-        if found and (theirs := self._pulled(found, expected)).array.shape == expected.array.shape:
-            expected = (
-                expected._replace(array=theirs.stored_as(expected)) if theirs.is_comparable(expected) else expected
-            )
-        matches[name] = _Match(
-            found, expected, self._reach_of(name, found.name) if found else self._reach(name, matches)
-        )
+        gap = likeness.distance(theirs := self._pulled(found, expected), expected) if found else np.inf
+        values = expected._replace(array=theirs.stored_as(expected)) if gap < np.inf else expected
+        reach = self._reach_of(name, found.name) if found else self._reach(name, matches)
+        matches[name] = _Match(found, values, reach, gap < _NEAR)
 
     def _reach_of(self, name: str, theirs: str) -> Reach:
         if name not in self._ours.bits or theirs not in self._theirs.bits:
@@ -147,10 +156,11 @@ class Matcher:
             self._theirs,
         )
         own_work = self._ours.work(self._ours.preceding[name] & ~reach.own)
+        only_widens = self._ours.widens(name) and own_work == Work(0, 0)
         for each in islice(theirs.names(reach.region & ~reach.other & theirs.of_size[own.array.size]), _CANDIDATES):
             steps = theirs.preceding[each] & ~reach.other
             if any(work := theirs.work(steps)) or work.products is None:
-                is_wanted = not (theirs.widens(each) or theirs.rounds(each))
+                is_wanted = not (only_widens or theirs.widens(each) or theirs.rounds(each))
             elif kind is Kind.CLAMP:  # onnxruntime drops a ReLU before a quantisation whose range starts at 0.
                 is_wanted = steps == theirs.bits[each] and theirs.rounds(each) and not theirs.is_clamped(each)
             else:
@@ -190,7 +200,8 @@ class Matcher:
         ):
             is_certain = likeness.correlation(self._pulled(found, expected), expected) > _RELATED
         is_reshaped = self._other.tensors[theirs].array.shape != expected.array.shape
-        rank = not is_certain, gap / _WORTH_OF_A_NAME if is_named else gap, not is_named, is_reshaped
+        worth = _WORTH_OF_A_NAME if is_named else _WORTH_OF_A_PLACE if own_work == work else 1
+        rank = not is_certain, gap / worth, not is_named, is_reshaped
         return rank, _Choice(found, gap, is_certain, is_alike and is_same_op)
 
     def _rounded(self, name: str, found: Counterpart, matches: _Matches) -> Counterpart:
@@ -219,7 +230,7 @@ class Matcher:
         """A tensor shows what it stands for by being what the next node was given.
 
         That finds one into which the other model has fused further nodes, and one with a gross fault. But a node that
-        changes little, as a small bias does, seems to give any tensor that is like its input, so it keeps to its own op.
+        changes little, as a small bias does, seems to give any tensor that is like its input, so it keeps to its op.
         """
         if not choice.counterpart:
             return None
@@ -228,16 +239,23 @@ class Matcher:
         ends = [each for each in dict.fromkeys(ends) if each in self._own.steps and each not in self._outputs]
         trials = [each for end in ends for each in self._fusions(end, between)]
         if self._casts_doubt(name, choice, expected):
-            doubted = [*between, *ends][:_SECOND_THOUGHTS]
-            trials += [(trial, False) for each in doubted for trial in self._alternatives(each)]
+            is_lost = not choice.is_same_op and choice.distance > _NEAR
+            for each in islice(filterfalse(self._ours.widens, [*between, *ends]), _SECOND_THOUGHTS):
+                for trial, strays in self._alternatives(each):
+                    trials.append((trial, _Proof.EXACT if strays and not is_lost else _Proof.BETTER))
         before = self._misfit(choice, expected) if trials else 0
-        for trial, is_likely in trials:
+        for trial, proof in trials:
             for each in sorted(between, key=self._ours.bits.__getitem__):
                 if each not in trial.maps[0]:
                     self._settle(each, None, self._expected(each, trial), trial)
             second = self._choose(name, expected := self._expected(name, trial), trial)
             after, keeps_its_op = self._misfit(second, expected), second.is_same_op or not choice.is_same_op
-            if after <= _NO_WORSE * before if is_likely else keeps_its_op and after < min(_BETTER * before, _NEAR):
+            is_proven = {
+                _Proof.NO_WORSE: after <= _NO_WORSE * before,
+                _Proof.BETTER: (is_better := keeps_its_op and after < min(_BETTER * before, _NEAR)),
+                _Proof.EXACT: is_better and not after,
+            }
+            if is_proven[proof]:
                 return trial, second, expected
         return None
 
@@ -254,11 +272,8 @@ class Matcher:
             return np.inf
         return min(choice.distance, likeness.distance(self._pulled(choice.counterpart, expected), expected, clips=True))
 
-    def _fusions(self, end: str, between: Sequence[str]) -> Iterator[tuple[_Matches, bool]]:
-        """Each hands a tensor's counterpart on to a later one that is made from it alone, such as its ReLU.
-
-        With each comes whether that tensor's own values speak for it.
-        """
+    def _fusions(self, end: str, between: Sequence[str]) -> Iterator[tuple[_Matches, _Proof]]:
+        """Each hands a tensor's counterpart on to a later one that is made from it alone, such as its ReLU."""
         chain, found = [end], self._matches[end].counterpart
         for each in sorted(between, key=self._ours.bits.__getitem__)[: 4 * _SECOND_THOUGHTS]:
             if set(chain).issuperset(self._own.operands(each)) and self._own.kind(each) is not Kind.PRODUCT:
@@ -277,15 +292,19 @@ class Matcher:
                 trial = self._matches.new_child({each: unfused[each] for each in chain[:last]})
                 self._settle(name, self._rounded(name, moved, trial), values, trial)
                 may_lack_it = before > _NEAR or self._is_whole_layer(found.name)
-                yield trial, gap < before or (may_lack_it and self._own.kind(name) is Kind.CLAMP)
+                is_likely = gap < before or (may_lack_it and self._own.kind(name) is Kind.CLAMP)
+                yield trial, _Proof.NO_WORSE if is_likely else _Proof.BETTER
 
     def _is_whole_layer(self, theirs: str) -> bool:
         """Whether it is a tensor that comes after a bias and an activation, even if those have been lost."""
         nodes = self._other.steps[theirs].nodes if theirs in self._other.steps else ()
         return bool(self._other.tensors[theirs].quantization) or any(_FUSED in node.attrs for node in nodes)
 
-    def _alternatives(self, name: str) -> Iterator[_Matches]:
-        """Each gives a tensor another of its candidates. One that has a counterpart stays on that one's branch."""
+    def _alternatives(self, name: str) -> Iterator[tuple[_Matches, bool]]:
+        """Each gives a tensor another of its candidates, and tells if that is a far one in place of a near one.
+
+        An activation is part of its layer, and so never far. One that has a counterpart stays on that one's branch.
+        """
         current, theirs, branch = self._matches[name], self._theirs, -1
         if found := current.counterpart:
             branch = theirs.preceding.get(found.name, 0) | theirs.following.get(found.name, 0)
@@ -294,7 +313,7 @@ class Matcher:
             gap, found = self._laid_out(candidate.name, current.values)
             if gap and (found := self._rounded(name, found, self._matches)) != current.counterpart:
                 self._settle(name, found, current.values, trial := self._matches.new_child())
-                yield trial
+                yield trial, current.is_near and gap > _NEAR and self._other.kind(candidate.name) is not Kind.CLAMP
 
 
 def _stem(name: str) -> str:

@@ -23,7 +23,7 @@ TRIALS = int(os.environ.get("DIFF_TRIALS", 5))
 KINDS = ["qdq", "qoperator", "dynamic", "half"]
 TINY = {"resnet8": ("pretrainedResnet", "pretrainedResnet_quant", 255), "mobilenet": ("vww_96_float", "vww_96_int8", 1)}
 REAL = [(name, kind) for name in TINY for kind in (*KINDS, "tflite", "onnx against tflite")]
-REAL += [("resnet18", "qdq"), *(("minilm", kind) for kind in ("dynamic", "4-bit", "4-bit qdq"))]
+REAL += [("resnet18", "qdq"), *(("minilm", kind) for kind in ("dynamic", "4-bit", "4-bit qdq", "half"))]
 CASES = [("convnet", kind) for kind in KINDS] + REAL * ("DIFF_MODELS" in os.environ)
 SUFFERING_DB = 3
 

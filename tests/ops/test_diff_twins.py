@@ -12,7 +12,9 @@ from onnx import numpy_helper
 
 from support import planting, twins
 from support.diffs import MODELS, arrays_in, definition_at, diff_of, engine
+from tensorops.ops.diffing import likeness
 from tensorops.ops.diffing.diff import Diff
+from tensorops.ops.diffing.quantization import Values
 from tensorops.ops.diffing.rules import INHERITED
 from tensorops.ops.local import LoadedProgram
 from tensorops.ops.programs import Program
@@ -335,3 +337,37 @@ def test_a_wrong_bias_is_blamed_though_the_right_one_changes_little():
     reply = diff_of(model(bias / 100), [x], model(bias * 2, has_copy=True))
     assert [layer["matched"] for layer in reply["layers"]][:2] == ["product", "layer"]
     assert [reply["layers"][node]["tensor"] for node in reply["worst"]] == ["layer"]
+
+
+def test_rounding_is_no_reason_to_move_a_near_match():
+    """The mean of `shifted` varies little, so float16 spoils it far more than it does the mean of the squares."""
+
+    def model(dtype):
+        net = twins.Builder()
+        x = "x" if dtype is np.float32 else net.add("Cast", "halves", "x", to=10)
+        shifted = net.add("Add", "shifted", x, dtype(20))
+        centred = net.add("Sub", "centred", shifted, net.add("ReduceMean", "mean", shifted, np.int64([1])))
+        spread = net.add("ReduceMean", "spread", net.add("Mul", "squares", centred, centred), np.int64([1]))
+        return twins.definition(net.model((16, 64), net.add("Cast", "y", net.add("Div", "z", centred, spread), to=1)))
+
+    x = np.random.default_rng(0).standard_normal((16, 64), np.float32)
+    reply = diff_of(model(np.float32), [x], model(np.float16))
+    assert [layer["matched"] for layer in reply["layers"]] == [layer["tensor"] for layer in reply["layers"]]
+
+
+@pytest.mark.parametrize("is_twin_first", [False, True])
+def test_a_step_that_changes_less_than_its_rounding_is_not_taken_for_its_neighbour(is_twin_first):
+    def model(is_rounded):
+        net, grid = twins.Builder(), (np.float32(1 / 64), np.int8(0))
+        x = net.add("Tanh", "first", "x")
+        if is_rounded:
+            x = net.add("DequantizeLinear", "real", net.add("QuantizeLinear", "steps", x, *grid), *grid)
+        x = net.add("Add", "shifted", x, np.float32(1e-3))
+        return twins.definition(net.model(X.shape, net.add("Exp", "y", net.add("Sin", "last", x))))
+
+    reply = diff_of(model(is_twin_first), [X], planting.anonymous(model(not is_twin_first)))
+    assert [layer["op"] for layer in reply["layers"] if layer["matched"]][1:] == ["onnx.Add", "onnx.Sin", "onnx.Exp"]
+
+
+def test_zeros_are_not_near_whatever_is_small():
+    assert likeness.distance(Values(X / 1000), Values(X * 0)) == 1
