@@ -95,6 +95,7 @@ def progress_bar(label: str, *, in_bytes: bool = False) -> Iterator[Callable[[fl
 
     amount = DownloadColumn(binary_units=True) if in_bytes else TaskProgressColumn()
     columns = (TextColumn("{task.description}", markup=False), BarColumn(), amount, TimeElapsedColumn())
-    with Progress(*columns, console=Console(stderr=True), transient=True, disable=not sys.stderr.isatty()) as progress:
+    console = Console(stderr=True, quiet=not sys.stderr.isatty())  # Older versions print a line even if disabled.
+    with Progress(*columns, console=console, transient=True, disable=console.quiet) as progress:
         task = progress.add_task(label)
         yield lambda done, total: progress.update(task, completed=done, total=total)
