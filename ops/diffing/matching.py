@@ -60,6 +60,12 @@ class _Proof(Enum):
     EXACT = auto()
     """They speak against it, and a later op of the node's kind might fit somewhat better by chance."""
 
+    def is_met(self, before: float, after: float, *, keeps_its_op: bool) -> bool:
+        if self is _Proof.NO_WORSE:
+            return after <= _NO_WORSE * before
+        is_better = keeps_its_op and after < min(_BETTER * before, _NEAR)
+        return is_better and (self is _Proof.BETTER or after == 0)
+
 
 class _Candidate(NamedTuple):
     name: str
@@ -241,21 +247,15 @@ class Matcher:
         if self._casts_doubt(name, choice, expected):
             is_lost = not choice.is_same_op and choice.distance > _NEAR
             for each in islice(filterfalse(self._ours.widens, [*between, *ends]), _SECOND_THOUGHTS):
-                for trial, strays in self._alternatives(each):
-                    trials.append((trial, _Proof.EXACT if strays and not is_lost else _Proof.BETTER))
+                trials += self._alternatives(each, if_far=_Proof.BETTER if is_lost else _Proof.EXACT)
         before = self._misfit(choice, expected) if trials else 0
         for trial, proof in trials:
             for each in sorted(between, key=self._ours.bits.__getitem__):
                 if each not in trial.maps[0]:
                     self._settle(each, None, self._expected(each, trial), trial)
             second = self._choose(name, expected := self._expected(name, trial), trial)
-            after, keeps_its_op = self._misfit(second, expected), second.is_same_op or not choice.is_same_op
-            is_proven = {
-                _Proof.NO_WORSE: after <= _NO_WORSE * before,
-                _Proof.BETTER: (is_better := keeps_its_op and after < min(_BETTER * before, _NEAR)),
-                _Proof.EXACT: is_better and not after,
-            }
-            if is_proven[proof]:
+            keeps_its_op = second.is_same_op or not choice.is_same_op
+            if proof.is_met(before, self._misfit(second, expected), keeps_its_op=keeps_its_op):
                 return trial, second, expected
         return None
 
@@ -300,8 +300,8 @@ class Matcher:
         nodes = self._other.steps[theirs].nodes if theirs in self._other.steps else ()
         return bool(self._other.tensors[theirs].quantization) or any(_FUSED in node.attrs for node in nodes)
 
-    def _alternatives(self, name: str) -> Iterator[tuple[_Matches, bool]]:
-        """Each gives a tensor another of its candidates, and tells if that is a far one in place of a near one.
+    def _alternatives(self, name: str, if_far: _Proof) -> Iterator[tuple[_Matches, _Proof]]:
+        """Each gives a tensor another of its candidates. A far one in place of a near one needs the proof `if_far`.
 
         An activation is part of its layer, and so never far. One that has a counterpart stays on that one's branch.
         """
@@ -313,7 +313,8 @@ class Matcher:
             gap, found = self._laid_out(candidate.name, current.values)
             if gap and (found := self._rounded(name, found, self._matches)) != current.counterpart:
                 self._settle(name, found, current.values, trial := self._matches.new_child())
-                yield trial, current.is_near and gap > _NEAR and self._other.kind(candidate.name) is not Kind.CLAMP
+                is_far = gap > _NEAR and self._other.kind(candidate.name) is not Kind.CLAMP
+                yield trial, if_far if current.is_near and is_far else _Proof.BETTER
 
 
 def _stem(name: str) -> str:

@@ -12,6 +12,7 @@ from typing import Any
 import numpy as np
 
 from tensorops.schemas import buffers
+from tensorops.schemas.limits import MIB
 from tensorops.service.jobs.files.seekable import Ranges
 
 LONGEST_IDLE = 60
@@ -60,6 +61,7 @@ class Channel:
 def serve() -> None:
     """A child's life. Its standard input is the socket."""
     resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
+    bytes(16 * MIB)  # As in the server: glibc then keeps a freed chunk's memory, so the next takes no page faults.
     channel = Channel(socket.socket(fileno=0), sys.exit)
 
     def fetch(start: int, stop: int) -> memoryview:

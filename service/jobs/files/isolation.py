@@ -27,11 +27,6 @@ from tensorops.service.jobs.files.seekable import File, Ranges
 
 _CPU_SECONDS = 5  # for any task, and one more for each MiB that it decodes
 _POLL = 0.05
-_VARIABLES = {  # With these thresholds, glibc decodes one chunk in the memory of the last, with no page faults.
-    "MALLOC_MMAP_THRESHOLD_": str(16 * MIB),
-    "MALLOC_TRIM_THRESHOLD_": str(32 * MIB),
-    "OPENBLAS_NUM_THREADS": "1",
-}
 _CRASHES = (signal.SIGABRT, signal.SIGBUS, signal.SIGFPE, signal.SIGILL, signal.SIGSEGV)
 
 
@@ -71,7 +66,7 @@ class _Child:
                 stdin=theirs.fileno(),
                 stdout=subprocess.DEVNULL,
                 stderr=subprocess.DEVNULL,
-                env=os.environ | _VARIABLES,
+                env=os.environ | {"OPENBLAS_NUM_THREADS": "1"},
                 start_new_session=True,  # Ctrl-C is for the parent.
             )
         ours.settimeout(_POLL)

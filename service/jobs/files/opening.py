@@ -102,8 +102,9 @@ def _open_file(
     raw = LibraryArray(file, header, fingerprint_of(info))
     attributes = header.attributes if location.decode else {}
     # A small one is read at submission, by a server that must not map what a user may cut short.
-    plain = header.layout and header.layout.nbytes > _HEAD_BYTES and RawFile(path, header.layout, raw.fingerprint, uri)
-    source, clock = cf.decoded(plain or raw, attributes, location.units)
+    layout = header.layout
+    stored = RawFile(path, layout, raw.fingerprint, uri) if layout and layout.nbytes > _HEAD_BYTES else raw
+    source, clock = cf.decoded(stored, attributes, location.units)
     dimensions = [each if location.keeps_dims else None for each in raw.dimensions(coordinates)]
     nominal_clock = cf.nominal_clock_of(attributes)
     return Opened(source, location, uri, path, False, dimensions, clock, nominal_clock, header.georeferencing)
